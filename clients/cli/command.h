@@ -1,0 +1,33 @@
+// What every command of `sonde` has in common. One file defines each command.
+#pragma once
+
+#include "base/macros.h"
+
+enum {
+  EXIT_USAGE = 2
+};
+
+// The options before the command's name, or their environment variables.
+struct global_options {
+  const char *address; // NULL for a private agent
+  const char *token_file;
+  bool verbose;
+};
+
+struct command {
+  const char *name;
+  const char *summary; // one line for `sonde --help`
+  const char *help;    // the whole of `sonde NAME --help`
+  // `argv[0]` is the command's name, and getopt is ready for a fresh scan. Returns the exit status.
+  int (*run)(const struct global_options *global, int argc, char **argv);
+};
+
+// Reports wrong usage of the running command, and points to its help. Returns EXIT_USAGE.
+int command_usage_error(const char *format, ...) PRINTF_LIKE(1);
+
+// The default case of a getopt_long loop whose short options start with ":h" or "+:h" and whose
+// long options map "help" to 'h'. Prints the help or the complaint. Returns the exit status.
+int command_other_option(int option, char **argv);
+
+// Reports a failure. Returns EXIT_FAILURE.
+int command_fail(const char *format, ...) PRINTF_LIKE(1);

@@ -1,0 +1,26 @@
+// A file that appears whole or not at all, and the choice of a profile's format by extension.
+#pragma once
+
+#include "base/error.h"
+#include "formats/profile.h"
+#include <stdio.h>
+
+struct output_file;
+
+// Proves now that `path` can be written, leaving nothing visible there. "-" is standard output.
+int output_file_open(const char *path, struct output_file **file, struct error *error);
+// Writes the contents and puts the file in place.
+int output_file_commit(struct output_file *file, const void *data, size_t size,
+                       struct error *error);
+// Discards the file unless it was committed. Accepts NULL.
+void output_file_free(struct output_file *file);
+
+struct profile_format;
+
+// By extension, in any letter case; "-" is folded. NULL, with the choices in `error`, if unknown.
+const struct profile_format *profile_format_for(const char *path, struct error *error);
+int profile_write(const struct profile *profile, const struct profile_format *format,
+                  struct output_file *file, struct error *error);
+
+// A table of the `rows` hottest functions, with self and total shares.
+void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out);

@@ -1,0 +1,81 @@
+// A named profile in memory: what a capture becomes, and what every format reads or writes.
+// Each table interns its rows, so equal rows have one index. All text is made printable UTF-8 on
+// the way in. A failed allocation sets `failed` and yields index 0, so a builder checks once.
+#pragma once
+
+#include "base/interner.h"
+
+#define PROFILE_NONE UINT32_MAX
+// The outermost frame of a stack that did not reach its thread's root.
+#define PROFILE_TRUNCATED_NAME "[truncated]"
+
+enum profile_code {
+  PROFILE_CODE_NATIVE,
+  PROFILE_CODE_KERNEL,
+  PROFILE_CODE_JIT,
+};
+
+struct profile_mapping {
+  const char *path, *build_id;
+  uint64_t start, limit, offset; // in the module's own addresses
+  enum profile_code code;
+};
+
+struct profile_function {
+  const char *name, *system_name, *file;
+};
+
+struct profile_line {
+  uint32_t function, line;
+};
+
+struct profile_location {
+  uint32_t mapping; // or PROFILE_NONE
+  uint64_t address;
+  const struct profile_line *lines; // inlined frames first, the real function last; never empty
+  size_t line_count;
+};
+
+// A stack is its innermost location and the stack of that location's caller.
+struct profile_stack {
+  uint32_t caller; // PROFILE_NONE at the root; always lower than this stack's own index
+  uint32_t location;
+};
+
+struct profile_thread {
+  const char *comm;
+  uint32_t pid, tid;
+};
+
+struct profile_sample {
+  uint32_t thread, stack;
+  const char *state; // what the thread was doing in a wall-clock profile, such as "sleeping"; or ""
+  uint64_t count;    // samples
+  uint64_t time_ns;
+  uint64_t events; // of `event_name`
+};
+
+struct profile_info {
+  const char *title;      // what was profiled
+  const char *quality;    // the capture's quality line, or ""
+  const char *time_name;  // "cpu" or "wall"; "" if samples do not stand for time
+  const char *event_name; // such as "cycles" or "page-faults"; "" for a clock
+  uint64_t period_ns;
+  uint64_t start_unix_ns, duration_ns;
+};
+
+struct profile;
+
+struct profile *profile_new(void);
+void profile_free(struct profile *profile);
+bool profile_failed(const struct profile *profile);
+
+// These copy their arguments, and take NULL text as "".
+void profile_set_info(struct profile *profile, const struct profile_info *info);
+uint32_t profile_add_mapping(struct profile *profile, const struct profile_mapping *mapping);
+uint32_t profile_add_function(struct profile *profile, const struct profile_function *function);
+uint32_t profile_add_location(struct profile *profile, const struct profile_location *location);
+uint32_t profile_add_stack(struct profile *profile, uint32_t caller, uint32_t location);
+uint32_t profile_add_thread(struct profile *profile, const struct profile_thread *thread);
+// Adds the values to the row with the same thread, stack and state.
+void profile_add_sample(struct profile *profile, const struct profile_sample *sample);

@@ -1,0 +1,54 @@
+// Names for the addresses of one module of a target, which may be on another machine.
+#pragma once
+
+#include "base/macros.h"
+
+// A file that the agent holds open, and serves in pieces.
+struct remote_file {
+  uint64_t size; // 0 if there is no such file
+  // Reads exactly `size` bytes. Returns 0 or a negative errno. Each call is a round trip.
+  int (*read)(void *context, uint64_t offset, void *out, size_t size);
+  void *context;
+};
+
+struct module_source {
+  const char *path;     // as the target sees it; this machine may have another file there
+  const char *build_id; // lower-case hex, or ""
+  // The same file on this machine, known to be the one that the target mapped, or -1. Borrowed
+  // for the duration of module_names_open.
+  int local_fd;
+  struct remote_file file;
+  struct remote_file debug_file; // a separate debug file that the agent found on the target
+};
+
+struct naming_options {
+  bool source_lines;             // also find source lines and inlined frames
+  const char *const *debug_dirs; // searched before /usr/lib/debug; ends with NULL; may be NULL
+};
+
+// Strings belong to the object that returned them, and last until its next lookup.
+struct frame_name {
+  const char *name;        // demangled, with no symbol version
+  const char *system_name; // as the file has it
+  const char *file;        // "" if unknown
+  uint32_t line;           // 0 if unknown
+  bool is_unnamed;         // `name` is module+0xSTART
+};
+
+struct module_names;
+
+// Secures all that plain names need, so that they survive a lost connection or a file that
+// changes later. A file that is malformed or out of reach still gives an object, whose frames are
+// unnamed. Copies what it needs of its arguments; the remote files' contexts must outlive the
+// result. NULL only when out of memory.
+struct module_names *module_names_open(const struct module_source *source,
+                                       const struct naming_options *options);
+void module_names_free(struct module_names *names);
+
+// Names the module's own (link-time) `address`: inlined frames first, the real function last.
+// Returns how many frames it wrote, at least one. Debug info is loaded on first need.
+size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,
+                           size_t capacity);
+
+// Why names are missing, as a short phrase, if the module is malformed or out of reach; or NULL.
+const char *module_names_problem(const struct module_names *names);

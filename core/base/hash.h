@@ -1,0 +1,25 @@
+// Hashes for in-memory tables. They are not stable across releases: never store one.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+static inline uint64_t hash_u64(uint64_t value) {
+  value = (value ^ (value >> 32)) * UINT64_C(0x9e3779b97f4a7c15);
+  value = (value ^ (value >> 29)) * UINT64_C(0xd6e8feb86659fd93);
+  return value ^ (value >> 32);
+}
+
+static inline uint64_t hash_bytes(const void *data, size_t size) {
+  uint64_t hash = size;
+  for (size_t offset = 0; offset < size; offset += 8) {
+    uint64_t word = 0;
+    if (size - offset >= 8)
+      memcpy(&word, (const char *)data + offset, 8);
+    else
+      memcpy(&word, (const char *)data + offset, size - offset);
+    hash = hash_u64(hash ^ word);
+  }
+  return hash;
+}

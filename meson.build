@@ -1,0 +1,36 @@
+project('sonde', 'c',
+  version: '0.1.0',
+  license: 'Apache-2.0',
+  meson_version: '>= 1.0',
+  default_options: ['c_std=gnu11', 'warning_level=2', 'buildtype=debugoptimized', 'b_pie=true'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-DSONDE_VERSION="@0@"'.format(meson.project_version()),
+  '-Wshadow', '-Wconversion', '-Wformat=2', '-Wundef', '-Wvla', '-Wwrite-strings',
+  '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wimplicit-fallthrough',
+  '-Wno-missing-field-initializers',
+  '-fstack-protector-strong', '-ffunction-sections', '-fdata-sections',
+  cc.get_supported_arguments('-Wno-format-truncation'),
+  language: 'c')
+add_project_link_arguments('-Wl,--gc-sections', '-Wl,-z,relro,-z,now', language: 'c')
+if get_option('fuzz')
+  add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+endif
+
+includes = include_directories('.', 'core', 'core/include', 'clients')
+zlib = dependency('zlib')
+
+subdir('core/base')
+subdir('core/elf')
+subdir('core/unwind')
+subdir('clients/formats')
+subdir('clients/symbols')
+
+if get_option('tests')
+  subdir('tests')
+endif
+if get_option('fuzz')
+  subdir('fuzz')
+endif

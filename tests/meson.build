@@ -1,0 +1,16 @@
+criterion = dependency('criterion')
+
+# Each folder adds {name: {'sources': ..., 'dependencies': ..., 'depends': ...}}.
+unit_tests = {}
+subdir('unit/base')
+subdir('unit/formats')
+subdir('unit/symbols')
+subdir('unit/unwind')
+
+foreach name, unit : unit_tests
+  program = executable('test-' + name, unit['sources'],
+    c_args: unit.get('c_args', []),
+    dependencies: [criterion, unit['dependencies']])
+  test(name, program, depends: unit.get('depends', []), timeout: 300,
+    env: {'ASAN_OPTIONS': 'abort_on_error=1', 'UBSAN_OPTIONS': 'halt_on_error=1:abort_on_error=1'})
+endforeach
