@@ -48,7 +48,7 @@ struct profile_thread {
 };
 
 struct profile_sample {
-  uint32_t thread, stack;
+  uint32_t thread, stack; // the stack may be PROFILE_NONE
   const char *state; // what the thread was doing in a wall-clock profile, such as "sleeping"; or ""
   uint64_t count;    // samples
   uint64_t time_ns;
@@ -62,6 +62,9 @@ struct profile_info {
   const char *event_name; // such as "cycles" or "page-faults"; "" for a clock
   uint64_t period_ns;
   uint64_t start_unix_ns, duration_ns;
+  // What `count` measures in another producer's profile, such as "inuse_space" in "bytes".
+  // Left empty, they become "samples" and "count".
+  const char *count_name, *count_unit;
 };
 
 struct profile;
@@ -79,3 +82,30 @@ uint32_t profile_add_stack(struct profile *profile, uint32_t caller, uint32_t lo
 uint32_t profile_add_thread(struct profile *profile, const struct profile_thread *thread);
 // Adds the values to the row with the same thread, stack and state.
 void profile_add_sample(struct profile *profile, const struct profile_sample *sample);
+
+// For a builder whose own allocation failed.
+void profile_fail(struct profile *profile);
+
+static inline void profile_free_indirect(struct profile **profile) {
+  profile_free(*profile);
+}
+
+#define AUTO_PROFILE CLEANUP(profile_free_indirect)
+
+struct profile_sizes {
+  uint32_t mappings, functions, locations, stacks, threads, samples;
+};
+
+// Reading a profile that has not failed. Text is never NULL, and lives as long as the profile.
+struct profile_sizes profile_sizes(const struct profile *profile);
+const struct profile_info *profile_info(const struct profile *profile);
+const struct profile_mapping *profile_mapping(const struct profile *profile, uint32_t index);
+const struct profile_function *profile_function(const struct profile *profile, uint32_t index);
+struct profile_location profile_location(const struct profile *profile, uint32_t index);
+struct profile_stack profile_stack(const struct profile *profile, uint32_t index);
+const struct profile_thread *profile_thread(const struct profile *profile, uint32_t index);
+const struct profile_sample *profile_sample(const struct profile *profile, uint32_t index);
+// The sum of all counts. Like every sum in a profile, it stops at UINT64_MAX.
+uint64_t profile_total(const struct profile *profile);
+// Whether `count` is a number of samples.
+bool profile_counts_samples(const struct profile *profile);

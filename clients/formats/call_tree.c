@@ -1,0 +1,269 @@
+#include "formats/call_tree.h"
+
+#include "base/array.h"
+#include "base/buffer.h"
+#include "base/hash.h"
+#include "formats/limits.h"
+#include <errno.h>
+
+// The node that a stack last led to, and the node that the path to it started from, plus one.
+struct known_stack {
+  uint32_t node, origin;
+};
+
+// Adds one profile to a tree. After a failure every step yields index 0.
+struct builder {
+  struct call_tree *tree;
+  const struct profile *profile;
+  struct known_stack *stacks;
+  uint32_t *pending; // stacks between a sample and its nearest known caller
+  struct known_location {
+    uint32_t first, count; // in `location_frames`, outermost first
+  } * locations;
+  uint32_t *location_frames;
+  size_t location_frame_count, location_frame_capacity;
+  struct buffer key;
+  int result;
+};
+
+void call_tree_free(struct call_tree *tree) {
+  free(tree->frames);
+  free(tree->nodes);
+  free(tree->slots);
+  interner_free(&tree->frame_keys);
+  *tree = (struct call_tree){0};
+}
+
+static uint32_t builder_fail(struct builder *builder, int result) {
+  if (!builder->result)
+    builder->result = result;
+  return 0;
+}
+
+static uint32_t add_frame(struct builder *builder, enum frame_kind kind, const char *name,
+                          const char *module) {
+  struct call_tree *tree = builder->tree;
+  struct buffer *key = &builder->key;
+  buffer_clear(key);
+  buffer_append_byte(key, (uint8_t)(kind == FRAME_JIT ? FRAME_NATIVE : kind));
+  if (kind == FRAME_STATE)
+    buffer_printf(key, "[%s]", name);
+  else
+    buffer_append_text(key, name);
+
+  uint32_t index;
+  if (key->failed || ARRAY_RESERVE(tree->frames, tree->frame_capacity, tree->frame_count + 1) < 0 ||
+      interner_add(&tree->frame_keys, key->data, key->size, &index) < 0)
+    return builder_fail(builder, -ENOMEM);
+  struct call_frame *frame = &tree->frames[index];
+  if (index == tree->frame_count) {
+    *frame =
+        (struct call_frame){(const char *)interner_key(&tree->frame_keys, index) + 1, module, kind};
+    tree->frame_count++;
+  } else if (builder->profile == tree->profiles[SIDE_NEW] && strcmp(frame->module, module) != 0) {
+    frame->module = "(several)";
+  }
+  return index;
+}
+
+static uint32_t *child_slot(const struct call_tree *tree, uint32_t parent, uint32_t frame) {
+  size_t mask = tree->slot_count - 1;
+  for (size_t at = hash_u64((uint64_t)parent << 32 | frame) & mask;; at = (at + 1) & mask) {
+    const struct call_node *node = &tree->nodes[tree->slots[at]];
+    if (!tree->slots[at] || (node->parent == parent && node->frame == frame))
+      return &tree->slots[at];
+  }
+}
+
+// A node's first child is found through the node, which spares most nodes the hash table.
+static int reserve_nodes(struct call_tree *tree, size_t wanted) {
+  if (ARRAY_RESERVE(tree->nodes, tree->node_capacity, wanted) < 0)
+    return -ENOMEM;
+  if (wanted <= tree->slot_count / 4 * 3)
+    return 0;
+  size_t slot_count = 64;
+  while (slot_count / 4 * 3 < wanted)
+    slot_count *= 2;
+  uint32_t *slots = calloc(slot_count, sizeof *slots);
+  if (!slots)
+    return -ENOMEM;
+  free(tree->slots);
+  tree->slots = slots;
+  tree->slot_count = slot_count;
+  for (uint32_t i = 1; i < tree->node_count; i++)
+    if (tree->nodes[tree->nodes[i].parent].first_child != i)
+      *child_slot(tree, tree->nodes[i].parent, tree->nodes[i].frame) = i;
+  return 0;
+}
+
+static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t frame,
+                          bool is_inlined) {
+  struct call_tree *tree = builder->tree;
+  if (tree->node_count >= LIMIT_CALL_TREE_NODES)
+    return builder_fail(builder, -E2BIG);
+  if (builder->result || reserve_nodes(tree, tree->node_count + 1) < 0)
+    return builder_fail(builder, -ENOMEM);
+
+  uint32_t first = tree->nodes[parent].first_child;
+  uint32_t *slot = !first || tree->nodes[first].frame == frame ? &tree->nodes[parent].first_child
+                                                               : child_slot(tree, parent, frame);
+  if (*slot) {
+    tree->nodes[*slot].is_inlined &= is_inlined;
+    return *slot;
+  }
+  *slot = tree->node_count++;
+  struct call_node *node = &tree->nodes[*slot];
+  *node = (struct call_node){.parent = parent,
+                             .frame = frame,
+                             .depth = tree->nodes[parent].depth + 1,
+                             .is_inlined = is_inlined};
+  if (first) {
+    node->next_sibling = tree->nodes[first].next_sibling;
+    tree->nodes[first].next_sibling = *slot;
+  }
+  return *slot;
+}
+
+static void name_location(struct builder *builder, uint32_t index) {
+  struct profile_location location = profile_location(builder->profile, index);
+  size_t first = builder->location_frame_count;
+  if (ARRAY_RESERVE(builder->location_frames, builder->location_frame_capacity,
+                    first + location.line_count) < 0) {
+    builder_fail(builder, -ENOMEM);
+    return;
+  }
+  enum frame_kind kind = FRAME_NATIVE;
+  const char *module = "";
+  if (location.mapping != PROFILE_NONE) {
+    const struct profile_mapping *mapping = profile_mapping(builder->profile, location.mapping);
+    module = basename(mapping->path);
+    if (mapping->code != PROFILE_CODE_NATIVE)
+      kind = mapping->code == PROFILE_CODE_KERNEL ? FRAME_KERNEL : FRAME_JIT;
+  }
+  for (size_t i = location.line_count; i-- > 0;) {
+    const char *name = profile_function(builder->profile, location.lines[i].function)->name;
+    bool is_gap = strcmp(name, PROFILE_TRUNCATED_NAME) == 0;
+    builder->location_frames[builder->location_frame_count++] =
+        add_frame(builder, is_gap ? FRAME_TRUNCATED : kind, *name ? name : "[unknown]", module);
+  }
+  builder->locations[index] =
+      (struct known_location){(uint32_t)first, (uint32_t)location.line_count};
+}
+
+static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t stack) {
+  size_t pending = 0;
+  for (; stack != PROFILE_NONE && builder->stacks[stack].origin != origin + 1;
+       stack = profile_stack(builder->profile, stack).caller)
+    builder->pending[pending++] = stack;
+
+  uint32_t node = stack == PROFILE_NONE ? origin : builder->stacks[stack].node;
+  while (pending-- > 0 && !builder->result) {
+    stack = builder->pending[pending];
+    uint32_t index = profile_stack(builder->profile, stack).location;
+    if (!builder->locations[index].count)
+      name_location(builder, index);
+    struct known_location location = builder->locations[index];
+    for (uint32_t i = 0; i < location.count; i++)
+      node = add_child(builder, node, builder->location_frames[location.first + i], i > 0);
+    builder->stacks[stack] = (struct known_stack){node, origin + 1};
+  }
+  return node;
+}
+
+static void add_sample(struct builder *builder, const struct profile_sample *sample, enum side side,
+                       enum call_tree_roots roots) {
+  uint32_t node = 0;
+  if (roots == ROOTS_THREADS || sample->stack == PROFILE_NONE) {
+    const char *comm = profile_thread(builder->profile, sample->thread)->comm;
+    bool is_blank = !comm[strspn(comm, " ")];
+    uint32_t frame = add_frame(builder, FRAME_THREAD, is_blank ? "[unnamed]" : comm, "");
+    node = add_child(builder, node, frame, false);
+  }
+  node = add_stack(builder, node, sample->stack);
+  if (*sample->state && strcmp(sample->state, "running") != 0)
+    node = add_child(builder, node, add_frame(builder, FRAME_STATE, sample->state, ""), false);
+  builder->tree->nodes[node].self[side] += sample->count;
+}
+
+static int add_profile(struct call_tree *tree, enum side side, enum call_tree_roots roots) {
+  const struct profile *profile = tree->profiles[side];
+  struct profile_sizes sizes = profile_sizes(profile);
+  struct builder builder = {
+      .tree = tree,
+      .profile = profile,
+      .stacks = calloc(sizes.stacks + 1, sizeof *builder.stacks),
+      .pending = calloc(sizes.stacks + 1, sizeof *builder.pending),
+      .locations = calloc(sizes.locations + 1, sizeof *builder.locations),
+  };
+  if (profile_failed(profile) || !builder.stacks || !builder.pending || !builder.locations)
+    builder.result = -ENOMEM;
+  for (uint32_t i = 0; i < sizes.samples && !builder.result; i++)
+    if (profile_sample(profile, i)->count)
+      add_sample(&builder, profile_sample(profile, i), side, roots);
+  free(builder.stacks);
+  free(builder.pending);
+  free(builder.locations);
+  free(builder.location_frames);
+  buffer_free(&builder.key);
+  return builder.result;
+}
+
+int call_tree_build(struct call_tree *tree, const struct profile *profile,
+                    const struct profile *old, enum call_tree_roots roots, struct error *error) {
+  tree->profiles[SIDE_NEW] = profile;
+  tree->profiles[SIDE_OLD] = old;
+  int result = reserve_nodes(tree, profile_sizes(profile).stacks + 64);
+  if (result == 0) {
+    tree->nodes[tree->node_count++] = (struct call_node){0};
+    result = add_profile(tree, SIDE_NEW, roots);
+  }
+  if (result == 0 && old)
+    result = add_profile(tree, SIDE_OLD, roots);
+  if (result == -E2BIG)
+    return ERROR(error, result, "the profile has more than %u distinct call paths",
+                 LIMIT_CALL_TREE_NODES);
+  if (result < 0)
+    return ERROR(error, result, "out of memory");
+
+  for (uint32_t i = tree->node_count; i-- > 0;) {
+    struct call_node *node = &tree->nodes[i];
+    for (int side = 0; side < SIDE_COUNT; side++) {
+      node->total[side] += node->self[side];
+      if (i)
+        tree->nodes[node->parent].total[side] += node->total[side];
+    }
+  }
+  return 0;
+}
+
+static int compare_nodes(const void *left, const void *right, void *context) {
+  const struct call_tree *tree = context;
+  const struct call_frame *a = &tree->frames[tree->nodes[*(const uint32_t *)left].frame];
+  const struct call_frame *b = &tree->frames[tree->nodes[*(const uint32_t *)right].frame];
+  int order = strcmp(a->name, b->name);
+  return order ? order : (int)a->kind - (int)b->kind;
+}
+
+int call_tree_sort(struct call_tree *tree) {
+  AUTO_FREE uint32_t *children = calloc(tree->node_count, sizeof *children);
+  if (!children)
+    return -ENOMEM;
+  for (uint32_t parent = 0; parent < tree->node_count; parent++) {
+    uint32_t *link = &tree->nodes[parent].first_child;
+    size_t count = 0;
+    for (uint32_t child = *link; child; child = tree->nodes[child].next_sibling)
+      children[count++] = child;
+    qsort_r(children, count, sizeof *children, compare_nodes, tree);
+    for (size_t i = 0; i < count; i++) {
+      *link = children[i];
+      link = &tree->nodes[children[i]].next_sibling;
+    }
+    *link = 0;
+  }
+  return 0;
+}
+
+double call_tree_share(const struct call_tree *tree, enum side side, uint64_t count) {
+  uint64_t total = tree->nodes[0].total[side];
+  return total ? (double)count / (double)total : 0;
+}

@@ -1,0 +1,68 @@
+// Profiles as people read them: call paths merged by name, with inlined frames expanded. A tree
+// holds one profile, or two side by side for a comparison.
+#pragma once
+
+#include "base/error.h"
+#include "formats/profile.h"
+
+enum side {
+  SIDE_NEW, // also the only side of a single profile
+  SIDE_OLD,
+  SIDE_COUNT,
+};
+
+enum frame_kind {
+  FRAME_NATIVE,
+  FRAME_KERNEL,
+  FRAME_JIT,
+  FRAME_TRUNCATED,
+  FRAME_THREAD,
+  FRAME_STATE,
+};
+
+// One name. JIT and native code of one name are one frame, as folded files cannot tell them apart.
+struct call_frame {
+  const char *name;
+  const char *module; // a file's base name; "" if unknown
+  enum frame_kind kind;
+};
+
+// Node 0 is the root, and has no frame. So 0 also stands for "no child" and "no sibling".
+struct call_node {
+  uint32_t parent; // always lower than the node's own index
+  uint32_t frame;
+  uint32_t first_child, next_sibling;
+  uint64_t self[SIDE_COUNT], total[SIDE_COUNT];
+  uint32_t depth;
+  bool is_inlined; // everywhere that this path was seen
+};
+
+struct call_tree {
+  const struct profile *profiles[SIDE_COUNT];
+  struct call_frame *frames;
+  struct call_node *nodes;
+  uint32_t frame_count, node_count;
+
+  struct interner frame_keys;
+  size_t frame_capacity, node_capacity;
+  uint32_t *slots;
+  size_t slot_count;
+};
+
+enum call_tree_roots {
+  ROOTS_THREADS,   // each path starts with its thread's name
+  ROOTS_FUNCTIONS, // threads are merged, and named only for a sample that has no stack
+};
+
+// `old` is NULL for a single profile. The profiles must outlive the tree, which starts zeroed and
+// must be freed after a failure too.
+int call_tree_build(struct call_tree *tree, const struct profile *profile,
+                    const struct profile *old, enum call_tree_roots roots, struct error *error);
+void call_tree_free(struct call_tree *tree);
+#define AUTO_CALL_TREE CLEANUP(call_tree_free)
+
+// Orders every node's children by name. Returns 0 or -ENOMEM.
+int call_tree_sort(struct call_tree *tree);
+
+// `count` as a part of that side's total, from 0 to 1.
+double call_tree_share(const struct call_tree *tree, enum side side, uint64_t count);

@@ -1,0 +1,12 @@
+// Folded stacks: one line of `thread;root;...;leaf COUNT` for each call path.
+#pragma once
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "formats/profile.h"
+
+#define FOLDED_KERNEL_SUFFIX "_[k]"
+
+// With `old`, each line ends in two counts: the old one, then the new.
+int folded_write(const struct profile *profile, const struct profile *old, struct buffer *out,
+                 struct error *error);

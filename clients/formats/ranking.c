@@ -1,0 +1,77 @@
+#include "formats/ranking.h"
+
+#include <errno.h>
+#include <math.h>
+#include <string.h>
+
+void ranking_free(struct ranking *ranking) {
+  call_tree_free(&ranking->tree);
+  free(ranking->functions);
+  *ranking = (struct ranking){0};
+}
+
+double ranking_change(const struct ranking *ranking, const uint64_t counts[SIDE_COUNT]) {
+  return call_tree_share(&ranking->tree, SIDE_NEW, counts[SIDE_NEW]) -
+         call_tree_share(&ranking->tree, SIDE_OLD, counts[SIDE_OLD]);
+}
+
+static void count_node(struct ranking *ranking, const struct call_node *node, bool is_outermost) {
+  const struct call_tree *tree = &ranking->tree;
+  // Time in a state such as "sleeping" belongs to the function that waited.
+  bool is_state = tree->frames[node->frame].kind == FRAME_STATE;
+  struct ranked_function *function =
+      &ranking->functions[is_state ? tree->nodes[node->parent].frame : node->frame];
+  for (int side = 0; side < SIDE_COUNT; side++) {
+    function->self[side] += node->self[side];
+    if (is_outermost && !is_state)
+      function->total[side] += node->total[side];
+  }
+}
+
+// Walks depth first. `active` counts each frame's appearances on the current path.
+static void count_tree(struct ranking *ranking, uint32_t *active) {
+  const struct call_node *nodes = ranking->tree.nodes;
+  for (uint32_t at = nodes[0].first_child; at;) {
+    count_node(ranking, &nodes[at], active[nodes[at].frame]++ == 0);
+    uint32_t next = nodes[at].first_child;
+    for (; at && !next; at = nodes[at].parent) {
+      active[nodes[at].frame]--;
+      next = nodes[at].next_sibling;
+    }
+    at = next;
+  }
+}
+
+static int compare_functions(const void *left, const void *right, void *ranking) {
+  const struct ranked_function *a = left, *b = right;
+  double lead = fabs(ranking_change(ranking, b->self)) - fabs(ranking_change(ranking, a->self));
+  if (lead == 0)
+    lead = fabs(ranking_change(ranking, b->total)) - fabs(ranking_change(ranking, a->total));
+  if (lead != 0)
+    return lead < 0 ? -1 : 1;
+  int order = strcmp(a->frame->name, b->frame->name);
+  return order ? order : (int)a->frame->kind - (int)b->frame->kind;
+}
+
+int ranking_build(struct ranking *ranking, const struct profile *profile, const struct profile *old,
+                  struct error *error) {
+  struct call_tree *tree = &ranking->tree;
+  int result = call_tree_build(tree, profile, old, ROOTS_FUNCTIONS, error);
+  if (result < 0)
+    return result;
+  AUTO_FREE uint32_t *active = calloc(tree->frame_count + 1, sizeof *active);
+  ranking->functions = calloc(tree->frame_count + 1, sizeof *ranking->functions);
+  if (!active || !ranking->functions)
+    return ERROR(error, -ENOMEM, "out of memory");
+  count_tree(ranking, active);
+
+  for (uint32_t i = 0; i < tree->frame_count; i++) {
+    struct ranked_function function = ranking->functions[i];
+    function.frame = &tree->frames[i];
+    if (ranking_change(ranking, function.self) != 0 || ranking_change(ranking, function.total) != 0)
+      ranking->functions[ranking->count++] = function;
+  }
+  qsort_r(ranking->functions, ranking->count, sizeof *ranking->functions, compare_functions,
+          ranking);
+  return 0;
+}

@@ -1,0 +1,26 @@
+// Functions in order of their cost, or of its change between two profiles.
+#pragma once
+
+#include "formats/call_tree.h"
+
+struct ranked_function {
+  const struct call_frame *frame;
+  uint64_t self[SIDE_COUNT];
+  uint64_t total[SIDE_COUNT]; // a sample counts once, however deep the recursion
+};
+
+struct ranking {
+  struct call_tree tree;
+  struct ranked_function *functions;
+  size_t count;
+};
+
+// By self share, then total share. With `old`, by the size of their changes, and without the
+// functions that did not change. The ranking starts zeroed, and must be freed after a failure too.
+int ranking_build(struct ranking *ranking, const struct profile *profile, const struct profile *old,
+                  struct error *error);
+void ranking_free(struct ranking *ranking);
+#define AUTO_RANKING CLEANUP(ranking_free)
+
+// The new share minus the old, from -1 to 1.
+double ranking_change(const struct ranking *ranking, const uint64_t counts[SIDE_COUNT]);
