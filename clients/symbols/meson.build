@@ -1,0 +1,20 @@
+symbols_dependencies = [
+  base,
+  cc.find_library('iberty', has_headers: 'libiberty/demangle.h'),
+  dependency('libdeflate'),
+  dependency('libdw'),
+  dependency('libelf'),
+  dependency('liblzma'),
+  dependency('libzstd'),
+  dependency('dl'),
+]
+
+symbols = declare_dependency(
+  dependencies: symbols_dependencies,
+  link_with: static_library('symbols',
+    'debug_section.c', 'demangle.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c',
+    'module_names.c', 'perf_map.c', 'range_index.c', 'symbol_table.c',
+    # Without it, libiberty's header declares a basename that conflicts with glibc's.
+    c_args: '-DHAVE_DECL_BASENAME=1',
+    implicit_include_directories: false, # limits.h must not hide the system's
+    dependencies: symbols_dependencies))

@@ -1,0 +1,25 @@
+// The limits on naming.
+#pragma once
+
+#include "base/macros.h"
+
+// The largest table or section of a module that is loaded, after decompression.
+#define LIMIT_MODULE_SECTION_BYTES (UINT64_C(2048) * MIB)
+// Section or program headers in one file.
+#define LIMIT_MODULE_HEADERS 65535U
+// Descriptors kept for reading debug info later. Further files are opened again by path.
+#define LIMIT_MODULE_HELD_FILES 64U
+// The size of .gnu_debugdata after decompression, and the memory to decompress it.
+#define LIMIT_MINI_DEBUG_INFO_BYTES (256 * MIB)
+// Longer symbols are cut, and shown as the file has them.
+#define LIMIT_MANGLED_NAME_BYTES (8 * KIB)
+// Longer demangled names are cut, and end in "...".
+#define LIMIT_DEMANGLED_NAME_BYTES (4 * KIB)
+// Symbols at one address that compete for its name.
+#define LIMIT_SYMBOL_ALIASES 256U
+// Nesting of DWARF entries, and so of inlined calls.
+#define LIMIT_DWARF_DEPTH_LEVELS 256U
+// Longer lines of a perf map have their names cut.
+#define LIMIT_PERF_MAP_LINE_BYTES (4 * KIB)
+// Memory for the entries and names of one perf map.
+#define LIMIT_PERF_MAP_BYTES (512 * MIB)
