@@ -24,3 +24,27 @@ extern const uint64_t arch_perf_register_mask;
 void arch_registers_from_perf(struct unwind_registers *registers, const void *values);
 
 uint64_t arch_stack_pointer(const struct unwind_registers *registers);
+
+// `data` is what PTRACE_GETREGSET gives for NT_PRSTATUS. False if `size` is not that of this
+// architecture's registers, as with a 32-bit thread.
+bool arch_registers_from_user_regs(struct unwind_registers *registers, const void *data,
+                                   size_t size);
+
+// For a blocked thread, of which /proc tells no more than this.
+void arch_registers_from_sp_pc(struct unwind_registers *registers, uint64_t sp, uint64_t pc);
+
+// DWARF register numbers, and the EM_ value of the files that run here.
+#if defined(__x86_64__)
+enum {
+  ARCH_FP = 6,
+  ARCH_SP = 7,
+  ARCH_RETURN_ADDRESS = 16,
+  ARCH_REGISTER_COUNT = 17,
+  ARCH_ELF_MACHINE = 62,
+};
+#else
+#error "sonde cannot unwind stacks on this architecture"
+#endif
+
+// The registers that a call leaves as they were, as a mask like `known`.
+extern const uint64_t arch_preserved_registers;

@@ -1,0 +1,84 @@
+// A row says how to get a caller's registers from those of its callee, for a range of addresses.
+// Every source of rules yields rows. The CFA is the stack pointer that the caller will see.
+#pragma once
+
+#include "unwind/arch.h"
+#include "unwind/limits.h"
+#include <string.h>
+
+enum rule_kind {
+  RULE_UNSET,      // unchanged if calls preserve the register, and otherwise unknown
+  RULE_UNDEFINED,  // unknown; for the return address, there is no caller
+  RULE_SAME,       // unchanged
+  RULE_CFA,        // CFA + offset
+  RULE_REGISTER,   // register `base` + offset
+  RULE_EXPRESSION, // the result of `size` bytes at `offset` in the row's expressions
+};
+
+struct rule {
+  uint8_t kind;
+  uint8_t base;
+  uint8_t size;
+  bool is_address; // the value is in memory, at the address that the rule gives
+  int32_t offset;
+};
+
+struct row {
+  uint64_t start, end;
+  struct rule cfa;
+  struct rule registers[ARCH_REGISTER_COUNT];
+  // Bit N: register N was saved below the stack pointer, rather than pushed and since popped.
+  uint64_t in_red_zone;
+  uint8_t return_register;
+  bool is_signal_frame; // the caller's pc is the next instruction to run, not a return address
+  uint8_t expressions[LIMIT_UNWIND_EXPRESSION_BYTES];
+};
+
+// The outcome of a search for a row.
+enum lookup {
+  LOOKUP_FOUND,
+  LOOKUP_NONE,
+  LOOKUP_BAD,
+  LOOKUP_AGAIN, // a slice of an index was built
+};
+
+// The copy of a stack, and the address that it came from.
+struct stack_copy {
+  const uint8_t *bytes;
+  uint64_t start, size;
+};
+
+static inline bool stack_read(const struct stack_copy *stack, uint64_t address, size_t size,
+                              uint64_t *value) {
+  uint64_t offset = address - stack->start;
+  if (UNLIKELY(offset >= stack->size || stack->size - offset < size))
+    return false;
+  *value = 0;
+  memcpy(value, stack->bytes + offset, size);
+  return true;
+}
+
+static inline uint64_t register_bit(unsigned number) {
+  return UINT64_C(1) << number;
+}
+
+static inline struct rule rule_saved_at(int32_t cfa_offset) {
+  return (struct rule){.kind = RULE_CFA, .is_address = true, .offset = cfa_offset};
+}
+
+static inline struct rule rule_register(unsigned base, int32_t offset) {
+  return (struct rule){.kind = RULE_REGISTER, .base = (uint8_t)base, .offset = offset};
+}
+
+enum step {
+  STEP_DONE,
+  STEP_ROOT,
+  STEP_OUTSIDE_COPY,
+  STEP_UNKNOWN_REGISTER,
+  STEP_BAD,
+};
+
+// Turns `registers` into the caller's if it returns STEP_DONE, and otherwise leaves them alone.
+// `bias` relocates the addresses in expressions.
+enum step row_apply(const struct row *row, const struct stack_copy *stack, uint64_t bias,
+                    struct unwind_registers *registers);
