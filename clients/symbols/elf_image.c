@@ -11,23 +11,6 @@ struct header_table {
   uint64_t offset, entry_bytes, count;
 };
 
-void blob_free(struct blob *blob) {
-  free(blob->data);
-  *blob = (struct blob){0};
-}
-
-int blob_allocate(struct blob *blob, uint64_t size) {
-  *blob = (struct blob){0};
-  if (size > LIMIT_MODULE_SECTION_BYTES)
-    return -EFBIG;
-  blob->data = malloc((size_t)size + 1);
-  if (!blob->data)
-    return -ENOMEM;
-  blob->size = (size_t)size;
-  blob->data[size] = 0;
-  return 0;
-}
-
 int elf_image_note(struct elf_image *image, int result) {
   if (result < 0 && !image->damage)
     image->damage = result;

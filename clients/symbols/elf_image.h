@@ -2,33 +2,10 @@
 // libelf wants a descriptor or the whole file; this works on pieces that may cross a network.
 #pragma once
 
-#include "base/cursor.h"
 #include "elf/elf_file.h"
+#include "symbols/blob.h"
 #include "symbols/file_bytes.h"
 #include <elf.h>
-
-// Bytes that their holder owns, followed by a NUL. Zeroed is empty.
-struct blob {
-  uint8_t *data;
-  size_t size;
-};
-
-void blob_free(struct blob *blob);
-// Returns 0, -EFBIG or -ENOMEM.
-int blob_allocate(struct blob *blob, uint64_t size);
-
-static inline struct cursor blob_cursor(const struct blob *blob, uint64_t offset) {
-  struct cursor cursor = cursor_make(blob->data, blob->size);
-  cursor_take(&cursor, offset);
-  return cursor;
-}
-
-// The string at `offset` of a string table; "" if that is outside it.
-static inline const char *blob_string(const struct blob *blob, uint64_t offset) {
-  return offset < blob->size ? (const char *)blob->data + offset : "";
-}
-
-#define AUTO_BLOB CLEANUP(blob_free)
 
 // 32-bit headers are widened.
 struct elf_image {

@@ -130,6 +130,14 @@ uint64_t file_bytes_size(const struct file_bytes *file) {
   return file->size;
 }
 
+bool file_bytes_is_remote(const struct file_bytes *file) {
+  return file->remote.read != NULL;
+}
+
+const char *file_bytes_path(const struct file_bytes *file) {
+  return file->path;
+}
+
 static bool same_time(struct timespec a, struct timespec b) {
   return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
 }
@@ -220,7 +228,7 @@ static char *path_of_descriptor(int fd) {
 static void settle_descriptor(struct file_bytes *file, bool expect_reads) {
   bool may_hold = expect_reads && held_files < LIMIT_MODULE_HELD_FILES;
   int held = may_hold ? fcntl(file->fd, F_DUPFD_CLOEXEC, 0) : -1;
-  if (held < 0 && !file->path)
+  if (!file->path)
     file->path = path_of_descriptor(file->fd);
   release_descriptor(file);
   if (held >= 0) {

@@ -16,6 +16,9 @@ struct file_bytes *file_bytes_from_memory(void *memory, size_t size);
 void file_bytes_free(struct file_bytes *file);
 
 uint64_t file_bytes_size(const struct file_bytes *file);
+bool file_bytes_is_remote(const struct file_bytes *file);
+// Where a local file was found, or NULL.
+const char *file_bytes_path(const struct file_bytes *file);
 
 // Returns 0, -EBADMSG for a range outside the file, -ESTALE if the file has changed since it was
 // opened, or another negative errno.

@@ -7,13 +7,16 @@ symbols_dependencies = [
   dependency('liblzma'),
   dependency('libzstd'),
   dependency('dl'),
+  zlib,
 ]
 
 symbols = declare_dependency(
   dependencies: symbols_dependencies,
   link_with: static_library('symbols',
-    'debug_section.c', 'demangle.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c',
-    'module_names.c', 'perf_map.c', 'range_index.c', 'symbol_table.c',
+    'blob.c', 'debug_info.c', 'debug_section.c', 'debuginfod.c', 'demangle.c', 'dwarf_file.c',
+    'dwarf_names.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c', 'go_table.c',
+    'lazy_section.c', 'module_files.c', 'module_names.c', 'perf_map.c', 'range_index.c', 'stubs.c',
+    'symbol_table.c',
     # Without it, libiberty's header declares a basename that conflicts with glibc's.
     c_args: '-DHAVE_DECL_BASENAME=1',
     implicit_include_directories: false, # limits.h must not hide the system's

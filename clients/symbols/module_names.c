@@ -1,64 +1,270 @@
 #include "symbols/module_names.h"
 #include "base/buffer.h"
+#include "symbols/debug_info.h"
+#include "symbols/debug_section.h"
 #include "symbols/demangle.h"
 #include "symbols/function_ranges.h"
-#include "symbols/symbol_table.h"
+#include "symbols/go_table.h"
+#include "symbols/module_files.h"
+#include "symbols/stubs.h"
+#include <errno.h>
 #include <inttypes.h>
 
-struct module_names {
-  char *base_name;
-  struct elf_image *image;
-  struct symbol_table full, dynamic;
-  struct function_ranges ranges;
-  struct buffer text;
+enum {
+  // With a full symbol table, the other tables name only the gaps in it. Above this size they
+  // wait for an address in a gap.
+  EAGER_GAP_TABLES_BYTES = 1 * MIB
 };
 
+struct module_names {
+  struct module_files files;
+  bool source_lines, is_go, is_vdso;
+  bool has_gap_tables, has_sought_debug_file, has_opened_dwarf;
+
+  struct symbol_table full;     // the binary's .symtab
+  struct symbol_table separate; // that of its debug file
+  struct symbol_table mini;     // that of .gnu_debugdata, which leaves out the dynamic symbols
+  struct symbol_table dynamic;
+  struct go_table go;
+  struct stubs stubs;
+  struct function_ranges ranges;
+  struct debug_info *dwarf;
+
+  struct buffer text; // the name of the latest lookup
+};
+
+static bool has_full_table(const struct module_names *names) {
+  return names->full.symbols.size || names->separate.symbols.size;
+}
+
+static void seek_debug_file(struct module_names *names) {
+  if (names->has_sought_debug_file)
+    return;
+  names->has_sought_debug_file = true;
+  module_files_find_debug(&names->files);
+  struct elf_image *debug = names->files.debug;
+  if (!debug)
+    return;
+  symbol_table_load(&names->separate, debug, SHT_SYMTAB);
+  names->separate.prefers_global = names->is_vdso;
+  file_bytes_settle(debug->file, names->source_lines);
+}
+
+static uint64_t gap_tables_bytes(const struct elf_image *binary) {
+  const Elf64_Shdr *strings = elf_image_section(binary, ".dynstr");
+  const Elf64_Shdr *frames = elf_image_section(binary, ".eh_frame");
+  return (strings ? strings->sh_size : 0) + (frames ? frames->sh_size : 0);
+}
+
+static void load_gap_tables(struct module_names *names) {
+  if (names->has_gap_tables)
+    return;
+  names->has_gap_tables = true;
+  struct elf_image *binary = names->files.binary;
+  symbol_table_load(&names->dynamic, binary, SHT_DYNSYM);
+  // The vDSO's weak names are those of its callers in libc.
+  names->dynamic.prefers_global = names->is_vdso;
+  if (names->is_vdso)
+    stubs_load_jumps(&names->stubs, binary, &names->dynamic);
+  stubs_load_plt(&names->stubs, binary);
+  function_ranges_load(&names->ranges, binary, names->files.debug);
+}
+
+static void load_stripped_tables(struct module_names *names) {
+  if (names->is_go)
+    go_table_load(&names->go, names->files.binary);
+  struct elf_image *mini = module_files_unpack_mini_debug(&names->files);
+  if (!mini)
+    return;
+  symbol_table_load(&names->mini, mini, SHT_SYMTAB);
+  elf_image_note(names->files.binary, mini->damage);
+  elf_image_free(mini);
+}
+
 struct module_names *module_names_open(const struct module_source *source,
-                                       UNUSED const struct naming_options *options) {
+                                       const struct naming_options *options) {
   struct module_names *names = calloc(1, sizeof *names);
-  if (!names)
+  if (!names || module_files_open(&names->files, source, options->debug_dirs) < 0) {
+    module_names_free(names);
     return NULL;
-  names->base_name = strdup(basename(source->path));
-  if (elf_image_open(file_bytes_from_fd(source->local_fd), &names->image) < 0 &&
-      elf_image_open(file_bytes_from_remote(&source->file), &names->image) < 0)
-    return names;
-  symbol_table_load(&names->full, names->image, SHT_SYMTAB);
-  symbol_table_load(&names->dynamic, names->image, SHT_DYNSYM);
-  function_ranges_load(&names->ranges, names->image, NULL);
-  file_bytes_settle(names->image->file, false);
+  }
+  struct elf_image *binary = names->files.binary;
+  names->source_lines = options->source_lines;
+  names->is_go = go_table_is_go(binary);
+  names->is_vdso = strcmp(source->path, "[vdso]") == 0;
+
+  symbol_table_load(&names->full, binary, SHT_SYMTAB);
+  if (!has_full_table(names))
+    seek_debug_file(names);
+  if (!has_full_table(names))
+    load_stripped_tables(names);
+  if (!has_full_table(names) || gap_tables_bytes(binary) <= (uint64_t)EAGER_GAP_TABLES_BYTES)
+    load_gap_tables(names);
+  if (binary)
+    file_bytes_settle(binary->file, !names->has_gap_tables || debug_section_exists(binary, "info"));
   return names;
 }
 
 void module_names_free(struct module_names *names) {
   if (!names)
     return;
-  free(names->base_name);
-  elf_image_free(names->image);
+  debug_info_free(names->dwarf);
   symbol_table_free(&names->full);
+  symbol_table_free(&names->separate);
+  symbol_table_free(&names->mini);
   symbol_table_free(&names->dynamic);
+  go_table_free(&names->go);
+  stubs_free(&names->stubs);
   function_ranges_free(&names->ranges);
+  module_files_free(&names->files);
   buffer_free(&names->text);
   free(names);
 }
 
-size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,
-                           UNUSED size_t capacity) {
-  struct symbol symbol;
-  buffer_clear(&names->text);
-  if (symbol_table_find(&names->full, address, &symbol) ||
-      symbol_table_find(&names->dynamic, address, &symbol)) {
-    demangle_symbol(&names->text, symbol.name, false);
-    *frames = (struct frame_name){buffer_text(&names->text), symbol.name, ""};
-    return 1;
+static struct debug_info *get_dwarf(struct module_names *names) {
+  struct module_files *files = &names->files;
+  if (names->has_opened_dwarf)
+    return names->dwarf;
+  names->has_opened_dwarf = true;
+  struct elf_image *image = files->binary;
+  if (!debug_section_exists(image, "info")) {
+    seek_debug_file(names);
+    image = files->debug;
   }
-  const struct range *range = function_ranges_nearest(&names->ranges, address);
-  buffer_printf(&names->text, "%s+0x%" PRIx64, names->base_name,
-                range && range_holds(range, address) ? range->start : address);
-  const char *name = buffer_text(&names->text);
-  *frames = (struct frame_name){name, name, "", 0, true};
-  return 1;
+  if (!debug_section_exists(image, "info"))
+    return NULL;
+  module_files_find_shared(files, image);
+  if (files->shared)
+    file_bytes_settle(files->shared->file, true);
+  names->dwarf = debug_info_open(image, files->shared);
+  return names->dwarf;
+}
+
+static bool find_sized(struct module_names *names, uint64_t address, struct symbol *symbol) {
+  if (symbol_table_find(&names->full, address, symbol))
+    return true;
+  if (!debug_section_exists(names->files.binary, "info"))
+    seek_debug_file(names);
+  if (symbol_table_find(&names->separate, address, symbol))
+    return true;
+  load_gap_tables(names);
+  return symbol_table_find(&names->dynamic, address, symbol) ||
+         symbol_table_find(&names->mini, address, symbol);
+}
+
+// A label names the code after it until another function starts or its own ends. Where neither
+// unwind rules nor local symbols would show that, it names only its own address.
+static bool find_label(struct module_names *names, uint64_t address, const struct range *function,
+                       struct symbol *label) {
+  struct symbol_table *tables[] = {&names->separate, &names->full, &names->dynamic, &names->mini};
+  for (size_t i = 0; i < ARRAY_SIZE(tables); i++) {
+    if (!symbol_table_find_label(tables[i], address, label) ||
+        (function && function->start > label->start))
+      continue;
+    if (function && range_holds(function, label->start)
+            ? range_holds(function, address)
+            : label->start == address || (tables[i] != &names->mini && tables[i]->has_local_code))
+      return true;
+  }
+  return false;
+}
+
+static const char *find_plt_target(struct module_names *names, uint64_t address) {
+  load_gap_tables(names);
+  struct stub_target target;
+  if (!stubs_find_plt(&names->stubs, address, &target))
+    return NULL;
+  struct symbol symbol = symbol_table_get(&names->dynamic, target.symbol);
+  if (!target.symbol &&
+      !(find_sized(names, target.resolver, &symbol) && symbol.start == target.resolver))
+    return NULL;
+  return symbol.name[0] ? symbol.name : NULL;
+}
+
+// The symbol for `address`, or NULL. `*start` is where its function starts, as far as is known.
+static const char *find_symbol(struct module_names *names, uint64_t address, uint64_t *start) {
+  struct symbol symbol;
+  if (find_sized(names, address, &symbol))
+    return symbol.name;
+  const struct range *function = function_ranges_nearest(&names->ranges, address);
+  if (find_label(names, address, function, &symbol))
+    return symbol.name;
+  if (function && range_holds(function, address))
+    *start = function->start;
+  uint32_t jump = stubs_find_jump(&names->stubs, *start);
+  const char *name = jump ? symbol_table_get(&names->dynamic, jump).name : "";
+  return name[0] ? name : NULL;
+}
+
+static void name_frame(struct module_names *names, struct frame_name *frame, const char *symbol,
+                       const char *suffix, uint64_t start) {
+  buffer_clear(&names->text);
+  if (symbol) {
+    demangle_symbol(&names->text, symbol, names->is_go);
+    buffer_append_text(&names->text, suffix);
+  } else {
+    buffer_printf(&names->text, "%s+0x%" PRIx64, basename(names->files.path), start);
+  }
+  frame->name = buffer_text(&names->text);
+  frame->system_name = symbol && !suffix[0] ? symbol : frame->name;
+  frame->is_unnamed = !symbol;
+}
+
+size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,
+                           size_t capacity) {
+  frames[0] = (struct frame_name){.file = ""};
+  if (stubs_is_plt(names->files.binary, address)) {
+    const char *target = find_plt_target(names, address);
+    if (target) {
+      name_frame(names, frames, target, "@plt", address);
+      return 1;
+    }
+  }
+  uint64_t start = address;
+  const char *symbol = go_table_find(&names->go, address, names->source_lines, frames)
+                           ? frames[0].system_name
+                           : find_symbol(names, address, &start);
+
+  size_t count = 0;
+  bool is_nameless = !symbol && !names->separate.has_local_code && !names->full.has_local_code;
+  if ((names->source_lines || is_nameless) && get_dwarf(names))
+    count = debug_info_lookup(names->dwarf, address, is_nameless, frames,
+                              names->source_lines ? capacity : 1);
+  count = MAX(count, 1);
+  struct frame_name *function = &frames[count - 1];
+  if (!names->source_lines) {
+    function->file = "";
+    function->line = 0;
+  }
+  if (!function->name)
+    name_frame(names, function, symbol, "", start);
+  return count;
 }
 
 const char *module_names_problem(const struct module_names *names) {
-  return names->image && !names->image->damage ? NULL : "the file cannot be read";
+  const struct module_files *files = &names->files;
+  int failure = files->binary ? files->binary->damage : files->debug ? 0 : files->failure;
+  if (!failure && files->debug)
+    failure = files->debug->damage;
+  switch (-failure) {
+  case 0:
+    return NULL;
+  case ENOENT:
+    return "the file was not found";
+  case ENOEXEC:
+    return "the file is not little-endian ELF";
+  case EBADMSG:
+  case ENODATA:
+    return "the file is malformed or cut short";
+  case ESTALE:
+    return "the file has changed since it was loaded";
+  case EFBIG:
+    return "a table in the file is too large";
+  case EPROTONOSUPPORT:
+    return "its table of Go functions has an unknown form";
+  case ENOMEM:
+    return "out of memory";
+  default:
+    return "the file could not be read";
+  }
 }

@@ -42,6 +42,7 @@ static bool deal_into_buckets(struct range_index *index) {
     highest = MAX(highest, index->ranges[i].start);
   }
   index->base = lowest;
+  index->shift = 0;
   while ((highest - lowest) >> index->shift > index->count / RANGES_PER_BUCKET + 1)
     index->shift++;
   index->bucket_count = (size_t)((highest - lowest) >> index->shift) + 1;

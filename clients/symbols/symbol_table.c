@@ -154,8 +154,10 @@ static void build_index(struct symbol_table *table) {
   table->is_indexed = true;
   for (size_t i = 0; i < count; i++) {
     struct symbol symbol = decode(table, i);
-    if (is_code(table, &symbol))
-      range_index_add(&table->index, symbol.start, symbol.size, (uint32_t)i);
+    if (!is_code(table, &symbol))
+      continue;
+    range_index_add(&table->index, symbol.start, symbol.size, (uint32_t)i);
+    table->has_local_code |= symbol.binding == STB_LOCAL;
   }
 }
 

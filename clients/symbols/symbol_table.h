@@ -20,6 +20,7 @@ struct symbol_table {
   size_t section_count;
   struct range_index index;
   bool is_indexed;
+  bool has_local_code; // so stripping has hidden no function; known after the first search
   bool prefers_global; // among aliases, take a global name however it is spelled
 };
 

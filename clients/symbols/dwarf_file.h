@@ -1,0 +1,25 @@
+// One file's DWARF, opened with libdw. Left to itself, libdw maps the file and inflates every
+// section at once. Here it gets an ELF image in memory whose large sections are filled on demand,
+// so whatever leads out of the current unit must go through these functions.
+#pragma once
+
+#include "symbols/elf_image.h"
+#include <elfutils/libdw.h>
+
+struct dwarf_file;
+
+// Borrows `image`. NULL if it has no usable DWARF. Takes over `shared`, which may be NULL: the
+// file into which dwz moved entries and strings.
+struct dwarf_file *dwarf_file_open(struct elf_image *image, struct dwarf_file *shared);
+void dwarf_file_free(struct dwarf_file *file);
+
+// Reads the unit with the given number, in file order, but only as far as its root entry.
+bool dwarf_file_peek_unit(struct dwarf_file *file, size_t number, uint64_t *offset,
+                          Dwarf_Die *root);
+// Reads the whole unit at `offset` of .debug_info, and its line table.
+bool dwarf_file_load_unit(struct dwarf_file *file, uint64_t offset, Dwarf_Die *root);
+
+// The entry that an attribute of `die` refers to. `target` may be `die`.
+bool dwarf_file_follow(struct dwarf_file *file, Dwarf_Die *die, unsigned name, Dwarf_Die *target);
+// A string attribute of `die`, valid as long as the file; or NULL.
+const char *dwarf_file_string(struct dwarf_file *file, Dwarf_Die *die, unsigned name);

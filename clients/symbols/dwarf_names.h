@@ -1,0 +1,10 @@
+// The name of a function's DWARF entry, spelled as its symbol would be once demangled.
+#pragma once
+
+#include "base/buffer.h"
+#include "symbols/dwarf_file.h"
+
+// Appends the name to `out`, and returns it as the file has it; or NULL if there is none.
+// `language` is the DW_LANG_ of the unit that holds the code.
+const char *dwarf_names_append(struct buffer *out, struct dwarf_file *file, Dwarf_Die *function,
+                               int language);

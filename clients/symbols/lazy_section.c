@@ -1,0 +1,99 @@
+#include "symbols/lazy_section.h"
+#include <errno.h>
+#include <zlib.h>
+
+enum {
+  LOCAL_CHUNK_BYTES = 32 * KIB,
+  REMOTE_CHUNK_BYTES = 1 * MIB,
+  STREAM_INPUT_BYTES = 32 * KIB,
+  // zlib can stop and resume, but libdeflate, which cannot, is about three times as fast. A
+  // request beyond this fraction of a section suggests that most of it will be wanted.
+  STREAMED_FRACTION = 16,
+};
+
+static int read_chunks(struct lazy_section *section, uint64_t start, uint64_t end) {
+  struct file_bytes *file = section->image->file;
+  uint64_t chunk_bytes = file_bytes_is_remote(file) ? REMOTE_CHUNK_BYTES : LOCAL_CHUNK_BYTES;
+  if (!section->chunk_is_read)
+    section->chunk_is_read = calloc((size_t)(section->stored.size / chunk_bytes) + 1, sizeof(bool));
+  if (!section->chunk_is_read)
+    return -ENOMEM;
+  for (uint64_t chunk = start / chunk_bytes; chunk * chunk_bytes < end; chunk++) {
+    uint64_t from = chunk * chunk_bytes;
+    while (chunk * chunk_bytes < end && !section->chunk_is_read[chunk])
+      section->chunk_is_read[chunk++] = true;
+    size_t size = (size_t)(MIN(chunk * chunk_bytes, section->stored.size) - from);
+    blob_prepare_memory(section->data + from, size);
+    int result = file_bytes_read(file, section->stored.offset + from, section->data + from, size);
+    if (result < 0)
+      return result;
+  }
+  return 0;
+}
+
+static void end_stream(struct lazy_section *section) {
+  if (section->stream)
+    inflateEnd(section->stream);
+  free(section->stream);
+  section->stream = NULL;
+}
+
+static int inflate_start(struct lazy_section *section, uint64_t end) {
+  if (!section->stream) {
+    section->stream = calloc(1, sizeof *section->stream);
+    if (!section->stream || inflateInit(section->stream) != Z_OK)
+      return -ENOMEM;
+  }
+  z_stream *stream = section->stream;
+  while (section->ready_bytes < end) {
+    uint8_t input[STREAM_INPUT_BYTES];
+    size_t size = (size_t)MIN(sizeof input, section->stored.stored_size - section->consumed_bytes);
+    int result = file_bytes_read(section->image->file,
+                                 section->stored.offset + section->consumed_bytes, input, size);
+    if (result < 0)
+      return result;
+    stream->next_in = input;
+    stream->avail_in = (uInt)size;
+    stream->next_out = section->data + section->ready_bytes;
+    stream->avail_out =
+        (uInt)MIN(end + STREAM_INPUT_BYTES, section->stored.size) - (uInt)section->ready_bytes;
+    int status = inflate(stream, Z_NO_FLUSH);
+    section->consumed_bytes = stream->total_in;
+    section->ready_bytes = stream->total_out;
+    if (status != Z_OK)
+      return -EBADMSG;
+  }
+  return 0;
+}
+
+static int inflate_all(struct lazy_section *section) {
+  end_stream(section);
+  section->ready_bytes = section->stored.size;
+  blob_prepare_memory(section->data, (size_t)section->stored.size + MIB);
+  return debug_section_read(section->image, &section->stored, section->data);
+}
+
+bool lazy_section_need(struct lazy_section *section, uint64_t offset, uint64_t size) {
+  const struct debug_section *stored = &section->stored;
+  if (section->has_failed || offset >= stored->size)
+    return !section->has_failed;
+  uint64_t end = offset + MIN(size, stored->size - offset);
+  if (end <= section->ready_bytes)
+    return true;
+  int result;
+  if (stored->compression == SECTION_PLAIN)
+    result = read_chunks(section, offset, end);
+  else if (stored->compression == SECTION_ZLIB && end <= stored->size / STREAMED_FRACTION &&
+           end + STREAM_INPUT_BYTES < stored->size)
+    result = inflate_start(section, end);
+  else
+    result = inflate_all(section);
+  section->has_failed = elf_image_note(section->image, result) < 0;
+  return !section->has_failed;
+}
+
+void lazy_section_free(struct lazy_section *section) {
+  end_stream(section);
+  free(section->chunk_is_read);
+  section->chunk_is_read = NULL;
+}
