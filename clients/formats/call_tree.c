@@ -23,6 +23,7 @@ struct builder {
   uint32_t *location_frames;
   size_t location_frame_count, location_frame_capacity;
   struct buffer key;
+  uint64_t steps;
   int result;
 };
 
@@ -51,6 +52,9 @@ static uint32_t add_frame(struct builder *builder, enum frame_kind kind, const c
   else
     buffer_append_text(key, name);
 
+  builder->steps += key->size / 16;
+  if (builder->steps > LIMIT_CALL_TREE_STEPS)
+    return builder_fail(builder, -E2BIG);
   uint32_t index;
   if (key->failed || ARRAY_RESERVE(tree->frames, tree->frame_capacity, tree->frame_count + 1) < 0 ||
       interner_add(&tree->frame_keys, key->data, key->size, &index) < 0)
@@ -99,7 +103,7 @@ static int reserve_nodes(struct call_tree *tree, size_t wanted) {
 static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t frame,
                           bool is_inlined) {
   struct call_tree *tree = builder->tree;
-  if (tree->node_count >= LIMIT_CALL_TREE_NODES)
+  if (tree->node_count >= LIMIT_CALL_TREE_NODES || ++builder->steps > LIMIT_CALL_TREE_STEPS)
     return builder_fail(builder, -E2BIG);
   if (builder->result || reserve_nodes(tree, tree->node_count + 1) < 0)
     return builder_fail(builder, -ENOMEM);
@@ -140,7 +144,7 @@ static void name_location(struct builder *builder, uint32_t index) {
     if (mapping->code != PROFILE_CODE_NATIVE)
       kind = mapping->code == PROFILE_CODE_KERNEL ? FRAME_KERNEL : FRAME_JIT;
   }
-  for (size_t i = location.line_count; i-- > 0;) {
+  for (size_t i = location.line_count; i-- > 0 && !builder->result;) {
     const char *name = profile_function(builder->profile, location.lines[i].function)->name;
     bool is_gap = strcmp(name, PROFILE_TRUNCATED_NAME) == 0;
     builder->location_frames[builder->location_frame_count++] =
@@ -163,7 +167,7 @@ static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t sta
     if (!builder->locations[index].count)
       name_location(builder, index);
     struct known_location location = builder->locations[index];
-    for (uint32_t i = 0; i < location.count; i++)
+    for (uint32_t i = 0; i < location.count && !builder->result; i++)
       node = add_child(builder, node, builder->location_frames[location.first + i], i > 0);
     builder->stacks[stack] = (struct known_stack){node, origin + 1};
   }
@@ -220,8 +224,9 @@ int call_tree_build(struct call_tree *tree, const struct profile *profile,
   if (result == 0 && old)
     result = add_profile(tree, SIDE_OLD, roots);
   if (result == -E2BIG)
-    return ERROR(error, result, "the profile has more than %u distinct call paths",
-                 LIMIT_CALL_TREE_NODES);
+    return ERROR(error, result,
+                 "the profile is too large: over %u distinct call paths or %u frames",
+                 LIMIT_CALL_TREE_NODES, LIMIT_CALL_TREE_STEPS);
   if (result < 0)
     return ERROR(error, result, "out of memory");
 

@@ -10,3 +10,6 @@
 // With `old`, each line ends in two counts: the old one, then the new.
 int folded_write(const struct profile *profile, const struct profile *old, struct buffer *out,
                  struct error *error);
+
+// Adds the lines of `text` to `profile`. The text is cut up in place.
+int folded_read(struct profile *profile, char *text, struct error *error);

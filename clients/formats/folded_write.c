@@ -88,9 +88,9 @@ int folded_write(const struct profile *profile, const struct profile *old, struc
       count++;
     }
   }
-  if (total > LIMIT_FOLDED_OUTPUT_BYTES)
+  if (total > LIMIT_PROFILE_FILE_BYTES)
     return ERROR(error, -EFBIG, "the folded stacks would take over %u MiB; use .pb.gz or .html",
-                 LIMIT_FOLDED_OUTPUT_BYTES / MIB);
+                 LIMIT_PROFILE_FILE_BYTES / MIB);
   AUTO_FREE struct line *lines = calloc(count + 1, sizeof *lines);
   AUTO_FREE char *paths = malloc(total + 1);
   if (!lines || !paths || !buffer_reserve(out, total + count * 8))

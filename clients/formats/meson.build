@@ -1,7 +1,23 @@
-formats_dependencies = [base, zlib, dependency('json-c'), cc.find_library('m')]
+# The page's sources become lists of bytes that page_write.c includes.
+page_sources = {
+  'html': files('page/page.html'),
+  'css': files('page/page.css'),
+  'js': files('page/model.js', 'page/text.js', 'page/palette.js', 'page/graph.js', 'page/main.js'),
+}
+page_bytes = []
+foreach language, sources : page_sources
+  page_bytes += custom_target(input: sources, output: 'page_@0@.inc'.format(language),
+    capture: true,
+    command: ['sh', '-c', 'od -An -v -tu1 "$@" | sed -E "s/[0-9]+/&,/g"', 'sh', '@INPUT@'])
+endforeach
+
+formats_dependencies = [
+  base, zlib, dependency('json-c', version: '>= 0.14', include_type: 'system'), cc.find_library('m'),
+]
 formats = declare_dependency(
   dependencies: formats_dependencies,
   link_with: static_library('formats',
-    'call_tree.c', 'folded_write.c', 'listing.c', 'output.c', 'output_file.c', 'profile.c',
-    'ranking.c',
-    dependencies: formats_dependencies))
+    'amount.c', 'call_tree.c', 'folded_read.c', 'folded_write.c', 'gzip.c', 'input.c', 'listing.c',
+    'markup.c', 'output.c', 'output_file.c', 'page_read.c', 'page_write.c', 'pprof_read.c',
+    'pprof_write.c', 'profile.c', 'ranking.c', 'svg.c', page_bytes,
+    implicit_include_directories: false, dependencies: formats_dependencies))

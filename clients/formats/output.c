@@ -2,6 +2,9 @@
 
 #include "base/text.h"
 #include "formats/folded.h"
+#include "formats/page.h"
+#include "formats/pprof.h"
+#include "formats/svg.h"
 #include <errno.h>
 #include <string.h>
 
@@ -12,27 +15,55 @@ struct profile_format {
 };
 
 static const struct profile_format formats[] = {
-    {".folded", folded_write},
+    {".folded", folded_write}, {".html", page_write},   {".svg", svg_write},
+    {".pb.gz", pprof_write},   {".pprof", pprof_write},
 };
 
-const struct profile_format *profile_format_for(const char *path, struct error *error) {
+static const struct profile_format *find_format(const char *path) {
   size_t length = strlen(path);
   for (size_t i = 0; i < ARRAY_SIZE(formats); i++) {
     size_t tail = strlen(formats[i].extension);
     if (length >= tail && strcasecmp(path + length - tail, formats[i].extension) == 0)
       return &formats[i];
   }
-  if (strcmp(path, "-") == 0)
-    return &formats[0];
-  error_format(error, "cannot tell a format from the name %s; end it in .folded", path);
+  // A shell's process substitution is /dev/fd/N.
+  bool is_stream = strcmp(path, "-") == 0 || strcmp(path, "/dev/stdout") == 0 ||
+                   strcmp(path, "/dev/null") == 0 || text_starts_with(path, "/dev/fd/");
+  return is_stream ? &formats[0] : NULL;
+}
+
+const struct profile_format *profile_format_for(const char *path, struct error *error) {
+  const struct profile_format *format = find_format(path);
+  if (!format)
+    error_format(error,
+                 "cannot tell a format from \"%s\"; name a file that ends in .html, .svg, "
+                 ".folded, .pb.gz or .pprof",
+                 path);
+  return format;
+}
+
+const struct profile_format *comparison_format_for(const char *path, struct error *error) {
+  const struct profile_format *format = find_format(path);
+  if (format && format->write != pprof_write)
+    return format;
+  error_format(
+      error, "cannot write a comparison as \"%s\"; name a file that ends in .html, .svg or .folded",
+      path);
   return NULL;
+}
+
+int comparison_write(const struct profile *profile, const struct profile *old,
+                     const struct profile_format *format, struct output_file *file,
+                     struct error *error) {
+  AUTO_BUFFER struct buffer out = {0};
+  out.failed = profile_failed(profile) || (old && profile_failed(old));
+  int result = out.failed ? 0 : format->write(profile, old, &out, error);
+  if (result == 0 && out.failed)
+    result = ERROR(error, -ENOMEM, "out of memory");
+  return result < 0 ? result : output_file_commit(file, out.data, out.size, error);
 }
 
 int profile_write(const struct profile *profile, const struct profile_format *format,
                   struct output_file *file, struct error *error) {
-  AUTO_BUFFER struct buffer out = {0};
-  int result = format->write(profile, NULL, &out, error);
-  if (result == 0 && out.failed)
-    result = ERROR(error, -ENOMEM, "out of memory");
-  return result < 0 ? result : output_file_commit(file, out.data, out.size, error);
+  return comparison_write(profile, NULL, format, file, error);
 }

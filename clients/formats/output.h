@@ -22,5 +22,11 @@ const struct profile_format *profile_format_for(const char *path, struct error *
 int profile_write(const struct profile *profile, const struct profile_format *format,
                   struct output_file *file, struct error *error);
 
+// The same for a comparison of two profiles, which pprof's format cannot hold.
+const struct profile_format *comparison_format_for(const char *path, struct error *error);
+int comparison_write(const struct profile *profile, const struct profile *old,
+                     const struct profile_format *format, struct output_file *file,
+                     struct error *error);
+
 // A table of the `rows` hottest functions, with self and total shares.
 void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out);

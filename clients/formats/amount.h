@@ -1,0 +1,12 @@
+// A profile's counts in words, such as "12,345 samples" or "1.5 MiB".
+#pragma once
+
+#include "formats/profile.h"
+
+struct amount {
+  char text[96];
+};
+
+struct amount amount_of(const struct profile *profile, uint64_t count);
+// The whole profile: its total, and the time or the measure that this stands for.
+struct amount amount_of_total(const struct profile *profile);

@@ -1,0 +1,70 @@
+// The colours of frames, in the light and the dark theme.
+'use strict';
+
+/**
+ * A frame's name picks a blend of its paint's two colours, which tells neighbours apart.
+ * @typedef {{light: number[], dark: number[], legend?: string, strong?: boolean}} Paint
+ */
+
+/** @type {Record<Kind|'inlined', Paint>} */
+const KIND_PAINTS = {
+  native : {light : [ 0xf79a6b, 0xfbd277 ], dark : [ 0xdd8355, 0xdfb45c ], legend : 'native'},
+  inlined : {light : [ 0x84d3dc, 0xa5dcf5 ], dark : [ 0x5fb4be, 0x7fbbd9 ], legend : 'inlined'},
+  jit : {light : [ 0x86d19b, 0xb7e08a ], dark : [ 0x66b57e, 0x98c26c ], legend : 'JIT'},
+  kernel : {light : [ 0xa9b4f7, 0xc9b2f5 ], dark : [ 0x8d99e6, 0xb098e2 ], legend : 'kernel'},
+  state : {light : [ 0x64748b ], dark : [ 0x55647a ], legend : 'not running', strong : true},
+  truncated : {light : [ 0xc2304a ], dark : [ 0xb92f48 ], legend : 'truncated', strong : true},
+  thread : {light : [ 0xd5dae2 ], dark : [ 0x9aa4b4 ]},
+  root : {light : [ 0xd5dae2 ], dark : [ 0x9aa4b4 ]},
+};
+
+/** @type {Paint[]} from gone, through unchanged, to new */
+const CHANGE_PAINTS = [
+  {light : [ 0x2563c4 ], dark : [ 0x2563c4 ], legend : 'gone', strong : true},
+  {light : [ 0x74a9f0 ], dark : [ 0x5c98ea ]},
+  {light : [ 0xa3c6f5 ], dark : [ 0x83abe0 ], legend : 'less'},
+  {light : [ 0xcddff8 ], dark : [ 0x9fb4d2 ]},
+  {light : [ 0xe1e4e9 ], dark : [ 0xaab0ba ], legend : 'same'},
+  {light : [ 0xf9d6d0 ], dark : [ 0xd0aaa6 ]},
+  {light : [ 0xf7b0a5 ], dark : [ 0xe0978c ], legend : 'more'},
+  {light : [ 0xf28575 ], dark : [ 0xea7564 ]},
+  {light : [ 0xc93a2c ], dark : [ 0xc93a2c ], legend : 'new', strong : true},
+];
+
+const THEMES = {
+  light : {label : '#1d2430', outline : '#1d2430', muted : '#e9ebef', mutedLabel : '#6b7483'},
+  dark : {label : '#11141a', outline : '#ffffff', muted : '#272c36', mutedLabel : '#98a2b3'},
+};
+/** @typedef {keyof THEMES} Theme */
+
+/** @param {CallNode} node */
+function kindPaint({frame, inlined}) {
+  return KIND_PAINTS[inlined && frame.kind === 'native' ? 'inlined' : frame.kind];
+}
+
+/** @param {number} now @param {number} old shares of their profiles */
+function changePaint(now, old) {
+  const ratio = Math.max(now / old, old / now);
+  const steps = ratio === Infinity ? 4 : ratio >= 2 ? 3 : ratio >= 1.25 ? 2 : Number(ratio >= 1.05);
+  return CHANGE_PAINTS[4 + (now > old ? steps : -steps)];
+}
+
+/**
+ * From 0 to 1.
+ * @param {string} name
+ */
+function shadeOf(name) {
+  let hash = 0;
+  for (let i = 0; i < name.length; i++)
+    hash = Math.imul(hash + name.charCodeAt(i), 0x9e3779b1);
+  return (hash >>> 24) / 255;
+}
+
+/** @param {Paint} paint @param {Theme} theme @param {number} shade */
+function colourOf(paint, theme, shade) {
+  const [from, to = from] = paint[theme];
+  /** @param {number} shift */
+  const mix = shift =>
+      Math.round((from >> shift & 255) * (1 - shade) + (to >> shift & 255) * shade);
+  return `rgb(${mix(16)},${mix(8)},${mix(0)})`;
+}

@@ -1,0 +1,186 @@
+#include "formats/pprof.h"
+
+#include "formats/gzip.h"
+#include "formats/limits.h"
+#include <errno.h>
+#include <string.h>
+
+// A message is built in the buffer of its depth, then moved into its parent's. Ids are indexes + 1.
+struct writer {
+  const struct profile *profile;
+  struct interner strings;
+  struct buffer file, message, part;
+};
+
+static void writer_free(struct writer *writer) {
+  interner_free(&writer->strings);
+  buffer_free(&writer->file);
+  buffer_free(&writer->message);
+  buffer_free(&writer->part);
+}
+
+static void put_number(struct buffer *out, unsigned field, uint64_t value) {
+  if (!value)
+    return;
+  buffer_append_varint(out, field << 3 | WIRE_VARINT);
+  buffer_append_varint(out, value);
+}
+
+static void put_bytes(struct buffer *out, unsigned field, const void *data, size_t size) {
+  buffer_append_varint(out, field << 3 | WIRE_BYTES);
+  buffer_append_varint(out, size);
+  buffer_append(out, data, size);
+}
+
+static void put_message(struct buffer *out, unsigned field, struct buffer *message) {
+  put_bytes(out, field, message->data, message->size);
+  out->failed |= message->failed;
+  buffer_clear(message);
+}
+
+static void put_text(struct writer *writer, struct buffer *out, unsigned field, const char *text) {
+  uint32_t index = 0;
+  out->failed |= interner_add(&writer->strings, text, strlen(text), &index) < 0;
+  put_number(out, field, index);
+}
+
+static void put_value_type(struct writer *writer, unsigned field, const char *name,
+                           const char *unit) {
+  put_text(writer, &writer->message, VALUE_TYPE_NAME, name);
+  put_text(writer, &writer->message, VALUE_TYPE_UNIT, unit);
+  put_message(&writer->file, field, &writer->message);
+}
+
+static void put_comment(struct writer *writer, const char *prefix, const char *text) {
+  AUTO_BUFFER struct buffer comment = {0};
+  buffer_printf(&comment, "%s%s", prefix, text);
+  put_text(writer, &writer->file, PPROF_COMMENT, buffer_text(&comment));
+  writer->file.failed |= comment.failed;
+}
+
+static void put_info(struct writer *writer) {
+  const struct profile_info *info = profile_info(writer->profile);
+  put_value_type(writer, PPROF_SAMPLE_TYPE, info->count_name, info->count_unit);
+  if (*info->time_name) {
+    put_value_type(writer, PPROF_SAMPLE_TYPE, info->time_name, "nanoseconds");
+    put_value_type(writer, PPROF_PERIOD_TYPE, info->time_name, "nanoseconds");
+    put_number(&writer->file, PPROF_PERIOD, info->period_ns);
+    put_text(writer, &writer->file, PPROF_DEFAULT_SAMPLE_TYPE, info->time_name);
+  } else { // pprof merges no profile that lacks a period type
+    put_value_type(writer, PPROF_PERIOD_TYPE, info->count_name, info->count_unit);
+  }
+  if (*info->event_name)
+    put_value_type(writer, PPROF_SAMPLE_TYPE, info->event_name, "count");
+  put_number(&writer->file, PPROF_TIME_NANOS, info->start_unix_ns);
+  put_number(&writer->file, PPROF_DURATION_NANOS, info->duration_ns);
+  if (*info->title)
+    put_comment(writer, PPROF_TITLE_COMMENT, info->title);
+  if (*info->quality)
+    put_comment(writer, PPROF_QUALITY_COMMENT, info->quality);
+}
+
+static void put_label(struct writer *writer, const char *key, const char *text, uint32_t number) {
+  if (!*text && !number)
+    return;
+  put_text(writer, &writer->part, LABEL_KEY, key);
+  put_text(writer, &writer->part, LABEL_TEXT, text);
+  put_number(&writer->part, LABEL_NUMBER, number);
+  put_message(&writer->message, SAMPLE_LABEL, &writer->part);
+}
+
+static void put_sample(struct writer *writer, const struct profile_sample *sample) {
+  for (uint32_t index = sample->stack; index != PROFILE_NONE;) {
+    struct profile_stack stack = profile_stack(writer->profile, index);
+    buffer_append_varint(&writer->part, stack.location + 1);
+    index = stack.caller;
+  }
+  put_message(&writer->message, SAMPLE_LOCATION_ID, &writer->part);
+
+  const struct profile_info *info = profile_info(writer->profile);
+  buffer_append_varint(&writer->part, MIN(sample->count, (uint64_t)INT64_MAX));
+  if (*info->time_name)
+    buffer_append_varint(&writer->part, MIN(sample->time_ns, (uint64_t)INT64_MAX));
+  if (*info->event_name)
+    buffer_append_varint(&writer->part, MIN(sample->events, (uint64_t)INT64_MAX));
+  put_message(&writer->message, SAMPLE_VALUE, &writer->part);
+
+  const struct profile_thread *thread = profile_thread(writer->profile, sample->thread);
+  put_label(writer, "comm", thread->comm, 0);
+  put_label(writer, "pid", "", thread->pid);
+  put_label(writer, "tid", "", thread->tid);
+  put_label(writer, "state", sample->state, 0);
+  put_message(&writer->file, PPROF_SAMPLE, &writer->message);
+}
+
+static void put_mapping(struct writer *writer, uint32_t id, const struct profile_mapping *mapping) {
+  struct buffer *message = &writer->message;
+  put_number(message, MAPPING_ID, id);
+  put_number(message, MAPPING_START, mapping->start);
+  put_number(message, MAPPING_LIMIT, mapping->limit);
+  put_number(message, MAPPING_OFFSET, mapping->offset);
+  put_text(writer, message, MAPPING_FILENAME, mapping->path);
+  put_text(writer, message, MAPPING_BUILD_ID, mapping->build_id);
+  // Without all four, pprof looks for the binaries, and disregards the lines that are here.
+  for (unsigned flag = MAPPING_HAS_FUNCTIONS; flag <= MAPPING_HAS_INLINE_FRAMES; flag++)
+    put_number(message, flag, true);
+  put_message(&writer->file, PPROF_MAPPING, message);
+  if (mapping->code == PROFILE_CODE_KERNEL)
+    put_comment(writer, PPROF_KERNEL_COMMENT, mapping->path);
+  if (mapping->code == PROFILE_CODE_JIT)
+    put_comment(writer, PPROF_JIT_COMMENT, mapping->path);
+}
+
+// pprof would try to symbolize a location with no mapping, so those share a blank one.
+static void put_locations(struct writer *writer) {
+  struct profile_sizes sizes = profile_sizes(writer->profile);
+  bool needs_blank = sizes.mappings == 0;
+  for (uint32_t i = 0; i < sizes.locations; i++) {
+    struct profile_location location = profile_location(writer->profile, i);
+    needs_blank |= location.mapping == PROFILE_NONE;
+    put_number(&writer->message, LOCATION_ID, i + 1);
+    put_number(&writer->message, LOCATION_MAPPING_ID, MIN(location.mapping, sizes.mappings) + 1);
+    put_number(&writer->message, LOCATION_ADDRESS, location.address);
+    for (size_t line = 0; line < location.line_count; line++) {
+      put_number(&writer->part, LINE_FUNCTION_ID, location.lines[line].function + 1);
+      put_number(&writer->part, LINE_NUMBER, location.lines[line].line);
+      put_message(&writer->message, LOCATION_LINE, &writer->part);
+    }
+    put_message(&writer->file, PPROF_LOCATION, &writer->message);
+  }
+  if (needs_blank)
+    put_mapping(writer, sizes.mappings + 1, &(struct profile_mapping){.path = "", .build_id = ""});
+}
+
+static void put_function(struct writer *writer, uint32_t index) {
+  const struct profile_function *function = profile_function(writer->profile, index);
+  put_number(&writer->message, FUNCTION_ID, index + 1);
+  put_text(writer, &writer->message, FUNCTION_NAME, function->name);
+  // pprof takes equal names as a request to simplify, and strips what is in brackets.
+  if (function->system_name != function->name || !strpbrk(function->name, "<>[]:"))
+    put_text(writer, &writer->message, FUNCTION_SYSTEM_NAME, function->system_name);
+  put_text(writer, &writer->message, FUNCTION_FILENAME, function->file);
+  put_message(&writer->file, PPROF_FUNCTION, &writer->message);
+}
+
+int pprof_write(const struct profile *profile, UNUSED const struct profile *old, struct buffer *out,
+                struct error *error) {
+  CLEANUP(writer_free) struct writer writer = {.profile = profile};
+  struct profile_sizes sizes = profile_sizes(profile);
+  writer.file.failed = !interner_text(&writer.strings, "");
+  put_info(&writer);
+  for (uint32_t i = 0; i < sizes.samples && writer.file.size <= LIMIT_PROFILE_FILE_BYTES; i++)
+    put_sample(&writer, profile_sample(profile, i));
+  for (uint32_t i = 0; i < sizes.mappings; i++)
+    put_mapping(&writer, i + 1, profile_mapping(profile, i));
+  put_locations(&writer);
+  for (uint32_t i = 0; i < sizes.functions; i++)
+    put_function(&writer, i);
+  for (uint32_t i = 0; i < writer.strings.count; i++)
+    put_bytes(&writer.file, PPROF_STRING, interner_key(&writer.strings, i),
+              interner_key_size(&writer.strings, i));
+  if (writer.file.size > LIMIT_PROFILE_FILE_BYTES)
+    return ERROR(error, -EFBIG, "the pprof data would take over %u MiB; use .html",
+                 LIMIT_PROFILE_FILE_BYTES / MIB);
+  gzip_compress(&writer.file, out);
+  return 0;
+}
