@@ -168,6 +168,11 @@ uint64_t elf_file_entry(const struct elf_file *file) {
   return file->header.e_entry;
 }
 
+bool elf_file_is_program(const struct elf_file *file) {
+  struct elf_part interpreter;
+  return file->header.e_type == ET_EXEC || elf_file_segment(file, PT_INTERP, &interpreter);
+}
+
 bool elf_file_code_range(const struct elf_file *file, uint64_t *start, uint64_t *end) {
   *start = UINT64_MAX;
   *end = 0;
@@ -193,11 +198,10 @@ bool elf_file_part_at(const struct elf_file *file, uint64_t address, struct elf_
   return false;
 }
 
-bool elf_file_segment(const struct elf_file *file, uint32_t type, size_t skip,
-                      struct elf_part *part) {
+bool elf_file_segment(const struct elf_file *file, uint32_t type, struct elf_part *part) {
   for (size_t i = 0; i < file->header.e_phnum; i++) {
     const Elf64_Phdr *segment = &file->segments[i];
-    if (segment->p_type == type && skip-- == 0) {
+    if (segment->p_type == type) {
       *part = part_make(file, segment->p_offset, segment->p_filesz, segment->p_vaddr);
       return true;
     }

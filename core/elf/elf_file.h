@@ -31,6 +31,9 @@ bool elf_file_bias(const struct elf_file *file, uint64_t start, uint64_t size, u
 uint16_t elf_file_machine(const struct elf_file *file);
 uint64_t elf_file_entry(const struct elf_file *file);
 
+// Whether the file is surely meant to be run. A library's entry point may mean nothing.
+bool elf_file_is_program(const struct elf_file *file);
+
 // The addresses from the first executable segment to the end of the last. False if there is none.
 bool elf_file_code_range(const struct elf_file *file, uint64_t *start, uint64_t *end);
 
@@ -44,9 +47,8 @@ struct elf_part {
 // From `address` to the end of the file's part of the loadable segment that holds it.
 bool elf_file_part_at(const struct elf_file *file, uint64_t address, struct elf_part *part);
 
-// The segment of a PT_ type that comes after `skip` others of that type.
-bool elf_file_segment(const struct elf_file *file, uint32_t type, size_t skip,
-                      struct elf_part *part);
+// The first segment of a PT_ type.
+bool elf_file_segment(const struct elf_file *file, uint32_t type, struct elf_part *part);
 
 // Sets `parts[i]` to the section called `names[i]`, or to zeros if the file has no bytes for it.
 // Each call reads the section headers.

@@ -36,6 +36,7 @@ void arch_registers_from_sp_pc(struct unwind_registers *registers, uint64_t sp, 
 // DWARF register numbers, and the EM_ value of the files that run here.
 #if defined(__x86_64__)
 enum {
+  ARCH_RESULT = 0,
   ARCH_FP = 6,
   ARCH_SP = 7,
   ARCH_RETURN_ADDRESS = 16,

@@ -25,6 +25,7 @@ struct cie {
 // What reading needs. It keeps the last CIE, which is most often the next one too.
 struct cfi_reader {
   struct block_cache *blocks;
+  size_t work; // done in this walk, in the unit of LIMIT_UNWIND_WALK_WORK_BYTES
   struct cie cie;
   uint8_t bytes[LIMIT_UNWIND_CIE_BYTES + LIMIT_UNWIND_FDE_BYTES]; // the CIE's, then the FDE's
 };

@@ -252,12 +252,12 @@ static bool keep_expression(const struct cfi_reader *reader, struct row *row, st
 static bool finish(struct program *program, struct row *row) {
   const struct rules *now = &program->now;
   note_depth(program);
+  row_clear(row);
   row->start = program->location;
   row->end = program->end;
   row->cfa = now->cfa_expression.kind == RULE_UNSET ? now->cfa : now->cfa_expression;
   row->return_register = program->reader->cie.return_register;
   row->is_signal_frame = program->reader->cie.is_signal_frame;
-  row->in_red_zone = 0;
   size_t used = 0;
   for (unsigned number = 0; number < ARCH_REGISTER_COUNT; number++) {
     struct rule *rule = &row->registers[number];
@@ -275,6 +275,7 @@ bool cfi_program_run(struct cfi_reader *reader, const struct cfi_section *sectio
   uint64_t size = fde->next_offset - fde->program_offset;
   if (size > LIMIT_UNWIND_FDE_BYTES)
     return false;
+  reader->work += size;
   struct rules remembered[LIMIT_UNWIND_REMEMBERED_ROW_COUNT];
   struct program program = {
       .reader = reader,

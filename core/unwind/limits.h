@@ -26,6 +26,16 @@
 // The index built for a section of rules that has none.
 #define LIMIT_UNWIND_INDEX_BYTES (384 * KIB)
 // How much of a section is inflated or indexed in one turn of the loop.
-#define LIMIT_UNWIND_INDEX_SLICE_BYTES (32 * KIB)
+#define LIMIT_UNWIND_INDEX_SLICE_BYTES (64 * KIB)
 // A compressed .debug_frame, once inflated.
 #define LIMIT_UNWIND_INFLATED_BYTES (32 * MIB)
+// Instructions followed in one analysis of code that has no rules.
+#define LIMIT_UNWIND_ANALYSIS_STEPS 8192U
+// Branches that such an analysis has yet to follow.
+#define LIMIT_UNWIND_ANALYSIS_PATH_COUNT 192U
+// How far before an address the start of its function is looked for.
+#define LIMIT_UNWIND_PROLOGUE_SEARCH_BYTES (4 * KIB)
+// The largest frame that is searched for callers that a frame pointer would skip.
+#define LIMIT_UNWIND_FRAME_CHECK_BYTES (4 * KIB)
+// Bytes of rules interpreted in one walk, or as much other work, before the loop gets a turn.
+#define LIMIT_UNWIND_WALK_WORK_BYTES (128 * KIB)

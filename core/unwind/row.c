@@ -49,6 +49,11 @@ enum step row_apply(const struct row *row, const struct stack_copy *stack, uint6
                     struct unwind_registers *registers) {
   if (row->registers[row->return_register].kind == RULE_UNDEFINED)
     return STEP_ROOT;
+  if (row->is_clone_return && (registers->known & register_bit(ARCH_RESULT)) &&
+      registers->value[ARCH_RESULT] == 0)
+    return STEP_ROOT;
+  if (row->has_left_stack)
+    return STEP_OUTSIDE_COPY;
   struct expression_frame frame = {.registers = registers, .stack = stack, .bias = bias};
   uint64_t cfa = 0, pc = 0, known = 0, values[ARCH_REGISTER_COUNT] = {0};
   enum step step = rule_compute(row, &row->cfa, &frame, NULL, &cfa);

@@ -31,6 +31,8 @@ struct row {
   uint64_t in_red_zone;
   uint8_t return_register;
   bool is_signal_frame; // the caller's pc is the next instruction to run, not a return address
+  bool is_clone_return; // a new thread, for which the system call returned 0, has no caller here
+  bool has_left_stack;  // the code has switched stacks, so its caller is not in the copy
   uint8_t expressions[LIMIT_UNWIND_EXPRESSION_BYTES];
 };
 
@@ -68,6 +70,25 @@ static inline struct rule rule_saved_at(int32_t cfa_offset) {
 
 static inline struct rule rule_register(unsigned base, int32_t offset) {
   return (struct rule){.kind = RULE_REGISTER, .base = (uint8_t)base, .offset = offset};
+}
+
+// The row of a thread's first function.
+static inline void row_set_root(struct row *row) {
+  row->return_register = ARCH_RETURN_ADDRESS;
+  row->registers[ARCH_RETURN_ADDRESS].kind = RULE_UNDEFINED;
+}
+
+// Empties a row, keeping its range.
+static inline void row_clear(struct row *row) {
+  *row = (struct row){.start = row->start, .end = row->end, .return_register = ARCH_RETURN_ADDRESS};
+}
+
+// Narrows a row's range to the side of [start, end) on which `address` lies.
+static inline void row_exclude(struct row *row, uint64_t address, uint64_t start, uint64_t end) {
+  if (address < start)
+    row->end = MIN(row->end, start);
+  else
+    row->start = MAX(row->start, end);
 }
 
 enum step {

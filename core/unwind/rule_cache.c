@@ -1,10 +1,5 @@
 #include "unwind/rule_cache.h"
 
-enum {
-  SLOT_MASK = (1 << 12) - 1,
-  CFA_OFFSET_MASK = (1 << 24) - 1,
-};
-
 // The word below the CFA in which a register is saved, or 0 if no compact rule can say.
 static unsigned rule_slot(const struct rule *rule) {
   if (rule->kind != RULE_CFA || !rule->is_address || rule->offset >= 0 || rule->offset % 8 ||
@@ -23,8 +18,8 @@ struct compact_rule compact_rule_from_row(const struct row *row) {
       (cfa->base != ARCH_SP && cfa->base != ARCH_FP) || cfa->offset <= 0 ||
       cfa->offset > CFA_OFFSET_MASK || !return_slot ||
       (!fp_slot && fp->kind != RULE_UNSET && fp->kind != RULE_SAME) ||
-      row->registers[ARCH_SP].kind != RULE_UNSET || row->is_signal_frame ||
-      (row->in_red_zone & register_bit(ARCH_FP)))
+      row->registers[ARCH_SP].kind != RULE_UNSET || row->is_signal_frame || row->is_clone_return ||
+      row->has_left_stack || (row->in_red_zone & register_bit(ARCH_FP)))
     return (struct compact_rule){.kind = COMPACT_NEEDS_ROW};
   return (struct compact_rule){
       .kind = cfa->base == ARCH_SP ? COMPACT_FROM_SP : COMPACT_FROM_FP,

@@ -12,6 +12,12 @@ enum compact_kind {
   COMPACT_NEEDS_ROW,
   COMPACT_NO_RULE,
   COMPACT_BAD,
+  COMPACT_NUMBER, // not a rule: another answer about the address, in `cfa_offset`
+};
+
+enum {
+  SLOT_MASK = (1 << 12) - 1,
+  CFA_OFFSET_MASK = (1 << 24) - 1,
 };
 
 struct compact_rule {

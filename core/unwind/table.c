@@ -1,7 +1,13 @@
 #include "unwind/table.h"
 
 #include "unwind/cfi_program.h"
+#include "unwind/code.h"
 #include <elf.h>
+
+enum {
+  // No longer function is suspected of being a C library's trampoline.
+  TRAMPOLINE_MAX_BYTES = 32
+};
 
 struct unwind_table *unwind_table_new(const struct elf_file *file,
                                       const struct elf_file *debug_file) {
@@ -13,10 +19,10 @@ struct unwind_table *unwind_table_new(const struct elf_file *file,
   table->debug_file = debug_file;
   uint64_t end;
   if (elf_file_machine(file) == ARCH_ELF_MACHINE &&
-      elf_file_code_range(file, &table->code_start, &end))
-    table->code_size = MIN(end - table->code_start, LIMIT_UNWIND_CODE_SPAN_BYTES);
+      elf_file_code_range(file, &table->code_start, &end) && end <= INT64_MAX)
+    table->code_size = MIN(end + 1 - table->code_start, LIMIT_UNWIND_CODE_SPAN_BYTES);
   table->first_key = next_key;
-  next_key += KEY_SPACE_COUNT * table->code_size;
+  next_key += QUESTION_COUNT * table->code_size;
   return table;
 }
 
@@ -24,53 +30,173 @@ void unwind_table_free(struct unwind_table *table) {
   if (!table)
     return;
   cfi_index_close(&table->index);
+  for (size_t i = 0; i < ARRAY_SIZE(table->scans); i++)
+    cfi_scan_close(&table->scans[i]);
   free(table);
 }
 
-static void table_open(struct unwind_table *table, struct block_cache *blocks) {
-  table->is_open = true;
+static void read_header(struct unwind_table *table, struct block_cache *blocks) {
+  table->has_read_header = true;
   table->eh_frame.file = table->file;
   struct elf_part header;
   uint64_t address = 0;
-  if (!elf_file_segment(table->file, PT_GNU_EH_FRAME, 0, &header))
+  if (!elf_file_segment(table->file, PT_GNU_EH_FRAME, &header) || !header.bytes.size)
     return;
-  table->is_bad = cfi_index_open(&table->index, blocks, &header, &address) == LOOKUP_BAD ||
-                  !elf_file_part_at(table->file, address, &table->eh_frame.part);
+  enum lookup found = cfi_index_open(&table->index, blocks, &header, &address);
+  bool is_placed = elf_file_part_at(table->file, address, &table->eh_frame.part);
+  table->is_bad = found == LOOKUP_BAD || (found == LOOKUP_FOUND && !is_placed);
+}
+
+enum section {
+  SECTION_DEBUG_FRAME,
+  SECTION_ZDEBUG_FRAME,
+  SECTION_EH_FRAME,
+  SECTION_TEXT,
+  SECTION_GO,
+  SECTION_GO_RELOCATED,
+  SECTION_COUNT,
+};
+
+static void open_debug_frame(struct unwind_table *table, struct cfi_scan *scan,
+                             const struct elf_part *parts) {
+  bool is_old_form = !parts[SECTION_DEBUG_FRAME].bytes.size;
+  struct cfi_section section = {
+      .file = table->file,
+      .part = parts[is_old_form ? SECTION_ZDEBUG_FRAME : SECTION_DEBUG_FRAME],
+      .is_debug_frame = true,
+  };
+  cfi_scan_open(scan, &section, is_old_form || section.part.is_compressed, table->code_start,
+                table->code_size);
+}
+
+static void read_sections(struct unwind_table *table, struct block_cache *blocks) {
+  static const char *const names[SECTION_COUNT] = {".debug_frame", ".zdebug_frame",
+                                                   ".eh_frame",    ".text",
+                                                   ".gopclntab",   ".data.rel.ro.gopclntab"};
+  struct elf_part parts[SECTION_COUNT];
+  table->has_read_sections = true;
+  elf_file_sections(table->file, names, SECTION_COUNT, parts);
+  if (!table->index.count) {
+    if (parts[SECTION_EH_FRAME].bytes.size)
+      table->eh_frame.part = parts[SECTION_EH_FRAME];
+    cfi_scan_open(&table->scans[0], &table->eh_frame, false, table->code_start, table->code_size);
+  }
+  go_table_open(&table->go, blocks,
+                &parts[parts[SECTION_GO].bytes.size ? SECTION_GO : SECTION_GO_RELOCATED],
+                parts[SECTION_TEXT].address);
+  // Go's .debug_frame says less than its own table, and knows no roots.
+  if (table->go.function_count)
+    return;
+  open_debug_frame(table, &table->scans[1], parts);
+  if (table->debug_file) {
+    elf_file_sections(table->debug_file, names, SECTION_ZDEBUG_FRAME + 1, parts);
+    open_debug_frame(table, &table->scans[2], parts);
+  }
 }
 
 static enum lookup find_indexed(struct unwind_table *table, struct cfi_reader *reader,
-                                uint64_t address, struct row *row) {
+                                uint64_t address, struct fde *fde, struct row *row) {
   uint64_t fde_address;
   enum lookup found =
       cfi_index_find(&table->index, reader->blocks, address, &fde_address, &row->end);
   if (found != LOOKUP_FOUND)
     return found;
-  struct fde fde;
   const struct cfi_section *section = &table->eh_frame;
-  if (cfi_entry_read(reader, section, fde_address - section->part.address, &fde) != CFI_ENTRY_FDE ||
-      fde.start > address)
+  if (cfi_entry_read(reader, section, fde_address - section->part.address, fde) != CFI_ENTRY_FDE ||
+      fde->start > address)
     return LOOKUP_BAD;
-  if (address >= fde.end) {
-    row->start = MAX(row->start, fde.end);
-    return LOOKUP_NONE;
-  }
-  return cfi_program_run(reader, section, &fde, address, row) ? LOOKUP_FOUND : LOOKUP_BAD;
+  if (address < fde->end)
+    return LOOKUP_FOUND;
+  row->start = MAX(row->start, fde->end);
+  return LOOKUP_NONE;
 }
 
-enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader, uint64_t address,
-                           struct row *row) {
-  if (!table->is_open)
-    table_open(table, reader->blocks);
+static enum lookup find_fde(struct unwind_table *table, struct cfi_reader *reader, uint64_t address,
+                            const struct cfi_section **section, struct fde *fde, struct row *row) {
+  if (!table->has_read_header)
+    read_header(table, reader->blocks);
+  if (table->is_bad)
+    return LOOKUP_BAD;
+  *section = &table->eh_frame;
+  enum lookup found =
+      table->index.count ? find_indexed(table, reader, address, fde, row) : LOOKUP_NONE;
+  if (found == LOOKUP_NONE && !table->has_read_sections)
+    read_sections(table, reader->blocks);
+  for (size_t i = 0; i < ARRAY_SIZE(table->scans) && found == LOOKUP_NONE; i++) {
+    *section = &table->scans[i].section;
+    found = cfi_scan_find(&table->scans[i], reader, address, fde, row);
+  }
+  return found;
+}
+
+static void code_open(struct code *code, const struct unwind_table *table,
+                      struct cfi_reader *reader) {
+  code->file = table->file;
+  code->blocks = reader->blocks;
+  code->work = &reader->work;
+  code->window_start = code->window_size = 0;
+}
+
+static enum lookup find_stated_row(struct unwind_table *table, struct cfi_reader *reader,
+                                   struct code *code, uint64_t address, struct row *row) {
+  const struct cfi_section *section;
+  struct fde fde;
+  enum lookup found = find_fde(table, reader, address, &section, &fde, row);
+  if (found == LOOKUP_NONE)
+    return go_table_find(&table->go, reader->blocks, address, row, &reader->work);
+  if (found != LOOKUP_FOUND)
+    return found;
+  if (!cfi_program_run(reader, section, &fde, address, row))
+    return LOOKUP_BAD;
+  // Some roots have the rules of an ordinary function.
+  if ((fde.start == elf_file_entry(table->file) && elf_file_is_program(table->file)) ||
+      (fde.end - fde.start <= TRAMPOLINE_MAX_BYTES &&
+       arch_return_site(code, fde.start) == RETURN_SITE_ROOT))
+    row_set_root(row);
+  // A return to the first byte of a trampoline is looked up one byte early, in its neighbour.
+  if (address + 1 < fde.end) {
+    row->end = MIN(row->end, fde.end - 1);
+  } else if (arch_return_site(code, fde.end) >= RETURN_SITE_SIGNAL) {
+    row->start = address;
+    return LOOKUP_NONE;
+  }
+  return LOOKUP_FOUND;
+}
+
+enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
+                           enum question question, uint64_t address, struct row *row) {
+  struct code code;
+  code_open(&code, table, reader);
+  uint64_t code_end = table->code_start + table->code_size;
   row->start = table->code_start;
-  row->end = table->code_start + table->code_size;
-  enum lookup found = table->is_bad ? LOOKUP_BAD : LOOKUP_NONE;
-  if (!table->is_bad && table->index.count)
-    found = find_indexed(table, reader, address, row);
-  if (found == LOOKUP_BAD) {
+  row->end = code_end;
+  enum lookup found;
+  if (question == QUESTION_RULE)
+    found = find_stated_row(table, reader, &code, address, row);
+  else
+    found = arch_deduce_row(&code, address, row) ? LOOKUP_FOUND : LOOKUP_NONE;
+  if (found == LOOKUP_BAD || address < row->start || address >= row->end) {
     row->start = address;
     row->end = address + 1;
   }
   row->start = MAX(row->start, table->code_start);
-  row->end = MIN(row->end, table->code_start + table->code_size);
+  row->end = MIN(row->end, code_end);
   return found;
+}
+
+uint32_t table_find_number(struct unwind_table *table, struct cfi_reader *reader,
+                           enum question question, uint64_t pc) {
+  struct code code;
+  code_open(&code, table, reader);
+  if (question == QUESTION_RETURN_SITE)
+    return arch_return_site(&code, pc);
+  const struct cfi_section *section;
+  struct fde fde;
+  struct row row = {0};
+  uint32_t size = 0;
+  // A function has no frame at its first byte, and the address after its last call is still its.
+  if (find_fde(table, reader, pc - 1, &section, &fde, &row) != LOOKUP_FOUND ||
+      !arch_deduce_frame_size(&code, fde.start, fde.end, pc, &size))
+    return 0;
+  return size + 1;
 }

@@ -2,34 +2,48 @@
 #pragma once
 
 #include "unwind/cfi_index.h"
+#include "unwind/cfi_scan.h"
+#include "unwind/go_table.h"
 #include "unwind/unwind.h"
 
-// The questions about an address whose answers are cached.
-enum key_space {
-  KEY_RULE,
-  KEY_SPACE_COUNT,
+// What can be asked about an address. Each has its own cache keys.
+enum question {
+  QUESTION_RULE,
+  QUESTION_DEDUCED_RULE,
+  QUESTION_RETURN_SITE,
+  QUESTION_FRAME_SIZE,
+  QUESTION_COUNT,
 };
 
 struct unwind_table {
   // Each table owns cache keys that no other ever had or will have, so freeing it needs no flush.
   uint64_t first_key;
-  uint64_t code_start, code_size;
+  uint64_t code_start, code_size; // the end is included, as a last call returns there
   const struct elf_file *file, *debug_file;
-  bool is_open, is_bad;
+  bool has_read_header, has_read_sections, is_bad;
   struct cfi_section eh_frame;
   struct cfi_index index;
+  struct go_table go;
+  struct cfi_scan scans[3]; // .eh_frame without an index; .debug_frame in each of the two files
 };
 
 static inline bool table_covers(const struct unwind_table *table, uint64_t address) {
   return address - table->code_start < table->code_size;
 }
 
-static inline uint64_t table_key(const struct unwind_table *table, enum key_space space,
+static inline uint64_t table_key(const struct unwind_table *table, enum question question,
                                  uint64_t address) {
-  return table->first_key + space * table->code_size + (address - table->code_start);
+  return table->first_key + question * table->code_size + (address - table->code_start);
 }
 
-// The row for an address that the table covers. Unless it returns LOOKUP_AGAIN, it sets the row's
+// The addresses below must be ones that the table covers.
+
+// Answers QUESTION_RULE or QUESTION_DEDUCED_RULE. Unless it returns LOOKUP_AGAIN, it sets the row's
 // range to addresses that have the same outcome.
-enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader, uint64_t address,
-                           struct row *row);
+enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
+                           enum question question, uint64_t address, struct row *row);
+
+// Answers QUESTION_RETURN_SITE with an enum return_site, or QUESTION_FRAME_SIZE with one more than
+// the distance from the stack pointer to the frame pointer. 0 means none, or unknown.
+uint32_t table_find_number(struct unwind_table *table, struct cfi_reader *reader,
+                           enum question question, uint64_t pc);

@@ -45,8 +45,8 @@ enum unwind_end {
   UNWIND_BAD_RULE,   // the module's rules are malformed or unreadable
   UNWIND_NO_MAPPING, // an address is in no known mapping
   UNWIND_TOO_DEEP,   // more frames than `capacity`
-  // A module with no index needs one, and a slice of that work was done. The frames are not
-  // valid: give the loop a turn, then walk the same input again.
+  // The walk needs long work, such as an index for a module that has none, and a slice of it was
+  // done. The frames are not valid: give the loop a turn, then walk the same input again.
   UNWIND_AGAIN,
 };
 
