@@ -7,7 +7,6 @@
 #include "symbols/limits.h"
 #include "symbols/range_index.h"
 #include <dwarf.h>
-#include <errno.h>
 
 // A function, or a call inlined into one.
 struct scope {
@@ -35,7 +34,7 @@ enum unit_search {
 };
 
 struct unit {
-  bool is_usable;
+  bool is_usable, has_lines;
   Dwarf_Die root;
   int language;
   const char *directory;
@@ -52,6 +51,7 @@ struct debug_info {
   // their units with others, so an address that is not listed causes one scan of all units.
   struct range_index listed_ranges, scanned_ranges;
   bool has_scanned;
+  bool with_lines;
   struct table units; // by offset
   struct interner texts;
   struct buffer scratch;
@@ -64,7 +64,8 @@ static bool is_live(uint64_t start, uint64_t end) {
 
 static void add_die_ranges(struct range_index *index, Dwarf_Die *die, uint32_t value) {
   Dwarf_Addr base, start, end;
-  for (ptrdiff_t at = 0; (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;)
+  for (ptrdiff_t at = 0;
+       index->count < LIMIT_DWARF_RANGES && (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;)
     if (is_live(start, end))
       range_index_add(index, start, end - start, value);
 }
@@ -92,11 +93,13 @@ static void read_listed_ranges(struct debug_info *info) {
   }
 }
 
-struct debug_info *debug_info_open(struct elf_image *image, struct elf_image *shared) {
+struct debug_info *debug_info_open(struct elf_image *image, struct elf_image *shared,
+                                   bool with_lines) {
   struct debug_info *info = calloc(1, sizeof *info);
   if (!info)
     return NULL;
   info->image = image;
+  info->with_lines = with_lines;
   info->file = dwarf_file_open(image, dwarf_file_open(shared, NULL));
   if (!info->file) {
     free(info);
@@ -162,6 +165,7 @@ static struct unit *find_unit(struct debug_info *info, uint64_t address) {
     }
     unit->is_usable = dwarf_file_load_unit(info->file, range->value, &unit->root);
     if (unit->is_usable) {
+      unit->has_lines = info->with_lines && dwarf_file_load_lines(info->file, &unit->root);
       unit->language = dwarf_srclang(&unit->root);
       unit->directory = dwarf_file_string(info->file, &unit->root, DW_AT_comp_dir);
     }
@@ -209,7 +213,8 @@ static size_t add_call(struct inlined_calls *calls, Dwarf_Die *die, size_t calle
     return 0;
   calls->calls[calls->call_count++] = (struct scope){*die};
   Dwarf_Addr base, start, end;
-  for (ptrdiff_t at = 0; (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;)
+  for (ptrdiff_t at = 0; calls->range_count < LIMIT_DWARF_RANGES &&
+                         (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;)
     if (ARRAY_RESERVE(calls->ranges, calls->range_capacity, calls->range_count + 1) == 0)
       calls->ranges[calls->range_count++] =
           (struct call_range){start, end, calls->call_count, caller};
@@ -309,10 +314,10 @@ size_t debug_info_lookup(struct debug_info *info, uint64_t address, bool name_fu
   size_t count = 0;
   for (size_t level = MIN(depth, capacity - 1) + 1; level-- > 0;) {
     struct frame_name *frame = &frames[count];
-    *frame = (struct frame_name){0};
-    if (level == depth)
+    *frame = (struct frame_name){.file = ""};
+    if (unit->has_lines && level == depth)
       locate_address(info, unit, address, frame);
-    else
+    else if (unit->has_lines)
       locate_call(info, unit, chain[level], frame);
     if (level > 0)
       name_frame(info, unit, chain[level - 1], frame);

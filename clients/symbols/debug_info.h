@@ -7,7 +7,8 @@
 struct debug_info;
 
 // Borrows both images. `shared`, dwz's file, may be NULL. NULL if there is no usable DWARF.
-struct debug_info *debug_info_open(struct elf_image *image, struct elf_image *shared);
+struct debug_info *debug_info_open(struct elf_image *image, struct elf_image *shared,
+                                   bool with_lines);
 void debug_info_free(struct debug_info *info);
 
 // Writes the frames at `address`, innermost first, and returns how many: 0 if it knows nothing.

@@ -184,6 +184,9 @@ static bool read_next_head(struct dwarf_file *file) {
 }
 
 static bool need_unit_around(struct dwarf_file *file, uint64_t offset) {
+  // Asking for the far end first lets a compressed section choose the quickest way there.
+  if (!lazy_section_need(&file->sections[SECTION_INFO], offset, 1))
+    return false;
   while (unit_start(file, file->unit_count) <= offset)
     if (!read_next_head(file))
       return false;
@@ -219,13 +222,15 @@ bool dwarf_file_peek_unit(struct dwarf_file *file, size_t number, uint64_t *offs
 }
 
 bool dwarf_file_load_unit(struct dwarf_file *file, uint64_t offset, Dwarf_Die *root) {
-  if (!need_unit_around(file, offset) || !get_root(file, offset, root))
-    return false;
+  return need_unit_around(file, offset) && get_root(file, offset, root);
+}
+
+bool dwarf_file_load_lines(struct dwarf_file *file, Dwarf_Die *root) {
   dwarf_file_string(file, root, DW_AT_comp_dir); // libdw reads it with the line table
   Dwarf_Attribute attribute;
   Dwarf_Word lines;
   if (dwarf_formudata(dwarf_attr(root, DW_AT_stmt_list, &attribute), &lines) != 0)
-    return true;
+    return false;
   uint64_t end = read_end(&file->sections[SECTION_LINE], lines);
   return end && lazy_section_need(&file->sections[SECTION_LINE], lines, end - lines);
 }

@@ -16,8 +16,10 @@ void dwarf_file_free(struct dwarf_file *file);
 // Reads the unit with the given number, in file order, but only as far as its root entry.
 bool dwarf_file_peek_unit(struct dwarf_file *file, size_t number, uint64_t *offset,
                           Dwarf_Die *root);
-// Reads the whole unit at `offset` of .debug_info, and its line table.
+// Reads the whole unit at `offset` of .debug_info.
 bool dwarf_file_load_unit(struct dwarf_file *file, uint64_t offset, Dwarf_Die *root);
+// Reads a unit's line table. False if it has none.
+bool dwarf_file_load_lines(struct dwarf_file *file, Dwarf_Die *root);
 
 // The entry that an attribute of `die` refers to. `target` may be `die`.
 bool dwarf_file_follow(struct dwarf_file *file, Dwarf_Die *die, unsigned name, Dwarf_Die *target);

@@ -7,6 +7,7 @@
 enum {
   MAX_LINKS = 8,   // real chains have three entries: a copy, a definition, a declaration
   MAX_NESTING = 4, // functions within functions, as lambdas are
+  MAX_SCOPES = 32, // around one function
 };
 
 struct declaration {
@@ -52,34 +53,44 @@ static bool step_toward(Dwarf_Die *scope, const Dwarf_Die *wanted) {
 static const char *append_name(struct buffer *out, struct dwarf_file *file, Dwarf_Die *function,
                                int nesting);
 
+static void append_plain(struct buffer *out, const char *name) {
+  buffer_append(out, name, strnlen(name, LIMIT_DEMANGLED_NAME_BYTES));
+}
+
+static bool append_scope(struct buffer *out, struct dwarf_file *file, Dwarf_Die *scope,
+                         int nesting) {
+  const char *name = find_declaration(file, scope).name;
+  switch (dwarf_tag(scope)) {
+  case DW_TAG_subprogram:
+    return append_name(out, file, scope, nesting - 1) != NULL;
+  case DW_TAG_namespace:
+    append_plain(out, name ? name : "(anonymous namespace)");
+    return true;
+  case DW_TAG_class_type:
+  case DW_TAG_structure_type:
+  case DW_TAG_union_type:
+  case DW_TAG_enumeration_type:
+    append_plain(out, name ? name : "{unnamed type}");
+    return true;
+  default:
+    return false;
+  }
+}
+
 static void append_scopes(struct buffer *out, struct dwarf_file *file, Dwarf_Die *die,
                           int nesting) {
-  size_t start = out->size;
-  Dwarf_Die scope;
+  Dwarf_Die scope, path[MAX_SCOPES];
+  size_t count = 0;
   if (!dwarf_diecu(die, &scope, NULL, NULL))
     return;
-  for (size_t depth = 0; depth < LIMIT_DWARF_DEPTH_LEVELS && step_toward(&scope, die); depth++) {
-    const char *name = find_declaration(file, &scope).name;
-    switch (dwarf_tag(&scope)) {
-    case DW_TAG_subprogram:
-      out->size = start; // its name has the outer scopes in it
-      if (!append_name(out, file, &scope, nesting - 1))
-        continue;
-      break;
-    case DW_TAG_namespace:
-      demangle_symbol(out, name ? name : "(anonymous namespace)", false);
-      break;
-    case DW_TAG_class_type:
-    case DW_TAG_structure_type:
-    case DW_TAG_union_type:
-    case DW_TAG_enumeration_type:
-      demangle_symbol(out, name ? name : "{unnamed type}", false);
-      break;
-    default:
-      continue;
-    }
-    buffer_append_text(out, "::");
+  for (size_t depth = 0; depth < MAX_SCOPES && step_toward(&scope, die); depth++) {
+    if (dwarf_tag(&scope) == DW_TAG_subprogram)
+      count = 0; // a function's name has the outer scopes in it
+    path[count++] = scope;
   }
+  for (size_t i = 0; i < count; i++)
+    if (append_scope(out, file, &path[i], nesting))
+      buffer_append_text(out, "::");
 }
 
 static const char *append_name(struct buffer *out, struct dwarf_file *file, Dwarf_Die *function,
@@ -88,10 +99,11 @@ static const char *append_name(struct buffer *out, struct dwarf_file *file, Dwar
   // Compilers give no mangled name to some functions that only one unit can see.
   if (!declaration.mangled && declaration.name && nesting > 0)
     append_scopes(out, file, &declaration.die, nesting);
-  const char *system_name = declaration.mangled ? declaration.mangled : declaration.name;
-  if (system_name)
-    demangle_symbol(out, system_name, !declaration.mangled);
-  return system_name;
+  if (declaration.mangled)
+    demangle_symbol(out, declaration.mangled, false);
+  else if (declaration.name)
+    append_plain(out, declaration.name);
+  return declaration.mangled ? declaration.mangled : declaration.name;
 }
 
 const char *dwarf_names_append(struct buffer *out, struct dwarf_file *file, Dwarf_Die *function,

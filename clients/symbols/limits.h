@@ -19,6 +19,8 @@
 #define LIMIT_SYMBOL_ALIASES 256U
 // Nesting of DWARF entries, and so of inlined calls.
 #define LIMIT_DWARF_DEPTH_LEVELS 256U
+// Address ranges of all units, of one unit's functions, or of one function's inlined calls.
+#define LIMIT_DWARF_RANGES (4 << 20)
 // Longer lines of a perf map have their names cut.
 #define LIMIT_PERF_MAP_LINE_BYTES (4 * KIB)
 // Memory for the entries and names of one perf map.

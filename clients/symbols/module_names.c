@@ -18,7 +18,7 @@ enum {
 
 struct module_names {
   struct module_files files;
-  bool source_lines, is_go, is_vdso;
+  bool with_inlined, with_lines, is_go, is_vdso;
   bool has_gap_tables, has_sought_debug_file, has_opened_dwarf;
 
   struct symbol_table full;     // the binary's .symtab
@@ -47,7 +47,7 @@ static void seek_debug_file(struct module_names *names) {
     return;
   symbol_table_load(&names->separate, debug, SHT_SYMTAB);
   names->separate.prefers_global = names->is_vdso;
-  file_bytes_settle(debug->file, names->source_lines);
+  file_bytes_settle(debug->file, names->with_inlined);
 }
 
 static uint64_t gap_tables_bytes(const struct elf_image *binary) {
@@ -89,7 +89,8 @@ struct module_names *module_names_open(const struct module_source *source,
     return NULL;
   }
   struct elf_image *binary = names->files.binary;
-  names->source_lines = options->source_lines;
+  names->with_inlined = options->source_lines;
+  names->with_lines = options->source_lines && !options->inlined_frames_only;
   names->is_go = go_table_is_go(binary);
   names->is_vdso = strcmp(source->path, "[vdso]") == 0;
 
@@ -136,7 +137,7 @@ static struct debug_info *get_dwarf(struct module_names *names) {
   module_files_find_shared(files, image);
   if (files->shared)
     file_bytes_settle(files->shared->file, true);
-  names->dwarf = debug_info_open(image, files->shared);
+  names->dwarf = debug_info_open(image, files->shared, names->with_lines);
   return names->dwarf;
 }
 
@@ -221,21 +222,17 @@ size_t module_names_lookup(struct module_names *names, uint64_t address, struct 
     }
   }
   uint64_t start = address;
-  const char *symbol = go_table_find(&names->go, address, names->source_lines, frames)
+  const char *symbol = go_table_find(&names->go, address, names->with_lines, frames)
                            ? frames[0].system_name
                            : find_symbol(names, address, &start);
 
   size_t count = 0;
   bool is_nameless = !symbol && !names->separate.has_local_code && !names->full.has_local_code;
-  if ((names->source_lines || is_nameless) && get_dwarf(names))
+  if ((names->with_inlined || is_nameless) && get_dwarf(names))
     count = debug_info_lookup(names->dwarf, address, is_nameless, frames,
-                              names->source_lines ? capacity : 1);
+                              names->with_inlined ? capacity : 1);
   count = MAX(count, 1);
   struct frame_name *function = &frames[count - 1];
-  if (!names->source_lines) {
-    function->file = "";
-    function->line = 0;
-  }
   if (!function->name)
     name_frame(names, function, symbol, "", start);
   return count;

@@ -6,7 +6,8 @@
 // A file that the agent holds open, and serves in pieces.
 struct remote_file {
   uint64_t size; // 0 if there is no such file
-  // Reads exactly `size` bytes. Returns 0 or a negative errno. Each call is a round trip.
+  // Reads exactly `size` bytes. Returns 0 or a negative errno, which should be -ESTALE if the file
+  // has been written to. Each call is a round trip.
   int (*read)(void *context, uint64_t offset, void *out, size_t size);
   void *context;
 };
@@ -24,6 +25,8 @@ struct module_source {
 struct naming_options {
   bool source_lines;             // also find source lines and inlined frames
   const char *const *debug_dirs; // searched before /usr/lib/debug; ends with NULL; may be NULL
+  // With `source_lines`, for outputs that show no files or lines: leaves the line tables unread.
+  bool inlined_frames_only;
 };
 
 // Strings belong to the object that returned them, and last until its next lookup.
@@ -46,7 +49,8 @@ struct module_names *module_names_open(const struct module_source *source,
 void module_names_free(struct module_names *names);
 
 // Names the module's own (link-time) `address`: inlined frames first, the real function last.
-// Returns how many frames it wrote, at least one. Debug info is loaded on first need.
+// Returns how many frames it wrote, at least one. If `capacity` is too small, the innermost are
+// left out. Debug info is loaded on first need.
 size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,
                            size_t capacity);
 
