@@ -8,6 +8,7 @@
 enum {
   X86_BND_PREFIX = 0xf2,
   X86_JUMP = 0xe9,
+  X86_SHORT_JUMP = 0xeb,
   X86_PUSH = 0x68,
   X86_JUMP_THROUGH_MEMORY = 0x25ff,
   JUMP_FUNCTION_BYTES = 16, // a landing pad, a jump and padding
@@ -69,9 +70,15 @@ static bool skip_if(struct cursor *code, uint64_t value, size_t size) {
   return true;
 }
 
-// Reads the 32-bit distance that ends an instruction of the code from `start` at `address`.
-static uint64_t x86_destination(struct cursor *code, const uint8_t *start, uint64_t address) {
-  uint64_t distance = (uint64_t)(int32_t)cursor_u32(code);
+static uint64_t sign_extend(uint64_t value, unsigned bits) {
+  uint64_t sign = UINT64_C(1) << (bits - 1);
+  return ((value & (2 * sign - 1)) ^ sign) - sign;
+}
+
+// Reads the distance that ends an instruction of the code from `start` at `address`.
+static uint64_t x86_destination(struct cursor *code, unsigned size, const uint8_t *start,
+                                uint64_t address) {
+  uint64_t distance = sign_extend(cursor_uint(code, size), size * 8);
   return address + (uint64_t)(code->at - start) + distance;
 }
 
@@ -83,7 +90,7 @@ static void read_x86_stubs(struct plt_reader *reader, const struct blob *bytes, 
     bool has_landing_pad = skip_if(&code, X86_ENDBR64, 4);
     skip_if(&code, X86_BND_PREFIX, 1);
     if (skip_if(&code, X86_JUMP_THROUGH_MEMORY, 2)) {
-      uint64_t slot = x86_destination(&code, bytes->data, address);
+      uint64_t slot = x86_destination(&code, 4, bytes->data, address);
       if (!has_landing_pad && !skip_if(&code, X86_PUSH, 1))
         size = 8;
       add_stub(reader, address + at, size, slot);
@@ -93,11 +100,6 @@ static void read_x86_stubs(struct plt_reader *reader, const struct blob *bytes, 
         range_index_add(&reader->stubs->plt, address + at, size, relocation);
     }
   }
-}
-
-static uint64_t sign_extend(uint64_t value, unsigned bits) {
-  uint64_t sign = UINT64_C(1) << (bits - 1);
-  return ((value & (2 * sign - 1)) ^ sign) - sign;
 }
 
 // A stub is [bti c;] adrp x16, page; ldr x17, [x16, offset]; add; [autia1716;] br x17.
@@ -151,7 +153,9 @@ static uint64_t read_jump(uint16_t machine, const struct blob *bytes, uint64_t a
   struct cursor code = blob_cursor(bytes, 0);
   if (machine == EM_X86_64) {
     skip_if(&code, X86_ENDBR64, 4);
-    return skip_if(&code, X86_JUMP, 1) ? x86_destination(&code, bytes->data, address) : 0;
+    if (skip_if(&code, X86_SHORT_JUMP, 1))
+      return x86_destination(&code, 1, bytes->data, address);
+    return skip_if(&code, X86_JUMP, 1) ? x86_destination(&code, 4, bytes->data, address) : 0;
   }
   address += skip_if(&code, ARM64_BTI_C, 4) ? 4 : 0;
   uint32_t branch = cursor_u32(&code);

@@ -121,11 +121,15 @@ Test(tables, plt_stubs_match_the_disassembler) {
 }
 
 Test(tables, stubs_of_indirect_functions_take_the_resolvers_name) {
-  shell("gcc -O2 -static -o full $F/program.c");
-  const char *stub = shell("objdump -d --disassemble=_dl_non_dynamic_init full |"
-                           "awk '/call.*(plt|ABS)/ { print $(NF - 1); exit }'");
-  const char *name = name_at(open_local("full", false), strtoull(stub, NULL, 16));
-  cr_expect_str_eq(name, "strlen@plt", "%s", name);
+  static const char *const linkers[] = {"bfd", "lld"};
+  for (size_t i = 0; i < ARRAY_SIZE(linkers); i++) {
+    shell("echo 'int main(int count, char **words) { return __builtin_strlen(*words); }' |"
+          "gcc -static -fuse-ld=%s -o full -xc -",
+          linkers[i]);
+    const char *call = shell("objdump --disassemble=main full | awk '/call/ { print $(NF - 1) }'");
+    uint64_t stub = strtoull(call, NULL, 16);
+    EXPECT_NAME(open_local("full", false), stub, "strlen@plt");
+  }
 }
 
 Test(tables, vdso_functions_name_what_they_jump_to) {
@@ -146,7 +150,7 @@ Test(tables, vdso_functions_name_what_they_jump_to) {
 }
 
 static void expect_go_named(const char *environment, const char *flags) {
-  shell("%s go build %s -o full $F/program.go && llvm-strip -o bare full", environment, flags);
+  shell("%s go build %s -o full $F/program.go && strip -o bare full", environment, flags);
   struct module_names *full = open_local("full", true), *bare = open_local("bare", true);
   EXPECT_NAME(bare, address_of("full", "runtime.goexit") + 1, "runtime.goexit");
   struct extent cold = extent_of("full", "main.cold");
