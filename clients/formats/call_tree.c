@@ -3,6 +3,7 @@
 #include "base/array.h"
 #include "base/buffer.h"
 #include "base/hash.h"
+#include "formats/folded.h"
 #include "formats/limits.h"
 #include <errno.h>
 
@@ -15,6 +16,7 @@ struct known_stack {
 struct builder {
   struct call_tree *tree;
   const struct profile *profile;
+  enum call_tree_style style;
   struct known_stack *stacks;
   uint32_t *pending; // stacks between a sample and its nearest known caller
   struct known_location {
@@ -41,16 +43,27 @@ static uint32_t builder_fail(struct builder *builder, int result) {
   return 0;
 }
 
+static void spell_as_folded(struct buffer *name, enum frame_kind kind) {
+  for (size_t i = 0; i < name->size; i++)
+    if (name->data[i] == ';')
+      name->data[i] = ':';
+  if (kind == FRAME_KERNEL)
+    buffer_append_text(name, FOLDED_KERNEL_SUFFIX);
+}
+
 static uint32_t add_frame(struct builder *builder, enum frame_kind kind, const char *name,
                           const char *module) {
   struct call_tree *tree = builder->tree;
   struct buffer *key = &builder->key;
   buffer_clear(key);
-  buffer_append_byte(key, (uint8_t)(kind == FRAME_JIT ? FRAME_NATIVE : kind));
+  buffer_append_byte(
+      key, (uint8_t)(kind == FRAME_JIT || builder->style == TREE_FOLDED ? FRAME_NATIVE : kind));
   if (kind == FRAME_STATE)
     buffer_printf(key, "[%s]", name);
   else
     buffer_append_text(key, name);
+  if (builder->style == TREE_FOLDED)
+    spell_as_folded(key, kind);
 
   builder->steps += key->size / 16;
   if (builder->steps > LIMIT_CALL_TREE_STEPS)
@@ -174,10 +187,10 @@ static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t sta
   return node;
 }
 
-static void add_sample(struct builder *builder, const struct profile_sample *sample, enum side side,
-                       enum call_tree_roots roots) {
+static void add_sample(struct builder *builder, const struct profile_sample *sample,
+                       enum side side) {
   uint32_t node = 0;
-  if (roots == ROOTS_THREADS || sample->stack == PROFILE_NONE) {
+  if (builder->style != TREE_MERGED || sample->stack == PROFILE_NONE) {
     const char *comm = profile_thread(builder->profile, sample->thread)->comm;
     bool is_blank = !comm[strspn(comm, " ")];
     uint32_t frame = add_frame(builder, FRAME_THREAD, is_blank ? "[unnamed]" : comm, "");
@@ -189,12 +202,13 @@ static void add_sample(struct builder *builder, const struct profile_sample *sam
   builder->tree->nodes[node].self[side] += sample->count;
 }
 
-static int add_profile(struct call_tree *tree, enum side side, enum call_tree_roots roots) {
+static int add_profile(struct call_tree *tree, enum side side, enum call_tree_style style) {
   const struct profile *profile = tree->profiles[side];
   struct profile_sizes sizes = profile_sizes(profile);
   struct builder builder = {
       .tree = tree,
       .profile = profile,
+      .style = style,
       .stacks = calloc(sizes.stacks + 1, sizeof *builder.stacks),
       .pending = calloc(sizes.stacks + 1, sizeof *builder.pending),
       .locations = calloc(sizes.locations + 1, sizeof *builder.locations),
@@ -203,7 +217,7 @@ static int add_profile(struct call_tree *tree, enum side side, enum call_tree_ro
     builder.result = -ENOMEM;
   for (uint32_t i = 0; i < sizes.samples && !builder.result; i++)
     if (profile_sample(profile, i)->count)
-      add_sample(&builder, profile_sample(profile, i), side, roots);
+      add_sample(&builder, profile_sample(profile, i), side);
   free(builder.stacks);
   free(builder.pending);
   free(builder.locations);
@@ -213,16 +227,16 @@ static int add_profile(struct call_tree *tree, enum side side, enum call_tree_ro
 }
 
 int call_tree_build(struct call_tree *tree, const struct profile *profile,
-                    const struct profile *old, enum call_tree_roots roots, struct error *error) {
+                    const struct profile *old, enum call_tree_style style, struct error *error) {
   tree->profiles[SIDE_NEW] = profile;
   tree->profiles[SIDE_OLD] = old;
   int result = reserve_nodes(tree, profile_sizes(profile).stacks + 64);
   if (result == 0) {
     tree->nodes[tree->node_count++] = (struct call_node){0};
-    result = add_profile(tree, SIDE_NEW, roots);
+    result = add_profile(tree, SIDE_NEW, style);
   }
   if (result == 0 && old)
-    result = add_profile(tree, SIDE_OLD, roots);
+    result = add_profile(tree, SIDE_OLD, style);
   if (result == -E2BIG)
     return ERROR(error, result,
                  "the profile is too large: over %u distinct call paths or %u frames",

@@ -49,15 +49,16 @@ struct call_tree {
   size_t slot_count;
 };
 
-enum call_tree_roots {
-  ROOTS_THREADS,   // each path starts with its thread's name
-  ROOTS_FUNCTIONS, // threads are merged, and named only for a sample that has no stack
+enum call_tree_style {
+  TREE_MERGED,    // a thread is named only for a sample that has no stack
+  TREE_BY_THREAD, // each path starts with its thread's name
+  TREE_FOLDED,    // by thread, with each frame spelled, and told apart, as in a folded file
 };
 
 // `old` is NULL for a single profile. The profiles must outlive the tree, which starts zeroed and
 // must be freed after a failure too.
 int call_tree_build(struct call_tree *tree, const struct profile *profile,
-                    const struct profile *old, enum call_tree_roots roots, struct error *error);
+                    const struct profile *old, enum call_tree_style style, struct error *error);
 void call_tree_free(struct call_tree *tree);
 #define AUTO_CALL_TREE CLEANUP(call_tree_free)
 

@@ -1,113 +1,160 @@
+// The lines come out sorted without being compared whole: the tree is walked in their order.
 #include "formats/folded.h"
 
+#include "base/array.h"
 #include "formats/call_tree.h"
 #include "formats/limits.h"
 #include <errno.h>
 #include <string.h>
+#include <sys/mman.h>
 
-struct span {
-  const char *text;
-  size_t size;
+// What is still to write of a node. Its own line and the lines through it are separate tasks,
+// because a sibling can sort between "name 7" and "name;".
+struct task {
+  uint32_t node;
+  uint32_t prefix_size; // of the path to its parent
+  bool is_line;
 };
 
-struct line {
-  struct span path;
-  uint64_t counts[SIDE_COUNT];
+struct walk {
+  struct call_tree tree;
+  uint32_t *name_sizes; // by frame
+  struct task *tasks;   // the next one is last
+  size_t task_count, task_capacity;
+  struct buffer path;
 };
 
-// Spells each frame as folded files do, followed by ';'. The spans point into `texts`.
-static int spell_frames(const struct call_tree *tree, struct span *spans, struct buffer *texts) {
-  for (uint32_t i = 0; i < tree->frame_count; i++) {
-    size_t start = texts->size;
-    buffer_append_text(texts, tree->frames[i].name);
-    for (size_t at = start; at < texts->size; at++)
-      if (texts->data[at] == ';')
-        texts->data[at] = ':';
-    buffer_append_text(texts,
-                       tree->frames[i].kind == FRAME_KERNEL ? FOLDED_KERNEL_SUFFIX ";" : ";");
-    spans[i].size = texts->size - start;
-  }
-  const char *at = buffer_text(texts);
-  for (uint32_t i = 0; i < tree->frame_count && !texts->failed; at += spans[i++].size)
-    spans[i].text = at;
-  return texts->failed ? -ENOMEM : 0;
+static void walk_free(struct walk *walk) {
+  call_tree_free(&walk->tree);
+  free(walk->name_sizes);
+  free(walk->tasks);
+  buffer_free(&walk->path);
 }
 
-static bool ends_a_line(const struct call_node *node) {
+enum {
+  ENDING_BYTES = 48
+};
+
+static char *put_count(char *end, uint64_t count) {
+  do
+    *--end = (char)('0' + count % 10);
+  while (count /= 10);
+  *--end = ' ';
+  return end;
+}
+
+// What follows the task's name, as a string that ends where `room` does.
+static const char *ending_of(const struct walk *walk, const struct task *task,
+                             char room[ENDING_BYTES]) {
+  if (!task->is_line)
+    return ";";
+  const uint64_t *counts = walk->tree.nodes[task->node].self;
+  room[ENDING_BYTES - 2] = '\n';
+  room[ENDING_BYTES - 1] = 0;
+  char *start = put_count(room + ENDING_BYTES - 2, counts[SIDE_NEW]);
+  return walk->tree.profiles[SIDE_OLD] ? put_count(start, counts[SIDE_OLD]) : start;
+}
+
+static const char *name_of(const struct walk *walk, const struct task *task) {
+  return walk->tree.frames[walk->tree.nodes[task->node].frame].name;
+}
+
+// Orders siblings from last to first.
+static int compare_tasks(const void *left, const void *right, void *walk) {
+  const char *a = name_of(walk, left), *b = name_of(walk, right);
+  char rooms[2][ENDING_BYTES];
+  for (bool a_ended = false, b_ended = false;; a++, b++) {
+    if (!*a && !a_ended) {
+      a = ending_of(walk, left, rooms[0]);
+      a_ended = true;
+    }
+    if (!*b && !b_ended) {
+      b = ending_of(walk, right, rooms[1]);
+      b_ended = true;
+    }
+    if (*a != *b || !*a)
+      return (unsigned char)*b - (unsigned char)*a;
+  }
+}
+
+static bool has_line(const struct call_node *node) {
   return node->self[SIDE_NEW] || node->self[SIDE_OLD];
 }
 
-static int compare_lines(const void *left, const void *right) {
-  const struct span *a = left, *b = right;
-  int order = memcmp(a->text, b->text, MIN(a->size, b->size));
-  return order ? order : (a->size > b->size) - (a->size < b->size);
-}
-
-static void append_count(struct buffer *out, uint64_t count, char after) {
-  char digits[24], *end = digits + sizeof digits, *at = end;
-  *--at = after;
-  do
-    *--at = (char)('0' + count % 10);
-  while (count /= 10);
-  buffer_append(out, at, (size_t)(end - at));
-}
-
-static void append_lines(struct line *lines, size_t count, bool has_old, struct buffer *out) {
-  qsort(lines, count, sizeof *lines, compare_lines);
-  for (size_t i = 0; i < count; i++) {
-    if (i + 1 < count && compare_lines(&lines[i], &lines[i + 1]) == 0) {
-      for (int side = 0; side < SIDE_COUNT; side++)
-        lines[i + 1].counts[side] += lines[i].counts[side];
-      continue;
-    }
-    buffer_append(out, lines[i].path.text, lines[i].path.size);
-    if (has_old)
-      append_count(out, lines[i].counts[SIDE_OLD], ' ');
-    append_count(out, lines[i].counts[SIDE_NEW], '\n');
+static int plan_children(struct walk *walk, uint32_t parent) {
+  const struct call_node *nodes = walk->tree.nodes;
+  size_t first = walk->task_count;
+  for (uint32_t child = nodes[parent].first_child; child; child = nodes[child].next_sibling) {
+    if (ARRAY_RESERVE(walk->tasks, walk->task_capacity, walk->task_count + 2) < 0)
+      return -ENOMEM;
+    if (nodes[child].first_child)
+      walk->tasks[walk->task_count++] = (struct task){child, (uint32_t)walk->path.size, false};
+    if (has_line(&nodes[child]))
+      walk->tasks[walk->task_count++] = (struct task){child, (uint32_t)walk->path.size, true};
   }
+  if (walk->task_count > first + 1)
+    qsort_r(walk->tasks + first, walk->task_count - first, sizeof *walk->tasks, compare_tasks,
+            walk);
+  return 0;
+}
+
+// Each name, with the byte after it, appears once for every line at or below its node.
+static int reserve_output(struct walk *walk, struct buffer *out) {
+  const struct call_tree *tree = &walk->tree;
+  walk->name_sizes = calloc(tree->frame_count + 1, sizeof *walk->name_sizes);
+  AUTO_FREE uint32_t *lines = calloc(tree->node_count, sizeof *lines);
+  if (!walk->name_sizes || !lines)
+    return -ENOMEM;
+  for (uint32_t i = 0; i < tree->frame_count; i++)
+    walk->name_sizes[i] = (uint32_t)strlen(tree->frames[i].name);
+  uint64_t size = 0;
+  for (uint32_t i = tree->node_count; i-- > 1;) {
+    lines[i] += has_line(&tree->nodes[i]);
+    lines[tree->nodes[i].parent] += lines[i];
+    size += (uint64_t)lines[i] * (walk->name_sizes[tree->nodes[i].frame] + 1);
+  }
+  size += (uint64_t)lines[0] * ENDING_BYTES;
+  if (size > LIMIT_PROFILE_FILE_BYTES)
+    return -EFBIG;
+  uint8_t *room = buffer_reserve(out, size);
+  if (!room)
+    return -ENOMEM;
+  // Page faults are half the cost of a first write, and taking them at once halves that.
+  size_t offset = (uintptr_t)room % (size_t)getpagesize();
+  madvise(room - offset, size + offset, MADV_POPULATE_WRITE);
+  return 0;
+}
+
+static int append_lines(struct walk *walk, struct buffer *out) {
+  int result = plan_children(walk, 0);
+  while (result == 0 && walk->task_count) {
+    struct task task = walk->tasks[--walk->task_count];
+    char room[ENDING_BYTES];
+    walk->path.size = task.prefix_size;
+    buffer_append(&walk->path, name_of(walk, &task),
+                  walk->name_sizes[walk->tree.nodes[task.node].frame]);
+    buffer_append_text(&walk->path, ending_of(walk, &task, room));
+    if (walk->path.failed)
+      result = -ENOMEM;
+    else if (task.is_line)
+      buffer_append(out, walk->path.data, walk->path.size);
+    else
+      result = plan_children(walk, task.node);
+  }
+  return result;
 }
 
 int folded_write(const struct profile *profile, const struct profile *old, struct buffer *out,
                  struct error *error) {
-  AUTO_CALL_TREE struct call_tree tree = {0};
-  int result = call_tree_build(&tree, profile, old, ROOTS_THREADS, error);
+  CLEANUP(walk_free) struct walk walk = {0};
+  int result = call_tree_build(&walk.tree, profile, old, TREE_FOLDED, error);
   if (result < 0)
     return result;
-  AUTO_BUFFER struct buffer texts = {0};
-  AUTO_FREE struct span *frames = calloc(tree.frame_count + 1, sizeof *frames);
-  AUTO_FREE uint64_t *sizes = calloc(tree.node_count, sizeof *sizes);
-  if (!frames || !sizes || spell_frames(&tree, frames, &texts) < 0)
-    return ERROR(error, -ENOMEM, "out of memory");
-
-  uint64_t total = 0;
-  size_t count = 0;
-  for (uint32_t i = 1; i < tree.node_count; i++) {
-    sizes[i] = sizes[tree.nodes[i].parent] + frames[tree.nodes[i].frame].size;
-    if (ends_a_line(&tree.nodes[i])) {
-      total += sizes[i];
-      count++;
-    }
-  }
-  if (total > LIMIT_PROFILE_FILE_BYTES)
-    return ERROR(error, -EFBIG, "the folded stacks would take over %u MiB; use .pb.gz or .html",
+  result = reserve_output(&walk, out);
+  if (result == -EFBIG)
+    return ERROR(error, result, "the folded stacks would take over %u MiB; use .html",
                  LIMIT_PROFILE_FILE_BYTES / MIB);
-  AUTO_FREE struct line *lines = calloc(count + 1, sizeof *lines);
-  AUTO_FREE char *paths = malloc(total + 1);
-  if (!lines || !paths || !buffer_reserve(out, total + count * 8))
+  if (result < 0 || append_lines(&walk, out) < 0)
     return ERROR(error, -ENOMEM, "out of memory");
-  struct line *line = lines;
-  char *end = paths;
-  for (uint32_t i = 1; i < tree.node_count; i++) {
-    if (!ends_a_line(&tree.nodes[i]))
-      continue;
-    *line++ = (struct line){{end, sizes[i]}, {tree.nodes[i].self[0], tree.nodes[i].self[1]}};
-    char *at = end += sizes[i];
-    for (uint32_t node = i; node; node = tree.nodes[node].parent) {
-      struct span frame = frames[tree.nodes[node].frame];
-      memcpy(at -= frame.size, frame.text, frame.size);
-    }
-    end[-1] = ' ';
-  }
-  append_lines(lines, count, old, out);
   return 0;
 }

@@ -94,6 +94,9 @@ static int parse_text(struct profile *profile, char *text, struct error *error) 
     return ERROR(error, -EINVAL, "an SVG is only a picture; give a .html, .pb.gz or .folded file");
   if (opens_with(start, "<!doctype") || opens_with(start, "<html") || opens_with(start, "<!--"))
     return page_read(profile, text, error);
+  if (opens_with(start, "heap profile:") || opens_with(start, "goroutine profile:"))
+    return ERROR(error, -EINVAL,
+                 "it is pprof's old text format; convert it with `go tool pprof -proto` first");
   return folded_read(profile, text, error);
 }
 

@@ -56,7 +56,7 @@ static int compare_functions(const void *left, const void *right, void *ranking)
 int ranking_build(struct ranking *ranking, const struct profile *profile, const struct profile *old,
                   struct error *error) {
   struct call_tree *tree = &ranking->tree;
-  int result = call_tree_build(tree, profile, old, ROOTS_FUNCTIONS, error);
+  int result = call_tree_build(tree, profile, old, TREE_MERGED, error);
   if (result < 0)
     return result;
   AUTO_FREE uint32_t *active = calloc(tree->frame_count + 1, sizeof *active);

@@ -1,9 +1,11 @@
 #include "formats/svg.h"
 
+#include "base/text.h"
 #include "formats/amount.h"
 #include "formats/call_tree.h"
 #include "formats/limits.h"
 #include "formats/markup.h"
+#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <string.h>
@@ -17,8 +19,15 @@ enum {
   ROW_HEIGHT = 18,
   LINE_HEIGHT = 16,
   LABEL_PADDING = 4,
+  BROAD_FRAME = 24,
 };
 static const double narrowest_frame = 0.25, label_character_width = 6.65;
+
+// A few rare, deep stacks would make the picture mostly empty, so it ends this many rows above
+// the highest broad frame.
+enum {
+  SPARE_ROWS = 8
+};
 
 // In characters.
 enum {
@@ -68,7 +77,7 @@ static const struct {
 struct picture {
   struct call_tree tree;
   struct buffer *out;
-  uint32_t rows;
+  uint32_t rows, rows_left_out;
   bool uses_paint[PAINT_COUNT];
 };
 
@@ -129,6 +138,23 @@ static void append_fitted(struct buffer *out, const char *text, size_t columns) 
   buffer_append_text(out, fits ? "" : "…");
 }
 
+// Where a name does not fit, its namespaces or package path go first.
+static void append_label(struct buffer *out, const char *name, size_t columns) {
+  static const char anonymous[] = "(anonymous namespace)";
+  const char *rest = name;
+  while (rest[fitting_size(rest, columns - (rest > name))]) {
+    const char *end = rest + (text_starts_with(rest, anonymous) ? strlen(anonymous) : 0);
+    while (isalnum((unsigned char)*end) || *end == '_' || *end == '.')
+      end++;
+    size_t separator = *end == '/' ? 1 : end[0] == ':' && end[1] == ':' ? 2 : 0;
+    if (end == rest || !separator)
+      break;
+    rest = end + separator;
+  }
+  buffer_append_text(out, rest > name ? "…" : "");
+  append_fitted(out, rest, columns - (rest > name));
+}
+
 static void append_count(const struct picture *picture, const char *label, enum side side,
                          uint64_t count) {
   buffer_printf(picture->out, "\n%s: %.2f%%, %s", label,
@@ -163,10 +189,10 @@ static void append_frame(struct picture *picture, const struct call_node *node, 
                 x, y, width - fmin(1, width / 4), ROW_HEIGHT - 1, width > 6 ? " rx=\"2\"" : "",
                 blend(paint, shade_of(frame.name)));
   double columns = (width - 2 * LABEL_PADDING) / label_character_width;
-  if (columns >= 3) {
+  if (columns >= 4) {
     buffer_printf(out, "<text x=\"%.1f\" y=\"%u.5\"%s>", x + LABEL_PADDING, y + 12,
                   paints[paint].is_dark ? " fill=\"#fff\"" : "");
-    append_fitted(out, frame.name, (size_t)columns);
+    append_label(out, frame.name, (size_t)columns);
     buffer_append_text(out, "</text>");
   }
   buffer_append_text(out, "</g>\n");
@@ -180,7 +206,7 @@ static int append_frames(struct picture *picture) {
     return -ENOMEM;
   for (uint32_t i = 0; i < tree->node_count; i++) {
     const struct call_node *node = &tree->nodes[i];
-    if (width_of(tree, node) < narrowest_frame)
+    if (node->depth >= picture->rows || width_of(tree, node) < narrowest_frame)
       continue;
     append_frame(picture, node, MARGIN + lefts[i]);
     if (picture->out->size > LIMIT_PROFILE_FILE_BYTES)
@@ -257,6 +283,10 @@ static uint32_t append_notes(const struct picture *picture, struct buffer *out) 
   uint32_t y = HEADER_HEIGHT + picture->rows * ROW_HEIGHT + 4;
   if (!picture->rows)
     y = append_note(out, y, "", "There are no samples in this profile.");
+  if (picture->rows_left_out)
+    y = append_note(
+        out, y, "",
+        "Narrow stacks that reach the top row may go on; the .html output has them whole.");
   if (old) {
     y = append_note(out, y, "",
                     "Width is the mean of the old and the new share; colour is the change.");
@@ -267,12 +297,22 @@ static uint32_t append_notes(const struct picture *picture, struct buffer *out) 
   return y + 14;
 }
 
-static int append_picture(struct picture *picture) {
+static void count_rows(struct picture *picture) {
   const struct call_tree *tree = &picture->tree;
-  for (uint32_t i = 1; i < tree->node_count; i++)
-    picture->rows =
-        MAX(picture->rows,
-            width_of(tree, &tree->nodes[i]) < narrowest_frame ? 1 : tree->nodes[i].depth + 1);
+  uint32_t seen = 0, broad = 0;
+  for (uint32_t i = 0; i < tree->node_count && tree->node_count > 1; i++) {
+    double width = width_of(tree, &tree->nodes[i]);
+    if (width >= narrowest_frame)
+      seen = MAX(seen, tree->nodes[i].depth + 1);
+    if (width >= BROAD_FRAME)
+      broad = MAX(broad, tree->nodes[i].depth + 1);
+  }
+  picture->rows = MIN(seen, broad + SPARE_ROWS);
+  picture->rows_left_out = seen - picture->rows;
+}
+
+static int append_picture(struct picture *picture) {
+  count_rows(picture);
   AUTO_BUFFER struct buffer notes = {0};
   uint32_t height = append_notes(picture, &notes);
   buffer_printf(picture->out,
@@ -293,12 +333,20 @@ static int append_picture(struct picture *picture) {
   return notes.failed ? -ENOMEM : result;
 }
 
+static bool has_several_thread_names(const struct profile *profile) {
+  for (uint32_t i = 1; i < profile_sizes(profile).threads; i++)
+    if (strcmp(profile_thread(profile, i)->comm, profile_thread(profile, 0)->comm) != 0)
+      return true;
+  return false;
+}
+
 int svg_write(const struct profile *profile, const struct profile *old, struct buffer *out,
               struct error *error) {
   struct picture picture = {.out = out};
   // Two builds of one program often differ in name, and would then have no path in common.
+  bool by_thread = !old && has_several_thread_names(profile);
   int result =
-      call_tree_build(&picture.tree, profile, old, old ? ROOTS_FUNCTIONS : ROOTS_THREADS, error);
+      call_tree_build(&picture.tree, profile, old, by_thread ? TREE_BY_THREAD : TREE_MERGED, error);
   if (result == 0) {
     result = call_tree_sort(&picture.tree);
     if (result == 0)

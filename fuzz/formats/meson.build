@@ -1,0 +1,1 @@
+harnesses += {'profile': {'sources': files('profile_fuzzer.c'), 'dependencies': formats}}

@@ -160,10 +160,9 @@ class Graph {
     }
 
     const room = width - 2 * LABEL_PADDING, columns = Math.floor(room / characterWidth);
-    if (columns < 3)
+    if (columns < 4)
       return;
-    const label = frame.name.length > columns ? `${frame.name.slice(0, columns - 1)}…` : frame.name;
-    context.fillStyle = isMuted ? theme.mutedLabel : paint.strong ? '#fff' : theme.label;
-    context.fillText(label, left + LABEL_PADDING, y + 13.5, room + 1);
+    context.fillStyle = isMuted ? theme.mutedLabel : inkOf(paint, this.theme);
+    context.fillText(labelText(frame.name, columns), left + LABEL_PADDING, y + 13.5, room + 1);
   }
 }

@@ -155,7 +155,8 @@ class Page {
     this.graph.redraw();
     const shown = node ?? this.graph.zoomed;
     const figures = shown ? figuresOf(shown, this.root, this.sides, this.inverted) : [];
-    const words = figures.map(([ label, part, amount ]) => `${label} ${part} (${amount})`);
+    const words =
+        figures.map(([ label, part, amount ]) => `${label} ${part}${amount && ` (${amount})`}`);
     byId('status', HTMLElement).textContent = [ shown?.frame.name, ...words ].join(' · ');
   }
 

@@ -3,7 +3,7 @@
 
 /**
  * A frame's name picks a blend of its paint's two colours, which tells neighbours apart.
- * @typedef {{light: number[], dark: number[], legend?: string, strong?: boolean}} Paint
+ * @typedef {{light: number[], dark: number[], legend?: string}} Paint
  */
 
 /** @type {Record<Kind|'inlined', Paint>} */
@@ -12,28 +12,28 @@ const KIND_PAINTS = {
   inlined : {light : [ 0x84d3dc, 0xa5dcf5 ], dark : [ 0x5fb4be, 0x7fbbd9 ], legend : 'inlined'},
   jit : {light : [ 0x86d19b, 0xb7e08a ], dark : [ 0x66b57e, 0x98c26c ], legend : 'JIT'},
   kernel : {light : [ 0xa9b4f7, 0xc9b2f5 ], dark : [ 0x8d99e6, 0xb098e2 ], legend : 'kernel'},
-  state : {light : [ 0x64748b ], dark : [ 0x55647a ], legend : 'not running', strong : true},
-  truncated : {light : [ 0xc2304a ], dark : [ 0xb92f48 ], legend : 'truncated', strong : true},
-  thread : {light : [ 0xd5dae2 ], dark : [ 0x9aa4b4 ]},
-  root : {light : [ 0xd5dae2 ], dark : [ 0x9aa4b4 ]},
+  state : {light : [ 0x64748b ], dark : [ 0x55647a ], legend : 'not running'},
+  truncated : {light : [ 0xc2304a ], dark : [ 0xb92f48 ], legend : 'truncated'},
+  thread : {light : [ 0xd5dae2 ], dark : [ 0x3d4452 ]},
+  root : {light : [ 0xd5dae2 ], dark : [ 0x3d4452 ]},
 };
 
 /** @type {Paint[]} from gone, through unchanged, to new */
 const CHANGE_PAINTS = [
-  {light : [ 0x2563c4 ], dark : [ 0x2563c4 ], legend : 'gone', strong : true},
-  {light : [ 0x74a9f0 ], dark : [ 0x5c98ea ]},
-  {light : [ 0xa3c6f5 ], dark : [ 0x83abe0 ], legend : 'less'},
-  {light : [ 0xcddff8 ], dark : [ 0x9fb4d2 ]},
-  {light : [ 0xe1e4e9 ], dark : [ 0xaab0ba ], legend : 'same'},
-  {light : [ 0xf9d6d0 ], dark : [ 0xd0aaa6 ]},
-  {light : [ 0xf7b0a5 ], dark : [ 0xe0978c ], legend : 'more'},
-  {light : [ 0xf28575 ], dark : [ 0xea7564 ]},
-  {light : [ 0xc93a2c ], dark : [ 0xc93a2c ], legend : 'new', strong : true},
+  {light : [ 0x2563c4 ], dark : [ 0x1f6feb ], legend : 'gone'},
+  {light : [ 0x74a9f0 ], dark : [ 0x2b5cab ]},
+  {light : [ 0xa3c6f5 ], dark : [ 0x2f4d7e ], legend : 'less'},
+  {light : [ 0xcddff8 ], dark : [ 0x334159 ]},
+  {light : [ 0xe1e4e9 ], dark : [ 0x393e48 ], legend : 'same'},
+  {light : [ 0xf9d6d0 ], dark : [ 0x563c3f ]},
+  {light : [ 0xf7b0a5 ], dark : [ 0x7a3d3a ], legend : 'more'},
+  {light : [ 0xf28575 ], dark : [ 0xa53e34 ]},
+  {light : [ 0xc93a2c ], dark : [ 0xd63c2c ], legend : 'new'},
 ];
 
 const THEMES = {
-  light : {label : '#1d2430', outline : '#1d2430', muted : '#e9ebef', mutedLabel : '#6b7483'},
-  dark : {label : '#11141a', outline : '#ffffff', muted : '#272c36', mutedLabel : '#98a2b3'},
+  light : {outline : '#1d2430', muted : '#e9ebef', mutedLabel : '#6b7483'},
+  dark : {outline : '#ffffff', muted : '#272c36', mutedLabel : '#98a2b3'},
 };
 /** @typedef {keyof THEMES} Theme */
 
@@ -67,4 +67,14 @@ function colourOf(paint, theme, shade) {
   const mix = shift =>
       Math.round((from >> shift & 255) * (1 - shade) + (to >> shift & 255) * shade);
   return `rgb(${mix(16)},${mix(8)},${mix(0)})`;
+}
+
+/**
+ * A colour for text that can be read on the paint.
+ * @param {Paint} paint
+ * @param {Theme} theme
+ */
+function inkOf(paint, theme) {
+  const green = paint[theme][0] >> 8 & 255;
+  return green < 0x80 ? '#f4f6fa' : '#171c26';
 }

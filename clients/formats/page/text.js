@@ -9,6 +9,18 @@ function element(tag, className, ...contents) {
   return made;
 }
 
+/**
+ * Where a name does not fit, its namespaces or package path go first.
+ * @param {string} name
+ * @param {number} columns
+ */
+function labelText(name, columns) {
+  for (let prefix; name.length > columns &&
+                   (prefix = /^…?([\w.]+|\(anonymous namespace\))(::|\/)/.exec(name));)
+    name = `…${name.slice(prefix[0].length)}`;
+  return name.length > columns ? `${name.slice(0, columns - 1)}…` : name;
+}
+
 /** @param {number} part @param {number} whole */
 function share(part, whole) {
   return whole ? part / whole : 0;
@@ -83,7 +95,9 @@ function figuresOf(node, root, sides, inverted) {
       (label, part, count) => [label, percentText(part), amountText(sides[0].profile, count)];
   if (sides.length > 1) {
     const points = `${now < old ? '−' : '+'}${(100 * Math.abs(now - old)).toFixed(2)}`;
-    return [ row('Old', old, node.old), row('New', now, node.now), [ 'Change', points, 'points' ] ];
+    return [
+      row('Old', old, node.old), row('New', now, node.now), [ 'Change', `${points} points`, '' ]
+    ];
   }
   if (inverted)
     return [ row(node.depth === 1 ? 'Self' : 'On this path', now, node.now) ];

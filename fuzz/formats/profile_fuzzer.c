@@ -1,0 +1,42 @@
+// Reads any bytes as `sonde report` does, which reaches the pprof, folded and page readers. What
+// is accepted goes through every writer, and must read back with the same total.
+#include "formats/folded.h"
+#include "formats/input.h"
+#include "formats/listing.h"
+#include "formats/page.h"
+#include "formats/pprof.h"
+#include "formats/svg.h"
+#include "fuzz/harness.h"
+#include <assert.h>
+
+static struct profile *read_back(const struct profile *profile, struct buffer *file) {
+  struct profile *copy;
+  struct error error;
+  UNUSED int result = profile_parse(file, profile_info(profile)->count_name, &copy, &error);
+  assert(result == 0 && profile_total(copy) == profile_total(profile));
+  buffer_clear(file);
+  return copy;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  AUTO_BUFFER struct buffer file = {0};
+  AUTO_PROFILE struct profile *profile = NULL;
+  struct error error;
+  buffer_append(&file, data, size);
+  if (profile_parse(&file, NULL, &profile, &error) < 0)
+    return 0;
+
+  buffer_clear(&file);
+  if (pprof_write(profile, NULL, &file, &error) < 0)
+    return 0;
+  AUTO_PROFILE struct profile *copy = read_back(profile, &file);
+  if (page_write(profile, NULL, &file, &error) == 0)
+    profile_free(read_back(profile, &file));
+
+  const struct profile *old = size % 2 ? copy : NULL;
+  struct listing_options options = {.rows = 5, .as_json = size % 3 == 0, .has_heading = true};
+  folded_write(profile, old, &file, &error);
+  svg_write(profile, old, &file, &error);
+  listing_write(profile, old, &options, &file, &error);
+  return 0;
+}
