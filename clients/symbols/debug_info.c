@@ -182,17 +182,42 @@ static void add_function(struct unit *unit, Dwarf_Die *die) {
     unit->functions[unit->function_count++] = (struct scope){*die};
 }
 
-static void add_functions(struct unit *unit, Dwarf_Die *parent, size_t depth) {
-  Dwarf_Die die;
-  if (depth > LIMIT_DWARF_DEPTH_LEVELS || dwarf_child(parent, &die) != 0)
+// Moves past an entry and its children. Going back up to ask the parent for its sibling would make
+// libdw skip the same entries again at every level, as Clang and rustc write no DW_AT_sibling.
+static bool step_over(Dwarf_Die *die, const uint8_t *unit_end) {
+  Dwarf_Die next = {0};
+  int result = dwarf_siblingof(die, &next);
+  if (result > 0 && next.addr) {
+    uint8_t *at = next.addr;
+    while (at < unit_end && !*at) // each zero ends a list of children
+      at++;
+    if (at < unit_end && dwarf_die_addr_die(dwarf_cu_getdwarf(die->cu), at, &next))
+      result = 0;
+  }
+  if (result != 0 || next.addr <= die->addr)
+    return false;
+  *die = next;
+  return true;
+}
+
+static void add_functions(struct unit *unit) {
+  Dwarf_Die die = unit->root, child;
+  Dwarf_Off offset = dwarf_dieoffset(&die), end_offset;
+  if (dwarf_nextcu(dwarf_cu_getdwarf(die.cu), offset - dwarf_cuoffset(&die), &end_offset, NULL,
+                   NULL, NULL, NULL) != 0)
     return;
-  do {
+  const uint8_t *end = (const uint8_t *)die.addr + (end_offset - offset);
+  for (;;) {
     int tag = dwarf_tag(&die);
     if (tag == DW_TAG_subprogram)
       add_function(unit, &die);
-    if (tag == DW_TAG_namespace || tag == DW_TAG_module || unit->search == UNIT_SEARCHED_DEEP)
-      add_functions(unit, &die, depth + 1);
-  } while (dwarf_siblingof(&die, &die) == 0);
+    bool enters = die.addr == unit->root.addr || tag == DW_TAG_namespace || tag == DW_TAG_module ||
+                  unit->search == UNIT_SEARCHED_DEEP;
+    if (enters && dwarf_child(&die, &child) == 0)
+      die = child;
+    else if (!step_over(&die, end))
+      return;
+  }
 }
 
 static struct scope *find_function(struct unit *unit, uint64_t address) {
@@ -202,7 +227,7 @@ static struct scope *find_function(struct unit *unit, uint64_t address) {
       return NULL;
     unit->search++;
     forget_functions(unit);
-    add_functions(unit, &unit->root, 0);
+    add_functions(unit);
   }
   return &unit->functions[range->value];
 }

@@ -6,6 +6,7 @@
 
 enum {
   TEXT_START_FIELD = 2,    // among the header's words
+  MODULE_TEXT_FIELD = 22,  // among the words of runtime.moduledata
   INLINING_TABLE = 2,      // among a function's tables of values by address
   FUNCTION_SLOT_BYTES = 8, // offsets of the code and of the description
 };
@@ -36,20 +37,32 @@ static bool read_header(struct go_table *table, uint64_t offset, size_t word) {
   return table->function_count < (table->bytes.size - table->functions) / FUNCTION_SLOT_BYTES;
 }
 
-// Some linkers leave a relocated word zero in the file. Newer Go leaves this one out for good.
-static uint64_t find_text_start(struct elf_image *image, uint64_t field_address) {
-  AUTO_BLOB struct blob relocations = {0};
-  elf_image_load_section(image, elf_image_section(image, ".rela.dyn"), &relocations);
-  for (struct cursor cursor = blob_cursor(&relocations, 0); cursor_left(&cursor);) {
+// Some linkers leave a relocated word zero in the file.
+static uint64_t read_relocated_word(struct elf_image *image, uint64_t address) {
+  AUTO_BLOB struct blob stored = {0}, relocations = {0};
+  elf_image_load_address(image, address, image->word_bytes, &stored);
+  struct cursor cursor = blob_cursor(&stored, 0);
+  uint64_t value = cursor_uint(&cursor, image->word_bytes);
+  if (value)
+    return value;
+  elf_image_load_section(image, elf_image_section_of_type(image, SHT_RELA), &relocations);
+  for (cursor = blob_cursor(&relocations, 0); cursor_left(&cursor);) {
     uint64_t place = cursor_uint(&cursor, image->word_bytes);
     cursor_take(&cursor, image->word_bytes);
     uint64_t addend = cursor_uint(&cursor, image->word_bytes);
-    if (place == field_address)
+    if (place == address)
       return addend;
   }
-  // With a C linker, C code comes first in .text, and there is no telling where Go's starts.
-  const Elf64_Shdr *text = elf_image_section(image, ".text");
-  return text && !elf_image_section(image, ".eh_frame") ? text->sh_addr : 0;
+  return 0;
+}
+
+// Not the start of .text, where a C linker puts C code. Go 1.26 took this out of the table's
+// header, and gave the runtime's description of the module a section.
+static uint64_t find_text_start(struct elf_image *image, uint64_t header_address) {
+  const Elf64_Shdr *module = elf_image_section(image, ".go.module");
+  size_t word = image->word_bytes;
+  return read_relocated_word(image, module ? module->sh_addr + MODULE_TEXT_FIELD * word
+                                           : header_address + 8 + TEXT_START_FIELD * word);
 }
 
 void go_table_load(struct go_table *table, struct elf_image *image) {
@@ -65,8 +78,7 @@ void go_table_load(struct go_table *table, struct elf_image *image) {
     if (!read_header(table, offset, word))
       continue;
     if (!table->text_start)
-      table->text_start =
-          find_text_start(image, section->sh_addr + offset + 8 + TEXT_START_FIELD * word);
+      table->text_start = find_text_start(image, section->sh_addr + offset);
     if (table->text_start)
       return;
     break;

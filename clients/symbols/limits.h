@@ -15,6 +15,8 @@
 #define LIMIT_MANGLED_NAME_BYTES (8 * KIB)
 // Longer demangled names are cut, and end in "...".
 #define LIMIT_DEMANGLED_NAME_BYTES (4 * KIB)
+// A symbol that takes longer to demangle is shown as the file has it. Real ones take microseconds.
+#define LIMIT_DEMANGLE_CPU_NS 100000000
 // Symbols at one address that compete for its name.
 #define LIMIT_SYMBOL_ALIASES 256U
 // Nesting of DWARF entries, and so of inlined calls.

@@ -60,3 +60,15 @@ Test(demangle, cuts_a_name_that_doubles_at_each_step) {
   cr_expect(text_starts_with(buffer_text(&name), "f<P<int, int>, P<P<int, int>"));
   cr_expect(text_ends_with(buffer_text(&name), "..."));
 }
+
+Test(demangle, gives_up_on_symbols_that_never_finish) {
+  const char *rust = "_RNvC1a1fINvC1a1gFGzzzzzzzzzz_EuE";
+  expect_shown(rust, false, rust);
+  AUTO_BUFFER struct buffer pack = {0};
+  buffer_append_text(&pack, "_Z1fIDp1QI1PIiiE");
+  for (const char *step = "23456789ABCDEFGHIJKLMNOPQRSTUVWXYZ"; *step; step++)
+    buffer_printf(&pack, "S1_IS%c_S%c_E", *step, *step);
+  buffer_append_text(&pack, "EEvv");
+  expect_shown(buffer_text(&pack), false, buffer_text(&pack));
+  expect_shown("_Z8dispatchIJicEEvDpT_", false, "dispatch<int, char>");
+}
