@@ -26,7 +26,7 @@ bool code_matches(struct code *code, uint64_t address, const void *bytes, size_t
 
 // The row for a thread that will go on at `pc`, in code that has no rules. It is a deduction: check
 // the return address that it leads to.
-bool arch_deduce_row(struct code *code, uint64_t pc, struct row *row);
+bool arch_deduce_row(struct code *code, uint64_t pc, bool is_return, struct row *row);
 
 // How far the frame pointer is above the stack pointer at `pc`, in the function that spans
 // [start, end). False unless that is the same on every path.

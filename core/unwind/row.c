@@ -38,9 +38,13 @@ static enum step register_recover(const struct row *row, unsigned number,
   enum step step = rule_compute(row, rule, frame, &cfa, value);
   if (step != STEP_DONE || !rule->is_address)
     return step;
-  // Compilers leave a rule in force after an epilogue has popped the register.
-  if (rule->kind == RULE_CFA && *value < frame->registers->value[ARCH_SP] &&
-      number != row->return_register && !(row->in_red_zone & register_bit(number)))
+  // Compilers leave a rule in force after an epilogue has popped the register. Its slot is then
+  // below the stack pointer or, if the register itself pointed to it, anywhere outside the frame.
+  bool is_below = *value < frame->registers->value[ARCH_SP];
+  bool is_popped = rule->kind == RULE_CFA ? is_below && !(row->in_red_zone & register_bit(number))
+                                          : rule->kind == RULE_REGISTER && rule->base == number &&
+                                                rule->offset == 0 && (is_below || *value >= cfa);
+  if (is_popped && (arch_preserved_registers & register_bit(number)) && !row->is_signal_frame)
     return expression_register(frame, number, 0, value);
   return stack_read(frame->stack, *value, 8, value) ? STEP_DONE : STEP_OUTSIDE_COPY;
 }
@@ -61,6 +65,7 @@ enum step row_apply(const struct row *row, const struct stack_copy *stack, uint6
     return step;
   if (row->cfa.is_address && !stack_read(stack, cfa, 8, &cfa))
     return STEP_OUTSIDE_COPY;
+  cfa += (uint64_t)row->cfa_addend;
   for (unsigned number = 0; number < ARCH_REGISTER_COUNT; number++) {
     step = register_recover(row, number, &frame, cfa, &values[number]);
     if (step == STEP_DONE)

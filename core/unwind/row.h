@@ -26,6 +26,7 @@ struct rule {
 struct row {
   uint64_t start, end;
   struct rule cfa;
+  int32_t cfa_addend; // added after the load, if the CFA's rule has one
   struct rule registers[ARCH_REGISTER_COUNT];
   // Bit N: register N was saved below the stack pointer, rather than pushed and since popped.
   uint64_t in_red_zone;

@@ -174,7 +174,9 @@ enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader
   if (question == QUESTION_RULE)
     found = find_stated_row(table, reader, &code, address, row);
   else
-    found = arch_deduce_row(&code, address, row) ? LOOKUP_FOUND : LOOKUP_NONE;
+    found = arch_deduce_row(&code, address, question == QUESTION_DEDUCED_CALLER_RULE, row)
+                ? LOOKUP_FOUND
+                : LOOKUP_NONE;
   if (found == LOOKUP_BAD || address < row->start || address >= row->end) {
     row->start = address;
     row->end = address + 1;

@@ -9,7 +9,8 @@
 // What can be asked about an address. Each has its own cache keys.
 enum question {
   QUESTION_RULE,
-  QUESTION_DEDUCED_RULE,
+  QUESTION_DEDUCED_RULE,        // at an instruction that was about to run
+  QUESTION_DEDUCED_CALLER_RULE, // at a return address
   QUESTION_RETURN_SITE,
   QUESTION_FRAME_SIZE,
   QUESTION_COUNT,
@@ -38,7 +39,7 @@ static inline uint64_t table_key(const struct unwind_table *table, enum question
 
 // The addresses below must be ones that the table covers.
 
-// Answers QUESTION_RULE or QUESTION_DEDUCED_RULE. Unless it returns LOOKUP_AGAIN, it sets the row's
+// Answers a question about a rule. Unless it returns LOOKUP_AGAIN, it sets the row's
 // range to addresses that have the same outcome.
 enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
                            enum question question, uint64_t address, struct row *row);

@@ -228,14 +228,14 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
 
 static bool step_without_rule(struct walk *walk, const struct unwind_region *region) {
   uint64_t pc = walk->registers.pc - region->bias;
-  struct compact_rule rule =
-      unwinder_rule(walk->unwinder, region->table, QUESTION_DEDUCED_RULE, pc);
+  enum question question = walk->is_return ? QUESTION_DEDUCED_CALLER_RULE : QUESTION_DEDUCED_RULE;
+  struct compact_rule rule = unwinder_rule(walk->unwinder, region->table, question, pc);
   if (rule.kind == COMPACT_MISSING)
     return walk_stop(walk, UNWIND_AGAIN);
   if (rule.kind == COMPACT_NO_RULE)
     return step_by_frame_pointer(walk, region->is_jit);
   struct attempt attempt;
-  attempt_rule(walk, region, QUESTION_DEDUCED_RULE, pc, rule, &attempt);
+  attempt_rule(walk, region, question, pc, rule, &attempt);
   if (attempt.step == STEP_DONE && !attempt_is_plausible(walk, &attempt))
     return step_by_frame_pointer(walk, false);
   // Nothing calls a trampoline, so the byte before it belongs to something else.

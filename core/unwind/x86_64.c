@@ -5,6 +5,11 @@
 #include <sys/ucontext.h>
 #include <sys/user.h>
 
+enum {
+  // How far the code at an entry point is followed.
+  START_MAX_BYTES = 128
+};
+
 const char arch_name[] = "x86_64";
 
 // Hand-written code keeps its CFA in any register, so all sixteen are needed.
@@ -133,32 +138,31 @@ enum return_site arch_return_site(struct code *code, uint64_t pc) {
   return site;
 }
 
-// Whether `pc` is in the straight run of code at the entry point. That of a library may be any
-// function, so the run must look at the stack pointer as no function does: before pushing anything.
-static bool is_process_start(struct code *code, uint64_t pc) {
-  uint64_t at = elf_file_entry(code->file), callee = 0;
+// Whether `address` is in the straight run of code at the entry point. That of a library may be any
+// function, so the run must copy the stack pointer as no function does: before claiming any stack.
+static bool is_process_start(struct code *code, uint64_t address) {
+  uint64_t entry = elf_file_entry(code->file), at = entry, callee = 0;
   bool is_start = elf_file_is_program(code->file), has_called = false;
-  if (!at || pc - at > 128)
+  if (!entry || address - entry >= START_MAX_BYTES)
     return false;
-  for (uint64_t last = at + 128; at < last && (at <= pc || !is_start);) {
-    if (at == pc && is_start)
-      return true;
+  while (at - entry < START_MAX_BYTES && !(is_start && at > address)) {
     struct instruction instruction = x86_decode(code_at(code, at));
-    bool claims_stack = instruction.operation == OPERATION_PUSH ||
-                        (instruction.operation == OPERATION_MOVE &&
-                         instruction.destination == ARCH_SP && instruction.offset < 0);
-    if (instruction_ends_path(instruction) || instruction.operation == OPERATION_BRANCH ||
-        at == callee || (claims_stack && (has_called || !is_start)) ||
-        (has_called && instruction.operation == OPERATION_NOP))
-      return false;
-    is_start |= instruction.operation == OPERATION_MOVE && instruction.source == ARCH_SP &&
-                instruction.offset == 0;
-    at += instruction.length;
+    enum operation operation = instruction.operation;
+    bool claims_stack = operation == OPERATION_PUSH ||
+                        (operation == OPERATION_MOVE && instruction.destination == ARCH_SP &&
+                         instruction.offset < 0);
+    if (at == callee || (claims_stack && (has_called || !is_start)) ||
+        (has_called && operation == OPERATION_NOP))
+      break;
+    is_start |= operation == OPERATION_MOVE && instruction.source == ARCH_SP && !instruction.offset;
     has_called |= instruction_is_call(instruction);
-    if (instruction.operation == OPERATION_CALL)
+    at += instruction.length;
+    if (operation == OPERATION_CALL)
       callee = at + (uint64_t)instruction.offset;
+    if (instruction_ends_path(instruction) || operation == OPERATION_BRANCH)
+      break;
   }
-  return is_start && at > pc;
+  return is_start && at > address;
 }
 
 enum clone_part {
@@ -196,7 +200,7 @@ static enum clone_part clone_part_at(struct code *code, uint64_t pc) {
   return CLONE_NONE;
 }
 
-bool arch_deduce_row(struct code *code, uint64_t pc, struct row *row) {
+bool arch_deduce_row(struct code *code, uint64_t pc, bool is_return, struct row *row) {
   row->start = pc;
   row->end = pc + 1;
   row_clear(row);
@@ -207,11 +211,12 @@ bool arch_deduce_row(struct code *code, uint64_t pc, struct row *row) {
     row_set_signal_frame(row);
     return true;
   }
-  if (clone == CLONE_CHILD || is_coroutine_root(code, pc) || is_process_start(code, pc)) {
+  if (clone == CLONE_CHILD || is_coroutine_root(code, pc) ||
+      is_process_start(code, pc - is_return)) {
     row_set_root(row);
     return true;
   }
-  if (!x86_follow_flow(code, pc, row))
+  if (!x86_follow_flow(code, pc, is_return, row))
     return false;
   row->is_clone_return = clone == CLONE_BOTH;
   return true;

@@ -50,4 +50,4 @@ static inline bool instruction_ends_path(struct instruction instruction) {
 }
 
 // Follows the code from `pc` to a return, or from its function's start to `pc`.
-bool x86_follow_flow(struct code *code, uint64_t pc, struct row *row);
+bool x86_follow_flow(struct code *code, uint64_t pc, bool is_return, struct row *row);

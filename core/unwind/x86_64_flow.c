@@ -7,16 +7,20 @@ enum {
   TARGET_SLOTS = 2048,
   WORK_PER_STEP = 12,
   UNKNOWN_DEPTH = INT32_MIN,
+  // A base that stands for a stack pointer of unknown value, so that pushes can still be popped.
+  LOST_SP = UINT8_MAX,
 };
 
 enum value_kind {
   VALUE_UNKNOWN,
-  VALUE_REGISTER,
-  VALUE_LOADED,
+  VALUE_REGISTER,     // base + offset
+  VALUE_LOADED,       // memory[base + offset] + addend
+  VALUE_LOADED_TWICE, // memory[memory[base + offset] + addend], behind a saved stack pointer
 };
 
 struct value {
   uint8_t kind, base;
+  int16_t addend;
   int32_t offset;
 };
 
@@ -25,7 +29,10 @@ struct path {
   struct value registers[X86_REGISTER_COUNT];
   // A call that never returns can be followed by another function, so all after one is suspect.
   bool has_called;
-  struct value sp_at_call; // the last one
+  bool has_crossed_padding; // just after a call, which is how functions that end in one are parted
+  bool is_after_call;
+  uint8_t lost_count;
+  struct value sp_at_call; // the highest
   size_t store_count;
   struct {
     struct value address, value;
@@ -48,6 +55,10 @@ struct search {
 };
 
 static struct value value_plus(struct value value, int32_t offset) {
+  if (value.kind == VALUE_LOADED)
+    return __builtin_add_overflow(value.addend, offset, &value.addend)
+               ? (struct value){VALUE_UNKNOWN}
+               : value;
   if (offset != 0 && (value.kind != VALUE_REGISTER ||
                       __builtin_add_overflow(value.offset, offset, &value.offset) ||
                       value.offset < INT32_MIN / 4 || value.offset > INT32_MAX / 4))
@@ -81,7 +92,9 @@ static struct value path_load(const struct path *path, struct value address) {
   for (size_t i = 0; i < path->store_count; i++)
     if (value_equals(path->stores[i].address, address))
       return path->stores[i].value;
-  address.kind = address.kind == VALUE_REGISTER ? VALUE_LOADED : VALUE_UNKNOWN;
+  address.kind = address.kind == VALUE_REGISTER ? VALUE_LOADED
+                 : address.kind == VALUE_LOADED ? VALUE_LOADED_TWICE
+                                                : VALUE_UNKNOWN;
   return address;
 }
 
@@ -92,7 +105,7 @@ static void path_store(struct path *path, struct value address, struct value val
     i++;
   if (i == path->store_count) {
     bool is_on_stack = value_is_from(address, ARCH_SP) || value_is_from(address, ARCH_FP);
-    if (i == STORE_COUNT || !is_on_stack || !(is_push || value_is_original(value)))
+    if (i == STORE_COUNT || !(is_push || (is_on_stack && value_is_original(value))))
       return;
     path->store_count++;
   }
@@ -116,8 +129,13 @@ static void path_execute(struct path *path, struct instruction instruction) {
   struct value *registers = path->registers, source = {VALUE_UNKNOWN};
   if (instruction.source != X86_NO_REGISTER)
     source = registers[instruction.source];
+  path->has_crossed_padding |= path->is_after_call && instruction.operation == OPERATION_NOP;
+  path->is_after_call = instruction_is_call(instruction);
   switch (instruction.operation) {
   case OPERATION_PUSH:
+    if (registers[ARCH_SP].kind != VALUE_REGISTER) // each such stack is far from the others
+      registers[ARCH_SP] = (struct value){
+          .kind = VALUE_REGISTER, .base = LOST_SP, .offset = path->lost_count++ << 20};
     registers[ARCH_SP] = value_plus(registers[ARCH_SP], -8);
     return path_store(path, registers[ARCH_SP], source, true);
   case OPERATION_POP:
@@ -137,7 +155,9 @@ static void path_execute(struct path *path, struct instruction instruction) {
   case OPERATION_CALL:
   case OPERATION_CALL_INDIRECT:
     path->has_called = true;
-    path->sp_at_call = registers[ARCH_SP];
+    if (!value_is_from(path->sp_at_call, registers[ARCH_SP].base) ||
+        path->sp_at_call.offset < registers[ARCH_SP].offset)
+      path->sp_at_call = registers[ARCH_SP];
     return path_forget(path, ~(arch_preserved_registers | register_bit(ARCH_SP)));
   default:
     return path_forget(path, instruction.written);
@@ -185,14 +205,17 @@ static void search_queue(struct search *search, const struct path *path, uint64_
   search->waiting[index].pc = pc;
 }
 
-static void search_start(struct search *search, uint64_t pc) {
+static void search_start(struct search *search, uint64_t pc, bool is_return) {
   memset(search->targets, 0, sizeof search->targets);
   search->target_count = search->fresh_count = search->called_count = 0;
   search->is_partial = search->has_conflict = false;
   search->steps += 8;
   struct path path = {0};
   for (unsigned number = 0; number < X86_REGISTER_COUNT; number++)
-    path.registers[number] = (struct value){VALUE_REGISTER, (uint8_t)number, 0};
+    path.registers[number] = (struct value){.kind = VALUE_REGISTER, .base = (uint8_t)number};
+  if (is_return)
+    path_execute(&path,
+                 (struct instruction){.operation = OPERATION_CALL, .source = X86_NO_REGISTER});
   search_queue(search, &path, pc);
 }
 
@@ -224,13 +247,33 @@ static bool search_advance(struct search *search, struct path *path,
 }
 
 static struct rule rule_for_value(struct value value, struct value cfa) {
-  if (value.kind == VALUE_UNKNOWN)
+  if (value.kind == VALUE_LOADED_TWICE && cfa.kind == VALUE_LOADED && value.base == cfa.base &&
+      value.offset == cfa.offset)
+    return rule_saved_at(value.addend - cfa.addend);
+  if (value.kind == VALUE_UNKNOWN || value.kind == VALUE_LOADED_TWICE || value.addend ||
+      value.base == LOST_SP)
     return (struct rule){.kind = RULE_UNDEFINED};
-  if (value.kind == VALUE_LOADED && value.base == cfa.base)
+  if (value.kind == VALUE_LOADED && value_is_from(cfa, value.base))
     return rule_saved_at(value.offset - cfa.offset);
   struct rule rule = rule_register(value.base, value.offset);
   rule.is_address = value.kind == VALUE_LOADED;
   return rule;
+}
+
+// The caller's stack pointer, given the stack pointer at a return and the address returned to.
+static struct value cfa_at_exit(struct value sp, struct value target) {
+  struct value slot = {VALUE_UNKNOWN};
+  if (target.kind == VALUE_LOADED_TWICE && sp.kind == VALUE_LOADED)
+    slot = sp;
+  // This is not `sp` in a callee that pops its arguments, and so has moved its return address.
+  if (target.kind == VALUE_LOADED && !target.addend &&
+      (target.base != ARCH_SP || target.offset >= 0))
+    slot = (struct value){.kind = VALUE_REGISTER, .base = target.base, .offset = target.offset};
+  // vfork keeps its return address in a register, and pushes it last.
+  if (target.kind == VALUE_REGISTER && !target.offset && !is_preserved(target.base) &&
+      value_is_from(sp, ARCH_SP) && sp.offset == -8)
+    slot = sp;
+  return value_plus(slot, 8);
 }
 
 // How well the end of a path shows the way out of the function.
@@ -247,18 +290,15 @@ static enum confidence row_from_exit(struct search *search, const struct path *p
   if (operation == OPERATION_JUMP_IMPORTED &&
       code_matches(search->code, path->pc - 6, "\xff\x35", 2))
     sp = value_plus(sp, 16);
-  struct value target = path_load(path, sp), cfa = sp;
-  if (target.kind == VALUE_LOADED) // a callee that pops its arguments moves the return address
-    cfa = (struct value){VALUE_REGISTER, target.base, target.offset};
-  else if (target.kind == VALUE_UNKNOWN || target.offset || is_preserved(target.base) ||
-           sp.offset != -8)
-    return CONFIDENCE_NONE;
-  cfa = value_plus(cfa, 8);
-  if (cfa.kind != VALUE_REGISTER ||
-      (value_is_from(cfa, ARCH_SP) && cfa.offset < (target.kind == VALUE_LOADED ? 8 : 0)))
+  struct value target = path_load(path, sp), cfa = cfa_at_exit(sp, target);
+  // A stack pointer loaded from anywhere but the stack is a jump to some other frame.
+  if (cfa.kind == VALUE_UNKNOWN || cfa.base == LOST_SP ||
+      (cfa.kind == VALUE_LOADED && cfa.base != ARCH_SP && cfa.base != ARCH_FP))
     return CONFIDENCE_NONE;
   row_clear(row);
   row->cfa = rule_register(cfa.base, cfa.offset);
+  row->cfa.is_address = cfa.kind == VALUE_LOADED;
+  row->cfa_addend = cfa.addend;
   row->registers[ARCH_RETURN_ADDRESS] = rule_for_value(target, cfa);
   for (unsigned number = 0; number < X86_REGISTER_COUNT; number++) {
     struct value value = path->registers[number];
@@ -271,15 +311,17 @@ static enum confidence row_from_exit(struct search *search, const struct path *p
   // An indirect jump may be a switch. A call made with nothing on the stack more likely never
   // returns, and the path has run on through the next function.
   bool may_be_switch = operation == OPERATION_JUMP_INDIRECT && !value_is_from(cfa, ARCH_FP);
-  bool may_have_strayed =
-      value_is_from(path->sp_at_call, cfa.base) && cfa.offset - path->sp_at_call.offset <= 8;
+  bool may_have_strayed = path->has_crossed_padding || (cfa.kind == VALUE_REGISTER &&
+                                                        value_is_from(path->sp_at_call, cfa.base) &&
+                                                        cfa.offset - path->sp_at_call.offset <= 8);
   return may_be_switch || may_have_strayed ? CONFIDENCE_WEAK : CONFIDENCE_STRONG;
 }
 
-static enum confidence follow_to_exit(struct search *search, uint64_t pc, struct row *row) {
+static enum confidence follow_to_exit(struct search *search, uint64_t pc, bool is_return,
+                                      struct row *row) {
   enum confidence best = CONFIDENCE_NONE;
   struct path path;
-  search_start(search, pc);
+  search_start(search, pc, is_return);
   for (bool has_more = search_take(search, &path); has_more && best != CONFIDENCE_STRONG;) {
     struct instruction instruction = search_decode(search, path.pc);
     enum operation operation = instruction.operation;
@@ -302,10 +344,15 @@ static bool row_from_entry(const struct path *path, struct row *row) {
   struct value fp = path->registers[ARCH_FP], saved_fp = path_load(path, fp);
   bool has_frame =
       value_is_from(fp, ARCH_SP) && fp.offset == -8 && value_is_from(saved_fp, ARCH_FP);
-  if (!has_frame && path_depth(path) < 0)
+  unsigned base = has_frame ? ARCH_FP : ARCH_SP;
+  // Code that aligns the stack pointer first copies it to another register.
+  for (unsigned other = 0; !value_is_from(path->registers[base], ARCH_SP); base = other++)
+    if (other == X86_REGISTER_COUNT)
+      return false;
+  if (base == ARCH_SP && path_depth(path) < 0)
     return false;
   row_clear(row);
-  row->cfa = has_frame ? rule_register(ARCH_FP, 16) : rule_register(ARCH_SP, path_depth(path) + 8);
+  row->cfa = rule_register(base, 8 - path->registers[base].offset);
   row->registers[ARCH_RETURN_ADDRESS] = rule_saved_at(-8);
   for (unsigned number = 0; number < X86_REGISTER_COUNT; number++) {
     struct value value = path->registers[number];
@@ -323,10 +370,11 @@ static bool row_from_entry(const struct path *path, struct row *row) {
 // Takes `start` for the start of the function if `pc` can be reached from it, and if what runs
 // before any call keeps to the ABI: aligned calls, balanced returns. The middle of a function does
 // not, because the stack there is already aligned.
-static bool follow_from_entry(struct search *search, uint64_t start, uint64_t pc, struct row *row) {
+static enum confidence follow_from_entry(struct search *search, uint64_t start, uint64_t pc,
+                                         struct row *row) {
   bool is_reached = false, has_evidence = false;
   struct path path;
-  search_start(search, start);
+  search_start(search, start, false);
   for (bool has_more = search_take(search, &path); has_more;) {
     if (path.pc == pc && !is_reached)
       is_reached = row_from_entry(&path, row);
@@ -339,22 +387,30 @@ static bool follow_from_entry(struct search *search, uint64_t start, uint64_t pc
     bool is_wrong =
         is_test ? (is_call ? depth % 16 != 8 : depth != 0) : depth < 0 && depth != UNKNOWN_DEPTH;
     if (is_wrong && !path.has_called)
-      return false;
+      return CONFIDENCE_NONE;
+    is_wrong |= path.is_after_call && instruction.operation == OPERATION_NOP;
     has_evidence |= is_test && !path.has_called;
     has_more = is_wrong ? search_take(search, &path) : search_advance(search, &path, instruction);
   }
-  return is_reached && has_evidence;
+  return !is_reached          ? CONFIDENCE_NONE
+         : has_evidence       ? CONFIDENCE_STRONG
+         : search->is_partial ? CONFIDENCE_NONE
+                              : CONFIDENCE_WEAK;
 }
 
 // Tries each instruction before `pc` that nothing need fall into, nearest first. Decoding that
 // starts at a wrong byte falls into step after a few instructions.
-static bool follow_from_unknown_entry(struct search *search, uint64_t pc, struct row *row) {
+static enum confidence follow_from_unknown_entry(struct search *search, uint64_t pc, bool is_return,
+                                                 struct row *row) {
   uint64_t first, end, starts[128];
   size_t count = 0;
   elf_file_code_range(search->code->file, &first, &end);
   bool may_start = pc - first <= LIMIT_UNWIND_PROLOGUE_SEARCH_BYTES;
-  for (uint64_t at = may_start ? first : pc - LIMIT_UNWIND_PROLOGUE_SEARCH_BYTES; at <= pc;) {
+  for (uint64_t at = may_start ? first : pc - LIMIT_UNWIND_PROLOGUE_SEARCH_BYTES;
+       at + is_return <= pc;) {
     struct instruction instruction = search_decode(search, at);
+    if (may_start && code_matches(search->code, at, "", 1)) // zeros between sections
+      instruction = (struct instruction){.operation = OPERATION_NOP, .length = 1};
     if (may_start && instruction.operation != OPERATION_NOP &&
         instruction.operation != OPERATION_TRAP)
       starts[count++ % ARRAY_SIZE(starts)] = at;
@@ -363,16 +419,24 @@ static bool follow_from_unknown_entry(struct search *search, uint64_t pc, struct
     if (__builtin_add_overflow(at, instruction.length, &at))
       break;
   }
-  for (size_t i = count; i > 0 && count - i < ARRAY_SIZE(starts); i--)
-    if (follow_from_entry(search, starts[(i - 1) % ARRAY_SIZE(starts)], pc, row))
-      return true;
-  return false;
+  enum confidence best = CONFIDENCE_NONE;
+  for (size_t i = count; i > 0 && count - i < ARRAY_SIZE(starts) && best != CONFIDENCE_STRONG;
+       i--) {
+    struct row candidate = {.start = row->start, .end = row->end};
+    enum confidence confidence =
+        follow_from_entry(search, starts[(i - 1) % ARRAY_SIZE(starts)], pc, &candidate);
+    if (confidence != CONFIDENCE_NONE) {
+      best = confidence;
+      *row = candidate;
+    }
+  }
+  return best;
 }
 
 // Where the instructions from `pc` first do something that could change its row.
 static uint64_t plain_run_end(struct search *search, uint64_t pc, const struct row *row) {
   uint64_t end = pc, frame = register_bit(ARCH_SP) | register_bit(ARCH_FP);
-  if (row->registers[ARCH_RETURN_ADDRESS].kind != RULE_CFA ||
+  if (row->registers[ARCH_RETURN_ADDRESS].kind != RULE_CFA || row->cfa.is_address ||
       !(frame & register_bit(row->cfa.base)))
     return pc + 1;
   while (end - pc < 128) {
@@ -391,18 +455,18 @@ static uint64_t plain_run_end(struct search *search, uint64_t pc, const struct r
   return MAX(end, pc + 1);
 }
 
-bool x86_follow_flow(struct code *code, uint64_t pc, struct row *row) {
+bool x86_follow_flow(struct code *code, uint64_t pc, bool is_return, struct row *row) {
   struct search search;
   search.code = code;
   search.steps = LIMIT_UNWIND_ANALYSIS_STEPS / 2; // each way gets half
-  enum confidence confidence = follow_to_exit(&search, pc, row);
+  enum confidence confidence = follow_to_exit(&search, pc, is_return, row);
   if (confidence == CONFIDENCE_STRONG) {
-    row->end = plain_run_end(&search, pc, row);
+    row->end = is_return ? pc + 1 : plain_run_end(&search, pc, row);
     return true;
   }
   struct row other = {.start = row->start, .end = row->end};
   search.steps = LIMIT_UNWIND_ANALYSIS_STEPS / 2;
-  if (!follow_from_unknown_entry(&search, pc, &other))
+  if (follow_from_unknown_entry(&search, pc, is_return, &other) <= confidence)
     return confidence != CONFIDENCE_NONE;
   *row = other;
   return true;
@@ -415,7 +479,7 @@ bool arch_deduce_frame_size(struct code *code, uint64_t start, uint64_t end, uin
   search.steps = 0;
   struct path path, at_switch = {0};
   bool is_reached = false;
-  search_start(&search, start);
+  search_start(&search, start, false);
   for (bool has_more = search_take(&search, &path); has_more;) {
     bool is_inside = path.pc >= start && path.pc < end;
     struct value fp = path.registers[ARCH_FP];
