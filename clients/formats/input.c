@@ -118,21 +118,21 @@ static int parse(struct profile *profile, struct buffer *data, const char *value
   return result;
 }
 
-int profile_parse(struct buffer *data, const char *value, struct profile **out,
+int profile_parse(struct buffer *data, const char *value, struct profile **profile,
                   struct error *error) {
-  *out = NULL;
-  AUTO_PROFILE struct profile *profile = profile_new();
-  int result = profile ? unwrap(data, error) : explain(-ENOMEM, error);
+  *profile = NULL;
+  AUTO_PROFILE struct profile *parsed = profile_new();
+  int result = parsed ? unwrap(data, error) : explain(-ENOMEM, error);
   if (result == 0)
-    result = parse(profile, data, value, error);
+    result = parse(parsed, data, value, error);
   if (result == 0)
-    result = input_check_limits(profile, error);
+    result = input_check_limits(parsed, error);
   if (result < 0) {
     text_make_printable(error->message);
     return result;
   }
-  *out = profile;
-  profile = NULL;
+  *profile = parsed;
+  parsed = NULL;
   return 0;
 }
 

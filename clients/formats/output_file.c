@@ -142,25 +142,26 @@ static int open_path(struct output_file *file) {
   return open_replacement(file);
 }
 
-int output_file_open(const char *path, struct output_file **out, struct error *error) {
-  *out = NULL;
+int output_file_open(const char *path, struct output_file **file, struct error *error) {
+  *file = NULL;
   if (!*path)
     return ERROR(error, -EINVAL, "the output's path is empty; name a file");
-  struct output_file *file = malloc(sizeof *file);
-  if (!file)
+  struct output_file *opened = malloc(sizeof *opened);
+  if (!opened)
     return ERROR(error, -ENOMEM, "out of memory");
-  *file = (struct output_file){.way = OUTPUT_REPLACE, .path = strdup(path), .fd = -1, .folder = -1};
+  *opened =
+      (struct output_file){.way = OUTPUT_REPLACE, .path = strdup(path), .fd = -1, .folder = -1};
   int result = 0;
-  if (!file->path)
+  if (!opened->path)
     result = ERROR(error, -ENOMEM, "out of memory");
   else if (strcmp(path, "-") == 0)
-    file->way = OUTPUT_STANDARD;
-  else if ((result = open_path(file)) < 0)
-    explain(file, result, error);
+    opened->way = OUTPUT_STANDARD;
+  else if ((result = open_path(opened)) < 0)
+    explain(opened, result, error);
   if (result < 0)
-    output_file_free(file);
+    output_file_free(opened);
   else
-    *out = file;
+    *file = opened;
   return result;
 }
 

@@ -140,11 +140,11 @@ class Graph {
   /** @param {Box} box @param {number} y @param {number} characterWidth */
   drawBox({node, x, width}, y, characterWidth) {
     const {context} = this, {frame} = node, theme = THEMES[this.theme];
-    const paint = this.paint(node);
+    const isAboveZoom = node.depth < (this.zoomed?.depth ?? 0);
+    const paint = isAboveZoom ? KIND_PAINTS.root : this.paint(node);
     const isMuted = this.matches && !this.matches.has(frame);
     if (!this.shades.has(frame))
       this.shades.set(frame, shadeOf(frame.name));
-    context.globalAlpha = node.depth < (this.zoomed?.depth ?? 0) ? 0.62 : 1;
     context.fillStyle =
         isMuted ? theme.muted : colourOf(paint, this.theme, this.shades.get(frame) ?? 0);
     // Edges fall on device pixels, to stay sharp.
@@ -152,7 +152,6 @@ class Graph {
     const span = Math.round((x + width) * devicePixelRatio) / devicePixelRatio - left;
     const filled = Math.max(span - (span > 2 ? 1 : 0), 1 / devicePixelRatio);
     context.fillRect(left, y, filled, ROW_HEIGHT - 1);
-    context.globalAlpha = 1;
     if (node === this.current) {
       context.strokeStyle = theme.outline;
       context.lineWidth = 1.5;

@@ -99,7 +99,7 @@ function figuresOf(node, root, sides, inverted) {
       row('Old', old, node.old), row('New', now, node.now), [ 'Change', `${points} points`, '' ]
     ];
   }
-  if (inverted)
+  if (inverted && node.parent)
     return [ row(node.depth === 1 ? 'Self' : 'On this path', now, node.now) ];
   return [ row('Total', now, node.now), row('Self', share(node.selfNow, root.now), node.selfNow) ];
 }
