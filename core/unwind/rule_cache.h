@@ -5,7 +5,7 @@
 #include "unwind/row.h"
 
 enum compact_kind {
-  COMPACT_MISSING, // not in the cache
+  COMPACT_MISSING, // not known yet
   COMPACT_FROM_SP,
   COMPACT_FROM_FP,
   COMPACT_ROOT,
@@ -58,16 +58,18 @@ static inline size_t rule_cache_narrow_set(uint64_t key) {
          RULE_CACHE_SETS;
 }
 
-static inline struct compact_rule rule_cache_get(const struct rule_cache *cache, uint64_t key) {
+// NULL if there is none. The rule is valid until the next rule_cache_put.
+static inline const struct compact_rule *rule_cache_get(const struct rule_cache *cache,
+                                                        uint64_t key) {
   const struct cached_rule *set = cache->sets[rule_cache_wide_set(key)];
   for (size_t way = 0; way < RULE_CACHE_WAYS; way++)
     if (key - set[way].key < set[way].rule.length)
-      return set[way].rule;
+      return &set[way].rule;
   set = cache->sets[rule_cache_narrow_set(key)];
   for (size_t way = 0; way < RULE_CACHE_WAYS; way++)
     if (key - set[way].key < set[way].rule.length)
-      return set[way].rule;
-  return (struct compact_rule){.kind = COMPACT_MISSING};
+      return &set[way].rule;
+  return NULL;
 }
 
 // The rule holds from `before` keys before `key` up to, but not at, `after` keys after it.

@@ -285,20 +285,24 @@ static bool walk_through_region(struct walk *walk, const struct unwind_region *r
   const struct stack_copy stack = walk->stack;
   struct frame frame = frame_from(&walk->registers);
   uint64_t address = frame.pc - walk->is_return;
-  size_t count = walk->count, steps = 0;
+  struct unwinder *unwinder = walk->unwinder;
+  size_t count = walk->count, slot_count = unwinder->last_slot_count, steps = 0;
   struct compact_rule rule;
   bool is_stuck;
   do {
     walk->frames[count++] = (struct unwind_frame){local.module, address - local.bias};
-    rule = unwinder_rule(walk->unwinder, local.table, QUESTION_RULE, address - local.bias);
+    rule = unwinder_rule(unwinder, local.table, QUESTION_RULE, address - local.bias);
     is_stuck =
         !rule_is_simple(rule) || walk->tracks_all || frame_step(&frame, rule, &stack) != STEP_DONE;
     if (UNLIKELY(is_stuck))
       break;
     steps++;
+    if (slot_count < ARRAY_SIZE(unwinder->last_slots))
+      unwinder->last_slots[slot_count++] = frame.sp - 8;
     address = frame.pc - 1;
   } while (region_holds(&local, address) && count < walk->capacity);
   walk->count = count;
+  unwinder->last_slot_count = slot_count;
   if (steps) {
     frame_store(frame, &walk->registers);
     walk->is_return = walk->has_dropped_values = true;
@@ -307,7 +311,10 @@ static bool walk_through_region(struct walk *walk, const struct unwind_region *r
 }
 
 static void walk_run(struct walk *walk) {
-  walk->registers = walk->input->registers;
+  const struct unwind_registers *first = &walk->input->registers;
+  walk->registers.pc = first->pc;
+  walk->registers.known = first->known;
+  memcpy(walk->registers.value, first->value, ARCH_REGISTER_COUNT * sizeof *first->value);
   walk->is_return = walk->has_dropped_values = walk->wants_all = false;
   walk->count = 0;
   walk->end = UNWIND_TOO_DEEP;
@@ -324,6 +331,17 @@ static void walk_run(struct walk *walk) {
   }
 }
 
+// The copy is cold, and each read of it waits for the one before. Outer frames seldom change from
+// one sample to the next, so those reads can all be started at once.
+static void prefetch_stack(struct unwinder *unwinder, const struct stack_copy *stack) {
+  for (size_t offset = 0; offset < MIN(stack->size, 256); offset += 64)
+    __builtin_prefetch(stack->bytes + offset);
+  for (size_t i = 0; i < unwinder->last_slot_count; i++)
+    if (unwinder->last_slots[i] - stack->start < stack->size)
+      __builtin_prefetch(stack->bytes + (unwinder->last_slots[i] - stack->start));
+  unwinder->last_slot_count = 0;
+}
+
 enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_input *input,
                               struct unwind_frame *frames, size_t capacity, size_t *count) {
   struct walk walk; // not zeroed: most of it is registers, which are copied next
@@ -331,6 +349,7 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
   walk.input = input;
   walk.stack =
       (struct stack_copy){input->stack, input->registers.value[ARCH_SP], input->stack_size};
+  prefetch_stack(unwinder, &walk.stack);
   walk.tracks_all = false;
   walk.frames = frames;
   walk.capacity = capacity;

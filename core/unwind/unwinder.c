@@ -76,12 +76,12 @@ uint32_t unwinder_number(struct unwinder *unwinder, struct unwind_table *table,
   if (!table || !table_covers(table, pc))
     return 0;
   uint64_t key = table_key(table, question, pc);
-  struct compact_rule answer = rule_cache_get(&unwinder->rules, key);
-  if (answer.kind == COMPACT_MISSING) {
-    uint32_t number = table_find_number(table, &unwinder->reader, question, pc);
-    answer = (struct compact_rule){.kind = COMPACT_NUMBER};
-    answer.cfa_offset = (number <= CFA_OFFSET_MASK ? number : 0) & CFA_OFFSET_MASK;
-    rule_cache_put(&unwinder->rules, key, 0, 1, answer);
-  }
+  const struct compact_rule *known = rule_cache_get(&unwinder->rules, key);
+  if (known)
+    return known->cfa_offset;
+  uint32_t number = table_find_number(table, &unwinder->reader, question, pc);
+  struct compact_rule answer = {.kind = COMPACT_NUMBER};
+  answer.cfa_offset = (number <= CFA_OFFSET_MASK ? number : 0) & CFA_OFFSET_MASK;
+  rule_cache_put(&unwinder->rules, key, 0, 1, answer);
   return answer.cfa_offset;
 }

@@ -12,6 +12,8 @@ struct cached_row {
 struct unwinder {
   struct rule_cache rules;
   struct cached_row rows[LIMIT_UNWIND_ROW_CACHE_COUNT];
+  uint64_t last_slots[64]; // where the last walk found return addresses, innermost first
+  size_t last_slot_count;
   struct compact_rule frame_pointer_rule;
   bool has_learned; // this walk has added to `rules`, so a second try would get further
   struct cfi_reader reader;
@@ -30,10 +32,9 @@ static inline struct compact_rule unwinder_rule(struct unwinder *unwinder,
                                                 uint64_t address) {
   if (UNLIKELY(!table || !table_covers(table, address)))
     return (struct compact_rule){.kind = COMPACT_NO_RULE};
-  struct compact_rule rule = rule_cache_get(&unwinder->rules, table_key(table, question, address));
-  if (UNLIKELY(rule.kind == COMPACT_MISSING))
-    return unwinder_learn_rule(unwinder, table, question, address);
-  return rule;
+  const struct compact_rule *rule =
+      rule_cache_get(&unwinder->rules, table_key(table, question, address));
+  return LIKELY(rule) ? *rule : unwinder_learn_rule(unwinder, table, question, address);
 }
 
 // As table_find_number, for any table and address.

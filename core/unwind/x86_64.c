@@ -96,6 +96,15 @@ static bool is_signal_return(struct code *code, uint64_t pc) {
          CODE_IS(code, pc, "\xb8\x0f\0\0\0\x0f\x05");
 }
 
+// A thread in the kernel is seen after its system call, even one that never returns.
+static bool is_in_signal_return(struct code *code, uint64_t pc) {
+  enum operation next = x86_decode(code_at(code, pc)).operation;
+  uint64_t call = next == OPERATION_NOP || next == OPERATION_TRAP ? pc - 2 : pc;
+  return is_signal_return(code, pc) ||
+         (CODE_IS(code, call, "\x0f\x05") &&
+          (is_signal_return(code, call - 5) || is_signal_return(code, call - 7)));
+}
+
 // The kernel leaves a ucontext_t at the stack pointer.
 static void row_set_signal_frame(struct row *row) {
   static const uint8_t slots[ARCH_REGISTER_COUNT] = {
@@ -205,9 +214,7 @@ bool arch_deduce_row(struct code *code, uint64_t pc, bool is_return, struct row 
   row->end = pc + 1;
   row_clear(row);
   enum clone_part clone = clone_part_at(code, pc);
-  if (is_signal_return(code, pc) ||
-      (CODE_IS(code, pc, "\x0f\x05") && is_signal_return(code, pc - 5)) ||
-      (CODE_IS(code, pc, "\x0f\x05") && is_signal_return(code, pc - 7))) {
+  if (is_in_signal_return(code, pc)) {
     row_set_signal_frame(row);
     return true;
   }

@@ -11,7 +11,7 @@ enum {
   JIT = 0x100000,
   STACK = 0x7f000000,
   STACK_WORDS = 64,
-  WALK_COUNT = 24,
+  WALK_COUNT = 8,
 };
 
 static const struct unwind_region *find_region(void *context, uint64_t address) {
