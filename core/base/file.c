@@ -70,3 +70,10 @@ int file_write_all(int fd, const void *data, size_t size) {
   }
   return 0;
 }
+
+const char *boot_id(void) {
+  static char id[sizeof "01234567-0123-0123-0123-0123456789ab"];
+  if (!id[0])
+    file_read_text(id, sizeof id, "/proc/sys/kernel/random/boot_id");
+  return id;
+}

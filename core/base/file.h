@@ -15,3 +15,6 @@ int file_read_all(int fd, struct buffer *out, size_t limit);
 int file_read_at(int fd, void *out, size_t size, uint64_t offset);
 
 int file_write_all(int fd, const void *data, size_t size);
+
+// What tells this run of this machine's kernel from every other; "" if unknown.
+const char *boot_id(void);

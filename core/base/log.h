@@ -7,6 +7,7 @@
 enum log_level {
   LOG_LEVEL_ERROR,
   LOG_LEVEL_INFO,
+  LOG_LEVEL_AUDIT, // privileged calls
   LOG_LEVEL_DEBUG,
 };
 
