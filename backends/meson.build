@@ -1,0 +1,4 @@
+backends = []
+subdir('launcher')
+subdir('sampler')
+subdir('symbols')

@@ -1,0 +1,40 @@
+// The events of one capture on its target: opened, disabled and closed a few at a time, because
+// there can be two for each of thousands of threads on each CPU.
+#pragma once
+
+#include "backends/sampler/rings.h"
+#include "base/table.h"
+#include "process/target.h"
+#include "stacks/tracker.h"
+
+struct attachment {
+  const struct event *event;
+  const struct rings *rings;
+  struct target *target;
+  struct tracker *tracker;
+
+  struct attached_event *events;
+  size_t event_count, event_capacity, disabled_count;
+
+  size_t process_index, cpu_index;
+  unsigned round;      // of listing the process's threads
+  bool found_in_round; // so another is needed
+  bool may_see_twice;  // see struct reader
+  uint32_t tid, live_tid;
+  struct proc_ids threads;
+  struct table seen_tids;
+
+  uint64_t running_ns, lost_samples, lost_history; // of the closed events
+};
+
+// Whether the target is small enough to spend a second event on history.
+bool attach_can_afford_history(const struct target *target);
+
+void attachment_init(struct attachment *attachment, const struct event *event,
+                     const struct rings *rings, struct target *target, struct tracker *tracker);
+// -EAGAIN until everything is attached.
+int attachment_open_next(struct attachment *attachment, struct error *error);
+// Each is false when nothing is left.
+bool attachment_disable_next(struct attachment *attachment);
+bool attachment_close_next(struct attachment *attachment);
+void attachment_free(struct attachment *attachment);

@@ -1,0 +1,7 @@
+sampler = declare_dependency(
+  dependencies: stacks,
+  link_with: static_library('sampler',
+    'attach.c', 'capture.c', 'event.c', 'perf_record.c', 'perf_system.c', 'reader.c', 'rings.c',
+    'sampler.c',
+    dependencies: stacks))
+backends += sampler

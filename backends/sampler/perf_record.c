@@ -1,0 +1,88 @@
+#include "backends/sampler/perf_record.h"
+
+#include <sys/mman.h>
+#include <sys/sysmacros.h>
+
+static void parse_kernel_chain(struct cursor *bytes, struct raw_sample *raw) {
+  uint64_t depth = cursor_u64(bytes);
+  struct cursor chain = cursor_slice(bytes, MIN(depth, UINT16_MAX) * 8);
+  // With user frames excluded, a chain is this marker and then addresses, or else a guest's.
+  bool is_kernel = depth && cursor_u64(&chain) == (uint64_t)PERF_CONTEXT_KERNEL;
+  raw->kernel_chain = chain.at;
+  raw->kernel_depth = is_kernel ? cursor_left(&chain) / 8 : 0;
+}
+
+static void parse_sample(struct cursor *bytes, uint64_t fixed_period, struct perf_record *record) {
+  struct raw_sample *raw = &record->sample.raw;
+  record->sample.time_ns = cursor_u64(bytes);
+  record->sample.event_id = cursor_u64(bytes);
+  record->sample.period = fixed_period ? fixed_period : cursor_u64(bytes);
+  parse_kernel_chain(bytes, raw);
+
+  uint64_t abi = cursor_u64(bytes);
+  raw->user_state = USER_STATE_NONE;
+  if (abi == PERF_SAMPLE_REGS_ABI_NONE)
+    return;
+  const uint8_t *values =
+      cursor_take(bytes, 8 * (uint64_t)__builtin_popcountll(arch_perf_register_mask));
+  uint64_t reserved = cursor_u64(bytes);
+  raw->user.stack = cursor_take(bytes, reserved);
+  uint64_t copied = reserved ? cursor_u64(bytes) : 0;
+  if (bytes->failed || copied > reserved) {
+    cursor_fail(bytes);
+    return;
+  }
+  arch_registers_from_perf(&raw->user.registers, values);
+  raw->user_state = abi == PERF_SAMPLE_REGS_ABI_64 ? USER_STATE_NATIVE : USER_STATE_32_BIT;
+  raw->user.stack_size = (size_t)copied;
+  raw->stack_is_full = copied && copied == reserved;
+}
+
+static void parse_mapping(struct cursor *bytes, struct proc_mapping *mapping) {
+  mapping->start = cursor_u64(bytes);
+  mapping->end = mapping->start + cursor_u64(bytes);
+  mapping->offset = cursor_u64(bytes);
+  uint32_t major = cursor_u32(bytes);
+  mapping->device = makedev(major, cursor_u32(bytes));
+  mapping->inode = cursor_u64(bytes);
+  mapping->generation = cursor_u64(bytes);
+  mapping->executable = cursor_u32(bytes) & PROT_EXEC;
+  cursor_u32(bytes); // the flags given to mmap
+  mapping->path = cursor_string(bytes);
+  if (mapping->end <= mapping->start)
+    cursor_fail(bytes);
+}
+
+bool perf_record_parse(struct cursor bytes, uint64_t fixed_period, struct perf_record *record) {
+  record->type = cursor_u32(&bytes);
+  uint16_t flags = cursor_u16(&bytes);
+  cursor_u16(&bytes); // the size
+  record->pid = cursor_u32(&bytes);
+  record->tid = cursor_u32(&bytes);
+  switch (record->type) {
+  case PERF_RECORD_SAMPLE:
+    parse_sample(&bytes, fixed_period, record);
+    break;
+  case PERF_RECORD_MMAP2:
+    parse_mapping(&bytes, &record->mapping);
+    break;
+  case PERF_RECORD_COMM:
+    record->comm.name = cursor_string(&bytes);
+    record->comm.is_exec = flags & PERF_RECORD_MISC_COMM_EXEC;
+    break;
+  case PERF_RECORD_FORK:
+  case PERF_RECORD_EXIT:
+    // Here the order is pid, parent's pid, tid, parent's tid.
+    record->parent.pid = record->tid;
+    record->tid = cursor_u32(&bytes);
+    record->parent.tid = cursor_u32(&bytes);
+    break;
+  case PERF_RECORD_LOST:
+    // The first word was an event's id.
+    record->lost = cursor_u64(&bytes);
+    break;
+  default:
+    break;
+  }
+  return !bytes.failed;
+}

@@ -1,0 +1,49 @@
+#include "backends/sampler/perf_system.h"
+
+#include "process/procfs.h"
+#include <errno.h>
+#include <linux/capability.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+
+int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
+  attributes->size = sizeof *attributes;
+  long fd = syscall(SYS_perf_event_open, attributes, pid, cpu, -1, flags | PERF_FLAG_FD_CLOEXEC);
+  return fd < 0 ? -errno : (int)fd;
+}
+
+int perf_system_redirect(int fd, int ring_fd) {
+  return ioctl(fd, PERF_EVENT_IOC_SET_OUTPUT, ring_fd) < 0 ? -errno : 0;
+}
+
+void perf_system_disable(int fd) {
+  ioctl(fd, PERF_EVENT_IOC_DISABLE, 0);
+}
+
+int perf_system_read(int fd, uint64_t *words, size_t count) {
+  return read(fd, words, count * sizeof *words) == (ssize_t)(count * sizeof *words) ? 0 : -EIO;
+}
+
+int perf_system_map(int fd, size_t data_size, struct perf_event_mmap_page **page) {
+  void *memory =
+      mmap(NULL, (size_t)getpagesize() + data_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+  if (memory == MAP_FAILED)
+    return -errno;
+  *page = memory;
+  return 0;
+}
+
+void perf_system_unmap(struct perf_event_mmap_page *page, size_t data_size) {
+  munmap(page, (size_t)getpagesize() + data_size);
+}
+
+size_t perf_system_ring_allowance(void) {
+  struct rlimit limit;
+  if (proc_has_capability(CAP_IPC_LOCK) || getrlimit(RLIMIT_MEMLOCK, &limit) < 0 ||
+      limit.rlim_cur == RLIM_INFINITY)
+    return SIZE_MAX;
+  long per_cpu_kib = proc_sysctl("kernel/perf_event_mlock_kb", 516);
+  return (size_t)limit.rlim_cur + (size_t)(per_cpu_kib * sysconf(_SC_NPROCESSORS_ONLN)) * KIB;
+}

@@ -1,0 +1,95 @@
+#include "backends/sampler/reader.h"
+
+#include "backends/sampler/perf_record.h"
+#include <errno.h>
+
+// On each CPU, only the first event to sample a thread counts. Both stay with it for life.
+static bool is_second_sighting(struct reader *reader, struct thread *thread,
+                               const struct ring *ring, uint64_t event_id) {
+  if (!thread->backend_data)
+    thread->backend_data = calloc(reader->rings->cpu_count, sizeof event_id);
+  if (!thread->backend_data)
+    return false;
+  uint64_t *first_id = (uint64_t *)thread->backend_data + (ring - reader->rings->all);
+  if (!*first_id)
+    *first_id = event_id;
+  return *first_id != event_id;
+}
+
+static int read_sample(struct reader *reader, const struct ring *ring, struct perf_record *record) {
+  struct thread *thread = tracker_thread(reader->tracker, record->pid, record->tid);
+  if (!thread) {
+    profile_stream_lose(reader->stream, "no_memory", 1);
+    return 0;
+  }
+  if ((reader->may_see_twice &&
+       is_second_sighting(reader, thread, ring, record->sample.event_id)) ||
+      !profile_stream_admit(reader->stream))
+    return 0;
+  struct stack stack;
+  if (walker_walk(reader->walker, reader->tracker, thread, &record->sample.raw, &stack) < 0)
+    return -EAGAIN;
+  profile_stream_add(reader->stream, thread, &stack, record->sample.time_ns, record->sample.period);
+  return 0;
+}
+
+static void count_lost(struct reader *reader, uint64_t samples, uint64_t history) {
+  reader->lost_samples += samples;
+  reader->lost_history += history;
+  profile_stream_lose(reader->stream, "ring_full", samples);
+  profile_stream_trouble(reader->stream, "history_records_lost", history);
+}
+
+void reader_settle_losses(struct reader *reader, uint64_t lost_samples, uint64_t lost_history) {
+  count_lost(reader, lost_samples - MIN(lost_samples, reader->lost_samples),
+             lost_history - MIN(lost_history, reader->lost_history));
+}
+
+static int read_record(struct reader *reader, const struct ring *ring, struct perf_record *record) {
+  switch (record->type) {
+  case PERF_RECORD_SAMPLE:
+    return read_sample(reader, ring, record);
+  case PERF_RECORD_MMAP2:
+    return tracker_map(reader->tracker, record->pid, record->tid, &record->mapping);
+  case PERF_RECORD_FORK:
+    return tracker_fork(reader->tracker, record->parent.pid, record->parent.tid, record->pid,
+                        record->tid);
+  case PERF_RECORD_COMM:
+    tracker_rename(reader->tracker, record->pid, record->tid, record->comm.name,
+                   record->comm.is_exec);
+    return 0;
+  case PERF_RECORD_EXIT:
+    tracker_exit(reader->tracker, record->tid);
+    target_thread_exited(reader->target, record->tid);
+    return 0;
+  case PERF_RECORD_LOST:
+    count_lost(reader, ring->is_history ? 0 : record->lost, ring->is_history ? record->lost : 0);
+    if (ring->is_history || !rings_have_history(reader->rings))
+      tracker_forget_mappings(reader->tracker);
+    return 0;
+  case PERF_RECORD_THROTTLE:
+    profile_stream_trouble(reader->stream, "kernel_throttles", 1);
+    return 0;
+  default:
+    return 0;
+  }
+}
+
+int reader_drain(struct reader *reader, const struct sonde_host *host) {
+  if (!reader->is_in_pass)
+    rings_begin_pass(reader->rings);
+  reader->is_in_pass = true;
+  struct cursor bytes;
+  struct perf_record record;
+  for (const struct ring *ring; (ring = rings_peek(reader->rings, &bytes));) {
+    if (!perf_record_parse(bytes, reader->fixed_period, &record))
+      profile_stream_lose(reader->stream, "malformed_record", record.type == PERF_RECORD_SAMPLE);
+    else if (read_record(reader, ring, &record) < 0)
+      return -EAGAIN;
+    rings_pop(reader->rings);
+    if (host->should_yield())
+      return -EAGAIN;
+  }
+  reader->is_in_pass = false;
+  return 0;
+}

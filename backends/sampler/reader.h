@@ -1,0 +1,27 @@
+// Turns the records of a capture's rings into history for the tracker and stacks for the stream.
+#pragma once
+
+#include "backends/sampler/rings.h"
+#include "process/target.h"
+#include "stacks/profile_stream.h"
+
+// Borrows everything that it points to.
+struct reader {
+  struct rings *rings;
+  struct target *target;
+  struct tracker *tracker;
+  struct walker *walker;
+  struct profile_stream *stream;
+  uint64_t fixed_period;
+  // A thread born during the attach may have both inherited events and its own.
+  bool may_see_twice;
+  bool is_in_pass;
+  uint64_t lost_samples, lost_history; // as far as lost records have told
+};
+
+// Reads all that had been written when the pass began. -EAGAIN: go on in a later turn.
+int reader_drain(struct reader *reader, const struct sonde_host *host);
+
+// The kernel writes a lost record only once it has another record to write, so the last losses
+// are known only from the events' own counts.
+void reader_settle_losses(struct reader *reader, uint64_t lost_samples, uint64_t lost_history);

@@ -1,0 +1,56 @@
+// The kernel's ring buffers of one capture, and their records in time order.
+//
+// Each CPU has a ring for samples and, memory allowing, a small one for history (mappings, forks,
+// execs and exits), which a flood of samples then cannot push out. A dummy event on the agent
+// owns each ring, because a ring whose owner has exited polls as hung up for ever.
+#pragma once
+
+#include "backends/sampler/event.h"
+#include "base/cursor.h"
+#include "process/procfs.h"
+
+struct ring {
+  int fd;
+  unsigned cpu;
+  bool is_history;
+  struct perf_event_mmap_page *page;
+  const uint8_t *data;
+  size_t size;
+  uint64_t tail;
+  uint64_t goal, head;   // of the current pass
+  uint64_t next_time_ns; // of the record at the tail
+};
+
+struct rings {
+  // One sample ring for each CPU, then none or as many history rings, in the same order.
+  struct ring *all;
+  size_t count, cpu_count;
+  size_t sample_ring_size;
+  bool wants_history;
+  unsigned *cpus;
+
+  struct ring **heap; // the rings that have records in this pass, earliest first
+  size_t heap_count, rings_short_of_goal;
+  uint8_t *joined; // for a record that is split by its ring's end
+};
+
+int rings_init(struct rings *rings, const struct cpu_list *cpus, uint32_t expected_hz,
+               bool wants_history);
+// Maps one more ring, shrinking them all if they do not fit. -EAGAIN until all are mapped.
+int rings_map_next(struct rings *rings, struct event *event, struct error *error);
+// Unmaps one ring. False when none is left.
+bool rings_unmap_next(struct rings *rings);
+void rings_free(struct rings *rings);
+
+size_t rings_size(const struct rings *rings);
+
+static inline bool rings_have_history(const struct rings *rings) {
+  return rings->count > rings->cpu_count;
+}
+
+// Starts a pass over all that has been written so far.
+void rings_begin_pass(struct rings *rings);
+// The ring with the pass's earliest record, and that record; NULL at the end of the pass.
+struct ring *rings_peek(struct rings *rings, struct cursor *record);
+// Gives that record's space back to the kernel.
+void rings_pop(struct rings *rings);

@@ -1,0 +1,66 @@
+#include "backends/sampler/sampler.h"
+
+#include "backends/sampler/capture.h"
+#include "backends/sampler/event.h"
+#include "backends/sampler/perf_system.h"
+#include "process/procfs.h"
+#include <linux/capability.h>
+#include <sched.h>
+
+static const struct sonde_host *host;
+
+static int sampler_init(const struct sonde_host *given) {
+  host = given;
+  return 0;
+}
+
+static void start(struct sonde_call *call, const void *request) {
+  capture_start(host, call, request);
+}
+
+static void report(struct sonde_probe *probe, const char *subject, bool works, const char *cure) {
+  host->report(probe, subject, works, works ? "" : cure);
+}
+
+static void sampler_probe(struct sonde_probe *probe) {
+  struct event event;
+  struct error error;
+  bool works = event_choose(&(sonde_ProfileRequest){.event = "cycles"}, &event, &error) == 0;
+  report(probe, "profiling your own processes", works, error.message);
+  if (!works)
+    return;
+  bool may_monitor = proc_has_capability(CAP_PERFMON) || proc_has_capability(CAP_SYS_ADMIN);
+  report(probe, "profiling other users' processes",
+         may_monitor && proc_has_capability(CAP_SYS_PTRACE),
+         "run the agent as root, or give it CAP_PERFMON, CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH");
+  report(probe, "profiling a cgroup or the whole machine",
+         may_monitor || proc_sysctl("kernel/perf_event_paranoid", 2) <= 0,
+         "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=0");
+  report(probe, "kernel frames", event.description.kernel_frames,
+         "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=1");
+  report(probe, "hardware counters", event_check_cpu(&event, (unsigned)sched_getcpu(), &error) == 0,
+         "there are none, as in most virtual machines; the CPU clock is used, and serves as well "
+         "for a flame graph");
+  report(probe, "deleted or replaced libraries",
+         proc_has_capability(CAP_CHECKPOINT_RESTORE) || proc_has_capability(CAP_SYS_ADMIN),
+         "run the agent as root, or give it CAP_CHECKPOINT_RESTORE");
+  report(probe, "buffers for high sample rates",
+         perf_system_ring_allowance() / (size_t)sysconf(_SC_NPROCESSORS_ONLN) >= 2 * MIB,
+         "samples may be lost; raise the locked-memory limit (ulimit -l) to 4096 for each CPU");
+}
+
+static const struct sonde_method methods[] = {
+    {.name = "Start",
+     .id = sonde_ProfileMethod_PROFILE_METHOD_START,
+     .flags = SONDE_METHOD_STREAM,
+     .rights = SONDE_RIGHT_PROFILE,
+     SONDE_REQUEST(sonde_ProfileRequest),
+     .reply_type = sonde_ProfileStarted_fields,
+     .end_type = sonde_ProfileTotals_fields,
+     .handle = start},
+};
+
+const struct sonde_backend sampler_backend = {
+    SONDE_BACKEND_HEADER,   .name = "sampler",    .version = 1,
+    SONDE_METHODS(methods), .init = sampler_init, .probe = sampler_probe,
+};

@@ -1,0 +1,35 @@
+#include "daemon/backends.h"
+
+#include "backends/launcher/launcher.h"
+#include "backends/sampler/sampler.h"
+#include "backends/symbols/symbols.h"
+#include "daemon/agent_service.h"
+#include "loop/job.h"
+#include "loop/loop.h"
+#include "session/session.h"
+
+static const struct sonde_backend *const built_in[] = {
+    &agent_backend,
+    &launcher_backend,
+    &symbols_backend,
+    &sampler_backend,
+};
+
+static struct sonde_host host = {
+    .job_new = job_new,
+    .job_free = job_free,
+    .job_at = job_at,
+    .job_watch = job_watch,
+    .job_stop = job_stop,
+    .should_yield = loop_should_yield,
+    .report = agent_service_report,
+};
+
+int backends_register(struct registry *registry, struct error *error) {
+  session_fill_host(&host);
+  agent_service_set_registry(registry);
+  int result = 0;
+  for (size_t i = 0; result == 0 && i < ARRAY_SIZE(built_in); i++)
+    result = registry_add(registry, built_in[i], &host, error);
+  return result;
+}

@@ -1,0 +1,6 @@
+// The one place that knows the backends by name, and that builds the host they run on.
+#pragma once
+
+#include "session/registry.h"
+
+int backends_register(struct registry *registry, struct error *error);

@@ -1,0 +1,27 @@
+// Moves one session's bytes over its descriptors, and enforces its deadlines.
+#pragma once
+
+#include "session/session.h"
+
+struct connection_options {
+  int read_fd, write_fd; // owned by the connection, even if it fails to open; may be the same
+  struct registry *registry;
+  const char *peer;
+  uint32_t rights;
+  const char *token;
+  bool is_tcp;
+};
+
+struct connection_counters {
+  uint32_t open;
+  uint64_t refused, bytes_sent;
+};
+
+int connection_open(const struct connection_options *options);
+const struct connection_counters *connection_counters(void);
+
+// Frees a descriptor by dropping the peer that has gone longest without a valid hello, if any.
+void connections_evict_stranger(void);
+void connections_shut_down(void);
+// Drops every connection at once.
+void connections_abort(void);

@@ -1,0 +1,8 @@
+sonded_sources = files(
+  'agent_service.c',
+  'backends.c',
+  'connection.c',
+  'listener.c',
+  'main.c',
+  'options.c',
+)

@@ -1,0 +1,171 @@
+#include "process/procfs.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/text.h"
+#include <ctype.h>
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/capability.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <sys/sysmacros.h>
+
+int proc_ids_open(struct proc_ids *ids, uint32_t pid) {
+  char path[32] = "/proc";
+  if (pid)
+    snprintf(path, sizeof path, "/proc/%u/task", pid);
+  ids->start = ids->end = 0;
+  ids->fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  return ids->fd < 0 ? -errno : 0;
+}
+
+void proc_ids_close(struct proc_ids *ids) {
+  fd_close(&ids->fd);
+}
+
+uint32_t proc_ids_next(struct proc_ids *ids) {
+  for (;;) {
+    if (ids->start == ids->end) {
+      ssize_t got = getdents64(ids->fd, ids->bytes, sizeof ids->bytes);
+      if (got <= 0)
+        return 0;
+      ids->start = 0;
+      ids->end = (size_t)got;
+    }
+    const char *entry = ids->bytes + ids->start;
+    unsigned short entry_size;
+    memcpy(&entry_size, entry + offsetof(struct dirent64, d_reclen), sizeof entry_size);
+    ids->start += entry_size;
+    uint64_t id;
+    if (text_to_u64(entry + offsetof(struct dirent64, d_name), INT32_MAX, &id) == 0)
+      return (uint32_t)id;
+  }
+}
+
+int proc_stat_parse(const char *text, struct proc_stat *stat) {
+  // The name is the only field that can hold a space or a bracket.
+  const char *open = strchr(text, '('), *close = strrchr(text, ')');
+  if (!open || !close || close < open || close[1] != ' ' || !close[2])
+    return -EBADMSG;
+  text_copy(stat->comm, MIN(sizeof stat->comm, (size_t)(close - open)), open + 1);
+  stat->state = close[2];
+
+  // Numbered as in proc(5).
+  uint64_t fields[25];
+  char *at = (char *)close + 3;
+  for (size_t i = 4; i < ARRAY_SIZE(fields); i++) {
+    if (*at != ' ')
+      return -EBADMSG;
+    fields[i] = strtoull(at, &at, 10);
+  }
+  uint64_t tick_ns = NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK);
+  stat->parent_pid = (uint32_t)fields[4];
+  stat->cpu_ns = (fields[14] + fields[15]) * tick_ns;
+  stat->threads = (uint32_t)fields[20];
+  stat->start_boot_ns = fields[22] * tick_ns;
+  stat->rss_bytes = fields[24] * (uint64_t)getpagesize();
+  return 0;
+}
+
+int proc_stat_read(uint32_t pid, struct proc_stat *stat) {
+  char text[KIB];
+  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/stat", pid);
+  return length < 0 ? (int)length : proc_stat_parse(text, stat);
+}
+
+int proc_comm_read(uint32_t tid, char *comm, size_t comm_size) {
+  char text[80];
+  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/comm", tid);
+  if (length <= 0)
+    return length < 0 ? (int)length : -ESRCH;
+  text[length - 1] = 0;
+  text_copy(comm, comm_size, text);
+  return 0;
+}
+
+int proc_status_number(uint32_t id, const char *key, bool last, uint64_t *value) {
+  char text[16 * KIB], heading[32];
+  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/status", id);
+  if (length < 0)
+    return (int)length;
+  snprintf(heading, sizeof heading, "\n%s:", key);
+  char *at = strstr(text, heading);
+  if (!at)
+    return -ENODATA;
+  *value = strtoull(at + strlen(heading), &at, 10);
+  while (last && *at == '\t')
+    *value = strtoull(at + 1, &at, 10);
+  return 0;
+}
+
+uint64_t proc_own_memory_bytes(const char *key) {
+  uint64_t size_kib = 0;
+  proc_status_number((uint32_t)getpid(), key, false, &size_kib);
+  return size_kib * KIB;
+}
+
+bool proc_has_capability(unsigned capability) {
+  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+  struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
+  return syscall(SYS_capget, &header, sets) == 0 &&
+         (sets[capability / 32].effective >> capability % 32 & 1);
+}
+
+long proc_sysctl(const char *name, long fallback) {
+  char text[32];
+  return file_read_text(text, sizeof text, "/proc/sys/%s", name) > 0 ? strtol(text, NULL, 10)
+                                                                     : fallback;
+}
+
+static bool take_number(char **at, int base, char separator, uint64_t *value) {
+  char *end;
+  *value = strtoull(*at, &end, base);
+  if (!isxdigit((unsigned char)**at) || *end != separator)
+    return false;
+  *at = end + 1;
+  return true;
+}
+
+bool proc_mapping_parse(char *line, struct proc_mapping *mapping) {
+  *mapping = (struct proc_mapping){0};
+  if (!take_number(&line, 16, '-', &mapping->start) ||
+      !take_number(&line, 16, ' ', &mapping->end) || strnlen(line, 5) < 5 ||
+      mapping->end <= mapping->start)
+    return false;
+  mapping->executable = line[2] == 'x';
+  line += 5;
+  uint64_t major, minor;
+  if (!take_number(&line, 16, ' ', &mapping->offset) || !take_number(&line, 16, ':', &major) ||
+      !take_number(&line, 16, ' ', &minor))
+    return false;
+  mapping->device = makedev((unsigned)major, (unsigned)minor);
+  mapping->inode = strtoull(line, &line, 10);
+  mapping->path = line + strspn(line, " ");
+  return true;
+}
+
+int cpu_list_parse(const char *text, struct cpu_list *list) {
+  *list = (struct cpu_list){0};
+  char copy[4 * KIB], *rest = copy;
+  TEXT_COPY(copy, text);
+  for (char *range; (range = strsep(&rest, ","));) {
+    char *from = text_trim(strsep(&range, "-"));
+    uint64_t first, last;
+    if (text_to_u64(from, LIMIT_CPUS - 1, &first) < 0 ||
+        text_to_u64(range ? text_trim(range) : from, LIMIT_CPUS - 1, &last) < 0 || last < first)
+      return -EINVAL;
+    for (uint64_t cpu = first; cpu <= last; cpu++)
+      list->words[cpu / 64] |= UINT64_C(1) << cpu % 64;
+  }
+  return 0;
+}
+
+int cpu_list_read(const char *which, struct cpu_list *list) {
+  char text[4 * KIB];
+  if (file_read_text(text, sizeof text, "/sys/devices/system/cpu/%s", which) <= 0)
+    snprintf(text, sizeof text, "0-%ld", sysconf(_SC_NPROCESSORS_CONF) - 1);
+  return cpu_list_parse(text, list);
+}

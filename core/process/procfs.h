@@ -1,0 +1,61 @@
+// What /proc and /sys say about processes, threads and CPUs.
+#pragma once
+
+#include "base/bounds.h"
+
+// Lists processes, or the threads of one, in small reads.
+struct proc_ids {
+  int fd;
+  size_t start, end;
+  _Alignas(8) char bytes[2 * KIB];
+};
+
+// With `pid` 0, lists every process.
+int proc_ids_open(struct proc_ids *ids, uint32_t pid);
+void proc_ids_close(struct proc_ids *ids);
+// 0 at the end.
+uint32_t proc_ids_next(struct proc_ids *ids);
+
+struct proc_stat {
+  char comm[64];
+  char state;
+  uint32_t parent_pid, threads;
+  uint64_t cpu_ns, rss_bytes;
+  uint64_t start_boot_ns; // on CLOCK_BOOTTIME
+};
+
+int proc_stat_read(uint32_t pid, struct proc_stat *stat);
+int proc_stat_parse(const char *text, struct proc_stat *stat);
+int proc_comm_read(uint32_t tid, char *comm, size_t comm_size);
+
+// A number from /proc/ID/status, such as "Tgid" or "VmRSS". Of several, the first or the last.
+int proc_status_number(uint32_t id, const char *key, bool last, uint64_t *value);
+// One of this process's sizes, such as "VmHWM"; 0 if unknown.
+uint64_t proc_own_memory_bytes(const char *key);
+bool proc_has_capability(unsigned capability);
+// A setting below /proc/sys, or `fallback`.
+long proc_sysctl(const char *name, long fallback);
+
+struct proc_mapping {
+  uint64_t start, end, offset;
+  uint64_t device, inode;
+  uint64_t generation; // of the inode; 0 if unknown
+  bool executable;
+  const char *path; // "" for anonymous memory
+};
+
+// Parses one line of /proc/PID/maps in place.
+bool proc_mapping_parse(char *line, struct proc_mapping *mapping);
+
+struct cpu_list {
+  uint64_t words[LIMIT_CPUS / 64];
+};
+
+static inline bool cpu_list_has(const struct cpu_list *list, unsigned cpu) {
+  return list->words[cpu / 64] >> (cpu % 64) & 1;
+}
+
+// Parses a list such as "0,2-3".
+int cpu_list_parse(const char *text, struct cpu_list *list);
+// `which` is "online" or "present".
+int cpu_list_read(const char *which, struct cpu_list *list);

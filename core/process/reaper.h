@@ -1,0 +1,16 @@
+// The one caller of waitpid. It routes each wait status to whoever watches that pid, and reaps
+// the children that nobody watches any more.
+#pragma once
+
+#include "base/macros.h"
+
+// `status` is as from waitpid. A status that ends the process also ends the watch.
+typedef void reaper_handler(void *context, uint32_t pid, int status);
+
+// Blocks SIGCHLD and takes it through the reactor.
+int reaper_init(void);
+void reaper_deinit(void);
+
+// Returns -EEXIST if the pid already has a watcher.
+int reaper_watch(uint32_t pid, reaper_handler *handler, void *context);
+void reaper_forget(uint32_t pid);

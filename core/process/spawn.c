@@ -1,0 +1,93 @@
+#include "process/spawn.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+static struct rlimit original_fd_limit;
+
+void spawn_raise_fd_limit(void) {
+  if (getrlimit(RLIMIT_NOFILE, &original_fd_limit) == 0)
+    setrlimit(RLIMIT_NOFILE,
+              &(struct rlimit){original_fd_limit.rlim_max, original_fd_limit.rlim_max});
+}
+
+// Leaves the named descriptors from 0 up, then the gate, and nothing else.
+static int child_arrange_fds(const struct spawn_options *options, int *gate_fd) {
+  int count = (int)options->fd_count;
+  int moved[SPAWN_MAX_FDS + 1];
+  // All move out of the way first, as one may sit where another belongs.
+  for (int i = 0; i <= count; i++) {
+    int fd = i == count ? *gate_fd : options->fds[i];
+    moved[i] = fcntl(fd < 0 ? open("/dev/null", O_RDWR) : fd, F_DUPFD, count + 1);
+    if (moved[i] < 0)
+      return -errno;
+  }
+  *gate_fd = moved[count];
+  for (int i = 0; i <= count; i++)
+    if (dup3(moved[i], i, i == count ? O_CLOEXEC : 0) < 0)
+      return -errno;
+  *gate_fd = count;
+  return close_range((unsigned)count + 1, ~0U, 0) < 0 ? -errno : 0;
+}
+
+static _Noreturn void child_run(const struct spawn_options *options, int gate_fd, pid_t agent) {
+  setsid();
+  for (int number = 1; number < NSIG; number++)
+    signal(number, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, NULL);
+  int result = child_arrange_fds(options, &gate_fd);
+  if (original_fd_limit.rlim_max)
+    setrlimit(RLIMIT_NOFILE, &original_fd_limit);
+
+  // The agent may have died before the request took effect.
+  char go;
+  if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != agent ||
+      (options->held && TEMP_FAILURE_RETRY(read(gate_fd, &go, 1)) != 1))
+    _exit(127);
+  if (result == 0) {
+    execvp(options->arguments[0], options->arguments);
+    result = -errno;
+  }
+  send(gate_fd, &result, sizeof result, MSG_NOSIGNAL);
+  _exit(result == -ENOENT ? 127 : 126);
+}
+
+int spawn_child(const struct spawn_options *options, struct child *child) {
+  assert(options->fd_count <= SPAWN_MAX_FDS);
+  int gate[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, gate) < 0)
+    return -errno;
+  AUTO_CLOSE int ours = gate[0];
+  AUTO_CLOSE int theirs = gate[1];
+  pid_t agent = getpid(), pid = fork();
+  if (pid < 0)
+    return -errno;
+  if (pid == 0)
+    child_run(options, theirs, agent);
+
+  int result = reaper_watch((uint32_t)pid, options->status_changed, options->context);
+  if (result < 0) {
+    kill(pid, SIGKILL);
+    return result;
+  }
+  *child = (struct child){(uint32_t)pid, fd_take(&ours)};
+  return 0;
+}
+
+void spawn_release(const struct child *child) {
+  send(child->gate_fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+}
+
+int spawn_exec_result(const struct child *child) {
+  int result = 0;
+  if (recv(child->gate_fd, &result, sizeof result, MSG_DONTWAIT | MSG_PEEK) < 0)
+    return errno == EAGAIN ? -EAGAIN : -ESRCH;
+  return result;
+}

@@ -1,0 +1,239 @@
+#include "stacks/profile_stream.h"
+
+#include "base/clock.h"
+#include "base/table.h"
+#include "base/text.h"
+#include "loop/loop.h"
+#include "proto/record.h"
+#include "stacks/grants.h"
+#include "stacks/stack_table.h"
+#include "stream/pump.h"
+#include <errno.h>
+
+enum {
+  // Each frame wakes the client, which costs more than many samples do.
+  FLUSH_BYTES = 32 * KIB,
+  FLUSH_INTERVAL_MS = 200,
+  TOTALS_INTERVAL_MS = 1000,
+};
+
+struct profile_stream {
+  const struct sonde_host *host;
+  struct sonde_call *call;
+  struct grants *grants;
+  struct table announced; // modules, by id
+  struct stack_table stacks;
+  struct buffer backlog, scratch;
+  bool is_urgent;
+  uint32_t epoch, thread_count;
+  uint64_t sample_us, weight; // of the previous sample
+  uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns;
+  uint64_t kernel_buffer_bytes;
+  struct loop_stall_meter stall_meter;
+  sonde_ProfileTotals totals;
+};
+
+static uint32_t stream_count;
+
+uint32_t profile_stream_count(void) {
+  return stream_count;
+}
+
+struct profile_stream *profile_stream_new(const struct sonde_host *host, struct sonde_call *call) {
+  struct profile_stream *stream = calloc(1, sizeof *stream);
+  if (!stream || !(stream->grants = grants_for_session(host->call_session(call)))) {
+    free(stream);
+    return NULL;
+  }
+  stream->host = host;
+  stream->call = call;
+  stream->epoch = 1;
+  stream->start_ns = clock_now_ns();
+  stream->sample_us = stream->start_ns / NS_PER_US;
+  stream->start_cpu_ns = clock_cpu_ns();
+  loop_stall_meter_start(&stream->stall_meter);
+  stream_count++;
+  return stream;
+}
+
+void profile_stream_free(struct profile_stream *stream) {
+  if (!stream)
+    return;
+  loop_stall_meter_stop(&stream->stall_meter);
+  grants_unref(stream->grants);
+  table_free(&stream->announced);
+  stack_table_free(&stream->stacks);
+  buffer_free(&stream->backlog);
+  buffer_free(&stream->scratch);
+  free(stream);
+  stream_count--;
+}
+
+void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *started,
+                         uint64_t kernel_buffer_bytes) {
+  stream->kernel_buffer_bytes = kernel_buffer_bytes;
+  uint64_t now_ns = clock_now_ns();
+  started->start_unix_ns = clock_read_ns(CLOCK_REALTIME) - (now_ns - stream->start_ns);
+  stream->start_ns = stream->flushed_ns = stream->totals_ns = now_ns;
+  stream->host->reply(stream->call, started);
+}
+
+static void tally(sonde_Tally *tallies, pb_size_t *used, const char *reason, uint64_t count) {
+  if (!count)
+    return;
+  pb_size_t index = 0;
+  while (index < *used && strcmp(tallies[index].reason, reason) != 0)
+    index++;
+  index = MIN(index, pb_arraysize(sonde_ProfileTotals, lost) - 1);
+  if (index == *used)
+    TEXT_COPY(tallies[(*used)++].reason, reason);
+  tallies[index].count += count;
+}
+
+void profile_stream_lose(struct profile_stream *stream, const char *reason, uint64_t count) {
+  stream->totals.seen += count;
+  tally(stream->totals.lost, &stream->totals.lost_count, reason, count);
+}
+
+void profile_stream_trouble(struct profile_stream *stream, const char *what, uint64_t count) {
+  tally(stream->totals.troubles, &stream->totals.troubles_count, what, count);
+}
+
+bool profile_stream_admit(struct profile_stream *stream) {
+  if (LIKELY(stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES))
+    return true;
+  profile_stream_lose(stream, "slow_client", 1);
+  return false;
+}
+
+static void start_over(struct profile_stream *stream) {
+  stack_table_clear(&stream->stacks);
+  stream->epoch++;
+  stream->thread_count = 0;
+  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_RESET, NULL, 0);
+}
+
+static void announce_module(struct profile_stream *stream, struct module *module) {
+  if (!module || table_get(&stream->announced, module->id))
+    return;
+  sonde_Module description;
+  module_describe(module, &description);
+  record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_MODULE,
+                        sonde_Module_fields, &description);
+  if (stream->backlog.failed || grants_add(stream->grants, module) < 0 ||
+      table_put(&stream->announced, module->id, module) < 0)
+    stream->backlog.failed = true;
+  // The client should get its names while the file, and the connection, are still there.
+  stream->is_urgent = true;
+}
+
+static void append_frames(struct profile_stream *stream, const struct stack *stack,
+                          const struct stack_entry *entry) {
+  buffer_clear(&stream->scratch);
+  uint8_t *start = buffer_reserve(&stream->scratch, (1 + 2 * entry->new_frames) * VARINT_MAX_BYTES);
+  if (!start) {
+    stream->backlog.failed = true;
+    return;
+  }
+  uint8_t *at = varint_put(start, entry->new_caller);
+  const void *announced = NULL;
+  for (size_t i = entry->new_frames; i-- > 0;) {
+    const struct unwind_frame *frame = &stack->frames[i];
+    if (frame->module != announced)
+      announce_module(stream, frame->module);
+    announced = frame->module;
+    at = varint_put(varint_put(at, frame_module_id(frame)), frame->address);
+  }
+  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_FRAMES, start,
+                (size_t)(at - start));
+}
+
+static void append_thread(struct profile_stream *stream, struct thread *thread) {
+  sonde_ProfileThread description = {thread->process->pid, thread->tid};
+  TEXT_COPY(description.comm, thread->comm);
+  text_make_printable(description.comm);
+  record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_THREAD,
+                        sonde_ProfileThread_fields, &description);
+  thread->stream_epoch = stream->epoch;
+  thread->stream_number = stream->thread_count++;
+}
+
+void profile_stream_add(struct profile_stream *stream, struct thread *thread,
+                        const struct stack *stack, uint64_t time_ns, uint64_t weight) {
+  // After a failed allocation the client's tables may lack what ours have.
+  if (UNLIKELY(stream->backlog.failed || stream->thread_count >= LIMIT_CAPTURE_THREADS)) {
+    stream->backlog.failed = false;
+    start_over(stream);
+  }
+  struct stack_entry entry;
+  int result = stack_table_intern(&stream->stacks, stack, &entry);
+  if (UNLIKELY(result == -ENOSPC)) {
+    start_over(stream);
+    result = stack_table_intern(&stream->stacks, stack, &entry);
+  }
+  if (result == 0 && entry.new_frames)
+    append_frames(stream, stack, &entry);
+  if (thread->stream_epoch != stream->epoch)
+    append_thread(stream, thread);
+
+  uint64_t sample_us = MAX(time_ns / NS_PER_US, stream->sample_us);
+  if (result == 0) {
+    uint8_t payload[4 * VARINT_MAX_BYTES], *at = payload;
+    at = varint_put(varint_put(at, thread->stream_number), entry.number);
+    at = varint_put(at, sample_us - stream->sample_us);
+    if (weight != stream->weight)
+      at = varint_put(at, weight);
+    record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_SAMPLE, payload,
+                  (size_t)(at - payload));
+  }
+  if (UNLIKELY(result < 0 || stream->backlog.failed)) {
+    profile_stream_lose(stream, "no_memory", 1);
+    return;
+  }
+  stream->sample_us = sample_us;
+  stream->weight = weight;
+  stream->totals.seen++;
+  stream->totals.delivered++;
+  if (stack->truncation)
+    tally(stream->totals.truncated, &stream->totals.truncated_count,
+          truncation_name(stack->truncation), 1);
+}
+
+static void totals_update(struct profile_stream *stream) {
+  if (!stream->totals.end_reason[0])
+    stream->totals.duration_ns = clock_now_ns() - stream->start_ns;
+  stream->totals.agent_peak_rss_bytes =
+      proc_own_memory_bytes("VmHWM") + stream->kernel_buffer_bytes;
+  stream->totals.agent_cpu_ns = clock_cpu_ns() - stream->start_cpu_ns;
+  stream->totals.longest_stall_ns = stream->stall_meter.longest_ns;
+}
+
+void profile_stream_flush(struct profile_stream *stream) {
+  uint64_t now_ns = clock_now_ns();
+  if (!stream->is_urgent && stream->backlog.size < FLUSH_BYTES &&
+      now_ns < stream->flushed_ns + FLUSH_INTERVAL_MS * NS_PER_MS)
+    return;
+  if (now_ns >= stream->totals_ns + TOTALS_INTERVAL_MS * NS_PER_MS &&
+      stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES) {
+    stream->totals_ns = now_ns;
+    totals_update(stream);
+    record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_TOTALS,
+                          sonde_ProfileTotals_fields, &stream->totals);
+  }
+  stream->flushed_ns = now_ns;
+  stream->is_urgent = !stream_flush(stream->host, stream->call, &stream->backlog);
+}
+
+void profile_stream_stop(struct profile_stream *stream, const char *reason) {
+  stream->totals.duration_ns = clock_now_ns() - stream->start_ns;
+  TEXT_COPY(stream->totals.end_reason, reason);
+}
+
+bool profile_stream_end(struct profile_stream *stream, uint64_t target_cpu_ns) {
+  if (!stream_flush(stream->host, stream->call, &stream->backlog))
+    return false;
+  totals_update(stream);
+  stream->totals.target_cpu_ns = target_cpu_ns;
+  stream->host->stream_end(stream->call, &stream->totals);
+  return true;
+}
