@@ -8,6 +8,7 @@ project('sonde', 'c',
 cc = meson.get_compiler('c')
 add_project_arguments(
   '-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-DSONDE_VERSION="@0@"'.format(meson.project_version()),
+  '-DSONDE_ARCHITECTURE="@0@"'.format(host_machine.cpu_family()),
   '-Wshadow', '-Wconversion', '-Wformat=2', '-Wundef', '-Wvla', '-Wwrite-strings',
   '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wimplicit-fallthrough',
   '-Wno-missing-field-initializers',
@@ -23,10 +24,25 @@ includes = include_directories('.', 'core', 'core/include', 'clients')
 zlib = dependency('zlib')
 
 subdir('core/base')
+subdir('proto')
+subdir('core/loop')
+subdir('core/session')
 subdir('core/elf')
 subdir('core/unwind')
+subdir('core/process')
+subdir('core/stream')
+subdir('core/stacks')
+subdir('backends')
+subdir('core/daemon')
 subdir('clients/formats')
 subdir('clients/symbols')
+subdir('clients/lib')
+subdir('clients/capture')
+subdir('clients/cli')
+
+# Side by side, as when installed: the client looks for its private agent next to itself.
+sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
+sonde = executable('sonde', sonde_sources, dependencies: sonde_dependencies, install: true)
 
 if get_option('tests')
   subdir('tests')

@@ -11,7 +11,6 @@ enum {
 struct global_options {
   const char *address; // NULL for a private agent
   const char *token_file;
-  bool verbose;
 };
 
 struct command {

@@ -1,0 +1,123 @@
+#include "capture/arguments.h"
+
+#include "base/bounds.h"
+#include "base/clock.h"
+#include "base/text.h"
+#include <errno.h>
+
+static int ids_parse(const char *text, const char *what, uint32_t *ids, pb_size_t *count,
+                     struct error *error) {
+  AUTO_FREE char *copy = strdup(text);
+  pb_size_t before = *count;
+  // pgrep and pidof separate with line breaks and spaces.
+  for (char *rest = copy, *word; (word = strsep(&rest, ", \t\r\n"));) {
+    uint64_t id;
+    if (!word[0])
+      continue;
+    if (text_to_u64(word, INT32_MAX, &id) < 0 || !id)
+      return ERROR(error, -EINVAL, "'%s' is not a %s id; to choose by name, use --name", word,
+                   what);
+    if (*count == LIMIT_TARGET_IDS)
+      return ERROR(error, -EINVAL, "at most %u ids can be given; use --cgroup or -a",
+                   LIMIT_TARGET_IDS);
+    ids[(*count)++] = (uint32_t)id;
+  }
+  return *count > before ? 1 : ERROR(error, -EINVAL, "the list of %s ids is empty", what);
+}
+
+static int text_parse(const char *text, const char *option, char *out, size_t out_size,
+                      struct error *error) {
+  if (!text[0] || strlen(text) >= out_size || out[0])
+    return ERROR(error, -EINVAL, "%s takes one value, of 1 to %zu bytes", option, out_size - 1);
+  text_copy(out, out_size, text);
+  return 1;
+}
+
+int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error) {
+  switch (option) {
+  case 'p':
+    return ids_parse(value, "process", target->pids, &target->pids_count, error);
+  case 't':
+    return ids_parse(value, "thread", target->tids, &target->tids_count, error);
+  case OPTION_NAME:
+    return text_parse(value, "--name", target->name, sizeof target->name, error);
+  case 'G':
+    return text_parse(value, "--cgroup", target->cgroup, sizeof target->cgroup, error);
+  case 'C':
+    return text_parse(value, "-C", target->cpus, sizeof target->cpus, error);
+  case 'a':
+    target->all_processes = true;
+    return 1;
+  case 'i':
+    target->no_inherit = true;
+    return 1;
+  default:
+    return 0;
+  }
+}
+
+static int target_forms(const sonde_Target *target) {
+  return !!target->pids_count + !!target->tids_count + !!target->name[0] + !!target->cgroup[0] +
+         target->all_processes;
+}
+
+bool target_is_set(const sonde_Target *target) {
+  return target_forms(target) != 0;
+}
+
+int target_check(const sonde_Target *target, char *const *command, struct error *error) {
+  if (target_forms(target) > 1)
+    return ERROR(error, -EINVAL, "give only one of -p, -t, --name, --cgroup and -a");
+  if (!target_is_set(target) && !command[0])
+    return ERROR(error, -EINVAL,
+                 "name a target: -p PID, -t TID, --name COMM, --cgroup PATH, -a or -- COMMAND");
+  return 0;
+}
+
+void target_describe(const sonde_Target *target, char *const *command, struct buffer *out) {
+  for (size_t i = 0; i < target->pids_count; i++)
+    buffer_printf(out, "%s%u", i ? "," : "pid ", target->pids[i]);
+  for (size_t i = 0; i < target->tids_count; i++)
+    buffer_printf(out, "%s%u", i ? "," : "thread ", target->tids[i]);
+  buffer_append_text(out, target->name);
+  if (target->cgroup[0])
+    buffer_printf(out, "cgroup %s", target->cgroup);
+  if (target->all_processes)
+    buffer_append_text(out, "all processes");
+  for (size_t i = 0; !target_is_set(target) && command[i]; i++)
+    buffer_printf(out, "%s%s", i ? " " : "", command[i]);
+  if (out->size > 120) {
+    out->size = 117;
+    buffer_append_text(out, "...");
+  }
+}
+
+int duration_parse(const char *text, uint64_t *duration_ns, struct error *error) {
+  static const struct {
+    const char *name;
+    double ns;
+  } units[] = {{"", 1e9}, {"s", 1e9}, {"ms", 1e6}, {"m", 60e9}, {"min", 60e9}, {"h", 3600e9}};
+  char copy[64], *unit;
+  TEXT_COPY(copy, text);
+  char *number = text_trim(copy);
+  double amount = strtod(number, &unit);
+  bool is_plain = unit > number && unit == number + strspn(number, "0123456789.");
+  for (size_t i = 0; is_plain && i < ARRAY_SIZE(units); i++)
+    if (strcasecmp(text_trim(unit), units[i].name) == 0 && amount * units[i].ns >= 1 &&
+        amount * units[i].ns < 9e18) {
+      *duration_ns = (uint64_t)(amount * units[i].ns);
+      return 0;
+    }
+  return ERROR(error, -EINVAL,
+               "'%s' is not a time above zero, such as 2, 0.5, 500ms, 30s, 5m or 1h", text);
+}
+
+int rate_parse(const char *text, uint32_t *hz, struct error *error) {
+  uint64_t value;
+  if (text_to_u64(text, LIMIT_SAMPLE_RATE_HZ, &value) < 0 || !value)
+    return ERROR(error, -EINVAL,
+                 "'%s' is not a rate; give a whole number of samples a second, from 1 to %u", text,
+                 LIMIT_SAMPLE_RATE_HZ);
+  *hz = (uint32_t)value;
+  return 0;
+}

@@ -1,0 +1,43 @@
+// The arguments that capture commands share: TARGET, times and rates.
+#pragma once
+
+#include "base/buffer.h"
+#include "base/error.h"
+#include "proto/target.pb.h"
+#include <getopt.h>
+
+enum {
+  OPTION_NAME = 0x100,
+  OPTION_FIRST_OWN, // and up, for a command's own long options
+};
+
+#define TARGET_SHORT_OPTIONS "p:t:G:aC:i"
+#define TARGET_LONG_OPTIONS                                                                        \
+  {"pid", required_argument, NULL, 'p'}, {"tid", required_argument, NULL, 't'},                    \
+      {"name", required_argument, NULL, OPTION_NAME}, {"cgroup", required_argument, NULL, 'G'},    \
+      {"all-cpus", no_argument, NULL, 'a'}, {"cpu", required_argument, NULL, 'C'}, {               \
+    "no-inherit", no_argument, NULL, 'i'                                                           \
+  }
+#define TARGET_HELP                                                                                \
+  "TARGET is one of these. Threads and children that start later are followed.\n"                  \
+  "  -p, --pid PID,...    running processes\n"                                                     \
+  "  -t, --tid TID,...    single threads\n"                                                        \
+  "      --name COMM      every process that has this name now\n"                                  \
+  "  -G, --cgroup PATH    a cgroup and those below it\n"                                           \
+  "  -a, --all-cpus       the whole machine\n"                                                     \
+  "  -- COMMAND...        a command to run; after another TARGET, it only sets the duration\n"     \
+  "  -C, --cpu CPUS       only on these CPUs, such as 0,2-3\n"                                     \
+  "  -i, --no-inherit     do not follow new threads and children\n"
+
+// Returns 1 if `option` was one of the above, 0 if not, or -EINVAL.
+int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error);
+// After the options. `command` is what follows them, and may be empty.
+int target_check(const sonde_Target *target, char *const *command, struct error *error);
+// Whether a TARGET other than a command was given.
+bool target_is_set(const sonde_Target *target);
+// In words, for a title.
+void target_describe(const sonde_Target *target, char *const *command, struct buffer *out);
+
+// Seconds, or a number with ms, s, m or h. Never 0.
+int duration_parse(const char *text, uint64_t *duration_ns, struct error *error);
+int rate_parse(const char *text, uint32_t *hz, struct error *error);

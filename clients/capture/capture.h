@@ -1,0 +1,40 @@
+// The client's side of one profile: the connection, the command if there is one, the stream, and
+// the names.
+#pragma once
+
+#include "capture/launch.h"
+#include "capture/namer.h"
+
+// The caller zeroes it and fills in the first part.
+struct capture {
+  sonde_ProfileRequest request;
+  char *const *command; // ends with NULL; may be empty
+  struct naming_options naming;
+
+  struct client *client;
+  const struct interrupts *interrupts;
+  struct launch *launch;
+  struct client_call call;
+  sonde_ProfileStarted started;
+  sonde_ProfileTotals final_totals;
+  struct recording recording;
+  struct namer namer;
+  bool is_stopping;
+  uint64_t start_ns, end_ns, refreshed_ns, stream_bytes;
+};
+
+// Connects and starts sampling. From then on, Ctrl-C stops the capture in order.
+// On failure, returns the exit status after saying why; otherwise 0.
+int capture_start(struct capture *capture, const char *address, const char *token_file);
+void capture_free(struct capture *capture);
+
+// Does what is due, waiting up to `timeout_ms`, or until `other` (which may be NULL) is ready.
+// Returns false once the stream has ended, however it did.
+bool capture_step(struct capture *capture, struct pollfd *other, int timeout_ms);
+void capture_stop(struct capture *capture);
+
+// The agent's last word, which after a lost connection is an earlier one.
+const sonde_ProfileTotals *capture_totals(const struct capture *capture);
+
+// Deals with a command that is still running, and returns the exit status.
+int capture_finish(struct capture *capture);

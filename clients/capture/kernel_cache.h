@@ -1,0 +1,10 @@
+// Kernel symbols kept between runs, one file for each boot of a kernel, in the user's cache
+// folder. The kernel takes longer to print /proc/kallsyms than all the rest of a capture takes.
+// Any failure here only means that it is read again.
+#pragma once
+
+#include "capture/kernel_symbols.h"
+
+// Loads only the symbols of the kernel's own image, as modules come and go.
+bool kernel_cache_load(const char *boot_id, struct kernel_symbols *symbols);
+void kernel_cache_store(const char *boot_id, const struct kernel_symbols *symbols);

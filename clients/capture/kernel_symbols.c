@@ -1,0 +1,103 @@
+#include "capture/kernel_symbols.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum {
+  // The file gives no sizes. An address further than this from its symbol is in unlisted code.
+  LONGEST_FUNCTION_BYTES = 256 * KIB,
+  LONGEST_LINE_BYTES = 1 * KIB,
+};
+
+void kernel_symbols_free(struct kernel_symbols *symbols) {
+  buffer_free(&symbols->symbol_bytes);
+  buffer_free(&symbols->name_bytes);
+  buffer_free(&symbols->line);
+  if (symbols->mapping)
+    munmap(symbols->mapping, symbols->mapping_size);
+  *symbols = (struct kernel_symbols){0};
+}
+
+// "ADDRESS TYPE NAME", then a tab and "[MODULE]" if it is a module's.
+static void add_line(struct kernel_symbols *symbols, const char *line) {
+  char *rest;
+  uint64_t start = strtoull(line, &rest, 16);
+  if (!start || strnlen(rest, 4) < 4)
+    return;
+  const char *name = rest + 3;
+  bool is_code = strchr("tTwW", rest[1]);
+  if (name[0] == '_' && strcmp(name, "_stext") == 0)
+    symbols->image_start = start;
+  if (name[0] == '_' && strcmp(name, "_etext") == 0)
+    symbols->image_end = start;
+  if (start == symbols->image_end || (name[0] == '_' && strcmp(name, "_einittext") == 0))
+    is_code = false;
+
+  if (symbols->symbol_bytes.size) {
+    struct kernel_symbol *last =
+        (struct kernel_symbol *)(void *)(symbols->symbol_bytes.data + symbols->symbol_bytes.size) -
+        1;
+    symbols->is_unsorted |= start < last->start;
+    // Of several names for one address, those with more underscores tend to mark sections.
+    const char *last_name = (const char *)symbols->name_bytes.data + last->name;
+    if (start == last->start &&
+        (!is_code || (last_name[0] && strspn(last_name, "_") <= strspn(name, "_"))))
+      return;
+    if (start == last->start)
+      symbols->symbol_bytes.size -= sizeof *last;
+  }
+  struct kernel_symbol symbol = {start, symbols->name_bytes.size};
+  buffer_append(&symbols->name_bytes, name, is_code ? strcspn(name, "\t") : 0);
+  buffer_append_byte(&symbols->name_bytes, 0);
+  if (!symbols->name_bytes.failed)
+    buffer_append(&symbols->symbol_bytes, &symbol, sizeof symbol);
+}
+
+int kernel_symbols_feed(struct kernel_symbols *symbols, const uint8_t *bytes, size_t size) {
+  while (size) {
+    const uint8_t *newline = memchr(bytes, '\n', size);
+    size_t length = newline ? (size_t)(newline - bytes) : size;
+    buffer_append(&symbols->line, bytes, MIN(length, LONGEST_LINE_BYTES - symbols->line.size));
+    if (!newline || symbols->line.failed)
+      break;
+    add_line(symbols, buffer_text(&symbols->line));
+    buffer_clear(&symbols->line);
+    bytes += length + 1;
+    size -= length + 1;
+  }
+  return symbols->line.failed || symbols->name_bytes.failed || symbols->symbol_bytes.failed
+             ? -ENOMEM
+             : 0;
+}
+
+static int compare_starts(const void *a, const void *b) {
+  uint64_t first = ((const struct kernel_symbol *)a)->start,
+           second = ((const struct kernel_symbol *)b)->start;
+  return (first > second) - (first < second);
+}
+
+void kernel_symbols_finish(struct kernel_symbols *symbols) {
+  symbols->count = symbols->symbol_bytes.size / sizeof *symbols->symbols;
+  if (symbols->is_unsorted)
+    qsort(symbols->symbol_bytes.data, symbols->count, sizeof *symbols->symbols, compare_starts);
+  symbols->symbols = (const struct kernel_symbol *)(void *)symbols->symbol_bytes.data;
+  symbols->names = (const char *)symbols->name_bytes.data;
+  symbols->names_size = symbols->name_bytes.size;
+}
+
+const char *kernel_symbols_lookup(const struct kernel_symbols *symbols, uint64_t address) {
+  size_t low = 0, high = symbols->count;
+  while (low < high) {
+    size_t middle = low + (high - low) / 2;
+    if (symbols->symbols[middle].start <= address)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  const struct kernel_symbol *symbol = low ? &symbols->symbols[low - 1] : NULL;
+  if (!symbol || address - symbol->start >= LONGEST_FUNCTION_BYTES ||
+      symbol->name >= symbols->names_size)
+    return NULL;
+  return symbols->names[symbol->name] ? symbols->names + symbol->name : NULL;
+}

@@ -1,0 +1,181 @@
+#include "capture/quality.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "formats/json_builder.h"
+#include <inttypes.h>
+
+enum {
+  STATS_VERSION = 1,
+  PROBLEMS_SHOWN = 3,
+};
+
+uint64_t tallies_sum(const sonde_Tally *tallies, size_t count) {
+  uint64_t sum = 0;
+  for (size_t i = 0; i < count; i++)
+    sum += tallies[i].count;
+  return sum;
+}
+
+uint64_t capture_duration_ns(const struct capture *capture) {
+  return capture->call.result == 0 ? capture_totals(capture)->duration_ns
+                                   : capture->end_ns - capture->start_ns;
+}
+
+// For each second that the target ran, which is what the rate asked for means too.
+static double achieved_hz(const struct capture *capture) {
+  uint64_t cpu_ns = capture_totals(capture)->target_cpu_ns;
+  uint64_t time_ns = cpu_ns ? cpu_ns : capture_duration_ns(capture);
+  return time_ns ? (double)capture->recording.sample_count * 1e9 / (double)time_ns : 0;
+}
+
+static const char *module_problem(const struct namer *namer, size_t index) {
+  return namer->sources[index] ? source_problem(namer->sources[index]) : "out of memory";
+}
+
+static size_t problem_count(const struct namer *namer) {
+  size_t count = 0;
+  for (size_t i = 0; i < namer->source_count; i++)
+    count += module_problem(namer, i) != NULL;
+  return count;
+}
+
+static void write_reason(struct buffer *out, const sonde_Tally *tally) {
+  char reason[sizeof tally->reason];
+  TEXT_COPY(reason, tally->reason);
+  text_make_printable(reason);
+  for (char *at = reason; (at = strchr(at, '_'));)
+    *at = ' ';
+  buffer_printf(out, "%" PRIu64 " %s", tally->count, reason);
+}
+
+static void write_tallies(struct buffer *out, const char *what, const sonde_Tally *tallies,
+                          size_t count) {
+  buffer_printf(out, ", %" PRIu64 " %s", tallies_sum(tallies, count), what);
+  for (size_t i = 0; i < count; i++) {
+    buffer_append_text(out, i ? ", " : " (");
+    write_reason(out, &tallies[i]);
+  }
+  buffer_append_text(out, count ? ")" : "");
+}
+
+void quality_write_line(const struct quality *quality, struct buffer *out) {
+  const struct capture *capture = quality->capture;
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  buffer_printf(out, "%" PRIu64 " samples in %.1f s at %.0f Hz", capture->recording.sample_count,
+                (double)capture_duration_ns(capture) / 1e9, achieved_hz(capture));
+  write_tallies(out, "lost", totals->lost, totals->lost_count);
+  write_tallies(out, "truncated", totals->truncated, totals->truncated_count);
+  buffer_printf(out, ", %.1f%% of frames unnamed",
+                100.0 * (double)quality->naming.unnamed_frames /
+                    (double)MAX(quality->naming.frames, 1U));
+  size_t problems = problem_count(&capture->namer);
+  if (problems)
+    buffer_printf(out, ", %zu unreadable module%s", problems, problems == 1 ? "" : "s");
+  for (size_t i = 0; i < totals->troubles_count; i++) {
+    buffer_append_text(out, ", ");
+    write_reason(out, &totals->troubles[i]);
+  }
+  buffer_printf(out, "; agent: %.1f ms CPU, %.1f MiB peak memory, %.1f ms longest stall",
+                (double)totals->agent_cpu_ns / 1e6, (double)totals->agent_peak_rss_bytes / MIB,
+                (double)totals->longest_stall_ns / 1e6);
+  if (capture->call.result < 0)
+    buffer_append_text(out, "; cut short, so later losses are unknown");
+}
+
+static void add_tallies(struct json_builder *json, const char *total_key, const char *key,
+                        const sonde_Tally *tallies, size_t count) {
+  if (total_key)
+    json_add_number(json, json->root, total_key, tallies_sum(tallies, count));
+  json_object *reasons = json_add(json, json->root, key, json_object_new_object());
+  for (size_t i = 0; i < count; i++) {
+    sonde_Tally tally = tallies[i];
+    text_make_printable(tally.reason);
+    json_add_number(json, reasons, tally.reason, tally.count);
+  }
+}
+
+static void add_problems(struct json_builder *json, const struct namer *namer) {
+  json_object *modules = json_add(json, json->root, "unreadable_modules", json_object_new_array());
+  for (size_t i = 0; i < namer->source_count; i++)
+    if (module_problem(namer, i)) {
+      json_object *module = json_add(json, modules, NULL, json_object_new_object());
+      json_add_text(json, module, "path", namer->recording->modules[i].path);
+      json_add_text(json, module, "problem", module_problem(namer, i));
+    }
+}
+
+void quality_write_json(const struct quality *quality, struct buffer *out) {
+  const struct capture *capture = quality->capture;
+  sonde_ProfileTotals totals = *capture_totals(capture);
+  text_make_printable(totals.end_reason);
+  uint64_t samples = capture->recording.sample_count;
+  AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
+  json_add_number(&json, json.root, "version", STATS_VERSION);
+  json_add_text(&json, json.root, "event", capture->started.event);
+  json_add_text(&json, json.root, "end_reason",
+                capture->call.result < 0 ? "failure" : totals.end_reason);
+  json_add_number(&json, json.root, "duration_ns", capture_duration_ns(capture));
+  json_add_number(&json, json.root, "target_cpu_ns", totals.target_cpu_ns);
+  json_add_number(&json, json.root, "requested_hz", capture->started.hz);
+  json_add_number(&json, json.root, "achieved_hz", (uint64_t)MIN(achieved_hz(capture) + 0.5, 1e18));
+  json_add_number(&json, json.root, "seen",
+                  capture->call.result < 0 ? samples + tallies_sum(totals.lost, totals.lost_count)
+                                           : totals.seen);
+  json_add_number(&json, json.root, "samples", samples);
+  add_tallies(&json, "lost", "lost_by_reason", totals.lost, totals.lost_count);
+  add_tallies(&json, "truncated", "truncated_by_reason", totals.truncated, totals.truncated_count);
+  add_tallies(&json, NULL, "troubles", totals.troubles, totals.troubles_count);
+  json_add_number(&json, json.root, "frames", quality->naming.frames);
+  json_add_number(&json, json.root, "unnamed_frames", quality->naming.unnamed_frames);
+  add_problems(&json, &capture->namer);
+  json_add(&json, json.root, "kernel_frames",
+           json_object_new_boolean(capture->started.kernel_frames));
+  json_add_number(&json, json.root, "stream_bytes", capture->stream_bytes);
+  json_add_number(&json, json.root, "wire_bytes", client_bytes_received(capture->client));
+  json_add_number(&json, json.root, "agent_cpu_ns", totals.agent_cpu_ns);
+  json_add_number(&json, json.root, "agent_peak_rss_bytes", totals.agent_peak_rss_bytes);
+  json_add_number(&json, json.root, "longest_stall_ns", totals.longest_stall_ns);
+  const char *text = json_builder_text(&json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
+  out->failed |= !text;
+  buffer_printf(out, "%s\n", text ? text : "");
+}
+
+static void advise_on_emptiness(const struct capture *capture) {
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  if (capture->call.result < 0 || totals->seen)
+    return;
+  if (!capture->started.period_ns)
+    log_info("no samples: the target caused too few '%s' events; lower -c, or record for longer",
+             capture->started.event);
+  else if (!capture->started.kernel_frames &&
+           totals->target_cpu_ns > 10 * capture->started.period_ns)
+    log_info("no samples: the target ran only in the kernel; run as root to sample there");
+  else if (strcmp(totals->end_reason, "exit") == 0)
+    log_info("no samples: the target was idle or exited too soon, after %.1f ms of CPU time; give "
+             "it more work, or raise -F",
+             (double)totals->target_cpu_ns / 1e6);
+  else
+    log_info("no samples: the target was idle, with %.1f ms of CPU time; record while it is under "
+             "load, or find a busy process with `sonde ps`",
+             (double)totals->target_cpu_ns / 1e6);
+}
+
+void quality_advise(const struct quality *quality) {
+  const struct capture *capture = quality->capture;
+  const struct namer *namer = &capture->namer;
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  advise_on_emptiness(capture);
+  for (size_t i = 0, shown = 0; i < namer->source_count && shown < PROBLEMS_SHOWN; i++)
+    if (module_problem(namer, i)) {
+      log_info("cannot name frames in %s: %s", namer->recording->modules[i].path,
+               module_problem(namer, i));
+      shown++;
+    }
+  if (quality->naming.unnamed_jit_frames > capture->recording.sample_count / 20)
+    log_info("JIT code is shown as [jit]; for its names, have the runtime write a perf map, as "
+             "`node --perf-basic-prof` does");
+  if (tallies_sum(totals->lost, totals->lost_count) > totals->seen / 100)
+    log_info("more than 1%% of the samples were lost; lower -F, and see `sonde doctor`");
+}

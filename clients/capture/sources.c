@@ -1,0 +1,187 @@
+#include "capture/sources.h"
+
+#include "base/bounds.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "capture/kernel_cache.h"
+#include "proto/symbols.pb.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+typedef int sink(void *context, const uint8_t *data, size_t size);
+
+struct download {
+  sink *take;
+  void *context;
+  uint64_t left;
+};
+
+static int download_received(void *context, const uint8_t *data, size_t size) {
+  struct download *download = context;
+  if (size > download->left)
+    return -EPROTO;
+  download->left -= size;
+  return download->take(download->context, data, size);
+}
+
+static int download(const struct source *source, sonde_ReadModuleRequest request, sink *take,
+                    void *context) {
+  request.module = source->module.id;
+  struct download state = {take, context, request.size};
+  return client_call(source->client,
+                     &(struct client_call){.service = "symbols",
+                                           .method = sonde_SymbolsMethod_SYMBOLS_READ_MODULE,
+                                           .request_type = sonde_ReadModuleRequest_fields,
+                                           .request = &request,
+                                           .received = download_received,
+                                           .context = &state});
+}
+
+static int copy_out(void *context, const uint8_t *data, size_t size) {
+  uint8_t **at = context;
+  *at = mempcpy(*at, data, size);
+  return 0;
+}
+
+static int read_remote(const struct source *source, bool debug_file, uint64_t offset, void *out,
+                       size_t size) {
+  uint8_t *at = out;
+  sonde_ReadModuleRequest request = {.debug_file = debug_file, .offset = offset, .size = size};
+  int result = download(source, request, copy_out, &at);
+  return result == 0 && at != (uint8_t *)out + size ? -ENODATA : result;
+}
+
+static int read_file(void *context, uint64_t offset, void *out, size_t size) {
+  return read_remote(context, false, offset, out, size);
+}
+
+static int read_debug_file(void *context, uint64_t offset, void *out, size_t size) {
+  return read_remote(context, true, offset, out, size);
+}
+
+static bool is_on_this_machine(const struct recorded_module *module) {
+  return module->boot_id[0] && strcmp(module->boot_id, boot_id()) == 0;
+}
+
+// The path is the agent's word, so it is opened for reading only once it is known to be the file.
+static int open_same_file(const struct recorded_module *module) {
+  AUTO_CLOSE int path_fd = is_on_this_machine(module) ? open(module->path, O_PATH | O_CLOEXEC) : -1;
+  struct stat status;
+  if (path_fd < 0 || fstat(path_fd, &status) < 0 || !S_ISREG(status.st_mode) ||
+      status.st_dev != module->device || status.st_ino != module->inode ||
+      (uint64_t)status.st_size != module->size ||
+      timespec_ns(status.st_mtim) != module->modified_ns)
+    return -1;
+  char path[32];
+  snprintf(path, sizeof path, "/proc/self/fd/%d", path_fd);
+  return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+static int take_perf_map(void *context, const uint8_t *data, size_t size) {
+  struct source *source = context;
+  source->perf_map_size += size;
+  return perf_map_feed(source->perf_map, data, size);
+}
+
+static int take_kernel_symbols(void *context, const uint8_t *data, size_t size) {
+  return kernel_symbols_feed(context, data, size);
+}
+
+// Fails if this user is shown zeros for addresses.
+static int read_own_kernel(struct kernel_symbols *symbols) {
+  AUTO_CLOSE int fd = open("/proc/kallsyms", O_RDONLY | O_CLOEXEC);
+  uint8_t bytes[4 * KIB];
+  for (unsigned reads = 0;; reads++) {
+    ssize_t got = TEMP_FAILURE_RETRY(read(fd, bytes, sizeof bytes));
+    if (got <= 0)
+      return got < 0 ? -errno : 0;
+    if (kernel_symbols_feed(symbols, bytes, (size_t)got) < 0 ||
+        (reads && !symbols->symbol_bytes.size))
+      return -EACCES;
+  }
+}
+
+static void kernel_refresh(struct source *source, const struct recorded_module *module) {
+  if (source->kernel_is_whole || (module->lowest_address >= source->kernel.image_start &&
+                                  module->highest_address < source->kernel.image_end))
+    return;
+  source->kernel_is_whole = true;
+  struct kernel_symbols fresh = {0};
+  int result = is_on_this_machine(module) ? read_own_kernel(&fresh) : -ENOENT;
+  if (result < 0) {
+    kernel_symbols_free(&fresh);
+    result = download(source, (sonde_ReadModuleRequest){.size = LIMIT_KERNEL_SYMBOL_BYTES},
+                      take_kernel_symbols, &fresh);
+  }
+  kernel_symbols_finish(&fresh);
+  if (result < 0 || !fresh.count) {
+    kernel_symbols_free(&fresh);
+    return;
+  }
+  if (!source->kernel.mapping)
+    kernel_cache_store(module->boot_id, &fresh);
+  kernel_symbols_free(&source->kernel);
+  source->kernel = fresh;
+}
+
+void source_refresh(struct source *source, const struct recorded_module *module) {
+  if (module->kind == sonde_ModuleKind_MODULE_KERNEL)
+    kernel_refresh(source, module);
+  if (module->kind == sonde_ModuleKind_MODULE_JIT)
+    download(source,
+             (sonde_ReadModuleRequest){.offset = source->perf_map_size,
+                                       .size = LIMIT_PERF_MAP_BYTES - source->perf_map_size},
+             take_perf_map, source);
+}
+
+struct source *source_open(struct client *client, const struct recorded_module *module,
+                           const struct naming_options *options) {
+  struct source *source = malloc(sizeof *source);
+  if (!source)
+    return NULL;
+  *source = (struct source){client, *module};
+  bool is_ready = true;
+  if (module->kind == sonde_ModuleKind_MODULE_FILE) {
+    AUTO_CLOSE int local_fd = open_same_file(module);
+    source->names =
+        module_names_open(&(struct module_source){module->path,
+                                                  module->build_id,
+                                                  local_fd,
+                                                  {module->size, read_file, source},
+                                                  {module->debug_size, read_debug_file, source}},
+                          options);
+    is_ready = source->names;
+  } else if (module->kind == sonde_ModuleKind_MODULE_JIT) {
+    source->perf_map = perf_map_new();
+    is_ready = source->perf_map;
+  } else if (module->kind == sonde_ModuleKind_MODULE_KERNEL) {
+    kernel_cache_load(module->boot_id, &source->kernel);
+  }
+  if (!is_ready) {
+    source_free(source);
+    return NULL;
+  }
+  source_refresh(source, module);
+  return source;
+}
+
+void source_free(struct source *source) {
+  if (!source)
+    return;
+  if (source->names)
+    module_names_free(source->names);
+  if (source->perf_map)
+    perf_map_free(source->perf_map);
+  kernel_symbols_free(&source->kernel);
+  free(source);
+}
+
+const char *source_problem(const struct source *source) {
+  if (source->module.problem[0])
+    return source->module.problem;
+  if (source->module.kind == sonde_ModuleKind_MODULE_KERNEL && !source->kernel.count)
+    return "its symbols are hidden or out of reach";
+  return source->names ? module_names_problem(source->names) : NULL;
+}

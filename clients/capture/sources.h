@@ -1,0 +1,30 @@
+// Where one recorded module's names come from: this machine if it has the very same file, and
+// otherwise the agent.
+#pragma once
+
+#include "capture/kernel_symbols.h"
+#include "capture/recording.h"
+#include "lib/client.h"
+#include "symbols/module_names.h"
+#include "symbols/perf_map.h"
+
+struct source {
+  struct client *client;
+  struct recorded_module module;
+  struct module_names *names;   // of a file
+  struct perf_map *perf_map;    // of JIT code
+  uint64_t perf_map_size;       // read so far
+  struct kernel_symbols kernel; // of the kernel
+  bool kernel_is_whole;         // and not just the cache's part of it
+};
+
+// Fetches what names need. NULL when out of memory.
+struct source *source_open(struct client *client, const struct recorded_module *module,
+                           const struct naming_options *options);
+void source_free(struct source *source);
+
+// Fetches what has come to be needed since: more of a perf map, or the kernel's modules.
+void source_refresh(struct source *source, const struct recorded_module *module);
+
+// Why names are missing, or NULL.
+const char *source_problem(const struct source *source);

@@ -1,0 +1,359 @@
+#include "lib/client.h"
+
+#include "base/clock.h"
+#include "base/cursor.h"
+#include "base/text.h"
+#include "lib/transport.h"
+#include <assert.h>
+#include <errno.h>
+#include <sys/wait.h>
+
+struct client {
+  struct transport transport;
+  sonde_HelloReply hello;
+  struct buffer input, output;
+  struct list calls;
+  uint32_t next_id;
+  uint64_t heard_ns, bytes_received;
+  bool saw_shutdown;
+  int lost; // 0 while connected
+  struct error why_lost;
+  const volatile sig_atomic_t *give_up;
+};
+
+static void call_finish(struct client_call *call, int result) {
+  list_remove(&call->link);
+  call->is_done = true;
+  call->result = result;
+}
+
+static void client_lose(struct client *client, int error, const char *sentence) {
+  if (client->lost)
+    return;
+  client->lost = error;
+  TEXT_COPY(client->why_lost.message, sentence);
+  LIST_FOR_EACH (link, &client->calls) {
+    struct client_call *call = CONTAINER_OF(link, struct client_call, link);
+    call->error = client->why_lost;
+    call_finish(call, error);
+  }
+}
+
+void client_give_up(struct client *client, const char *sentence) {
+  client_lose(client, -ECONNRESET, sentence);
+}
+
+static struct client_call *call_find(struct client *client, uint32_t id) {
+  LIST_FOR_EACH (link, &client->calls) {
+    struct client_call *call = CONTAINER_OF(link, struct client_call, link);
+    if (call->header.id == id)
+      return call;
+  }
+  return NULL;
+}
+
+static int service_id(const struct client *client, const char *name) {
+  for (size_t i = 0; name && i < client->hello.services_count; i++)
+    if (strcmp(client->hello.services[i].name, name) == 0)
+      return (uint16_t)client->hello.services[i].id;
+  return name ? -1 : SESSION_SERVICE_ID;
+}
+
+void client_start(struct client *client, struct client_call *call) {
+  int service = service_id(client, call->service);
+  call->link = (struct list){0};
+  call->has_replied = call->is_done = false;
+  call->result = 0;
+  call->unacknowledged = 0;
+  call->upload_room = STREAM_WINDOW_BYTES;
+  call->header = (struct frame){.kind = FRAME_REQUEST,
+                                .service = (uint16_t)service,
+                                .method = call->method,
+                                .id = client->next_id};
+  client->next_id += 2;
+  if (client->lost)
+    call_finish(call, ERROR(&call->error, client->lost, "%s", client->why_lost.message));
+  else if (service < 0)
+    call_finish(call, ERROR(&call->error, -ENOSYS,
+                            "this agent (version %s) has no '%s' service; upgrade it",
+                            client->hello.agent_version, call->service));
+  else if (!frame_append_message(&client->output, call->header, call->request_type, call->request))
+    call_finish(call, ERROR(&call->error, -EINVAL, "the request is too large to send"));
+  else
+    list_append(&client->calls, &call->link);
+}
+
+static void call_send(struct client *client, const struct client_call *call, enum frame_kind kind,
+                      const void *body, size_t size) {
+  struct frame frame = call->header;
+  frame.kind = (uint8_t)kind;
+  frame.body = body;
+  frame.size = (uint32_t)size;
+  if (list_is_linked(&call->link))
+    frame_append(&client->output, frame);
+}
+
+void client_cancel(struct client *client, struct client_call *call) {
+  call_send(client, call, FRAME_CANCEL, NULL, 0);
+}
+
+void client_abandon(struct client *client, struct client_call *call) {
+  if (!list_is_linked(&call->link))
+    return;
+  client_cancel(client, call);
+  call_finish(call, ERROR(&call->error, -ECANCELED, "the call was abandoned"));
+}
+
+void client_upload(struct client *client, struct client_call *call, const void *data, size_t size) {
+  assert(size <= call->upload_room && size <= LIMIT_FRAME_BODY_BYTES);
+  call->upload_room -= size;
+  call_send(client, call, size ? FRAME_DATA : FRAME_END, data, size);
+}
+
+static void call_receive_answer(struct client *client, struct client_call *call,
+                                const struct frame *frame) {
+  bool is_reply = frame->kind == FRAME_REPLY;
+  const pb_msgdesc_t *type = is_reply ? call->reply_type : call->end_type;
+  if (frame->status) {
+    call_finish(call, frame_failure(frame, call->error.message, sizeof call->error.message));
+  } else if (is_reply == call->has_replied ||
+             (type && !frame_decode(frame, type, is_reply ? call->reply : call->end, NULL))) {
+    client_lose(client, -EPROTO, "the agent sent a malformed answer");
+  } else {
+    call->has_replied = true;
+    if (!is_reply || !call->received)
+      call_finish(call, 0);
+  }
+}
+
+static void call_receive_data(struct client *client, struct client_call *call,
+                              const struct frame *frame) {
+  if (!call->has_replied) {
+    client_lose(client, -EPROTO, "the agent sent data before its reply");
+    return;
+  }
+  int result = call->received(call->context, frame->body, frame->size);
+  if (result < 0) {
+    client_cancel(client, call);
+    call_finish(call,
+                ERROR(&call->error, result, "cannot take the agent's data: %s", strerror(-result)));
+    return;
+  }
+  call->unacknowledged += frame->size;
+  if (call->unacknowledged >= STREAM_WINDOW_BYTES / 4) {
+    frame_append_credit(&client->output, call->header, call->unacknowledged);
+    call->unacknowledged = 0;
+  }
+}
+
+static void client_receive(struct client *client, const struct frame *frame) {
+  struct client_call *call = call_find(client, frame->id);
+  struct cursor body = cursor_make(frame->body, frame->size);
+  if (frame->kind == FRAME_END && !frame->id) {
+    struct error last;
+    int error = frame_failure(frame, last.message, sizeof last.message);
+    client_lose(client, error, last.message);
+  } else if (frame->kind == FRAME_EVENT) {
+    client->saw_shutdown |= frame->service == SESSION_SERVICE_ID &&
+                            frame->method == sonde_SessionEvent_SESSION_EVENT_SHUTDOWN;
+  } else if (frame->kind == FRAME_REQUEST) {
+    struct frame reply = {
+        .kind = FRAME_REPLY, .service = frame->service, .method = frame->method, .id = frame->id};
+    frame_append_failure(&client->output, reply, -ENOSYS, "unimplemented in this client");
+  } else if (call && (frame->kind == FRAME_REPLY || frame->kind == FRAME_END)) {
+    call_receive_answer(client, call, frame);
+  } else if (call && frame->kind == FRAME_DATA) {
+    call_receive_data(client, call, frame);
+  } else if (call && frame->kind == FRAME_CREDIT) {
+    call->upload_room += cursor_u32(&body);
+  }
+}
+
+static void client_read(struct client *client) {
+  uint8_t *room = buffer_reserve(&client->input, 2 * LIMIT_FRAME_BODY_BYTES);
+  ssize_t got =
+      room ? recv(client->transport.fd, room, 2 * LIMIT_FRAME_BODY_BYTES, MSG_DONTWAIT) : 0;
+  if (got <= 0) {
+    if (got == 0 || (errno != EAGAIN && errno != EINTR))
+      client_give_up(client, room ? "the connection to the agent was lost" : "out of memory");
+    return;
+  }
+  client->input.size += (size_t)got;
+  client->bytes_received += (uint64_t)got;
+  client->heard_ns = clock_now_ns();
+  while (!client->lost) {
+    struct frame frame;
+    int parsed =
+        frame_parse(client->input.data, client->input.size, LIMIT_FRAME_BODY_BYTES, &frame);
+    if (parsed < 0)
+      client_lose(client, -EPROTO,
+                  "the other side does not speak sonde's protocol; check the address, and that "
+                  "no login script there prints anything");
+    if (parsed <= 0)
+      return;
+    client_receive(client, &frame);
+    buffer_consume(&client->input, FRAME_HEADER_BYTES + frame.size);
+  }
+}
+
+static void client_write(struct client *client) {
+  if (client->output.failed)
+    client_give_up(client, "out of memory");
+  if (!client->output.size || client->lost)
+    return;
+  ssize_t put = send(client->transport.fd, client->output.data, client->output.size,
+                     MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (put > 0)
+    buffer_consume(&client->output, (size_t)put);
+  else if (errno != EAGAIN && errno != EINTR) // reading will find the end, and the last status
+    buffer_clear(&client->output);
+}
+
+void client_poll(struct client *client, struct pollfd *others, size_t other_count, int timeout_ms) {
+  assert(other_count <= CLIENT_POLL_OTHERS);
+  client_write(client);
+  // An agent that asks without reading our answers must not fill our memory.
+  short events =
+      (short)((client->output.size < 16 * MIB ? POLLIN : 0) | (client->output.size ? POLLOUT : 0));
+  struct pollfd all[1 + CLIENT_POLL_OTHERS] = {{client->lost ? -1 : client->transport.fd, events}};
+  for (size_t i = 0; i < other_count; i++)
+    all[1 + i] = (struct pollfd){others[i].fd, others[i].events};
+  poll(all, 1 + other_count, timeout_ms);
+  for (size_t i = 0; i < other_count; i++)
+    others[i].revents = all[1 + i].revents;
+  if (all[0].revents & ~POLLOUT)
+    client_read(client);
+  client_write(client);
+  if (client->give_up && *client->give_up)
+    client_give_up(client, "interrupted while waiting for the agent");
+}
+
+uint64_t client_silence_ms(const struct client *client) {
+  return (clock_now_ns() - client->heard_ns) / NS_PER_MS;
+}
+
+static int wait_for(struct client *client, struct client_call *call, const bool *condition) {
+  // Before hello, a person may be typing a password for ssh or sudo.
+  bool is_patient = client->transport.child && !client->hello.version;
+  client->heard_ns = clock_now_ns();
+  while (!*condition && !call->is_done) {
+    client_poll(client, NULL, 0, 1000);
+    if (!is_patient && client_silence_ms(client) >= LIMIT_AGENT_SILENCE_MS)
+      client_lose(client, -ETIMEDOUT, "the agent has stopped answering");
+  }
+  return call->result;
+}
+
+int client_wait_for_reply(struct client *client, struct client_call *call) {
+  wait_for(client, call, &call->has_replied);
+  return call->has_replied ? 0 : call->result;
+}
+
+int client_wait(struct client *client, struct client_call *call) {
+  return wait_for(client, call, &call->is_done);
+}
+
+int client_call(struct client *client, struct client_call *call) {
+  client_start(client, call);
+  return client_wait(client, call);
+}
+
+static void explain_silent_child(struct client *client, const char *address, struct error *error) {
+  int status = transport_close(&client->transport);
+  int code = status >= 0 && WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  if (client->transport.is_ssh && code == 127)
+    error_format(error,
+                 "sonded is not in the PATH on %s; copy it there, or give its path with "
+                 "-H 'exec:ssh HOST /path/to/sonded --stdio'",
+                 address + strlen("ssh:"));
+  else if (client->transport.is_ssh && code == 255)
+    error_format(error, "ssh could not log in to %s", address + strlen("ssh:"));
+  else if (status >= 0 && WIFSIGNALED(status))
+    error_format(error, "the agent was killed by signal %d (%s) before it answered%s",
+                 WTERMSIG(status), strsignal(WTERMSIG(status)),
+                 WTERMSIG(status) == SIGSYS ? "; its seccomp filter must allow the io_uring calls"
+                                            : "");
+  else
+    error_format(error, "%s exited with status %d before an agent answered%s",
+                 address ? address : "sonded", code,
+                 address ? "; the command must run `sonded --stdio`" : "");
+}
+
+static int client_open(struct client *client, const char *text, const char *token_file,
+                       struct error *error) {
+  struct address address;
+  char token[LIMIT_TOKEN_BYTES + 1] = "";
+  int result = text ? address_parse(text, &address, error) : 0;
+  if (result == 0 && text && address.kind == ADDRESS_TCP && token_file)
+    result = token_read(token_file, token, error);
+  if (result < 0 ||
+      (result = transport_open(text ? &address : NULL, &client->transport, error)) < 0)
+    return result;
+
+  sonde_HelloRequest request = {PROTOCOL_VERSION, PROTOCOL_VERSION, {(pb_size_t)strlen(token)}};
+  memcpy(request.token.bytes, token, request.token.size);
+  struct client_call hello = {.method = sonde_SessionMethod_SESSION_HELLO,
+                              .request_type = sonde_HelloRequest_fields,
+                              .request = &request,
+                              .reply_type = sonde_HelloReply_fields,
+                              .reply = &client->hello};
+  result = client_call(client, &hello);
+  *error = hello.error;
+  if (result == -ECONNRESET && client->transport.child)
+    explain_silent_child(client, text, error);
+  text_make_printable(client->hello.agent_version);
+  text_make_printable(client->hello.architecture);
+  for (size_t i = 0; result == 0 && i < client->hello.services_count; i++)
+    text_make_printable(client->hello.services[i].name);
+  return result;
+}
+
+int client_connect(const char *address, const char *token_file, struct client **connected,
+                   struct error *error) {
+  struct client *client = calloc(1, sizeof *client);
+  if (!client)
+    return ERROR(error, -ENOMEM, "out of memory");
+  client->transport.fd = -1;
+  client->next_id = 1;
+  list_init(&client->calls);
+  int result = client_open(client, address, token_file, error);
+  if (result < 0)
+    client_close(client);
+  else
+    *connected = client;
+  return result;
+}
+
+void client_close(struct client *client) {
+  if (!client)
+    return;
+  client_give_up(client, "the connection was closed");
+  transport_close(&client->transport);
+  buffer_free(&client->input);
+  buffer_free(&client->output);
+  free(client);
+}
+
+const sonde_HelloReply *client_hello(const struct client *client) {
+  return &client->hello;
+}
+
+bool client_is_private(const struct client *client) {
+  return client->transport.is_private;
+}
+
+bool client_is_lost(const struct client *client) {
+  return client->lost;
+}
+
+bool client_saw_shutdown(const struct client *client) {
+  return client->saw_shutdown;
+}
+
+uint64_t client_bytes_received(const struct client *client) {
+  return client->bytes_received;
+}
+
+void client_give_up_on(struct client *client, const volatile sig_atomic_t *flag) {
+  client->give_up = flag;
+}

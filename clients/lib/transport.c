@@ -1,0 +1,142 @@
+#include "lib/transport.h"
+
+#include "base/text.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+enum {
+  CONNECT_TIMEOUT_S = 10,
+  EXIT_WAIT_MS = 3000,
+};
+
+static int connect_socket(int family, const void *address, socklen_t size) {
+  AUTO_CLOSE int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (fd < 0)
+    return -errno;
+  setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){CONNECT_TIMEOUT_S},
+             sizeof(struct timeval));
+  if (connect(fd, address, size) < 0)
+    return errno == EINPROGRESS || errno == EAGAIN ? -ETIMEDOUT : -errno;
+  return fd_take(&fd);
+}
+
+static int open_socket(const struct address *address, struct transport *transport,
+                       struct error *error) {
+  int fd = -ENOENT;
+  if (address->kind == ADDRESS_UNIX) {
+    fd = connect_socket(AF_UNIX, &address->unix_socket, sizeof address->unix_socket);
+  } else {
+    struct addrinfo *all;
+    int result = address_resolve(address, false, &all, error);
+    if (result < 0)
+      return result;
+    for (const struct addrinfo *found = all; found && fd < 0; found = found->ai_next)
+      fd = connect_socket(found->ai_family, found->ai_addr, found->ai_addrlen);
+    freeaddrinfo(all);
+    if (fd >= 0)
+      address_tune_tcp(fd);
+  }
+  if (fd == -ENOENT || fd == -ECONNREFUSED)
+    return ERROR(error, fd, "no agent is listening on %s; start one with: sonded --listen %s",
+                 address->text, address->text);
+  if (fd < 0)
+    return ERROR(error, fd, "cannot connect to %s: %s%s", address->text, strerror(-fd),
+                 fd == -EACCES
+                     ? "; run as root, as the agent's user, or in the group given to its --group"
+                     : "");
+  transport->fd = fd;
+  return 0;
+}
+
+static _Noreturn void child_run(const char *const *arguments, int fd, int failure_fd) {
+  // Ctrl-C goes to the whole foreground group, and the connection must outlast it. The child has
+  // to stay in that group, as ssh and sudo ask for passwords on the terminal.
+  signal(SIGINT, SIG_IGN);
+  signal(SIGHUP, SIG_IGN);
+  signal(SIGPIPE, SIG_DFL);
+  prctl(PR_SET_PDEATHSIG, SIGTERM);
+  if (dup2(fd, STDIN_FILENO) >= 0 && dup2(fd, STDOUT_FILENO) >= 0)
+    execvp(arguments[0], (char *const *)arguments);
+  int failure = errno;
+  _exit(write(failure_fd, &failure, sizeof failure) < 0 ? 126 : 127);
+}
+
+static int open_child(const char *const *arguments, struct transport *transport,
+                      struct error *error) {
+  int ends[2], report[2];
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
+    return ERROR(error, -errno, "cannot start %s: %m", arguments[0]);
+  transport->fd = ends[0];
+  AUTO_CLOSE int theirs = ends[1];
+  if (pipe2(report, O_CLOEXEC) < 0)
+    return ERROR(error, -errno, "cannot start %s: %m", arguments[0]);
+  AUTO_CLOSE int report_in = report[0];
+  pid_t pid = fork();
+  if (pid == 0)
+    child_run(arguments, theirs, report[1]);
+  int failure = pid < 0 ? errno : 0;
+  close(report[1]);
+  transport->child = MAX(pid, 0);
+  if (failure || TEMP_FAILURE_RETRY(read(report_in, &failure, sizeof failure)) > 0)
+    return ERROR(error, -failure, "cannot run %s: %s%s", arguments[0], strerror(failure),
+                 transport->is_private ? "; it belongs next to sonde, or in PATH" : "");
+  return 0;
+}
+
+static int open_private_agent(struct transport *transport, struct error *error) {
+  static const char name[] = "sonded";
+  char path[PATH_MAX + sizeof name] = "";
+  char *slash = readlink("/proc/self/exe", path, PATH_MAX) > 0 ? strrchr(path, '/') : NULL;
+  if (slash)
+    memcpy(slash + 1, name, sizeof name);
+  transport->is_private = true;
+  return open_child(
+      (const char *[]){slash && access(path, X_OK) == 0 ? path : name, "--stdio", NULL}, transport,
+      error);
+}
+
+int transport_open(const struct address *address, struct transport *transport,
+                   struct error *error) {
+  *transport = (struct transport){.fd = -1, .is_ssh = address && address->kind == ADDRESS_SSH};
+  int result;
+  if (!address)
+    result = open_private_agent(transport, error);
+  else if (address->kind == ADDRESS_SSH)
+    result =
+        open_child((const char *[]){"ssh", "-T", "--", address->rest, "sonded", "--stdio", NULL},
+                   transport, error);
+  else if (address->kind == ADDRESS_EXEC)
+    result = open_child((const char *[]){"/bin/sh", "-c", address->rest, NULL}, transport, error);
+  else
+    result = open_socket(address, transport, error);
+  if (result < 0)
+    transport_close(transport);
+  return result;
+}
+
+int transport_close(struct transport *transport) {
+  // A command that is still held before its exec may have a copy of the descriptor.
+  if (transport->fd >= 0)
+    shutdown(transport->fd, SHUT_RDWR);
+  fd_close(&transport->fd);
+  if (!transport->child)
+    return -1;
+  AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, transport->child, 0);
+  struct pollfd exited = {.fd = pidfd, .events = POLLIN};
+  // A child that we may not signal, such as sudo, is left to finish by itself.
+  int options = 0, status = -1;
+  if (pidfd >= 0 && TEMP_FAILURE_RETRY(poll(&exited, 1, EXIT_WAIT_MS)) == 0 &&
+      kill(transport->child, SIGKILL) < 0)
+    options = WNOHANG;
+  TEMP_FAILURE_RETRY(waitpid(transport->child, &status, options));
+  transport->child = 0;
+  return status;
+}

@@ -1,0 +1,86 @@
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+import support  # noqa: E402
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if os.environ.get("SONDE_FAIL_ON_SKIP") and reporter and reporter.stats.get("skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(autouse=True)
+def work(monkeypatch):
+    """Each test runs in a new folder that any user can write, and fails on a sanitizer's report."""
+    folder = Path(tempfile.mkdtemp(prefix="sonde-test-"))
+    reports = Path(tempfile.mkdtemp(prefix="sonde-reports-"))
+    folder.chmod(0o777)
+    reports.chmod(0o777)
+    monkeypatch.chdir(folder)
+    for name in ("SONDE_HOST", "SONDE_TOKEN_FILE", "DEBUGINFOD_URLS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(support.BUILD / "test-cache"))
+    monkeypatch.setenv("ASAN_OPTIONS", f"abort_on_error=1:log_path={reports}/asan")
+    monkeypatch.setenv("UBSAN_OPTIONS", f"halt_on_error=1:log_path={reports}/ubsan")
+    yield folder
+    found = "".join(report.read_text() for report in reports.iterdir())
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(reports)
+    assert not found, found
+
+
+@pytest.fixture
+def start(work):
+    """Starts a process in a group of its own, which is ended after the test."""
+    started = []
+
+    def start_process(*argv, **options):
+        options.setdefault("stdin", subprocess.DEVNULL)
+        started.append(subprocess.Popen(support.words(*argv), start_new_session=True, **options))
+        return started[-1]
+
+    yield start_process
+    for process in reversed(started):
+        if process.returncode is None:  # not yet reaped, so the group's id is still ours
+            os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@pytest.fixture
+def agent(start):
+    """An agent on a Unix socket, with every right. It must exit cleanly at the end."""
+    running = support.Agent(start, "--allow", "debug,execute")
+    yield running
+    if running.process.returncode is None:
+        running.stop()
+
+
+@pytest.fixture
+def ordinary(work):
+    """`user` prefixes a command to run it with no privileges; `sonde` and `sonded` run that way."""
+    for program in (support.SONDE, support.SONDED):
+        shutil.copy(program, work)
+
+    class Ordinary:
+        user = support.NOBODY if os.geteuid() == 0 else []
+        sonde = (*user, work / "sonde")
+        sonded = (*user, work / "sonded")
+
+    return Ordinary
+
+
+@pytest.fixture(scope="session")
+def chain():
+    """A program that burns the given milliseconds of CPU time in main -> outer -> inner."""
+    folder = Path(tempfile.mkdtemp(prefix="sonde-chain-"))
+    folder.chmod(0o755)
+    yield support.build("programs/chain.c", folder / "chain")
+    shutil.rmtree(folder)
