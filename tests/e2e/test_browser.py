@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import subprocess
-from pathlib import Path
 
 import pytest
 from selenium import webdriver
@@ -11,8 +9,8 @@ from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.chrome.service import Service
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select
+from support import sonde
 
-SONDE = Path(os.environ["SONDE_BUILD"]).resolve() / "sonde"
 ROW_HEIGHT = 20
 HOSTILE = "</script><b>"
 
@@ -52,7 +50,7 @@ class Page:
             path.write_text(text)
         output = self.folder / "page.html"
         command = "report" if len(texts) == 1 else "diff"
-        subprocess.run([SONDE, command, *paths, "-o", output], check=True)
+        sonde(command, *paths, "-o", output)
         self.browser.get(output.as_uri())
         self.settle()
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from support import SONDE, sonde
 
-SONDE = Path(os.environ["SONDE_BUILD"]).resolve() / "sonde"
 SVG = "{http://www.w3.org/2000/svg}"
 
 FOLDED = """\
@@ -55,8 +55,7 @@ func main() {
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def input_file(work):
     Path("in.folded").write_text(FOLDED)
 
 
@@ -69,7 +68,7 @@ def go_profiles(tmp_path_factory):
 
 
 def run(*arguments, status=0, **options):
-    done = subprocess.run([SONDE, *arguments], capture_output=True, encoding="utf-8", **options)
+    done = sonde(*arguments, check=False, encoding="utf-8", **options)
     assert done.returncode == status, done.stderr
     return done
 
@@ -165,6 +164,16 @@ def test_pprof_sees_types_labels_and_mappings_and_keeps_our_notes():
     assert run("report", "y.pb.gz", "-o", "-").stdout == "server;f<int>();sync_[k];[sleeping] 4\n"
     report = listing("report", "y.pb.gz")
     assert (report["title"], report["quality"]) == ("server", "4 samples, 0 lost")
+
+
+def test_a_recording_is_the_same_in_every_format(chain):
+    run("record", "-o", "x.folded", "-o", "x.html", "-o", "x.pb.gz", "--", chain, "200")
+    for name in "x.html", "x.pb.gz":
+        assert run("report", name, "-o", "-").stdout == Path("x.folded").read_text()
+    report = listing("report", "x.html")
+    assert report["quality"] and report == listing("report", "x.pb.gz")
+    inner = next(f for f in report["functions"] if f["name"] == "inner")
+    assert pprof_top("x.pb.gz")["inner"] == (inner["self"], inner["total"])
 
 
 def test_a_go_cpu_profile_counts_as_in_pprof(go_profiles):
