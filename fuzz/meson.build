@@ -3,6 +3,11 @@ harnesses = {}
 subdir('formats')
 subdir('symbols')
 subdir('unwind')
+foreach name : ['session', 'stacks', 'trace', 'debug', 'jit']
+  if fs.exists(name / 'meson.build')
+    subdir(name)
+  endif
+endforeach
 
 foreach name, harness : harnesses
   program = executable('fuzz-' + name, harness['sources'],

@@ -11,6 +11,12 @@ schemas = [
   'target',
 ]
 
+foreach name : ['interrupter', 'perftool', 'driver', 'trace', 'gator', 'debug', 'jit']
+  if fs.exists(name + '.proto')
+    schemas += name
+  endif
+endforeach
+
 schema_files = []
 foreach name : schemas
   schema_files += files(name + '.proto', name + '.options')

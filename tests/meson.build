@@ -6,6 +6,11 @@ subdir('unit/base')
 subdir('unit/formats')
 subdir('unit/symbols')
 subdir('unit/unwind')
+foreach name : ['session', 'stacks', 'bench', 'perftool', 'trace', 'debug', 'jit']
+  if fs.exists('unit' / name / 'meson.build')
+    subdir('unit' / name)
+  endif
+endforeach
 
 foreach name, unit : unit_tests
   program = executable('test-' + name, unit['sources'],

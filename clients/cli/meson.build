@@ -9,3 +9,8 @@ sonde_sources = files(
   'status.c',
 )
 sonde_dependencies = [capture]
+foreach name : ['top', 'bench', 'perf', 'trace', 'gator', 'debug', 'stacks', 'gdb', 'jit', 'call']
+  if fs.exists(name + '.c')
+    sonde_sources += files(name + '.c')
+  endif
+endforeach

@@ -8,11 +8,51 @@
 #include "loop/loop.h"
 #include "session/session.h"
 
+#if __has_include("backends/interrupter/interrupter.h")
+#include "backends/interrupter/interrupter.h"
+#define HAS_INTERRUPTER
+#endif
+#if __has_include("backends/perftool/perftool.h")
+#include "backends/perftool/perftool.h"
+#define HAS_PERFTOOL
+#endif
+#if __has_include("backends/trace/trace.h")
+#include "backends/trace/trace.h"
+#define HAS_TRACE
+#endif
+#if __has_include("backends/gator/gator.h")
+#include "backends/gator/gator.h"
+#define HAS_GATOR
+#endif
+#if __has_include("backends/debug/debug.h")
+#include "backends/debug/debug.h"
+#define HAS_DEBUG
+#endif
+#if __has_include("backends/jit/jit.h")
+#include "backends/jit/jit.h"
+#define HAS_JIT
+#endif
+
 static const struct sonde_backend *const built_in[] = {
-    &agent_backend,
-    &launcher_backend,
-    &symbols_backend,
-    &sampler_backend,
+    &agent_backend,       &launcher_backend, &symbols_backend, &sampler_backend,
+#ifdef HAS_INTERRUPTER
+    &interrupter_backend,
+#endif
+#ifdef HAS_PERFTOOL
+    &perftool_backend,
+#endif
+#ifdef HAS_TRACE
+    &trace_backend,
+#endif
+#ifdef HAS_GATOR
+    &gator_backend,
+#endif
+#ifdef HAS_DEBUG
+    &debug_backend,
+#endif
+#ifdef HAS_JIT
+    &jit_backend,
+#endif
 };
 
 static struct sonde_host host = {

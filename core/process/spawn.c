@@ -46,13 +46,17 @@ static _Noreturn void child_run(const struct spawn_options *options, int gate_fd
   if (original_fd_limit.rlim_max)
     setrlimit(RLIMIT_NOFILE, &original_fd_limit);
 
-  // The agent may have died before the request took effect.
+  if (result == 0 && options->prepare)
+    result = options->prepare(options->context);
+
+  // A change of user clears the death signal, and the agent may have died before it was set.
   char go;
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != agent ||
       (options->held && TEMP_FAILURE_RETRY(read(gate_fd, &go, 1)) != 1))
     _exit(127);
   if (result == 0) {
-    execvp(options->arguments[0], options->arguments);
+    execvpe(options->arguments[0], options->arguments,
+            options->environment ? options->environment : environ);
     result = -errno;
   }
   send(gate_fd, &result, sizeof result, MSG_NOSIGNAL);

@@ -15,6 +15,10 @@ struct spawn_options {
   bool held; // wait for spawn_release just before the exec
   reaper_handler *status_changed;
   void *context;
+  // May be NULL. Runs in the child, with its descriptors in place, before any wait for release.
+  // A negative errno fails the exec.
+  int (*prepare)(void *context);
+  char *const *environment; // NULL for the agent's own
 };
 
 struct child {
