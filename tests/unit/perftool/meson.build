@@ -1,0 +1,1 @@
+unit_tests += {'perftool': {'sources': files('confine_test.c'), 'dependencies': process}}
