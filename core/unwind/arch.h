@@ -42,6 +42,7 @@ enum {
   ARCH_RETURN_ADDRESS = 16,
   ARCH_REGISTER_COUNT = 17,
   ARCH_ELF_MACHINE = 62,
+  ARCH_RED_ZONE_BYTES = 128, // below the stack pointer, and free for a function to use
 };
 #else
 #error "sonde cannot unwind stacks on this architecture"

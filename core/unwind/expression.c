@@ -84,10 +84,13 @@ static void push_register(struct machine *machine, uint64_t number, bool has_off
 }
 
 static void dereference(struct machine *machine, size_t size) {
-  uint64_t value = 0;
+  const struct stack_copy *stack = machine->frame->stack;
+  uint64_t address = pop(machine), value = 0;
   if (size == 0 || size > sizeof value)
     machine_fail(machine, STEP_BAD);
-  else if (!stack_read(machine->frame->stack, pop(machine), size, &value))
+  else if (stack->red_zone_guess && stack->start - address - 1 < ARCH_RED_ZONE_BYTES)
+    value = stack->red_zone_guess;
+  else if (!stack_read(stack, address, size, &value))
     machine_fail(machine, STEP_OUTSIDE_COPY);
   push(machine, value);
 }

@@ -49,6 +49,7 @@ enum lookup {
 struct stack_copy {
   const uint8_t *bytes;
   uint64_t start, size;
+  uint64_t red_zone_guess; // unless 0, what an expression finds just below the copy
 };
 
 static inline bool stack_read(const struct stack_copy *stack, uint64_t address, size_t size,

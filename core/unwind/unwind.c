@@ -260,6 +260,25 @@ static void attempt_with_deduced_fp(struct walk *walk, const struct unwind_regio
     attempt->step = STEP_UNKNOWN_REGISTER;
 }
 
+// OpenSSL's SHA-2 code keeps its caller's stack pointer in the red zone, which is not copied. It
+// has another copy in its frame: the first word that points to a return address just above.
+static void attempt_with_guessed_red_zone(struct walk *walk, const struct unwind_region *region,
+                                          struct compact_rule rule, struct attempt *attempt) {
+  struct stack_copy *stack = &walk->stack;
+  uint64_t end = stack->start + LIMIT_UNWIND_FRAME_CHECK_BYTES, word, target;
+  for (uint64_t slot = stack->start; slot < end && stack_read(stack, slot, 8, &word); slot += 8) {
+    if (word <= slot || word >= end || !stack_read(stack, word, 8, &target) ||
+        walk_return_site(walk, target) == RETURN_SITE_NONE)
+      continue;
+    stack->red_zone_guess = word;
+    attempt_rule(walk, region, QUESTION_RULE, walk->frames[0].address, rule, attempt);
+    stack->red_zone_guess = 0;
+    if (attempt->step == STEP_DONE && attempt->registers.pc != target)
+      attempt->step = STEP_OUTSIDE_COPY;
+    return;
+  }
+}
+
 // Everything that the fast loop leaves out.
 static __attribute__((noinline)) bool
 step_slowly(struct walk *walk, const struct unwind_region *region, struct compact_rule rule) {
@@ -272,6 +291,8 @@ step_slowly(struct walk *walk, const struct unwind_region *region, struct compac
   attempt_rule(walk, region, QUESTION_RULE, frame->address, rule, &attempt);
   if (attempt.step == STEP_UNKNOWN_REGISTER && !walk_knows_fp(walk))
     attempt_with_deduced_fp(walk, region, frame->address, rule, &attempt);
+  if (attempt.step == STEP_OUTSIDE_COPY && walk->count == 1 && rule.kind == COMPACT_NEEDS_ROW)
+    attempt_with_guessed_red_zone(walk, region, rule, &attempt);
   if (attempt.step == STEP_DONE && attempt.is_signal_frame && walk->is_return &&
       walk_return_site(walk, walk->registers.pc) == RETURN_SITE_SIGNAL)
     frame->address++;
@@ -331,6 +352,16 @@ static void walk_run(struct walk *walk) {
   }
 }
 
+// The exit call that ends glibc's clone is its last instruction, so a thread in that call is seen
+// under the rules of what comes next. Those lead nowhere, and then the code itself is asked.
+static bool walk_began_at_root(struct walk *walk) {
+  uint64_t pc = walk->input->registers.pc;
+  const struct unwind_region *region = walk_region(walk, pc);
+  return region &&
+         unwinder_rule(walk->unwinder, region->table, QUESTION_DEDUCED_RULE, pc - region->bias)
+                 .kind == COMPACT_ROOT;
+}
+
 // The copy is cold, and each read of it waits for the one before. Outer frames seldom change from
 // one sample to the next, so those reads can all be started at once.
 static void prefetch_stack(struct unwinder *unwinder, const struct stack_copy *stack) {
@@ -361,6 +392,9 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
     walk.tracks_all = true;
     walk_run(&walk);
   }
+  if (walk.count == 1 && (walk.end == UNWIND_STACK_CUT || walk.end == UNWIND_NO_MAPPING) &&
+      walk_began_at_root(&walk))
+    walk.end = UNWIND_WHOLE;
   *count = walk.count;
   return walk.end;
 }
