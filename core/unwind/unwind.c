@@ -183,11 +183,14 @@ static bool frame_may_hide_caller(struct walk *walk, bool only_indirect) {
   return false;
 }
 
-static bool walk_has_rule_at(struct walk *walk, uint64_t address) {
+static enum compact_kind walk_rule_kind(struct walk *walk, enum question question,
+                                        uint64_t address) {
   const struct unwind_region *region = walk_region(walk, address);
-  return region &&
-         unwinder_rule(walk->unwinder, region->table, QUESTION_RULE, address - region->bias).kind !=
-             COMPACT_NO_RULE;
+  if (!region)
+    return COMPACT_NO_RULE;
+  return (enum compact_kind)unwinder_rule(walk->unwinder, region->table, question,
+                                          address - region->bias)
+      .kind;
 }
 
 static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
@@ -219,8 +222,9 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   enum return_site site = walk_return_site(walk, attempt.registers.pc);
   // JIT code keeps frames as a rule, and they are full of stale addresses. But compiled code that
   // seems to call it directly is more likely a caller further up.
-  bool is_doubtful = !is_jit || (site == RETURN_SITE_DIRECT_CALL &&
-                                 walk_has_rule_at(walk, attempt.registers.pc - 1));
+  bool is_doubtful =
+      !is_jit || (site == RETURN_SITE_DIRECT_CALL &&
+                  walk_rule_kind(walk, QUESTION_RULE, attempt.registers.pc - 1) != COMPACT_NO_RULE);
   if (site == RETURN_SITE_NONE || (is_doubtful && frame_may_hide_caller(walk, is_jit)))
     return walk_stop(walk, UNWIND_NO_RULE);
   return walk_commit(walk, &attempt);
@@ -355,11 +359,7 @@ static void walk_run(struct walk *walk) {
 // The exit call that ends glibc's clone is its last instruction, so a thread in that call is seen
 // under the rules of what comes next. Those lead nowhere, and then the code itself is asked.
 static bool walk_began_at_root(struct walk *walk) {
-  uint64_t pc = walk->input->registers.pc;
-  const struct unwind_region *region = walk_region(walk, pc);
-  return region &&
-         unwinder_rule(walk->unwinder, region->table, QUESTION_DEDUCED_RULE, pc - region->bias)
-                 .kind == COMPACT_ROOT;
+  return walk_rule_kind(walk, QUESTION_DEDUCED_RULE, walk->input->registers.pc) == COMPACT_ROOT;
 }
 
 // The copy is cold, and each read of it waits for the one before. Outer frames seldom change from
