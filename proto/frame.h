@@ -23,6 +23,11 @@ enum frame_kind {
   FRAME_END,
 };
 
+enum frame_flag {
+  // On a request: the call owns the next descriptor that was passed over the Unix socket.
+  FRAME_FLAG_FD = 1 << 0,
+};
+
 struct frame {
   uint32_t size; // of the body
   uint8_t kind, flags;

@@ -15,6 +15,8 @@ endforeach
 foreach name, unit : unit_tests
   program = executable('test-' + name, unit['sources'],
     c_args: unit.get('c_args', []),
+    # Criterion finds its tests in sections that nothing refers to.
+    link_args: '-Wl,--no-gc-sections',
     dependencies: [criterion, unit['dependencies']])
   test(name, program, depends: unit.get('depends', []), timeout: 300,
     env: {'ASAN_OPTIONS': 'abort_on_error=1', 'UBSAN_OPTIONS': 'halt_on_error=1:abort_on_error=1'})

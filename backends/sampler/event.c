@@ -182,6 +182,8 @@ static int event_settle_kernel(struct event *event, struct error *error) {
           "this event happens only in the kernel, which this user may not sample; run as root");
     TEXT_COPY(event->description.notice, "time in the kernel is left out; sampling it needs root");
   }
+  // Recent kernels check the right to kernel frames even for an event that leaves the kernel out.
+  event->attributes.exclude_callchain_kernel = event->attributes.exclude_kernel;
   event->description.kernel_frames = !event->attributes.exclude_kernel;
   return fd < 0 ? event_explain(fd, "any process", true, error) : 0;
 }

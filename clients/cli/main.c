@@ -46,7 +46,8 @@ static void print_help(FILE *out) {
         out);
 }
 
-static void complain(const char *format, va_list arguments, bool point_to_help) {
+__attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments,
+                                                           bool point_to_help) {
   char message[1024];
   vsnprintf(message, sizeof message, format, arguments);
   if (point_to_help)

@@ -48,8 +48,8 @@ static int add_profile_output(struct record *record, const char *path, struct er
   const struct profile_format *format = profile_format_for(path, error);
   record->outputs[record->output_count++] = (struct destination){path, format};
   record->profile_output_count++;
-  // Only pprof has a place for files and lines, and reading them takes time.
-  if (format == profile_format_for("any.pprof", error))
+  // Reading line tables takes time.
+  if (format && profile_format_has_lines(format))
     record->capture.naming.inlined_frames_only = false;
   return format ? 0 : -EINVAL;
 }

@@ -52,6 +52,10 @@ const struct profile_format *comparison_format_for(const char *path, struct erro
   return NULL;
 }
 
+bool profile_format_has_lines(const struct profile_format *format) {
+  return format->write == pprof_write || format->write == page_write;
+}
+
 int comparison_write(const struct profile *profile, const struct profile *old,
                      const struct profile_format *format, struct output_file *file,
                      struct error *error) {

@@ -30,3 +30,6 @@ int comparison_write(const struct profile *profile, const struct profile *old,
 
 // A table of the `rows` hottest functions, with self and total shares.
 void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out);
+
+// Whether the format has a place for source files and lines.
+bool profile_format_has_lines(const struct profile_format *format);

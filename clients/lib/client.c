@@ -6,13 +6,23 @@
 #include "lib/transport.h"
 #include <assert.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/wait.h>
+
+struct hook {
+  client_handler *handle;
+  void *context;
+};
 
 struct client {
   struct transport transport;
   sonde_HelloReply hello;
   struct buffer input, output;
   struct list calls;
+  struct hook on_event, on_request;
+  int passed_fds[LIMIT_PASSED_FDS]; // go with the next bytes sent
+  size_t passed_fd_count;
+  struct client_call ping;
   uint32_t next_id;
   uint64_t heard_ns, bytes_received;
   bool saw_shutdown;
@@ -59,6 +69,37 @@ static int service_id(const struct client *client, const char *name) {
   return name ? -1 : SESSION_SERVICE_ID;
 }
 
+static const char *service_name(const struct client *client, uint16_t id) {
+  for (size_t i = 0; i < client->hello.services_count; i++)
+    if (client->hello.services[i].id == id)
+      return client->hello.services[i].name;
+  return "";
+}
+
+static bool queue_fd(struct client *client, int fd) {
+  int copy = client->passed_fd_count < LIMIT_PASSED_FDS ? fcntl(fd, F_DUPFD_CLOEXEC, 0) : -1;
+  if (copy >= 0)
+    client->passed_fds[client->passed_fd_count++] = copy;
+  return copy >= 0;
+}
+
+static void close_queued_fds(struct client *client, size_t kept) {
+  while (client->passed_fd_count > kept)
+    close(client->passed_fds[--client->passed_fd_count]);
+}
+
+static int queue_request(struct client *client, struct client_call *call) {
+  size_t queued = client->passed_fd_count;
+  struct frame frame = call->header;
+  frame.flags = call->passed_fd ? FRAME_FLAG_FD : 0;
+  if (call->passed_fd && !queue_fd(client, *call->passed_fd))
+    return ERROR(&call->error, -EBADF, "the descriptor cannot be passed");
+  if (frame_append_message(&client->output, frame, call->request_type, call->request))
+    return 0;
+  close_queued_fds(client, queued);
+  return ERROR(&call->error, -EINVAL, "the request is too large to send");
+}
+
 void client_start(struct client *client, struct client_call *call) {
   int service = service_id(client, call->service);
   call->link = (struct list){0};
@@ -77,8 +118,8 @@ void client_start(struct client *client, struct client_call *call) {
     call_finish(call, ERROR(&call->error, -ENOSYS,
                             "this agent (version %s) has no '%s' service; upgrade it",
                             client->hello.agent_version, call->service));
-  else if (!frame_append_message(&client->output, call->header, call->request_type, call->request))
-    call_finish(call, ERROR(&call->error, -EINVAL, "the request is too large to send"));
+  else if ((call->result = queue_request(client, call)) < 0)
+    call_finish(call, call->result);
   else
     list_append(&client->calls, &call->link);
 }
@@ -146,6 +187,43 @@ static void call_receive_data(struct client *client, struct client_call *call,
   }
 }
 
+void client_on_event(struct client *client, client_handler *handler, void *context) {
+  client->on_event = (struct hook){handler, context};
+}
+
+void client_on_request(struct client *client, client_handler *handler, void *context) {
+  client->on_request = (struct hook){handler, context};
+}
+
+static struct frame reply_header(const struct frame *request) {
+  return (struct frame){.kind = FRAME_REPLY,
+                        .service = request->service,
+                        .method = request->method,
+                        .id = request->id};
+}
+
+void client_refuse(struct client *client, const struct frame *request, int error,
+                   const char *sentence) {
+  frame_append_failure(&client->output, reply_header(request), error, sentence);
+}
+
+void client_reply(struct client *client, const struct frame *request, const pb_msgdesc_t *type,
+                  const void *message) {
+  if (!frame_append_message(&client->output, reply_header(request), type, message))
+    client_refuse(client, request, -EIO, "the client's answer cannot be encoded");
+}
+
+// The handler may read further input, so it gets a copy.
+static void hook_run(struct client *client, struct hook hook, struct frame frame) {
+  AUTO_FREE uint8_t *body = malloc(frame.size + 1);
+  if (!body) {
+    client_give_up(client, "out of memory");
+    return;
+  }
+  frame.body = memcpy(body, frame.body, frame.size);
+  hook.handle(hook.context, service_name(client, frame.service), &frame);
+}
+
 static void client_receive(struct client *client, const struct frame *frame) {
   struct client_call *call = call_find(client, frame->id);
   struct cursor body = cursor_make(frame->body, frame->size);
@@ -156,10 +234,12 @@ static void client_receive(struct client *client, const struct frame *frame) {
   } else if (frame->kind == FRAME_EVENT) {
     client->saw_shutdown |= frame->service == SESSION_SERVICE_ID &&
                             frame->method == sonde_SessionEvent_SESSION_EVENT_SHUTDOWN;
+    if (client->on_event.handle)
+      hook_run(client, client->on_event, *frame);
+  } else if (frame->kind == FRAME_REQUEST && client->on_request.handle) {
+    hook_run(client, client->on_request, *frame);
   } else if (frame->kind == FRAME_REQUEST) {
-    struct frame reply = {
-        .kind = FRAME_REPLY, .service = frame->service, .method = frame->method, .id = frame->id};
-    frame_append_failure(&client->output, reply, -ENOSYS, "unimplemented in this client");
+    client_refuse(client, frame, -ENOSYS, "unimplemented in this client");
   } else if (call && (frame->kind == FRAME_REPLY || frame->kind == FRAME_END)) {
     call_receive_answer(client, call, frame);
   } else if (call && frame->kind == FRAME_DATA) {
@@ -181,7 +261,12 @@ static void client_read(struct client *client) {
   client->input.size += (size_t)got;
   client->bytes_received += (uint64_t)got;
   client->heard_ns = clock_now_ns();
-  while (!client->lost) {
+}
+
+// Returns whether there was any.
+static bool client_handle_input(struct client *client) {
+  bool handled = false;
+  for (; !client->lost; handled = true) {
     struct frame frame;
     int parsed =
         frame_parse(client->input.data, client->input.size, LIMIT_FRAME_BODY_BYTES, &frame);
@@ -190,10 +275,12 @@ static void client_read(struct client *client) {
                   "the other side does not speak sonde's protocol; check the address, and that "
                   "no login script there prints anything");
     if (parsed <= 0)
-      return;
-    client_receive(client, &frame);
+      break;
+    // Consumed first, as a handler may come back here. The bytes stay until the next read.
     buffer_consume(&client->input, FRAME_HEADER_BYTES + frame.size);
+    client_receive(client, &frame);
   }
+  return handled;
 }
 
 static void client_write(struct client *client) {
@@ -201,16 +288,30 @@ static void client_write(struct client *client) {
     client_give_up(client, "out of memory");
   if (!client->output.size || client->lost)
     return;
-  ssize_t put = send(client->transport.fd, client->output.data, client->output.size,
-                     MSG_DONTWAIT | MSG_NOSIGNAL);
-  if (put > 0)
-    buffer_consume(&client->output, (size_t)put);
-  else if (errno != EAGAIN && errno != EINTR) // reading will find the end, and the last status
-    buffer_clear(&client->output);
+  struct iovec bytes = {client->output.data, client->output.size};
+  struct msghdr message = {.msg_iov = &bytes, .msg_iovlen = 1};
+  _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof client->passed_fds)] = {0};
+  size_t fd_bytes = client->passed_fd_count * sizeof(int);
+  if (fd_bytes) {
+    memcpy(control, &(struct cmsghdr){CMSG_LEN(fd_bytes), SOL_SOCKET, SCM_RIGHTS},
+           sizeof(struct cmsghdr));
+    memcpy(control + CMSG_LEN(0), client->passed_fds, fd_bytes);
+    message.msg_control = control;
+    message.msg_controllen = CMSG_SPACE(fd_bytes);
+  }
+  ssize_t put = sendmsg(client->transport.fd, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+  if (put < 0 && (errno == EAGAIN || errno == EINTR))
+    return;
+  // After a failure, reading will find the end, and the last status.
+  buffer_consume(&client->output, put < 0 ? client->output.size : (size_t)put);
+  close_queued_fds(client, 0);
 }
 
 void client_poll(struct client *client, struct pollfd *others, size_t other_count, int timeout_ms) {
   assert(other_count <= CLIENT_POLL_OTHERS);
+  // Inside a handler, frames that came with its own may still be waiting.
+  if (client_handle_input(client))
+    timeout_ms = 0;
   client_write(client);
   // An agent that asks without reading our answers must not fill our memory.
   short events =
@@ -223,6 +324,7 @@ void client_poll(struct client *client, struct pollfd *others, size_t other_coun
     others[i].revents = all[1 + i].revents;
   if (all[0].revents & ~POLLOUT)
     client_read(client);
+  client_handle_input(client);
   client_write(client);
   if (client->give_up && *client->give_up)
     client_give_up(client, "interrupted while waiting for the agent");
@@ -238,6 +340,11 @@ static int wait_for(struct client *client, struct client_call *call, const bool 
   client->heard_ns = clock_now_ns();
   while (!*condition && !call->is_done) {
     client_poll(client, NULL, 0, 1000);
+    if (client->hello.version && client_silence_ms(client) >= LIMIT_AGENT_SILENCE_MS / 4 &&
+        !list_is_linked(&client->ping.link)) {
+      client->ping.method = sonde_SessionMethod_SESSION_PING;
+      client_start(client, &client->ping);
+    }
     if (!is_patient && client_silence_ms(client) >= LIMIT_AGENT_SILENCE_MS)
       client_lose(client, -ETIMEDOUT, "the agent has stopped answering");
   }
@@ -329,6 +436,7 @@ void client_close(struct client *client) {
     return;
   client_give_up(client, "the connection was closed");
   transport_close(&client->transport);
+  close_queued_fds(client, 0);
   buffer_free(&client->input);
   buffer_free(&client->output);
   free(client);

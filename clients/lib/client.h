@@ -21,6 +21,8 @@ struct client_call {
   // Set for a stream. It may not call into the client. A failure ends the call with that error.
   int (*received)(void *context, const uint8_t *data, size_t size);
   void *context;
+  // May be NULL. A descriptor to give the agent a copy of; only a Unix socket can carry one.
+  const int *passed_fd;
 
   bool has_replied, is_done;
   int result; // once done: 0, or a negative errno that `error` explains
@@ -48,6 +50,18 @@ void client_give_up_on(struct client *client, const volatile sig_atomic_t *flag)
 // Ends every call with -ECONNRESET and this sentence.
 void client_give_up(struct client *client, const char *sentence);
 
+// Gets an event or a request from the agent, and the name of its service. The frame is valid
+// until it returns. It may make calls of its own and wait for them, during which it can be entered
+// again. It must answer each request with client_reply or client_refuse, now or later.
+typedef void client_handler(void *context, const char *service, const struct frame *frame);
+void client_on_event(struct client *client, client_handler *handler, void *context);
+// With no handler, requests are refused as unimplemented.
+void client_on_request(struct client *client, client_handler *handler, void *context);
+void client_reply(struct client *client, const struct frame *request, const pb_msgdesc_t *type,
+                  const void *message);
+void client_refuse(struct client *client, const struct frame *request, int error,
+                   const char *sentence);
+
 // Queues the request. A call that cannot be made is done at once.
 void client_start(struct client *client, struct client_call *call);
 // Asks the agent to finish the call soon. What it has produced still arrives.
@@ -67,7 +81,8 @@ void client_poll(struct client *client, struct pollfd *others, size_t other_coun
 // For how long nothing has come from the agent.
 uint64_t client_silence_ms(const struct client *client);
 
-// These return the call's result, and give up on an agent that stays silent.
+// These return the call's result. A call may take any time, but an agent that stays silent even
+// when pinged is given up on.
 int client_wait_for_reply(struct client *client, struct client_call *call);
 int client_wait(struct client *client, struct client_call *call);
 // Starts the call and waits until it is done.

@@ -8,6 +8,9 @@
 #include "loop/loop.h"
 #include "session/session.h"
 
+#if __has_include("daemon/modules.h")
+#include "daemon/modules.h"
+#endif
 #if __has_include("backends/interrupter/interrupter.h")
 #include "backends/interrupter/interrupter.h"
 #define HAS_INTERRUPTER
@@ -65,11 +68,16 @@ static struct sonde_host host = {
     .report = agent_service_report,
 };
 
-int backends_register(struct registry *registry, struct error *error) {
+int backends_register(struct registry *registry, const struct agent_options *options UNUSED,
+                      struct error *error) {
   session_fill_host(&host);
   agent_service_set_registry(registry);
   int result = 0;
   for (size_t i = 0; result == 0 && i < ARRAY_SIZE(built_in); i++)
     result = registry_add(registry, built_in[i], &host, error);
+#if __has_include("daemon/modules.h")
+  for (size_t i = 0; result == 0 && i < options->module_count; i++)
+    result = modules_load(registry, &host, options->modules[i], error);
+#endif
   return result;
 }

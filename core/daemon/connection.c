@@ -30,6 +30,9 @@ struct connection {
   struct loop_operation read, write;
   struct loop_timer pump, deadline;
   struct buffer sending;
+  struct msghdr message;
+  struct iovec message_bytes;
+  _Alignas(struct cmsghdr) char control[CMSG_SPACE(LIMIT_PASSED_FDS * sizeof(int))];
   uint8_t received[READ_BYTES];
 };
 
@@ -45,8 +48,29 @@ static void close_both(int read_fd, int write_fd) {
     close(write_fd);
 }
 
+static void close_passed_fd(int fd) {
+  close(fd);
+}
+
+// With no session, closes them.
+static void take_passed_fds(struct connection *connection, struct sonde_session *session) {
+  const struct cmsghdr *header = (const struct cmsghdr *)(void *)connection->control;
+  bool has_fds = header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS;
+  for (size_t at = CMSG_LEN(0); has_fds && at + sizeof(int) <= header->cmsg_len;
+       at += sizeof(int)) {
+    int fd;
+    memcpy(&fd, connection->control + at, sizeof fd);
+    if (session)
+      session_receive_fd(session, fd);
+    else
+      close(fd);
+  }
+  memset(connection->control, 0, sizeof *header);
+}
+
 static void connection_closed(struct loop_scope *scope) {
   struct connection *connection = CONTAINER_OF(scope, struct connection, scope);
+  take_passed_fds(connection, NULL);
   close_both(connection->in.fd, connection->out.fd);
   buffer_free(&connection->sending);
   free(connection);
@@ -80,6 +104,10 @@ static void deadline_passed(struct loop_timer *timer) {
 
 static void read_completed(struct loop_operation *operation, int result) {
   struct connection *connection = CONTAINER_OF(operation, struct connection, read);
+  take_passed_fds(connection, connection->session);
+  // Each later request would get the descriptor that was meant for another.
+  if (connection->message.msg_flags & MSG_CTRUNC)
+    session_close(connection->session, -EMFILE, "the agent has no room for a passed descriptor");
   if (result > 0)
     session_receive(connection->session, connection->received, (size_t)result);
   else
@@ -99,9 +127,20 @@ static void write_completed(struct loop_operation *operation, int result) {
 }
 
 static void connection_read(struct connection *connection) {
-  if (!loop_is_pending(&connection->read))
+  if (loop_is_pending(&connection->read))
+    return;
+  if (connection->is_tcp || !connection->in.is_socket) {
     loop_read(&connection->read, &connection->scope, connection->in, connection->received,
               sizeof connection->received, read_completed);
+    return;
+  }
+  connection->message_bytes = (struct iovec){connection->received, sizeof connection->received};
+  connection->message = (struct msghdr){.msg_iov = &connection->message_bytes,
+                                        .msg_iovlen = 1,
+                                        .msg_control = connection->control,
+                                        .msg_controllen = sizeof connection->control};
+  loop_receive_message(&connection->read, &connection->scope, connection->in.fd,
+                       &connection->message, read_completed);
 }
 
 static void connection_write(struct connection *connection) {
@@ -173,9 +212,9 @@ int connection_open(const struct connection_options *options) {
     connections_evict_stranger();
   // Left uninitialized, so that the read buffer costs no memory until it is used.
   struct connection *connection = malloc(sizeof *connection);
-  struct sonde_session *session =
-      session_new(&(struct session_options){options->registry, options->peer, options->rights,
-                                            options->token, connection_wake, connection});
+  struct sonde_session *session = session_new(
+      &(struct session_options){options->registry, options->peer, options->rights, options->token,
+                                connection_wake, connection, close_passed_fd});
   if (!connection || !session) {
     session_free(session);
     free(connection);

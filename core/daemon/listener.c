@@ -10,7 +10,8 @@
 #include <sys/stat.h>
 
 enum {
-  PAUSE_MS = 50
+  PAUSE_MS = 50,
+  BIND_ATTEMPTS = 20,
 };
 
 struct listener {
@@ -191,6 +192,17 @@ static int tcp_bind(struct listener *listener, struct error *error) {
   return result;
 }
 
+// The kernel takes a killed agent's ring apart in the background, and until then the ring keeps
+// its sockets listening.
+static int listener_bind(struct listener *listener, struct error *error) {
+  for (int attempt = 1;; attempt++) {
+    int result = (listener->address->kind == ADDRESS_TCP ? tcp_bind : unix_bind)(listener, error);
+    if (result != -EADDRINUSE || attempt == BIND_ATTEMPTS)
+      return result;
+    usleep(PAUSE_MS * 1000);
+  }
+}
+
 int listener_open(const struct address *address, const struct agent_options *options,
                   struct registry *registry, struct listener **opened, struct error *error) {
   struct listener *listener = malloc(sizeof *listener);
@@ -198,8 +210,7 @@ int listener_open(const struct address *address, const struct agent_options *opt
     return ERROR(error, -ENOMEM, "out of memory");
   *listener = (struct listener){address, options, registry, .fd = -1};
   loop_scope_init(&listener->scope);
-  int result =
-      address->kind == ADDRESS_TCP ? tcp_bind(listener, error) : unix_bind(listener, error);
+  int result = listener_bind(listener, error);
   if (result == 0 && listen(listener->fd, SOMAXCONN) < 0)
     result = ERROR(error, -errno, "cannot listen on %s: %m", address->text);
   if (result < 0) {

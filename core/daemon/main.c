@@ -87,7 +87,7 @@ static int agent_start(struct error *error) {
   int result = signals_watch();
   if (result < 0 || (result = reaper_init()) < 0)
     return ERROR(error, result, "cannot watch for signals: %s", strerror(-result));
-  result = backends_register(&agent.registry, error);
+  result = backends_register(&agent.registry, &agent.options, error);
   if (result == 0 && agent.options.stdio)
     result = stdio_open(error);
   for (size_t i = 0; result == 0 && i < agent.options.address_count; i++)

@@ -6,3 +6,6 @@ sonded_sources = files(
   'main.c',
   'options.c',
 )
+if fs.exists('modules.c')
+  sonded_sources += files('modules.c')
+endif

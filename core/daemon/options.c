@@ -25,6 +25,7 @@ static const char help[] =
     "  --allow RIGHT,...  add debug or execute to the default status, profile and trace\n"
     "  --group GROUP      also admit this group's members on Unix sockets\n"
     "  --allow-plaintext  allow a TCP address that is not loopback\n"
+    "  --module FILE.so   load a backend; may be repeated\n"
     "  -v, --verbose      log each request\n"
     "  -h, --help         show this help\n"
     "  --version          show the version\n";
@@ -38,6 +39,13 @@ static int add_address(struct agent_options *options, const char *text, struct e
     return ERROR(error, -EINVAL, "the agent listens on unix:PATH or tcp:HOST:PORT, not on '%s'",
                  text);
   return result;
+}
+
+static int add_module(struct agent_options *options, const char *path, struct error *error) {
+  if (options->module_count == ARRAY_SIZE(options->modules))
+    return ERROR(error, -E2BIG, "an agent can have at most %u backends", LIMIT_SERVICES);
+  options->modules[options->module_count++] = path;
+  return 0;
 }
 
 static int set_group(struct agent_options *options, const char *name, struct error *error) {
@@ -67,11 +75,17 @@ static int check_combination(const struct agent_options *options, bool has_token
 
 int options_parse(int argc, char **argv, struct agent_options *options) {
   static const struct option known[] = {
-      {"listen", required_argument, NULL, 'l'},     {"stdio", no_argument, NULL, 's'},
-      {"token-file", required_argument, NULL, 't'}, {"allow", required_argument, NULL, 'a'},
-      {"group", required_argument, NULL, 'g'},      {"allow-plaintext", no_argument, NULL, 'p'},
-      {"verbose", no_argument, NULL, 'v'},          {"help", no_argument, NULL, 'h'},
-      {"version", no_argument, NULL, 'V'},          {0},
+      {"listen", required_argument, NULL, 'l'},
+      {"stdio", no_argument, NULL, 's'},
+      {"token-file", required_argument, NULL, 't'},
+      {"allow", required_argument, NULL, 'a'},
+      {"group", required_argument, NULL, 'g'},
+      {"allow-plaintext", no_argument, NULL, 'p'},
+      {"module", required_argument, NULL, 'm'},
+      {"verbose", no_argument, NULL, 'v'},
+      {"help", no_argument, NULL, 'h'},
+      {"version", no_argument, NULL, 'V'},
+      {0},
   };
   options->rights = SONDE_RIGHT_STATUS | SONDE_RIGHT_PROFILE | SONDE_RIGHT_TRACE;
   const char *token_file = NULL;
@@ -93,6 +107,9 @@ int options_parse(int argc, char **argv, struct agent_options *options) {
       break;
     case 'g':
       result = set_group(options, optarg, &error);
+      break;
+    case 'm':
+      result = add_module(options, optarg, &error);
       break;
     case 'p':
       options->allow_plaintext = true;

@@ -8,6 +8,8 @@ struct agent_options {
   bool stdio, verbose, allow_plaintext, has_group;
   struct address addresses[LIMIT_LISTENERS];
   size_t address_count;
+  const char *modules[LIMIT_SERVICES];
+  size_t module_count;
   uint32_t rights; // of a listener's sessions
   gid_t group;
   char token[LIMIT_TOKEN_BYTES + 1];

@@ -43,8 +43,8 @@ static int explain_refusal(int result, struct error *error) {
 }
 
 static int ring_restrict(void) {
-  static const uint8_t allowed[] = {IORING_OP_ACCEPT, IORING_OP_RECV, IORING_OP_SEND,
-                                    IORING_OP_POLL_ADD, IORING_OP_ASYNC_CANCEL};
+  static const uint8_t allowed[] = {IORING_OP_ACCEPT, IORING_OP_RECV,     IORING_OP_RECVMSG,
+                                    IORING_OP_SEND,   IORING_OP_POLL_ADD, IORING_OP_ASYNC_CANCEL};
   // Naming no flags forbids them all, IOSQE_ASYNC and IOSQE_IO_DRAIN among them.
   struct io_uring_restriction rules[ARRAY_SIZE(allowed)] = {0};
   for (size_t i = 0; i < ARRAY_SIZE(allowed); i++) {
@@ -103,6 +103,9 @@ static void operation_submit(struct loop_operation *operation) {
   case LOOP_RECEIVE:
     io_uring_prep_recv(entry, operation->fd, operation->data, operation->size, 0);
     break;
+  case LOOP_RECEIVE_MESSAGE:
+    io_uring_prep_recvmsg(entry, operation->fd, operation->data, MSG_CMSG_CLOEXEC);
+    break;
   case LOOP_SEND:
     io_uring_prep_send(entry, operation->fd, operation->data, operation->size, MSG_NOSIGNAL);
     break;
@@ -143,6 +146,12 @@ void loop_read(struct loop_operation *operation, struct loop_scope *scope,
                                                      channel.fd,
                                                      (uint32_t)MIN(size, MIB),
                                                      data});
+}
+
+void loop_receive_message(struct loop_operation *operation, struct loop_scope *scope, int fd,
+                          struct msghdr *message, loop_completion *completed) {
+  operation_start(operation, (struct loop_operation){
+                                 {0}, scope, completed, LOOP_RECEIVE_MESSAGE, fd, 0, message});
 }
 
 void loop_write(struct loop_operation *operation, struct loop_scope *scope,

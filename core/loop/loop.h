@@ -11,6 +11,7 @@
 
 #include "base/error.h"
 #include "base/list.h"
+#include <sys/socket.h>
 
 struct loop_scope {
   struct list operations;
@@ -30,6 +31,7 @@ struct loop_operation {
   enum {
     LOOP_ACCEPT,
     LOOP_RECEIVE,
+    LOOP_RECEIVE_MESSAGE,
     LOOP_SEND,
     LOOP_READ,
     LOOP_WRITE,
@@ -77,6 +79,9 @@ void loop_accept(struct loop_operation *operation, struct loop_scope *scope, int
                  loop_completion *completed);
 void loop_read(struct loop_operation *operation, struct loop_scope *scope,
                struct loop_channel channel, void *data, size_t size, loop_completion *completed);
+// For a socket that can carry descriptors. Some may arrive even if the scope is closed meanwhile.
+void loop_receive_message(struct loop_operation *operation, struct loop_scope *scope, int fd,
+                          struct msghdr *message, loop_completion *completed);
 void loop_write(struct loop_operation *operation, struct loop_scope *scope,
                 struct loop_channel channel, void *data, size_t size, loop_completion *completed);
 void loop_poll(struct loop_operation *operation, struct loop_scope *scope, int fd, uint32_t events,

@@ -107,10 +107,16 @@ uint64_t proc_own_memory_bytes(const char *key) {
   return size_kib * KIB;
 }
 
+// Root in a user namespace has every capability, and none that counts outside it.
+static bool is_in_user_namespace(void) {
+  char map[64];
+  return file_read_text(map, sizeof map, "/proc/self/uid_map") >= 0 && !strstr(map, " 4294967295");
+}
+
 bool proc_has_capability(unsigned capability) {
   struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
   struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
-  return syscall(SYS_capget, &header, sets) == 0 &&
+  return !is_in_user_namespace() && syscall(SYS_capget, &header, sets) == 0 &&
          (sets[capability / 32].effective >> capability % 32 & 1);
 }
 

@@ -115,6 +115,10 @@ static struct sonde_session *call_session(struct sonde_call *call) {
   return call->session;
 }
 
+static int call_take_fd(struct sonde_call *call) {
+  return call->session->request_fd >= 0 ? fd_take(&call->session->request_fd) : -EBADF;
+}
+
 static size_t stream_room(const struct sonde_call *call) {
   if (!call->streaming)
     return 0;
@@ -228,6 +232,7 @@ void calls_fill_host(struct sonde_host *host) {
   host->fail = call_fail;
   host->observe = call_observe;
   host->call_session = call_session;
+  host->take_fd = call_take_fd;
   host->stream_room = stream_room;
   host->stream_write = stream_write;
   host->stream_end = stream_end;

@@ -70,6 +70,10 @@ static void dispatch_to_backend(struct sonde_session *session, const struct fram
 
 static void dispatch_request(struct sonde_session *session, const struct frame *frame) {
   session->options.registry->counters.requests++;
+  if (frame->flags & FRAME_FLAG_FD && session->passed_fd_count) {
+    session->request_fd = session->passed_fds[0];
+    memmove(session->passed_fds, session->passed_fds + 1, --session->passed_fd_count * sizeof(int));
+  }
   // A refusal could not be told apart from the reply to the call that owns this id.
   if (frame->id % 2 == 0 || call_find(session, frame->id))
     session_close(session, -EPROTO, "a request needs an odd id that is not in use");
@@ -77,6 +81,8 @@ static void dispatch_request(struct sonde_session *session, const struct frame *
     dispatch_to_session(session, frame);
   else
     dispatch_to_backend(session, frame);
+  if (session->request_fd >= 0)
+    session->options.close_fd(fd_take(&session->request_fd));
 }
 
 void session_dispatch(struct sonde_session *session, const struct frame *frame) {

@@ -14,6 +14,9 @@ struct sonde_session {
   struct buffer input, output;
   struct list calls, client_calls;
   uint32_t call_count, client_call_count, last_client_call_id;
+  int passed_fds[LIMIT_PASSED_FDS]; // oldest first
+  size_t passed_fd_count;
+  int request_fd; // of the request being dispatched, or -1
   void *slots[LIMIT_SERVICES];
 };
 

@@ -15,6 +15,7 @@ struct sonde_session *session_new(const struct session_options *options) {
   session->options = *options;
   TEXT_COPY(session->peer, options->peer);
   session->references = 1;
+  session->request_fd = -1;
   list_init(&session->calls);
   list_init(&session->client_calls);
   return session;
@@ -61,6 +62,8 @@ void session_close(struct sonde_session *session, int error, const char *sentenc
              session->peer, sentence);
     frame_append_failure(&session->output, (struct frame){.kind = FRAME_END}, error, sentence);
   }
+  while (session->passed_fd_count)
+    session->options.close_fd(session->passed_fds[--session->passed_fd_count]);
   client_calls_abandon(session);
   calls_cancel(session);
   calls_wake_writers(session);
@@ -106,6 +109,15 @@ void session_refuse(struct sonde_session *session, const struct frame *request, 
 void session_receive(struct sonde_session *session, const void *bytes, size_t size) {
   if (session->state != SESSION_CLOSED)
     buffer_append(&session->input, bytes, size);
+}
+
+void session_receive_fd(struct sonde_session *session, int fd) {
+  if (session->passed_fd_count == LIMIT_PASSED_FDS)
+    session_close(session, -EPROTO, "descriptors were passed that no request claims");
+  if (session->state == SESSION_CLOSED)
+    session->options.close_fd(fd);
+  else
+    session->passed_fds[session->passed_fd_count++] = fd;
 }
 
 enum session_step session_step(struct sonde_session *session) {

@@ -13,6 +13,7 @@ struct session_options {
   // There is output to take, or the session has closed. Must not call into the session.
   void (*wake)(void *context);
   void *context;
+  void (*close_fd)(int fd); // for a passed descriptor that no backend takes
 };
 
 enum session_state {
@@ -30,6 +31,9 @@ const char *session_peer(const struct sonde_session *session);
 
 // Queues bytes from the peer. Give more only when session_step has asked for them.
 void session_receive(struct sonde_session *session, const void *bytes, size_t size);
+
+// Takes over a descriptor that came with, or before, the bytes of the request that claims it.
+void session_receive_fd(struct sonde_session *session, int fd);
 
 enum session_step {
   SESSION_STEPPED,     // handled one frame

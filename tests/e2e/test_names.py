@@ -58,8 +58,8 @@ def test_no_inline_keeps_the_real_function():
 
 def test_pprof_has_source_lines():
     shell(f"{BUILD} -g")
-    record_app("-o", "out.pprof")
-    listing = run("go", "tool", "pprof", "-symbolize=none", "-raw", "out.pprof").stdout
+    record_app("-o", "out.pb.gz")
+    listing = run("go", "tool", "pprof", "-symbolize=none", "-raw", "out.pb.gz").stdout
     lines = (FIXTURES / "symbols/program.c").read_text().splitlines()
     call = lines.index("  hidden(duration_ms);") + 1
     assert re.search(rf"exported \S*/program\.c:{call}\b", listing), listing

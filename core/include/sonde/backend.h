@@ -81,6 +81,9 @@ struct sonde_host {
   void (*observe)(struct sonde_call *call, const struct sonde_call_observer *observer,
                   void *context);
   struct sonde_session *(*call_session)(struct sonde_call *call);
+  // Only inside the method's handler: takes over the descriptor that the client passed with the
+  // request. -EBADF if there is none, as on every transport but a Unix socket.
+  int (*take_fd)(struct sonde_call *call);
 
   // How many bytes may be written now. Once the session has closed there is always room, and the
   // bytes go nowhere, so that a drain needs no second path.

@@ -1,6 +1,5 @@
 unit_tests += {'formats': {
   'sources': files('example.c', 'folded_test.c', 'input_test.c', 'listing_test.c',
     'output_file_test.c', 'profile_test.c'),
-  # Criterion finds its tests in sections that nothing refers to.
-  'dependencies': [formats, declare_dependency(link_args: '-Wl,--no-gc-sections')],
+  'dependencies': formats,
 }}
