@@ -64,8 +64,10 @@ static int find_binary(struct module_files *files, const struct module_source *s
   int local = open_matching(file_bytes_from_fd(source->local_fd), id, &files->binary);
   if (local == 0)
     return 0;
+  // A linker leaves symbol names out of the build id, so a file that has replaced the mapped one
+  // can have its id and size. One that is larger is the same build, unstripped.
   if (id[0] && files->path[0] == '/' &&
-      try_copy(files, file_bytes_from_path(files->path), source->file.size))
+      try_copy(files, file_bytes_from_path(files->path), source->file.size + 1))
     return 0;
   for (char **dir = files->debug_dirs; *dir; dir++)
     if (try_copy(files, open_by_id(*dir, id, ""), source->file.size))

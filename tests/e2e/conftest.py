@@ -78,9 +78,25 @@ def ordinary(work):
 
 
 @pytest.fixture(scope="session")
-def chain():
-    """A program that burns the given milliseconds of CPU time in main -> outer -> inner."""
-    folder = Path(tempfile.mkdtemp(prefix="sonde-chain-"))
+def programs():
+    """A folder that any user can read, for fixtures that are built once."""
+    folder = Path(tempfile.mkdtemp(prefix="sonde-programs-"))
     folder.chmod(0o755)
-    yield support.build("programs/chain.c", folder / "chain")
+    yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def chain(programs):
+    """A program that burns the given milliseconds of CPU time in main -> outer -> inner."""
+    return support.build("programs/chain.c", programs / "chain")
+
+
+@pytest.fixture(scope="session")
+def history(programs):
+    return support.build("programs/history.c", programs / "history", "-pthread")
+
+
+@pytest.fixture(scope="session")
+def forbid(programs):
+    return support.build("programs/forbid.c", programs / "forbid")
