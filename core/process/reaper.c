@@ -14,9 +14,20 @@ struct watcher {
   void *context;
 };
 
-static struct table watchers;
+static struct table watchers, tracers;
 static struct sonde_job *job;
 static int signal_fd = -1;
+
+static bool notify(struct table *table, uint32_t pid, int status, bool is_last) {
+  const struct watcher *found = table_get(table, pid);
+  if (!found)
+    return false;
+  struct watcher watcher = *found;
+  if (is_last)
+    free(table_remove(table, pid));
+  watcher.handler(watcher.context, pid, status);
+  return true;
+}
 
 static void reaper_run(void *context UNUSED) {
   // Signals coalesce, so one stands for any number of statuses.
@@ -25,13 +36,9 @@ static void reaper_run(void *context UNUSED) {
     continue;
   int status;
   for (pid_t pid; (pid = waitpid(-1, &status, __WALL | WNOHANG)) > 0;) {
-    const struct watcher *found = table_get(&watchers, (uint64_t)pid);
-    if (found) {
-      struct watcher watcher = *found;
-      if (WIFEXITED(status) || WIFSIGNALED(status))
-        reaper_forget((uint32_t)pid);
-      watcher.handler(watcher.context, (uint32_t)pid, status);
-    }
+    bool has_ended = WIFEXITED(status) || WIFSIGNALED(status);
+    if (!notify(&tracers, (uint32_t)pid, status, has_ended) || has_ended)
+      notify(&watchers, (uint32_t)pid, status, has_ended);
     if (loop_should_yield()) {
       job_at(job, 0);
       return;
@@ -53,20 +60,25 @@ int reaper_init(void) {
   return job ? job_watch(job, signal_fd, POLLIN, true) : -ENOMEM;
 }
 
+static void forget_all(struct table *table) {
+  TABLE_FOR_EACH (entry, table)
+    free(entry->value);
+  table_free(table);
+}
+
 void reaper_deinit(void) {
   job_free(job);
   job = NULL;
   fd_close(&signal_fd);
-  TABLE_FOR_EACH (entry, &watchers)
-    free(entry->value);
-  table_free(&watchers);
+  forget_all(&watchers);
+  forget_all(&tracers);
 }
 
-int reaper_watch(uint32_t pid, reaper_handler *handler, void *context) {
-  if (table_get(&watchers, pid))
+static int add(struct table *table, uint32_t pid, reaper_handler *handler, void *context) {
+  if (table_get(table, pid))
     return -EEXIST;
   struct watcher *watcher = malloc(sizeof *watcher);
-  if (!watcher || table_put(&watchers, pid, watcher) < 0) {
+  if (!watcher || table_put(table, pid, watcher) < 0) {
     free(watcher);
     return -ENOMEM;
   }
@@ -74,6 +86,18 @@ int reaper_watch(uint32_t pid, reaper_handler *handler, void *context) {
   return 0;
 }
 
+int reaper_watch(uint32_t pid, reaper_handler *handler, void *context) {
+  return add(&watchers, pid, handler, context);
+}
+
 void reaper_forget(uint32_t pid) {
   free(table_remove(&watchers, pid));
+}
+
+int reaper_trace(uint32_t tid, reaper_handler *handler, void *context) {
+  return add(&tracers, tid, handler, context);
+}
+
+void reaper_untrace(uint32_t tid) {
+  free(table_remove(&tracers, tid));
 }

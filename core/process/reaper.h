@@ -14,3 +14,9 @@ void reaper_deinit(void);
 // Returns -EEXIST if the pid already has a watcher.
 int reaper_watch(uint32_t pid, reaper_handler *handler, void *context);
 void reaper_forget(uint32_t pid);
+
+// A thread's tracer has a slot of its own, because the agent's own child can also be traced. Stops
+// go to the tracer alone; the end goes to the tracer and then to the watcher.
+// Returns -EEXIST if another part of the agent is tracing the thread.
+int reaper_trace(uint32_t tid, reaper_handler *handler, void *context);
+void reaper_untrace(uint32_t tid);
