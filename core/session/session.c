@@ -126,7 +126,8 @@ enum session_step session_step(struct sonde_session *session) {
     session->output.failed = false;
     session_close(session, -ENOMEM, "the agent ran out of memory");
   }
-  if (session->state == SESSION_CLOSED || session->output.size >= LIMIT_SESSION_OUTPUT_BYTES)
+  // Streams can fill twice their limit. Input goes on past that, or they could shut out a cancel.
+  if (session->state == SESSION_CLOSED || session->output.size >= 3 * LIMIT_SESSION_OUTPUT_BYTES)
     return SESSION_BLOCKED;
 
   struct frame frame;

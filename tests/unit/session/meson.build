@@ -1,0 +1,1 @@
+unit_tests += {'session': {'sources': files('rig.c', 'session_test.c'), 'dependencies': session}}
