@@ -1,1 +1,3 @@
-unit_tests += {'perftool': {'sources': files('confine_test.c'), 'dependencies': process}}
+unit_tests += {
+  'perftool': {'sources': files('confine_test.c', 'request_test.c'), 'dependencies': perftool},
+}

@@ -1,0 +1,7 @@
+perftool = declare_dependency(
+  dependencies: [process, stream],
+  link_with: static_library('perftool',
+    'command_line.c', 'complaint.c', 'event_list.c', 'perftool.c', 'pipe_format.c', 'run.c',
+    'system.c',
+    dependencies: [process, stream]))
+backends += perftool

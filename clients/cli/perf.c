@@ -1,0 +1,479 @@
+#include "base/bounds.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "capture/arguments.h"
+#include "capture/launch.h"
+#include "cli/command.h"
+#include "formats/output.h"
+#include "proto/perftool.pb.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <libgen.h>
+#include <limits.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+enum {
+  OPTION_DURATION = OPTION_FIRST_OWN,
+  OPTION_GRACE,
+  OPTION_CALL_GRAPH,
+  OPTION_CSV,
+  OPTION_JSON,
+  OPTION_COLLECT,
+  OPTION_MAX_SIZE,
+  OPTION_DIRECT,
+  OPTION_CONCURRENT,
+
+  KEEP_GOING = -1, // in place of an exit status
+};
+
+static const char *const tool_names[] = {"record", "stat", "mem"};
+
+// Where perf's output goes as it arrives. A file gets its name only once it is whole.
+struct sink {
+  const char *path;
+  int fd;
+  struct output_file *file; // NULL for standard output, a pipe or a device
+  int failure;
+  uint64_t size;
+};
+
+struct perf {
+  sonde_PerfRequest request;
+  char *const *command;
+  bool collects, is_quiet;
+  struct sink sink;
+
+  struct client *client;
+  struct launch *launch;
+  const struct interrupts *interrupts;
+  struct client_call call;
+  sonde_PerfStarted started;
+  sonde_PerfExit exit;
+};
+
+static int nameless_file_open(const char *folder) {
+  int fd = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
+  char name[PATH_MAX];
+  snprintf(name, sizeof name, "%s/.sonde-XXXXXX", folder);
+  if (fd < 0 && (fd = mkostemp(name, O_CLOEXEC)) >= 0)
+    unlink(name);
+  return fd;
+}
+
+static int sink_open(struct sink *sink, struct error *error) {
+  struct stat status;
+  if (strcmp(sink->path, "-") == 0) {
+    sink->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3);
+  } else if (stat(sink->path, &status) == 0 && !S_ISREG(status.st_mode) &&
+             !S_ISDIR(status.st_mode)) {
+    sink->fd = open(sink->path, O_WRONLY | O_NOCTTY | O_CLOEXEC);
+  } else {
+    // As with perf itself, only the owner may read it: it can hold addresses and stack memory.
+    mode_t mask = umask(077);
+    int result = output_file_open(sink->path, &sink->file, error);
+    umask(mask);
+    if (result < 0)
+      return result;
+    char path[PATH_MAX];
+    if (!realpath(sink->path, path))
+      TEXT_COPY(path, sink->path);
+    sink->fd = nameless_file_open(dirname(path));
+    if (sink->fd < 0)
+      sink->fd = nameless_file_open("/var/tmp");
+  }
+  return sink->fd < 0 ? ERROR(error, -errno, "cannot write %s: %m", sink->path) : 0;
+}
+
+static int sink_write(void *context, const uint8_t *data, size_t size) {
+  struct sink *sink = context;
+  sink->size += size;
+  return sink->failure = file_write_all(sink->fd, data, size);
+}
+
+// The common case, a plain name on a file system with nameless files, needs no copy.
+static bool sink_rename(const struct sink *sink) {
+  struct stat old;
+  bool exists = lstat(sink->path, &old) == 0;
+  if (exists && !S_ISREG(old.st_mode))
+    return false;
+  char link[32], spare[PATH_MAX];
+  snprintf(link, sizeof link, "/proc/self/fd/%d", sink->fd);
+  snprintf(spare, sizeof spare, "%s.sonde-%d", sink->path, getpid());
+  if (linkat(AT_FDCWD, link, AT_FDCWD, exists ? spare : sink->path, AT_SYMLINK_FOLLOW) < 0)
+    return false;
+  if (!exists || rename(spare, sink->path) == 0)
+    return true;
+  unlink(spare);
+  return false;
+}
+
+static int sink_commit(struct sink *sink, struct error *error) {
+  struct stat status;
+  if (!sink->file)
+    return 0;
+  if (fstat(sink->fd, &status) < 0 || (fdatasync(sink->fd) < 0 && errno != EINVAL))
+    return ERROR(error, -errno, "cannot write %s: %m", sink->path);
+  size_t size = sink->size = (size_t)status.st_size;
+  if (sink_rename(sink))
+    return 0;
+  void *data = mmap(NULL, size + 1, PROT_READ, MAP_SHARED, sink->fd, 0);
+  if (data == MAP_FAILED)
+    return ERROR(error, -errno, "cannot write %s: %m", sink->path);
+  int result = output_file_commit(sink->file, data, size, error);
+  munmap(data, size + 1);
+  return result;
+}
+
+static void perf_free(struct perf *perf) {
+  launch_free(perf->launch);
+  client_close(perf->client);
+  output_file_free(perf->sink.file);
+  fd_close(&perf->sink.fd);
+}
+
+// Bytes, or a number with K or M.
+static int size_parse(const char *text, uint32_t *bytes, struct error *error) {
+  char digits[32];
+  TEXT_COPY(digits, text);
+  char *number = text_trim(digits), *unit = number + strspn(number, "0123456789");
+  uint32_t scale = strcasecmp(unit, "K") == 0 ? KIB : strcasecmp(unit, "M") == 0 ? MIB : 1;
+  if (scale > 1)
+    *unit = 0;
+  uint64_t count;
+  if (text_to_u64(number, UINT32_MAX / scale, &count) < 0 || !count)
+    return ERROR(error, -EINVAL, "'%s' is not a size that fits, such as 8192, 512K or 16M", text);
+  *bytes = (uint32_t)count * scale;
+  return 0;
+}
+
+static int call_graph_parse(const char *text, sonde_PerfRequest *request, struct error *error) {
+  static const char *const names[] = {"no", "fp", "dwarf", "lbr"};
+  size_t length = strcspn(text, ",");
+  request->stack_bytes = 0;
+  for (unsigned i = 0; i < ARRAY_SIZE(names); i++)
+    if (length == strlen(names[i]) && strncasecmp(text, names[i], length) == 0) {
+      request->call_graph = (sonde_PerfCallGraph)i;
+      return text[length] ? size_parse(text + length + 1, &request->stack_bytes, error) : 0;
+    }
+  return ERROR(error, -EINVAL, "'%s' is not a call graph; give fp, dwarf, dwarf,SIZE or lbr", text);
+}
+
+static int events_add(const char *text, sonde_PerfRequest *request, struct error *error) {
+  char copy[sizeof request->events];
+  TEXT_COPY(copy, text);
+  const char *events = text_trim(copy);
+  size_t length = strlen(request->events);
+  if (!events[0] || length + 1 + strlen(text) >= sizeof copy)
+    return ERROR(error, -EINVAL, "-e takes 1 to %zu bytes of events in all", sizeof copy - 2);
+  snprintf(request->events + length, sizeof copy - length, "%s%s", length ? "," : "", events);
+  return 0;
+}
+
+// Returns 1 if the option is not one of ours.
+static int parse_option(struct perf *perf, int option, struct error *error) {
+  sonde_PerfRequest *request = &perf->request;
+  uint64_t number = 0;
+  int result;
+  switch (option) {
+  case 'e':
+    return events_add(optarg, request, error);
+  case 'F':
+    return rate_parse(optarg, &request->hz, error);
+  case 'c':
+    if (text_to_u64(optarg, INT64_MAX, &request->period) < 0 || !request->period)
+      return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number above 0", optarg);
+    return 0;
+  case 'g':
+    return request->call_graph ? 0 : call_graph_parse("fp", request, error);
+  case OPTION_CALL_GRAPH:
+    return call_graph_parse(optarg, request, error);
+  case 'I':
+    if (text_to_u64(optarg, INT32_MAX, &number) < 0 || !number)
+      return ERROR(error, -EINVAL, "'%s' is not an interval; give whole milliseconds", optarg);
+    request->interval_ms = (uint32_t)number;
+    return 0;
+  case OPTION_CSV:
+    request->stat_format = sonde_PerfStatFormat_PERF_STAT_FORMAT_CSV;
+    return 0;
+  case OPTION_JSON:
+    request->stat_format = sonde_PerfStatFormat_PERF_STAT_FORMAT_JSON;
+    return 0;
+  case OPTION_DURATION:
+    return duration_parse(optarg, &request->duration_ns, error);
+  case OPTION_GRACE:
+    result = duration_parse(optarg, &number, error);
+    request->grace_ms = (uint32_t)MIN((number + NS_PER_MS - 1) / NS_PER_MS, UINT32_MAX);
+    return result;
+  case 'o':
+    if (perf->sink.path)
+      return ERROR(error, -EINVAL, "perf has one output, so give -o once");
+    perf->sink.path = optarg;
+    return 0;
+  case OPTION_MAX_SIZE:
+  case OPTION_COLLECT:
+    perf->collects = true;
+    return option == OPTION_MAX_SIZE ? size_parse(optarg, &request->max_bytes, error) : 0;
+  case OPTION_DIRECT:
+    request->to_descriptor = true;
+    return 0;
+  case OPTION_CONCURRENT:
+    request->concurrent = true;
+    return 0;
+  case 'q':
+    perf->is_quiet = true;
+    return 0;
+  default:
+    result = target_option_parse(option, optarg, &request->target, error);
+    return result < 0 ? result : !result;
+  }
+}
+
+static int parse_options(struct perf *perf, int argc, char **argv) {
+  static const struct option known[] = {
+      TARGET_LONG_OPTIONS,
+      {"event", required_argument, NULL, 'e'},
+      {"freq", required_argument, NULL, 'F'},
+      {"count", required_argument, NULL, 'c'},
+      {"call-graph", required_argument, NULL, OPTION_CALL_GRAPH},
+      {"interval-print", required_argument, NULL, 'I'},
+      {"csv", no_argument, NULL, OPTION_CSV},
+      {"json", no_argument, NULL, OPTION_JSON},
+      {"duration", required_argument, NULL, OPTION_DURATION},
+      {"grace", required_argument, NULL, OPTION_GRACE},
+      {"output", required_argument, NULL, 'o'},
+      {"collect", no_argument, NULL, OPTION_COLLECT},
+      {"max-size", required_argument, NULL, OPTION_MAX_SIZE},
+      {"direct", no_argument, NULL, OPTION_DIRECT},
+      {"concurrent", no_argument, NULL, OPTION_CONCURRENT},
+      {"quiet", no_argument, NULL, 'q'},
+      {"help", no_argument, NULL, 'h'},
+      {0},
+  };
+  sonde_PerfRequest *request = &perf->request;
+  struct error error;
+  for (int option; (option = getopt_long(argc, argv, "+:he:F:c:gI:o:q" TARGET_SHORT_OPTIONS, known,
+                                         NULL)) != -1;) {
+    int result = parse_option(perf, option, &error);
+    if (result)
+      return result < 0 ? command_usage_error("%s", error.message)
+                        : command_other_option(option, argv);
+  }
+  perf->command = argv + optind;
+  if (target_check(&request->target, perf->command, &error) < 0)
+    return command_usage_error("%s", error.message);
+  if (optind < argc && target_is_set(&request->target) && strcmp(argv[optind - 1], "--") != 0)
+    return command_usage_error(
+        "unexpected argument '%s'; separate ids with commas, and put -- before a command",
+        argv[optind]);
+  bool is_stat = request->tool == sonde_PerfTool_PERF_TOOL_STAT;
+  if (is_stat && (request->hz || request->period || request->call_graph))
+    return command_usage_error("-F, -c, -g and --call-graph are not for perf stat");
+  if (!is_stat && (request->interval_ms || request->stat_format))
+    return command_usage_error("-I, --csv and --json are only for perf stat");
+  if (request->hz && request->period)
+    return command_usage_error("give either -F or -c");
+  if (perf->collects && (request->to_descriptor || request->concurrent))
+    return command_usage_error("--direct and --concurrent are only for a streamed run");
+  // perf stat does not notice a failed write, so a cut file would pass for a whole one.
+  if (is_stat && request->to_descriptor)
+    return command_usage_error("--direct is not for perf stat");
+  if (!perf->sink.path)
+    perf->sink.path = is_stat ? "-" : "perf.data";
+  if (!is_stat && strcmp(perf->sink.path, "-") == 0 && isatty(STDOUT_FILENO))
+    return command_usage_error(
+        "perf's data is binary; give -o FILE, or pipe it to perf report -i -");
+  return KEEP_GOING;
+}
+
+// Until `*condition` holds or the call is done. perf may have nothing to say for a long time.
+static void perf_wait(struct perf *perf, const bool *condition) {
+  while (!*condition && !perf->call.is_done) {
+    struct pollfd fds[] = {{perf->interrupts->fd, POLLIN}, {-1}};
+    if (perf->launch && perf->call.has_replied)
+      fds[1] = launch_pollfd(perf->launch);
+    client_poll(perf->client, fds, ARRAY_SIZE(fds), 1000);
+    if (perf->launch)
+      launch_service(perf->launch, fds[1].revents);
+    // The agent sees for itself when a command that perf watches exits.
+    if (perf->interrupts->signal ||
+        (perf->launch && launch_has_exited(perf->launch) && target_is_set(&perf->request.target))) {
+      client_cancel(perf->client, &perf->call);
+      client_wait(perf->client, &perf->call);
+    } else if (!*condition && client_silence_ms(perf->client) >= LIMIT_AGENT_SILENCE_MS / 2) {
+      client_call(perf->client, &(struct client_call){.method = sonde_SessionMethod_SESSION_PING});
+    }
+  }
+}
+
+static int perf_attach(struct perf *perf, const struct global_options *global,
+                       struct error *error) {
+  int result = client_connect(global->address, global->token_file, &perf->client, error);
+  if (result == 0 && perf->command[0])
+    result = launch_prepare(perf->client, perf->command, &perf->launch, error);
+  if (result < 0)
+    return result;
+  perf->interrupts = interrupts_catch();
+  client_give_up_on(perf->client, &perf->interrupts->insisted);
+  sonde_PerfRequest request = perf->request;
+  request.has_target = true;
+  if (!target_is_set(&request.target))
+    request.target.pids[request.target.pids_count++] = launch_pid(perf->launch);
+  perf->call = (struct client_call){.service = "perftool",
+                                    .method = perf->collects ? sonde_PerfMethod_PERF_METHOD_COLLECT
+                                                             : sonde_PerfMethod_PERF_METHOD_STREAM,
+                                    .request_type = sonde_PerfRequest_fields,
+                                    .request = &request,
+                                    .reply_type = sonde_PerfStarted_fields,
+                                    .reply = &perf->started,
+                                    .end_type = sonde_PerfExit_fields,
+                                    .end = &perf->exit,
+                                    .received = sink_write,
+                                    .context = &perf->sink,
+                                    .passed_fd = request.to_descriptor ? &perf->sink.fd : NULL};
+  client_start(perf->client, &perf->call);
+  perf->call.request = NULL;
+  perf_wait(perf, &perf->call.has_replied);
+  *error = perf->call.error;
+  return perf->call.has_replied ? 0 : perf->call.result;
+}
+
+static void perf_announce(const struct perf *perf) {
+  bool can_be_stopped = perf->started.id.size && !client_is_private(perf->client);
+  if (perf->is_quiet || (perf->launch && !can_be_stopped))
+    return;
+  AUTO_BUFFER struct buffer title = {0};
+  target_describe(&perf->request.target, perf->command, &title);
+  char id[2 * sizeof perf->started.id.bytes + 1];
+  text_from_bytes_hex(id, perf->started.id.bytes, perf->started.id.size);
+  log_info("perf %s is attached to %s%s%s%s", tool_names[perf->request.tool], buffer_text(&title),
+           perf->request.duration_ns ? "" : " until it exits or Ctrl-C",
+           can_be_stopped ? "; its id is " : "", can_be_stopped ? id : "");
+}
+
+static int perf_conclude(struct perf *perf) {
+  struct sink *sink = &perf->sink;
+  struct error error = perf->call.error;
+  if (sink->failure)
+    return command_fail("cannot write %s: %s",
+                        strcmp(sink->path, "-") == 0 ? "standard output" : sink->path,
+                        strerror(-sink->failure));
+  if (perf->call.result < 0 && sink->file)
+    return command_fail("%s; %s was not written", error.message, sink->path);
+  if (perf->call.result < 0 || sink_commit(sink, &error) < 0)
+    return command_fail("%s", error.message);
+  if (perf->exit.warnings[0])
+    log_info("perf says: %s", perf->exit.warnings);
+  if (strcmp(perf->exit.end_reason, "size") == 0)
+    log_info("the run was cut short at its size limit; a streamed run has none");
+  else if (client_saw_shutdown(perf->client))
+    log_info("the run ended because the agent is shutting down");
+  if (sink->file && !perf->is_quiet)
+    log_info("wrote %s (%llu bytes)", sink->path, (unsigned long long)sink->size);
+  return EXIT_SUCCESS;
+}
+
+static int run_tool(const struct global_options *global, sonde_PerfTool tool, int argc,
+                    char **argv) {
+  CLEANUP(perf_free) struct perf perf = {.request.tool = tool, .sink.fd = -1};
+  int status = parse_options(&perf, argc, argv);
+  if (status != KEEP_GOING)
+    return status;
+  struct error error;
+  if (sink_open(&perf.sink, &error) < 0)
+    return command_fail("%s", error.message);
+  // What a command prints must not end up inside binary data.
+  if (tool != sonde_PerfTool_PERF_TOOL_STAT && strcmp(perf.sink.path, "-") == 0)
+    dup2(STDERR_FILENO, STDOUT_FILENO);
+  if (perf_attach(&perf, global, &error) < 0)
+    return command_fail("%s", error.message);
+  perf_announce(&perf);
+  if (perf.launch && perf.call.is_done)
+    return MAX(perf_conclude(&perf),
+               command_fail("perf ended before '%s' was run", perf.command[0]));
+  if (perf.launch && launch_release(perf.launch, &error) < 0) {
+    log_error("%s", error.message);
+    client_cancel(perf.client, &perf.call);
+    client_wait(perf.client, &perf.call);
+    return MAX(launch_exit_status(perf.launch), EXIT_FAILURE);
+  }
+  perf_wait(&perf, &perf.call.is_done);
+  status = perf_conclude(&perf);
+  if (!perf.launch)
+    return status;
+  // Neither perf's failure nor a full buffer is a reason to end the program that it was watching.
+  const char *reason = perf.exit.end_reason;
+  bool was_told_to_end = strcmp(reason, "size") != 0 &&
+                         (strcmp(reason, "exit") != 0 || target_is_set(&perf.request.target));
+  launch_finish(perf.launch, perf.interrupts, was_told_to_end && perf.call.result == 0);
+  int command_status = launch_exit_status(perf.launch);
+  return command_status ? command_status : status;
+}
+
+static int run_stop(const struct global_options *global, int argc, char **argv) {
+  static const struct option known[] = {{"help", no_argument, NULL, 'h'}, {0}};
+  int option = getopt_long(argc, argv, ":h", known, NULL);
+  if (option != -1)
+    return command_other_option(option, argv);
+  sonde_PerfStopRequest request = {.id.size = sizeof request.id.bytes};
+  const char *id = optind + 1 == argc ? text_trim(argv[optind]) : "";
+  if (strlen(id) != 2 * sizeof request.id.bytes || id[strspn(id, "0123456789abcdefABCDEF")])
+    return command_usage_error("give the id that the run printed: 32 hexadecimal digits");
+  if (!global->address)
+    return command_usage_error("name the run's agent with -H ADDRESS");
+  for (size_t i = 0; i < request.id.size; i++)
+    request.id.bytes[i] = (uint8_t)strtoul((char[]){id[2 * i], id[2 * i + 1], 0}, NULL, 16);
+  struct client *client = NULL;
+  struct client_call call = {.service = "perftool",
+                             .method = sonde_PerfMethod_PERF_METHOD_STOP,
+                             .request_type = sonde_PerfStopRequest_fields,
+                             .request = &request};
+  int result = client_connect(global->address, global->token_file, &client, &call.error);
+  if (result == 0)
+    result = client_call(client, &call);
+  client_close(client);
+  return result < 0 ? command_fail("%s", call.error.message) : EXIT_SUCCESS;
+}
+
+static int run(const struct global_options *global, int argc, char **argv) {
+  const char *word = argc > 1 ? argv[1] : "";
+  for (unsigned i = 0; i < ARRAY_SIZE(tool_names); i++)
+    if (strcmp(word, tool_names[i]) == 0)
+      return run_tool(global, (sonde_PerfTool)i, argc - 1, argv + 1);
+  if (strcmp(word, "stop") == 0)
+    return run_stop(global, argc - 1, argv + 1);
+  if (strcmp(word, "-h") == 0 || strcmp(word, "--help") == 0)
+    return command_other_option('h', argv);
+  return command_usage_error("follow perf with record, stat, mem or stop");
+}
+
+const struct command perf_command = {
+    .name = "perf",
+    .summary = "run perf record, stat or mem through the agent, confined",
+    .help = "Usage: sonde [-H ADDRESS] perf record|stat|mem [OPTIONS] TARGET\n"
+            "       sonde -H ADDRESS perf stop ID\n"
+            "\n"
+            "Runs the perf of the agent's machine until the duration is over, the target exits,\n"
+            "Ctrl-C is pressed or the run is stopped by its id, and writes perf's own output.\n"
+            "\n"
+            "  -o, --output FILE    default: perf.data, or for stat - (standard output)\n"
+            "      --duration TIME  such as 10, 0.5, 500ms or 5m; a COMMAND then gets SIGTERM\n"
+            "  -e, --event EVENTS   such as cycles:u,sched:sched_switch; may be repeated\n"
+            "      --collect        the agent holds the output, and sends it if perf succeeds\n"
+            "      --max-size SIZE  collect, and stop at this size (default and limit: 64M)\n"
+            "      --concurrent     start even if the agent has another streamed run\n"
+            "      --grace TIME     for perf to finish before it is killed (default: 5s)\n"
+            "  -q, --quiet          print only errors and warnings\n"
+            "For record and mem:\n"
+            "  -F, --freq HZ        samples a second (default: perf's)\n"
+            "  -c, --count N        instead of -F: one sample in every N events\n"
+            "  -g, --call-graph HOW fp (-g), lbr, or dwarf[,SIZE], which needs the debug right\n"
+            "      --direct         perf writes the output itself; needs a Unix socket\n"
+            "For stat:\n"
+            "  -I, --interval-print MS  print the counts at this interval\n"
+            "      --csv, --json    instead of text\n"
+            "\n" TARGET_HELP,
+    .run = run,
+};
