@@ -1,3 +1,13 @@
 unit_tests += {
   'perftool': {'sources': files('confine_test.c', 'request_test.c'), 'dependencies': perftool},
 }
+
+# The example module has a build of its own. This only tells clang-tidy and editors how to read it.
+example = meson.project_source_root() / 'examples/pressure'
+example_schema = custom_target(
+  input: example / 'pressure.proto',
+  output: ['pressure.pb.c', 'pressure.pb.h'],
+  command: [nanopb_generator, '--quiet', '-I', example, '-D', '@OUTDIR@', example / 'pressure.proto'],
+  build_by_default: true)
+static_library('example', example / 'pressure.c', example_schema[1],
+  include_directories: includes, build_by_default: false)

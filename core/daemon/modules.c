@@ -1,0 +1,111 @@
+#include "daemon/modules.h"
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/text.h"
+#include <dlfcn.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <link.h>
+#include <stdio.h>
+#include <sys/stat.h>
+
+#define MODULE_SYMBOL "sonde_backend"
+
+// The loader would map a cut file all the same, and the agent would die of SIGBUS.
+static int check_is_whole(int fd, uint64_t size, struct error *error) {
+  ElfW(Ehdr) header;
+  if (file_read_at(fd, &header, sizeof header, 0) < 0 ||
+      memcmp(header.e_ident, ELFMAG, SELFMAG) != 0)
+    return ERROR(error, -ENOEXEC, "it is not a module, nor any shared object");
+  if (header.e_phentsize != sizeof(ElfW(Phdr)))
+    return ERROR(error, -ENOEXEC,
+                 "it is not a shared object for this CPU (" SONDE_ARCHITECTURE ")");
+  for (size_t i = 0; i < header.e_phnum; i++) {
+    ElfW(Phdr) segment;
+    if (file_read_at(fd, &segment, sizeof segment, header.e_phoff + i * sizeof segment) < 0 ||
+        segment.p_offset > size || segment.p_filesz > size - segment.p_offset)
+      return ERROR(error, -ENOEXEC, "the file is cut short; copy or build it again");
+  }
+  return 0;
+}
+
+// Whoever can write a module can run code with all the agent's powers.
+static int check_file(int fd, struct error *error) {
+  struct stat status;
+  if (fstat(fd, &status) < 0)
+    return ERROR(error, -errno, "%m");
+  if (!S_ISREG(status.st_mode))
+    return ERROR(error, -ENOEXEC, "it is not a module, nor even a regular file");
+  if (status.st_uid != 0 && status.st_uid != geteuid())
+    return ERROR(error, -EPERM,
+                 "user %u owns it, and so could run code as the agent; give it to root with chown",
+                 status.st_uid);
+  if (status.st_mode & (S_IWGRP | S_IWOTH))
+    return ERROR(error, -EPERM,
+                 "others can write it, and so could run code as the agent; run chmod go-w on it");
+  return check_is_whole(fd, (uint64_t)status.st_size, error);
+}
+
+// With another width of pb_size_t, these counts are read from the wrong bytes.
+static bool type_is_readable(const pb_msgdesc_t *type) {
+  return !type || type->largest_tag >= type->field_count;
+}
+
+// The registry checks the rest, the ABI version included.
+static int check_methods(const struct sonde_backend *backend, struct error *error) {
+  if (backend->abi_version != SONDE_BACKEND_ABI_VERSION || backend->size < sizeof *backend)
+    return 0;
+  if (backend->method_count && !backend->methods)
+    return ERROR(error, -EINVAL, "its table of methods is missing");
+  for (uint32_t i = 0; i < backend->method_count; i++) {
+    const struct sonde_method *method = &backend->methods[i];
+    if (!type_is_readable(method->request_type) || !type_is_readable(method->reply_type) ||
+        !type_is_readable(method->end_type))
+      return ERROR(error, -EINVAL,
+                   "its messages have another nanopb ABI; rebuild it without PB_FIELD_32BIT");
+  }
+  return 0;
+}
+
+static int register_module(struct registry *registry, const struct sonde_host *host, void *module,
+                           struct error *error) {
+  const struct sonde_backend *backend = dlsym(module, MODULE_SYMBOL);
+  if (!backend)
+    return ERROR(error, -ENOEXEC, "it is not a module, as it does not export " MODULE_SYMBOL);
+  int result = check_methods(backend, error);
+  if (result == 0 && (result = registry_add(registry, backend, host, error)) == 0)
+    log_debug("loaded the backend '%s'", backend->name);
+  return result;
+}
+
+static int load(struct registry *registry, const struct sonde_host *host, const char *path,
+                struct error *error) {
+  AUTO_CLOSE int fd = open(path, O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+  if (fd < 0)
+    return ERROR(error, -errno, "%m");
+  int result = check_file(fd, error);
+  if (result < 0)
+    return result;
+  // By descriptor, so that what is loaded is what was checked. A debugger has its own /proc/self.
+  char pid[16] = "", link[64];
+  if (readlink("/proc/self", pid, sizeof pid - 1) < 0)
+    return ERROR(error, -errno, "loading needs /proc: %m");
+  int length = snprintf(link, sizeof link, "/proc/%s/fd/%d", pid, fd);
+  void *module = dlopen(link, RTLD_NOW | RTLD_LOCAL);
+  if (!module) {
+    const char *reason = dlerror();
+    return ERROR(error, -ENOEXEC, "%s",
+                 text_starts_with(reason, link) ? reason + length + 2 : reason);
+  }
+  // The loader knows a module by that name, so the number must never stand for another file.
+  fd_take(&fd);
+  return register_module(registry, host, module, error);
+}
+
+int modules_load(struct registry *registry, const struct sonde_host *host, const char *path,
+                 struct error *error) {
+  int result = load(registry, host, path, error);
+  return result < 0 ? ERROR(error, result, "cannot load the module %s: %s", path, error->message)
+                    : 0;
+}
