@@ -1,4 +1,8 @@
-stream_extra = fs.exists('driver_pump.c') ? ['driver_pump.c'] : []
 stream = declare_dependency(
   dependencies: proto,
-  link_with: static_library('stream', 'pump.c', stream_extra, dependencies: proto))
+  link_with: static_library('stream', 'pump.c', dependencies: proto))
+
+driver_pump = declare_dependency(
+  dependencies: process,
+  link_with: static_library('driver_pump', 'driver_helper.c', 'driver_pump.c', 'fifo.c',
+    dependencies: process))
