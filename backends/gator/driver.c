@@ -42,7 +42,7 @@ bool gator_driver_is_present(const char *root) {
 }
 
 static int driver_open(const struct driver *driver, const char *name, int flags) {
-  int fd = TEMP_FAILURE_RETRY(openat(driver->root, name, flags | O_CLOEXEC | O_NOCTTY));
+  int fd = (int)TEMP_FAILURE_RETRY(openat(driver->root, name, flags | O_CLOEXEC | O_NOCTTY));
   return fd < 0 ? -errno : fd;
 }
 

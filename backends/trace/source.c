@@ -52,8 +52,8 @@ static void source_release(void *context) {
 
 static void target_exited(void *context) {
   struct source *source = context;
-  source->has_exited = true;
-  driver_pump_wake(source->pump);
+  source->has_exited = true; // in case the capture has yet to begin
+  driver_pump_stop(source->pump, "exit");
 }
 
 static void order_take_target(struct trace_order *order, const struct target *target) {
