@@ -25,11 +25,13 @@ enum {
   PIPE_BYTES = MIB,
 };
 
+static const char in_use[] = "; another capture has the buffer open";
+
 struct driver {
   const sonde_GatorRequest *request;
   struct error *error;
   int root, buffer;
-  int pipe; // kept open until the relay's fate is known, so that the agent sees no end before
+  int pipe;     // kept open until the relay's fate is known, so that the agent sees no end before
   bool is_ours; // we enabled it, and it has not stopped since
   pid_t relay;
   sonde_GatorStarted started;
@@ -64,8 +66,8 @@ static int driver_set(struct driver *driver, const char *name, uint64_t value) {
   size_t size = (size_t)snprintf(text, sizeof text, "%" PRIu64 "\n", value);
   AUTO_CLOSE int fd = driver_open(driver, name, O_WRONLY);
   if (fd < 0 || TEMP_FAILURE_RETRY(pwrite(fd, text, size, 0)) < 0)
-    return ERROR(driver->error, -errno, "cannot set %s/%s to %" PRIu64 ": %m",
-                 driver->request->root, name, value);
+    return ERROR(driver->error, -errno, "cannot set %s/%s to %" PRIu64 ": %m%s",
+                 driver->request->root, name, value, errno == EBUSY ? in_use : "");
   return 0;
 }
 
@@ -83,8 +85,8 @@ static int version_check(struct driver *driver) {
     return 0;
   if (is_development(version) || is_development(expected))
     return ERROR(driver->error, -EPROTO,
-                 "development build mismatch: the gator driver has version %" PRIu64
-                 " and %" PRIu64 " is expected; development builds work only with their own "
+                 "development build mismatch: the gator driver has version %" PRIu64 " and %" PRIu64
+                 " is expected; development builds work only with their own "
                  "tools, so build both from one source tree",
                  version, expected);
   return ERROR(driver->error, -EPROTO,
@@ -98,10 +100,11 @@ static int driver_inspect(struct driver *driver) {
   const char *root = driver->request->root;
   driver->root = open(root, O_PATH | O_DIRECTORY | O_CLOEXEC);
   if (driver->root < 0)
-    return ERROR(driver->error, -errno,
-                 "there is no gator driver at %s (%m); load it and mount gatorfs there, or give the "
-                 "agent another root in SONDE_GATOR_ROOT",
-                 root);
+    return ERROR(
+        driver->error, -errno,
+        "there is no gator driver at %s (%m); load it and mount gatorfs there, or give the "
+        "agent another root in SONDE_GATOR_ROOT",
+        root);
   uint64_t enable, cores, size;
   int result;
   if ((result = version_check(driver)) < 0 || (result = driver_get(driver, "enable", &enable)) < 0)
@@ -132,7 +135,7 @@ static int driver_enable(struct driver *driver) {
   driver->buffer = driver_open(driver, "buffer", O_RDONLY);
   if (driver->buffer < 0)
     return ERROR(driver->error, driver->buffer, "cannot open %s/buffer: %m%s", request->root,
-                 errno == EBUSY   ? "; another capture has it open"
+                 errno == EBUSY   ? in_use
                  : errno == EPERM ? "; the agent needs CAP_SYS_ADMIN"
                                   : "");
   if ((result = driver_set(driver, "tick", request->tick_hz)) < 0 ||

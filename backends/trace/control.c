@@ -118,8 +118,8 @@ static bool event_keeps_names(const struct event *event) {
 }
 
 static int event_describe(struct control *control, const struct event *event) {
-  int result =
-      tracefs_read(control->root, &control->text, "events/%s/%s/format", event->system, event->name);
+  int result = tracefs_read(control->root, &control->text, "events/%s/%s/format", event->system,
+                            event->name);
   AUTO_BUFFER struct buffer record = {0};
   bool is_filtered = event->selector && event->selector->filter[0];
   buffer_append_byte(&record, (event->selector ? sonde_TraceFormatFlag_TRACE_FORMAT_REQUESTED : 0) |
@@ -142,8 +142,8 @@ static int event_filter(struct control *control, const struct event *event) {
   tracefs_read(fd, &control->text, "events/%s/%s/filter", event->system, event->name);
   const char *found = strstr(buffer_text(&control->text), marker);
   const char *reason = found ? found + strlen(marker) : strerror(-result);
-  return ERROR(control->error, -EINVAL, "the kernel refuses the filter '%s' for %s:%s: %.*s", filter,
-               event->system, event->name, (int)strcspn(reason, "\n"), reason);
+  return ERROR(control->error, -EINVAL, "the kernel refuses the filter '%s' for %s:%s: %.*s",
+               filter, event->system, event->name, (int)strcspn(reason, "\n"), reason);
 }
 
 static int events_enable(struct control *control) {
@@ -156,7 +156,8 @@ static int events_enable(struct control *control) {
       return result;
     result = event_describe(control, event);
     if (result == 0 && event->selector)
-      result = tracefs_write(control->main.fd, "1", "events/%s/%s/enable", event->system, event->name);
+      result =
+          tracefs_write(control->main.fd, "1", "events/%s/%s/enable", event->system, event->name);
     if (result == 0 && event_keeps_names(event))
       result = tracefs_write(control->names.fd, "1", "events/task/%s/enable", event->name);
     if (result < 0)
@@ -357,8 +358,8 @@ static int control_run(const void *request, int cgroup_fd, sonde_DriverTotals *t
   int result = control.root;
   if (result >= 0 && (result = catalog_load(&control)) == 0 &&
       (result = events_select(&control)) == 0)
-    result =
-        control.order->is_listing ? events_list(&control) : capture_run(&control, cgroup_fd, totals);
+    result = control.order->is_listing ? events_list(&control)
+                                       : capture_run(&control, cgroup_fd, totals);
 
   // The agent closes its copies of the buffers only when it hears of the failure.
   if (result < 0 && control.buffer_count) {

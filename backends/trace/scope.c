@@ -88,10 +88,11 @@ int scope_apply(const struct trace_order *order, int cgroup_fd, const int *insta
     return ERROR(error, result, "cannot limit tracing to the target: %s", strerror(-result));
   // With no pid in its filter, an instance would record the whole machine.
   if (!known_tids.count)
-    return ERROR(error, -ESRCH, "%s",
-                 order->kind == TARGET_CGROUP
-                     ? "the cgroup has no threads; tracing follows those that are in it at the start"
-                     : "the target exited before tracing began");
+    return ERROR(
+        error, -ESRCH, "%s",
+        order->kind == TARGET_CGROUP
+            ? "the cgroup has no threads; tracing follows those that are in it at the start"
+            : "the target exited before tracing began");
   return 0;
 }
 

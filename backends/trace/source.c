@@ -92,7 +92,8 @@ static void buffer_signalled(void *context) {
 static int source_adopt(void *context, int fd, const void *description) {
   struct source *source = context;
   struct sonde_job *job = source->host->job_new(buffer_signalled, source);
-  if (!job || ARRAY_RESERVE(source->buffers, source->buffer_capacity, source->buffer_count + 1) < 0) {
+  if (!job ||
+      ARRAY_RESERVE(source->buffers, source->buffer_capacity, source->buffer_count + 1) < 0) {
     source->host->job_free(job);
     close(fd);
     return -ENOMEM;

@@ -187,7 +187,8 @@ static int commit(const struct gator *gator, struct stream_file *file) {
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
-  CLEANUP(gator_free) struct gator gator = {
+  CLEANUP(gator_free)
+  struct gator gator = {
       .request = {.tick_hz = DEFAULT_TICK_HZ, .backtrace_depth = DEFAULT_DEPTH, .is_local = true}};
   int status = parse_options(&gator, argc, argv);
   if (status != KEEP_GOING)
@@ -207,7 +208,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
                                        .reply = &gator.started,
                                        .received = received,
                                        .context = &gator};
-  if ((status = driver_capture_connect(capture, global->address, global->token_file, argv + argc)) ||
+  if ((status =
+           driver_capture_connect(capture, global->address, global->token_file, argv + argc)) ||
       (status = driver_capture_start(capture)))
     return status;
   if (!capture->is_quiet)

@@ -53,7 +53,8 @@ static int add_events(struct trace *trace, const char *list, struct error *error
     if (!(word = text_trim(word))[0])
       continue;
     if (request->events_count == ARRAY_SIZE(request->events))
-      return ERROR(error, -EINVAL, "at most %zu events can be named; use a pattern such as 'sched:*'",
+      return ERROR(error, -EINVAL,
+                   "at most %zu events can be named; use a pattern such as 'sched:*'",
                    ARRAY_SIZE(request->events));
     if (strlen(word) >= sizeof request->events->pattern)
       return ERROR(error, -EINVAL, "'%s' is too long to be an event", word);
@@ -143,8 +144,8 @@ static int parse_options(struct trace *trace, int argc, char **argv) {
   for (int option;
        (option = getopt_long(argc, argv, "+:he:o:q" TARGET_SHORT_OPTIONS, known, NULL)) != -1 ||
        (trace->is_listing && optind < argc);) {
-    int result =
-        option == -1 ? add_events(trace, argv[optind++], &error) : parse_option(trace, option, &error);
+    int result = option == -1 ? add_events(trace, argv[optind++], &error)
+                              : parse_option(trace, option, &error);
     if (result)
       return result < 0 ? command_usage_error("%s", error.message)
                         : command_other_option(option, argv);
@@ -222,14 +223,17 @@ static int open_outputs(struct trace *trace, struct error *error) {
                                     target->cpus[0], target->no_inherit && !target->all_processes};
   bool is_live = false, is_costly = false;
   for (size_t i = 0; i < trace->path_count; i++) {
-    const struct trace_format *format = trace_format_for(trace->format_name, trace->paths[i], error);
-    int result = trace_writer_open(&trace->writers[i], format, &trace->decoder, trace->paths[i], error);
+    const struct trace_format *format =
+        trace_format_for(trace->format_name, trace->paths[i], error);
+    int result =
+        trace_writer_open(&trace->writers[i], format, &trace->decoder, trace->paths[i], error);
     if (result < 0)
       return result;
     is_live |= trace->writers[i].file.is_live;
     is_costly |= trace_format_needs_events(format);
   }
-  return is_costly && !is_live ? stream_file_open_scratch(&trace->spool, trace->paths[0], error) : 0;
+  return is_costly && !is_live ? stream_file_open_scratch(&trace->spool, trace->paths[0], error)
+                               : 0;
 }
 
 static int decode(void *context, const uint8_t *data, size_t size) {
@@ -323,7 +327,8 @@ static int report(struct trace *trace) {
   uint64_t lost = 0;
   for (size_t i = 0; i < ARRAY_SIZE(losses); i++)
     if (losses[i].count) {
-      buffer_printf(&why, "%s%" PRIu64 " %s", lost ? ", " : " (", losses[i].count, losses[i].reason);
+      buffer_printf(&why, "%s%" PRIu64 " %s", lost ? ", " : " (", losses[i].count,
+                    losses[i].reason);
       json_add_number(&json, reasons, losses[i].reason, losses[i].count);
       lost += losses[i].count;
     }
@@ -349,7 +354,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
   struct error error;
   if (!trace.is_listing && open_outputs(&trace, &error) < 0)
     return command_fail("%s", error.message);
-  status = driver_capture_connect(&trace.capture, global->address, global->token_file, trace.command);
+  status =
+      driver_capture_connect(&trace.capture, global->address, global->token_file, trace.command);
   if (status || trace.is_listing)
     return status ? status : list_events(&trace);
   if ((status = start(&trace)))
@@ -363,20 +369,21 @@ static int run(const struct global_options *global, int argc, char **argv) {
 const struct command trace_command = {
     .name = "trace",
     .summary = "record the kernel's trace events",
-    .help = "Usage: sonde [-H ADDRESS] trace -e EVENT... [OPTIONS] TARGET\n"
-            "       sonde [-H ADDRESS] trace --list [--json] [PATTERN...]\n"
-            "\n"
-            "Records every one of the chosen events until the duration is over, the target\n"
-            "exits or Ctrl-C is pressed, and writes what it has.\n"
-            "\n"
-            "  -e, --event EVENT,.. SYSTEM:EVENT, SYSTEM or EVENT, with * and ?; may be repeated\n"
-            "      --filter TEST    for the -e before it, such as 'fd == 1 && count > 100'\n"
-            "  -o, --output FILE    .txt, .jsonl, .json (for the Perfetto UI) or .dat (for\n"
-            "                       trace-cmd); may be repeated (default: text on standard output)\n"
-            "      --format FORMAT  text, jsonl, json or dat, whatever the output's name\n"
-            "      --buffer-size SIZE\n"
-            "                       the kernel's buffer for each CPU (default: 4M)\n" DRIVER_HELP
-            "      --list           show the events that the agent's kernel has\n"
-            "\n" TARGET_HELP,
+    .help =
+        "Usage: sonde [-H ADDRESS] trace -e EVENT... [OPTIONS] TARGET\n"
+        "       sonde [-H ADDRESS] trace --list [--json] [PATTERN...]\n"
+        "\n"
+        "Records every one of the chosen events until the duration is over, the target\n"
+        "exits or Ctrl-C is pressed, and writes what it has.\n"
+        "\n"
+        "  -e, --event EVENT,.. SYSTEM:EVENT, SYSTEM or EVENT, with * and ?; may be repeated\n"
+        "      --filter TEST    for the -e before it, such as 'fd == 1 && count > 100'\n"
+        "  -o, --output FILE    .txt, .jsonl, .json (for the Perfetto UI) or .dat (for\n"
+        "                       trace-cmd); may be repeated (default: text on standard output)\n"
+        "      --format FORMAT  text, jsonl, json or dat, whatever the output's name\n"
+        "      --buffer-size SIZE\n"
+        "                       the kernel's buffer for each CPU (default: 4M)\n" DRIVER_HELP
+        "      --list           show the events that the agent's kernel has\n"
+        "\n" TARGET_HELP,
     .run = run,
 };

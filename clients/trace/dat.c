@@ -1,4 +1,5 @@
-// trace-cmd's file format, version 6: the kernel's descriptions, then each CPU's pages as they were.
+// trace-cmd's file format, version 6: the kernel's descriptions, then each CPU's pages as they
+// were.
 #include "base/bounds.h"
 #include "base/text.h"
 #include "trace/writer.h"
@@ -130,5 +131,10 @@ static void dat_release(void *context) {
 }
 
 const struct trace_format dat_format = {
-    "dat", ".dat", sizeof(struct dat), .page = dat_page, .finish = dat_finish, .release = dat_release,
+    "dat",
+    ".dat",
+    sizeof(struct dat),
+    .page = dat_page,
+    .finish = dat_finish,
+    .release = dat_release,
 };

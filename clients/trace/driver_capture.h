@@ -47,7 +47,7 @@ struct driver_capture {
   bool command_is_target;
   // The caller fills in the service, the method, the request, the reply and the receiver.
   struct client_call call;
-  bool wants_stop; // for the receiver to set
+  bool wants_stop;           // for the receiver to set
   sonde_DriverTotals totals; // after a failure, only the reason and the duration
 };
 

@@ -48,7 +48,8 @@ static int fields_describe(struct event_type *type) {
   if (!type->fields)
     return -ENOMEM;
   for (const struct tep_format_field *parsed = type->parsed->format.fields;
-       parsed && type->field_count < (size_t)type->parsed->format.nr_fields; parsed = parsed->next) {
+       parsed && type->field_count < (size_t)type->parsed->format.nr_fields;
+       parsed = parsed->next) {
     struct event_field *field = &type->fields[type->field_count++];
     *field = field_describe(parsed);
     field->json_key = quote(field->name, ":");
@@ -70,8 +71,8 @@ static void role_find(struct event_type *type) {
     const char *name;
     enum event_role role;
   } roles[] = {
-      {"sched:sched_switch", ROLE_SWITCH},   {"sched:sched_waking", ROLE_WAKE},
-      {"sched:sched_wakeup", ROLE_WAKE},     {"sched:sched_wakeup_new", ROLE_WAKE},
+      {"sched:sched_switch", ROLE_SWITCH},  {"sched:sched_waking", ROLE_WAKE},
+      {"sched:sched_wakeup", ROLE_WAKE},    {"sched:sched_wakeup_new", ROLE_WAKE},
       {"task:task_newtask", ROLE_NEW_TASK}, {"task:task_rename", ROLE_RENAME},
   };
   for (size_t i = 0; i < ARRAY_SIZE(roles); i++)

@@ -6,7 +6,8 @@
 
 static inline void json_put_raw(struct buffer *out, const char *text, size_t size) {
   // Inline, so that a literal is copied with a few moves.
-  bool has_room = out->data && (size_t)(out->data - out->memory) + out->size + size <= out->capacity;
+  bool has_room =
+      out->data && (size_t)(out->data - out->memory) + out->size + size <= out->capacity;
   uint8_t *room = LIKELY(has_room) ? out->data + out->size : buffer_reserve(out, size);
   if (room) {
     memcpy(room, text, size);

@@ -54,7 +54,8 @@ static void text_event(struct trace_writer *writer, const struct trace_event *ev
 
 static void text_gap(struct trace_writer *writer, const struct trace_gap *gap) {
   if (gap->count)
-    buffer_printf(&writer->file.pending, "CPU:%u [LOST %" PRIu64 " EVENTS]\n", gap->cpu, gap->count);
+    buffer_printf(&writer->file.pending, "CPU:%u [LOST %" PRIu64 " EVENTS]\n", gap->cpu,
+                  gap->count);
   else
     buffer_printf(&writer->file.pending, "CPU:%u [LOST EVENTS]\n", gap->cpu);
 }
@@ -67,7 +68,11 @@ static void text_release(void *context) {
 }
 
 const struct trace_format text_format = {
-    "text",          ".txt", sizeof(struct text_state), .event = text_event, .gap = text_gap,
+    "text",
+    ".txt",
+    sizeof(struct text_state),
+    .event = text_event,
+    .gap = text_gap,
     .release = text_release,
 };
 

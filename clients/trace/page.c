@@ -35,8 +35,8 @@ bool page_next(struct page *page) {
       return false;
     if (type >= TYPE_TIME_EXTEND) {
       uint64_t time = (uint64_t)cursor_u32(rest) << DELTA_BITS | delta;
-      page->time_ns =
-          time + (type == TYPE_TIME_STAMP ? page->time_ns >> STAMP_BITS << STAMP_BITS : page->time_ns);
+      page->time_ns = time + (type == TYPE_TIME_STAMP ? page->time_ns >> STAMP_BITS << STAMP_BITS
+                                                      : page->time_ns);
       continue;
     }
     // A length in a word of its own counts that word.

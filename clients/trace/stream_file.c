@@ -20,7 +20,8 @@ struct spare_path {
 
 static struct spare_path spare_path(const char *folder) {
   struct spare_path spare;
-  snprintf(spare.text, sizeof spare.text, "%s/.sonde-%d-%" PRIx64, folder, getpid(), clock_now_ns());
+  snprintf(spare.text, sizeof spare.text, "%s/.sonde-%d-%" PRIx64, folder, getpid(),
+           clock_now_ns());
   return spare;
 }
 
@@ -45,15 +46,16 @@ int stream_file_open_scratch(struct stream_file *file, const char *near, struct 
                  : create_nameless(dirname(path));
   if (file->fd < 0)
     file->fd = create_nameless(fallback);
-  return file->fd < 0 ? ERROR(error, -errno, "cannot make a temporary file in %s: %m", fallback) : 0;
+  return file->fd < 0 ? ERROR(error, -errno, "cannot make a temporary file in %s: %m", fallback)
+                      : 0;
 }
 
 int stream_file_open(struct stream_file *file, const char *path, struct error *error) {
   *file = (struct stream_file){.path = path, .fd = -1};
   struct stat status;
   bool is_standard = strcmp(path, "-") == 0;
-  file->is_live =
-      is_standard || (stat(path, &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode));
+  file->is_live = is_standard || (stat(path, &status) == 0 && !S_ISREG(status.st_mode) &&
+                                  !S_ISDIR(status.st_mode));
   if (!file->is_live) {
     int result = output_file_open(path, &file->output, error);
     return result < 0 ? result : stream_file_open_scratch(file, path, error);

@@ -27,7 +27,7 @@ struct track {
 struct timeline {
   struct table tracks;
   bool has_begun;
-  uint64_t whole_since_ns;               // no CPU has lost an event since
+  uint64_t whole_since_ns;                 // no CPU has lost an event since
   uint64_t cpu_whole_since_ns[LIMIT_CPUS]; // the same for each one
 };
 
