@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
+#include "bench/render.h"
 #include "capture/interrupts.h"
 #include <errno.h>
 #include <ftw.h>
@@ -22,6 +23,21 @@ struct bench_table *bench_table(struct bench *bench, const char *key, const char
   va_end(arguments);
   text_make_printable(table->title);
   return table;
+}
+
+void bench_show(struct bench *bench) {
+  AUTO_BUFFER struct buffer text = {0};
+  for (; *bench->unshown; bench->unshown = &(*bench->unshown)->next) {
+    if (bench->unshown == &bench->results.first)
+      bench_write_text_heading(&bench->results, &text);
+    bench_write_text_table(*bench->unshown, &text);
+  }
+  if (bench->shows_progress)
+    fputs("\033[K", stderr);
+  if (bench->prints_text) {
+    fputs(buffer_text(&text), stdout);
+    fflush(stdout);
+  }
 }
 
 void bench_progress(const struct bench *bench, const char *format, ...) {
@@ -120,6 +136,7 @@ int bench_open(struct bench *bench, struct error *error) {
   const char *terminal = getenv("TERM");
   bench->shows_progress = isatty(STDERR_FILENO) && terminal && strcmp(terminal, "dumb") != 0;
   bench->interrupts = interrupts_catch();
+  bench->unshown = &bench->results.first;
   bench->results.rounds = bench->rounds;
   describe_machine(bench->results.machine, sizeof bench->results.machine);
   return 0;
@@ -144,8 +161,9 @@ int bench_run_suite(struct bench *bench, const struct bench_suite *suite, struct
   int result = suite->run(bench, error);
   bench_remove(bench, "");
   bench->scratch[0] = 0;
-  if (bench->shows_progress)
-    fputs("\033[K", stderr);
+  for (struct bench_table *table = *bench->unshown; table && result < 0; table = table->next)
+    bench_note(table, "The suite ended early, so rounds may be missing.");
+  bench_show(bench);
   return result == 0 && bench_results_failed(&bench->results)
              ? ERROR(error, -ENOMEM, "out of memory")
              : result;

@@ -1,10 +1,12 @@
 bench_report = declare_dependency(
   dependencies: formats,
-  link_with: static_library('bench-report', 'plot.c', 'render.c', 'results.c',
+  link_with: static_library('bench-report', 'perf_output.c', 'plot.c', 'render.c', 'results.c',
     implicit_include_directories: false, dependencies: formats))
 
-sonde_dependencies += bench_report
-sonde_sources += files('harness.c', 'process.c', 'suites.c', 'workload.c')
+sonde_dependencies += [bench_report, dependency('threads'), dependency('dl')]
+sonde_sources += files('bare_sample.c', 'harness.c', 'perf_run.c', 'process.c', 'programs.c',
+  'requests_suite.c', 'sampling_suite.c', 'scaling_suite.c', 'sonde_run.c', 'suites.c',
+  'targets_suite.c', 'workload.c')
 foreach name : ['modes', 'perf', 'trace', 'gator', 'debug', 'jit']
   if fs.exists(name + '_suite.c')
     sonde_sources += files(name + '_suite.c')

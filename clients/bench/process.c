@@ -34,7 +34,8 @@ static _Noreturn void child_run(const struct bench *bench, const struct bench_pr
     if (dup2(fds[fd], fd) < 0)
       _exit(127);
   close_range(GATE_FD + 1, ~0U, 0);
-  setenv("XDG_CACHE_HOME", bench_path(bench, "cache").text, 1);
+  setenv("XDG_CACHE_HOME",
+         bench_path(bench, "%s", process->cache_name ? process->cache_name : "cache").text, 1);
   // A benchmark is of this machine, and waits for no network.
   unsetenv("SONDE_HOST");
   unsetenv("SONDE_TOKEN_FILE");
@@ -117,8 +118,7 @@ static void reap(struct bench_process *process) {
   process->peak_rss_bytes = (uint64_t)usage.ru_maxrss * KIB;
 }
 
-// The end of the log, on one line.
-static char *log_tail(const struct bench_process *process, char *out, size_t size) {
+char *bench_log_tail(const struct bench_process *process, char *out, size_t size) {
   off_t end = lseek(process->log_fd, 0, SEEK_CUR);
   ssize_t length = pread(process->log_fd, out, size - 1, MAX(end - (off_t)size + 1, 0));
   out[MAX(length, 0)] = 0;
@@ -129,7 +129,7 @@ static char *log_tail(const struct bench_process *process, char *out, size_t siz
 
 static int explain_exit(const struct bench_process *process, struct error *error) {
   char tail[400];
-  const char *text = log_tail(process, tail, sizeof tail);
+  const char *text = bench_log_tail(process, tail, sizeof tail);
   return ERROR(error, -ECHILD, "%s ended with status %d%s%s", process->name, process->exit_status,
                text[0] ? ": " : "", text);
 }
@@ -185,7 +185,7 @@ int bench_wait_for_log(struct bench *bench, struct bench_process *process, const
                        struct error *error) {
   for (int waited_ms = 0, ended = 0;; waited_ms += RECHECK_MS) {
     char tail[4096];
-    if (strstr(log_tail(process, tail, sizeof tail), text))
+    if (strstr(bench_log_tail(process, tail, sizeof tail), text))
       return 0;
     if (ended || waited_ms > LIMIT_BENCH_PATIENCE_MS)
       return not_ready(process, ended, error);
@@ -222,6 +222,23 @@ uint64_t bench_status_number(pid_t pid, const char *field) {
                          ? strstr(status, label)
                          : NULL;
   return line ? strtoull(line + strlen(label), NULL, 10) : 0;
+}
+
+uint64_t bench_ring_bytes(pid_t pid) {
+  char path[32], line[PATH_MAX + 128];
+  snprintf(path, sizeof path, "/proc/%d/maps", pid);
+  FILE *maps = fopen(path, "re");
+  if (!maps)
+    return 0;
+  uint64_t bytes = 0;
+  while (fgets(line, sizeof line, maps))
+    if (text_ends_with(line, " anon_inode:[perf_event]\n")) {
+      char *dash;
+      uint64_t start = strtoull(line, &dash, 16);
+      bytes += strtoull(dash + 1, NULL, 16) - start;
+    }
+  fclose(maps);
+  return bytes;
 }
 
 int bench_agent_start(struct bench *bench, struct bench_agent *agent,

@@ -15,6 +15,7 @@ struct bench_process {
   bool has_channel;        // instead, standard input and output are a socket: `channel_fd`
   bool is_held;            // waits for bench_release just before it starts
   bool may_fail;           // an exit status other than 0 is no error
+  const char *cache_name;  // instead of "cache"
   // If set, the forked child exits with what this returns, and `arguments[0]` is only its name.
   int (*function)(void *context);
   void *context;
@@ -53,6 +54,8 @@ void bench_process_free(struct bench_process *process);
 // Waits until the process has written `text` to standard error.
 int bench_wait_for_log(struct bench *bench, struct bench_process *process, const char *text,
                        struct error *error);
+// The end of what it has written to standard error, on one line. Returns a pointer into `out`.
+char *bench_log_tail(const struct bench_process *process, char *out, size_t size);
 // Waits until `channel_fd` is readable.
 int bench_wait_for_channel(struct bench *bench, struct bench_process *process, struct error *error);
 int bench_sleep(struct bench *bench, double seconds, struct error *error);
@@ -61,6 +64,8 @@ int bench_sleep(struct bench *bench, double seconds, struct error *error);
 // from /proc/PID/status, such as "VmHWM" (in KiB). 0 if it is gone.
 uint64_t bench_cpu_ns(pid_t pid);
 uint64_t bench_status_number(pid_t pid, const char *field);
+// The perf rings that it has mapped, which recent kernels leave out of its RSS.
+uint64_t bench_ring_bytes(pid_t pid);
 
 // An agent of the benchmark's own, on a Unix socket, with every right.
 struct bench_agent {

@@ -38,7 +38,8 @@ struct bench {
   const struct interrupts *interrupts;
   struct bench_results results;
   const char *suite_name;
-  bool shows_progress;
+  bool shows_progress, prints_text;
+  struct bench_table **unshown;
   unsigned agent_count;
   double workload_units_per_second;
 };
@@ -54,6 +55,9 @@ struct bench_suite {
 // Adds a table, which the harness owns. `key` names it in JSON. Both texts are copied.
 struct bench_table *bench_table(struct bench *bench, const char *key, const char *title_format, ...)
     PRINTF_LIKE(3);
+
+// Declares the tables so far complete, so that the user sees them before the suite ends.
+void bench_show(struct bench *bench);
 
 typedef int bench_case(struct bench *bench, size_t index, void *context, struct error *error);
 

@@ -1,9 +1,9 @@
 #include "bench/harness.h"
 
 #define WEAK __attribute__((weak))
-extern const struct bench_suite sampling_suite WEAK, targets_suite WEAK, requests_suite WEAK,
-    scaling_suite WEAK, modes_suite WEAK, perf_suite WEAK, trace_suite WEAK, gator_suite WEAK,
-    debug_suite WEAK, jit_suite WEAK;
+extern const struct bench_suite sampling_suite, targets_suite, requests_suite, scaling_suite;
+extern const struct bench_suite modes_suite WEAK, perf_suite WEAK, trace_suite WEAK,
+    gator_suite WEAK, debug_suite WEAK, jit_suite WEAK;
 
 static const struct bench_suite *const suites[] = {
     &sampling_suite, &targets_suite, &requests_suite, &scaling_suite, &modes_suite,

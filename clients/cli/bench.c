@@ -167,38 +167,21 @@ static int parse_options(struct invocation *invocation, int argc, char **argv) {
   return KEEP_GOING;
 }
 
-static void print_buffer(struct buffer *text) {
-  fputs(buffer_text(text), stdout);
-  fflush(stdout);
-  buffer_clear(text);
-}
-
 // A suite that fails costs only its own tables.
 static int run_suites(struct invocation *invocation) {
   struct bench *bench = &invocation->bench;
-  AUTO_BUFFER struct buffer text = {0};
-  if (!invocation->print)
-    bench_write_text_heading(&bench->results, &text);
-  print_buffer(&text);
+  bench->prints_text = !invocation->print;
   int status = EXIT_SUCCESS;
-  struct bench_table **unprinted = &bench->results.first;
   const struct bench_suite *suite;
   for (size_t i = 0; (suite = bench_suite_at(i)) && !bench->interrupts->signal; i++) {
     struct error error;
-    int result = invocation->chosen >> i & 1 ? bench_run_suite(bench, suite, &error) : 0;
-    for (; *unprinted; unprinted = &(*unprinted)->next) {
-      if (result < 0)
-        bench_note(*unprinted, "The suite ended early, so rounds may be missing.");
-      if (!invocation->print)
-        bench_write_text_table(*unprinted, &text);
-    }
-    print_buffer(&text);
-    if (result < 0)
+    if (invocation->chosen >> i & 1 && bench_run_suite(bench, suite, &error) < 0)
       status = command_fail("%s: %s", suite->name, error.message);
   }
+  AUTO_BUFFER struct buffer text = {0};
   if (invocation->print)
     invocation->print(&bench->results, &text);
-  print_buffer(&text);
+  fputs(buffer_text(&text), stdout);
   return text.failed ? command_fail("out of memory") : status;
 }
 
