@@ -67,6 +67,14 @@ void bare_sampler_free(struct bare_sampler *sampler) {
   free(sampler->rings);
 }
 
+bool bare_may_sample_kernel(void) {
+  struct perf_event_attr attributes = {
+      .size = sizeof attributes, .type = PERF_TYPE_SOFTWARE, .config = PERF_COUNT_SW_DUMMY};
+  AUTO_CLOSE int fd =
+      (int)syscall(SYS_perf_event_open, &attributes, 0, -1, -1, PERF_FLAG_FD_CLOEXEC);
+  return fd >= 0;
+}
+
 int bare_sample_time(uint32_t hz, double seconds, double *time_us, struct error *error) {
   struct bare_ring ring = {0};
   int result = ring_open(&ring, 0, -1, hz, error);

@@ -20,6 +20,9 @@ struct bare_sampler {
 int bare_sampler_attach(struct bare_sampler *sampler, pid_t pid, uint32_t hz, struct error *error);
 void bare_sampler_free(struct bare_sampler *sampler);
 
+// Whether this user may sample the kernel's code as well.
+bool bare_may_sample_kernel(void);
+
 // The median time that one such sample takes from a thread, seen by the thread itself as a jump of
 // the clock. What the sample does to caches is not in it. Not finite if no sample came.
 int bare_sample_time(uint32_t hz, double seconds, double *time_us, struct error *error);

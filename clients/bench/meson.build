@@ -12,3 +12,9 @@ foreach name : ['modes', 'perf', 'trace', 'gator', 'debug', 'jit']
     sonde_sources += files(name + '_suite.c')
   endif
 endforeach
+
+top = declare_dependency(
+  dependencies: capture,
+  link_with: static_library('top', '../top/table.c', '../top/terminal.c', '../top/upkeep.c',
+    '../top/window.c', implicit_include_directories: false, dependencies: capture))
+sonde_dependencies += top

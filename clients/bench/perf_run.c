@@ -2,7 +2,7 @@
 
 #include "base/bounds.h"
 #include "base/file.h"
-#include "base/text.h"
+#include "bench/bare_sample.h"
 #include "bench/perf_output.h"
 #include <errno.h>
 #include <signal.h>
@@ -47,6 +47,9 @@ int perf_attach(struct bench *bench, struct perf_run *run, pid_t pid, struct err
                                "--control=fd:0,1",
                                run->copy_bytes ? call_graph : "-g"};
   size_t count = 12;
+  // perf asks for kernel frames even when it leaves the kernel out, which recent kernels refuse.
+  if (!bare_may_sample_kernel())
+    arguments[count++] = "--user-callchains";
   if (run->compresses)
     arguments[count++] = "-z";
   if (run->is_tuned) {
@@ -109,7 +112,7 @@ int perf_probe(struct bench *bench, struct bench_table *table, struct error *err
                       "linux-perf or linux-tools.");
     return 0;
   }
-  AUTO_BENCH_PROCESS struct bench_process idle = {.is_held = true};
+  AUTO_BENCH_PROCESS struct bench_process idle = {.is_held = true}; // and never released
   AUTO_PERF_RUN struct perf_run run = {
       .hz = 99, .copy_bytes = KIB, .is_tuned = true, .build_id_folder = "build-ids"};
   int result = bench_start(bench, &idle, BENCH_COMMAND("true"), error);

@@ -61,11 +61,12 @@ static void write_bar(struct buffer *out, const struct bench_table *table,
              bench_figure(summary.median).text);
 }
 
-static void write_measure(struct buffer *out, const struct bench_measure *measure, int x, int y) {
+static void write_measure(struct buffer *out, const char *class,
+                          const struct bench_measure *measure, int x, int y) {
   const char *unit = bench_unit_name(measure->unit);
   AUTO_BUFFER struct buffer label = {0};
   buffer_printf(&label, unit[0] ? "%s (%s)" : "%s%s", measure->label, unit);
-  write_text(out, "measure", x, y, buffer_text(&label));
+  write_text(out, class, x, y, buffer_text(&label));
 }
 
 // These return the height reached.
@@ -75,7 +76,7 @@ static int write_panels(struct buffer *out, const struct bench_table *table, int
       write_text(out, "row", left - 12, top + (int)(row + 1) * ROW_HEIGHT + 14, table->rows[row]);
     const struct bench_measure *measure;
     for (int i = 0; i < PANELS_ACROSS && (measure = bench_column(table, first + (size_t)i)); i++) {
-      write_measure(out, measure, left + i * PANEL_WIDTH, top + 12);
+      write_measure(out, "measure", measure, left + i * PANEL_WIDTH, top + 12);
       for (size_t row = 0; row < table->row_count; row++) {
         const struct bench_cell *cell = bench_cell_at(table, row, measure);
         if (cell)
@@ -93,7 +94,7 @@ static int write_list(struct buffer *out, const struct bench_table *table, int l
     for (size_t i = 0; i < table->cell_count; i++)
       if (table->cells[i].row == row) {
         write_bar(out, table, &table->cells[i], left, top);
-        write_measure(out, table->cells[i].measure, left + PANEL_WIDTH, top + 14);
+        write_measure(out, "value", table->cells[i].measure, left + PANEL_WIDTH, top + 14);
         top += ROW_HEIGHT;
       }
   }

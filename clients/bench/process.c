@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -89,7 +90,11 @@ int bench_start(struct bench *bench, struct bench_process *process, const char *
 
 void bench_release(struct bench_process *process) {
   process->start_ns = clock_now_ns();
-  send(process->gate_fd, "", 1, MSG_NOSIGNAL);
+  if (process->is_traced)
+    ptrace(PTRACE_DETACH, process->pid, NULL, NULL);
+  else
+    send(process->gate_fd, "", 1, MSG_NOSIGNAL);
+  process->is_traced = false;
 }
 
 // Returns 1 once either descriptor is readable, 0 after the time, or -EINTR.
@@ -144,6 +149,22 @@ int bench_wait(struct bench *bench, struct bench_process *process, struct error 
   return process->exit_status && !process->may_fail ? explain_exit(process, error) : 0;
 }
 
+int bench_start_loaded(struct bench *bench, struct bench_process *process,
+                       const char *const *arguments, struct error *error) {
+  process->is_held = true;
+  int result = bench_start(bench, process, arguments, error);
+  if (result < 0 || ptrace(PTRACE_SEIZE, process->pid, NULL, (void *)PTRACE_O_TRACEEXEC) < 0)
+    return result;
+  bench_release(process);
+  siginfo_t change = {0};
+  waitid(P_PID, (id_t)process->pid, &change, WEXITED | WSTOPPED | WNOWAIT);
+  process->is_traced = change.si_code == CLD_TRAPPED;
+  if (process->is_traced)
+    return 0;
+  reap(process);
+  return explain_exit(process, error);
+}
+
 int bench_run(struct bench *bench, struct bench_process *process, const char *const *arguments,
               struct error *error) {
   int result = bench_start(bench, process, arguments, error);
@@ -171,7 +192,7 @@ void bench_process_free(struct bench_process *process) {
   fd_close(&process->pid_fd);
   fd_close(&process->gate_fd);
   fd_close(&process->log_fd);
-  process->is_started = false;
+  process->is_started = process->is_traced = false;
 }
 
 static int not_ready(struct bench_process *process, bool has_ended, struct error *error) {

@@ -27,7 +27,7 @@ struct bench_process {
   int exit_status; // as a shell gives it
   uint64_t wall_ns, cpu_ns, peak_rss_bytes;
 
-  bool is_started;
+  bool is_started, is_traced;
   int pid_fd, gate_fd, log_fd;
   uint64_t start_ns;
   char name[64];
@@ -38,6 +38,10 @@ struct bench_process {
 // The program is looked up in PATH.
 int bench_start(struct bench *bench, struct bench_process *process, const char *const *arguments,
                 struct error *error);
+// Starts it held at its program's first instruction, or where ptrace is forbidden, before its exec.
+// perf loses stacks if it attaches before the exec, as it keeps the mappings that it saw then.
+int bench_start_loaded(struct bench *bench, struct bench_process *process,
+                       const char *const *arguments, struct error *error);
 // Lets a held process run. Its wall time starts now.
 void bench_release(struct bench_process *process);
 int bench_wait(struct bench *bench, struct bench_process *process, struct error *error);

@@ -30,7 +30,7 @@ const char *bench_unit_name(enum bench_unit unit) {
 
 static int decimals_for(double value) {
   double size = fabs(value);
-  return size >= 99.95 || value == floor(value) ? 0 : size >= 9.995 ? 1 : size >= 0.9995 ? 2 : 3;
+  return size >= 99.95 ? 0 : size >= 9.995 ? 1 : size >= 0.9995 ? 2 : 3;
 }
 
 static struct bench_figure figure_with(double value, int decimals) {
@@ -49,8 +49,12 @@ static struct bench_figure figure_with(double value, int decimals) {
   return figure;
 }
 
+static int decimals_unless_whole(double value) {
+  return fabs(value - round(value)) < 1e-9 ? 0 : decimals_for(value);
+}
+
 struct bench_figure bench_figure(double value) {
-  return figure_with(value, decimals_for(value));
+  return figure_with(value, decimals_unless_whole(value));
 }
 
 // A table as texts. The first line is the heading.
@@ -71,8 +75,8 @@ static void grid_add_cell(struct grid *grid, const struct bench_cell *cell, cons
   }
   struct bench_summary summary = bench_cell_summary(cell);
   double spread = (summary.highest - summary.lowest) / 2;
-  int decimals = spread > 0 ? decimals_for(MAX(fabs(summary.median), spread) * (1 + 1e-9))
-                            : decimals_for(summary.median);
+  int decimals = spread > 0 ? decimals_for(MAX(fabs(summary.median), spread))
+                            : decimals_unless_whole(summary.median);
   struct bench_figure half_range = figure_with(spread, decimals);
   bool varies = strpbrk(half_range.text, "123456789");
   GRID_ADD(grid, "%s%s%s%s%s", figure_with(summary.median, decimals).text, varies ? " ±" : "",

@@ -101,8 +101,8 @@ static int under_perf(struct bench *bench, struct perf_run settings, struct benc
 // The target is held until its profiler is ready, so no profiler's start counts as a slowdown.
 static int profile(struct bench *bench, const struct sampling *sampling, enum profiler profiler,
                    struct outcome *outcome, struct error *error) {
-  AUTO_BENCH_PROCESS struct bench_process target = {.is_held = true};
-  int result = bench_start(bench, &target, sampling->command, error);
+  AUTO_BENCH_PROCESS struct bench_process target = {0};
+  int result = bench_start_loaded(bench, &target, sampling->command, error);
   if (result < 0)
     return result;
   if (profiler == NO_PROFILER)
@@ -178,11 +178,11 @@ static int measure_steady_state(struct bench *bench, const struct sampling *samp
                                 struct cost *steady, struct error *error) {
   bench_progress(bench, "warming up at %u Hz", sampling->hz);
   AUTO_BENCH_AGENT struct bench_agent agent = {0};
-  AUTO_BENCH_PROCESS struct bench_process target = {.is_held = true};
+  AUTO_BENCH_PROCESS struct bench_process target = {0};
   struct cost all;
   int result = bench_agent_start(bench, &agent, NULL, error);
   if (result == 0)
-    result = bench_start(bench, &target, sampling->command, error);
+    result = bench_start_loaded(bench, &target, sampling->command, error);
   if (result == 0)
     result = sonde_watch(bench, &agent, &target, (sonde_ProfileRequest){.hz = sampling->hz}, &all,
                          steady, error);

@@ -169,6 +169,8 @@ static int run(struct bench *bench, struct error *error) {
   struct bench_table *table = bench_table(bench, "scaling", "Ten times the load");
   bench_note(table, "CPU is the agent's plus that of each sonde record. Memory includes the "
                     "rings, of which each capture has its own.");
+  bench_note(table, "Sessions share no work, so their ratios lie near 10, and noise can put them "
+                    "on either side.");
   int result = sonde_warm_cache(bench, error);
   return result < 0 ? result : bench_rounds(bench, ARRAY_SIZE(loads), run_case, table, error);
 }
