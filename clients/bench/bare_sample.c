@@ -11,6 +11,7 @@
 enum {
   RING_PAGES = 16,
   MOST_TIMED_SAMPLES = 512,
+  OVERTIME_S = 5,
 };
 
 static size_t ring_size(void) {
@@ -85,7 +86,8 @@ int bare_sample_time(uint32_t hz, double seconds, double *time_us, struct error 
   size_t count = 0;
   uint64_t earlier_ns = clock_now_ns(), seen = *head;
   uint64_t end_ns = earlier_ns + (uint64_t)(seconds * 1e9);
-  while (count < MOST_TIMED_SAMPLES && earlier_ns < end_ns) {
+  // On a busy machine, the time can pass before this thread has run for one period.
+  while (count < MOST_TIMED_SAMPLES && earlier_ns < end_ns + (count ? 0 : OVERTIME_S * NS_PER_S)) {
     // The sample came between two looks at the head, and so between the times around them.
     uint64_t now_ns = clock_now_ns(), latest = *head;
     if (latest != seen)

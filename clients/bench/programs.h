@@ -17,6 +17,6 @@ struct many_parts {
 };
 
 int many_threads_main(void *parts);
-int many_modules_main(void *parts);
+int many_modules_main(void *context);
 // Writes what many_modules_main loads: copies of zlib, each with a build id of its own.
 int many_modules_prepare(const struct bench *bench, unsigned count, struct error *error);

@@ -69,15 +69,17 @@ static int time_round_trips(struct bench *bench, struct bench_table *table, cons
 
 static int time_pipeline(struct bench *bench, struct bench_table *table, const char *row,
                          struct client *client, pid_t agent, struct error *error) {
-  struct client_call calls[LIMIT_SESSION_CALLS];
+  AUTO_FREE struct client_call *calls = calloc(LIMIT_SESSION_CALLS, sizeof *calls);
+  if (!calls)
+    return ERROR(error, -ENOMEM, "out of memory");
   uint64_t answered = 0, start_ns = clock_now_ns(), start_cpu_ns = bench_cpu_ns(agent);
   int result = 0;
   do {
-    for (size_t i = 0; i < ARRAY_SIZE(calls); i++) {
+    for (size_t i = 0; i < LIMIT_SESSION_CALLS; i++) {
       calls[i] = ping;
       client_start(client, &calls[i]);
     }
-    for (size_t i = 0; i < ARRAY_SIZE(calls); i++, answered++)
+    for (size_t i = 0; i < LIMIT_SESSION_CALLS; i++, answered++)
       if (client_wait(client, &calls[i]) < 0)
         result = ERROR(error, calls[i].result, "%s", calls[i].error.message);
   } while (result == 0 && (double)(clock_now_ns() - start_ns) < bench->seconds * 1e9 &&

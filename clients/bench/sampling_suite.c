@@ -139,7 +139,7 @@ static int try_copy(struct bench *bench, struct sampling *sampling, unsigned kib
   return result;
 }
 
-// Bisects for the smallest copy that gives within two points of the largest's whole stacks.
+// Bisects for the smallest copy that gives within three points of the largest's whole stacks.
 static int search_copy(struct bench *bench, struct sampling *sampling, struct error *error) {
   sampling->hz = SEARCH_HZ;
   unsigned too_small = 0, enough = LARGEST_COPY_KIB;
@@ -148,7 +148,7 @@ static int search_copy(struct bench *bench, struct sampling *sampling, struct er
     unsigned kib = (too_small + enough) / 2;
     double whole_percent;
     result = try_copy(bench, sampling, kib, &whole_percent, error);
-    *(whole_percent >= sampling->best_whole_percent - 2 ? &enough : &too_small) = kib;
+    *(whole_percent >= sampling->best_whole_percent - 3 ? &enough : &too_small) = kib;
   }
   sampling->copy_bytes = copy_bytes_for(enough);
   return result;

@@ -101,15 +101,16 @@ static int load_modules(struct bench *bench, struct trial *trial, struct error *
 static int load_sessions(struct bench *bench, struct trial *trial, struct error *error) {
   struct client *clients[SESSIONS * FACTOR] = {0};
   unsigned count = SESSIONS * trial->scale;
-  unsigned requests = count * (unsigned)(REQUESTS_PER_SESSION * bench->seconds + 1);
+  unsigned requests = (unsigned)MAX(REQUESTS_PER_SESSION * bench->seconds, 1);
   int result = 0;
   for (unsigned i = 0; i < count && result == 0; i++)
     result = client_connect(trial->agent.address, NULL, &clients[i], error);
-  for (unsigned i = 0; i < requests && result == 0; i++) {
-    struct client_call call = {.method = sonde_SessionMethod_SESSION_PING};
-    if (client_call(clients[i % count], &call) < 0)
-      result = ERROR(error, call.result, "%s", call.error.message);
-  }
+  for (unsigned request = 0; request < requests; request++)
+    for (unsigned i = 0; i < count && result == 0; i++) {
+      struct client_call call = {.method = sonde_SessionMethod_SESSION_PING};
+      if (client_call(clients[i], &call) < 0)
+        result = ERROR(error, call.result, "%s", call.error.message);
+    }
   for (unsigned i = 0; i < count; i++)
     client_close(clients[i]);
   return result;
@@ -143,7 +144,7 @@ static int measure(struct bench *bench, const struct load *load, unsigned scale,
 
 static int run_case(struct bench *bench, size_t index, void *table, struct error *error) {
   const struct load *load = &loads[index];
-  double size = load->size ? load->size : bench->seconds, cpu_ms[2], peak_mib[2];
+  double size = load->size ? load->size : bench->seconds, cpu_ms[2] = {0}, peak_mib[2] = {0};
   char row[96];
   snprintf(row, sizeof row, "%s: %g and %g%s", load->name, size, size * FACTOR,
            load->size ? "" : " s");

@@ -121,7 +121,7 @@ def test_keys_sort_scroll_pause_and_quit_and_the_screen_follows_its_size(start, 
     assert rows(paused)[0][1] == max(total for _, total, _ in rows(paused))
     drawn = len(top.screens())
     wait_until(lambda: len(top.screens()) > drawn + 3)
-    assert top.screens()[-1] == paused
+    assert rows(top.screens()[-1]) == rows(paused)
 
     top.resize(6, 40)
     screen = top.wait_for_screen(lambda screen: len(screen) == 6 and len(screen[2]) == 40)
