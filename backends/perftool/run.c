@@ -367,8 +367,9 @@ static int run_prepare(struct run *run) {
       return -EINVAL;
   }
   run->started.id.size = run->form == PERF_FORM_STREAM ? sizeof run->started.id.bytes : 0;
-  if (perf_random(run->started.id.bytes, run->started.id.size) < 0)
-    return ERROR(&run->error, -EAGAIN, "the kernel has no random numbers yet; try again");
+  if (run->started.id.size && perf_random(run->started.id.bytes, run->started.id.size) < 0)
+    return ERROR(&run->error, -EAGAIN,
+                 "the kernel has no random numbers for an id yet; try again, or use --collect");
   return target_new(&run->request.target, &run->target, &run->error);
 }
 

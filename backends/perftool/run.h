@@ -13,7 +13,7 @@ enum perf_form {
   PERF_FORM_STREAM,
 };
 
-void perf_runs_init(const struct sonde_host *host);
+void perf_runs_init(const struct sonde_host *given);
 // Each completes its call, now or later.
 void perf_run_start(struct sonde_call *call, const sonde_PerfRequest *request, enum perf_form form);
 void perf_run_stop(struct sonde_call *call, const sonde_PerfStopRequest *request);

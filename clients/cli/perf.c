@@ -43,7 +43,7 @@ struct sink {
 struct perf {
   sonde_PerfRequest request;
   char *const *command;
-  bool collects, is_quiet;
+  bool has_output, collects, is_quiet;
   struct sink sink;
 
   struct client *client;
@@ -208,8 +208,9 @@ static int parse_option(struct perf *perf, int option, struct error *error) {
     request->grace_ms = (uint32_t)MIN((number + NS_PER_MS - 1) / NS_PER_MS, UINT32_MAX);
     return result;
   case 'o':
-    if (perf->sink.path)
+    if (perf->has_output)
       return ERROR(error, -EINVAL, "perf has one output, so give -o once");
+    perf->has_output = true;
     perf->sink.path = optarg;
     return 0;
   case OPTION_MAX_SIZE:
@@ -280,8 +281,6 @@ static int parse_options(struct perf *perf, int argc, char **argv) {
   // perf stat does not notice a failed write, so a cut file would pass for a whole one.
   if (is_stat && request->to_descriptor)
     return command_usage_error("--direct is not for perf stat");
-  if (!perf->sink.path)
-    perf->sink.path = is_stat ? "-" : "perf.data";
   if (!is_stat && strcmp(perf->sink.path, "-") == 0 && isatty(STDOUT_FILENO))
     return command_usage_error(
         "perf's data is binary; give -o FILE, or pipe it to perf report -i -");
@@ -378,6 +377,7 @@ static int perf_conclude(struct perf *perf) {
 static int run_tool(const struct global_options *global, sonde_PerfTool tool, int argc,
                     char **argv) {
   CLEANUP(perf_free) struct perf perf = {.request.tool = tool, .sink.fd = -1};
+  perf.sink.path = tool == sonde_PerfTool_PERF_TOOL_STAT ? "-" : "perf.data";
   int status = parse_options(&perf, argc, argv);
   if (status != KEEP_GOING)
     return status;
@@ -391,13 +391,15 @@ static int run_tool(const struct global_options *global, sonde_PerfTool tool, in
     return command_fail("%s", error.message);
   perf_announce(&perf);
   if (perf.launch && perf.call.is_done)
-    return MAX(perf_conclude(&perf),
-               command_fail("perf ended before '%s' was run", perf.command[0]));
+    return command_fail("'%s' was not run: %s", perf.command[0],
+                        perf.call.result < 0 ? perf.call.error.message
+                                             : "perf had already stopped");
   if (perf.launch && launch_release(perf.launch, &error) < 0) {
     log_error("%s", error.message);
     client_cancel(perf.client, &perf.call);
     client_wait(perf.client, &perf.call);
-    return MAX(launch_exit_status(perf.launch), EXIT_FAILURE);
+    status = launch_exit_status(perf.launch);
+    return status ? status : EXIT_FAILURE;
   }
   perf_wait(&perf, &perf.call.is_done);
   status = perf_conclude(&perf);

@@ -277,6 +277,16 @@ def test_a_perf_that_dies_leaves_no_file(start, agent, idle, form):
     assert not running.data.exists()
 
 
+def test_a_command_outlives_a_perf_that_fails(start, agent):
+    running = Run(start, agent.client, "record", "--", "sh", "-c", "touch began; read x; exit 7",
+                  stdin=subprocess.PIPE)
+    wait_until(Path("began").exists)
+    os.kill(int(re.search(r"process (\d+) runs perf", agent.log.read_text())[1]), signal.SIGKILL)
+    wait_until(lambda: "was not written" in running.log.read_text())
+    running.process.stdin.close()
+    running.wait(7)
+
+
 def test_ctrl_c_before_perf_is_attached_runs_nothing(start):
     agent = agent_with_perf(start, "exec sleep 1000")
     client = start(*agent.client, "perf", "record", "--", "touch", "x", stderr=subprocess.PIPE)
