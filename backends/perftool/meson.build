@@ -1,7 +1,7 @@
 perftool = declare_dependency(
-  dependencies: [process, stream],
+  dependencies: process,
   link_with: static_library('perftool',
     'command_line.c', 'complaint.c', 'event_list.c', 'perftool.c', 'pipe_format.c', 'run.c',
     'system.c',
-    dependencies: [process, stream]))
+    dependencies: process))
 backends += perftool

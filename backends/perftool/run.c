@@ -9,7 +9,6 @@
 #include "base/list.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "stream/pump.h"
 #include <errno.h>
 #include <limits.h>
 #include <poll.h>
@@ -229,6 +228,23 @@ static void run_read_output(struct run *run) {
     run_limit_collection(run);
 }
 
+// One window a turn. True once all is sent.
+static bool run_send(struct run *run) {
+  struct buffer *output = &run->output;
+  size_t room = host->stream_room(run->call), size = MIN(room, output->size);
+  if (!size)
+    return !output->size;
+  host->stream_write(run->call, output->data, size);
+  // Freeing a large buffer all at once would hold the loop for several milliseconds.
+  if (output->capacity > MIB)
+    perf_memory_release(output->data - (size_t)(output->data - output->memory) % MIB,
+                        output->data + size);
+  buffer_consume(output, size);
+  if (output->size)
+    run_wake(run);
+  return !output->size;
+}
+
 static const char *run_hint(const struct run *run, const char *complaint) {
   if (strstr(complaint, "memory events not supported"))
     return " (perf mem needs a CPU that samples loads and stores, with Intel PEBS, AMD IBS or Arm "
@@ -323,16 +339,16 @@ static void run_advance(void *context) {
                 run_read(run, JOB_COMPLAINTS, &run->perf.complaints_fd, text, sizeof text));
   bool is_live = run->form == PERF_FORM_STREAM && run->has_replied && !run->failure;
   if (is_live)
-    stream_flush(host, run->call, &run->output);
+    run_send(run);
   if (!run->failure)
     run_read_output(run);
   if (is_live)
-    stream_flush(host, run->call, &run->output);
+    run_send(run);
 
   if (run->state != RUN_REAPED || run->perf.complaints_fd >= 0)
     return;
   run_judge(run);
-  if (run->failure || (run->perf.output_fd < 0 && stream_flush(host, run->call, &run->output)))
+  if (run->failure || (run->perf.output_fd < 0 && run_send(run)))
     run_finish(run);
 }
 

@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -178,6 +179,14 @@ int perf_cgroup_name(int cgroup_fd, char *out, size_t out_size, struct error *er
   if (strchr(out, ','))
     return ERROR(error, -EINVAL, "perf cannot take a cgroup with a comma in its path");
   return 0;
+}
+
+void perf_memory_release(uint8_t *start, const uint8_t *end) {
+  uintptr_t page = (uintptr_t)getpagesize();
+  start += -(uintptr_t)start % page;
+  end -= (uintptr_t)end % page;
+  if (start < end)
+    madvise(start, (size_t)(end - start), MADV_DONTNEED);
 }
 
 int perf_random(void *out, size_t size) {

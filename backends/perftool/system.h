@@ -28,6 +28,8 @@ ssize_t perf_pipe_read(int fd, void *out, size_t size);
 int perf_descriptor_check(int fd, struct error *error);
 // An open cgroup's path below its mount, which is how perf names it.
 int perf_cgroup_name(int cgroup_fd, char *out, size_t out_size, struct error *error);
+// Gives back the whole pages in a range of allocated memory whose contents are no longer needed.
+void perf_memory_release(uint8_t *start, const uint8_t *end);
 int perf_random(void *out, size_t size);
 bool perf_pmu_exists(const char *name);
 bool perf_is_installed(void);

@@ -379,9 +379,9 @@ def test_the_output_is_checked_first_and_a_link_is_followed(idle):
 
 
 def test_collected_data_stops_at_its_limit_and_can_still_be_read(busy):
-    done = sonde("perf", "record", "--max-size", "1M", *FLOOD, "-p", busy)
+    done = sonde("perf", "record", "--max-size", "3M", *FLOOD, "-p", busy)
     assert "size limit" in done.stderr
-    assert (1 << 20) - 20000 < os.stat("perf.data").st_size <= 1 << 20
+    assert (3 << 20) - 20000 < os.stat("perf.data").st_size <= 3 << 20
     assert samples()["chain"] > 10
     os.remove("perf.data")
     for tool in ("record", "stat"):
