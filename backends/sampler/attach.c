@@ -99,6 +99,9 @@ static int open_thread_on_next_cpu(struct attachment *attachment, uint32_t pid,
   }
   if (++attachment->cpu_index == attachment->rings->cpu_count) {
     tracker_thread(attachment->tracker, pid, tid);
+    if (attachment->wall && !attachment->target->at_exec &&
+        target_has_thread(attachment->target, tid))
+      wall_add_thread(attachment->wall, pid, tid);
     attachment->live_tid = tid;
     attachment->tid = 0;
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/sampler/rings.h"
+#include "backends/sampler/wall.h"
 #include "base/table.h"
 #include "process/target.h"
 #include "stacks/tracker.h"
@@ -12,6 +13,7 @@ struct attachment {
   const struct rings *rings;
   struct target *target;
   struct tracker *tracker;
+  struct wall *wall; // NULL unless the capture is by wall clock
 
   struct attached_event *events;
   size_t event_count, event_capacity, disabled_count;

@@ -64,6 +64,7 @@ static void capture_free(struct capture *capture) {
   capture->host->job_free(capture->job);
   attachment_free(&capture->attachment);
   rings_free(&capture->rings);
+  wall_free(capture->reader.wall);
   target_free(capture->reader.target);
   tracker_free(capture->reader.tracker);
   profile_stream_free(capture->reader.stream);
@@ -82,6 +83,8 @@ static void capture_stop(struct capture *capture, const char *reason) {
                  ERROR(&capture->error, -ECANCELED, "the capture was stopped before it began"));
   } else if (capture->state == CAPTURE_RUNNING) {
     profile_stream_stop(capture->reader.stream, reason);
+    if (capture->reader.wall)
+      wall_stop(capture->reader.wall);
     capture->state = CAPTURE_DISABLING;
   }
   capture_wake(capture);
@@ -156,6 +159,8 @@ static int step_map(struct capture *capture) {
 
 static int step_attach(struct capture *capture) {
   int result = attachment_open_next(&capture->attachment, &capture->error);
+  if (result == 0 && capture->reader.wall)
+    result = wall_list_threads(capture->reader.wall);
   capture->reader.may_see_twice = capture->attachment.may_see_twice;
   if (result == -EAGAIN)
     reader_drain(&capture->reader, capture->host);
@@ -165,6 +170,8 @@ static int step_attach(struct capture *capture) {
     return out_of_memory(capture);
   profile_stream_open(capture->reader.stream, &capture->event.description,
                       rings_size(&capture->rings));
+  if (capture->reader.wall)
+    wall_start(capture->reader.wall);
   uint64_t now_ns = clock_now_ns();
   capture->end_ns =
       capture->duration_ns ? now_ns + MIN(capture->duration_ns, UINT64_MAX - now_ns) : UINT64_MAX;
@@ -173,7 +180,9 @@ static int step_attach(struct capture *capture) {
 
 static int step_disable(struct capture *capture) {
   reader_drain(&capture->reader, capture->host);
-  if (attachment_disable_next(&capture->attachment))
+  // The switch records must go on until the last stack has been read, to vouch for it.
+  if ((capture->reader.wall && wall_read_next(capture->reader.wall)) ||
+      attachment_disable_next(&capture->attachment))
     return -EAGAIN;
   // A pass that began earlier would miss the last samples.
   capture->reader.is_in_pass = false;
@@ -181,7 +190,9 @@ static int step_disable(struct capture *capture) {
 }
 
 static int step_drain(struct capture *capture) {
-  return reader_drain(&capture->reader, capture->host);
+  int result = reader_drain(&capture->reader, capture->host);
+  return result == 0 && capture->reader.wall && wall_settle_next(capture->reader.wall) ? -EAGAIN
+                                                                                       : result;
 }
 
 static int step_close(struct capture *capture) {
@@ -199,6 +210,9 @@ static void capture_sample(struct capture *capture) {
   // Finishing an earlier pass says nothing of the wake-ups that came during it.
   bool was_in_pass = capture->reader.is_in_pass;
   bool has_more = reader_drain(&capture->reader, capture->host) < 0 || was_in_pass;
+  uint64_t look_ns = UINT64_MAX;
+  if (capture->reader.wall && !capture->reader.is_in_pass)
+    look_ns = wall_look(capture->reader.wall, capture->reader.pass_ns);
   profile_stream_flush(capture->reader.stream);
   uint64_t now_ns = clock_now_ns();
   if (now_ns >= capture->end_ns)
@@ -206,8 +220,8 @@ static void capture_sample(struct capture *capture) {
   if (has_more || capture->state != CAPTURE_RUNNING)
     capture_wake(capture);
   else
-    capture->host->job_at(capture->job,
-                          MIN(capture->end_ns, now_ns + DRAIN_INTERVAL_MS * NS_PER_MS));
+    capture->host->job_at(
+        capture->job, MIN(MIN(capture->end_ns, look_ns), now_ns + DRAIN_INTERVAL_MS * NS_PER_MS));
 }
 
 static void capture_end(struct capture *capture) {
@@ -255,7 +269,13 @@ static int capture_prepare(struct capture *capture, const sonde_ProfileRequest *
   if (!capture->job || !reader->stream || !reader->tracker || !reader->walker)
     return out_of_memory(capture);
   int result = target_new(&request->target, &reader->target, &capture->error);
-  return result < 0 ? result : event_choose(request, &capture->event, &capture->error);
+  if (result == 0)
+    result = event_choose(request, &capture->event, &capture->error);
+  if (result < 0 || !request->wall_clock)
+    return result;
+  reader->wall = wall_new(reader->target, reader->tracker, reader->walker, reader->stream,
+                          &capture->event.description);
+  return reader->wall ? 0 : out_of_memory(capture);
 }
 
 void capture_start(const struct sonde_host *host, struct sonde_call *call,
@@ -272,6 +292,7 @@ void capture_start(const struct sonde_host *host, struct sonde_call *call,
   capture->failure = capture_prepare(capture, request);
   attachment_init(&capture->attachment, &capture->event, &capture->rings, capture->reader.target,
                   capture->reader.tracker);
+  capture->attachment.wall = capture->reader.wall;
   if (capture->failure) {
     capture_end(capture);
     return;

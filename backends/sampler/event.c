@@ -180,7 +180,10 @@ static int event_settle_kernel(struct event *event, struct error *error) {
       return ERROR(
           error, -EACCES,
           "this event happens only in the kernel, which this user may not sample; run as root");
-    TEXT_COPY(event->description.notice, "time in the kernel is left out; sampling it needs root");
+    TEXT_COPY(event->description.notice,
+              event->description.wall_clock
+                  ? "time spent running in the kernel has no stacks; sampling it needs root"
+                  : "time in the kernel is left out; sampling it needs root");
   }
   // Recent kernels check the right to kernel frames even for an event that leaves the kernel out.
   event->attributes.exclude_callchain_kernel = event->attributes.exclude_kernel;
@@ -200,13 +203,15 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
   char name[sizeof request->event];
   TEXT_COPY(name, request->event);
   event_set_scope(event, name);
+  if (request->wall_clock && (request->event[0] || request->target.cpus[0]))
+    return ERROR(error, -EINVAL,
+                 "a wall-clock profile measures time on and off every CPU; leave out -e and -C");
+  attributes->context_switch = attributes->exclude_idle = request->wall_clock;
+  event->description.wall_clock = request->wall_clock;
   // A period means nothing unless the event is known, so it always goes with the clock.
-  event->is_default_cycles = !name[0] && !request->period;
-  int result = event_set_kind(event,
-                              name[0]           ? name
-                              : request->period ? "cpu-clock"
-                                                : "cycles",
-                              error);
+  event->is_default_cycles = !name[0] && !request->period && !request->wall_clock;
+  const char *default_name = event->is_default_cycles ? "cycles" : "cpu-clock";
+  int result = event_set_kind(event, name[0] ? name : default_name, error);
   if (result < 0)
     return result;
   if ((request->hz && request->period) || request->period > INT64_MAX)

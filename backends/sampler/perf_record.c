@@ -77,6 +77,15 @@ bool perf_record_parse(struct cursor bytes, uint64_t fixed_period, struct perf_r
     record->tid = cursor_u32(&bytes);
     record->parent.tid = cursor_u32(&bytes);
     break;
+  case PERF_RECORD_SWITCH_CPU_WIDE:
+    // The first ids were those of the other thread in the switch.
+    record->pid = cursor_u32(&bytes);
+    record->tid = cursor_u32(&bytes);
+    __attribute__((fallthrough));
+  case PERF_RECORD_SWITCH:
+    record->context_switch.is_out = flags & PERF_RECORD_MISC_SWITCH_OUT;
+    record->context_switch.is_preempted = flags & PERF_RECORD_MISC_SWITCH_OUT_PREEMPT;
+    break;
   case PERF_RECORD_LOST:
     // The first word was an event's id.
     record->lost = cursor_u64(&bytes);

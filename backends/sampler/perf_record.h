@@ -21,6 +21,9 @@ struct perf_record {
     struct {
       uint32_t pid, tid;
     } parent;
+    struct {
+      bool is_out, is_preempted;
+    } context_switch;
     uint64_t lost;
   };
 };

@@ -1,6 +1,7 @@
 #include "backends/sampler/reader.h"
 
 #include "backends/sampler/perf_record.h"
+#include "base/clock.h"
 #include <errno.h>
 
 // On each CPU, only the first event to sample a thread counts. Both stay with it for life.
@@ -22,21 +23,30 @@ static int read_sample(struct reader *reader, const struct ring *ring, struct pe
     profile_stream_lose(reader->stream, "no_memory", 1);
     return 0;
   }
-  if ((reader->may_see_twice &&
-       is_second_sighting(reader, thread, ring, record->sample.event_id)) ||
-      !profile_stream_admit(reader->stream))
+  if (reader->may_see_twice && is_second_sighting(reader, thread, ring, record->sample.event_id))
     return 0;
   struct stack stack;
-  if (walker_walk(reader->walker, reader->tracker, thread, &record->sample.raw, &stack) < 0)
-    return -EAGAIN;
-  profile_stream_add(reader->stream, thread, &stack, record->sample.time_ns, record->sample.period);
+  bool is_admitted = profile_stream_admit(reader->stream);
+  if (is_admitted) {
+    if (walker_walk(reader->walker, reader->tracker, thread, &record->sample.raw, &stack) < 0)
+      return -EAGAIN;
+    profile_stream_add(reader->stream, thread, &stack, record->sample.time_ns,
+                       record->sample.period);
+  }
+  if (UNLIKELY(reader->wall))
+    wall_sampled(reader->wall, record->pid, record->tid, record->sample.time_ns,
+                 is_admitted ? &stack : NULL);
   return 0;
 }
 
 static void count_lost(struct reader *reader, uint64_t samples, uint64_t history) {
   reader->lost_samples += samples;
   reader->lost_history += history;
-  profile_stream_lose(reader->stream, "ring_full", samples);
+  // By wall clock most records are switches, and what is lost is counted by its time.
+  if (reader->wall)
+    profile_stream_trouble(reader->stream, "records_lost", samples);
+  else
+    profile_stream_lose(reader->stream, "ring_full", samples);
   profile_stream_trouble(reader->stream, "history_records_lost", history);
 }
 
@@ -75,9 +85,28 @@ static int read_record(struct reader *reader, const struct ring *ring, struct pe
   }
 }
 
+static void tell_wall(struct wall *wall, const struct ring *ring,
+                      const struct perf_record *record) {
+  uint64_t time_ns = ring->next_time_ns;
+  bool is_switch =
+      record->type == PERF_RECORD_SWITCH || record->type == PERF_RECORD_SWITCH_CPU_WIDE;
+  if (is_switch && record->context_switch.is_out)
+    wall_switched_out(wall, record->pid, record->tid, time_ns, record->context_switch.is_preempted);
+  else if (is_switch || (record->type == PERF_RECORD_COMM && record->comm.is_exec))
+    wall_switched_in(wall, record->pid, record->tid, time_ns);
+  else if (record->type == PERF_RECORD_FORK)
+    wall_forked(wall, record->parent.tid, record->pid, record->tid, time_ns);
+  else if (record->type == PERF_RECORD_EXIT)
+    wall_exited(wall, record->tid, time_ns);
+  else if (record->type == PERF_RECORD_LOST && !ring->is_history)
+    wall_lost_records(wall, ring->last_time_ns, time_ns);
+}
+
 int reader_drain(struct reader *reader, const struct sonde_host *host) {
-  if (!reader->is_in_pass)
+  if (!reader->is_in_pass) {
+    reader->pass_ns = clock_now_ns();
     rings_begin_pass(reader->rings);
+  }
   reader->is_in_pass = true;
   struct cursor bytes;
   struct perf_record record;
@@ -86,6 +115,8 @@ int reader_drain(struct reader *reader, const struct sonde_host *host) {
       profile_stream_lose(reader->stream, "malformed_record", record.type == PERF_RECORD_SAMPLE);
     else if (read_record(reader, ring, &record) < 0)
       return -EAGAIN;
+    else if (UNLIKELY(reader->wall))
+      tell_wall(reader->wall, ring, &record);
     rings_pop(reader->rings);
     if (host->should_yield())
       return -EAGAIN;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/sampler/rings.h"
+#include "backends/sampler/wall.h"
 #include "process/target.h"
 #include "stacks/profile_stream.h"
 
@@ -12,10 +13,12 @@ struct reader {
   struct tracker *tracker;
   struct walker *walker;
   struct profile_stream *stream;
+  struct wall *wall; // NULL unless the capture is by wall clock
   uint64_t fixed_period;
   // A thread born during the attach may have both inherited events and its own.
   bool may_see_twice;
   bool is_in_pass;
+  uint64_t pass_ns;                    // when the latest pass began
   uint64_t lost_samples, lost_history; // as far as lost records have told
 };
 

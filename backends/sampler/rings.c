@@ -230,6 +230,7 @@ struct ring *rings_peek(struct rings *rings, struct cursor *record) {
 void rings_pop(struct rings *rings) {
   struct ring *ring = rings->heap[0];
   bool was_short = ring->tail < ring->goal;
+  ring->last_time_ns = ring->next_time_ns;
   ring->tail += ring_header(ring).size;
   __atomic_store_n(&ring->page->data_tail, ring->tail, __ATOMIC_RELEASE);
   rings->rings_short_of_goal -= was_short && ring->tail >= ring->goal;

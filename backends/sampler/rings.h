@@ -19,6 +19,7 @@ struct ring {
   uint64_t tail;
   uint64_t goal, head;   // of the current pass
   uint64_t next_time_ns; // of the record at the tail
+  uint64_t last_time_ns; // of the one before it
 };
 
 struct rings {

@@ -38,6 +38,10 @@ static void sampler_probe(struct sonde_probe *probe) {
          "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=0");
   report(probe, "kernel frames", event.description.kernel_frames,
          "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=1");
+  report(probe, "stacks of waiting threads",
+         proc_sysctl("kernel/yama/ptrace_scope", 0) == 0 || proc_has_capability(CAP_SYS_PTRACE),
+         "Yama allows at most those of a command that sonde starts; run the agent as root, or: "
+         "sudo sysctl kernel.yama.ptrace_scope=0");
   report(probe, "hardware counters", event_check_cpu(&event, (unsigned)sched_getcpu(), &error) == 0,
          "there are none, as in most virtual machines; the CPU clock is used, and serves as well "
          "for a flame graph");

@@ -1,4 +1,4 @@
-// The "sampler" service: CPU profiles from perf events.
+// The "sampler" service: CPU and wall-clock profiles from perf events.
 #pragma once
 
 #include "sonde/backend.h"

@@ -5,10 +5,25 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "capture/arguments.h"
+#include <errno.h>
+#include <stdio.h>
 
 enum {
   REFRESH_INTERVAL_MS = 1000
 };
+
+static const char *const mode_names[] = {"cpu", "cpu", "wall", "interrupt"};
+
+int capture_mode_parse(const char *text, enum capture_mode *mode, struct error *error) {
+  for (*mode = CAPTURE_MODE_CPU; *mode <= CAPTURE_MODE_INTERRUPT; ++*mode)
+    if (strcasecmp(text, mode_names[*mode]) == 0)
+      return 0;
+  return ERROR(error, -EINVAL, "'%s' is not a mode; use cpu, wall or interrupt", text);
+}
+
+const char *capture_mode_name(enum capture_mode mode) {
+  return mode_names[mode];
+}
 
 static int stream_received(void *context, const uint8_t *data, size_t size) {
   struct capture *capture = context;
@@ -19,11 +34,14 @@ static int stream_received(void *context, const uint8_t *data, size_t size) {
 static int start_sampling(struct capture *capture, struct error *error) {
   sonde_ProfileRequest request = capture->request;
   request.has_target = true;
+  request.wall_clock |= capture->mode == CAPTURE_MODE_WALL;
+  // Both services start a capture with the same method and messages.
+  const char *service = capture->mode == CAPTURE_MODE_INTERRUPT ? "interrupter" : "sampler";
   if (!target_is_set(&request.target)) {
     request.target.pids[request.target.pids_count++] = launch_pid(capture->launch);
     request.target.at_exec = true;
   }
-  capture->call = (struct client_call){.service = "sampler",
+  capture->call = (struct client_call){.service = service,
                                        .method = sonde_ProfileMethod_PROFILE_METHOD_START,
                                        .request_type = sonde_ProfileRequest_fields,
                                        .request = &request,
@@ -42,6 +60,21 @@ static int start_sampling(struct capture *capture, struct error *error) {
   return result;
 }
 
+// If that cannot be had either, the sampler's refusal is the one that helps.
+static int fall_back_to_interrupts(struct capture *capture, struct error *error) {
+  struct error second_error;
+  capture->mode = CAPTURE_MODE_INTERRUPT;
+  int result = start_sampling(capture, &second_error);
+  if (result == 0)
+    TEXT_COPY(capture->started.notice,
+              "perf events are denied here, so running threads are stopped briefly for each sample "
+              "(--mode interrupt); `sonde doctor` says how to allow them");
+  else if (result != -EACCES)
+    error_format(error, "%s; --mode interrupt failed too: %s", error->message,
+                 second_error.message);
+  return result;
+}
+
 int capture_start(struct capture *capture, const char *address, const char *token_file) {
   struct error error;
   int result = client_connect(address, token_file, &capture->client, &error);
@@ -52,6 +85,9 @@ int capture_start(struct capture *capture, const char *address, const char *toke
     capture->interrupts = interrupts_catch();
     client_give_up_on(capture->client, &capture->interrupts->insisted);
     result = start_sampling(capture, &error);
+    if (result == -EACCES && capture->mode == CAPTURE_MODE_DEFAULT && !capture->request.event[0] &&
+        !capture->request.wall_clock)
+      result = fall_back_to_interrupts(capture, &error);
   }
   int status = result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
   if (result == 0 && capture->launch && launch_release(capture->launch, &error) < 0)

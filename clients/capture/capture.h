@@ -5,11 +5,22 @@
 #include "capture/launch.h"
 #include "capture/namer.h"
 
+enum capture_mode {
+  CAPTURE_MODE_DEFAULT, // by CPU, or by interrupts where perf events are denied
+  CAPTURE_MODE_CPU,
+  CAPTURE_MODE_WALL,
+  CAPTURE_MODE_INTERRUPT,
+};
+
+int capture_mode_parse(const char *text, enum capture_mode *mode, struct error *error);
+const char *capture_mode_name(enum capture_mode mode);
+
 // The caller zeroes it and fills in the first part.
 struct capture {
   sonde_ProfileRequest request;
   char *const *command; // ends with NULL; may be empty
   struct naming_options naming;
+  enum capture_mode mode; // once started, the one in use
 
   struct client *client;
   const struct interrupts *interrupts;

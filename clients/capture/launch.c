@@ -7,6 +7,7 @@
 #include "proto/launcher.pb.h"
 #include "proto/record.h"
 #include <errno.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -52,6 +53,9 @@ static int prepare_local(struct launch *launch, char *const *arguments, struct e
   if (pid == 0) {
     signal(SIGCHLD, inherited);
     close(gate[0]);
+    // Yama lets only an ancestor read a thread, and the agent is a sibling. This admits our
+    // descendants, and lasts through exec.
+    prctl(PR_SET_PTRACER, getppid());
     child_run(arguments, theirs);
   }
   launch->launched.pid = (uint32_t)MAX(pid, 0);

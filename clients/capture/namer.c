@@ -151,6 +151,16 @@ static struct named name_stack(struct builder *builder, uint32_t index) {
   return stack;
 }
 
+static const char *const state_names[_sonde_ThreadState_ARRAYSIZE] = {
+    [sonde_ThreadState_THREAD_RUNNING] = "running",
+    [sonde_ThreadState_THREAD_RUNNABLE] = "runnable",
+    [sonde_ThreadState_THREAD_SLEEPING] = "sleeping",
+    [sonde_ThreadState_THREAD_DISK_WAIT] = "disk wait",
+    [sonde_ThreadState_THREAD_STOPPED] = "stopped",
+    [sonde_ThreadState_THREAD_WAITING] = "waiting",
+    [sonde_ThreadState_THREAD_IN_KERNEL] = "in kernel",
+};
+
 static void add_sample(struct builder *builder, uint32_t index, const sonde_ProfileStarted *started,
                        struct naming_totals *totals) {
   const struct recording *recording = builder->namer->recording;
@@ -162,6 +172,7 @@ static void add_sample(struct builder *builder, uint32_t index, const sonde_Prof
       .thread = profile_add_thread(
           builder->profile, &(struct profile_thread){thread->comm, thread->pid, thread->tid}),
       .stack = stack.index,
+      .state = started->wall_clock ? state_names[recorded->state] : "",
       .count = sum.count,
       .time_ns = started->weight_is_time ? sum.weight : sum.count * started->period_ns,
       .events = started->weight_is_time ? 0 : sum.weight,

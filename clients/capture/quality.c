@@ -23,9 +23,13 @@ uint64_t capture_duration_ns(const struct capture *capture) {
                                    : capture->end_ns - capture->start_ns;
 }
 
-// For each second that the target ran, which is what the rate asked for means too.
+// For each second that the target ran, which is what the rate asked for means too. By wall clock
+// it is for each second that a thread lived, which is what the samples are counted from.
 static double achieved_hz(const struct capture *capture) {
-  uint64_t cpu_ns = capture_totals(capture)->target_cpu_ns;
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  if (capture->started.wall_clock)
+    return (double)capture->started.hz * (double)totals->delivered / (double)MAX(totals->seen, 1U);
+  uint64_t cpu_ns = totals->target_cpu_ns;
   uint64_t time_ns = cpu_ns ? cpu_ns : capture_duration_ns(capture);
   return time_ns ? (double)capture->recording.sample_count * 1e9 / (double)time_ns : 0;
 }
@@ -113,6 +117,7 @@ void quality_write_json(const struct quality *quality, struct buffer *out) {
   uint64_t samples = capture->recording.sample_count;
   AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
   json_add_number(&json, json.root, "version", STATS_VERSION);
+  json_add_text(&json, json.root, "mode", capture_mode_name(capture->mode));
   json_add_text(&json, json.root, "event", capture->started.event);
   json_add_text(&json, json.root, "end_reason",
                 capture->call.result < 0 ? "failure" : totals.end_reason);
@@ -146,7 +151,9 @@ static void advise_on_emptiness(const struct capture *capture) {
   const sonde_ProfileTotals *totals = capture_totals(capture);
   if (capture->call.result < 0 || totals->seen)
     return;
-  if (!capture->started.period_ns)
+  if (capture->started.wall_clock)
+    log_info("no samples: no thread of the target lived for a whole period; raise -F");
+  else if (!capture->started.period_ns)
     log_info("no samples: the target caused too few '%s' events; lower -c, or record for longer",
              capture->started.event);
   else if (!capture->started.kernel_frames &&
@@ -154,12 +161,30 @@ static void advise_on_emptiness(const struct capture *capture) {
     log_info("no samples: the target ran only in the kernel; run as root to sample there");
   else if (strcmp(totals->end_reason, "exit") == 0)
     log_info("no samples: the target was idle or exited too soon, after %.1f ms of CPU time; give "
-             "it more work, or raise -F",
+             "it more work, raise -F, or see where it waits with --mode wall",
              (double)totals->target_cpu_ns / 1e6);
   else
-    log_info("no samples: the target was idle, with %.1f ms of CPU time; record while it is under "
-             "load, or find a busy process with `sonde ps`",
+    log_info("no samples: the target was idle, with %.1f ms of CPU time; see where it waits with "
+             "--mode wall, or find a busy process with `sonde ps`",
              (double)totals->target_cpu_ns / 1e6);
+}
+
+static uint64_t tally_of(const sonde_Tally *tallies, size_t count, const char *reason) {
+  for (size_t i = 0; i < count; i++)
+    if (strcmp(tallies[i].reason, reason) == 0)
+      return tallies[i].count;
+  return 0;
+}
+
+static void advise_on_losses(const sonde_ProfileTotals *totals) {
+  uint64_t traced = tally_of(totals->lost, totals->lost_count, "already_traced");
+  uint64_t refused = tally_of(totals->lost, totals->lost_count, "not_permitted");
+  if (traced)
+    log_info("threads that a debugger or another capture was tracing were skipped");
+  if (refused || tally_of(totals->truncated, totals->truncated_count, "not_permitted"))
+    log_info("the agent may not read some of the threads; run as root, or see `sonde doctor`");
+  if (tallies_sum(totals->lost, totals->lost_count) - traced - refused > totals->seen / 100)
+    log_info("more than 1%% of the samples were lost; lower -F, and see `sonde doctor`");
 }
 
 void quality_advise(const struct quality *quality) {
@@ -176,6 +201,5 @@ void quality_advise(const struct quality *quality) {
   if (quality->naming.unnamed_jit_frames > capture->recording.sample_count / 20)
     log_info("JIT code is shown as [jit]; for its names, have the runtime write a perf map, as "
              "`node --perf-basic-prof` does");
-  if (tallies_sum(totals->lost, totals->lost_count) > totals->seen / 100)
-    log_info("more than 1%% of the samples were lost; lower -F, and see `sonde doctor`");
+  advise_on_losses(totals);
 }

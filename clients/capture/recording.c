@@ -16,6 +16,7 @@ void recording_free(struct recording *recording) {
   table_free(&recording->module_numbers);
   free(recording->wire_stacks.ours);
   free(recording->wire_threads.ours);
+  free(recording->waits);
   buffer_free(&recording->pending);
   *recording = (struct recording){0};
 }
@@ -42,26 +43,72 @@ static bool stack_from_wire(const struct recording *recording, uint64_t number, 
   return true;
 }
 
+static bool sample_from_wire(const struct recording *recording, uint64_t thread, uint64_t stack,
+                             struct recorded_sample *sample) {
+  if (thread >= recording->wire_threads.count)
+    return false;
+  *sample = (struct recorded_sample){recording->wire_threads.ours[thread]};
+  return stack_from_wire(recording, stack, &sample->stack);
+}
+
+static int add_samples(struct recording *recording, const struct recorded_sample *sample,
+                       uint64_t count, uint64_t weight) {
+  if (!count)
+    return 0;
+  if (count > UINT64_MAX - recording->sample_count)
+    return -EPROTO;
+  uint32_t index;
+  int added = ARRAY_RESERVE(recording->sums, recording->sum_capacity, recording->samples.count + 1);
+  if (added < 0 || (added = interner_add(&recording->samples, sample, sizeof *sample, &index)) < 0)
+    return added;
+  if (added)
+    recording->sums[index] = (struct recorded_sum){0};
+  recording->sums[index].count += count;
+  recording->sums[index].weight += count * weight;
+  recording->sample_count += count;
+  return 0;
+}
+
 static int read_sample(struct recording *recording, struct cursor payload) {
   uint64_t thread = cursor_varint(&payload), stack = cursor_varint(&payload);
   cursor_varint(&payload); // the time
   if (cursor_left(&payload))
     recording->weight = cursor_varint(&payload);
   struct recorded_sample sample;
-  if (payload.failed || thread >= recording->wire_threads.count ||
-      !stack_from_wire(recording, stack, &sample.stack))
+  if (payload.failed || !sample_from_wire(recording, thread, stack, &sample))
     return -EPROTO;
-  sample.thread = recording->wire_threads.ours[thread];
+  return add_samples(recording, &sample, 1, recording->weight);
+}
 
-  uint32_t index;
-  int added = ARRAY_RESERVE(recording->sums, recording->sum_capacity, recording->samples.count + 1);
-  if (added < 0 || (added = interner_add(&recording->samples, &sample, sizeof sample, &index)) < 0)
-    return added;
-  if (added)
-    recording->sums[index] = (struct recorded_sum){0};
-  recording->sums[index].count++;
-  recording->sums[index].weight += recording->weight;
-  recording->sample_count++;
+static int read_span(struct recording *recording, struct cursor payload, bool stays_open) {
+  uint64_t thread = cursor_varint(&payload), stack = cursor_varint(&payload);
+  uint64_t state = cursor_varint(&payload);
+  uint64_t count = cursor_varint(&payload), weight = cursor_varint(&payload);
+  struct recorded_sample sample;
+  if (payload.failed || !sample_from_wire(recording, thread, stack, &sample))
+    return -EPROTO;
+  // A later agent may know more kinds of wait.
+  sample.state =
+      state <= _sonde_ThreadState_MAX ? (uint32_t)state : sonde_ThreadState_THREAD_WAITING;
+  if (stays_open)
+    recording->waits[thread] = (struct recorded_wait){true, sample};
+  return add_samples(recording, &sample, count, weight);
+}
+
+static int read_waits_go_on(struct recording *recording, struct cursor payload) {
+  uint64_t count = cursor_varint(&payload), weight = cursor_varint(&payload);
+  int result = payload.failed ? -EPROTO : 0;
+  for (size_t i = 0; result == 0 && i < recording->wire_threads.count; i++)
+    if (recording->waits[i].is_open)
+      result = add_samples(recording, &recording->waits[i].sample, count, weight);
+  return result;
+}
+
+static int read_wait_end(struct recording *recording, struct cursor payload) {
+  uint64_t thread = cursor_varint(&payload);
+  if (payload.failed || thread >= recording->wire_threads.count)
+    return -EPROTO;
+  recording->waits[thread].is_open = false;
   return 0;
 }
 
@@ -96,6 +143,10 @@ static int read_thread(struct recording *recording, struct cursor payload) {
     return -EPROTO;
   struct recorded_thread thread = {message.pid, message.tid};
   TEXT_COPY(thread.comm, message.comm);
+  if (ARRAY_RESERVE(recording->waits, recording->wait_capacity, recording->wire_threads.count + 1) <
+      0)
+    return -ENOMEM;
+  recording->waits[recording->wire_threads.count].is_open = false;
   uint32_t defined;
   return renumbering_define(&recording->wire_threads, &recording->threads, &thread, sizeof thread,
                             &defined);
@@ -162,6 +213,13 @@ static int read_record(void *context, uint64_t type, struct cursor payload) {
   case sonde_ProfileRecord_PROFILE_RECORD_RESET:
     recording->wire_stacks.count = recording->wire_threads.count = 0;
     return 0;
+  case sonde_ProfileRecord_PROFILE_RECORD_SPAN:
+  case sonde_ProfileRecord_PROFILE_RECORD_WAIT:
+    return read_span(recording, payload, type == sonde_ProfileRecord_PROFILE_RECORD_WAIT);
+  case sonde_ProfileRecord_PROFILE_RECORD_WAITS_GO_ON:
+    return read_waits_go_on(recording, payload);
+  case sonde_ProfileRecord_PROFILE_RECORD_WAIT_END:
+    return read_wait_end(recording, payload);
   default:
     return 0;
   }

@@ -35,6 +35,12 @@ struct recorded_thread {
 
 struct recorded_sample {
   uint32_t thread, stack;
+  uint32_t state; // a sonde_ThreadState
+};
+
+struct recorded_wait {
+  bool is_open;
+  struct recorded_sample sample;
 };
 
 struct recorded_sum {
@@ -59,6 +65,8 @@ struct recording {
   struct interner text;
   struct table module_numbers;
   struct renumbering wire_stacks, wire_threads;
+  struct recorded_wait *waits; // one for each of `wire_threads`
+  size_t wait_capacity;
   uint64_t weight;
   struct buffer pending;
 };

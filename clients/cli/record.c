@@ -71,9 +71,7 @@ static int parse_option(struct record *record, int option, struct error *error) 
     TEXT_COPY(request->event, optarg);
     return 0;
   case OPTION_MODE:
-    return strcasecmp(optarg, "cpu") == 0
-               ? 0
-               : ERROR(error, -EINVAL, "'%s' is not a mode; this version has only cpu", optarg);
+    return capture_mode_parse(optarg, &record->capture.mode, error);
   case OPTION_DURATION:
     return duration_parse(optarg, &request->duration_ns, error);
   case 'o':
@@ -136,6 +134,10 @@ static int parse_options(struct record *record, int argc, char **argv) {
         argv[optind]);
   if (capture->request.hz && capture->request.period)
     return command_usage_error("give either -F or -c");
+  if (capture->mode > CAPTURE_MODE_CPU && capture->request.event[0])
+    return command_usage_error("-e goes only with --mode cpu");
+  if (capture->mode == CAPTURE_MODE_WALL && capture->request.target.cpus[0])
+    return command_usage_error("-C does not go with --mode wall: a waiting thread is on no CPU");
   if (!record->profile_output_count)
     add_profile_output(record, "sonde.html", &error);
   for (size_t i = 0; i < record->output_count; i++)
@@ -202,7 +204,9 @@ static int write_results(struct record *record, const char *title) {
   profile_set_info(
       profile, &(struct profile_info){.title = title,
                                       .quality = buffer_text(&line),
-                                      .time_name = started->period_ns ? "cpu" : "",
+                                      .time_name = started->wall_clock  ? "wall"
+                                                   : started->period_ns ? "cpu"
+                                                                        : "",
                                       .event_name = started->weight_is_time ? "" : started->event,
                                       .period_ns = started->period_ns,
                                       .start_unix_ns = started->start_unix_ns,
@@ -248,7 +252,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
   AUTO_BUFFER struct buffer title = {0};
   target_describe(&capture->request.target, capture->command, &title);
   if (!record.is_quiet && !capture->launch)
-    log_info("sampling %s (%s)%s", buffer_text(&title), capture->started.event,
+    log_info("sampling %s (%s)%s", buffer_text(&title),
+             capture->started.wall_clock ? "wall clock" : capture->started.event,
              capture->request.duration_ns ? "" : " until it exits or Ctrl-C");
   if (!record.is_quiet && capture->started.notice[0])
     log_info("%s", capture->started.notice);
@@ -274,7 +279,10 @@ const struct command record_command = {
         "  -c, --count N        instead of -F: one sample in every N events\n"
         "  -e, --event EVENT    such as page-faults or cache-misses; add :u for user code only\n"
         "                       (default: cycles, or cpu-clock where there are none)\n"
-        "      --mode cpu       sample threads while they run\n"
+        "      --mode MODE      cpu: sample threads while they run (default)\n"
+        "                       wall: also while they wait, by elapsed time\n"
+        "                       interrupt: stop running threads briefly; needs no perf events,\n"
+        "                       and is the default where they are denied\n"
         "      --stats FILE     also write the quality line as JSON\n"
         "      --no-inline      skip source lines and inlined frames\n"
         "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/hash.h"
 #include "base/text.h"
 #include <ctype.h>
 #include <dirent.h>
@@ -12,6 +13,12 @@
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
+
+// The kernel's PF_ flags, as /proc/PID/stat shows them.
+enum {
+  TASK_FORKED_WITHOUT_EXEC = 0x40,
+  TASK_KERNEL_THREAD = 0x200000,
+};
 
 int proc_ids_open(struct proc_ids *ids, uint32_t pid) {
   char path[32] = "/proc";
@@ -54,9 +61,12 @@ int proc_stat_parse(const char *text, struct proc_stat *stat) {
   stat->state = close[2];
 
   // Numbered as in proc(5).
-  uint64_t fields[25];
+  enum {
+    NEEDED_FIELDS = 25
+  };
+  uint64_t fields[40] = {0};
   char *at = (char *)close + 3;
-  for (size_t i = 4; i < ARRAY_SIZE(fields); i++) {
+  for (size_t i = 4; i < ARRAY_SIZE(fields) && (i < NEEDED_FIELDS || *at == ' '); i++) {
     if (*at != ' ')
       return -EBADMSG;
     fields[i] = strtoull(at, &at, 10);
@@ -67,12 +77,21 @@ int proc_stat_parse(const char *text, struct proc_stat *stat) {
   stat->threads = (uint32_t)fields[20];
   stat->start_boot_ns = fields[22] * tick_ns;
   stat->rss_bytes = fields[24] * (uint64_t)getpagesize();
+  stat->is_kernel_thread = fields[9] & TASK_KERNEL_THREAD;
+  stat->has_execed = !(fields[9] & TASK_FORKED_WITHOUT_EXEC);
+  stat->last_cpu = (uint32_t)fields[39];
   return 0;
 }
 
 int proc_stat_read(uint32_t pid, struct proc_stat *stat) {
   char text[KIB];
   ssize_t length = file_read_text(text, sizeof text, "/proc/%u/stat", pid);
+  return length < 0 ? (int)length : proc_stat_parse(text, stat);
+}
+
+int proc_thread_stat_read(uint32_t pid, uint32_t tid, struct proc_stat *stat) {
+  char text[KIB];
+  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/task/%u/stat", pid, tid);
   return length < 0 ? (int)length : proc_stat_parse(text, stat);
 }
 
@@ -151,6 +170,12 @@ bool proc_mapping_parse(char *line, struct proc_mapping *mapping) {
   mapping->inode = strtoull(line, &line, 10);
   mapping->path = line + strspn(line, " ");
   return true;
+}
+
+uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping) {
+  uint64_t words[] = {mapping->start, mapping->end, mapping->offset, mapping->device,
+                      mapping->inode};
+  return mapping->executable && mapping->inode ? hash_bytes(words, sizeof words) : 0;
 }
 
 int cpu_list_parse(const char *text, struct cpu_list *list) {

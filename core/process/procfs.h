@@ -22,9 +22,13 @@ struct proc_stat {
   uint32_t parent_pid, threads;
   uint64_t cpu_ns, rss_bytes;
   uint64_t start_boot_ns; // on CLOCK_BOOTTIME
+  bool is_kernel_thread, has_execed;
+  uint32_t last_cpu;
 };
 
 int proc_stat_read(uint32_t pid, struct proc_stat *stat);
+// Of one thread alone, which is much cheaper in a process that has many.
+int proc_thread_stat_read(uint32_t pid, uint32_t tid, struct proc_stat *stat);
 int proc_stat_parse(const char *text, struct proc_stat *stat);
 int proc_comm_read(uint32_t tid, char *comm, size_t comm_size);
 
@@ -46,6 +50,10 @@ struct proc_mapping {
 
 // Parses one line of /proc/PID/maps in place.
 bool proc_mapping_parse(char *line, struct proc_mapping *mapping);
+
+// A hash of a mapping of a file's code, and 0 for any other. The sum over a process tells whether
+// its code has changed.
+uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping);
 
 struct cpu_list {
   uint64_t words[LIMIT_CPUS / 64];

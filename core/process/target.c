@@ -20,6 +20,10 @@ enum {
   COMM_LENGTH = 15
 };
 
+static bool has_exited(int pidfd) {
+  return poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, 0) == 1;
+}
+
 // `id` may be any thread of the process.
 static int target_add_process(struct target *target, uint32_t id, struct error *error) {
   uint64_t pid = id;
@@ -36,7 +40,7 @@ static int target_add_process(struct target *target, uint32_t id, struct error *
   if (pidfd < 0)
     return ERROR(error, -ESRCH, "there is no %s %u on the agent's machine; `sonde ps` lists them",
                  target->tid_count ? "thread" : "process", id);
-  if (poll(&(struct pollfd){.fd = pidfd, .events = POLLIN}, 1, 0) == 1) {
+  if (has_exited(pidfd)) {
     close(pidfd);
     return ERROR(error, -ESRCH, "process %u has already exited", id);
   }
@@ -191,7 +195,12 @@ static void target_notify(struct target *target) {
 }
 
 static void process_exited(void *context) {
-  struct target *target = ((struct target_process *)context)->target;
+  struct target_process *process = context;
+  struct target *target = process->target;
+  // The end of a traced leader wakes the poll, although an exec or other threads may go on.
+  if (!has_exited(process->pidfd) &&
+      job_watch(process->exit_job, process->pidfd, POLLIN, false) == 0)
+    return;
   if (--target->live_processes == 0)
     target_notify(target);
 }

@@ -26,6 +26,7 @@ struct profile_stream {
   struct buffer backlog, scratch;
   bool is_urgent;
   uint32_t epoch, thread_count;
+  uint32_t open_waits[TRUNCATION_COUNT];
   uint64_t sample_us, weight; // of the previous sample
   uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns;
   uint64_t kernel_buffer_bytes;
@@ -99,8 +100,12 @@ void profile_stream_trouble(struct profile_stream *stream, const char *what, uin
   tally(stream->totals.troubles, &stream->totals.troubles_count, what, count);
 }
 
+static bool has_room(const struct profile_stream *stream) {
+  return stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES;
+}
+
 bool profile_stream_admit(struct profile_stream *stream) {
-  if (LIKELY(stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES))
+  if (LIKELY(has_room(stream)))
     return true;
   profile_stream_lose(stream, "slow_client", 1);
   return false;
@@ -110,6 +115,7 @@ static void start_over(struct profile_stream *stream) {
   stack_table_clear(&stream->stacks);
   stream->epoch++;
   stream->thread_count = 0;
+  memset(stream->open_waits, 0, sizeof stream->open_waits);
   record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_RESET, NULL, 0);
 }
 
@@ -158,14 +164,19 @@ static void append_thread(struct profile_stream *stream, struct thread *thread) 
   thread->stream_number = stream->thread_count++;
 }
 
-void profile_stream_add(struct profile_stream *stream, struct thread *thread,
-                        const struct stack *stack, uint64_t time_ns, uint64_t weight) {
+uint32_t profile_stream_epoch(struct profile_stream *stream) {
   // After a failed allocation the client's tables may lack what ours have.
   if (UNLIKELY(stream->backlog.failed || stream->thread_count >= LIMIT_CAPTURE_THREADS)) {
     stream->backlog.failed = false;
     start_over(stream);
   }
-  struct stack_entry entry;
+  return stream->epoch;
+}
+
+static inline int define_stack(struct profile_stream *stream, const struct stack *stack,
+                               uint32_t *number) {
+  profile_stream_epoch(stream);
+  struct stack_entry entry = {0};
   int result = stack_table_intern(&stream->stacks, stack, &entry);
   if (UNLIKELY(result == -ENOSPC)) {
     start_over(stream);
@@ -173,13 +184,30 @@ void profile_stream_add(struct profile_stream *stream, struct thread *thread,
   }
   if (result == 0 && entry.new_frames)
     append_frames(stream, stack, &entry);
+  *number = entry.number;
+  return result;
+}
+
+static inline void count_delivered(struct profile_stream *stream, enum truncation truncation,
+                                   uint64_t count) {
+  stream->totals.seen += count;
+  stream->totals.delivered += count;
+  if (truncation)
+    tally(stream->totals.truncated, &stream->totals.truncated_count, truncation_name(truncation),
+          count);
+}
+
+void profile_stream_add(struct profile_stream *stream, struct thread *thread,
+                        const struct stack *stack, uint64_t time_ns, uint64_t weight) {
+  uint32_t number;
+  int result = define_stack(stream, stack, &number);
   if (thread->stream_epoch != stream->epoch)
     append_thread(stream, thread);
 
   uint64_t sample_us = MAX(time_ns / NS_PER_US, stream->sample_us);
   if (result == 0) {
     uint8_t payload[4 * VARINT_MAX_BYTES], *at = payload;
-    at = varint_put(varint_put(at, thread->stream_number), entry.number);
+    at = varint_put(varint_put(at, thread->stream_number), number);
     at = varint_put(at, sample_us - stream->sample_us);
     if (weight != stream->weight)
       at = varint_put(at, weight);
@@ -192,11 +220,81 @@ void profile_stream_add(struct profile_stream *stream, struct thread *thread,
   }
   stream->sample_us = sample_us;
   stream->weight = weight;
-  stream->totals.seen++;
-  stream->totals.delivered++;
-  if (stack->truncation)
-    tally(stream->totals.truncated, &stream->totals.truncated_count,
-          truncation_name(stack->truncation), 1);
+  count_delivered(stream, stack->truncation, 1);
+}
+
+struct held_stack profile_stream_hold(struct profile_stream *stream, const struct stack *stack) {
+  uint32_t number;
+  if (!has_room(stream) || define_stack(stream, stack, &number) < 0 || stream->backlog.failed)
+    return (struct held_stack){0};
+  return (struct held_stack){number, stream->epoch, stack->truncation};
+}
+
+enum {
+  MOST_VARINTS = 5
+};
+
+static bool append_varints(struct profile_stream *stream, sonde_ProfileRecord type,
+                           const uint64_t values[static MOST_VARINTS], size_t count) {
+  uint8_t payload[MOST_VARINTS * VARINT_MAX_BYTES], *at = payload;
+  for (size_t i = 0; i < count; i++)
+    at = varint_put(at, values[i]);
+  record_append(&stream->backlog, type, payload, (size_t)(at - payload));
+  return !stream->backlog.failed;
+}
+
+static bool append_span(struct profile_stream *stream, sonde_ProfileRecord type,
+                        struct thread *thread, const struct profile_span *span,
+                        enum truncation *truncation) {
+  if (!has_room(stream))
+    return false;
+  struct held_stack stack = span->stack;
+  if (stack.epoch != profile_stream_epoch(stream))
+    stack = (struct held_stack){STACK_TRUNCATED_ROOT, .truncation = TRUNCATION_NOT_SEEN};
+  if (thread->stream_epoch != stream->epoch)
+    append_thread(stream, thread);
+  uint64_t values[] = {thread->stream_number, stack.number, span->state, span->count, span->weight};
+  if (!append_varints(stream, type, values, ARRAY_SIZE(values)))
+    return false;
+  *truncation = stack.truncation;
+  count_delivered(stream, stack.truncation, span->count);
+  return true;
+}
+
+void profile_stream_add_span(struct profile_stream *stream, struct thread *thread,
+                             const struct profile_span *span) {
+  enum truncation truncation;
+  if (!append_span(stream, sonde_ProfileRecord_PROFILE_RECORD_SPAN, thread, span, &truncation))
+    profile_stream_lose(stream, has_room(stream) ? "no_memory" : "slow_client", span->count);
+}
+
+bool profile_stream_open_wait(struct profile_stream *stream, struct thread *thread,
+                              const struct profile_span *span, struct profile_wait *wait) {
+  enum truncation truncation;
+  if (!append_span(stream, sonde_ProfileRecord_PROFILE_RECORD_WAIT, thread, span, &truncation))
+    return false;
+  *wait = (struct profile_wait){thread->stream_number, stream->epoch, truncation};
+  stream->open_waits[truncation]++;
+  return true;
+}
+
+bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight) {
+  if (!has_room(stream) || !append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_WAITS_GO_ON,
+                                           (uint64_t[MOST_VARINTS]){count, weight}, 2))
+    return false;
+  for (enum truncation truncation = 0; truncation < TRUNCATION_COUNT; truncation++)
+    count_delivered(stream, truncation, count * stream->open_waits[truncation]);
+  return true;
+}
+
+// This may pass the backlog's limit, by a few bytes for each wait that was opened within it.
+void profile_stream_close_wait(struct profile_stream *stream, struct profile_wait *wait) {
+  if (wait->epoch == stream->epoch) {
+    stream->open_waits[wait->truncation]--;
+    append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_WAIT_END,
+                   (uint64_t[MOST_VARINTS]){wait->thread_number}, 1);
+  }
+  *wait = (struct profile_wait){0};
 }
 
 static void totals_update(struct profile_stream *stream) {
@@ -213,8 +311,7 @@ void profile_stream_flush(struct profile_stream *stream) {
   if (!stream->is_urgent && stream->backlog.size < FLUSH_BYTES &&
       now_ns < stream->flushed_ns + FLUSH_INTERVAL_MS * NS_PER_MS)
     return;
-  if (now_ns >= stream->totals_ns + TOTALS_INTERVAL_MS * NS_PER_MS &&
-      stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES) {
+  if (now_ns >= stream->totals_ns + TOTALS_INTERVAL_MS * NS_PER_MS && has_room(stream)) {
     stream->totals_ns = now_ns;
     totals_update(stream);
     record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_TOTALS,

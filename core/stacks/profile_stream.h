@@ -26,6 +26,38 @@ void profile_stream_add(struct profile_stream *stream, struct thread *thread,
 void profile_stream_lose(struct profile_stream *stream, const char *reason, uint64_t count);
 void profile_stream_trouble(struct profile_stream *stream, const char *what, uint64_t count);
 
+// A stack that the client has been sent, for samples that are counted later. It lapses when the
+// stream starts over, and its samples then go without a stack. Zeroed has lapsed.
+struct held_stack {
+  uint32_t number, epoch;
+  enum truncation truncation;
+};
+
+// Samples of one thread in one place, each worth `weight`.
+struct profile_span {
+  struct held_stack stack;
+  sonde_ThreadState state;
+  uint64_t count, weight;
+};
+
+// A span that the client goes on adding to, so that its length costs nothing. Zeroed is closed.
+struct profile_wait {
+  uint32_t thread_number, epoch;
+  enum truncation truncation;
+};
+
+// Changes when the stream starts over, which also closes every wait.
+uint32_t profile_stream_epoch(struct profile_stream *stream);
+// The result has lapsed if the backlog is full.
+struct held_stack profile_stream_hold(struct profile_stream *stream, const struct stack *stack);
+void profile_stream_add_span(struct profile_stream *stream, struct thread *thread,
+                             const struct profile_span *span);
+// These two return false, having counted nothing, if the backlog is full.
+bool profile_stream_open_wait(struct profile_stream *stream, struct thread *thread,
+                              const struct profile_span *span, struct profile_wait *wait);
+bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight);
+void profile_stream_close_wait(struct profile_stream *stream, struct profile_wait *wait);
+
 // Sends what is worth a frame: call it after each batch, and a few times a second.
 void profile_stream_flush(struct profile_stream *stream);
 

@@ -20,6 +20,7 @@ struct loader {
   struct proc_ids threads;
   unsigned attempts;
   bool saw_line;
+  uint64_t fingerprint;
   struct line_reader lines;
 };
 
@@ -141,6 +142,7 @@ static void loader_open(struct loader *loader, uint32_t tid) {
   address_space_unref(loader->space);
   loader->space = NULL;
   loader->saw_line = false;
+  loader->fingerprint = 0;
   loader->viewpoint.ids[0] = tid;
   line_reader_open(&loader->lines, "/proc/%u/task/%u/maps", loader->process->pid, tid);
 }
@@ -166,9 +168,11 @@ static int loader_run(struct tracker *tracker) {
     int result = line_reader_next(&loader->lines, &line);
     if (result > 0) {
       loader->saw_line = true;
-      if (proc_mapping_parse(line, &mapping) && mapping.executable &&
-          address_space_map(&loader->space, &loader->viewpoint, &mapping) < 0)
-        tracker->dropped_mappings++;
+      if (proc_mapping_parse(line, &mapping) && mapping.executable) {
+        loader->fingerprint += proc_mapping_fingerprint(&mapping);
+        if (address_space_map(&loader->space, &loader->viewpoint, &mapping) < 0)
+          tracker->dropped_mappings++;
+      }
       if (loop_should_yield())
         return -EAGAIN;
     } else if ((result == 0 && loader->saw_line) || !loader_try_another_thread(loader)) {
@@ -179,6 +183,7 @@ static int loader_run(struct tracker *tracker) {
   if (loader->space) {
     address_space_unref(loader->process->space);
     loader->process->space = address_space_ref(loader->space);
+    loader->process->fingerprint = loader->fingerprint;
   }
   loader->process->generation = tracker->generation;
   loader_stop(loader);
@@ -206,6 +211,12 @@ void tracker_forget_mappings(struct tracker *tracker) {
   if (tracker->loader.process)
     loader_stop(&tracker->loader);
   tracker->generation++;
+}
+
+void tracker_forget_process_mappings(struct tracker *tracker, struct process *process) {
+  if (tracker->loader.process == process)
+    loader_stop(&tracker->loader);
+  process->generation = 0;
 }
 
 int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_tid, uint32_t pid,

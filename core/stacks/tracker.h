@@ -16,6 +16,7 @@ struct process {
   bool is_in_exec;     // nothing of the new program has run yet
   struct address_space *space;
   struct module *jit;
+  uint64_t fingerprint; // the sum of proc_mapping_fingerprint, when it was last read from /proc
 };
 
 struct thread {
@@ -42,6 +43,8 @@ struct thread *tracker_find_thread(const struct tracker *tracker, uint32_t tid);
 int tracker_load(struct tracker *tracker, struct thread *thread);
 // Mapping changes went unreported: every process is read again when next needed.
 void tracker_forget_mappings(struct tracker *tracker);
+// The same for one process.
+void tracker_forget_process_mappings(struct tracker *tracker, struct process *process);
 
 // These return 0 or -EAGAIN.
 int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_tid, uint32_t pid,

@@ -28,6 +28,8 @@ const char *truncation_name(enum truncation truncation) {
       [TRUNCATION_BAD_FILE] = "unreadable_module",
       [TRUNCATION_NO_MAPPING] = "unknown_mapping",
       [TRUNCATION_32_BIT] = "32_bit_code",
+      [TRUNCATION_NOT_SEEN] = "stack_not_seen",
+      [TRUNCATION_NOT_PERMITTED] = "not_permitted",
   };
   return names[truncation];
 }

@@ -11,6 +11,8 @@ enum truncation {
   TRUNCATION_BAD_FILE,
   TRUNCATION_NO_MAPPING,
   TRUNCATION_32_BIT,
+  TRUNCATION_NOT_SEEN,      // the time is known, but no stack was read for it
+  TRUNCATION_NOT_PERMITTED, // the agent may not read the thread
   TRUNCATION_COUNT,
 };
 

@@ -1,0 +1,156 @@
+#include "backends/interrupter/round.h"
+
+#include "base/table.h"
+#include "process/roster.h"
+
+struct listed_thread {
+  struct list link; // least recently listed first
+  uint32_t pid, tid;
+  uint64_t round;
+};
+
+struct rounds {
+  struct target *target;
+  struct snapshots *snapshots;
+  struct roster *roster;
+  struct table by_tid;
+  struct list threads;
+  uint64_t round;
+  bool is_sweeping;
+  struct listed_thread *unfinished; // its visit gave way to the loop
+  uint32_t own_pid;
+  char own_comm[16];
+};
+
+struct rounds *rounds_new(struct target *target, struct snapshots *snapshots) {
+  struct rounds *rounds = calloc(1, sizeof *rounds);
+  if (!rounds || !(rounds->roster = roster_new(target))) {
+    free(rounds);
+    return NULL;
+  }
+  rounds->target = target;
+  rounds->snapshots = snapshots;
+  rounds->own_pid = (uint32_t)getpid();
+  proc_comm_read(rounds->own_pid, rounds->own_comm, sizeof rounds->own_comm);
+  list_init(&rounds->threads);
+  return rounds;
+}
+
+void rounds_free(struct rounds *rounds) {
+  if (!rounds)
+    return;
+  TABLE_FOR_EACH (entry, &rounds->by_tid)
+    free(entry->value);
+  table_free(&rounds->by_tid);
+  roster_free(rounds->roster);
+  free(rounds);
+}
+
+static void mark_listed(struct rounds *rounds, struct listed_thread *listed) {
+  listed->round = rounds->round;
+  list_remove(&listed->link);
+  list_append(&rounds->threads, &listed->link);
+}
+
+static void forget(struct rounds *rounds, struct listed_thread *listed) {
+  tracker_exit(rounds->snapshots->tracker, listed->tid);
+  target_thread_exited(rounds->target, listed->tid);
+  table_remove(&rounds->by_tid, listed->tid);
+  list_remove(&listed->link);
+  free(listed);
+}
+
+// NULL for a thread that is gone, or is not to be followed.
+static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, uint32_t tid) {
+  const struct target *target = rounds->target;
+  struct listed_thread *listed = table_get(&rounds->by_tid, tid);
+  if (listed) {
+    listed->pid = pid ? pid : listed->pid;
+    return listed;
+  }
+  uint64_t owner = pid;
+  if (rounds->round && target->kind == TARGET_TASKS && !target->inherit)
+    return NULL;
+  if (!pid && proc_status_number(tid, "Tgid", false, &owner) < 0) {
+    target_thread_exited(rounds->target, tid);
+    return NULL;
+  }
+  listed = rounds->by_tid.count < LIMIT_CAPTURE_THREADS ? calloc(1, sizeof *listed) : NULL;
+  if (!listed || table_put(&rounds->by_tid, tid, listed) < 0) {
+    free(listed);
+    profile_stream_trouble(rounds->snapshots->stream, "threads_dropped", 1);
+    return NULL;
+  }
+  *listed = (struct listed_thread){.pid = (uint32_t)owner, .tid = tid};
+  return listed;
+}
+
+static bool is_wanted(const struct rounds *rounds, uint32_t pid, const struct proc_stat *stat) {
+  const struct target *target = rounds->target;
+  if (stat->state != 'R' || stat->is_kernel_thread || pid == rounds->own_pid ||
+      stat->last_cpu >= LIMIT_CPUS || !cpu_list_has(&target->cpus, stat->last_cpu))
+    return false;
+  // Two agents that stopped each other at once would both stay stopped.
+  if (target->kind != TARGET_TASKS)
+    return strcmp(stat->comm, rounds->own_comm) != 0;
+  // Besides, a set-user-id program that is traced during its exec runs without its privileges.
+  for (size_t i = 0; target->at_exec && i < target->process_count; i++)
+    if (target->processes[i].pid == pid && !stat->has_execed && stat->threads == 1)
+      return false;
+  return true;
+}
+
+static void visit(struct rounds *rounds, struct listed_thread *listed) {
+  struct tracker *tracker = rounds->snapshots->tracker;
+  struct proc_stat stat;
+  rounds->unfinished = NULL;
+  if (proc_thread_stat_read(listed->pid, listed->tid, &stat) < 0 ||
+      (stat.state == 'Z' && rounds->target->tid_count)) {
+    forget(rounds, listed);
+    return;
+  }
+  mark_listed(rounds, listed);
+  if (!is_wanted(rounds, listed->pid, &stat))
+    return;
+  struct thread *thread = tracker_thread(tracker, listed->pid, listed->tid);
+  if (!thread) {
+    profile_stream_lose(rounds->snapshots->stream, "no_memory", 1);
+    return;
+  }
+  if (strncmp(thread->comm, stat.comm, sizeof thread->comm - 1) != 0)
+    tracker_rename(tracker, listed->pid, listed->tid, stat.comm, false);
+  if (snapshots_take(rounds->snapshots, thread) < 0)
+    rounds->unfinished = listed;
+}
+
+// A listing can pass over a live thread while others exit, so absence alone proves nothing.
+static bool sweep_next(struct rounds *rounds) {
+  struct listed_thread *oldest = CONTAINER_OF(rounds->threads.next, struct listed_thread, link);
+  if (list_is_empty(&rounds->threads) || oldest->round == rounds->round)
+    return false;
+  struct proc_stat stat;
+  if (rounds->target->kind == TARGET_TASKS &&
+      proc_thread_stat_read(oldest->pid, oldest->tid, &stat) == 0)
+    mark_listed(rounds, oldest);
+  else
+    forget(rounds, oldest);
+  return true;
+}
+
+bool rounds_step(struct rounds *rounds) {
+  if (rounds->is_sweeping) {
+    rounds->is_sweeping = sweep_next(rounds);
+    rounds->round += !rounds->is_sweeping;
+    return rounds->is_sweeping;
+  }
+  struct listed_thread *listed = rounds->unfinished;
+  if (!listed) {
+    uint32_t pid, tid;
+    enum roster_step step = roster_next(rounds->roster, &pid, &tid);
+    rounds->is_sweeping = step == ROSTER_END;
+    listed = step == ROSTER_THREAD ? find_or_add(rounds, pid, tid) : NULL;
+  }
+  if (listed)
+    visit(rounds, listed);
+  return true;
+}
