@@ -279,6 +279,8 @@ static bool client_handle_input(struct client *client) {
     // Consumed first, as a handler may come back here. The bytes stay until the next read.
     buffer_consume(&client->input, FRAME_HEADER_BYTES + frame.size);
     client_receive(client, &frame);
+    // A handler that waits, as for a pager, is not the agent's silence.
+    client->heard_ns = clock_now_ns();
   }
   return handled;
 }

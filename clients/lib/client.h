@@ -35,7 +35,7 @@ struct client_call {
 };
 
 // Both may be NULL: with no address, a private agent is started.
-int client_connect(const char *address, const char *token_file, struct client **client,
+int client_connect(const char *address, const char *token_file, struct client **connected,
                    struct error *error);
 // Ends all calls, and waits for the transport's process. Accepts NULL.
 void client_close(struct client *client);

@@ -8,7 +8,7 @@ struct listener;
 
 // Borrows its arguments.
 int listener_open(const struct address *address, const struct agent_options *options,
-                  struct registry *registry, struct listener **listener, struct error *error);
+                  struct registry *registry, struct listener **opened, struct error *error);
 // Stops accepting, and removes a Unix socket's file. Accepts NULL.
 void listener_close(struct listener *listener);
 

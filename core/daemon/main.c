@@ -62,6 +62,8 @@ static int signals_watch(void) {
   if (!agent.options.stdio || sigaction(SIGINT, NULL, &inherited) < 0 ||
       inherited.sa_handler != SIG_IGN)
     sigaddset(&set, SIGINT);
+  if (sigaction(SIGHUP, NULL, &inherited) < 0 || inherited.sa_handler != SIG_IGN)
+    sigaddset(&set, SIGHUP);
   sigprocmask(SIG_BLOCK, &set, NULL);
   agent.signal_fd = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
   if (agent.signal_fd < 0)

@@ -193,6 +193,17 @@ static enum compact_kind walk_rule_kind(struct walk *walk, enum question questio
       .kind;
 }
 
+// Compiled code reaches JIT code by an indirect call. If the frame pointer leads to such a call,
+// the return address of a direct one on top of the stack is left from an earlier callee.
+static bool is_stale_in_jit_frame(struct walk *walk, enum return_site site, uint64_t pc) {
+  struct frame frame = frame_from(&walk->registers);
+  uint64_t caller;
+  return site == RETURN_SITE_DIRECT_CALL &&
+         walk_rule_kind(walk, QUESTION_RULE, pc - 1) != COMPACT_NO_RULE && frame.knows_fp &&
+         frame.fp > frame.sp && stack_read(&walk->stack, frame.fp + 8, 8, &caller) &&
+         walk_return_site(walk, caller) == RETURN_SITE_INDIRECT_CALL;
+}
+
 static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   struct frame frame = frame_from(&walk->registers);
   struct attempt attempt;
@@ -204,7 +215,7 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
     attempt_row(walk, &row, 0, &attempt);
     enum return_site site =
         attempt.step == STEP_DONE ? walk_return_site(walk, attempt.registers.pc) : RETURN_SITE_NONE;
-    if (site != RETURN_SITE_NONE)
+    if (site != RETURN_SITE_NONE && !is_stale_in_jit_frame(walk, site, attempt.registers.pc))
       return walk_commit(walk, &attempt);
   }
   if (!frame.knows_fp || frame.fp < frame.sp || frame.fp % 8)
@@ -348,7 +359,9 @@ static void walk_run(struct walk *walk) {
     if (!region) {
       if (walk->count == 0)
         walk->frames[walk->count++] = (struct unwind_frame){NULL, walk->registers.pc};
-      walk->end = UNWIND_NO_MAPPING;
+      // Coroutine libraries end a stack with a return address of zero. Only a rule can have led
+      // here, as a guess is checked before it is taken.
+      walk->end = walk->is_return && !walk->registers.pc ? UNWIND_WHOLE : UNWIND_NO_MAPPING;
       return;
     }
     if (!walk_through_region(walk, region))
