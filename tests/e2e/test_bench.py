@@ -64,7 +64,7 @@ def test_sampling_beside_perf_as_an_ordinary_user(ordinary):
     *names, dwarf, compressed = rows
     assert names == ["no profiler", "kernel alone", "sonde", "perf -g"]
     assert compressed == dwarf + " -z"
-    # sqlite3 needs a little more than 8 KiB, so the search must end near there.
+    # sqlite3 needs about 8 KiB, so the search must end at neither extreme.
     copy_bytes = int(dwarf.removeprefix("perf dwarf,"))
     assert 4096 < copy_bytes < 65528
     assert copy_bytes < rows[dwarf]["bytes_per_sample"] < copy_bytes + 1024
