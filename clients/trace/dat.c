@@ -90,12 +90,6 @@ static void put_header(struct buffer *out, const struct decoder *decoder, uint32
   put_string(out, "flyrecord");
 }
 
-static int append_pages(void *context, const uint8_t *data, size_t size) {
-  struct stream_file *file = context;
-  buffer_append(&file->pending, data, size);
-  return stream_file_drain(file);
-}
-
 static void dat_finish(struct trace_writer *writer) {
   struct dat *dat = writer->state;
   struct stream_file *file = &writer->file;
@@ -116,7 +110,7 @@ static void dat_finish(struct trace_writer *writer) {
   put_zeros(out, padding);
   for (uint32_t cpu = 0; cpu < cpu_count && !file->failure; cpu++)
     if (dat->cpus[cpu]) {
-      file->failure = stream_file_replay(dat->cpus[cpu], append_pages, file);
+      stream_file_append_scratch(file, dat->cpus[cpu]);
       stream_file_close(dat->cpus[cpu]);
     }
 }

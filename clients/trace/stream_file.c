@@ -12,6 +12,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 
 struct spare_path {
@@ -94,6 +95,26 @@ int stream_file_replay(const struct stream_file *file, stream_file_reader *take,
       result = take(context, bytes, size);
   }
   return result;
+}
+
+static int append_bytes(void *context, const uint8_t *data, size_t size) {
+  struct stream_file *file = context;
+  buffer_append(&file->pending, data, size);
+  return stream_file_drain(file);
+}
+
+int stream_file_append_scratch(struct stream_file *file, const struct stream_file *scratch) {
+  off_t offset = 0;
+  for (ssize_t sent; stream_file_flush(file) == 0 && (uint64_t)offset < scratch->written;) {
+    sent = sendfile(file->fd, scratch->fd, &offset, 1024 * MIB);
+    if (sent < 0 && errno == EINVAL && !offset) // as for a descriptor that appends
+      return file->failure = stream_file_replay(scratch, append_bytes, file);
+    if (sent > 0)
+      file->written += (uint64_t)sent;
+    else if (sent == 0 || errno != EINTR)
+      file->failure = sent ? -errno : -EIO;
+  }
+  return file->failure;
 }
 
 // The usual case, with no copy: the nameless file gets the name. False if it cannot.

@@ -36,5 +36,8 @@ typedef int stream_file_reader(void *context, const uint8_t *data, size_t size);
 // Hands over all that has been written to a scratch file, in pieces, until `take` fails.
 int stream_file_replay(const struct stream_file *file, stream_file_reader *take, void *context);
 
+// Appends all that has been written to a scratch file. Returns `failure`.
+int stream_file_append_scratch(struct stream_file *file, const struct stream_file *scratch);
+
 // Puts the file in place, or explains any earlier failure.
 int stream_file_commit(struct stream_file *file, struct error *error);

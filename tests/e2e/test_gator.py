@@ -1,6 +1,7 @@
 """sonde gator, against a FUSE stand-in: no current kernel can load the real driver."""
 import json
 import os
+import re
 import shutil
 import signal
 import struct
@@ -240,3 +241,11 @@ def test_doctor_says_whether_there_is_a_driver(mount, monkeypatch):
     mount()
     report = sonde("doctor", check=False).stdout
     assert "gator driver" in report and "none at" not in report
+
+
+def test_the_benchmark_measures_a_driver_only_if_there_is_one(mount, monkeypatch):
+    bench = ("bench", "gator", "-r", 1, "--duration", "50ms")
+    monkeypatch.setenv("SONDE_GATOR_ROOT", "absent")
+    assert "Not measured" in sonde(*bench).stdout
+    mount(supply=MIB)
+    assert re.search(r"streamed +[\d.,]+ ", sonde(*bench).stdout)

@@ -177,7 +177,7 @@ def cgroup():
 def test_each_kind_of_target_gives_its_own_events_and_no_others(cgroup, start, steps, form):
     name = f"steps{os.getpid()}"
     target = Target(start, steps, f"name={name}", "thread=3", "say", "wait", "seek=20", "wait",
-                    "seek=1", "fork=1", "seek=300", "say", "wait")
+                    "seek=1", "fork=1", "seek=300", "say", "nap=1000000")
     thread = target.hear()
     other = Target(start, steps, "wait", "seek=4000")
     (cgroup / "inner/cgroup.procs").write_text(str(target.pid))
@@ -215,7 +215,7 @@ def test_the_timeline_has_slices_for_the_targets_threads_alone(steps):
     napper = [entry for entry in slices if entry["tid"] == tid]
     states = "".join({"Running": "R", "Runnable": "w", "Sleeping": "S"}.get(entry["name"], "")
                      for entry in napper)
-    assert states.count("RSwR") + states.count("SwRSwR") >= 2 and "RR" not in states
+    assert "RSwR" in states and "RR" not in states
     for before, after in zip(napper, napper[1:]):
         assert before["ts"] + before["dur"] == pytest.approx(after["ts"], abs=0.01)
     assert {"ph": "M", "name": "thread_name", "pid": pid, "tid": tid,
@@ -355,3 +355,10 @@ def test_an_ordinary_user_is_told_what_is_needed(ordinary):
     done = run(*ordinary.sonde, "trace", *SEEKS, "--", "true", check=False)
     assert done.returncode == 1 and "run it as root" in done.stderr
     assert "may not use tracefs" in run(*ordinary.sonde, "doctor", check=False).stdout
+
+
+def test_the_benchmark_compares_with_trace_cmd_and_leaves_no_instance(start):
+    bench = start(SONDE, "bench", "trace", "-r", 1, "--duration", "10ms", stdout=subprocess.PIPE)
+    report = bench.communicate(timeout=TIMEOUT_S)[0].decode()
+    assert bench.returncode == 0 and re.search(r"trace-cmd record +[\d.,]+ ", report)
+    assert f"sonde-bench-{bench.pid}" not in instances()

@@ -1,0 +1,4 @@
+harnesses += {'trace_stream': {
+  'sources': files('trace_stream.c', '../../tests/unit/trace/example.c'),
+  'dependencies': trace_decoder,
+}}
