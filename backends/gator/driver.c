@@ -50,6 +50,7 @@ static int driver_open(const struct driver *driver, const char *name, int flags)
 
 static int driver_get(struct driver *driver, const char *name, uint64_t *value) {
   char text[32] = "";
+  *value = 0;
   AUTO_CLOSE int fd = driver_open(driver, name, O_RDONLY);
   if (fd < 0 || TEMP_FAILURE_RETRY(pread(fd, text, sizeof text - 1, 0)) < 0)
     return ERROR(driver->error, -errno, "cannot read %s/%s: %m%s", driver->request->root, name,
@@ -105,7 +106,7 @@ static int driver_inspect(struct driver *driver) {
         "there is no gator driver at %s (%m); load it and mount gatorfs there, or give the "
         "agent another root in SONDE_GATOR_ROOT",
         root);
-  uint64_t enable, cores, size;
+  uint64_t enable = 0, cores = 0, size = 0;
   int result;
   if ((result = version_check(driver)) < 0 || (result = driver_get(driver, "enable", &enable)) < 0)
     return result;

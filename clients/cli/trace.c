@@ -286,7 +286,7 @@ static int write_outputs(struct trace *trace) {
   int status = EXIT_SUCCESS, result = 0;
   if (trace->spool.path) {
     int spooled = stream_file_flush(&trace->spool);
-    result = stream_file_replay(&trace->spool, decode, trace);
+    result = stream_file_replay(&trace->spool, 0, decode, trace);
     result = result < 0 ? result : spooled;
     stream_file_close(&trace->spool);
   }

@@ -137,7 +137,7 @@ void event_type_free(struct event_type *type) {
 struct cursor field_bytes(const struct event_field *field, const uint8_t *data, size_t size) {
   struct cursor event = cursor_make(data, size);
   cursor_take(&event, field ? field->offset : UINT64_MAX);
-  if (event.failed || field->place == FIELD_TO_END)
+  if (!field || event.failed || field->place == FIELD_TO_END)
     return event;
   if (field->place == FIELD_FIXED)
     return cursor_slice(&event, field->size);

@@ -40,7 +40,7 @@ static int create_nameless(const char *folder) {
 int stream_file_open_scratch(struct stream_file *file, const char *near, struct error *error) {
   char path[PATH_MAX];
   TEXT_COPY(path, near);
-  const char *fallback = getenv("TMPDIR") ? getenv("TMPDIR") : "/var/tmp";
+  const char *chosen = getenv("TMPDIR"), *fallback = chosen && chosen[0] ? chosen : "/var/tmp";
   file->path = near;
   file->fd = strcmp(near, "-") == 0 || text_starts_with(near, "/dev/std")
                  ? -1
@@ -85,10 +85,11 @@ int stream_file_flush(struct stream_file *file) {
   return file->failure;
 }
 
-int stream_file_replay(const struct stream_file *file, stream_file_reader *take, void *context) {
+int stream_file_replay(const struct stream_file *file, uint64_t start, stream_file_reader *take,
+                       void *context) {
   uint8_t bytes[64 * KIB];
   int result = 0;
-  for (uint64_t offset = 0; result == 0 && offset < file->written; offset += sizeof bytes) {
+  for (uint64_t offset = start; result == 0 && offset < file->written; offset += sizeof bytes) {
     size_t size = (size_t)MIN(sizeof bytes, file->written - offset);
     result = file_read_at(file->fd, bytes, size, offset);
     if (result == 0)
@@ -103,12 +104,13 @@ static int append_bytes(void *context, const uint8_t *data, size_t size) {
   return stream_file_drain(file);
 }
 
-int stream_file_append_scratch(struct stream_file *file, const struct stream_file *scratch) {
-  off_t offset = 0;
+int stream_file_append_scratch(struct stream_file *file, const struct stream_file *scratch,
+                               uint64_t start) {
+  off_t offset = (off_t)start;
   for (ssize_t sent; stream_file_flush(file) == 0 && (uint64_t)offset < scratch->written;) {
     sent = sendfile(file->fd, scratch->fd, &offset, 1024 * MIB);
-    if (sent < 0 && errno == EINVAL && !offset) // as for a descriptor that appends
-      return file->failure = stream_file_replay(scratch, append_bytes, file);
+    if (sent < 0 && errno == EINVAL) // as for a descriptor that appends
+      return file->failure = stream_file_replay(scratch, (uint64_t)offset, append_bytes, file);
     if (sent > 0)
       file->written += (uint64_t)sent;
     else if (sent == 0 || errno != EINTR)

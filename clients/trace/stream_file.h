@@ -33,11 +33,13 @@ static inline int stream_file_drain(struct stream_file *file) {
 }
 
 typedef int stream_file_reader(void *context, const uint8_t *data, size_t size);
-// Hands over all that has been written to a scratch file, in pieces, until `take` fails.
-int stream_file_replay(const struct stream_file *file, stream_file_reader *take, void *context);
-
-// Appends all that has been written to a scratch file. Returns `failure`.
-int stream_file_append_scratch(struct stream_file *file, const struct stream_file *scratch);
+// Hands over what has been written to a scratch file from `start` on, in pieces, until `take`
+// fails.
+int stream_file_replay(const struct stream_file *file, uint64_t start, stream_file_reader *take,
+                       void *context);
+// Appends the same to `file`. Returns `failure`.
+int stream_file_append_scratch(struct stream_file *file, const struct stream_file *scratch,
+                               uint64_t start);
 
 // Puts the file in place, or explains any earlier failure.
 int stream_file_commit(struct stream_file *file, struct error *error);

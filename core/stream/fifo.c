@@ -2,22 +2,38 @@
 
 #include <string.h>
 
+enum {
+  // Enough for a burst. Fresh memory for each would cost more in page faults than the copying does.
+  SPARE_BLOCKS = 32
+};
+
 struct fifo_block {
   struct fifo_block *next;
   size_t start, end;
   uint8_t bytes[64 * KIB];
 };
 
-void fifo_free(struct fifo *fifo) {
-  for (struct fifo_block *block = fifo->first, *next; block; block = next) {
+static void blocks_free(struct fifo_block *block) {
+  for (struct fifo_block *next; block; block = next) {
     next = block->next;
     free(block);
   }
+}
+
+void fifo_free(struct fifo *fifo) {
+  blocks_free(fifo->first);
+  blocks_free(fifo->spare);
   *fifo = (struct fifo){0};
 }
 
 static bool fifo_grow(struct fifo *fifo) {
-  struct fifo_block *block = malloc(sizeof *block);
+  struct fifo_block *block = fifo->spare;
+  if (block) {
+    fifo->spare = block->next;
+    fifo->spare_count--;
+  } else {
+    block = malloc(sizeof *block);
+  }
   fifo->failed = !block;
   if (!block)
     return false;
@@ -57,5 +73,11 @@ void fifo_consume(struct fifo *fifo, size_t size) {
     return;
   }
   fifo->first = block->next;
-  free(block);
+  if (fifo->spare_count == SPARE_BLOCKS) {
+    free(block);
+    return;
+  }
+  block->next = fifo->spare;
+  fifo->spare = block;
+  fifo->spare_count++;
 }

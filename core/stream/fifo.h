@@ -1,12 +1,12 @@
-// A byte queue in blocks. However long it is, no call moves more than it is given, and memory is
-// returned as the queue drains. Zeroed is empty.
+// A byte queue in blocks. However long it is, no call moves more than it is given, and most memory
+// is returned as the queue drains. Zeroed is empty.
 #pragma once
 
 #include "base/macros.h"
 
 struct fifo {
-  struct fifo_block *first, *last;
-  size_t size;
+  struct fifo_block *first, *last, *spare;
+  size_t size, spare_count;
   bool failed; // an allocation did; nothing is appended after that
 };
 

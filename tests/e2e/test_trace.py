@@ -119,6 +119,15 @@ def test_known_calls_give_exactly_that_many_events_in_every_format(steps):
     assert [entry["args"]["offset"] for entry in timeline if entry["ph"] == "i"] == offsets(events)
 
 
+@pytest.mark.parametrize("output", ["out.dat", "- >>out.dat", "- | cat >out.dat"])
+def test_trace_cmd_reads_the_pages_of_several_cpus_from_a_file_or_a_stream(steps, output):
+    run("sh", "-c", f"{{ {SONDE} trace {SEEKS[0]} {SEEKS[1]} --format dat -o {output.split()[0]} -- "
+        f"{steps} hop seek=300 hop seek=900; }} {output.partition(' ')[2]}")
+    report = run("trace-cmd", "report", "-N", "-i", "out.dat").stdout
+    assert [int(offset, 16) for offset in re.findall(r"offset: (\w+)", report)] == [
+        *range(300), *range(900)]
+
+
 def test_a_stalled_client_and_a_tiny_buffer_lose_events_and_count_each(start, steps, agent):
     target = Target(start, steps, "wait", "seek=50000")
     tracing = Tracing(start, *SEEKS, "--buffer-size", "8K", "--fifo-size", "128K", "-o", "out.txt",
