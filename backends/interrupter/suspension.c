@@ -27,6 +27,10 @@ static void claim_status(void *context, uint32_t tid, int status);
 static int claim_get(uint32_t tid, struct claim **claim) {
   if ((*claim = table_get(&claims, tid)))
     return 0;
+  // Its watcher may be only the launcher, or may be expecting its stops.
+  uint64_t tracer = 0;
+  if (reaper_is_watched(tid) && proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer)
+    return -EEXIST;
   struct claim *made = calloc(1, sizeof *made);
   int result = made ? reaper_trace(tid, claim_status, made) : -ENOMEM;
   if (result == 0 && (result = table_put(&claims, tid, made)) < 0)

@@ -378,6 +378,16 @@ bool wall_read_next(struct wall *wall) {
   return waiter != NULL;
 }
 
+// When the stream starts over, the client forgets the open waits and their stacks.
+static void follow_epoch(struct wall *wall) {
+  uint32_t epoch = profile_stream_epoch(wall->lookout.stream);
+  for (struct waiter *waiter; epoch != wall->epoch && (waiter = first_of(&wall->open));) {
+    close_wait(wall, waiter);
+    move_to(&wall->unread, waiter);
+  }
+  wall->epoch = epoch;
+}
+
 // Tells the client of the oldest wait that was read, if it has lasted. False if there is none.
 static bool open_next(struct wall *wall, uint64_t known_ns) {
   struct waiter *waiter = first_of(&wall->read);
@@ -395,6 +405,7 @@ static bool open_next(struct wall *wall, uint64_t known_ns) {
   if (waiter->paid_tick >= wall->tick)
     return false;
   // Its stack was read while the client had no room for it, or before the stream started over.
+  follow_epoch(wall);
   if (sighting->stack.epoch != wall->epoch) {
     move_to(&wall->unread, waiter);
     return true;
@@ -410,12 +421,6 @@ static bool open_next(struct wall *wall, uint64_t known_ns) {
 
 // False if the client has no room; the time is then counted later.
 static bool beat(struct wall *wall, uint64_t known_ns) {
-  uint32_t epoch = profile_stream_epoch(wall->lookout.stream);
-  for (struct waiter *waiter; epoch != wall->epoch && (waiter = first_of(&wall->open));) {
-    close_wait(wall, waiter);
-    move_to(&wall->unread, waiter);
-  }
-  wall->epoch = epoch;
   uint64_t tick = MAX(tick_at(wall, known_ns), wall->tick);
   if (!profile_stream_extend_waits(wall->lookout.stream, tick - wall->tick, wall->period_ns))
     return false;
@@ -424,6 +429,7 @@ static bool beat(struct wall *wall, uint64_t known_ns) {
 }
 
 uint64_t wall_look(struct wall *wall, uint64_t known_ns) {
+  follow_epoch(wall);
   if (known_ns >= wall->look_ns) {
     uint64_t after_ns = elapsed_ns(wall, known_ns);
     wall->look_ns = wall->start_ns + (after_ns / wall->look_period_ns + 1) * wall->look_period_ns;

@@ -91,16 +91,21 @@ static int read_span(struct recording *recording, struct cursor payload, bool st
   sample.state =
       state <= _sonde_ThreadState_MAX ? (uint32_t)state : sonde_ThreadState_THREAD_WAITING;
   if (stays_open)
-    recording->waits[thread] = (struct recorded_wait){true, sample};
+    recording->waits[thread] = (struct recorded_wait){true, sample.state, stack};
   return add_samples(recording, &sample, count, weight);
 }
 
 static int read_waits_go_on(struct recording *recording, struct cursor payload) {
   uint64_t count = cursor_varint(&payload), weight = cursor_varint(&payload);
   int result = payload.failed ? -EPROTO : 0;
-  for (size_t i = 0; result == 0 && i < recording->wire_threads.count; i++)
-    if (recording->waits[i].is_open)
-      result = add_samples(recording, &recording->waits[i].sample, count, weight);
+  for (size_t i = 0; result == 0 && i < recording->wire_threads.count; i++) {
+    const struct recorded_wait *wait = &recording->waits[i];
+    struct recorded_sample sample;
+    if (wait->is_open && sample_from_wire(recording, i, wait->wire_stack, &sample)) {
+      sample.state = wait->state;
+      result = add_samples(recording, &sample, count, weight);
+    }
+  }
   return result;
 }
 

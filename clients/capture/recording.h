@@ -40,7 +40,8 @@ struct recorded_sample {
 
 struct recorded_wait {
   bool is_open;
-  struct recorded_sample sample;
+  uint32_t state;
+  uint64_t wire_stack;
 };
 
 struct recorded_sum {

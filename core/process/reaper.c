@@ -87,7 +87,11 @@ static int add(struct table *table, uint32_t pid, reaper_handler *handler, void 
 }
 
 int reaper_watch(uint32_t pid, reaper_handler *handler, void *context) {
-  return add(&watchers, pid, handler, context);
+  return table_get(&tracers, pid) ? -EEXIST : add(&watchers, pid, handler, context);
+}
+
+bool reaper_is_watched(uint32_t pid) {
+  return table_get(&watchers, pid) != NULL;
 }
 
 void reaper_forget(uint32_t pid) {

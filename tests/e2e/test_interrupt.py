@@ -166,12 +166,16 @@ def test_the_period_changes_while_it_runs(agent, busy):
     assert finish(session, id).seen <= 2
 
 
-def test_ticks_do_not_drift(agent, busy):
-    session = Session(agent.address)
-    id, _ = begin(session, busy.pid, hz=2000, duration_ns=500_000_000)
-    totals = pb.ProfileTotals.FromString(session.drain(id)[1].body)
+def test_ticks_that_pass_are_counted_and_not_made_up(start, agent, busy):
+    session, other = Session(agent.address), start(*busy.args)
+    id, _ = begin(session, busy.pid, hz=1000)
+    agent.process.send_signal(signal.SIGSTOP)
+    wait_for_cpu(other.pid, 0.2)
+    agent.process.send_signal(signal.SIGCONT)
+    agent.status()
+    totals = finish(session, id)
     missed = sum(tally.count for tally in totals.troubles if tally.reason == "ticks_missed")
-    assert totals.end_reason == "duration" and 0 < totals.seen + missed <= totals.duration_ns / 500_000 + 2
+    assert missed > 100 and totals.seen + missed <= totals.duration_ns / 10**6 + 20
 
 
 def test_stop_and_restart_can_be_repeated(agent, busy):

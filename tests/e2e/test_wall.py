@@ -150,6 +150,21 @@ def test_time_whose_records_were_lost_is_counted(start, agent, waits):
     assert profile.stats["seen"] == pytest.approx(2 * thread_periods(profile), rel=0.3)
 
 
+def test_waits_keep_their_time_when_the_stream_starts_over_and_the_client_stalls(start, agent, waits):
+    process = start(waits, "churn", 3, stdout=subprocess.PIPE)
+    process.stdout.readline()
+    recording = Recording(start, *WALL, "--no-inline", "-p", process.pid, program=agent.client)
+    wait_for_cpu(process.pid, 0.2)
+    recording.process.send_signal(signal.SIGSTOP)
+    wait_for_cpu(process.pid, 0.7)
+    recording.process.send_signal(signal.SIGCONT)
+    wait_for_cpu(process.pid, 0.2)
+    profile = recording.stop()
+    assert profile.stats["lost_by_reason"]["slow_client"]
+    assert profile.stats["seen"] == pytest.approx(4 * thread_periods(profile), rel=0.1)
+    assert profile.count(IDLER) > 0
+
+
 def test_a_long_wait_is_sent_once(start, agent, waits):
     process = start_waiting(start, waits, "idle", 0)
     session = Session(agent.address)
