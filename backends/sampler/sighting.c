@@ -48,6 +48,7 @@ static void read_state(uint32_t pid, uint32_t tid, struct sighting *sighting) {
 int sighting_take(struct lookout *lookout, uint32_t pid, uint32_t tid, struct sighting *sighting) {
   struct sighting taken;
   struct raw_sample raw = {USER_STATE_NATIVE};
+  uint64_t start_ns = clock_now_ns();
   read_state(pid, tid, &taken);
   int result =
       taken.kind == SIGHTING_BLOCKED ? read_registers(pid, tid, &raw.user.registers) : -ENODATA;
@@ -57,7 +58,8 @@ int sighting_take(struct lookout *lookout, uint32_t pid, uint32_t tid, struct si
     taken.kind = SIGHTING_KERNEL_THREAD;
   else if (result == 0)
     result = stack_copy(tid, lookout->stack_bytes, &raw);
-  taken.time_ns = clock_now_ns();
+  taken.start_ns = start_ns;
+  taken.end_ns = clock_now_ns();
 
   struct thread *thread =
       taken.kind == SIGHTING_BLOCKED ? tracker_thread(lookout->tracker, pid, tid) : NULL;

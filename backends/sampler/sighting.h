@@ -3,9 +3,9 @@
 
 #include "stacks/profile_stream.h"
 
-// True only if the thread did not run between the start of its wait and `time_ns`.
+// True only if the thread did not run between its two times.
 struct sighting {
-  uint64_t time_ns; // when the reading ended; 0 for none
+  uint64_t start_ns, end_ns; // 0 for no sighting
   enum {
     SIGHTING_BLOCKED,
     SIGHTING_NOT_BLOCKED,

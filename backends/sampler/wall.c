@@ -9,9 +9,10 @@
 #include <errno.h>
 
 enum {
-  // Waits of under 64 us, under 256 us, and so on up to 64 ms.
+  // Waits of under 256 us, under 1 ms, and so on up to 256 ms. Shorter ones cannot be told apart:
+  // those that are read are mostly those that the agent's own work made longer.
   LENGTH_CLASSES = 6,
-  SHORTEST_CLASS_US = 64,
+  SHORTEST_CLASS_US = 256,
   // How often the client hears that the open waits go on.
   BEAT_MS = 200,
   // A CPU's clock can be this far from its next sample without having missed one.
@@ -170,10 +171,11 @@ static struct debt *debt_of_length(const struct wall *wall, struct waiter *waite
 static void end_wait(struct wall *wall, struct waiter *waiter, uint64_t woken_ns) {
   const struct sighting *sighting = &waiter->sighting;
   uint64_t count = take_ticks(wall, waiter, woken_ns);
-  bool is_seen = sighting->time_ns && sighting->time_ns < woken_ns;
+  // It may have been meant for an earlier wait, and have come late.
+  bool is_seen = sighting->start_ns > waiter->since_ns && sighting->end_ns < woken_ns;
   // One that was seen awake had only a CPU left to wait for.
   bool was_awake = is_seen && sighting->kind == SIGHTING_NOT_BLOCKED;
-  struct debt *debt = debt_of_length(wall, waiter, was_awake ? sighting->time_ns : woken_ns);
+  struct debt *debt = debt_of_length(wall, waiter, was_awake ? sighting->end_ns : woken_ns);
   if (is_seen && sighting->kind == SIGHTING_BLOCKED) {
     if (debt) {
       count += debt->count;
@@ -225,7 +227,6 @@ static void begin_phase(struct wall *wall, struct waiter *waiter, unsigned phase
   waiter->phase = phase;
   waiter->since_ns = time_ns;
   waiter->paid_tick = MAX(waiter->paid_tick, tick_at(wall, time_ns));
-  waiter->sighting.time_ns = 0;
   list_remove(&waiter->stage);
   if ((phase == PHASE_BLOCKED || phase == PHASE_UNKNOWN) && !waiter->is_kernel_thread &&
       time_ns < wall->stop_ns)
@@ -391,7 +392,7 @@ static void follow_epoch(struct wall *wall) {
 // Tells the client of the oldest wait that was read, if it has lasted. False if there is none.
 static bool open_next(struct wall *wall, uint64_t known_ns) {
   struct waiter *waiter = first_of(&wall->read);
-  if (!waiter || waiter->sighting.time_ns >= known_ns)
+  if (!waiter || waiter->sighting.end_ns >= known_ns)
     return false;
   const struct sighting *sighting = &waiter->sighting;
   if (sighting->kind == SIGHTING_GONE) {

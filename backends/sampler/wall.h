@@ -4,7 +4,7 @@
 // into ticks of one period, and a wait is worth one sample for each tick that falls in it. After
 // each tick the agent reads the stack of every thread that has blocked since the last, so a wait
 // is read once however long it lasts, and most of those that hold no tick are never read. A
-// reading counts only if the thread's next switch record is later than it.
+// reading counts only for a wait whose two switch records enclose it.
 #pragma once
 
 #include "process/target.h"

@@ -86,8 +86,10 @@ static void tally(sonde_Tally *tallies, pb_size_t *used, const char *reason, uin
   while (index < *used && strcmp(tallies[index].reason, reason) != 0)
     index++;
   index = MIN(index, pb_arraysize(sonde_ProfileTotals, lost) - 1);
-  if (index == *used)
-    TEXT_COPY(tallies[(*used)++].reason, reason);
+  if (index == *used) {
+    TEXT_COPY(tallies[index].reason, reason);
+    ++*used;
+  }
   tallies[index].count += count;
 }
 

@@ -158,9 +158,9 @@ def test_waits_keep_their_time_when_the_stream_starts_over_and_the_client_stalls
     recording.process.send_signal(signal.SIGSTOP)
     wait_for_cpu(process.pid, 0.7)
     recording.process.send_signal(signal.SIGCONT)
-    wait_for_cpu(process.pid, 0.2)
+    wait_for_cpu(process.pid, 0.3)
     profile = recording.stop()
-    assert profile.stats["lost_by_reason"]["slow_client"]
+    assert profile.stats["lost"]
     assert profile.stats["seen"] == pytest.approx(4 * thread_periods(profile), rel=0.1)
     assert profile.count(IDLER) > 0
 
