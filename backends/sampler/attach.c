@@ -14,7 +14,7 @@ enum {
 
 struct attached_event {
   int fd;
-  bool takes_samples;
+  bool takes_samples, times_target;
 };
 
 bool attach_can_afford_history(const struct target *target) {
@@ -46,7 +46,8 @@ static int open_event(struct attachment *attachment, struct perf_event_attr attr
   int result = fd < 0 ? fd : perf_system_redirect(fd, ring->fd);
   if (result == 0)
     attachment->events[attachment->event_count++] =
-        (struct attached_event){fd_take(&fd), attributes.sample_stack_user != 0};
+        (struct attached_event){fd_take(&fd), attributes.sample_stack_user != 0,
+                                attributes.sample_stack_user == LIMIT_STACK_COPY_BYTES};
   return result;
 }
 
@@ -65,7 +66,14 @@ static int open_on_cpu(struct attachment *attachment, int pid, bool is_sampled) 
   event_add_history(&history);
   int result = open_event(attachment, history, pid,
                           rings_have_history(rings) ? ring + rings->cpu_count : ring);
-  return result < 0 || !is_sampled ? result : open_event(attachment, samples, pid, ring);
+  if (result < 0 || !is_sampled)
+    return result;
+  result = open_event(attachment, samples, pid, ring);
+  if (result < 0 || !attachment->wall || !attachment->event->description.kernel_frames)
+    return result;
+  struct perf_event_attr switches = event_for_switches(attachment->event);
+  switches.inherit = samples.inherit;
+  return open_event(attachment, switches, pid, ring);
 }
 
 static int open_next_cpu(struct attachment *attachment, struct error *error) {
@@ -175,7 +183,7 @@ bool attachment_close_next(struct attachment *attachment) {
   uint64_t counts[3]; // the count, the time running and the records lost
   if (perf_system_read(event->fd, counts, ARRAY_SIZE(counts)) == 0) {
     *(event->takes_samples ? &attachment->lost_samples : &attachment->lost_history) += counts[2];
-    attachment->running_ns += event->takes_samples ? counts[1] : 0;
+    attachment->running_ns += event->times_target ? counts[1] : 0;
   }
   close(event->fd);
   return true;

@@ -13,6 +13,8 @@ enum {
   // Not a round number, so that samples do not fall in step with a target's own timers.
   DEFAULT_HZ = 999,
   ASSUMED_HZ = 4000, // for an event with a period and no known rate
+  // A prime, so that a thread that goes round a few waits is sampled in each.
+  SWITCHES_PER_SAMPLE = 251,
 };
 
 #define HARDWARE(name) PERF_TYPE_HARDWARE, PERF_COUNT_HW_##name
@@ -62,6 +64,16 @@ struct perf_event_attr event_dummy(void) {
       .use_clockid = 1,
       .clockid = CLOCK_MONOTONIC,
   };
+}
+
+struct perf_event_attr event_for_switches(const struct event *event) {
+  struct perf_event_attr attributes = event->attributes;
+  attributes.config = PERF_COUNT_SW_CONTEXT_SWITCHES;
+  attributes.sample_period = SWITCHES_PER_SAMPLE;
+  attributes.sample_stack_user = SWITCH_COPY_BYTES;
+  attributes.exclude_callchain_kernel = 1;
+  attributes.context_switch = 0;
+  return attributes;
 }
 
 void event_add_history(struct perf_event_attr *attributes) {

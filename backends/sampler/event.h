@@ -16,6 +16,15 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
 // Makes sure that the event can be had on `cpu`, falling back if it may.
 int event_check_cpu(struct event *event, unsigned cpu, struct error *error);
 
+enum {
+  // Also what tells a sample of a switch from one of the clock.
+  SWITCH_COPY_BYTES = 32 * 1024
+};
+
+// By wall clock, an event that takes the stack at a few of the context switches, for the waits that
+// are too short to be read from outside. It needs the right to sample the kernel.
+struct perf_event_attr event_for_switches(const struct event *event);
+
 // An event that counts nothing, with the record layout of all of the sampler's events.
 struct perf_event_attr event_dummy(void);
 // Makes an event also report mappings, forks, execs, names and exits.

@@ -21,11 +21,12 @@ static void parse_sample(struct cursor *bytes, uint64_t fixed_period, struct per
 
   uint64_t abi = cursor_u64(bytes);
   raw->user_state = USER_STATE_NONE;
+  record->sample.copy_size = 0;
   if (abi == PERF_SAMPLE_REGS_ABI_NONE)
     return;
   const uint8_t *values =
       cursor_take(bytes, 8 * (uint64_t)__builtin_popcountll(arch_perf_register_mask));
-  uint64_t reserved = cursor_u64(bytes);
+  uint64_t reserved = record->sample.copy_size = cursor_u64(bytes);
   raw->user.stack = cursor_take(bytes, reserved);
   uint64_t copied = reserved ? cursor_u64(bytes) : 0;
   if (bytes->failed || copied > reserved) {

@@ -17,12 +17,29 @@ static bool is_second_sighting(struct reader *reader, struct thread *thread,
   return *first_id != event_id;
 }
 
+// A kernel thread has no stack to copy, but only the clock's samples have kernel frames.
+static bool is_clock_sample(const struct perf_record *record) {
+  return record->sample.copy_size ? record->sample.copy_size != SWITCH_COPY_BYTES
+                                  : record->sample.raw.kernel_depth != 0;
+}
+
+static int read_switch_sample(struct reader *reader, struct thread *thread,
+                              struct perf_record *record) {
+  struct stack stack;
+  if (walker_walk(reader->walker, reader->tracker, thread, &record->sample.raw, &stack) < 0)
+    return -EAGAIN;
+  wall_switch_sampled(reader->wall, record->tid, &stack);
+  return 0;
+}
+
 static int read_sample(struct reader *reader, const struct ring *ring, struct perf_record *record) {
   struct thread *thread = tracker_thread(reader->tracker, record->pid, record->tid);
   if (!thread) {
     profile_stream_lose(reader->stream, "no_memory", 1);
     return 0;
   }
+  if (UNLIKELY(reader->wall) && !is_clock_sample(record))
+    return read_switch_sample(reader, thread, record);
   if (reader->may_see_twice && is_second_sighting(reader, thread, ring, record->sample.event_id))
     return 0;
   struct stack stack;

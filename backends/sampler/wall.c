@@ -42,6 +42,7 @@ struct waiter {
   uint64_t paid_tick; // this phase has been counted up to here, or the wall's `tick` if it is open
   int64_t unsampled_ns;
   struct sighting sighting;
+  struct held_stack switch_stack; // for the switch whose record comes next
   struct profile_wait wait;
   struct debt runnable, blocked[LENGTH_CLASSES];
 };
@@ -172,7 +173,8 @@ static void end_wait(struct wall *wall, struct waiter *waiter, uint64_t woken_ns
   const struct sighting *sighting = &waiter->sighting;
   uint64_t count = take_ticks(wall, waiter, woken_ns);
   // It may have been meant for an earlier wait, and have come late.
-  bool is_seen = sighting->start_ns > waiter->since_ns && sighting->end_ns < woken_ns;
+  bool is_seen =
+      sighting->end_ns && sighting->start_ns >= waiter->since_ns && sighting->end_ns < woken_ns;
   // One that was seen awake had only a CPU left to wait for.
   bool was_awake = is_seen && sighting->kind == SIGHTING_NOT_BLOCKED;
   struct debt *debt = debt_of_length(wall, waiter, was_awake ? sighting->end_ns : woken_ns);
@@ -309,6 +311,16 @@ void wall_switched_out(struct wall *wall, uint32_t pid, uint32_t tid, uint64_t t
     return;
   end_as_running(wall, waiter, time_ns);
   begin_phase(wall, waiter, is_preempted ? PHASE_PREEMPTED : PHASE_BLOCKED, time_ns);
+  if (UNLIKELY(waiter->switch_stack.epoch) && !is_preempted)
+    waiter->sighting = (struct sighting){time_ns, time_ns, SIGHTING_BLOCKED,
+                                         sonde_ThreadState_THREAD_WAITING, waiter->switch_stack};
+  waiter->switch_stack.epoch = 0;
+}
+
+void wall_switch_sampled(struct wall *wall, uint32_t tid, const struct stack *stack) {
+  struct waiter *waiter = table_get(&wall->waiters, tid);
+  if (waiter && stack->count)
+    waiter->switch_stack = profile_stream_hold(wall->lookout.stream, stack);
 }
 
 // A kernel thread keeps its frames, having no others.

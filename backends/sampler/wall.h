@@ -32,6 +32,8 @@ void wall_switched_out(struct wall *wall, uint32_t pid, uint32_t tid, uint64_t t
                        bool is_preempted);
 void wall_sampled(struct wall *wall, uint32_t pid, uint32_t tid, uint64_t time_ns,
                   const struct stack *stack);
+// Comes just before the record of the switch.
+void wall_switch_sampled(struct wall *wall, uint32_t tid, const struct stack *stack);
 void wall_forked(struct wall *wall, uint32_t parent_tid, uint32_t pid, uint32_t tid,
                  uint64_t time_ns);
 void wall_exited(struct wall *wall, uint32_t tid, uint64_t time_ns);

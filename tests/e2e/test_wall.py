@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import (SONDE, Profile, Recording, build, needs_root, record, run, sonde, wait_for_cpu,
-                     wait_until)
+from support import (SONDE, Profile, Recording, build, needs_root, record, record_running, run, sonde,
+                     wait_for_cpu, wait_until)
 from wire import CANCEL, DATA, Session, pb, records, varint
 
 WALL = ("--mode", "wall")
@@ -20,6 +20,14 @@ IDLER = r"^idler;(clone3?|__clone3?);start_thread;never_wakes;wait_ms;epoll_wait
 @pytest.fixture(scope="session")
 def waits(programs):
     return build("modes/waits.c", programs / "waits", "-pthread")
+
+
+@pytest.fixture
+def ordinary(ordinary):
+    """A user of our own, because all of one user's captures share an allowance of locked memory."""
+    for name in ("user", "sonde"):
+        setattr(ordinary, name, [str(word).replace("id=65534", "id=65533") for word in getattr(ordinary, name)])
+    return ordinary
 
 
 @pytest.fixture(params=["root", "ordinary"])
@@ -130,10 +138,11 @@ def test_an_ordinary_user_still_sees_how_long_the_kernel_ran(ordinary):
 def test_a_storm_of_switches_is_counted_by_time(start, waits):
     process = start(waits, "ping", -1, stdout=subprocess.PIPE)
     process.stdout.readline()
-    profile = record(*WALL, "--duration", 0.5, "-p", process.pid)
+    profile = record_running(start, process.pid, *WALL, "-p", process.pid)
     assert profile.stats["seen"] == pytest.approx(2 * thread_periods(profile), rel=0.25)
     assert profile.stats["stream_bytes"] < 200 * 1000 and process.poll() is None
-    assert profile.count(";main;ping;") and profile.count(";start_thread;pong;")
+    for thread in ("main;ping", "start_thread;pong"):
+        assert profile.count(rf";{thread};.*read;\[(sleeping|waiting)\]$")
 
 
 def test_time_whose_records_were_lost_is_counted(start, agent, waits):
