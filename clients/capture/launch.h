@@ -9,7 +9,7 @@
 
 struct launch;
 
-int launch_prepare(struct client *client, char *const *arguments, struct launch **launch,
+int launch_prepare(struct client *client, char *const *arguments, struct launch **prepared,
                    struct error *error);
 // Kills a command that was never released. Accepts NULL.
 void launch_free(struct launch *launch);
