@@ -9,7 +9,7 @@ enum {
   SMALLEST_RING_BYTES = 4 * SAMPLE_BYTES,
   USUAL_LEAST_BYTES = 16 * SAMPLE_BYTES,
   LARGEST_RING_BYTES = 256 * SAMPLE_BYTES,
-  WAKE_BYTES = 32 * SAMPLE_BYTES,
+  WAKE_BYTES = 48 * SAMPLE_BYTES,
   HISTORY_RING_BYTES = 128 * KIB,
   // How long a ring should take to fill: gladly, and at the least.
   WANTED_MS = 64,
@@ -37,6 +37,12 @@ static size_t choose_size(size_t cpu_count, uint32_t hz) {
   return size;
 }
 
+// A wake-up costs as much as a dozen samples, so it comes as late as leaves the agent time to run.
+static uint32_t wake_bytes(size_t size, uint32_t hz) {
+  size_t slack = size_lasting(hz, NEEDED_MS);
+  return (uint32_t)MIN(size - MIN(slack, size / 2), WAKE_BYTES) - SAMPLE_BYTES / 2;
+}
+
 int rings_init(struct rings *rings, const struct cpu_list *cpus, uint32_t expected_hz,
                bool wants_history) {
   *rings = (struct rings){.wants_history = wants_history};
@@ -57,13 +63,12 @@ int rings_init(struct rings *rings, const struct cpu_list *cpus, uint32_t expect
 }
 
 // A mapping that does not fit gives -ENOSPC.
-static int ring_map(struct ring *ring, unsigned cpu, size_t size, bool is_history) {
+static int ring_map(struct ring *ring, unsigned cpu, size_t size, uint32_t hz, bool is_history) {
   struct perf_event_attr attributes = event_dummy();
   attributes.disabled = 1;
   attributes.watermark = 1;
   // History wakes the agent at once, so that it opens a new file before the file can go.
-  attributes.wakeup_watermark =
-      is_history ? 1 : (uint32_t)MIN(size / 2, WAKE_BYTES) - SAMPLE_BYTES / 2;
+  attributes.wakeup_watermark = is_history ? 1 : wake_bytes(size, hz);
   AUTO_CLOSE int fd = perf_system_open(&attributes, 0, (int)cpu, 0);
   if (fd < 0)
     return fd;
@@ -129,7 +134,8 @@ int rings_map_next(struct rings *rings, struct event *event, struct error *error
   size_t index = rings->count % rings->cpu_count;
   unsigned cpu = rings->cpus[index];
   int result = ring_map(&rings->all[rings->count], cpu,
-                        is_history ? HISTORY_RING_BYTES : rings->sample_ring_size, is_history);
+                        is_history ? HISTORY_RING_BYTES : rings->sample_ring_size,
+                        event->expected_hz, is_history);
   if (result == -ENOSPC || (result == -ENODEV && is_history))
     return rings_make_do(rings, error);
   if (result == -ENODEV) {

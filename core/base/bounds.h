@@ -36,7 +36,7 @@
 #define LIMIT_STACK_FRAMES 4608U                 // a full copy of 16-byte frames, and the kernel's
 #define LIMIT_CAPTURE_RING_BYTES (128 * MIB)     // sample rings of one capture, over all CPUs
 #define LIMIT_CAPTURE_BACKLOG_BYTES (1 * MIB)    // encoded samples that wait for a slow client
-#define LIMIT_CAPTURE_STACK_NODES (128 * KIB)    // interned frames, before the table starts over
+#define LIMIT_CAPTURE_STACK_NODES (96 * KIB)     // interned frames, before the table starts over
 #define LIMIT_CAPTURE_THREADS (128 * KIB)        // live threads followed by one capture
 #define LIMIT_PROCESS_MAPPINGS (16 * KIB)        // executable mappings of one process
 #define LIMIT_MODULES (16 * KIB)                 // files that the agent holds open

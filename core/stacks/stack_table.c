@@ -4,26 +4,20 @@
 #include "base/hash.h"
 #include <errno.h>
 
-struct stack_node {
-  uint64_t address;
-  uint32_t caller, module;
-};
-
-struct stack_step {
-  struct stack_node node;
+// Free while its number is 0.
+struct __attribute__((packed, aligned(4))) stack_slot {
+  uint64_t hash;
   uint32_t number;
 };
 
-// A slot keeps some bits of the hash above the number, so that a probe seldom touches a node that
-// is not the one it wants.
 enum {
-  NUMBER_BITS = 18,
-  NUMBER_MASK = (1 << NUMBER_BITS) - 1,
+  FIRST_SLOTS = 16 * KIB,
+  // The slots of this many innermost nodes are fetched at once, as those are the ones that vary.
+  PREFETCHED_NODES = 4,
 };
-_Static_assert(LIMIT_CAPTURE_STACK_NODES + STACK_FIRST <= NUMBER_MASK, "numbers must fit a slot");
+_Static_assert(LIMIT_STACK_FRAMES * 3 <= FIRST_SLOTS, "one doubling must make room for any stack");
 
 void stack_table_free(struct stack_table *table) {
-  free(table->nodes);
   free(table->slots);
   free(table->path);
   *table = (struct stack_table){0};
@@ -32,78 +26,61 @@ void stack_table_free(struct stack_table *table) {
 void stack_table_clear(struct stack_table *table) {
   if (table->slots)
     memset(table->slots, 0, table->slot_count * sizeof *table->slots);
-  table->count = table->path_count = 0;
+  table->count = 0;
 }
 
-static bool node_equals(const struct stack_node *a, const struct stack_node *b) {
-  return a->address == b->address && a->caller == b->caller && a->module == b->module;
-}
-
-// Sets `*tag` to the bits that belong above the number in that slot.
-static uint32_t *slot_for(const struct stack_table *table, const struct stack_node *node,
-                          uint32_t *tag) {
-  uint64_t hash =
-      hash_u64(node->address + ((uint64_t)node->caller << 32 | node->module) * 0x9e3779b1U);
-  *tag = (uint32_t)(hash >> 32) & ~(uint32_t)NUMBER_MASK;
-  size_t mask = table->slot_count - 1;
-  for (size_t index = hash & mask;; index = (index + 1) & mask) {
-    uint32_t slot = table->slots[index];
-    if (!slot || ((slot ^ *tag) <= NUMBER_MASK &&
-                  node_equals(&table->nodes[(slot & NUMBER_MASK) - STACK_FIRST], node)))
-      return &table->slots[index];
-  }
+static struct stack_slot *slot_for(const struct stack_table *table, uint64_t hash) {
+  size_t mask = table->slot_count - 1, index = hash & mask;
+  while (table->slots[index].number && table->slots[index].hash != hash)
+    index = (index + 1) & mask;
+  return &table->slots[index];
 }
 
 static int make_room(struct stack_table *table, size_t frames) {
-  size_t wanted = table->count + frames;
-  if (wanted > LIMIT_CAPTURE_STACK_NODES)
+  if (table->count + frames > LIMIT_CAPTURE_STACK_NODES)
     return -ENOSPC;
-  if (ARRAY_RESERVE(table->nodes, table->capacity, MAX(wanted, 8 * KIB)) < 0 ||
-      ARRAY_RESERVE(table->path, table->path_capacity, frames) < 0)
+  if (frames > table->path_capacity && ARRAY_RESERVE(table->path, table->path_capacity, frames) < 0)
     return -ENOMEM;
-  if (wanted * 2 <= table->slot_count)
+  if (table->slots && table->count + frames <= table->slot_count / 4 * 3)
     return 0;
-  size_t slot_count = MAX(table->slot_count * 2, 16 * KIB);
-  uint32_t *slots = calloc(slot_count, sizeof *slots);
-  if (!slots)
+  struct stack_table grown = *table;
+  grown.slot_count = MAX(table->slot_count * 2, (size_t)FIRST_SLOTS);
+  grown.slots = calloc(grown.slot_count, sizeof *grown.slots);
+  if (!grown.slots)
     return -ENOMEM;
+  for (size_t i = 0; table->slots && i < table->slot_count; i++)
+    if (table->slots[i].number)
+      *slot_for(&grown, table->slots[i].hash) = table->slots[i];
   free(table->slots);
-  table->slots = slots;
-  table->slot_count = slot_count;
-  for (uint32_t i = 0, tag; i < table->count; i++) {
-    uint32_t *slot = slot_for(table, &table->nodes[i], &tag);
-    *slot = tag | (i + STACK_FIRST);
-  }
+  *table = grown;
   return 0;
 }
-_Static_assert(LIMIT_STACK_FRAMES * 2 <= 16 * KIB, "one doubling must make room for any stack");
 
 int stack_table_intern(struct stack_table *table, const struct stack *stack,
                        struct stack_entry *entry) {
-  if (UNLIKELY((table->count + stack->count) * 2 > table->slot_count ||
-               table->count + stack->count > table->capacity ||
-               stack->count > table->path_capacity)) {
-    int result = make_room(table, stack->count);
-    if (result < 0)
-      return result;
+  int result = make_room(table, stack->count);
+  if (UNLIKELY(result < 0))
+    return result;
+  uint32_t root = stack->truncation ? STACK_TRUNCATED_ROOT : STACK_ROOT;
+  uint64_t hash = hash_u64(root + 1);
+  for (size_t i = stack->count; i-- > 0;) {
+    const struct unwind_frame *frame = &stack->frames[i];
+    hash = hash_u64(hash + frame->address + frame_module_id(frame) * UINT64_C(0x9e3779b97f4a7c15));
+    table->path[i] = hash;
+    if (i < PREFETCHED_NODES)
+      __builtin_prefetch(&table->slots[hash & (table->slot_count - 1)]);
   }
-  *entry = (struct stack_entry){.number = stack->truncation ? STACK_TRUNCATED_ROOT : STACK_ROOT};
-  for (size_t depth = 0; depth < stack->count; depth++) {
-    const struct unwind_frame *frame = &stack->frames[stack->count - 1 - depth];
-    struct stack_node node = {frame->address, entry->number, frame_module_id(frame)};
-    struct stack_step *step = &table->path[depth];
-    if (depth >= table->path_count || !node_equals(&step->node, &node)) {
-      uint32_t tag, *slot = slot_for(table, &node, &tag);
-      if (!*slot) {
-        table->nodes[table->count] = node;
-        *slot = tag | (uint32_t)(table->count++ + STACK_FIRST);
-        if (entry->new_frames++ == 0)
-          entry->new_caller = node.caller;
-      }
-      *step = (struct stack_step){node, *slot & NUMBER_MASK};
-    }
-    entry->number = step->number;
+
+  size_t unknown = 0;
+  uint32_t known = 0;
+  while (unknown < stack->count && !(known = slot_for(table, table->path[unknown])->number))
+    unknown++;
+  known = known ? known : root;
+  *entry = (struct stack_entry){.number = known, .new_frames = unknown, .new_caller = known};
+  while (unknown--) {
+    entry->number = (uint32_t)table->count++ + STACK_FIRST;
+    *slot_for(table, table->path[unknown]) =
+        (struct stack_slot){table->path[unknown], entry->number};
   }
-  table->path_count = MAX(table->path_count, stack->count);
   return 0;
 }

@@ -1,5 +1,8 @@
 // Interned stacks: a tree in which each node is a frame below its caller. A node's number is the
 // stack's number on the wire. Zeroed is empty.
+//
+// A node is kept only as a 64-bit hash of its whole path, so a known stack costs one probe however
+// deep it is. With a full table, one lookup in 10^14 would mistake one stack for another.
 #pragma once
 
 #include "stacks/walk.h"
@@ -11,13 +14,10 @@ enum {
 };
 
 struct stack_table {
-  struct stack_node *nodes;
-  size_t count, capacity;
-  uint32_t *slots;
-  size_t slot_count;
-  // The previous stack, outermost first. The next one mostly shares its callers.
-  struct stack_step *path;
-  size_t path_count, path_capacity;
+  struct stack_slot *slots;
+  size_t count, slot_count;
+  uint64_t *path; // the hashes of one stack's nodes, innermost first
+  size_t path_capacity;
 };
 
 struct stack_entry {
