@@ -51,10 +51,11 @@ static int open_event(struct attachment *attachment, struct perf_event_attr attr
   return result;
 }
 
-// A thread that is not itself sampled still changes the mappings of those that are.
+// A thread that is not sampled, or that is on a CPU that is not, still changes the mappings.
 static int open_on_cpu(struct attachment *attachment, int pid, bool is_sampled) {
   const struct rings *rings = attachment->rings;
   const struct ring *ring = &rings->all[attachment->cpu_index];
+  is_sampled = is_sampled && cpu_list_has(&attachment->target->cpus, ring->cpu);
   bool is_task = attachment->target->kind == TARGET_TASKS;
   struct perf_event_attr samples = attachment->event->attributes, history = event_dummy();
   samples.inherit = is_task && attachment->target->inherit;

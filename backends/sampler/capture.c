@@ -9,6 +9,8 @@
 enum {
   // Covers a lost wake-up, and gives a slow target's samples to the client in good time.
   DRAIN_INTERVAL_MS = 250,
+  // A new stack is looked at soon, and then ever later, in case it needs stack_touch.
+  FIRST_DRAIN_MS = 4,
   // A target that maps code all the time must not wake the agent all the time.
   HISTORY_PAUSE_MS = 2,
 };
@@ -142,7 +144,7 @@ static int out_of_memory(struct capture *capture) {
 static int step_search(struct capture *capture) {
   struct target *target = capture->reader.target;
   int result = target_search(target, &capture->error);
-  if (result == 0 && rings_init(&capture->rings, &target->cpus, capture->event.expected_hz,
+  if (result == 0 && rings_init(&capture->rings, &target->usable_cpus, capture->event.expected_hz,
                                 attach_can_afford_history(target)) < 0)
     return out_of_memory(capture);
   return result;
@@ -173,6 +175,7 @@ static int step_attach(struct capture *capture) {
   if (capture->reader.wall)
     wall_start(capture->reader.wall);
   uint64_t now_ns = clock_now_ns();
+  capture->reader.new_stack_ns = now_ns;
   capture->end_ns =
       capture->duration_ns ? now_ns + MIN(capture->duration_ns, UINT64_MAX - now_ns) : UINT64_MAX;
   return 0;
@@ -217,17 +220,26 @@ static void capture_sample(struct capture *capture) {
   uint64_t now_ns = clock_now_ns();
   if (now_ns >= capture->end_ns)
     capture_stop(capture, "duration");
+  uint64_t interval_ns = MIN(MAX(now_ns - capture->reader.new_stack_ns, FIRST_DRAIN_MS * NS_PER_MS),
+                             DRAIN_INTERVAL_MS * NS_PER_MS);
   if (has_more || capture->state != CAPTURE_RUNNING)
     capture_wake(capture);
   else
-    capture->host->job_at(
-        capture->job, MIN(MIN(capture->end_ns, look_ns), now_ns + DRAIN_INTERVAL_MS * NS_PER_MS));
+    capture->host->job_at(capture->job, MIN(MIN(capture->end_ns, look_ns), now_ns + interval_ns));
+}
+
+// A thread with two sets of events has its time counted by both.
+static uint64_t target_cpu_ns(const struct capture *capture) {
+  const struct reader *reader = &capture->reader;
+  double doubled = (double)reader->second_sightings /
+                   (double)MAX(reader->samples + reader->second_sightings, 1U);
+  return (uint64_t)((double)capture->attachment.running_ns * (1 - doubled));
 }
 
 static void capture_end(struct capture *capture) {
   if (capture->failure)
     capture->host->fail(capture->call, capture->failure, "%s", capture->error.message);
-  else if (!profile_stream_end(capture->reader.stream, capture->attachment.running_ns))
+  else if (!profile_stream_end(capture->reader.stream, target_cpu_ns(capture)))
     return;
   capture_free(capture);
 }

@@ -2,6 +2,7 @@
 
 #include "backends/sampler/perf_record.h"
 #include "base/clock.h"
+#include "stacks/stack_copy.h"
 #include <errno.h>
 
 // On each CPU, only the first event to sample a thread counts. Both stay with it for life.
@@ -40,8 +41,10 @@ static int read_sample(struct reader *reader, const struct ring *ring, struct pe
   }
   if (UNLIKELY(reader->wall) && !is_clock_sample(record))
     return read_switch_sample(reader, thread, record);
-  if (reader->may_see_twice && is_second_sighting(reader, thread, ring, record->sample.event_id))
+  if (reader->may_see_twice && is_second_sighting(reader, thread, ring, record->sample.event_id)) {
+    reader->second_sightings++;
     return 0;
+  }
   struct stack stack;
   bool is_admitted = profile_stream_admit(reader->stream);
   if (is_admitted) {
@@ -49,6 +52,9 @@ static int read_sample(struct reader *reader, const struct ring *ring, struct pe
       return -EAGAIN;
     profile_stream_add(reader->stream, thread, &stack, record->sample.time_ns,
                        record->sample.period);
+    reader->samples++;
+    if (UNLIKELY(stack.truncation == TRUNCATION_UNREADABLE_STACK))
+      stack_touch(thread, &record->sample.raw);
   }
   if (UNLIKELY(reader->wall))
     wall_sampled(reader->wall, record->pid, record->tid, record->sample.time_ns,
@@ -77,11 +83,15 @@ static int read_record(struct reader *reader, const struct ring *ring, struct pe
   case PERF_RECORD_SAMPLE:
     return read_sample(reader, ring, record);
   case PERF_RECORD_MMAP2:
+    record->mapping.time_ns = ring->next_time_ns;
     return tracker_map(reader->tracker, record->pid, record->tid, &record->mapping);
   case PERF_RECORD_FORK:
+    reader->new_stack_ns = reader->pass_ns;
     return tracker_fork(reader->tracker, record->parent.pid, record->parent.tid, record->pid,
                         record->tid);
   case PERF_RECORD_COMM:
+    if (record->comm.is_exec)
+      reader->new_stack_ns = reader->pass_ns;
     tracker_rename(reader->tracker, record->pid, record->tid, record->comm.name,
                    record->comm.is_exec);
     return 0;

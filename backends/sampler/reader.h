@@ -18,7 +18,9 @@ struct reader {
   // A thread born during the attach may have both inherited events and its own.
   bool may_see_twice;
   bool is_in_pass;
-  uint64_t pass_ns;                    // when the latest pass began
+  uint64_t pass_ns;      // when the latest pass began
+  uint64_t new_stack_ns; // when a thread or a program was last seen to start
+  uint64_t samples, second_sightings;
   uint64_t lost_samples, lost_history; // as far as lost records have told
 };
 

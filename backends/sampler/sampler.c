@@ -45,7 +45,7 @@ static void sampler_probe(struct sonde_probe *probe) {
   report(probe, "hardware counters", event_check_cpu(&event, (unsigned)sched_getcpu(), &error) == 0,
          "there are none, as in most virtual machines; the CPU clock is used, and serves as well "
          "for a flame graph");
-  report(probe, "deleted or replaced libraries",
+  report(probe, "all names in deleted or replaced libraries",
          proc_has_capability(CAP_CHECKPOINT_RESTORE) || proc_has_capability(CAP_SYS_ADMIN),
          "run the agent as root, or give it CAP_CHECKPOINT_RESTORE");
   report(probe, "buffers for high sample rates",

@@ -60,6 +60,8 @@ static void read_module(struct sonde_call *call, const void *message) {
     host->fail(call, -EINVAL, "the kernel's symbols can be read only from their start");
     return;
   }
+  if (!request->offset)
+    module_refresh_jit(module);
   AUTO_CLOSE int kernel_fd = is_kernel ? open("/proc/kallsyms", O_RDONLY | O_CLOEXEC) : -1;
   struct module_read *read = is_kernel && kernel_fd < 0 ? NULL : malloc(sizeof *read);
   if (!read) {

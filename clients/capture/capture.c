@@ -122,6 +122,7 @@ static void check_silence(struct capture *capture) {
 
 bool capture_step(struct capture *capture, struct pollfd *other, int timeout_ms) {
   capture->end_ns = clock_now_ns();
+  capture->namer.has_ended = capture->call.is_done;
   if (capture->call.is_done)
     return false;
   struct pollfd fds[] = {
@@ -146,6 +147,7 @@ bool capture_step(struct capture *capture, struct pollfd *other, int timeout_ms)
     namer_refresh_sources(&capture->namer);
     capture->refreshed_ns = clock_now_ns();
   }
+  capture->namer.has_ended = capture->call.is_done;
   return !capture->call.is_done;
 }
 

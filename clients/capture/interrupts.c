@@ -20,7 +20,7 @@ static void on_signal(int number, siginfo_t *info, void *context UNUSED) {
     interrupts.signal = number;
     eventfd_write(interrupts.fd, 1);
   } else if (clock_now_ns() - first_ns > SAME_REQUEST_MS * NS_PER_MS) {
-    interrupts.insisted = 1;
+    interrupts.insisted++;
   }
   errno = saved_errno;
 }

@@ -8,7 +8,7 @@ struct interrupts {
   int fd;                              // readable from the first signal on
   volatile sig_atomic_t signal;        // the first one, or 0
   volatile sig_atomic_t from_terminal; // so the whole foreground group has had it
-  volatile sig_atomic_t insisted;      // another came a while later: stop waiting for anything
+  volatile sig_atomic_t insisted;      // how many more came a while later: stop waiting
 };
 
 // Installs the handlers on the first call. Fork any command that should not inherit them before.

@@ -21,7 +21,7 @@ struct launch {
   const char *name;
   sonde_Launched launched;
   sonde_CommandExit exit;
-  bool is_released, was_terminated;
+  bool is_released, was_terminated, has_written;
   // Our own child:
   bool is_local, is_reaped;
   int gate_fd, pidfd;
@@ -29,6 +29,11 @@ struct launch {
   struct client_call call;
   struct buffer pending;
   bool input_ended;
+  enum {
+    OUTPUT_OPEN,
+    OUTPUT_BROKEN,
+    OUTPUT_BROKEN_AND_TOLD
+  } output;
 };
 
 static _Noreturn void child_run(char *const *arguments, int gate_fd) {
@@ -64,18 +69,21 @@ static int prepare_local(struct launch *launch, char *const *arguments, struct e
   return 0;
 }
 
-static int write_output(void *context UNUSED, uint64_t type, struct cursor payload) {
-  // Nobody reading the command's output is no reason to lose its profile.
-  if (type == sonde_LauncherRecord_LAUNCHER_RECORD_STDOUT ||
-      type == sonde_LauncherRecord_LAUNCHER_RECORD_STDERR)
-    file_write_all(type == sonde_LauncherRecord_LAUNCHER_RECORD_STDOUT ? STDOUT_FILENO
-                                                                       : STDERR_FILENO,
-                   payload.at, cursor_left(&payload));
+static int write_output(void *context, uint64_t type, struct cursor payload) {
+  struct launch *launch = context;
+  bool is_stdout = type == sonde_LauncherRecord_LAUNCHER_RECORD_STDOUT;
+  if (!is_stdout && type != sonde_LauncherRecord_LAUNCHER_RECORD_STDERR)
+    return 0;
+  launch->has_written = true;
+  if (file_write_all(is_stdout ? STDOUT_FILENO : STDERR_FILENO, payload.at,
+                     cursor_left(&payload)) == -EPIPE &&
+      launch->output == OUTPUT_OPEN)
+    launch->output = OUTPUT_BROKEN;
   return 0;
 }
 
 static int output_received(void *context, const uint8_t *data, size_t size) {
-  return record_feed(&((struct launch *)context)->pending, data, size, write_output, NULL);
+  return record_feed(&((struct launch *)context)->pending, data, size, write_output, context);
 }
 
 static int prepare_remote(struct launch *launch, char *const *arguments, struct error *error) {
@@ -176,26 +184,20 @@ bool launch_has_exited(const struct launch *launch) {
   return launch->is_local ? launch->is_reaped : launch->call.is_done;
 }
 
+bool launch_has_written(struct launch *launch) {
+  char text[256];
+  if (launch->is_local && !launch->has_written)
+    launch->has_written =
+        file_read_text(text, sizeof text, "/proc/%u/io", launch->launched.pid) > 0 &&
+        !strstr(text, "wchar: 0\n");
+  return launch->has_written;
+}
+
 struct pollfd launch_pollfd(const struct launch *launch) {
   int fd = launch->is_local                                   ? launch->pidfd
            : !launch->input_ended && launch->call.upload_room ? STDIN_FILENO
                                                               : -1;
   return (struct pollfd){launch_has_exited(launch) ? -1 : fd, POLLIN};
-}
-
-void launch_service(struct launch *launch, short revents) {
-  if (!revents || launch_has_exited(launch))
-    return;
-  if (launch->is_local) {
-    reap(launch);
-    return;
-  }
-  uint8_t bytes[32 * KIB];
-  ssize_t got = read(STDIN_FILENO, bytes, (size_t)MIN(sizeof bytes, launch->call.upload_room));
-  if (got < 0 && (errno == EAGAIN || errno == EINTR))
-    return;
-  launch->input_ended = got <= 0;
-  client_upload(launch->client, &launch->call, bytes, (size_t)MAX(got, 0));
 }
 
 static void launch_signal(struct launch *launch, int number) {
@@ -212,21 +214,43 @@ static void launch_signal(struct launch *launch, int number) {
                                                     .request = &request});
 }
 
+void launch_service(struct launch *launch, short revents) {
+  // As if it had written to that pipe itself.
+  if (launch->output == OUTPUT_BROKEN) {
+    launch->output = OUTPUT_BROKEN_AND_TOLD;
+    launch_signal(launch, SIGPIPE);
+  }
+  if (!revents || launch_has_exited(launch))
+    return;
+  if (launch->is_local) {
+    reap(launch);
+    return;
+  }
+  uint8_t bytes[32 * KIB];
+  ssize_t got = read(STDIN_FILENO, bytes, (size_t)MIN(sizeof bytes, launch->call.upload_room));
+  if (got < 0 && (errno == EAGAIN || errno == EINTR))
+    return;
+  launch->input_ended = got <= 0;
+  client_upload(launch->client, &launch->call, bytes, (size_t)MAX(got, 0));
+}
+
 void launch_finish(struct launch *launch, const struct interrupts *interrupts, bool terminate) {
   launch->was_terminated = terminate && !interrupts->signal && !launch_has_exited(launch);
   if (launch->was_terminated)
     launch_signal(launch, SIGTERM);
   bool passed_on = false, said_so = false;
+  sig_atomic_t insisted_before = 0; // only a Ctrl-C that follows the warning kills
   for (uint64_t start_ns = clock_now_ns(); !launch_has_exited(launch);) {
     if (interrupts->signal && !passed_on && !(launch->is_local && interrupts->from_terminal))
       launch_signal(launch, interrupts->signal);
     passed_on = interrupts->signal;
-    if (interrupts->insisted)
+    if (said_so && interrupts->insisted > insisted_before)
       launch_signal(launch, SIGKILL);
     if (!said_so && clock_now_ns() - start_ns > PATIENCE_MS * NS_PER_MS) {
       log_info("waiting for %s (pid %u) to exit; Ctrl-C%s kills it", launch->name,
                launch->launched.pid, interrupts->signal ? " again" : " twice");
       said_so = true;
+      insisted_before = interrupts->insisted;
     }
     struct pollfd wanted = launch_pollfd(launch);
     if (!launch_has_exited(launch))

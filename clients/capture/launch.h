@@ -22,6 +22,8 @@ int launch_release(struct launch *launch, struct error *error);
 struct pollfd launch_pollfd(const struct launch *launch);
 void launch_service(struct launch *launch, short revents);
 bool launch_has_exited(const struct launch *launch);
+// Whether it may have put something on the terminal, such as a prompt.
+bool launch_has_written(struct launch *launch);
 
 // Waits for the command, after passing on an interrupt that did not reach it, or after ending it
 // with SIGTERM if `terminate` is set.

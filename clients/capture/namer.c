@@ -38,13 +38,23 @@ void namer_open_sources(struct namer *namer) {
   }
 }
 
-void namer_refresh_sources(struct namer *namer) {
+static void refresh_sources(struct namer *namer, bool is_last_time) {
+  namer_open_sources(namer);
   for (size_t i = 0; i < namer->source_count; i++) {
     struct recorded_module module = namer->recording->modules[i];
-    if (namer->sources[i])
-      source_refresh(namer->sources[i], &module);
+    struct source *source = namer->sources[i];
+    if (!source)
+      continue;
+    source->has_new_frames |= source->module.frame_count != module.frame_count;
+    source->module.frame_count = module.frame_count;
+    if (!source->perf_map)
+      source_refresh(source, &module);
   }
-  namer_open_sources(namer);
+  sources_read_perf_maps(namer->sources, namer->source_count, is_last_time);
+}
+
+void namer_refresh_sources(struct namer *namer) {
+  refresh_sources(namer, false);
 }
 
 static uint32_t mapping_for(struct builder *builder, size_t index) {
@@ -185,7 +195,7 @@ static void add_sample(struct builder *builder, uint32_t index, const sonde_Prof
 
 struct profile *namer_build(struct namer *namer, const sonde_ProfileStarted *started,
                             struct naming_totals *totals) {
-  namer_refresh_sources(namer);
+  refresh_sources(namer, namer->has_ended);
   // Fetching debug info lets a running capture add samples; those wait for the next build.
   const struct recording *recording = namer->recording;
   size_t sample_count = recording->samples.count;

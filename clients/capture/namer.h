@@ -9,6 +9,7 @@ struct namer {
   struct client *client;
   const struct recording *recording;
   const struct naming_options *options;
+  bool has_ended;          // the capture, so each perf map is read once more, whole
   struct source **sources; // as the recording's modules
   size_t source_count, source_capacity;
 };

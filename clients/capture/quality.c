@@ -159,6 +159,11 @@ static void advise_on_emptiness(const struct capture *capture) {
   else if (!capture->started.kernel_frames &&
            totals->target_cpu_ns > 10 * capture->started.period_ns)
     log_info("no samples: the target ran only in the kernel; run as root to sample there");
+  else if (capture->launch && totals->duration_ns > 100 * NS_PER_MS &&
+           totals->target_cpu_ns < NS_PER_MS / 20)
+    log_info(
+        "no samples: the kernel stops sampling at the exec of a setuid program; start it first, "
+        "then attach as root with -p");
   else if (strcmp(totals->end_reason, "exit") == 0)
     log_info("no samples: the target was idle or exited too soon, after %.1f ms of CPU time; give "
              "it more work, raise -F, or see where it waits with --mode wall",
@@ -194,8 +199,8 @@ void quality_advise(const struct quality *quality) {
   advise_on_emptiness(capture);
   for (size_t i = 0, shown = 0; i < namer->source_count && shown < PROBLEMS_SHOWN; i++)
     if (module_problem(namer, i)) {
-      log_info("cannot name frames in %s: %s", namer->recording->modules[i].path,
-               module_problem(namer, i));
+      log_info("%s could not be read in full, so names or source lines may be missing: %s",
+               namer->recording->modules[i].path, module_problem(namer, i));
       shown++;
     }
   if (quality->naming.unnamed_jit_frames > capture->recording.sample_count / 20)

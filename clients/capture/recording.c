@@ -129,6 +129,7 @@ static int read_frames(struct recording *recording, struct cursor payload) {
       return -EPROTO;
     if (frame.module) {
       struct recorded_module *module = &recording->modules[frame.module - 1];
+      module->frame_count++;
       module->lowest_address = MIN(module->lowest_address, frame.address);
       module->highest_address = MAX(module->highest_address, frame.address);
     }

@@ -16,6 +16,7 @@ struct recorded_module {
   const char *path, *build_id, *problem, *boot_id;
   uint64_t size, debug_size, device, inode, modified_ns;
   uint64_t lowest_address, highest_address; // of its frames
+  uint64_t frame_count;
 };
 
 struct recorded_frame {

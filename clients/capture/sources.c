@@ -16,6 +16,7 @@ struct download {
   sink *take;
   void *context;
   uint64_t left;
+  struct client_call call;
 };
 
 static int download_received(void *context, const uint8_t *data, size_t size) {
@@ -26,17 +27,27 @@ static int download_received(void *context, const uint8_t *data, size_t size) {
   return download->take(download->context, data, size);
 }
 
+static void download_start(struct download *download, const struct source *source,
+                           sonde_ReadModuleRequest request, sink *take, void *context) {
+  request.module = source->module.id;
+  *download = (struct download){take,
+                                context,
+                                request.size,
+                                {.service = "symbols",
+                                 .method = sonde_SymbolsMethod_SYMBOLS_READ_MODULE,
+                                 .request_type = sonde_ReadModuleRequest_fields,
+                                 .request = &request,
+                                 .received = download_received,
+                                 .context = download}};
+  client_start(source->client, &download->call);
+  download->call.request = NULL;
+}
+
 static int download(const struct source *source, sonde_ReadModuleRequest request, sink *take,
                     void *context) {
-  request.module = source->module.id;
-  struct download state = {take, context, request.size};
-  return client_call(source->client,
-                     &(struct client_call){.service = "symbols",
-                                           .method = sonde_SymbolsMethod_SYMBOLS_READ_MODULE,
-                                           .request_type = sonde_ReadModuleRequest_fields,
-                                           .request = &request,
-                                           .received = download_received,
-                                           .context = &state});
+  struct download state;
+  download_start(&state, source, request, take, context);
+  return client_wait(source->client, &state.call);
 }
 
 static int copy_out(void *context, const uint8_t *data, size_t size) {
@@ -82,6 +93,7 @@ static int open_same_file(const struct recorded_module *module) {
 static int take_perf_map(void *context, const uint8_t *data, size_t size) {
   struct source *source = context;
   source->perf_map_size += size;
+  source->perf_map_offset += size;
   return perf_map_feed(source->perf_map, data, size);
 }
 
@@ -126,14 +138,43 @@ static void kernel_refresh(struct source *source, const struct recorded_module *
   source->kernel = fresh;
 }
 
+static void perf_map_start(struct download *download, struct source *source, bool from_start) {
+  // Feeding it all again is right whether it grew or was rewritten, as the newest entry wins.
+  if (from_start && source->perf_map_size) {
+    perf_map_feed(source->perf_map, "\n", 1);
+    source->perf_map_offset = 0;
+  }
+  sonde_ReadModuleRequest request = {.offset = source->perf_map_offset,
+                                     .size = LIMIT_PERF_MAP_BYTES - source->perf_map_offset};
+  download_start(download, source, request, take_perf_map, source);
+}
+
 void source_refresh(struct source *source, const struct recorded_module *module) {
+  struct download download;
   if (module->kind == sonde_ModuleKind_MODULE_KERNEL)
     kernel_refresh(source, module);
-  if (module->kind == sonde_ModuleKind_MODULE_JIT)
-    download(source,
-             (sonde_ReadModuleRequest){.offset = source->perf_map_size,
-                                       .size = LIMIT_PERF_MAP_BYTES - source->perf_map_size},
-             take_perf_map, source);
+  if (module->kind == sonde_ModuleKind_MODULE_JIT) {
+    perf_map_start(&download, source, false);
+    client_wait(source->client, &download.call);
+  }
+}
+
+void sources_read_perf_maps(struct source *const *sources, size_t count, bool from_start) {
+  struct download downloads[LIMIT_SESSION_CALLS / 2];
+  for (size_t next = 0; next < count;) {
+    struct client *client = NULL;
+    size_t started = 0;
+    for (; next < count && started < ARRAY_SIZE(downloads); next++) {
+      struct source *source = sources[next];
+      if (!source || !source->perf_map || !(from_start || source->has_new_frames))
+        continue;
+      client = source->client;
+      source->has_new_frames = false;
+      perf_map_start(&downloads[started++], source, from_start);
+    }
+    for (size_t i = 0; i < started; i++)
+      client_wait(client, &downloads[i].call);
+  }
 }
 
 struct source *source_open(struct client *client, const struct recorded_module *module,
@@ -150,7 +191,8 @@ struct source *source_open(struct client *client, const struct recorded_module *
                                                   module->build_id,
                                                   local_fd,
                                                   {module->size, read_file, source},
-                                                  {module->debug_size, read_debug_file, source}},
+                                                  {module->debug_size, read_debug_file, source},
+                                                  is_on_this_machine(module)},
                           options);
     is_ready = source->names;
   } else if (module->kind == sonde_ModuleKind_MODULE_JIT) {
@@ -163,7 +205,9 @@ struct source *source_open(struct client *client, const struct recorded_module *
     source_free(source);
     return NULL;
   }
-  source_refresh(source, module);
+  if (module->kind == sonde_ModuleKind_MODULE_KERNEL)
+    kernel_refresh(source, module);
+  source->has_new_frames = true;
   return source;
 }
 

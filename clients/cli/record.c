@@ -167,6 +167,9 @@ static void wait_for_end(struct record *record) {
   for (uint64_t shown_ns = capture->start_ns;
        capture_step(capture, NULL, has_progress ? PROGRESS_INTERVAL_MS : INT32_MAX);) {
     uint64_t now_ns = clock_now_ns();
+    // From then on the terminal is the command's.
+    has_progress = has_progress && !(capture->launch && launch_has_written(capture->launch) &&
+                                     isatty(STDOUT_FILENO));
     if (has_progress && now_ns - shown_ns >= PROGRESS_INTERVAL_MS * NS_PER_MS / 2 &&
         tcgetpgrp(STDERR_FILENO) == getpgrp()) {
       show_progress(capture, now_ns - capture->start_ns);

@@ -66,7 +66,7 @@ static int find_binary(struct module_files *files, const struct module_source *s
     return 0;
   // A linker leaves symbol names out of the build id, so a file that has replaced the mapped one
   // can have its id and size. One that is larger is the same build, unstripped.
-  if (id[0] && files->path[0] == '/' &&
+  if (id[0] && files->path[0] == '/' && !source->path_is_other_file &&
       try_copy(files, file_bytes_from_path(files->path), source->file.size + 1))
     return 0;
   for (char **dir = files->debug_dirs; *dir; dir++)

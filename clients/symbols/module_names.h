@@ -20,6 +20,7 @@ struct module_source {
   int local_fd;
   struct remote_file file;
   struct remote_file debug_file; // a separate debug file that the agent found on the target
+  bool path_is_other_file;       // this machine's file at `path` is known not to be the one
 };
 
 struct naming_options {

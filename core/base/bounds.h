@@ -39,6 +39,8 @@
 #define LIMIT_CAPTURE_STACK_NODES (96 * KIB)     // interned frames, before the table starts over
 #define LIMIT_CAPTURE_THREADS (128 * KIB)        // live threads followed by one capture
 #define LIMIT_PROCESS_MAPPINGS (16 * KIB)        // executable mappings of one process
+#define LIMIT_RESCUED_BYTES (4 * MIB)            // of a deleted file, copied from memory
+#define LIMIT_RESCUE_MAPS_LINES 4096U            // searched for that file
 #define LIMIT_MODULES (16 * KIB)                 // files that the agent holds open
 #define LIMIT_KERNEL_SYMBOL_BYTES (256 * MIB)    // of /proc/kallsyms, as the client reads it
 #define LIMIT_KERNEL_CACHE_FILES 8U              // kernel symbol tables that the client keeps

@@ -44,6 +44,7 @@ struct proc_mapping {
   uint64_t start, end, offset;
   uint64_t device, inode;
   uint64_t generation; // of the inode; 0 if unknown
+  uint64_t time_ns;    // when it was made, on CLOCK_MONOTONIC; 0 if unknown
   bool executable;
   const char *path; // "" for anonymous memory
 };

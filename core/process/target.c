@@ -96,7 +96,7 @@ static int target_choose_cpus(struct target *target, const char *wanted, struct 
   struct cpu_list usable;
   if (cpu_list_read(target->kind == TARGET_TASKS ? "present" : "online", &usable) < 0)
     return ERROR(error, -E2BIG, "cannot list this machine's CPUs; the limit is %u", LIMIT_CPUS);
-  target->cpus = usable;
+  target->cpus = target->usable_cpus = usable;
   if (!wanted[0])
     return 0;
   if (cpu_list_parse(wanted, &target->cpus) < 0)

@@ -26,7 +26,7 @@ struct target {
   uint32_t tids[LIMIT_TARGET_IDS]; // if there are any, the other threads are left out
   size_t tid_count;
   int cgroup_fd;
-  struct cpu_list cpus;
+  struct cpu_list cpus, usable_cpus; // those chosen, and all that could have been
 
   char name[pb_membersize(sonde_Target, name)];
   struct proc_ids search;

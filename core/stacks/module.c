@@ -5,6 +5,8 @@
 #include "base/hash.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "stacks/rescue.h"
+#include <elf.h>
 #include <errno.h>
 #include <limits.h>
 #include <stdio.h>
@@ -64,14 +66,18 @@ struct module *module_ref(struct module *module) {
   return module;
 }
 
-void module_unref(struct module *module) {
-  if (!module || --module->references)
-    return;
+static void module_uncache(const struct module *module) {
   uint64_t key = inode_key(module->mapped_device, module->mapped_inode);
   if (table_get(&by_inode, key) == module)
     table_remove(&by_inode, key);
   if (!by_inode.count)
     table_free(&by_inode);
+}
+
+void module_unref(struct module *module) {
+  if (!module || --module->references)
+    return;
+  module_uncache(module);
   if (module->table)
     unwind_table_free(module->table);
   file_close(&module->file);
@@ -84,15 +90,16 @@ void module_unref(struct module *module) {
 static void module_set_missing(struct module *module, int error) {
   file_close(&module->file);
   module->kind = sonde_ModuleKind_MODULE_MISSING;
-  module->is_prepared = true;
-  module->problem = error == -ENOENT    ? "it is deleted or out of the agent's reach"
+  module->is_data = error == -ENOEXEC;
+  module->problem = error == -ESTALE    ? "it was rewritten after it was mapped"
+                    : error == -ENOENT  ? "it is deleted or out of the agent's reach"
                     : error == -ENOEXEC ? "it is not an ELF file"
                     : error == -ENOTSUP ? "it is not 64-bit little-endian code"
                     : error == -EBADMSG || error == -ENODATA ? "it is malformed or cut short"
                                                              : strerrordesc_np(-error);
 }
 
-struct module *module_for_mapping(const struct viewpoint *viewpoint,
+static struct module *module_open(const struct viewpoint *viewpoint,
                                   const struct proc_mapping *mapping) {
   uint64_t key = inode_key(mapping->device, mapping->inode);
   struct module *known = table_get(&by_inode, key);
@@ -129,20 +136,54 @@ struct module *module_for_mapping(const struct viewpoint *viewpoint,
   return module;
 }
 
+// A memfd has no links, and is filled by its owner as it pleases.
+static bool was_rewritten_since(const struct module_file *file, uint64_t time_ns) {
+  uint64_t now_unix_ns = clock_read_ns(CLOCK_REALTIME);
+  struct stat status;
+  char magic[SELFMAG];
+  return time_ns && file->modified_ns > now_unix_ns - (clock_now_ns() - time_ns) &&
+         file->modified_ns <= now_unix_ns && fstat(file->fd, &status) == 0 && status.st_nlink &&
+         (file_read_at(file->fd, magic, sizeof magic, 0) < 0 ||
+          memcmp(magic, ELFMAG, SELFMAG) == 0);
+}
+
+struct module *module_for_mapping(const struct viewpoint *viewpoint,
+                                  const struct proc_mapping *mapping) {
+  struct module *module = module_open(viewpoint, mapping);
+  if (!module || !was_rewritten_since(&module->file, mapping->time_ns))
+    return module;
+  struct module *missing = module_new(sonde_ModuleKind_MODULE_MISSING, module->path);
+  module_unref(module);
+  if (missing) {
+    module_set_missing(missing, -ESTALE);
+    missing->is_prepared = true;
+  }
+  return missing;
+}
+
 struct module *module_for_kernel(void) {
   return module_new(sonde_ModuleKind_MODULE_KERNEL, "[kernel]");
 }
 
 // Anyone can write in /tmp, and an earlier process with the same pid may have left a map there.
-static void perf_map_try_open(struct module *module) {
-  AUTO_CLOSE int fd = locate_file(module->folder_fd, strrchr(module->path, '/'), false);
+void module_refresh_jit(struct module *module) {
+  AUTO_CLOSE int fd = module->folder_fd < 0
+                          ? -1
+                          : locate_file(module->folder_fd, strrchr(module->path, '/'), false);
   struct stat status;
-  if (fd >= 0 && fstat(fd, &status) == 0 && status.st_uid == module->owner_uid &&
-      status.st_nlink == 1 &&
+  if (fd >= 0 && fstat(fd, &status) == 0 &&
+      (status.st_uid == module->owner_uid || status.st_uid == 0) && status.st_nlink == 1 &&
       timespec_ns(status.st_mtim) + 2 * NS_PER_S >= module->process_start_unix_ns) {
+    file_close(&module->file);
     file_adopt(&module->file, fd_take(&fd));
-    fd_close(&module->folder_fd);
   }
+}
+
+void module_finish_jit(struct module *module) {
+  if (!module)
+    return;
+  module_refresh_jit(module);
+  fd_close(&module->folder_fd);
 }
 
 struct module *module_for_jit(const struct viewpoint *viewpoint, uint32_t pid) {
@@ -165,7 +206,7 @@ struct module *module_for_jit(const struct viewpoint *viewpoint, uint32_t pid) {
   module->is_prepared = true;
   AUTO_CLOSE int root_fd = locate_root(viewpoint);
   module->folder_fd = locate_folder(root_fd, "/tmp");
-  perf_map_try_open(module);
+  module_refresh_jit(module);
   return module;
 }
 
@@ -212,10 +253,27 @@ static void debug_file_find(struct module *module, const struct viewpoint *viewp
   }
 }
 
+// By now the loader has mapped all of the file, which it may not have at the first record.
+static bool module_rescue(struct module *module, const struct viewpoint *viewpoint) {
+  bool is_copy = false;
+  int fd = rescue_file(viewpoint, module->mapped_device, module->mapped_inode, &is_copy);
+  if (fd < 0)
+    return false;
+  // A copy does not keep the inode from going to another file.
+  if (is_copy)
+    module_uncache(module);
+  file_adopt(&module->file, fd);
+  module->kind = sonde_ModuleKind_MODULE_FILE;
+  module->problem = NULL;
+  return true;
+}
+
 void module_prepare(struct module *module, const struct viewpoint *viewpoint) {
   if (module->is_prepared)
     return;
   module->is_prepared = true;
+  if (module->file.fd < 0 && !module_rescue(module, viewpoint))
+    return;
   int result = elf_file_open(module->file.fd, &module->file.elf);
   if (result < 0) {
     module_set_missing(module, result);
@@ -245,8 +303,6 @@ void module_describe(const struct module *module, sonde_Module *description) {
 }
 
 int module_readable_fd(struct module *module, bool debug_file) {
-  if (module->folder_fd >= 0)
-    perf_map_try_open(module);
   const struct module_file *file = debug_file ? &module->debug_file : &module->file;
   if (file->fd < 0)
     return -ENOENT;

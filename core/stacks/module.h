@@ -18,10 +18,11 @@ struct module {
   sonde_ModuleKind kind;
   bool is_prepared;
   const char *problem; // for a missing module
+  bool is_data;        // missing because it is not ELF: a JIT compiler's code cache
   uint64_t mapped_device, mapped_inode, mapped_generation;
   struct module_file file, debug_file;
   struct unwind_table *table;
-  // A perf map may appear at any time, so its folder is held, with what it takes to trust it.
+  // While its process lives, a perf map's folder is held, with what it takes to trust the map.
   int folder_fd;
   uint32_t owner_uid;
   uint64_t process_start_unix_ns;
@@ -33,6 +34,9 @@ struct module *module_for_mapping(const struct viewpoint *viewpoint,
                                   const struct proc_mapping *mapping);
 struct module *module_for_jit(const struct viewpoint *viewpoint, uint32_t pid);
 struct module *module_for_kernel(void);
+
+// Its process is gone: looks for the perf map one last time.
+void module_finish_jit(struct module *module);
 
 // Both accept NULL.
 struct module *module_ref(struct module *module);
@@ -46,3 +50,5 @@ void module_describe(const struct module *module, sonde_Module *description);
 // The descriptor to serve a client from, still owned by the module. -ENOENT if there is no such
 // file, and -ESTALE if it is no longer what was mapped.
 int module_readable_fd(struct module *module, bool debug_file);
+// A perf map may appear, or be replaced, at any time: call this before reading it from its start.
+void module_refresh_jit(struct module *module);

@@ -56,6 +56,7 @@ static void process_free(struct tracker *tracker, struct process *process) {
   if (table_get(&tracker->processes, process->pid) == process)
     table_remove(&tracker->processes, process->pid);
   address_space_unref(process->space);
+  module_finish_jit(process->jit);
   module_unref(process->jit);
   free(process);
 }
@@ -260,6 +261,7 @@ static void process_exec(struct tracker *tracker, struct process *process) {
   if (tracker->loader.process == process)
     loader_stop(&tracker->loader);
   address_space_unref(process->space);
+  module_finish_jit(process->jit);
   module_unref(process->jit);
   process->space = NULL;
   process->jit = NULL;

@@ -16,6 +16,7 @@ struct process {
   bool is_in_exec;     // nothing of the new program has run yet
   struct address_space *space;
   struct module *jit;
+  uint64_t reloaded_ns; // when code in no known mapping last made it be read again
   uint64_t fingerprint; // the sum of proc_mapping_fingerprint, when it was last read from /proc
 };
 
@@ -26,6 +27,7 @@ struct thread {
   bool has_exited;
   char comm[16];
   uint32_t stream_number, stream_epoch; // for the profile stream; epoch 0 is never current
+  uint64_t touched_ns, touch_pause_ns;  // for stack_touch
   void *backend_data;                   // given to free() with the thread
 };
 

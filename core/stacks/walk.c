@@ -1,5 +1,6 @@
 #include "stacks/walk.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 #include <errno.h>
 
@@ -67,8 +68,9 @@ static void region_prepare(struct region *region, const struct thread *thread) {
     struct viewpoint viewpoint = thread_viewpoint(thread);
     module_prepare(module, &viewpoint);
   }
-  // JIT compilers that map their code twice keep it in a memfd.
-  if (!module || (module->problem && text_starts_with(module->path, "/memfd:"))) {
+  // JIT compilers that map their code twice keep it in a memfd or a scratch file.
+  if (!module || module->is_data ||
+      (module->problem && text_starts_with(module->path, "/memfd:"))) {
     unwind->is_jit = true;
     unwind->module = &jit_marker;
   } else if (module->problem) {
@@ -168,5 +170,14 @@ int walker_walk(struct walker *walker, struct tracker *tracker, struct thread *t
   if (tracker_load(tracker, thread) < 0)
     return -EAGAIN;
   walker->thread = thread;
-  return walk_user(walker, sample, stack);
+  int result = walk_user(walker, sample, stack);
+  // The kernel does not report code that mremap has moved.
+  struct process *process = thread->process;
+  if (UNLIKELY(stack->truncation == TRUNCATION_NO_MAPPING) && stack->count == 1 &&
+      clock_now_ns() - process->reloaded_ns > NS_PER_S) {
+    process->reloaded_ns = clock_now_ns();
+    tracker_forget_process_mappings(tracker, process);
+    return -EAGAIN;
+  }
+  return result;
 }

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (SONDE, Recording, build, needs_root, record,
+from support import (SONDE, Profile, Recording, build, needs_root, record,
                      record_running, run, wait_for_cpu, wait_until)
 
 CHAIN = ";_start;.*;main;outer;inner"
@@ -141,7 +141,9 @@ def test_endless_new_stacks_stay_right_when_the_table_starts_over(history):
 
 def test_records_split_by_a_small_rings_end(ordinary, chain):
     """A ring of at most 1 MiB wraps every 16 samples, each time inside one."""
-    profile = record("-F", 499, "--", chain, 500, program=("prlimit", "--memlock=65536", *ordinary.sonde))
+    # The kernel's allowance is for each user, so this one shares it with no other test.
+    user = ["setpriv", "--reuid=64001", "--regid=64001", "--clear-groups"] if ordinary.user else []
+    profile = record("-F", 499, "--", chain, 500, program=("prlimit", "--memlock=65536", *user, "./sonde"))
     profile.expect(CHAIN, 97)
     assert profile.total > 50
 
@@ -162,13 +164,13 @@ def test_a_library_replaced_before_the_attach(start, history):
     record_running(start, process.pid).expect(";_start;.*;use;entry;old")
 
 
-def test_a_replaced_library_that_an_ordinary_user_cannot_open_never_lends_its_names(start, ordinary, history):
+def test_an_ordinary_user_gets_a_replaced_library_from_memory(start, ordinary, history):
     process, _ = scene(start, *ordinary.user, history, "holds_library", library("old"))
     os.rename(library("new"), "old.so")
     profile = record_running(start, process.pid, program=ordinary.sonde)
+    # Only exported names are in memory.
+    profile.expect(r";_start;.*;use;entry;old\.so\+0x[0-9a-f]+(;|$)")
     assert profile.count(";new") == 0
-    profile.expect(r"^history;\[truncated\];old\.so\+0x")
-    assert "deleted" in profile.stats["unreadable_modules"][0]["problem"]
 
 
 def test_programs_rebuilt_at_one_path_keep_their_own_names(history):
@@ -242,3 +244,25 @@ def test_a_program_below_another_root():
     os.mkdir("jail")
     build("programs/chain.c", "jail/app", "-static")
     record("--", "chroot", "jail", "/app", 300).expect("^app" + CHAIN)
+
+
+def test_a_stack_with_pages_that_were_never_used(history):
+    record("--", history, "untouched_stack").expect("^history;[^[].*;untouched_worker;untouched_buffer;in_parent", 75)
+
+
+def test_an_exec_on_a_cpu_that_is_not_sampled(history, chain):
+    first, last = min(os.sched_getaffinity(0)), max(os.sched_getaffinity(0))
+    profile = record("-C", first, "--", history, "execs_elsewhere", first, last, "taskset", "-c", first, chain, 100)
+    profile.expect("^history;_start;.*;in_parent", 35, 60)
+    profile.expect("^chain" + CHAIN, 35, 60)
+
+
+@pytest.mark.parametrize("name", ["plain", "file", "moved", "rewrites", "forks"])
+def test_jit_code_has_its_newest_name_and_its_true_caller(name):
+    program = build("programs/jit.c", "jit")
+    # With "forks", this is too few descriptors to keep one for each process that has exited.
+    done = run("prlimit", "--nofile=150", SONDE, "record", "-o", "out.folded", "--", program, name)
+    os.unlink(done.stdout.split()[-1])
+    profile = Profile("out.folded")
+    assert profile.count("^jit;_start;.*;main;call;fresh$") >= 150
+    assert profile.count(";stale") == 0 and profile.count(";helper;fresh") == 0

@@ -322,3 +322,18 @@ def test_ps_lists_a_process_with_its_name_made_printable(start, chain):
     row = next(row for row in json.loads(sonde("ps", "--json").stdout) if row["pid"] == process.pid)
     assert (row["comm"], row["parent_pid"], row["threads"]) == ("a) b??[1m", os.getpid(), 1) and row["cpu_ns"] > 0
     assert re.search(rf"^ *{process.pid} .* a\) b\?\?\[1m", sonde("ps").stdout, re.M)
+
+
+def test_a_relayed_command_learns_that_its_output_has_closed(agent):
+    client = " ".join(map(str, agent.client))
+    done = run("bash", "-c", f"{client} record -q -o out.folded -- yes | head -1; echo ${{PIPESTATUS[0]}}")
+    assert done.stdout == f"y\n{128 + signal.SIGPIPE}\n"
+
+
+def test_progress_leaves_a_commands_prompt_alone(start):
+    ours, theirs = pty.openpty()
+    client = start("setsid", "--ctty", "--wait", SONDE, "record", "-o", "out.folded", "--", "sh", "-c",
+                   "printf 'Name: '; sleep 0.6; printf done", stdin=theirs, stdout=theirs, stderr=theirs,
+                   env=dict(os.environ, TERM="xterm"))
+    assert client.wait(TIMEOUT_S) == 0
+    assert b"Name: done" in os.read(ours, 10000)

@@ -77,3 +77,13 @@ def test_the_agent_has_one_task_on_the_oldest_kernel(out):
 def test_an_ordinary_user_is_told_how_to_allow_perf_events_and_then_gets_stacks(out):
     assert "sysctl kernel.perf_event_paranoid=2" in (out / "denied.log").read_text()
     assert_chain_is_whole(profile(out, "ordinary"))
+
+
+def test_an_ordinary_user_who_is_denied_perf_events_gets_the_interrupter(out):
+    found = profile(out, "fallback")
+    assert found.stats["mode"] == "interrupt"
+    assert_chain_is_whole(found)
+
+
+def test_the_whole_machine_by_wall_clock_shows_waits(out):
+    assert profile(out, "wall").count(r"^sleep;.*;\[sleeping\]$") >= 100
