@@ -132,6 +132,7 @@ bool frame_append_message(struct buffer *out, struct frame frame, const pb_msgde
 }
 
 void frame_append_failure(struct buffer *out, struct frame frame, int error, const char *sentence) {
+  frame.flags = 0;
   frame.status = sonde_Status_FAILED;
   for (size_t i = 0; i < ARRAY_SIZE(statuses); i++)
     if (statuses[i].error == -error)

@@ -26,6 +26,8 @@ enum frame_kind {
 enum frame_flag {
   // On a request: the call owns the next descriptor that was passed over the Unix socket.
   FRAME_FLAG_FD = 1 << 0,
+  // On a reply: a stream follows.
+  FRAME_FLAG_STREAM = 1 << 1,
 };
 
 struct frame {

@@ -35,8 +35,7 @@ struct body {
 };
 
 struct call {
-  bool is_stream, has_records, is_readable;
-  bool saw_data;
+  bool has_records, is_readable;
   struct body request, reply, end;
   struct client *client;
   struct client_call call;
@@ -184,9 +183,6 @@ static int write_out(struct call *call, const uint8_t *data, size_t size) {
 
 static int data_received(void *context, const uint8_t *data, size_t size) {
   struct call *call = context;
-  call->saw_data = true;
-  if (!call->is_stream)
-    return 0;
   dump_aside("reply", &call->reply);
   return write_out(call, data, size);
 }
@@ -195,13 +191,14 @@ static void ping(struct client *client) {
   client_call(client, &(struct client_call){.method = sonde_SessionMethod_SESSION_PING});
 }
 
-static int call_stream(struct call *call) {
+static int call_run(struct call *call) {
   const struct interrupts *interrupts = interrupts_catch();
   client_give_up_on(call->client, &interrupts->insisted);
   client_start(call->client, &call->call);
   while (!call->call.is_done && !interrupts->signal) {
     client_poll(call->client, &(struct pollfd){interrupts->fd, POLLIN}, 1, 1000);
-    dump_aside("reply", &call->reply);
+    if (call->call.is_stream)
+      dump_aside("reply", &call->reply);
     if (client_silence_ms(call->client) >= LIMIT_AGENT_SILENCE_MS / 2)
       ping(call->client);
   }
@@ -209,20 +206,11 @@ static int call_stream(struct call *call) {
   if (client_wait(call->client, &call->call) < 0)
     return command_fail("%s", call->call.error.message);
   dump_aside("end", &call->end);
-  return call->pending.size ? command_fail("the stream ends in the middle of a record")
-                            : EXIT_SUCCESS;
-}
-
-static int call_plain(struct call *call) {
-  client_start(call->client, &call->call);
-  if (client_wait_for_reply(call->client, &call->call) < 0)
-    return command_fail("%s", call->call.error.message);
-  // A reply does not say whether a stream follows, but most give themselves away when cancelled.
-  client_cancel(call->client, &call->call);
-  ping(call->client);
-  if (call->saw_data || (call->call.is_done && !client_is_lost(call->client)))
-    return command_usage_error("this method answers with a stream; add --stream");
-  int result = write_out(call, call->reply.bytes.data, call->reply.bytes.size);
+  if (call->pending.size)
+    return command_fail("the stream ends in the middle of a record");
+  call->has_records = false;
+  int result =
+      call->call.is_stream ? 0 : write_out(call, call->reply.bytes.data, call->reply.bytes.size);
   return result < 0 ? command_fail("cannot write to standard output: %s", strerror(-result))
                     : EXIT_SUCCESS;
 }
@@ -241,17 +229,15 @@ static int check_service(const struct client *client, const char *name) {
 
 static int parse_options(struct call *call, int argc, char **argv) {
   static const struct option known[] = {
-      {"stream", no_argument, NULL, 's'},
       {"records", no_argument, NULL, 'r'},
       {"dump", no_argument, NULL, 'd'},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
   call->is_readable = isatty(STDOUT_FILENO);
-  for (int option; (option = getopt_long(argc, argv, ":hsrd", known, NULL)) != -1;) {
-    if (!strchr("srd", option))
+  for (int option; (option = getopt_long(argc, argv, ":hrd", known, NULL)) != -1;) {
+    if (!strchr("rd", option))
       return command_other_option(option, argv);
-    call->is_stream |= option != 'd';
     call->has_records |= option == 'r';
     call->is_readable |= option == 'd';
   }
@@ -296,23 +282,23 @@ static int run(const struct global_options *global, int argc, char **argv) {
   status = check_service(call.client, call.call.service);
   if (status != KEEP_GOING)
     return status;
-  return call.is_stream ? call_stream(&call) : call_plain(&call);
+  return call_run(&call);
 }
 
 const struct command call_command = {
     .name = "call",
     .summary = "call any method of any service, such as a module's",
-    .help = "Usage: sonde [-H ADDRESS] call [OPTIONS] SERVICE METHOD_NUMBER\n"
-            "\n"
-            "Sends standard input, an encoded protobuf message, as the request; from a terminal,\n"
-            "the request is empty. Writes the encoded reply to standard output.\n"
-            "\n"
-            "  -s, --stream   for a method that streams: write the stream's bytes, until its end\n"
-            "                 or Ctrl-C; its reply and end message go to standard error\n"
-            "  -d, --dump     show field numbers and values (the default on a terminal)\n"
-            "  -r, --records  like --stream --dump, for the typed records of built-in services\n"
-            "\n"
-            "  echo 'interval_ms: 500 count: 4' | protoc --encode=pressure.WatchRequest *.proto |\n"
-            "    sonde -H ADDRESS call -s pressure 2 | protoc --decode=pressure.Readings *.proto\n",
+    .help =
+        "Usage: sonde [-H ADDRESS] call [OPTIONS] SERVICE METHOD_NUMBER\n"
+        "\n"
+        "Sends standard input, an encoded protobuf message, as the request; from a terminal,\n"
+        "the request is empty. Writes the encoded reply to standard output or, for a method that\n"
+        "streams, the stream's bytes until its end or Ctrl-C.\n"
+        "\n"
+        "  -d, --dump     show field numbers and values (the default on a terminal)\n"
+        "  -r, --records  dump a stream of typed records, as built-in services send\n"
+        "\n"
+        "  echo 'interval_ms: 500 count: 4' | protoc --encode=pressure.WatchRequest *.proto |\n"
+        "    sonde -H ADDRESS call pressure 2 | protoc --decode=pressure.Readings *.proto\n",
     .run = run,
 };

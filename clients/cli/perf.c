@@ -6,13 +6,11 @@
 #include "capture/arguments.h"
 #include "capture/launch.h"
 #include "cli/command.h"
-#include "formats/output.h"
 #include "proto/perftool.pb.h"
+#include "trace/stream_file.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <libgen.h>
-#include <limits.h>
-#include <sys/mman.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 enum {
@@ -32,19 +30,12 @@ enum {
 static const char *const tool_names[] = {"record", "stat", "mem"};
 
 // Where perf's output goes as it arrives. A file gets its name only once it is whole.
-struct sink {
-  const char *path;
-  int fd;
-  struct output_file *file; // NULL for standard output, a pipe or a device
-  int failure;
-  uint64_t size;
-};
-
 struct perf {
   sonde_PerfRequest request;
   char *const *command;
   bool has_output, collects, is_quiet;
-  struct sink sink;
+  const char *path;
+  struct stream_file output;
 
   struct client *client;
   struct launch *launch;
@@ -54,84 +45,16 @@ struct perf {
   sonde_PerfExit exit;
 };
 
-static int nameless_file_open(const char *folder) {
-  int fd = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0600);
-  char name[PATH_MAX];
-  snprintf(name, sizeof name, "%s/.sonde-XXXXXX", folder);
-  if (fd < 0 && (fd = mkostemp(name, O_CLOEXEC)) >= 0)
-    unlink(name);
-  return fd;
-}
-
-static int sink_open(struct sink *sink, struct error *error) {
-  struct stat status;
-  if (strcmp(sink->path, "-") == 0) {
-    sink->fd = fcntl(STDOUT_FILENO, F_DUPFD_CLOEXEC, 3);
-  } else if (stat(sink->path, &status) == 0 && !S_ISREG(status.st_mode) &&
-             !S_ISDIR(status.st_mode)) {
-    sink->fd = open(sink->path, O_WRONLY | O_NOCTTY | O_CLOEXEC);
-  } else {
-    // As with perf itself, only the owner may read it: it can hold addresses and stack memory.
-    mode_t mask = umask(077);
-    int result = output_file_open(sink->path, &sink->file, error);
-    umask(mask);
-    if (result < 0)
-      return result;
-    char path[PATH_MAX];
-    if (!realpath(sink->path, path))
-      TEXT_COPY(path, sink->path);
-    sink->fd = nameless_file_open(dirname(path));
-    if (sink->fd < 0)
-      sink->fd = nameless_file_open("/var/tmp");
-  }
-  return sink->fd < 0 ? ERROR(error, -errno, "cannot write %s: %m", sink->path) : 0;
-}
-
-static int sink_write(void *context, const uint8_t *data, size_t size) {
-  struct sink *sink = context;
-  sink->size += size;
-  return sink->failure = file_write_all(sink->fd, data, size);
-}
-
-// The common case, a plain name on a file system with nameless files, needs no copy.
-static bool sink_rename(const struct sink *sink) {
-  struct stat old;
-  bool exists = lstat(sink->path, &old) == 0;
-  if (exists && !S_ISREG(old.st_mode))
-    return false;
-  char link[32], spare[PATH_MAX];
-  snprintf(link, sizeof link, "/proc/self/fd/%d", sink->fd);
-  snprintf(spare, sizeof spare, "%s.sonde-%d", sink->path, getpid());
-  if (linkat(AT_FDCWD, link, AT_FDCWD, exists ? spare : sink->path, AT_SYMLINK_FOLLOW) < 0)
-    return false;
-  if (!exists || rename(spare, sink->path) == 0)
-    return true;
-  unlink(spare);
-  return false;
-}
-
-static int sink_commit(struct sink *sink, struct error *error) {
-  struct stat status;
-  if (!sink->file)
-    return 0;
-  if (fstat(sink->fd, &status) < 0 || (fdatasync(sink->fd) < 0 && errno != EINVAL))
-    return ERROR(error, -errno, "cannot write %s: %m", sink->path);
-  size_t size = sink->size = (size_t)status.st_size;
-  if (sink_rename(sink))
-    return 0;
-  void *data = mmap(NULL, size + 1, PROT_READ, MAP_SHARED, sink->fd, 0);
-  if (data == MAP_FAILED)
-    return ERROR(error, -errno, "cannot write %s: %m", sink->path);
-  int result = output_file_commit(sink->file, data, size, error);
-  munmap(data, size + 1);
-  return result;
+static int output_received(void *context, const uint8_t *data, size_t size) {
+  struct stream_file *output = context;
+  buffer_append(&output->pending, data, size);
+  return stream_file_flush(output);
 }
 
 static void perf_free(struct perf *perf) {
   launch_free(perf->launch);
   client_close(perf->client);
-  output_file_free(perf->sink.file);
-  fd_close(&perf->sink.fd);
+  stream_file_close(&perf->output);
 }
 
 // Bytes, or a number with K or M.
@@ -211,7 +134,7 @@ static int parse_option(struct perf *perf, int option, struct error *error) {
     if (perf->has_output)
       return ERROR(error, -EINVAL, "perf has one output, so give -o once");
     perf->has_output = true;
-    perf->sink.path = optarg;
+    perf->path = optarg;
     return 0;
   case OPTION_MAX_SIZE:
   case OPTION_COLLECT:
@@ -281,7 +204,7 @@ static int parse_options(struct perf *perf, int argc, char **argv) {
   // perf stat does not notice a failed write, so a cut file would pass for a whole one.
   if (is_stat && request->to_descriptor)
     return command_usage_error("--direct is not for perf stat");
-  if (!is_stat && strcmp(perf->sink.path, "-") == 0 && isatty(STDOUT_FILENO))
+  if (!is_stat && strcmp(perf->path, "-") == 0 && isatty(STDOUT_FILENO))
     return command_usage_error(
         "perf's data is binary; give -o FILE, or pipe it to perf report -i -");
   return KEEP_GOING;
@@ -329,9 +252,9 @@ static int perf_attach(struct perf *perf, const struct global_options *global,
                                     .reply = &perf->started,
                                     .end_type = sonde_PerfExit_fields,
                                     .end = &perf->exit,
-                                    .received = sink_write,
-                                    .context = &perf->sink,
-                                    .passed_fd = request.to_descriptor ? &perf->sink.fd : NULL};
+                                    .received = output_received,
+                                    .context = &perf->output,
+                                    .passed_fd = request.to_descriptor ? &perf->output.fd : NULL};
   client_start(perf->client, &perf->call);
   perf->call.request = NULL;
   perf_wait(perf, &perf->call.has_replied);
@@ -353,15 +276,16 @@ static void perf_announce(const struct perf *perf) {
 }
 
 static int perf_conclude(struct perf *perf) {
-  struct sink *sink = &perf->sink;
+  struct stream_file *output = &perf->output;
   struct error error = perf->call.error;
-  if (sink->failure)
-    return command_fail("cannot write %s: %s",
-                        strcmp(sink->path, "-") == 0 ? "standard output" : sink->path,
-                        strerror(-sink->failure));
-  if (perf->call.result < 0 && sink->file)
-    return command_fail("%s; %s was not written", error.message, sink->path);
-  if (perf->call.result < 0 || sink_commit(sink, &error) < 0)
+  if (perf->call.result < 0 && !output->failure)
+    return output->is_live ? command_fail("%s", error.message)
+                           : command_fail("%s; %s was not written", error.message, perf->path);
+  // With --direct, the agent did the writing.
+  struct stat status;
+  if (!output->is_live && fstat(output->fd, &status) == 0)
+    output->written = (uint64_t)status.st_size;
+  if (stream_file_commit(output, &error) < 0)
     return command_fail("%s", error.message);
   if (perf->exit.warnings[0])
     log_info("perf says: %s", perf->exit.warnings);
@@ -369,23 +293,26 @@ static int perf_conclude(struct perf *perf) {
     log_info("the run was cut short at its size limit; a streamed run has none");
   else if (client_saw_shutdown(perf->client))
     log_info("the run ended because the agent is shutting down");
-  if (sink->file && !perf->is_quiet)
-    log_info("wrote %s (%llu bytes)", sink->path, (unsigned long long)sink->size);
+  if (!output->is_live && !perf->is_quiet)
+    log_info("wrote %s (%llu bytes)", perf->path, (unsigned long long)output->written);
   return EXIT_SUCCESS;
 }
 
 static int run_tool(const struct global_options *global, sonde_PerfTool tool, int argc,
                     char **argv) {
-  CLEANUP(perf_free) struct perf perf = {.request.tool = tool, .sink.fd = -1};
-  perf.sink.path = tool == sonde_PerfTool_PERF_TOOL_STAT ? "-" : "perf.data";
+  CLEANUP(perf_free) struct perf perf = {.request.tool = tool};
+  perf.path = tool == sonde_PerfTool_PERF_TOOL_STAT ? "-" : "perf.data";
   int status = parse_options(&perf, argc, argv);
   if (status != KEEP_GOING)
     return status;
   struct error error;
-  if (sink_open(&perf.sink, &error) < 0)
+  if (stream_file_open(&perf.output, perf.path, &error) < 0)
     return command_fail("%s", error.message);
+  // A profile can hold the contents of stacks.
+  if (!perf.output.is_live)
+    fchmod(perf.output.fd, 0600);
   // What a command prints must not end up inside binary data.
-  if (tool != sonde_PerfTool_PERF_TOOL_STAT && strcmp(perf.sink.path, "-") == 0)
+  if (tool != sonde_PerfTool_PERF_TOOL_STAT && strcmp(perf.path, "-") == 0)
     dup2(STDERR_FILENO, STDOUT_FILENO);
   if (perf_attach(&perf, global, &error) < 0)
     return command_fail("%s", error.message);

@@ -162,7 +162,9 @@ static void call_receive_answer(struct client *client, struct client_call *call,
     client_lose(client, -EPROTO, "the agent sent a malformed answer");
   } else {
     call->has_replied = true;
-    if (!is_reply || !call->received)
+    if (is_reply)
+      call->is_stream = frame->flags & FRAME_FLAG_STREAM;
+    if (!is_reply || !call->is_stream || !call->received)
       call_finish(call, 0);
   }
 }

@@ -24,7 +24,7 @@ struct client_call {
   // May be NULL. A descriptor to give the agent a copy of; only a Unix socket can carry one.
   const int *passed_fd;
 
-  bool has_replied, is_done;
+  bool has_replied, is_stream, is_done;
   int result; // once done: 0, or a negative errno that `error` explains
   struct error error;
   uint64_t upload_room; // how much client_upload may send now

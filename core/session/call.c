@@ -64,6 +64,8 @@ static bool call_has_peer(const struct sonde_call *call) {
 static struct frame call_frame(const struct sonde_call *call, enum frame_kind kind) {
   struct frame frame = call->header;
   frame.kind = (uint8_t)kind;
+  frame.flags =
+      kind == FRAME_REPLY && call->method->flags & SONDE_METHOD_STREAM ? FRAME_FLAG_STREAM : 0;
   return frame;
 }
 

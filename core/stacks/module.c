@@ -90,7 +90,6 @@ void module_unref(struct module *module) {
 static void module_set_missing(struct module *module, int error) {
   file_close(&module->file);
   module->kind = sonde_ModuleKind_MODULE_MISSING;
-  module->is_data = error == -ENOEXEC;
   module->problem = error == -ESTALE    ? "it was rewritten after it was mapped"
                     : error == -ENOENT  ? "it is deleted or out of the agent's reach"
                     : error == -ENOEXEC ? "it is not an ELF file"
@@ -136,13 +135,17 @@ static struct module *module_open(const struct viewpoint *viewpoint,
   return module;
 }
 
-// A memfd has no links, and is filled by its owner as it pleases.
+// A memfd has none, and is filled by its owner as it pleases.
+static bool file_has_name(const struct module_file *file) {
+  struct stat status;
+  return fstat(file->fd, &status) == 0 && status.st_nlink;
+}
+
 static bool was_rewritten_since(const struct module_file *file, uint64_t time_ns) {
   uint64_t now_unix_ns = clock_read_ns(CLOCK_REALTIME);
-  struct stat status;
   char magic[SELFMAG];
   return time_ns && file->modified_ns > now_unix_ns - (clock_now_ns() - time_ns) &&
-         file->modified_ns <= now_unix_ns && fstat(file->fd, &status) == 0 && status.st_nlink &&
+         file->modified_ns <= now_unix_ns && file_has_name(file) &&
          (file_read_at(file->fd, magic, sizeof magic, 0) < 0 ||
           memcmp(magic, ELFMAG, SELFMAG) == 0);
 }
@@ -275,6 +278,11 @@ void module_prepare(struct module *module, const struct viewpoint *viewpoint) {
   if (module->file.fd < 0 && !module_rescue(module, viewpoint))
     return;
   int result = elf_file_open(module->file.fd, &module->file.elf);
+  // A JIT compiler keeps writing to its cache, but one who copies over a library first empties it.
+  module->is_data = result == -ENOEXEC && module->file.size &&
+                    file_read_at(module->file.fd, &(char){0}, 1, 0) == 0;
+  if (!module->is_data && !file_is_unchanged(&module->file) && file_has_name(&module->file))
+    result = -ESTALE;
   if (result < 0) {
     module_set_missing(module, result);
     return;

@@ -90,7 +90,7 @@ def test_the_example_gives_the_kernels_counters(installed, pressure):
 
 
 def test_a_stream_can_be_decoded(pressure):
-    done = run(*pressure.client, "call", "--stream", "pressure", 2, text=False,
+    done = run(*pressure.client, "call", "pressure", 2, text=False,
                input=watch_request("interval_ms: 20 count: 3"))
     text = protoc("--decode=pressure.Readings", done.stdout).decode()
     times = [int(time) for time in re.findall(r"time_ns: (\d+)", text)]
@@ -100,23 +100,22 @@ def test_a_stream_can_be_decoded(pressure):
 def test_ctrl_c_ends_a_stream_in_order(start, pressure):
     Path("request").write_bytes(watch_request("interval_ms: 10"))
     with open("request") as request, open("out", "w") as out:
-        client = start(*pressure.client, "call", "-sd", "pressure", 2, stdin=request, stdout=out)
+        client = start(*pressure.client, "call", "-d", "pressure", 2, stdin=request, stdout=out)
     wait_until(lambda: len(re.findall("^1 {", Path("out").read_text(), re.M)) >= 5)
     client.send_signal(signal.SIGINT)
     assert client.wait(TIMEOUT_S) == 0
 
 
 @pytest.mark.parametrize("argv, request_bytes, status, cause", [
-    (("pressure", 2, "-s"), b"", 1, "interval_ms must be at least 10"),
-    (("pressure", 2), b"\x08\x64", 2, "add --stream"),
-    (("pressure", 2, "-s"), b"\x08", 1, "malformed"),
-    (("pressure", 2, "-s"), bytes(65537), 1, "at most 65536 bytes"),
+    (("pressure", 2), b"", 1, "interval_ms must be at least 10"),
+    (("pressure", 2), b"\x08", 1, "malformed"),
+    (("pressure", 2), bytes(65537), 1, "at most 65536 bytes"),
     (("pressure", 9), b"", 1, "unimplemented: method 9"),
     (("pressure", "Read"), b"", 2, "not a method's number"),
     (("pressure",), b"", 2, "a method's number"),
     (("presure", 1), b"", 1, "no service 'presure'; it has agent, "),
     (("launcher", 2), b"", 1, "needs the right 'execute'"),
-], ids=range(9))
+], ids=range(8))
 def test_a_bad_call_is_named(pressure, argv, request_bytes, status, cause):
     done = run(*pressure.client, "call", *argv, input=request_bytes, text=False, check=False)
     assert (done.returncode, done.stdout) == (status, b"") and cause in done.stderr.decode()
@@ -155,7 +154,7 @@ const struct sonde_backend sonde_backend = {
 
 def test_two_modules_load_and_a_dump_shows_every_kind_of_field_as_plain_text(installed, start):
     agent = installed.agent(start, installed.module, installed.compile("sample.so", SAMPLE))
-    assert run(*agent.client, "call", "-sd", "sample", 1).stdout.splitlines() == [
+    assert run(*agent.client, "call", "-d", "sample", 1).stdout.splitlines() == [
         "1 {", "  1: 150", '  2: "hi"', "}", "2: 0x00000001", r'3: "\033[2J\377"', r'4: "é\""',
         r'"\033]0;x\n"']
     assert run(*agent.client, "call", "-d", "pressure", 1).stdout.startswith("1: ")
