@@ -1,5 +1,6 @@
 #include "capture/kernel_symbols.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -21,8 +22,11 @@ void kernel_symbols_free(struct kernel_symbols *symbols) {
 
 // "ADDRESS TYPE NAME", then a tab and "[MODULE]" if it is a module's.
 static void add_line(struct kernel_symbols *symbols, const char *line) {
-  char *rest;
-  uint64_t start = strtoull(line, &rest, 16);
+  // There are over 100,000 lines, and strtoull is slow.
+  const char *rest = line;
+  uint64_t start = 0;
+  for (; isxdigit((unsigned char)*rest); rest++)
+    start = start << 4 | (uint64_t)((*rest & 15) + (*rest > '9' ? 9 : 0));
   if (!start || strnlen(rest, 4) < 4)
     return;
   const char *name = rest + 3;

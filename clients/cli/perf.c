@@ -6,8 +6,8 @@
 #include "capture/arguments.h"
 #include "capture/launch.h"
 #include "cli/command.h"
+#include "formats/stream_file.h"
 #include "proto/perftool.pb.h"
-#include "trace/stream_file.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>

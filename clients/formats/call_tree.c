@@ -43,7 +43,7 @@ static uint32_t builder_fail(struct builder *builder, int result) {
   return 0;
 }
 
-static void spell_as_folded(struct buffer *name, enum frame_kind kind) {
+static void spell_as_folded(struct buffer *name, enum call_frame_kind kind) {
   for (size_t i = 0; i < name->size; i++)
     if (name->data[i] == ';')
       name->data[i] = ':';
@@ -51,7 +51,7 @@ static void spell_as_folded(struct buffer *name, enum frame_kind kind) {
     buffer_append_text(name, FOLDED_KERNEL_SUFFIX);
 }
 
-static uint32_t add_frame(struct builder *builder, enum frame_kind kind, const char *name,
+static uint32_t add_frame(struct builder *builder, enum call_frame_kind kind, const char *name,
                           const char *module) {
   struct call_tree *tree = builder->tree;
   struct buffer *key = &builder->key;
@@ -149,7 +149,7 @@ static void name_location(struct builder *builder, uint32_t index) {
     builder_fail(builder, -ENOMEM);
     return;
   }
-  enum frame_kind kind = FRAME_NATIVE;
+  enum call_frame_kind kind = FRAME_NATIVE;
   const char *module = "";
   if (location.mapping != PROFILE_NONE) {
     const struct profile_mapping *mapping = profile_mapping(builder->profile, location.mapping);

@@ -11,7 +11,7 @@ enum side {
   SIDE_COUNT,
 };
 
-enum frame_kind {
+enum call_frame_kind {
   FRAME_NATIVE,
   FRAME_KERNEL,
   FRAME_JIT,
@@ -24,7 +24,7 @@ enum frame_kind {
 struct call_frame {
   const char *name;
   const char *module; // a file's base name; "" if unknown
-  enum frame_kind kind;
+  enum call_frame_kind kind;
 };
 
 // Node 0 is the root, and has no frame. So 0 also stands for "no child" and "no sibling".

@@ -92,7 +92,7 @@ static double width_of(const struct call_tree *tree, const struct call_node *nod
 
 static unsigned paint_of(const struct call_tree *tree, const struct call_node *node) {
   if (!tree->profiles[SIDE_OLD]) {
-    enum frame_kind kind = node->depth ? tree->frames[node->frame].kind : FRAME_THREAD;
+    enum call_frame_kind kind = node->depth ? tree->frames[node->frame].kind : FRAME_THREAD;
     return node->is_inlined && kind == FRAME_NATIVE ? PAINT_INLINED : kind;
   }
   double now = share_of(tree, node, SIDE_NEW), before = share_of(tree, node, SIDE_OLD);

@@ -4,7 +4,7 @@ trace_dependencies = [
 trace_decoder = declare_dependency(
   dependencies: trace_dependencies,
   link_with: static_library('trace-decoder',
-    'dat.c', 'decoder.c', 'event_type.c', 'json_text.c', 'lines.c', 'page.c', 'stream_file.c',
+    'dat.c', 'decoder.c', 'event_type.c', 'json_text.c', 'lines.c', 'page.c',
     'timeline.c', 'writer.c',
     implicit_include_directories: false, dependencies: trace_dependencies))
 

@@ -1,8 +1,8 @@
 // The formats that a trace can be written in.
 #pragma once
 
+#include "formats/stream_file.h"
 #include "trace/decoder.h"
-#include "trace/stream_file.h"
 
 struct trace_writer {
   const struct trace_format *format;

@@ -1,5 +1,5 @@
 #include "base/file.h"
-#include "trace/stream_file.h"
+#include "formats/stream_file.h"
 #include <criterion/criterion.h>
 #include <errno.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "trace/stream_file.h"
+#include "formats/stream_file.h"
 
 #include "base/clock.h"
 #include "base/file.h"
