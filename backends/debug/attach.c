@@ -1,0 +1,172 @@
+#include "backends/debug/attach.h"
+
+#include "backends/debug/debug_system.h"
+#include "backends/debug/guardian.h"
+#include "backends/debug/launch.h"
+#include "backends/debug/schedule.h"
+#include "backends/debug/stops.h"
+#include "backends/debug/watcher.h"
+#include "base/clock.h"
+#include "base/log.h"
+#include "process/reaper.h"
+#include <errno.h>
+
+static int refuse_shared(uint32_t tid, struct error *error) {
+  return ERROR(error, -EBUSY,
+               "thread %u is in use by another part of this agent: a capture with --mode "
+               "interrupt, or the command that started it; end that first",
+               tid);
+}
+
+static int refuse_seize(uint32_t tid, int result, struct error *error) {
+  uint64_t tracer = 0;
+  if (proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer)
+    return ERROR(error, -EBUSY, "thread %u is already traced by process %u", tid, (unsigned)tracer);
+  return ERROR(error, result,
+               "cannot trace thread %u: %s; it is a kernel thread, or the agent needs root or "
+               "CAP_SYS_PTRACE%s",
+               tid, strerror(-result),
+               proc_sysctl("kernel/yama/ptrace_scope", 0) ? " (see kernel.yama.ptrace_scope)" : "");
+}
+
+static bool thread_is_dead(uint32_t tid) {
+  char state = debug_thread_state(tid);
+  return state == 'Z' || state == 'X';
+}
+
+static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *error) {
+  if (table_get(&debuggee->by_tid, tid) || (tid == debuggee->pid && thread_is_dead(tid)))
+    return 0;
+  debuggee->attach.is_final = false;
+  struct invocation *thread;
+  int result = invocation_new(debuggee, tid, ROLE_THREAD, &thread);
+  if (result < 0)
+    return result == -EEXIST ? refuse_shared(tid, error) : ERROR(error, result, "out of memory");
+  // A new thread that was ours from birth may have had its first stop reaped unseen.
+  siginfo_t info;
+  if (debug_ptrace(PTRACE_GETSIGINFO, tid, 0, (uintptr_t)&info) == 0 &&
+      info.si_code >> 8 == PTRACE_EVENT_STOP) {
+    stops_handle_status(debuggee, tid, info.si_code << 8 | 0x7f);
+    return 0;
+  }
+  result = debug_seize(tid);
+  // In an exec, a dying thread's id can pass to a live one between the two looks.
+  if (result == -EPERM && !thread_is_dead(tid))
+    result = debug_seize(tid);
+  if (result == 0)
+    return 0;
+  invocation_free(thread);
+  if (result == -EAGAIN || result == -ESRCH || thread_is_dead(tid))
+    return 0;
+  return refuse_seize(tid, result, error);
+}
+
+// Threads come and go meanwhile, so the list is read until a reading that began with every known
+// thread stopped finds no other.
+static int seize_threads(struct debuggee *debuggee, struct error *error) {
+  struct proc_ids *threads = &debuggee->attach.threads;
+  if (clock_now_ns() > debuggee->attach.deadline_ns)
+    return ERROR(error, -ETIMEDOUT, "the threads of process %u could not be stopped in %u seconds",
+                 debuggee->pid, LIMIT_DEBUG_ATTACH_MS / 1000);
+  if (threads->fd < 0) {
+    int result = schedule_stop(debuggee);
+    if (result < 0)
+      return result;
+    debuggee->attach.is_final = true;
+    if (proc_ids_open(threads, debuggee->pid) < 0)
+      return ERROR(error, -ESRCH, "process %u has exited", debuggee->pid);
+  }
+  for (uint32_t tid; (tid = proc_ids_next(threads));) {
+    int result = seize_thread(debuggee, tid, error);
+    if (result < 0 || debug_host->should_yield())
+      return result < 0 ? result : -EAGAIN;
+  }
+  proc_ids_close(threads);
+  if (!debuggee->attach.is_final)
+    return -EAGAIN;
+  if (debuggee->thread_count)
+    return 0;
+  // An exec by another thread makes the main one look dead for a moment.
+  struct proc_stat stat;
+  bool is_alive = proc_stat_read(debuggee->pid, &stat) == 0 && (stat.state != 'Z' || stat.threads > 1);
+  return is_alive ? -EINPROGRESS : ERROR(error, -ESRCH, "process %u has exited", debuggee->pid);
+}
+
+int attach_continue(struct debuggee *debuggee) {
+  struct error error;
+  int result = seize_threads(debuggee, &error);
+  if (result == -EAGAIN || result == -EINPROGRESS)
+    return result;
+  if (result == 0 && !debuggee->sites.table &&
+      (result = sites_open(&debuggee->sites, debuggee->pid, debuggee_live_tid(debuggee))) < 0)
+    error_format(&error, "cannot open the memory of process %u: %s", debuggee->pid,
+                 strerror(-result));
+  if (result < 0) {
+    for (EACH(struct watcher, watcher, &debuggee->watchers))
+      watcher_fail(watcher, result, &error);
+    return 0;
+  }
+  debuggee->phase = DEBUGGEE_ATTACHED;
+  debuggee->is_stale = true;
+  launched_release(debuggee->launched);
+  return 0;
+}
+
+static int check_target(uint32_t id, uint32_t *pid, struct error *error) {
+  uint64_t group;
+  struct proc_stat stat;
+  if (!id || proc_status_number(id, "Tgid", false, &group) < 0 ||
+      proc_stat_read((uint32_t)group, &stat) < 0)
+    return ERROR(error, -ESRCH,
+                 "there is no process %u on the agent's machine; `sonde ps` lists them", id);
+  *pid = (uint32_t)group;
+  uint32_t agent = (uint32_t)getpid();
+  if (*pid == agent || (stat.parent_pid == agent && strcmp(stat.comm, GUARDIAN_NAME) == 0))
+    return ERROR(error, -EINVAL, "process %u is the agent itself, which cannot stop itself", *pid);
+  if (debug_is_transport(*pid))
+    return ERROR(error, -EINVAL,
+                 "process %u carries a connection to this agent, which stopping it would cut", *pid);
+  return 0;
+}
+
+static int debuggee_open(uint32_t pid, struct debuggee **opened, struct error *error) {
+  struct debuggee *debuggee = debuggee_find(pid);
+  unsigned count = 0;
+  for (EACH(struct debuggee, other, debuggee_list()))
+    count++;
+  if (!debuggee && count >= LIMIT_DEBUG_PROCESSES)
+    return ERROR(error, -ENOSPC, "the agent is already debugging %u processes, its limit", count);
+  if (!debuggee && !(debuggee = debuggee_new(pid)))
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
+  int result = debuggee->watches_leader ? 0 : reaper_watch(pid, stops_handle_status, debuggee);
+  if (result < 0)
+    return result == -EEXIST ? refuse_shared(pid, error) : ERROR(error, result, "out of memory");
+  debuggee->watches_leader = true;
+  *opened = debuggee;
+  return 0;
+}
+
+struct watcher *attach_begin(struct sonde_call *call, const sonde_DebugAttach *options) {
+  struct error error;
+  uint32_t pid;
+  struct debuggee *debuggee;
+  struct watcher *watcher;
+  int result = check_target(options->pid, &pid, &error);
+  if (result == 0)
+    result = debuggee_open(pid, &debuggee, &error);
+  if (result == 0)
+    result = watcher_new(debuggee, call, options, &watcher, &error);
+  if (result != 0) {
+    debug_host->fail(call, result, "%s", error.message);
+    return NULL;
+  }
+  log_line(LOG_LEVEL_AUDIT, "debugging process %u", pid);
+  if (debuggee->phase == DEBUGGEE_DETACHING) {
+    debuggee->phase = DEBUGGEE_ATTACHING;
+    debuggee->awaits_exec = options->at_exec;
+    debuggee->attach.deadline_ns = clock_now_ns() + LIMIT_DEBUG_ATTACH_MS * NS_PER_MS;
+    proc_ids_close(&debuggee->attach.threads);
+  }
+  debuggee_wake(debuggee);
+  return watcher;
+}

@@ -1,0 +1,23 @@
+// The stack of a stopped thread, and the registers of each frame in it.
+#pragma once
+
+#include "backends/debug/invocation.h"
+
+struct frame_registers {
+  struct unwind_registers values;
+  // Where each value is kept: an address, or one of these.
+  uint64_t homes[ARCH_REGISTER_COUNT];
+};
+
+enum {
+  HOME_UNKNOWN,
+  HOME_CPU,
+};
+
+// Fills in all but the name. Returns 0, or -EAGAIN to be repeated in a later turn.
+int frames_describe(struct invocation *thread, bool with_stack, sonde_DebugInvocation *out);
+// Frame 0 is the innermost. May also return -EAGAIN.
+int frames_registers(struct invocation *thread, uint32_t frame, struct frame_registers *registers,
+                     struct error *error);
+// Frees the caches.
+void frames_release(void);

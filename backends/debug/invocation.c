@@ -1,0 +1,191 @@
+#include "backends/debug/invocation.h"
+
+#include "backends/debug/debug_system.h"
+#include "backends/debug/stops.h"
+#include "backends/debug/watcher.h"
+#include "base/clock.h"
+#include "process/reaper.h"
+#include <errno.h>
+
+// What an instruction can raise by itself, and what cannot be blocked.
+static const uint64_t undeferrable = SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) |
+                                     SIGNAL_BIT(SIGFPE) | SIGNAL_BIT(SIGTRAP) | SIGNAL_BIT(SIGSYS) |
+                                     SIGNAL_BIT(SIGKILL) | SIGNAL_BIT(SIGSTOP);
+
+static void invocation_expect_stop(struct invocation *thread) {
+  thread->state = thread->is_in_vfork ? INVOCATION_BLOCKED : INVOCATION_STOPPING;
+  thread->stopping_since_ns = clock_now_ns();
+}
+
+int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role role,
+                   struct invocation **made) {
+  struct invocation *thread = malloc(sizeof *thread);
+  if (!thread || table_put(&debuggee->by_tid, tid, thread) < 0) {
+    free(thread);
+    return -ENOMEM;
+  }
+  int result = tid == debuggee->pid ? 0 : reaper_watch(tid, stops_handle_status, debuggee);
+  if (result < 0) {
+    free(table_remove(&debuggee->by_tid, tid));
+    return result;
+  }
+  *thread = (struct invocation){.debuggee = debuggee, .tid = tid, .role = role};
+  invocation_expect_stop(thread);
+  list_append(&debuggee->invocations, &thread->link);
+  debuggee->thread_count += role == ROLE_THREAD;
+  *made = thread;
+  return 0;
+}
+
+void invocation_announce(const struct invocation *thread, sonde_DebugRecord record) {
+  if (thread->role == ROLE_THREAD)
+    watchers_tell(thread->debuggee, record, sonde_DebugInvocation_fields,
+                  &(sonde_DebugInvocation){.tid = thread->tid});
+}
+
+void invocation_free(struct invocation *thread) {
+  struct debuggee *debuggee = thread->debuggee;
+  invocation_cancel_step(thread);
+  if (debuggee->passer == thread)
+    debuggee->passer = NULL;
+  if (thread->tid != debuggee->pid)
+    reaper_forget(thread->tid);
+  debuggee->thread_count -= thread->role == ROLE_THREAD;
+  table_remove(&debuggee->by_tid, thread->tid);
+  list_remove(&thread->link);
+  free(thread);
+}
+
+int invocation_find(struct debuggee *debuggee, uint32_t tid, struct invocation **thread,
+                    struct error *error) {
+  *thread = table_get(&debuggee->by_tid, tid);
+  if (!*thread || (*thread)->role != ROLE_THREAD)
+    return ERROR(error, -ESRCH, "process %u has no thread %u", debuggee->pid, tid);
+  return 0;
+}
+
+int invocation_find_stopped(struct debuggee *debuggee, uint32_t tid, struct invocation **thread,
+                            struct error *error) {
+  int result = invocation_find(debuggee, tid, thread, error);
+  if (result < 0)
+    return result;
+  if (!invocation_is_suspended(*thread))
+    return ERROR(error, -EBUSY, "thread %u is running; suspend it first", tid);
+  if ((*thread)->state != INVOCATION_STOPPED)
+    return ERROR(error, -EBUSY, "thread %u is blocked in the kernel, and cannot stop yet", tid);
+  return 0;
+}
+
+struct cpu_registers *invocation_registers(struct invocation *thread) {
+  if (!thread->has_registers && cpu_registers_read(thread->tid, &thread->registers) < 0)
+    thread->registers = (struct cpu_registers){0};
+  thread->has_registers = true;
+  return &thread->registers;
+}
+
+struct cpu_instruction invocation_next_instruction(struct invocation *thread) {
+  const struct cpu_registers *registers = invocation_registers(thread);
+  uint8_t code[CPU_INSTRUCTION_BYTES];
+  size_t size = sites_read(&thread->debuggee->sites, cpu_pc(registers), code, sizeof code);
+  return cpu_next_instruction(registers, cursor_make(code, size));
+}
+
+bool invocation_has_current_watches(const struct invocation *thread) {
+  for (size_t i = 0; i < CPU_WATCH_SLOTS; i++)
+    if (thread->watches[i].id != (thread->role == ROLE_THREAD ? thread->debuggee->watches[i].id : 0))
+      return false;
+  return true;
+}
+
+void invocation_update_watches(struct invocation *thread) {
+  if (invocation_has_current_watches(thread))
+    return;
+  memcpy(thread->watches, thread->debuggee->watches, sizeof thread->watches);
+  thread->has_had_watches = true;
+  int result = cpu_watches_write(thread->tid, thread->watches);
+  if (result < 0 && result != -ESRCH)
+    thread->debuggee->watch_failure = result;
+}
+
+void invocation_interrupt(struct invocation *thread) {
+  if (thread->state != INVOCATION_RUNNING)
+    return;
+  debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
+  invocation_expect_stop(thread);
+}
+
+// The signal to pass to the request that restarts the thread.
+static uintptr_t invocation_take_signal(struct invocation *thread) {
+  int signal = thread->signal;
+  thread->signal = 0;
+  if (!signal)
+    return 0;
+  bool is_requeued = thread->has_saved_mask && !(SIGNAL_BIT(signal) & undeferrable);
+  if (thread->stop != STOP_DELIVERY || is_requeued)
+    thread->passing_signal = signal;
+  if (thread->stop == STOP_DELIVERY)
+    return (uintptr_t)signal;
+  debug_kill(thread->debuggee->pid, thread->tid, (uint32_t)signal);
+  return 0;
+}
+
+// If the request fails, the thread has been killed, and its exit is on the way.
+void invocation_run(struct invocation *thread, int request) {
+  debug_ptrace(request, thread->tid, 0, invocation_take_signal(thread));
+  thread->has_step_flag = request == PTRACE_SINGLESTEP;
+  thread->state = thread->is_in_vfork ? INVOCATION_BLOCKED : INVOCATION_RUNNING;
+}
+
+void invocation_stop_again(struct invocation *thread) {
+  debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
+  invocation_run(thread, PTRACE_CONT);
+  invocation_expect_stop(thread);
+}
+
+static int mask_call(const struct invocation *thread, int request, uint64_t *mask) {
+  return debug_ptrace(request, thread->tid, sizeof *mask, (uintptr_t)mask);
+}
+
+void invocation_defer_signals(struct invocation *thread) {
+  thread->has_saved_mask =
+      mask_call(thread, PTRACE_GETSIGMASK, &thread->saved_mask) == 0 &&
+      mask_call(thread, PTRACE_SETSIGMASK, &(uint64_t){thread->saved_mask | ~undeferrable}) == 0;
+}
+
+void invocation_restore_mask(struct invocation *thread) {
+  if (thread->has_saved_mask)
+    mask_call(thread, PTRACE_SETSIGMASK, &thread->saved_mask);
+  thread->has_saved_mask = false;
+}
+
+void invocation_detach(struct invocation *thread) {
+  if (thread->has_had_watches)
+    cpu_watches_write(thread->tid, (struct cpu_watch[CPU_WATCH_SLOTS]){0});
+  if (debug_ptrace(PTRACE_DETACH, thread->tid, 0, invocation_take_signal(thread)) == 0)
+    invocation_free(thread);
+  else
+    invocation_expect_stop(thread);
+}
+
+void invocation_plan_step(struct invocation *thread) {
+  if (!thread->step.over_calls)
+    return;
+  const struct cpu_registers *registers = invocation_registers(thread);
+  struct cpu_instruction next = invocation_next_instruction(thread);
+  uint64_t after = cpu_pc(registers) + next.length;
+  if (next.kind == INSTRUCTION_CALL && sites_acquire(&thread->debuggee->sites, after) == 0) {
+    thread->step.goal = after;
+    thread->step.goal_sp = cpu_sp(registers);
+  }
+}
+
+void invocation_drop_goal(struct invocation *thread) {
+  if (thread->step.goal)
+    sites_release(&thread->debuggee->sites, thread->step.goal);
+  thread->step.goal = 0;
+}
+
+void invocation_cancel_step(struct invocation *thread) {
+  invocation_drop_goal(thread);
+  thread->step = (struct step_plan){0};
+}

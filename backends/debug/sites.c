@@ -1,0 +1,173 @@
+#include "backends/debug/sites.h"
+
+#include "backends/debug/cpu.h"
+#include "backends/debug/debug_system.h"
+#include "backends/debug/guardian.h"
+#include <errno.h>
+#include <sys/mman.h>
+
+#define SITES_FOR_EACH(site, table)                                                                \
+  for (__typeof__(&(table)->sites[0])(site) = (table)->sites;                                      \
+       (site) < (table)->sites + (table)->count; (site)++)
+
+int sites_open(struct sites *sites, uint32_t pid, uint32_t tid) {
+  AUTO_CLOSE int fd = debug_memory_open(tid);
+  if (fd < 0)
+    return fd;
+  struct site_table *table =
+      mmap(NULL, sizeof *table, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  if (table == MAP_FAILED)
+    return -ENOMEM;
+  *sites = (struct sites){table, pid, fd_take(&fd), -1};
+  return 0;
+}
+
+void sites_close(struct sites *sites) {
+  if (!sites->table)
+    return;
+  sites_disarm(sites);
+  sites->table->count = 0;
+  sites->table->has_watchpoints = false;
+  fd_close(&sites->guardian_fd);
+  fd_close(&sites->memory_fd);
+  munmap(sites->table, sizeof *sites->table);
+  sites->table = NULL;
+}
+
+int sites_guard(struct sites *sites) {
+  if (!sites->table)
+    return -ESRCH;
+  if (sites->guardian_fd < 0)
+    sites->guardian_fd = guardian_start(sites);
+  return MIN(sites->guardian_fd, 0);
+}
+
+// The program may have rewritten or unmapped the code, so only a trap is ever replaced.
+static void site_restore(const struct site *site, int fd) {
+  uint8_t byte;
+  if (debug_memory_read(fd, site->address, &byte, 1) && byte == CPU_TRAP_BYTE)
+    debug_memory_write(fd, site->address, &site->original, 1);
+}
+
+static void site_lift(struct site *site, int fd) {
+  if (site->is_inserted)
+    site_restore(site, fd);
+  site->is_inserted = false;
+}
+
+static void site_insert(struct site *site, int fd) {
+  if (!site->is_inserted && debug_memory_read(fd, site->address, &site->original, 1))
+    site->is_inserted = debug_memory_write(fd, site->address, &(uint8_t){CPU_TRAP_BYTE}, 1);
+}
+
+void site_table_restore(const struct site_table *table, int memory_fd) {
+  SITES_FOR_EACH(site, table) site_restore(site, memory_fd);
+}
+
+struct site *sites_find(const struct sites *sites, uint64_t address) {
+  for (uint32_t i = 0; sites->table && i < sites->table->count; i++)
+    if (sites->table->sites[i].address == address && sites->table->sites[i].users)
+      return &sites->table->sites[i];
+  return NULL;
+}
+
+static struct site *site_place(struct site_table *table, uint64_t address) {
+  struct site *unused = NULL;
+  SITES_FOR_EACH(site, table) {
+    if (site->address == address)
+      return site;
+    if (!site->users && !unused)
+      unused = site;
+  }
+  return table->count < LIMIT_DEBUG_SITES ? &table->sites[table->count] : unused;
+}
+
+int sites_acquire(struct sites *sites, uint64_t address) {
+  int result = sites_guard(sites);
+  if (result < 0)
+    return result;
+  struct site_table *table = sites->table;
+  struct site *site = site_place(table, address);
+  if (!site)
+    return -ENOSPC;
+  bool is_new = site == table->sites + table->count;
+  if (is_new || !site->users) {
+    uint8_t original;
+    if (!debug_memory_read(sites->memory_fd, address, &original, 1))
+      return -EFAULT;
+    *site = (struct site){.address = address, .original = original};
+    table->count += is_new;
+    if (sites->is_armed)
+      site_insert(site, sites->memory_fd);
+    if (sites->is_armed ? !site->is_inserted
+                        : !debug_memory_write(sites->memory_fd, address, &original, 1))
+      return -EFAULT;
+  }
+  site->users++;
+  return 0;
+}
+
+void sites_release(struct sites *sites, uint64_t address) {
+  struct site *site = sites_find(sites, address);
+  if (site && --site->users == 0)
+    site_lift(site, sites->memory_fd);
+}
+
+void sites_arm(struct sites *sites) {
+  if (!sites->table)
+    return;
+  sites->is_armed = true;
+  SITES_FOR_EACH(site, sites->table) {
+    if (site->users)
+      site_insert(site, sites->memory_fd);
+  }
+}
+
+void sites_disarm(struct sites *sites) {
+  if (!sites->is_armed)
+    return;
+  sites->is_armed = false;
+  SITES_FOR_EACH(site, sites->table) site_lift(site, sites->memory_fd);
+}
+
+void sites_lift(struct sites *sites, uint64_t address) {
+  struct site *site = sites_find(sites, address);
+  if (site)
+    site_lift(site, sites->memory_fd);
+}
+
+void sites_collect(struct sites *sites) {
+  struct site_table *table = sites->table;
+  for (uint32_t i = table ? table->count : 0; i-- > 0;)
+    if (!table->sites[i].users) {
+      table->sites[i] = table->sites[table->count - 1];
+      table->count--;
+    }
+}
+
+size_t sites_read(const struct sites *sites, uint64_t address, void *out, size_t size) {
+  if (!sites->table)
+    return 0;
+  uint8_t *bytes = out;
+  size_t got = debug_memory_read(sites->memory_fd, address, bytes, size);
+  SITES_FOR_EACH(site, sites->table) {
+    uint64_t offset = site->address - address;
+    if (site->is_inserted && offset < got && bytes[offset] == CPU_TRAP_BYTE)
+      bytes[offset] = site->original;
+  }
+  return got;
+}
+
+size_t sites_write(struct sites *sites, uint64_t address, uint8_t *data, size_t size) {
+  if (!sites->table)
+    return 0;
+  SITES_FOR_EACH(site, sites->table) {
+    uint64_t offset = site->address - address;
+    if (offset >= size)
+      continue;
+    site->original = data[offset];
+    if (site->is_inserted)
+      data[offset] = CPU_TRAP_BYTE;
+  }
+  return debug_memory_write(sites->memory_fd, address, data, size);
+}

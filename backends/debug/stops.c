@@ -1,0 +1,320 @@
+#include "backends/debug/stops.h"
+
+#include "backends/debug/breakpoints.h"
+#include "backends/debug/debug_system.h"
+#include "backends/debug/frames.h"
+#include "backends/debug/images.h"
+#include "backends/debug/watcher.h"
+#include "base/clock.h"
+#include <errno.h>
+#include <sched.h>
+#include <sys/wait.h>
+
+enum {
+  SYSTEM_CALL_STOP = SIGTRAP | 0x80,
+  // The si_code of a step that has entered a signal handler.
+  TRAP_HANDLER_ENTERED = SIGTRAP,
+};
+
+static uint64_t stop_count;
+
+uint64_t stops_count(void) {
+  return stop_count;
+}
+
+static void suspend_for(struct invocation *cause, sonde_DebugStopReason reason, uint32_t holders,
+                        bool thread_only) {
+  cause->report.reason = reason;
+  for (EACH(struct invocation, thread, &cause->debuggee->invocations))
+    if (thread == cause || (!thread_only && thread->role == ROLE_THREAD)) {
+      thread->holders |= holders;
+      invocation_cancel_step(thread);
+    }
+}
+
+// `slots` has a bit for each watchpoint that fired; with none, the breakpoints at `pc` are hit.
+static bool hit_breakpoints(struct invocation *thread, uint64_t pc, unsigned slots) {
+  uint32_t holders = 0;
+  bool thread_only = true;
+  for (EACH(struct breakpoint, breakpoint, &thread->debuggee->breakpoints)) {
+    bool is_hit = !slots && breakpoint->kind == sonde_DebugBreakpointKind_DEBUG_BREAK &&
+                  breakpoint->address == pc;
+    for (unsigned slot = 0; slot < CPU_WATCH_SLOTS; slot++)
+      is_hit |= (slots >> slot & 1) && thread->watches[slot].id == breakpoint->id;
+    if (!is_hit)
+      continue;
+    if (!breakpoint->owner) {
+      thread->debuggee->is_stale = true;
+      continue;
+    }
+    breakpoint->hits++;
+    holders |= breakpoint->owner;
+    thread_only &= breakpoint->thread_only;
+    if (thread->report.breakpoint_count < ARRAY_SIZE(thread->report.breakpoints))
+      thread->report.breakpoints[thread->report.breakpoint_count++] = breakpoint->id;
+  }
+  if (holders)
+    suspend_for(thread,
+                slots ? sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT
+                      : sonde_DebugStopReason_DEBUG_STOP_BREAKPOINT,
+                holders | thread->step.owner, thread_only && !thread->step.owner);
+  return holders;
+}
+
+// The thread has come to its pc by a trap or by a step that a session asked for.
+static void thread_arrived(struct invocation *thread, bool has_stepped) {
+  const struct cpu_registers *registers = invocation_registers(thread);
+  uint64_t pc = cpu_pc(registers);
+  struct step_plan *step = &thread->step;
+  // One stop at a time: this thread will trap again when it is resumed.
+  if (invocation_is_suspended(thread))
+    return;
+  thread->passed_pc = pc;
+  if (thread->role != ROLE_THREAD || hit_breakpoints(thread, pc, 0) || !step->owner ||
+      (step->goal ? pc != step->goal || cpu_sp(registers) < step->goal_sp : !has_stepped))
+    return;
+  invocation_drop_goal(thread);
+  if (pc >= step->range_start && pc < step->range_end)
+    invocation_plan_step(thread);
+  else
+    suspend_for(thread, sonde_DebugStopReason_DEBUG_STOP_STEP, step->owner, false);
+}
+
+// A breakpoint can be removed between its trap and our hearing of it. That trap is known by the
+// lack of any trap instruction where it came from.
+static bool take_breakpoint_trap(struct invocation *thread) {
+  struct cpu_registers *registers = invocation_registers(thread);
+  uint64_t address = cpu_trap_address(registers);
+  const struct site *site =
+      thread->role == ROLE_LEAVER ? NULL : sites_find(&thread->debuggee->sites, address);
+  bool is_ours = site && !(site->original == CPU_TRAP_BYTE && thread->passed_pc == address);
+  if (!is_ours && cpu_has_trap_at(thread->tid, address))
+    return false;
+  cpu_register_set(registers, ARCH_RETURN_ADDRESS, address);
+  cpu_registers_write(thread->tid, registers);
+  if (is_ours)
+    thread_arrived(thread, false);
+  return true;
+}
+
+// Returns false for a SIGTRAP that is the program's own business.
+static bool take_trap(struct invocation *thread, int code) {
+  if (code == SI_KERNEL)
+    return take_breakpoint_trap(thread);
+  bool is_step = thread->has_step_flag &&
+                 (code == TRAP_TRACE || code == TRAP_BRKPT || code == TRAP_HANDLER_ENTERED);
+  bool may_be_watch = thread->has_had_watches && (code == TRAP_HWBKPT || code == TRAP_TRACE);
+  if (!is_step && !(may_be_watch && code == TRAP_HWBKPT))
+    return false;
+  if (code == TRAP_HANDLER_ENTERED)
+    thread->stop = STOP_IN_CALL;
+  bool is_unfinished = is_step && thread->step_may_repeat &&
+                       cpu_pc(invocation_registers(thread)) == thread->passed_pc;
+  if (!is_unfinished)
+    thread->passed_pc = 0;
+  unsigned slots = may_be_watch ? cpu_watches_take_hits(thread->tid) : 0;
+  if (slots && hit_breakpoints(thread, 0, slots))
+    return true;
+  if (is_step && !is_unfinished && thread->step.owner && !thread->step.goal)
+    thread_arrived(thread, true);
+  return true;
+}
+
+static void thread_signalled(struct invocation *thread, int signal) {
+  struct debuggee *debuggee = thread->debuggee;
+  siginfo_t info;
+  if (debug_ptrace(PTRACE_GETSIGINFO, thread->tid, 0, (uintptr_t)&info) < 0 ||
+      (signal == SIGTRAP && take_trap(thread, info.si_code)))
+    return;
+  thread->signal = signal;
+  thread->signal_is_quiet = true;
+  if (signal == thread->passing_signal) {
+    thread->passing_signal = 0;
+    return;
+  }
+  if (thread->role != ROLE_THREAD || debuggee->phase != DEBUGGEE_ATTACHED || debuggee->awaits_exec)
+    return;
+  watchers_tell(debuggee, sonde_DebugRecord_DEBUG_RECORD_SIGNAL_RECEIVED, sonde_DebugSignal_fields,
+                &(sonde_DebugSignal){debuggee->pid, thread->tid, (uint32_t)signal});
+  uint32_t holders = 0;
+  for (EACH(struct watcher, watcher, &debuggee->watchers))
+    if (!watcher->is_leaving && (watcher->options.stop_signals & SIGNAL_BIT(signal)))
+      holders |= watcher->bit;
+  if (holders) {
+    thread->signal_is_quiet = false;
+    thread->report.signal_code = info.si_code;
+    suspend_for(thread, sonde_DebugStopReason_DEBUG_STOP_SIGNAL, holders, false);
+  }
+}
+
+static void thread_interrupted(struct invocation *thread, int signal) {
+  thread->is_job_stopped = signal != SIGTRAP;
+  // The interruption overtook a trap, which would kill the thread if it were detached now.
+  if (debug_trap_is_queued(thread->tid)) {
+    debug_ptrace(PTRACE_CONT, thread->tid, 0, 0);
+    thread->state = INVOCATION_STOPPING;
+    thread->stopping_since_ns = clock_now_ns();
+  } else if (!thread->is_job_stopped && cpu_resume_wait(invocation_registers(thread))) {
+    cpu_registers_write(thread->tid, &thread->registers);
+  }
+}
+
+static enum invocation_role child_role(struct invocation *parent, int event) {
+  uint64_t flags;
+  if (!cpu_clone_flags(parent->tid, invocation_registers(parent), &flags))
+    flags = event == PTRACE_EVENT_FORK    ? 0
+            : event == PTRACE_EVENT_VFORK ? CLONE_VM
+                                          : CLONE_VM | CLONE_THREAD;
+  return !(flags & CLONE_VM) || parent->role == ROLE_LEAVER ? ROLE_LEAVER
+         : flags & CLONE_THREAD                             ? parent->role
+                                                            : ROLE_GUEST;
+}
+
+static void thread_made_child(struct invocation *parent, int event) {
+  struct debuggee *debuggee = parent->debuggee;
+  unsigned long message = 0;
+  parent->is_in_vfork = event == PTRACE_EVENT_VFORK;
+  debug_ptrace(PTRACE_GETEVENTMSG, parent->tid, 0, (uintptr_t)&message);
+  uint32_t tid = (uint32_t)message;
+  if (!tid || table_get(&debuggee->by_tid, tid) || debug_kill(tid, 0, 0) == -ESRCH)
+    return;
+  enum invocation_role role = child_role(parent, event);
+  if (role == ROLE_LEAVER && parent->role != ROLE_LEAVER && debuggee->sites.table) {
+    AUTO_CLOSE int memory_fd = debug_memory_open(tid);
+    site_table_restore(debuggee->sites.table, memory_fd);
+  }
+  struct invocation *child;
+  if (invocation_new(debuggee, tid, role, &child) < 0) {
+    debug_ptrace(PTRACE_DETACH, tid, 0, 0);
+    return;
+  }
+  child->holders = role == ROLE_THREAD ? parent->holders : 0;
+  invocation_announce(child, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_REGISTERED);
+  // The child's first stop may have been reaped before anyone was watching for it.
+  siginfo_t info;
+  if (debug_ptrace(PTRACE_GETSIGINFO, tid, 0, (uintptr_t)&info) == 0)
+    stops_handle_status(debuggee, tid, W_STOPCODE(info.si_code));
+}
+
+// Whichever thread made the call is now the only one, and has the id of the process.
+static void process_execed(struct debuggee *debuggee) {
+  unsigned long former_tid = 0;
+  debug_ptrace(PTRACE_GETEVENTMSG, debuggee->pid, 0, (uintptr_t)&former_tid);
+  const struct invocation *former = table_get(&debuggee->by_tid, former_tid);
+  uint32_t holders = former ? former->holders | former->step.owner : 0;
+  bool is_reported = debuggee->awaits_exec || (former && former->step.owner);
+  for (EACH(struct invocation, thread, &debuggee->invocations)) {
+    invocation_announce(thread, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_UNREGISTERED);
+    if (thread->role == ROLE_THREAD)
+      invocation_free(thread);
+    else
+      thread->role = ROLE_LEAVER;
+  }
+  breakpoints_forget_program(debuggee);
+  images_clear(debuggee);
+  sites_close(&debuggee->sites);
+  struct invocation *thread;
+  if (invocation_new(debuggee, debuggee->pid, ROLE_THREAD, &thread) < 0) {
+    debug_ptrace(PTRACE_DETACH, debuggee->pid, 0, 0);
+    return;
+  }
+  thread->state = INVOCATION_STOPPED;
+  thread->stop = STOP_IN_CALL;
+  if (debuggee->phase != DEBUGGEE_ATTACHED)
+    return;
+  invocation_announce(thread, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_REGISTERED);
+  sites_open(&debuggee->sites, debuggee->pid, debuggee->pid);
+  for (EACH(struct watcher, watcher, &debuggee->watchers)) {
+    bool stops = debuggee->awaits_exec ? watcher->options.suspend : watcher->options.stop_at_exec;
+    if (stops && !watcher->is_leaving) {
+      holders |= watcher->bit;
+      is_reported = true;
+    }
+  }
+  thread->holders = holders;
+  if (is_reported)
+    thread->report.reason = sonde_DebugStopReason_DEBUG_STOP_EXEC;
+  debuggee->is_held = debuggee->awaits_exec;
+  debuggee->awaits_exec = false;
+  watchers_check_ready(debuggee);
+}
+
+static void thread_stopped(struct invocation *thread, int event, int signal) {
+  thread->state = INVOCATION_STOPPED;
+  thread->stop = event == PTRACE_EVENT_STOP            ? STOP_PLAIN
+                 : event || signal == SYSTEM_CALL_STOP ? STOP_IN_CALL
+                                                       : STOP_DELIVERY;
+  thread->has_registers = thread->is_in_vfork = false;
+  invocation_restore_mask(thread);
+  if (thread->debuggee->passer == thread)
+    thread->debuggee->passer = NULL;
+  switch (event) {
+  case 0:
+    if (signal == SYSTEM_CALL_STOP)
+      thread->passed_pc = 0;
+    else
+      thread_signalled(thread, signal);
+    break;
+  case PTRACE_EVENT_STOP:
+    thread_interrupted(thread, signal);
+    break;
+  case PTRACE_EVENT_CLONE:
+  case PTRACE_EVENT_FORK:
+  case PTRACE_EVENT_VFORK:
+    thread_made_child(thread, event);
+    break;
+  case PTRACE_EVENT_EXEC:
+    thread->role = ROLE_LEAVER;
+    break;
+  default:
+    break;
+  }
+}
+
+void stops_handle_status(void *context, uint32_t tid, int status) {
+  struct debuggee *debuggee = context;
+  struct invocation *thread = table_get(&debuggee->by_tid, tid);
+  debuggee_wake(debuggee);
+  if (!WIFSTOPPED(status)) {
+    debuggee->watches_leader &= tid != debuggee->pid;
+    if (!thread || thread->role == ROLE_THREAD)
+      debuggee->last_exit_status = status;
+    if (thread) {
+      invocation_announce(thread, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_UNREGISTERED);
+      invocation_free(thread);
+    }
+  } else if (tid == debuggee->pid && status >> 16 == PTRACE_EVENT_EXEC) {
+    process_execed(debuggee);
+  } else if (thread || invocation_new(debuggee, tid, ROLE_THREAD, &thread) == 0) {
+    thread_stopped(thread, status >> 16, WSTOPSIG(status));
+  }
+}
+
+static int stop_report(struct invocation *thread) {
+  sonde_DebugStop stop = {.reason = thread->report.reason,
+                          .has_invocation = true,
+                          .breakpoints_count = thread->report.breakpoint_count,
+                          .signal_code = thread->report.signal_code};
+  if (frames_describe(thread, true, &stop.invocation) < 0)
+    return -EAGAIN;
+  if (stop.reason == sonde_DebugStopReason_DEBUG_STOP_SIGNAL)
+    stop.signal = (uint32_t)thread->signal;
+  memcpy(stop.breakpoints, thread->report.breakpoints, sizeof stop.breakpoints);
+  stop.registers.size = sizeof thread->registers;
+  memcpy(stop.registers.bytes, invocation_registers(thread), sizeof thread->registers);
+  watchers_tell(thread->debuggee, sonde_DebugRecord_DEBUG_RECORD_STOPPED, sonde_DebugStop_fields,
+                &stop);
+  stop_count++;
+  return 0;
+}
+
+int stops_report(struct debuggee *debuggee) {
+  for (EACH(struct invocation, thread, &debuggee->invocations)) {
+    if (!thread->report.reason)
+      continue;
+    if (thread->state == INVOCATION_STOPPED && stop_report(thread) < 0)
+      return -EAGAIN;
+    memset(&thread->report, 0, sizeof thread->report);
+  }
+  return 0;
+}

@@ -1,0 +1,238 @@
+#include "backends/debug/watcher.h"
+
+#include "backends/debug/breakpoints.h"
+#include "backends/debug/images.h"
+#include "backends/debug/invocation.h"
+#include "backends/debug/launch.h"
+#include "proto/record.h"
+#include "stream/pump.h"
+#include <errno.h>
+
+static uint64_t missed_events;
+
+uint64_t watchers_missed_events(void) {
+  return missed_events;
+}
+
+struct watcher *watcher_find(struct debuggee *debuggee, const struct sonde_session *session) {
+  if (!debuggee)
+    return NULL;
+  for (EACH(struct watcher, watcher, &debuggee->watchers))
+    if (!watcher->is_leaving && debug_host->call_session(watcher->call) == session)
+      return watcher;
+  return NULL;
+}
+
+static void watcher_free(struct watcher *watcher) {
+  list_remove(&watcher->link);
+  grants_unref(watcher->grants);
+  buffer_free(&watcher->backlog);
+  free(watcher);
+}
+
+static void watcher_admit_loss(struct watcher *watcher) {
+  if (watcher->missed.events)
+    record_append_message(&watcher->backlog, sonde_DebugRecord_DEBUG_RECORD_MISSED,
+                          sonde_DebugMissed_fields, &watcher->missed);
+  watcher->missed = (sonde_DebugMissed){0};
+}
+
+static void watcher_flush(struct watcher *watcher) {
+  if (stream_flush(debug_host, watcher->call, &watcher->backlog) && watcher->missed.events) {
+    watcher_admit_loss(watcher);
+    stream_flush(debug_host, watcher->call, &watcher->backlog);
+  }
+}
+
+static void watcher_writable(void *context) {
+  struct watcher *watcher = context;
+  watcher_flush(watcher);
+  if (watcher->debuggee) {
+    launched_wake(watcher->debuggee->launched);
+    if (watcher->backlog.failed)
+      watcher_leave(watcher);
+  } else if (watcher->backlog.failed) {
+    debug_host->fail(watcher->call, -ENOMEM, "the agent ran out of memory for events");
+    watcher_free(watcher);
+  } else if (!watcher->backlog.size) {
+    debug_host->stream_end(watcher->call, &watcher->end);
+    watcher_free(watcher);
+  }
+}
+
+static void watcher_cancelled(void *context) {
+  struct watcher *watcher = context;
+  if (watcher->debuggee && !watcher->is_leaving) {
+    launched_abandon(watcher);
+    watcher_leave(watcher);
+  }
+}
+
+int watcher_new(struct debuggee *debuggee, struct sonde_call *call,
+                const sonde_DebugAttach *options, struct watcher **made, struct error *error) {
+  static const struct sonde_call_observer observer = {watcher_cancelled, watcher_writable};
+  _Static_assert(LIMIT_DEBUG_WATCHERS == 32, "each has a bit");
+  struct sonde_session *session = debug_host->call_session(call);
+  if (watcher_find(debuggee, session))
+    return ERROR(error, -EEXIST, "this session is already attached to process %u", debuggee->pid);
+  uint32_t taken = 0;
+  for (EACH(struct watcher, other, &debuggee->watchers))
+    taken |= other->bit;
+  if (taken == UINT32_MAX)
+    return ERROR(error, -ENOSPC, "process %u already has %u sessions attached, the limit",
+                 debuggee->pid, LIMIT_DEBUG_WATCHERS);
+  struct watcher *watcher = calloc(1, sizeof *watcher);
+  if (!watcher || !(watcher->grants = grants_for_session(session))) {
+    free(watcher);
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
+  }
+  watcher->debuggee = debuggee;
+  watcher->call = call;
+  watcher->options = *options;
+  watcher->bit = ~taken & (taken + 1);
+  list_append(&debuggee->watchers, &watcher->link);
+  debug_host->observe(call, &observer, watcher);
+  *made = watcher;
+  return 0;
+}
+
+void watchers_check_ready(struct debuggee *debuggee) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers))
+    if (!watcher->is_ready && !watcher->is_leaving)
+      return;
+  debuggee->is_held = false;
+}
+
+void watcher_leave(struct watcher *watcher) {
+  struct debuggee *debuggee = watcher->debuggee;
+  watcher->is_leaving = true;
+  for (EACH(struct task, task, &debuggee->tasks))
+    if (task->watcher == watcher)
+      task->watcher = NULL;
+  for (EACH(struct breakpoint, breakpoint, &debuggee->breakpoints))
+    if (breakpoint->owner == watcher->bit)
+      breakpoint_remove(debuggee, breakpoint);
+  for (EACH(struct invocation, thread, &debuggee->invocations)) {
+    thread->holders &= ~watcher->bit;
+    if (thread->step.owner == watcher->bit)
+      invocation_cancel_step(thread);
+  }
+  watchers_check_ready(debuggee);
+  debuggee_wake(debuggee);
+  for (EACH(struct watcher, other, &debuggee->watchers))
+    if (!other->is_leaving)
+      return;
+  debuggee->phase = DEBUGGEE_DETACHING;
+  breakpoints_remove_all(debuggee);
+  images_clear(debuggee);
+}
+
+void watcher_fail(struct watcher *watcher, int result, const struct error *error) {
+  watcher_leave(watcher);
+  launched_forget_watcher(watcher);
+  if (watcher->detach_call)
+    debug_host->reply(watcher->detach_call, NULL);
+  debug_host->fail(watcher->call, result, "%s", error->message);
+  watcher_free(watcher);
+}
+
+static void watcher_welcome(struct watcher *watcher) {
+  struct debuggee *debuggee = watcher->debuggee;
+  struct buffer *out = &watcher->backlog;
+  sonde_DebugContext context;
+  debuggee_describe(debuggee, &context);
+  debug_host->reply(watcher->call, &context);
+  watcher->is_welcomed = true;
+  record_append_message(out, sonde_DebugRecord_DEBUG_RECORD_CONTEXT_REGISTERED,
+                        sonde_DebugContext_fields, &context);
+  for (EACH(struct image, image, &debuggee->images)) {
+    sonde_DebugModule module;
+    image_describe(debuggee, image, &module);
+    grants_add(watcher->grants, image->module);
+    record_append_message(out, sonde_DebugRecord_DEBUG_RECORD_MODULE_LOADED,
+                          sonde_DebugModule_fields, &module);
+  }
+  sonde_DebugInvocation invocation = {0};
+  for (EACH(struct invocation, thread, &debuggee->invocations)) {
+    invocation.tid = thread->tid;
+    if (thread->role == ROLE_THREAD)
+      record_append_message(out, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_REGISTERED,
+                            sonde_DebugInvocation_fields, &invocation);
+  }
+  watcher_flush(watcher);
+  launched_wake(debuggee->launched);
+}
+
+// Returns whether a thread has yet to stop.
+static bool watcher_suspend_all(struct watcher *watcher) {
+  bool is_any_running = false;
+  watcher->has_suspended = true;
+  for (EACH(struct invocation, thread, &watcher->debuggee->invocations))
+    if (thread->role == ROLE_THREAD) {
+      is_any_running |= !invocation_is_suspended(thread);
+      thread->holders |= watcher->bit;
+      invocation_cancel_step(thread);
+    }
+  return is_any_running;
+}
+
+int watchers_welcome(struct debuggee *debuggee) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers)) {
+    if (watcher->is_welcomed || watcher->is_leaving)
+      continue;
+    if (watcher->options.suspend && !watcher->has_suspended && !debuggee->awaits_exec &&
+        watcher_suspend_all(watcher))
+      return -EAGAIN;
+    watcher_welcome(watcher);
+  }
+  return 0;
+}
+
+void watchers_dismiss(struct debuggee *debuggee) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers)) {
+    if (!watcher->is_leaving)
+      continue;
+    launched_forget_watcher(watcher);
+    if (watcher->detach_call)
+      debug_host->reply(watcher->detach_call, NULL);
+    if (!watcher->is_welcomed) {
+      debug_host->fail(watcher->call, watcher->end.has_exited ? -ESRCH : -ECANCELED,
+                       "process %u has exited, or the call was cancelled", debuggee->pid);
+      watcher_free(watcher);
+      continue;
+    }
+    list_remove(&watcher->link);
+    watcher->debuggee = NULL;
+    watcher_admit_loss(watcher);
+    record_append_message(&watcher->backlog, sonde_DebugRecord_DEBUG_RECORD_CONTEXT_UNREGISTERED,
+                          sonde_DebugEnd_fields, &watcher->end);
+    watcher_writable(watcher);
+  }
+}
+
+void watchers_tell(struct debuggee *debuggee, sonde_DebugRecord record, const pb_msgdesc_t *type,
+                   const void *message) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers)) {
+    if (!watcher->is_welcomed || watcher->is_leaving)
+      continue;
+    // Once one is missed, so are all until the count has gone out, which keeps it in its place.
+    if (watcher->missed.events || watcher->backlog.size >= LIMIT_DEBUG_BACKLOG_BYTES) {
+      watcher->missed.events++;
+      watcher->missed.stops += record == sonde_DebugRecord_DEBUG_RECORD_STOPPED;
+      missed_events++;
+    } else {
+      record_append_message(&watcher->backlog, record, type, message);
+      watcher_flush(watcher);
+    }
+  }
+}
+
+void watcher_tell_output(struct watcher *watcher, const void *bytes, size_t size) {
+  record_append(&watcher->backlog, sonde_DebugRecord_DEBUG_RECORD_OUTPUT, bytes, size);
+  watcher_flush(watcher);
+}
+
+void watchers_grant(struct debuggee *debuggee, struct module *module) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers))
+    grants_add(watcher->grants, module);
+}
