@@ -13,8 +13,7 @@
 
 static int refuse_shared(uint32_t tid, struct error *error) {
   return ERROR(error, -EBUSY,
-               "thread %u is in use by another part of this agent: a capture with --mode "
-               "interrupt, or the command that started it; end that first",
+               "thread %u is in use by a capture with --mode interrupt; end that first",
                tid);
 }
 
@@ -138,7 +137,7 @@ static int debuggee_open(uint32_t pid, struct debuggee **opened, struct error *e
     return ERROR(error, -ENOSPC, "the agent is already debugging %u processes, its limit", count);
   if (!debuggee && !(debuggee = debuggee_new(pid)))
     return ERROR(error, -ENOMEM, "the agent ran out of memory");
-  int result = debuggee->watches_leader ? 0 : reaper_watch(pid, stops_handle_status, debuggee);
+  int result = debuggee->watches_leader ? 0 : reaper_trace(pid, stops_handle_status, debuggee);
   if (result < 0)
     return result == -EEXIST ? refuse_shared(pid, error) : ERROR(error, result, "out of memory");
   debuggee->watches_leader = true;

@@ -80,10 +80,8 @@ int debug_kill(uint32_t pid, uint32_t tid, uint32_t signal) {
 }
 
 char debug_thread_state(uint32_t tid) {
-  char text[1024];
   struct proc_stat stat;
-  if (file_read_text(text, sizeof text, "/proc/%u/task/%u/stat", tid, tid) <= 0 ||
-      proc_stat_parse(text, &stat) < 0)
+  if (proc_thread_stat_read(tid, tid, &stat) < 0)
     return 'X';
   return stat.state;
 }

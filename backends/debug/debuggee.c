@@ -105,7 +105,7 @@ void debuggee_free(struct debuggee *debuggee) {
   for (EACH(struct invocation, thread, &debuggee->invocations))
     invocation_free(thread);
   if (debuggee->watches_leader)
-    reaper_forget(debuggee->pid);
+    reaper_untrace(debuggee->pid);
   breakpoints_remove_all(debuggee);
   images_clear(debuggee);
   sites_close(&debuggee->sites);

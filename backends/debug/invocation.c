@@ -24,7 +24,7 @@ int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role
     free(thread);
     return -ENOMEM;
   }
-  int result = tid == debuggee->pid ? 0 : reaper_watch(tid, stops_handle_status, debuggee);
+  int result = tid == debuggee->pid ? 0 : reaper_trace(tid, stops_handle_status, debuggee);
   if (result < 0) {
     free(table_remove(&debuggee->by_tid, tid));
     return result;
@@ -49,7 +49,7 @@ void invocation_free(struct invocation *thread) {
   if (debuggee->passer == thread)
     debuggee->passer = NULL;
   if (thread->tid != debuggee->pid)
-    reaper_forget(thread->tid);
+    reaper_untrace(thread->tid);
   debuggee->thread_count -= thread->role == ROLE_THREAD;
   table_remove(&debuggee->by_tid, thread->tid);
   list_remove(&thread->link);

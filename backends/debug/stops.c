@@ -299,6 +299,8 @@ static int stop_report(struct invocation *thread) {
     return -EAGAIN;
   if (stop.reason == sonde_DebugStopReason_DEBUG_STOP_SIGNAL)
     stop.signal = (uint32_t)thread->signal;
+  for (EACH(struct invocation, other, &thread->debuggee->invocations))
+    stop.is_followed |= other != thread && other->report.reason;
   memcpy(stop.breakpoints, thread->report.breakpoints, sizeof stop.breakpoints);
   stop.registers.size = sizeof thread->registers;
   memcpy(stop.registers.bytes, invocation_registers(thread), sizeof thread->registers);

@@ -1,0 +1,9 @@
+debugger_dependencies = [capture]
+debugger = declare_dependency(
+  dependencies: debugger_dependencies,
+  link_with: static_library('debugger',
+    'backtrace.c', 'choice.c', 'debugger.c', 'line_editor.c', 'location.c', 'modules.c', 'places.c',
+    'profiling.c', 'prompt.c', 'prompt_breakpoints.c', 'prompt_data.c', 'prompt_run.c', 'scalar.c',
+    'variables.c', 'x86_64_registers.c',
+    implicit_include_directories: false, dependencies: debugger_dependencies))
+sonde_dependencies += debugger

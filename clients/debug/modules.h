@@ -1,0 +1,41 @@
+// The modules of a debugged process, with their names and DWARF opened on first need.
+#pragma once
+
+#include "capture/sources.h"
+#include "proto/debug.pb.h"
+#include "symbols/module_files.h"
+#include <elfutils/libdw.h>
+
+struct dwarf_copy {
+  struct blob bytes;
+  Elf *elf;
+  Dwarf *dwarf;
+};
+
+struct debug_module {
+  struct client *client;
+  sonde_DebugModule described;
+  char build_id[ELF_BUILD_ID_MAX_BYTES * 2 + 1];
+  bool is_loaded, has_sought_dwarf;
+  struct source *source;
+  struct dwarf_copy own, shared;
+};
+
+struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described);
+void debug_module_free(struct debug_module *module);
+
+// Reads the module's file, or its separate debug file, through the agent. Returns how many bytes
+// there were, or a negative errno.
+ssize_t debug_module_read(const struct debug_module *module, bool debug_file, uint64_t offset,
+                          void *out, size_t size);
+
+// As module_names_lookup, for any kind of module, and also for NULL.
+size_t debug_module_name(struct debug_module *module, uint64_t address, struct frame_name *names,
+                         size_t capacity);
+
+// NULL if it has none.
+Dwarf *debug_module_dwarf(struct debug_module *module);
+// Steps `*unit`, NULL at first, to the next compilation unit.
+bool dwarf_next_root(Dwarf *dwarf, Dwarf_CU **unit, Dwarf_Die *root);
+// The unit with the module's own `address` in it. Accepts NULL.
+bool debug_module_unit(struct debug_module *module, uint64_t address, Dwarf_Die *root);

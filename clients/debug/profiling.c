@@ -1,0 +1,100 @@
+#include "debug/profiling.h"
+
+#include "base/text.h"
+#include "capture/quality.h"
+#include "formats/output.h"
+#include <errno.h>
+
+struct profiling {
+  struct capture capture;
+};
+
+static int samples_received(void *context, const uint8_t *data, size_t size) {
+  struct capture *capture = context;
+  capture->stream_bytes += size;
+  return recording_feed(&capture->recording, data, size);
+}
+
+int profiling_start(struct debugger *debugger, uint32_t hz, struct profiling **started) {
+  struct profiling *profiling = calloc(1, sizeof *profiling);
+  if (!profiling)
+    return ERROR(&debugger->error, -ENOMEM, "out of memory");
+  struct capture *capture = &profiling->capture;
+  capture->client = debugger->client;
+  capture->naming.source_lines = true;
+  capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
+  capture->request = (sonde_ProfileRequest){
+      .has_target = true, .target = {.pids_count = 1, .pids = {debugger->pid}}, .hz = hz};
+  capture->call = (struct client_call){.service = "sampler",
+                                       .method = sonde_ProfileMethod_PROFILE_METHOD_START,
+                                       .request_type = sonde_ProfileRequest_fields,
+                                       .request = &capture->request,
+                                       .reply_type = sonde_ProfileStarted_fields,
+                                       .reply = &capture->started,
+                                       .end_type = sonde_ProfileTotals_fields,
+                                       .end = &capture->final_totals,
+                                       .received = samples_received,
+                                       .context = capture};
+  client_start(capture->client, &capture->call);
+  int result = client_wait_for_reply(capture->client, &capture->call);
+  text_make_printable(capture->started.event);
+  debugger->error = capture->call.error;
+  if (result < 0)
+    profiling_free(profiling);
+  else
+    *started = profiling;
+  return result;
+}
+
+void profiling_free(struct profiling *profiling) {
+  if (!profiling)
+    return;
+  struct capture *capture = &profiling->capture;
+  client_abandon(capture->client, &capture->call);
+  namer_free(&capture->namer);
+  recording_free(&capture->recording);
+  free(profiling);
+}
+
+static void output_free(struct output_file **file) {
+  output_file_free(*file);
+}
+
+int profiling_stop(struct debugger *debugger, struct profiling **profiling, const char *path) {
+  struct capture *capture = &(*profiling)->capture;
+  struct error *error = &debugger->error;
+  const struct profile_format *format = path ? profile_format_for(path, error) : NULL;
+  CLEANUP(output_free) struct output_file *file = NULL;
+  if (path && (!format || output_file_open(path, &file, error) < 0))
+    return -EINVAL;
+  capture_stop(capture);
+  client_wait(capture->client, &capture->call);
+
+  struct quality quality = {capture};
+  AUTO_PROFILE struct profile *profile =
+      namer_build(&capture->namer, &capture->started, &quality.naming);
+  if (!profile)
+    return ERROR(error, -ENOMEM, "out of memory");
+  AUTO_BUFFER struct buffer line = {0};
+  quality_write_line(&quality, &line);
+  char title[32];
+  snprintf(title, sizeof title, "pid %u", debugger->pid);
+  profile_set_info(profile, &(struct profile_info){.title = title,
+                                                   .quality = buffer_text(&line),
+                                                   .time_name = "cpu",
+                                                   .event_name = capture->started.weight_is_time
+                                                                     ? ""
+                                                                     : capture->started.event,
+                                                   .period_ns = capture->started.period_ns,
+                                                   .start_unix_ns = capture->started.start_unix_ns,
+                                                   .duration_ns = capture_duration_ns(capture)});
+  if (capture->recording.sample_count)
+    profile_print_hottest(profile, 10, stdout);
+  puts(buffer_text(&line));
+  int result = format ? profile_write(profile, format, file, error) : 0;
+  if (result == 0) {
+    profiling_free(*profiling);
+    *profiling = NULL;
+  }
+  return result;
+}

@@ -1,0 +1,14 @@
+// StartProfiling and StopProfiling: the sampler, on a debugged process and the same connection.
+#pragma once
+
+#include "debug/debugger.h"
+
+struct profiling;
+
+// `hz` may be 0 for the default. Failures are explained in the debugger's error.
+int profiling_start(struct debugger *debugger, uint32_t hz, struct profiling **started);
+// Ends the capture and prints its hottest functions. `path` may be NULL, or names the output.
+// If that cannot be written, the capture is kept.
+int profiling_stop(struct debugger *debugger, struct profiling **profiling, const char *path);
+// Accepts NULL.
+void profiling_free(struct profiling *profiling);

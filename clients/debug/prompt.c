@@ -1,0 +1,188 @@
+#include "debug/prompt.h"
+
+#include "base/text.h"
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+static prompt_command prompt_help, prompt_quit;
+
+static const struct {
+  const char *name, *short_name, *arguments, *summary;
+  prompt_command *run;
+  bool outlasts_process;
+} commands[] = {
+    {"threads", "", "", "list the threads", prompt_threads},
+    {"thread", "t", "TID", "choose a thread", prompt_thread},
+    {"backtrace", "bt", "[all]", "show its stack, or every thread's", prompt_backtrace},
+    {"frame", "f", "[N]", "choose a frame", prompt_frame},
+    {"modules", "", "", "list the loaded files", prompt_modules},
+    {"break", "b", "PLACE", "stop at FUNCTION, FILE:LINE or *ADDRESS", prompt_break},
+    {"watch", "", "WHAT", "stop after a write to VARIABLE, or to *ADDRESS [SIZE]", prompt_watch},
+    {"awatch", "", "WHAT", "the same, after a read too", prompt_watch_access},
+    {"breakpoints", "", "", "list them", prompt_breakpoints},
+    {"delete", "d", "[ID]", "remove one, or all", prompt_delete},
+    {"continue", "c", "[TIME]", "run until a stop, Ctrl-C or the end of TIME", prompt_continue},
+    {"step", "s", "", "run to the next line", prompt_step},
+    {"next", "n", "", "the same, over calls", prompt_next},
+    {"stepi", "si", "", "run one instruction", prompt_step_instruction},
+    {"nexti", "ni", "", "the same, over a call", prompt_next_instruction},
+    {"finish", "", "", "run until the frame returns", prompt_finish},
+    {"until", "u", "PLACE", "run until the thread gets there", prompt_until},
+    {"signal", "", "NUMBER", "continue with this signal instead; 0 for none", prompt_signal},
+    {"print", "p", "NAME", "show a scalar variable, or $REGISTER", prompt_print},
+    {"set", "", "NAME = VALUE", "change one", prompt_set},
+    {"registers", "", "", "show the frame's general registers", prompt_registers},
+    {"x", "", "ADDRESS [SIZE]", "show memory at a number, a pointer or &VARIABLE", prompt_examine},
+    {"profile", "", "start [HZ] | stop [FILE]", "sample while it runs", prompt_profile, true},
+    {"detach", "", "", "let the process go on alone", prompt_detach},
+    {"kill", "", "", "end it", prompt_kill},
+    {"help", "h", "", "show this list", prompt_help, true},
+    {"quit", "q", "", "detach, or kill a program that was launched", prompt_quit, true},
+};
+
+static int interrupt_pipe[2] = {-1, -1};
+
+static int prompt_help(struct prompt *prompt UNUSED, char *arguments UNUSED) {
+  for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+    printf("%-11s %-2s %-24s %s\n", commands[i].name, commands[i].short_name, commands[i].arguments,
+           commands[i].summary);
+  return 0;
+}
+
+static int prompt_quit(struct prompt *prompt, char *arguments UNUSED) {
+  prompt->wants_quit = true;
+  return 0;
+}
+
+uint64_t prompt_stop_signals(void) {
+  static const int signals[] = {SIGINT, SIGQUIT, SIGILL,  SIGTRAP, SIGABRT,
+                                SIGBUS, SIGFPE,  SIGSEGV, SIGSYS};
+  uint64_t mask = 0;
+  for (size_t i = 0; i < ARRAY_SIZE(signals); i++)
+    mask |= UINT64_C(1) << (signals[i] - 1);
+  return mask;
+}
+
+static void interrupt_arrived(int signal UNUSED) {
+  int saved = errno;
+  UNUSED ssize_t put = write(interrupt_pipe[1], "", 1);
+  errno = saved;
+}
+
+bool prompt_take_interrupt(struct prompt *prompt) {
+  char bytes[256];
+  return read(prompt->interrupt_fd, bytes, sizeof bytes) > 0;
+}
+
+int prompt_begin(struct prompt *prompt) {
+  struct debugger *debugger = &prompt->debugger;
+  if (pipe2(interrupt_pipe, O_CLOEXEC | O_NONBLOCK) < 0)
+    return ERROR(&debugger->error, -errno, "cannot make a pipe: %m");
+  prompt->interrupt_fd = interrupt_pipe[0];
+  sigaction(SIGINT, &(struct sigaction){.sa_handler = interrupt_arrived}, NULL);
+  register_file_init(&prompt->registers, NULL);
+  int result = prompt_choose_thread(prompt, debugger->is_launched ? 0 : debugger->options.pid);
+  if (result < 0)
+    return result;
+  printf("%s process %u, with %zu thread%s\n", debugger->is_launched ? "launched" : "attached to",
+         debugger->pid, debugger->tid_count, debugger->tid_count == 1 ? "" : "s");
+  return 0;
+}
+
+void prompt_free(struct prompt *prompt) {
+  profiling_free(prompt->profiling);
+  backtrace_free(&prompt->stack);
+  debugger_free(&prompt->debugger);
+}
+
+char *prompt_word(char **rest) {
+  char *word = *rest;
+  *rest += strcspn(word, " \t");
+  if (**rest)
+    *(*rest)++ = 0;
+  *rest += strspn(*rest, " \t");
+  return word;
+}
+
+int prompt_execute(struct prompt *prompt, char *line) {
+  struct error *error = &prompt->debugger.error;
+  char *rest = text_trim(line), *name = prompt_word(&rest);
+  if (!name[0] || name[0] == '#')
+    return 0;
+  if (strcasecmp(name, "info") == 0)
+    name = prompt_word(&rest);
+  for (size_t i = 0; name[0] && i < ARRAY_SIZE(commands); i++) {
+    const char *arguments = commands[i].arguments;
+    if (strcasecmp(name, commands[i].name) != 0 && strcasecmp(name, commands[i].short_name) != 0)
+      continue;
+    if (rest[0] ? !arguments[0] : arguments[0] && arguments[0] != '[')
+      return ERROR(error, -EINVAL, "usage: %s %s", commands[i].name, arguments);
+    if (prompt->debugger.is_over && !commands[i].outlasts_process)
+      return ERROR(error, -ESRCH, "process %u is no longer being debugged", prompt->debugger.pid);
+    return commands[i].run(prompt, rest);
+  }
+  return ERROR(error, -EINVAL, "'%s' is not a command; `help` lists them", name);
+}
+
+int prompt_choose_thread(struct prompt *prompt, uint32_t tid) {
+  struct debugger *debugger = &prompt->debugger;
+  if (!debugger_has_thread(debugger, tid))
+    tid = debugger_has_thread(debugger, debugger->pid) || !debugger->tid_count ? debugger->pid
+                                                                               : debugger->tids[0];
+  CLEANUP(backtraces_free) struct backtraces traces = {0};
+  int result = backtraces_fetch(&traces, debugger, tid);
+  if (result < 0 || !traces.count)
+    return result < 0 ? result : ERROR(&debugger->error, -ESRCH, "thread %u has exited", tid);
+  backtrace_free(&prompt->stack);
+  prompt->stack = traces.all[--traces.count];
+  prompt->frame = 0;
+  return 0;
+}
+
+struct viewer prompt_viewer(struct prompt *prompt) {
+  const struct backtrace *stack = &prompt->stack;
+  return (struct viewer){&prompt->debugger, &prompt->registers, stack->tid, prompt->frame,
+                         stack->count ? stack->frames[prompt->frame] : (struct debug_frame){0}};
+}
+
+static void print_frame(const struct debug_frame *frame) {
+  AUTO_BUFFER struct buffer text = {0};
+  frame_write(frame, &text);
+  puts(buffer_text(&text));
+}
+
+void prompt_print_frame(const struct prompt *prompt) {
+  print_frame(prompt->stack.count ? &prompt->stack.frames[prompt->frame] : &(struct debug_frame){0});
+}
+
+void prompt_print_place(struct prompt *prompt, uint64_t address) {
+  struct debug_module *module = debugger_module_at(&prompt->debugger, address);
+  printf("0x%" PRIx64 " ", address);
+  print_frame(&(struct debug_frame){module, address - (module ? module->described.bias : 0)});
+}
+
+int prompt_number(struct prompt *prompt, const char *text, uint64_t most, uint64_t *number) {
+  struct error *error = &prompt->debugger.error;
+  int result = scalar_parse((struct scalar_type){SCALAR_UNSIGNED, 8}, text, number, error);
+  if (result == 0 && *number > most)
+    return ERROR(error, -ERANGE, "%s is too large; the most is %" PRIu64, text, most);
+  return result;
+}
+
+int prompt_address(struct prompt *prompt, const char *text, uint64_t *address) {
+  if (text[0] >= '0' && text[0] <= '9')
+    return prompt_number(prompt, text, UINT64_MAX, address);
+  struct viewer viewer = prompt_viewer(prompt);
+  struct variable variable;
+  int result = variable_find(&viewer, text + (text[0] == '&'), &variable);
+  if (result != 0)
+    return result;
+  if (text[0] != '&')
+    return variable_read(&viewer, &variable, address);
+  *address = variable.location.number;
+  return variable.location.kind == LOCATION_MEMORY
+             ? 0
+             : ERROR(&prompt->debugger.error, -EINVAL, "'%s' is not in memory", text + 1);
+}

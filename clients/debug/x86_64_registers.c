@@ -1,0 +1,218 @@
+#include "debug/registers.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum {
+  // In the FXSAVE area.
+  STATUS_OFFSET = 2,
+  TAG_OFFSET = 4,
+  STACK_OFFSET = 32,
+  XMM_OFFSET = 160,
+  FEATURES_OFFSET = 464,
+  // XSAVE components, which are also the numbers of their sets.
+  SET_YMM_HIGH = 2,
+  SET_MASKS = 5,
+  SET_ZMM_HIGH = 6,
+  SET_ZMM_UPPER_16 = 7,
+  SET_KEYS = 9,
+
+  DWARF_XMM0 = 17,
+  NONE = REGISTER_NO_DWARF,
+};
+
+// GENERAL's `slot` is the place in the kernel's user_regs_struct.
+#define GENERAL(name, type, dwarf, size, slot)                                                     \
+  { name, "core", type, 0, dwarf, size, size, 8 * (slot) }
+#define CONTROL(name, stored_size, offset)                                                         \
+  { name, "core", "int", 1, NONE, 4, stored_size, offset }
+
+static const struct cpu_register general[] = {
+    GENERAL("rax", "int64", 0, 8, 10),
+    GENERAL("rbx", "int64", 3, 8, 5),
+    GENERAL("rcx", "int64", 2, 8, 11),
+    GENERAL("rdx", "int64", 1, 8, 12),
+    GENERAL("rsi", "int64", 4, 8, 13),
+    GENERAL("rdi", "int64", 5, 8, 14),
+    GENERAL("rbp", "data_ptr", 6, 8, 4),
+    GENERAL("rsp", "data_ptr", 7, 8, 19),
+    GENERAL("r8", "int64", 8, 8, 9),
+    GENERAL("r9", "int64", 9, 8, 8),
+    GENERAL("r10", "int64", 10, 8, 7),
+    GENERAL("r11", "int64", 11, 8, 6),
+    GENERAL("r12", "int64", 12, 8, 3),
+    GENERAL("r13", "int64", 13, 8, 2),
+    GENERAL("r14", "int64", 14, 8, 1),
+    GENERAL("r15", "int64", 15, 8, 0),
+    GENERAL("rip", "code_ptr", 16, 8, 16),
+    GENERAL("eflags", "eflags", NONE, 4, 18),
+    GENERAL("cs", "int32", NONE, 4, 17),
+    GENERAL("ss", "int32", NONE, 4, 20),
+    GENERAL("ds", "int32", NONE, 4, 23),
+    GENERAL("es", "int32", NONE, 4, 24),
+    GENERAL("fs", "int32", NONE, 4, 25),
+    GENERAL("gs", "int32", NONE, 4, 26),
+    {"orig_rax", "linux", "int", 0, NONE, 8, 8, 8 * 15},
+    {"fs_base", "segments", "int", 0, NONE, 8, 8, 8 * 21},
+    {"gs_base", "segments", "int", 0, NONE, 8, 8, 8 * 22},
+};
+
+static const struct cpu_register control[] = {
+    CONTROL("fctrl", 2, 0),  CONTROL("fstat", 2, STATUS_OFFSET), CONTROL("ftag", 1, TAG_OFFSET),
+    CONTROL("fiseg", 4, 12), CONTROL("fioff", 4, 8),             CONTROL("foseg", 4, 20),
+    CONTROL("fooff", 4, 16), CONTROL("fop", 2, 6),               {"mxcsr", "sse", "int", 1, NONE, 4, 4, 24},
+};
+
+// Each stands for `count` registers, `stride` bytes apart, whose names have a number.
+static const struct {
+  struct cpu_register first;
+  const char *suffix;
+  unsigned number, count, stride;
+} families[] = {
+    {{"st", "core", "i387_ext", 1, NONE, 10, 10, STACK_OFFSET}, "", 0, 8, 16},
+    {{"xmm", "sse", "vec128", 1, DWARF_XMM0, 16, 16, XMM_OFFSET}, "", 0, 16, 16},
+    {{"ymm", "avx", "uint128", SET_YMM_HIGH, NONE, 16, 16, 0}, "h", 0, 16, 16},
+    {{"xmm", "avx512", "vec128", SET_ZMM_UPPER_16, NONE, 16, 16, 0}, "", 16, 16, 64},
+    {{"ymm", "avx512", "uint128", SET_ZMM_UPPER_16, NONE, 16, 16, 16}, "h", 16, 16, 64},
+    {{"k", "avx512", "uint64", SET_MASKS, NONE, 8, 8, 0}, "", 0, 8, 8},
+    {{"zmm", "avx512", "v2ui128", SET_ZMM_HIGH, NONE, 32, 32, 0}, "h", 0, 16, 32},
+    {{"zmm", "avx512", "v2ui128", SET_ZMM_UPPER_16, NONE, 32, 32, 32}, "h", 16, 16, 64},
+};
+
+void register_file_init(struct register_file *file, const uint8_t *floating) {
+  uint64_t sets = 0;
+  if (floating)
+    memcpy(&sets, floating + FEATURES_OFFSET, sizeof sets);
+  sets |= 1 << REGISTER_SET_FLOATING;
+  memcpy(mempcpy(file->all, general, sizeof general), control, sizeof control);
+  file->general_count = ARRAY_SIZE(general);
+  file->count = ARRAY_SIZE(general) + ARRAY_SIZE(control);
+  for (size_t family = 0; family < ARRAY_SIZE(families); family++) {
+    const struct cpu_register *first = &families[family].first;
+    for (unsigned i = 0; (sets >> first->set & 1) && i < families[family].count; i++) {
+      struct cpu_register *added = &file->all[file->count++];
+      *added = *first;
+      snprintf(added->name, sizeof added->name, "%s%u%s", first->name, families[family].number + i,
+               families[family].suffix);
+      added->offset += (uint16_t)(i * families[family].stride);
+      added->dwarf += first->dwarf == NONE ? 0 : (uint8_t)i;
+    }
+  }
+  if (sets >> SET_KEYS & 1)
+    file->all[file->count++] = (struct cpu_register){"pkru", "pkeys", "uint32", SET_KEYS, NONE, 4, 4};
+}
+
+const struct cpu_register *register_by_name(const struct register_file *file, const char *name) {
+  name = strcasecmp(name, "pc") == 0 ? "rip" : strcasecmp(name, "sp") == 0 ? "rsp" : name;
+  for (size_t i = 0; i < file->count; i++)
+    if (strcasecmp(file->all[i].name, name) == 0)
+      return &file->all[i];
+  return NULL;
+}
+
+const struct cpu_register *register_by_dwarf(const struct register_file *file, uint64_t number) {
+  for (size_t i = 0; number != NONE && i < file->count; i++)
+    if (file->all[i].dwarf == number)
+      return &file->all[i];
+  return NULL;
+}
+
+static bool is_tag_word(const struct cpu_register *cpu_register) {
+  return cpu_register->set == REGISTER_SET_FLOATING && cpu_register->offset == TAG_OFFSET;
+}
+
+enum tag {
+  TAG_VALID,
+  TAG_ZERO,
+  TAG_SPECIAL,
+  TAG_EMPTY,
+};
+
+// FXSAVE keeps only whether each register is empty. The rest of its tag follows from its value.
+static enum tag tag_of(const uint8_t *set, unsigned number) {
+  if (!(set[TAG_OFFSET] >> number & 1))
+    return TAG_EMPTY;
+  unsigned top = set[STATUS_OFFSET + 1] >> 3 & 7;
+  const uint8_t *value = set + STACK_OFFSET + 16 * ((number - top) % 8);
+  uint64_t significand;
+  memcpy(&significand, value, sizeof significand);
+  unsigned exponent = (value[8] | value[9] << 8) & 0x7fff;
+  if (!exponent && !significand)
+    return TAG_ZERO;
+  return exponent && exponent != 0x7fff && significand >> 63 ? TAG_VALID : TAG_SPECIAL;
+}
+
+void register_load(const struct cpu_register *cpu_register, const uint8_t *set, uint8_t *value) {
+  memset(value, 0, cpu_register->size);
+  if (!is_tag_word(cpu_register))
+    memcpy(value, set + cpu_register->offset, cpu_register->stored_size);
+  for (unsigned i = 0; is_tag_word(cpu_register) && i < 8; i++)
+    value[i / 4] |= (uint8_t)(tag_of(set, i) << i % 4 * 2);
+}
+
+void register_store(const struct cpu_register *cpu_register, uint8_t *set, const uint8_t *value) {
+  uint8_t in_use = 0;
+  for (unsigned i = 0; is_tag_word(cpu_register) && i < 8; i++)
+    in_use |= (uint8_t)(((value[i / 4] >> i % 4 * 2 & 3) != TAG_EMPTY) << i);
+  memcpy(set + cpu_register->offset, is_tag_word(cpu_register) ? &in_use : value,
+         cpu_register->stored_size);
+}
+
+static void describe_flags(struct buffer *xml) {
+  static const char *const names[] = {"CF", NULL, "PF", NULL, "AF", NULL, "ZF",  "SF",
+                                      "TF", "IF", "DF", "OF", NULL, NULL, "NT",  NULL,
+                                      "RF", "VM", "AC", "VIF", "VIP", "ID"};
+  buffer_append_text(xml, "<flags id='eflags' size='4'>");
+  for (size_t bit = 0; bit < ARRAY_SIZE(names); bit++)
+    if (names[bit])
+      buffer_printf(xml, "<field name='%s' start='%zu' end='%zu'/>", names[bit], bit, bit);
+  buffer_append_text(xml, "</flags>");
+}
+
+static void describe_vectors(struct buffer *xml) {
+  static const struct {
+    const char *name, *element;
+    unsigned count;
+  } views[] = {{"v4_float", "ieee_single", 4}, {"v2_double", "ieee_double", 2},
+               {"v16_int8", "int8", 16},       {"v8_int16", "int16", 8},
+               {"v4_int32", "int32", 4},       {"v2_int64", "int64", 2}};
+  buffer_append_text(xml, "<vector id='v2ui128' type='uint128' count='2'/>");
+  for (size_t i = 0; i < ARRAY_SIZE(views); i++)
+    buffer_printf(xml, "<vector id='%s' type='%s' count='%u'/>", views[i].name, views[i].element,
+                  views[i].count);
+  buffer_append_text(xml, "<union id='vec128'>");
+  for (size_t i = 0; i < ARRAY_SIZE(views); i++)
+    buffer_printf(xml, "<field name='%s' type='%s'/>", views[i].name, views[i].name);
+  buffer_append_text(xml, "<field name='uint128' type='uint128'/></union>");
+}
+
+static void describe_feature(const struct register_file *file, const char *feature,
+                             void (*describe_types)(struct buffer *xml), struct buffer *xml) {
+  bool is_open = false;
+  for (size_t i = 0; i < file->count; i++) {
+    const struct cpu_register *described = &file->all[i];
+    if (strcmp(described->feature, feature) != 0)
+      continue;
+    if (!is_open)
+      buffer_printf(xml, "<feature name='org.gnu.gdb.i386.%s'>", feature);
+    if (!is_open && describe_types)
+      describe_types(xml);
+    is_open = true;
+    buffer_printf(xml, "<reg name='%s' bitsize='%u' type='%s' regnum='%zu'/>", described->name,
+                  described->size * 8U, described->type, i);
+  }
+  buffer_append_text(xml, is_open ? "</feature>" : "");
+}
+
+void register_file_describe(const struct register_file *file, struct buffer *xml) {
+  buffer_append_text(xml, "<?xml version='1.0'?><!DOCTYPE target SYSTEM 'gdb-target.dtd'><target>"
+                          "<architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>");
+  describe_feature(file, "core", describe_flags, xml);
+  describe_feature(file, "sse", describe_vectors, xml);
+  describe_feature(file, "linux", NULL, xml);
+  describe_feature(file, "segments", NULL, xml);
+  describe_feature(file, "avx", NULL, xml);
+  describe_feature(file, "avx512", describe_vectors, xml);
+  describe_feature(file, "pkeys", NULL, xml);
+  buffer_append_text(xml, "</target>");
+}
