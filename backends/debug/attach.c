@@ -10,10 +10,16 @@
 #include "base/log.h"
 #include "process/reaper.h"
 #include <errno.h>
+#include <sys/wait.h>
 
-static int refuse_shared(uint32_t tid, struct error *error) {
-  return ERROR(error, -EBUSY,
-               "thread %u is in use by a capture with --mode interrupt; end that first",
+// The interrupter holds a thread only for a moment, unless the thread will not stop.
+static int await_shared(struct debuggee *debuggee, uint32_t tid, int result, struct error *error) {
+  if (result != -EEXIST)
+    return ERROR(error, result, "the agent ran out of memory");
+  proc_ids_close(&debuggee->attach.threads);
+  if (clock_now_ns() - debuggee->attach.start_ns < LIMIT_DEBUG_SHARE_MS * NS_PER_MS)
+    return -EINPROGRESS;
+  return ERROR(error, -EBUSY, "thread %u is in use by a capture in this agent; end that first",
                tid);
 }
 
@@ -40,12 +46,12 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
   struct invocation *thread;
   int result = invocation_new(debuggee, tid, ROLE_THREAD, &thread);
   if (result < 0)
-    return result == -EEXIST ? refuse_shared(tid, error) : ERROR(error, result, "out of memory");
+    return await_shared(debuggee, tid, result, error);
   // A new thread that was ours from birth may have had its first stop reaped unseen.
   siginfo_t info;
   if (debug_ptrace(PTRACE_GETSIGINFO, tid, 0, (uintptr_t)&info) == 0 &&
       info.si_code >> 8 == PTRACE_EVENT_STOP) {
-    stops_handle_status(debuggee, tid, info.si_code << 8 | 0x7f);
+    stops_handle_status(debuggee, tid, W_STOPCODE(info.si_code));
     return 0;
   }
   result = debug_seize(tid);
@@ -64,7 +70,13 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
 // thread stopped finds no other.
 static int seize_threads(struct debuggee *debuggee, struct error *error) {
   struct proc_ids *threads = &debuggee->attach.threads;
-  if (clock_now_ns() > debuggee->attach.deadline_ns)
+  if (!debuggee->watches_leader) {
+    int result = reaper_trace(debuggee->pid, stops_handle_status, debuggee);
+    if (result < 0)
+      return await_shared(debuggee, debuggee->pid, result, error);
+    debuggee->watches_leader = true;
+  }
+  if (clock_now_ns() - debuggee->attach.start_ns > LIMIT_DEBUG_ATTACH_MS * NS_PER_MS)
     return ERROR(error, -ETIMEDOUT, "the threads of process %u could not be stopped in %u seconds",
                  debuggee->pid, LIMIT_DEBUG_ATTACH_MS / 1000);
   if (threads->fd < 0) {
@@ -87,7 +99,8 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
     return 0;
   // An exec by another thread makes the main one look dead for a moment.
   struct proc_stat stat;
-  bool is_alive = proc_stat_read(debuggee->pid, &stat) == 0 && (stat.state != 'Z' || stat.threads > 1);
+  bool is_alive =
+      proc_stat_read(debuggee->pid, &stat) == 0 && (stat.state != 'Z' || stat.threads > 1);
   return is_alive ? -EINPROGRESS : ERROR(error, -ESRCH, "process %u has exited", debuggee->pid);
 }
 
@@ -124,7 +137,8 @@ static int check_target(uint32_t id, uint32_t *pid, struct error *error) {
     return ERROR(error, -EINVAL, "process %u is the agent itself, which cannot stop itself", *pid);
   if (debug_is_transport(*pid))
     return ERROR(error, -EINVAL,
-                 "process %u carries a connection to this agent, which stopping it would cut", *pid);
+                 "process %u carries a connection to this agent, which stopping it would cut",
+                 *pid);
   return 0;
 }
 
@@ -137,10 +151,6 @@ static int debuggee_open(uint32_t pid, struct debuggee **opened, struct error *e
     return ERROR(error, -ENOSPC, "the agent is already debugging %u processes, its limit", count);
   if (!debuggee && !(debuggee = debuggee_new(pid)))
     return ERROR(error, -ENOMEM, "the agent ran out of memory");
-  int result = debuggee->watches_leader ? 0 : reaper_trace(pid, stops_handle_status, debuggee);
-  if (result < 0)
-    return result == -EEXIST ? refuse_shared(pid, error) : ERROR(error, result, "out of memory");
-  debuggee->watches_leader = true;
   *opened = debuggee;
   return 0;
 }
@@ -163,7 +173,7 @@ struct watcher *attach_begin(struct sonde_call *call, const sonde_DebugAttach *o
   if (debuggee->phase == DEBUGGEE_DETACHING) {
     debuggee->phase = DEBUGGEE_ATTACHING;
     debuggee->awaits_exec = options->at_exec;
-    debuggee->attach.deadline_ns = clock_now_ns() + LIMIT_DEBUG_ATTACH_MS * NS_PER_MS;
+    debuggee->attach.start_ns = clock_now_ns();
     proc_ids_close(&debuggee->attach.threads);
   }
   debuggee_wake(debuggee);

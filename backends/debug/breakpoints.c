@@ -22,10 +22,11 @@ static struct breakpoint *breakpoint_new(struct debuggee *debuggee, uint32_t own
   if (!breakpoint)
     return NULL;
   char *text = (char *)(breakpoint + 1);
-  *breakpoint = (struct breakpoint){.id = owner ? ++debuggee->last_breakpoint_id : UINT32_MAX,
-                                    .owner = owner,
-                                    .module = memcpy(text, module, module_size),
-                                    .function = memcpy(text + module_size, function, function_size)};
+  *breakpoint =
+      (struct breakpoint){.id = owner ? ++debuggee->last_breakpoint_id : UINT32_MAX,
+                          .owner = owner,
+                          .module = memcpy(text, module, module_size),
+                          .function = memcpy(text + module_size, function, function_size)};
   list_append(&debuggee->breakpoints, &breakpoint->link);
   debuggee->breakpoint_count += owner != 0;
   return breakpoint;
@@ -130,7 +131,8 @@ static int breakpoint_resolve(struct debuggee *debuggee, struct breakpoint *brea
     breakpoint->search_position = 0;
     uint64_t address = function.address + image->bias;
     if (found > 0 && images_at(debuggee, address) == image &&
-        !images_is_shared_code(debuggee, address) && sites_acquire(&debuggee->sites, address) == 0) {
+        !images_is_shared_code(debuggee, address) &&
+        sites_acquire(&debuggee->sites, address) == 0) {
       breakpoint_placed(debuggee, breakpoint, address);
       break;
     }
@@ -186,8 +188,9 @@ static int watchpoint_place(struct debuggee *debuggee, const sonde_DebugBreakpoi
                             uint32_t id, struct error *error) {
   uint32_t size = request->size;
   if (!size || size > 8 || (size & (size - 1)) || !request->address || request->address % size)
-    return ERROR(error, -EINVAL,
-                 "a watchpoint covers 1, 2, 4 or 8 bytes, at an address that is a multiple of that");
+    return ERROR(
+        error, -EINVAL,
+        "a watchpoint covers 1, 2, 4 or 8 bytes, at an address that is a multiple of that");
   int result = sites_guard(&debuggee->sites);
   if (result < 0)
     return ERROR(error, -ENOSPC, "cannot start the guardian process: %s", strerror(-result));

@@ -39,7 +39,7 @@ struct debuggee {
   struct {
     struct proc_ids threads;
     bool is_final; // this pass over the threads began with all stopped, and has found no other
-    uint64_t deadline_ns;
+    uint64_t start_ns;
   } attach;
 
   struct sites sites;
@@ -50,8 +50,8 @@ struct debuggee {
 
   struct list images;
   uint32_t last_image_serial;
-  struct image_scan *scan;    // NULL unless the mappings are being read
-  struct code_map *code;      // what the last reading found
+  struct image_scan *scan; // NULL unless the mappings are being read
+  struct code_map *code;   // what the last reading found
   bool is_stale, has_run_since_scan;
   uint64_t loader_bias, entry;
 };

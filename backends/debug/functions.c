@@ -21,7 +21,9 @@ static struct symbols symbols_choose(const struct module *module) {
     elf_file_sections(module->file.elf, names, ARRAY_SIZE(own), own);
   if (!own[0].bytes.size && module->debug_file.elf)
     elf_file_sections(module->debug_file.elf, names, ARRAY_SIZE(separate), separate);
-  const struct elf_part *best = own[0].bytes.size ? own : separate[0].bytes.size ? separate : own + 2;
+  const struct elf_part *best = own[0].bytes.size        ? own
+                                : separate[0].bytes.size ? separate
+                                                         : own + 2;
   return (struct symbols){best[0], best[1]};
 }
 
@@ -29,7 +31,8 @@ static bool name_read(struct block_cache *cache, const struct symbols *symbols, 
                       char name[FUNCTION_NAME_BYTES]) {
   const size_t sizes[] = {USUAL_NAME_BYTES, FUNCTION_NAME_BYTES};
   for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
-    struct cursor text = block_cache_read_some(cache, &symbols->names.bytes, offset, name, sizes[i]);
+    struct cursor text =
+        block_cache_read_some(cache, &symbols->names.bytes, offset, name, sizes[i]);
     if (cursor_string(&text)[0]) {
       name[strcspn(name, "@")] = 0;
       return true;

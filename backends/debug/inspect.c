@@ -58,7 +58,8 @@ int inspect_module(struct task *task, struct error *error) {
     image_describe(task->debuggee, image, &page.module);
     segments_describe(image, &page);
     uint64_t position = query->page;
-    int result = query->with_functions ? functions_visit(image->module, &position, page_add, &page) : 0;
+    int result =
+        query->with_functions ? functions_visit(image->module, &position, page_add, &page) : 0;
     if (result == -ENOMEM)
       return ERROR(error, result, "the agent ran out of memory");
     page.next_page = result ? position : 0;

@@ -92,7 +92,8 @@ struct cpu_instruction invocation_next_instruction(struct invocation *thread) {
 
 bool invocation_has_current_watches(const struct invocation *thread) {
   for (size_t i = 0; i < CPU_WATCH_SLOTS; i++)
-    if (thread->watches[i].id != (thread->role == ROLE_THREAD ? thread->debuggee->watches[i].id : 0))
+    if (thread->watches[i].id !=
+        (thread->role == ROLE_THREAD ? thread->debuggee->watches[i].id : 0))
       return false;
   return true;
 }

@@ -127,7 +127,7 @@ static int launched_spawn(struct launched *launched, const sonde_DebugLaunch_arg
   int fds[] = {-1, theirs, theirs};
   int result =
       spawn_child(&(struct spawn_options){arguments, fds, ARRAY_SIZE(fds), true}, &launched->child);
-  // The debuggee takes its statuses from here on.
+  // The debuggee hears of its end, as its tracer.
   if (result == 0)
     reaper_forget(launched->child.pid);
   return result;

@@ -73,8 +73,9 @@ static bool thread_bring_to_rest(struct invocation *thread) {
 int schedule_stop(struct debuggee *debuggee) {
   int result = 0;
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
-    bool has_work = thread->state == INVOCATION_STOPPED ? thread_is_leaving(thread)
-                    : thread->state == INVOCATION_RUNNING && !thread_may_run(thread);
+    bool has_work = thread->state == INVOCATION_STOPPED
+                        ? thread_is_leaving(thread)
+                        : thread->state == INVOCATION_RUNNING && !thread_may_run(thread);
     if (thread_bring_to_rest(thread))
       result = -EINPROGRESS;
     if (has_work && debug_host->should_yield())
@@ -113,13 +114,14 @@ static bool thread_must_pass(struct invocation *thread) {
 // signals wait. A system call can block, so a pass lasts only until the call has begun.
 static void thread_step(struct invocation *thread, bool is_pass) {
   struct cpu_instruction next = invocation_next_instruction(thread);
-  bool is_call = next.kind == INSTRUCTION_SYSTEM_CALL ||
-                 (thread->stop == STOP_IN_CALL && !thread->passed_pc);
+  bool is_call =
+      next.kind == INSTRUCTION_SYSTEM_CALL || (thread->stop == STOP_IN_CALL && !thread->passed_pc);
   bool enters_handler = thread_is_single_stepping(thread) && thread->signal;
   if (!enters_handler && (is_pass || !is_call))
     invocation_defer_signals(thread);
   thread->step_may_repeat = next.kind == INSTRUCTION_REPEATED;
-  invocation_run(thread, is_pass && is_call && !enters_handler ? PTRACE_SYSCALL : PTRACE_SINGLESTEP);
+  invocation_run(thread,
+                 is_pass && is_call && !enters_handler ? PTRACE_SYSCALL : PTRACE_SINGLESTEP);
 }
 
 // While the trap is out of the code, no other thread may run.

@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 
 #define SITES_FOR_EACH(site, table)                                                                \
-  for (__typeof__(&(table)->sites[0])(site) = (table)->sites;                                      \
+  for (__typeof__ (&(table)->sites[0])(site) = (table)->sites;                                     \
        (site) < (table)->sites + (table)->count; (site)++)
 
 int sites_open(struct sites *sites, uint32_t pid, uint32_t tid) {

@@ -104,7 +104,8 @@ int cpu_set_write(uint32_t tid, uint32_t set, const void *data, size_t size) {
     return result < 0 ? result : -EINVAL;
   memcpy(xsave.bytes + xsave.offset, data, size);
   // A component that the header calls unused would be reset.
-  xsave.bytes[XSAVE_LEGACY_BYTES + set / 8] |= set == XSAVE_LEGACY_SET ? 3 : (uint8_t)(1 << set % 8);
+  xsave.bytes[XSAVE_LEGACY_BYTES + set / 8] |=
+      set == XSAVE_LEGACY_SET ? 3 : (uint8_t)(1 << set % 8);
   return debug_ptrace(PTRACE_SETREGSET, tid, xsave.note, (uintptr_t)&xsave.all);
 }
 

@@ -26,7 +26,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
   static const struct option known[] = {TARGET_LONG_OPTIONS, {"help", no_argument, NULL, 'h'}, {0}};
   sonde_Target target = {0};
   struct error error;
-  for (int option; (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
+  for (int option;
+       (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
     int taken = target_option_parse(option, optarg, &target, &error);
     if (taken <= 0)
       return taken ? command_usage_error("%s", error.message) : command_other_option(option, argv);

@@ -156,7 +156,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
   sonde_Target target = {0};
   struct error error;
   bool as_json = false;
-  for (int option; (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
+  for (int option;
+       (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
     int taken = target_option_parse(option, optarg, &target, &error);
     if (taken < 0)
       return command_usage_error("%s", error.message);

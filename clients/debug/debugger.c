@@ -205,7 +205,8 @@ int debugger_attach(struct debugger *debugger, uint32_t pid) {
   }
   if (result < 0 || debugger->is_launched)
     return result;
-  return debugger_call(debugger, sonde_DebugMethod_DEBUG_MAKE_READY, &(sonde_DebugProcess){0}, NULL);
+  return debugger_call(debugger, sonde_DebugMethod_DEBUG_MAKE_READY, &(sonde_DebugProcess){0},
+                       NULL);
 }
 
 // Under Yama only an ancestor may trace, unless told otherwise, and the agent is a sibling.
@@ -251,7 +252,8 @@ static int debugger_launch(struct debugger *debugger, char *const *command) {
   while (!debugger->is_over && event.type != sonde_DebugRecord_DEBUG_RECORD_STOPPED);
   if (debugger->is_over)
     return ended_early(debugger);
-  return debugger_call(debugger, sonde_DebugMethod_DEBUG_MAKE_READY, &(sonde_DebugProcess){0}, NULL);
+  return debugger_call(debugger, sonde_DebugMethod_DEBUG_MAKE_READY, &(sonde_DebugProcess){0},
+                       NULL);
 }
 
 int debugger_start(struct debugger *debugger, sonde_Target *target, char *const *command) {

@@ -19,7 +19,8 @@ static void editor_load(void) {
     return;
   setlocale(LC_CTYPE, "");
   editor.add_history = (int (*)(const char *))dlsym(library, "add_history");
-  editor.read_line = editor.add_history ? (char *(*)(const char *))dlsym(library, "readline") : NULL;
+  editor.read_line =
+      editor.add_history ? (char *(*)(const char *))dlsym(library, "readline") : NULL;
 }
 
 char *line_editor_read(const char *prompt) {

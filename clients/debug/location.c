@@ -140,8 +140,8 @@ int location_evaluate(const Dwarf_Op *operations, size_t count, Dwarf_Attribute 
                         : ERROR(error, -ENOTSUP,
                                 "its place needs DWARF operation 0x%x; try `sonde gdb`", atom);
   }
-  *location =
-      (struct location){last == DW_OP_stack_value ? LOCATION_VALUE : LOCATION_MEMORY, pop(&machine)};
+  *location = (struct location){last == DW_OP_stack_value ? LOCATION_VALUE : LOCATION_MEMORY,
+                                pop(&machine)};
   if (machine.is_broken)
     return ERROR(error, -ENODATA, count ? "its DWARF is malformed" : "it is optimized out here");
   return 0;

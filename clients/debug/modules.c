@@ -50,8 +50,10 @@ static int room_fill(void *context, const uint8_t *data, size_t size) {
 ssize_t debug_module_read(const struct debug_module *module, bool debug_file, uint64_t offset,
                           void *out, size_t size) {
   struct room room = {out, size};
-  sonde_ReadModuleRequest request = {
-      .module = module->described.file.id, .debug_file = debug_file, .offset = offset, .size = size};
+  sonde_ReadModuleRequest request = {.module = module->described.file.id,
+                                     .debug_file = debug_file,
+                                     .offset = offset,
+                                     .size = size};
   int result = client_call(module->client,
                            &(struct client_call){.service = "symbols",
                                                  .method = sonde_SymbolsMethod_SYMBOLS_READ_MODULE,

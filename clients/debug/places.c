@@ -45,7 +45,8 @@ Dwarf_Die *scopes_function(struct scopes *scopes) {
 // A function that the linker dropped keeps its DWARF, at address 0.
 static bool function_entry(Dwarf_Die *function, Dwarf_Addr *entry) {
   Dwarf_Addr base, end;
-  return (dwarf_entrypc(function, entry) == 0 || dwarf_ranges(function, 0, &base, entry, &end) > 0) &&
+  return (dwarf_entrypc(function, entry) == 0 ||
+          dwarf_ranges(function, 0, &base, entry, &end) > 0) &&
          *entry;
 }
 

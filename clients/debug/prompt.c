@@ -154,7 +154,8 @@ static void print_frame(const struct debug_frame *frame) {
 }
 
 void prompt_print_frame(const struct prompt *prompt) {
-  print_frame(prompt->stack.count ? &prompt->stack.frames[prompt->frame] : &(struct debug_frame){0});
+  print_frame(prompt->stack.count ? &prompt->stack.frames[prompt->frame]
+                                  : &(struct debug_frame){0});
 }
 
 void prompt_print_place(struct prompt *prompt, uint64_t address) {

@@ -35,7 +35,8 @@ static void stop_print(struct prompt *prompt, const sonde_DebugStop *stop) {
     printf("got signal %u (%s) in ", stop->signal, strsignal((int)stop->signal));
   else if (stop->breakpoints_count)
     printf("hit %s %u in ",
-           stop->reason == sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT ? "watchpoint" : "breakpoint",
+           stop->reason == sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT ? "watchpoint"
+                                                                       : "breakpoint",
            stop->breakpoints[0]);
   else
     printf("began a new program in ");

@@ -70,7 +70,8 @@ int scalar_parse(struct scalar_type type, const char *text, uint64_t *bits, stru
   bool is_hexadecimal = strncasecmp(digits, "0x", 2) == 0;
   char *end;
   errno = 0;
-  uint64_t magnitude = strtoull(digits, &end, is_hexadecimal ? 16 : 10), mask = size_mask(type.size);
+  uint64_t magnitude = strtoull(digits, &end, is_hexadecimal ? 16 : 10),
+           mask = size_mask(type.size);
   if (!isdigit((unsigned char)digits[0]) || *end)
     return ERROR(error, -EINVAL, "'%s' is not a whole number", text);
   uint64_t most = type.kind == SCALAR_BOOLEAN ? 1 : mask;

@@ -57,8 +57,12 @@ static int lookup_locate(struct lookup *lookup, Dwarf_Die *die, unsigned name,
   if (dwarf_getlocation_addr(dwarf_attr_integrate(die, name, &attribute),
                              lookup->viewer->frame.address, &operations, &count, 1) <= 0)
     count = 0;
-  struct location_frame frame = {
-      lookup->module->described.bias, read_register, read_memory, frame_address, frame_base, lookup};
+  struct location_frame frame = {lookup->module->described.bias,
+                                 read_register,
+                                 read_memory,
+                                 frame_address,
+                                 frame_base,
+                                 lookup};
   return location_evaluate(operations, count, &attribute, &frame, location,
                            &lookup->viewer->debugger->error);
 }
@@ -145,7 +149,8 @@ static bool scalar_type_of(Dwarf_Die *variable, struct scalar_type *scalar) {
     scalar->kind = SCALAR_BOOLEAN;
   else if (encoding == DW_ATE_float && (size == sizeof(float) || size == sizeof(double)))
     scalar->kind = SCALAR_FLOAT;
-  else if (encoding != DW_ATE_unsigned && encoding != DW_ATE_unsigned_char && encoding != DW_ATE_UTF)
+  else if (encoding != DW_ATE_unsigned && encoding != DW_ATE_unsigned_char &&
+           encoding != DW_ATE_UTF)
     return false;
   return tag == DW_TAG_base_type && size >= 1 && size <= 8;
 }

@@ -58,9 +58,15 @@ static const struct cpu_register general[] = {
 };
 
 static const struct cpu_register control[] = {
-    CONTROL("fctrl", 2, 0),  CONTROL("fstat", 2, STATUS_OFFSET), CONTROL("ftag", 1, TAG_OFFSET),
-    CONTROL("fiseg", 4, 12), CONTROL("fioff", 4, 8),             CONTROL("foseg", 4, 20),
-    CONTROL("fooff", 4, 16), CONTROL("fop", 2, 6),               {"mxcsr", "sse", "int", 1, NONE, 4, 4, 24},
+    CONTROL("fctrl", 2, 0),
+    CONTROL("fstat", 2, STATUS_OFFSET),
+    CONTROL("ftag", 1, TAG_OFFSET),
+    CONTROL("fiseg", 4, 12),
+    CONTROL("fioff", 4, 8),
+    CONTROL("foseg", 4, 20),
+    CONTROL("fooff", 4, 16),
+    CONTROL("fop", 2, 6),
+    {"mxcsr", "sse", "mxcsr", 1, NONE, 4, 4, 24},
 };
 
 // Each stands for `count` registers, `stride` bytes apart, whose names have a number.
@@ -95,11 +101,12 @@ void register_file_init(struct register_file *file, const uint8_t *floating) {
       snprintf(added->name, sizeof added->name, "%s%u%s", first->name, families[family].number + i,
                families[family].suffix);
       added->offset += (uint16_t)(i * families[family].stride);
-      added->dwarf += first->dwarf == NONE ? 0 : (uint8_t)i;
+      added->dwarf = (uint8_t)MIN(first->dwarf + i, NONE);
     }
   }
   if (sets >> SET_KEYS & 1)
-    file->all[file->count++] = (struct cpu_register){"pkru", "pkeys", "uint32", SET_KEYS, NONE, 4, 4};
+    file->all[file->count++] =
+        (struct cpu_register){"pkru", "pkeys", "uint32", SET_KEYS, NONE, 4, 4};
 }
 
 const struct cpu_register *register_by_name(const struct register_file *file, const char *name) {
@@ -158,15 +165,20 @@ void register_store(const struct cpu_register *cpu_register, uint8_t *set, const
          cpu_register->stored_size);
 }
 
-static void describe_flags(struct buffer *xml) {
-  static const char *const names[] = {"CF", NULL, "PF", NULL, "AF", NULL, "ZF",  "SF",
-                                      "TF", "IF", "DF", "OF", NULL, NULL, "NT",  NULL,
-                                      "RF", "VM", "AC", "VIF", "VIP", "ID"};
-  buffer_append_text(xml, "<flags id='eflags' size='4'>");
-  for (size_t bit = 0; bit < ARRAY_SIZE(names); bit++)
-    if (names[bit])
-      buffer_printf(xml, "<field name='%s' start='%zu' end='%zu'/>", names[bit], bit, bit);
+// `names` has one for each bit, each followed by a comma.
+static void describe_flags(struct buffer *xml, const char *type, const char *names) {
+  buffer_printf(xml, "<flags id='%s' size='4'>", type);
+  for (unsigned bit = 0; *names; bit++) {
+    int length = (int)strcspn(names, ",");
+    if (length)
+      buffer_printf(xml, "<field name='%.*s' start='%u' end='%u'/>", length, names, bit, bit);
+    names += length + 1;
+  }
   buffer_append_text(xml, "</flags>");
+}
+
+static void describe_core_types(struct buffer *xml) {
+  describe_flags(xml, "eflags", "CF,,PF,,AF,,ZF,SF,TF,IF,DF,OF,,,NT,,RF,VM,AC,VIF,VIP,ID,");
 }
 
 static void describe_vectors(struct buffer *xml) {
@@ -176,6 +188,7 @@ static void describe_vectors(struct buffer *xml) {
   } views[] = {{"v4_float", "ieee_single", 4}, {"v2_double", "ieee_double", 2},
                {"v16_int8", "int8", 16},       {"v8_int16", "int16", 8},
                {"v4_int32", "int32", 4},       {"v2_int64", "int64", 2}};
+  describe_flags(xml, "mxcsr", "IE,DE,ZE,OE,UE,PE,DAZ,IM,DM,ZM,OM,UM,PM,,,FZ,");
   buffer_append_text(xml, "<vector id='v2ui128' type='uint128' count='2'/>");
   for (size_t i = 0; i < ARRAY_SIZE(views); i++)
     buffer_printf(xml, "<vector id='%s' type='%s' count='%u'/>", views[i].name, views[i].element,
@@ -207,7 +220,7 @@ static void describe_feature(const struct register_file *file, const char *featu
 void register_file_describe(const struct register_file *file, struct buffer *xml) {
   buffer_append_text(xml, "<?xml version='1.0'?><!DOCTYPE target SYSTEM 'gdb-target.dtd'><target>"
                           "<architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>");
-  describe_feature(file, "core", describe_flags, xml);
+  describe_feature(file, "core", describe_core_types, xml);
   describe_feature(file, "sse", describe_vectors, xml);
   describe_feature(file, "linux", NULL, xml);
   describe_feature(file, "segments", NULL, xml);

@@ -12,7 +12,8 @@ static int make_features(struct bridge *bridge) {
 
 static int make_local(struct bridge *bridge, sonde_DebugLocalKind kind) {
   uint8_t bytes[4 * KIB];
-  ssize_t got = debugger_get(bridge->debugger, (struct local){kind, bridge->tid}, bytes, sizeof bytes);
+  ssize_t got =
+      debugger_get(bridge->debugger, (struct local){kind, bridge->tid}, bytes, sizeof bytes);
   buffer_append(&bridge->document, bytes, (size_t)MAX(got, 0));
   return (int)MIN(got, 0);
 }
@@ -93,7 +94,7 @@ int gdb_transfer(struct bridge *bridge, struct cursor *body) {
     const char *prefix;
     int (*make)(struct bridge *bridge);
   } documents[] = {
-      {"threads:read:", make_threads},      {"features:read:", make_features},
+      {"threads:read:", make_threads},       {"features:read:", make_features},
       {"auxv:read:", make_auxiliary_vector}, {"exec-file:read:", make_program_path},
       {"siginfo:read:", make_signal_info},
   };

@@ -46,7 +46,8 @@ static uint64_t loader_bias(struct bridge *bridge) {
   return 0;
 }
 
-static bool library_bias(struct bridge *bridge, uint64_t dynamic, const char *path, uint64_t *bias) {
+static bool library_bias(struct bridge *bridge, uint64_t dynamic, const char *path,
+                         uint64_t *bias) {
   Elf64_Dyn entry = {DT_NEEDED};
   for (size_t i = 0; entry.d_tag != DT_DEBUG; i++)
     if (entry.d_tag == DT_NULL || i == DYNAMIC_ENTRIES ||
@@ -160,9 +161,9 @@ static int file_read(struct bridge *bridge, const struct open_file *file, struct
   packet_expect(body, ",");
   uint64_t offset = packet_number(body);
   size_t size = (size_t)MIN(wanted, sizeof bytes);
-  ssize_t got = file->kind == FILE_MAPS
-                    ? (ssize_t)maps_read(bridge->debugger, offset, bytes, size)
-                    : debug_module_read(file->module, file->kind == FILE_DEBUG, offset, bytes, size);
+  ssize_t got = file->kind == FILE_MAPS ? (ssize_t)maps_read(bridge->debugger, offset, bytes, size)
+                                        : debug_module_read(file->module, file->kind == FILE_DEBUG,
+                                                            offset, bytes, size);
   return got < 0 ? file_fail(bridge, FILE_FAILED) : file_succeed(bridge, (size_t)got, bytes);
 }
 

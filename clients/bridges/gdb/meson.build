@@ -1,6 +1,7 @@
+gdb_bridge_sources = files(
+  'bridge.c', 'data.c', 'documents.c', 'files.c', 'packet.c', 'points.c', 'running.c', 'signals.c')
 gdb_bridge = declare_dependency(
   dependencies: debugger,
-  link_with: static_library('gdb-bridge',
-    'bridge.c', 'data.c', 'documents.c', 'files.c', 'packet.c', 'points.c', 'running.c', 'signals.c',
+  link_with: static_library('gdb-bridge', gdb_bridge_sources,
     implicit_include_directories: false, dependencies: debugger))
 sonde_dependencies += gdb_bridge

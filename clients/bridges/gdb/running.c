@@ -50,7 +50,7 @@ static void delivery_owe(struct bridge *bridge, uint32_t tid, uint32_t signal) {
     i++;
   if (i < ARRAY_SIZE(resumed->deliveries)) {
     resumed->deliveries[i] = (sonde_DebugDelivery){tid, signal};
-    resumed->deliveries_count += i == resumed->deliveries_count;
+    resumed->deliveries_count = (pb_size_t)MAX(i + 1, resumed->deliveries_count);
   }
 }
 
@@ -129,9 +129,9 @@ static bool stop_choose(struct bridge *bridge, bool is_fresh) {
       continue;
     }
     memmove(&bridge->stops[i], &bridge->stops[i + 1], (--bridge->stop_count - i) * sizeof stop);
-    bool lasts = stop.signal || is_exec ||
-                 (stop.reason == sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT &&
-                  gdb_point_of(bridge, &stop));
+    bool lasts =
+        stop.signal || is_exec ||
+        (stop.reason == sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT && gdb_point_of(bridge, &stop));
     if (!is_alive || !(is_fresh || lasts))
       continue;
     bridge->last_stop = stop;

@@ -10,9 +10,9 @@ enum {
 };
 
 uint32_t signal_to_gdb(uint32_t signal) {
-  static const uint8_t classic[] = {0,  1,  2,  3,  4,  5,  6,           10, 8,  9,  30,
+  static const uint8_t classic[] = {0,  1,  2,  3,  4,  5,           6,  10, 8,  9,  30,
                                     11, 31, 13, 14, 15, GDB_UNKNOWN, 20, 19, 17, 18, 21,
-                                    22, 16, 24, 25, 26, 27, 28,          23, 32, 12, 77};
+                                    22, 16, 24, 25, 26, 27,          28, 23, 32, 12, 77};
   if (signal < ARRAY_SIZE(classic))
     return classic[signal];
   if (signal < LAST_SIGNAL)

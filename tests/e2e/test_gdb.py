@@ -1,0 +1,110 @@
+"""Stock gdb through `sonde gdb`, with gdbserver as the reference."""
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+from debugging import Crowd, debuggees  # noqa: F401
+from support import SONDE, TIMEOUT_S, run, wait_until, words
+
+
+def gdb_command(stub, *commands, setup=()):
+    lines = ["set breakpoint pending on", "set print thread-events off",
+             "set debug-file-directory", *setup,
+             "target remote | " + " ".join(words(*stub)), "echo ===\\n", *commands]
+    return ["gdb", "-nx", "-q", "-batch", *(word for line in lines for word in ("-ex", line))]
+
+
+def answers(stub, *commands, **options):
+    """What gdb prints, without what differs from run to run."""
+    done = run(*gdb_command(stub, *commands, **options), check=False)
+    text = re.sub(r"(Thread|process) \d+(\.\d+)?", r"\1 N", done.stdout.partition("===\n")[2])
+    text = re.sub(r"0x[0-9a-f]{9,}", "ADDRESS", text)
+    return [line for line in text.splitlines() if line], done.stderr
+
+
+LOCAL_FILES = ["set sysroot /"]
+
+
+def test_gdb_gives_the_same_answers_as_through_gdbserver(debuggees):
+    commands = [
+        "break compute", "break plugin_twice", "continue", "backtrace 2", "next", "print local", "step",
+        "finish", "next", "set var local = 100", "watch watched", "continue", "continue", "delete 3",
+        "print add(20, 22)", "print scale(1.5, 3)", "print pair", "set $xmm3.v4_float[1] = 2.5",
+        "set $st0 = 1.5", "stepi", "print $xmm3.v4_float[1]", "print $st0", "print/x $ftag", "print $mxcsr",
+        "print $cs", "awatch total", "continue", "delete 4", "continue", "print $_siginfo.si_signo",
+        "continue", "backtrace", "print total", "finish", "continue", "print $_exitcode"]
+    program = debuggees.story, debuggees.plugin
+    theirs, _ = answers(["gdbserver", "-", *program], *commands, setup=LOCAL_FILES)
+    ours, errors = answers([SONDE, "gdb", "--", *program], *commands, setup=LOCAL_FILES)
+    assert ours == theirs, errors
+    for answer in ("$1 = 20", "New value = 22", "= 42", "= 4.5", "SIGUSR1", "plugin_twice (number=4)",
+                   "exited with code 011"):
+        assert any(answer in line for line in ours), answer
+    assert "total 198" in errors
+
+
+def test_gdb_has_every_register_that_gdbserver_has(debuggees):
+    def names(stub):
+        lines, _ = answers([*stub, debuggees.story], "info all-registers", setup=LOCAL_FILES)
+        assert not any("unavailable" in line for line in lines)
+        return {line.split()[0] for line in lines if not line.startswith("bnd")}
+
+    assert names([SONDE, "gdb", "--"]) == names(["gdbserver", "-"])
+
+
+def test_gdb_attaches_through_an_agent_reads_its_files_and_detaches(agent, start, debuggees):
+    target = Crowd(start, debuggees, "wait", threads=5)
+    wait_until(lambda: target.statuses("State") == {"S"})
+    lines, errors = answers([*agent.client, "gdb", "-p", target.pid], "info threads", "thread 2", "backtrace",
+                            "info sharedlibrary", "detach")
+    text = "\n".join(lines)
+    assert text.count('"a<b>&\'?[1m"') == 4, text + errors
+    assert re.search(r"#1 .* waiting \(", text) and re.search(r"Yes .*target:\S*/libc.so.6", text)
+    assert "warning: Could not" not in errors
+    assert target.is_free()
+    target.finish()
+
+
+def test_gdb_counts_every_hit_of_many_threads(start, debuggees):
+    target = Crowd(start, debuggees, "count")
+    gdb = start(*gdb_command([SONDE, "gdb", "-p", target.pid], "break work", "ignore 1 1000", "continue",
+                             "info breakpoints", setup=LOCAL_FILES), stdout=subprocess.PIPE, text=True)
+    while "===" not in (line := gdb.stdout.readline()):
+        assert line
+    target.go()
+    target.finish()
+    assert "already hit 400 times" in gdb.stdout.read()
+
+
+def test_ctrl_c_in_gdb_stops_the_target_and_quitting_frees_it(start, debuggees):
+    target = Crowd(start, debuggees, "wait", threads=5)
+    with Path("out").open("w") as out:
+        gdb = start(*gdb_command([SONDE, "gdb", "-p", target.pid], "continue", "backtrace",
+                                 setup=LOCAL_FILES), stdout=out)
+    wait_until(lambda: "===" in Path("out").read_text() and target.statuses("State") == {"S"})
+    gdb.send_signal(signal.SIGINT)
+    gdb.wait(TIMEOUT_S)
+    assert re.search(r"received signal SIGINT.* main \(", Path("out").read_text(), re.S)
+    wait_until(target.is_free)
+    target.finish()
+
+
+def test_gdb_follows_an_exec_and_sees_a_fatal_signal(debuggees):
+    lines, errors = answers([SONDE, "gdb", "--", "env", debuggees.story, debuggees.plugin], "break compute",
+                            "continue", "signal SIGTERM", setup=LOCAL_FILES)
+    text = "\n".join(lines)
+    assert f"is executing new program: {debuggees.story}" in text, text + errors
+    assert "compute (seed=10)" in text and "terminated with signal SIGTERM" in text
+
+
+def test_bad_packets_get_errors_and_an_endless_one_is_refused(start, debuggees):
+    target = Crowd(start, debuggees, "busy")
+    bodies = ["m", "m0,8", "pffff", "P0=00", "M10,2:00", "Z0,0,1", "Z1,0,1", "vCont;q", "Hgp1.1", "qUnknown"]
+    packets = "".join(f"${body}#{sum(body.encode()) % 256:02x}" for body in bodies)
+    done = run(SONDE, "gdb", "-p", target.pid, input=f"$g#00{packets}$?#3f")
+    assert done.stdout.startswith("-+")
+    assert "".join(reply[:1] or "." for reply in re.findall(r"\$(.*?)#", done.stdout)) == "EEEEEE.EE.T"
+    done = run(SONDE, "gdb", "-p", target.pid, input="$" + "m" * 40000, check=False)
+    assert done.returncode == 1 and "more than 32768 bytes" in done.stderr
+    target.finish()
