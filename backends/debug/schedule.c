@@ -44,11 +44,12 @@ static bool thread_await(struct invocation *thread) {
 }
 
 // A thread that is to stay stopped must not be left with anything half done: its registers would
-// mislead, and a step flag would kill it if the agent died.
+// mislead, and a step flag would kill it if the agent died. That flag can go while its stop is on
+// the way to the sessions.
 static bool thread_is_untidy(const struct invocation *thread) {
   if (thread->signal)
     return thread->signal_is_quiet;
-  return thread->has_step_flag || thread->stop == STOP_IN_CALL;
+  return (thread->has_step_flag && !thread->report.reason) || thread->stop == STOP_IN_CALL;
 }
 
 // Returns whether there is something to wait for. The thread may be freed.

@@ -311,12 +311,15 @@ static int stop_report(struct invocation *thread) {
 }
 
 int stops_report(struct debuggee *debuggee) {
+  int result = 0;
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
     if (!thread->report.reason)
       continue;
     if (thread->state == INVOCATION_STOPPED && stop_report(thread) < 0)
       return -EAGAIN;
     memset(&thread->report, 0, sizeof thread->report);
+    if (thread->has_step_flag)
+      result = -EAGAIN;
   }
-  return 0;
+  return result;
 }

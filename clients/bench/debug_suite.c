@@ -107,7 +107,7 @@ static int run_case(struct bench *bench, size_t driver, void *context, struct er
   int result = bench_start(bench, &target, BENCH_COMMAND("target"), error);
   if (result == 0)
     result = driver == DRIVER_SERVICE ? run_service(bench, target.pid, error)
-                                      : run_gdb(bench, driver, target.pid, error);
+                                      : run_gdb(bench, (enum driver)driver, target.pid, error);
   if (result < 0)
     return result;
   if (!trial->elapsed_ns)

@@ -73,7 +73,9 @@ static void interrupt_arrived(int signal UNUSED) {
 
 bool prompt_take_interrupt(struct prompt *prompt) {
   char bytes[256];
-  return read(prompt->interrupt_fd, bytes, sizeof bytes) > 0;
+  bool is_pressed = read(prompt->interrupt_fd, bytes, sizeof bytes) > 0;
+  prompt->has_unmet_interrupt |= is_pressed;
+  return is_pressed;
 }
 
 int prompt_begin(struct prompt *prompt) {
@@ -177,13 +179,6 @@ int prompt_address(struct prompt *prompt, const char *text, uint64_t *address) {
     return prompt_number(prompt, text, UINT64_MAX, address);
   struct viewer viewer = prompt_viewer(prompt);
   struct variable variable;
-  int result = variable_find(&viewer, text + (text[0] == '&'), &variable);
-  if (result != 0)
-    return result;
-  if (text[0] != '&')
-    return variable_read(&viewer, &variable, address);
-  *address = variable.location.number;
-  return variable.location.kind == LOCATION_MEMORY
-             ? 0
-             : ERROR(&prompt->debugger.error, -EINVAL, "'%s' is not in memory", text + 1);
+  int result = variable_find(&viewer, text, &variable);
+  return result != 0 ? result : variable_read(&viewer, &variable, address);
 }

@@ -12,7 +12,8 @@ struct prompt {
   uint32_t frame;
   sonde_DebugDelivery delivery; // for the next run, if its `tid` is set
   struct profiling *profiling;
-  int interrupt_fd; // readable after Ctrl-C
+  int interrupt_fd;         // readable after Ctrl-C
+  bool has_unmet_interrupt; // a launched program may have that SIGINT pending
   bool wants_quit;
 };
 

@@ -121,13 +121,10 @@ int prompt_examine(struct prompt *prompt, char *arguments) {
 
 int prompt_print(struct prompt *prompt, char *arguments) {
   struct viewer viewer = prompt_viewer(prompt);
-  struct variable variable = {{SCALAR_POINTER, sizeof(uint64_t)}};
-  uint64_t bits = 0;
-  int result = arguments[0] == '&' ? prompt_address(prompt, arguments, &bits)
-                                   : variable_find(&viewer, arguments, &variable);
-  if (result == 0 && arguments[0] != '&')
-    result = variable_read(&viewer, &variable, &bits);
-  if (result < 0)
+  struct variable variable;
+  uint64_t bits;
+  int result = variable_find(&viewer, arguments, &variable);
+  if (result != 0 || (result = variable_read(&viewer, &variable, &bits)) != 0)
     return result;
   AUTO_BUFFER struct buffer value = {0};
   scalar_write(variable.type, bits, &value);

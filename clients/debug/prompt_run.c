@@ -13,6 +13,7 @@ enum {
   // What a run returns, besides a failure.
   RUN_STEPPED = 0, // the step is done, and nothing has been printed
   RUN_STOPPED = 1, // something else ended it, and has been printed
+  RUN_AGAIN = 2,   // it met only a Ctrl-C that was dealt with before
 };
 
 static int end_print(struct prompt *prompt) {
@@ -45,13 +46,24 @@ static void stop_print(struct prompt *prompt, const sonde_DebugStop *stop) {
 
 struct run {
   uint32_t stepping_tid;
-  bool has_stop, has_printed, needs_suspend;
+  bool has_stop, has_printed, needs_suspend, is_interrupted, met_old_interrupt;
 };
 
 static void run_take_stop(struct prompt *prompt, struct run *run, const sonde_DebugStop *stop) {
   bool is_step = stop->reason == sonde_DebugStopReason_DEBUG_STOP_STEP;
-  run->has_stop = true;
   run->needs_suspend |= stop->is_followed;
+  // Ctrl-C also goes to a program on our terminal, but was meant for us. If the program was
+  // suspended before it got there, it turns up in a later run.
+  if (stop->signal == SIGINT && stop->signal_code == SI_KERNEL && prompt->debugger.launch) {
+    prompt->delivery = (sonde_DebugDelivery){stop->invocation.tid};
+    run->is_interrupted |= prompt_take_interrupt(prompt);
+    run->met_old_interrupt = prompt->has_unmet_interrupt && !run->is_interrupted;
+    prompt->has_unmet_interrupt = false;
+    run->needs_suspend |= run->met_old_interrupt;
+    if (run->met_old_interrupt)
+      return;
+  }
+  run->has_stop = true;
   if (is_step && run->has_printed)
     return;
   backtrace_free(&prompt->stack);
@@ -60,9 +72,6 @@ static void run_take_stop(struct prompt *prompt, struct run *run, const sonde_De
   if (is_step)
     return;
   run->has_printed = true;
-  // Ctrl-C also goes to a program on our terminal, but was meant for us.
-  if (stop->signal == SIGINT && stop->signal_code == SI_KERNEL && prompt->debugger.launch)
-    prompt->delivery = (sonde_DebugDelivery){stop->invocation.tid};
   stop_print(prompt, stop);
 }
 
@@ -91,7 +100,8 @@ static int run_wait(struct prompt *prompt, uint32_t stepping_tid, uint64_t durat
     uint64_t left_ns = end_ns - MIN(end_ns, clock_now_ns());
     debugger_poll(debugger, &interrupt, (int)MIN(left_ns / NS_PER_MS + 1, POLL_MS));
     run_take_events(prompt, &run);
-    run.needs_suspend |= (interrupt.revents && prompt_take_interrupt(prompt)) || !left_ns;
+    run.is_interrupted |= interrupt.revents && prompt_take_interrupt(prompt);
+    run.needs_suspend |= run.is_interrupted || !left_ns;
   }
   if (run.needs_suspend && !debugger->is_over) {
     if (debugger_suspend(debugger) < 0)
@@ -102,6 +112,8 @@ static int run_wait(struct prompt *prompt, uint32_t stepping_tid, uint64_t durat
     return end_print(prompt);
   if (run.has_stop)
     return run.has_printed ? RUN_STOPPED : RUN_STEPPED;
+  if (run.met_old_interrupt)
+    return RUN_AGAIN;
   int result = prompt_choose_thread(prompt, prompt->stack.tid);
   if (result < 0)
     return result;
@@ -121,7 +133,9 @@ static int run_step(struct prompt *prompt, sonde_DebugStep step) {
   step.resume_others = true;
   step.deliveries_count = delivery_take(prompt, step.deliveries);
   int result = debugger_call(&prompt->debugger, sonde_DebugMethod_DEBUG_STEP, &step, NULL);
-  return result < 0 ? result : run_wait(prompt, step.tid, 0);
+  if (result == 0)
+    result = run_wait(prompt, step.tid, 0);
+  return result == RUN_AGAIN ? run_step(prompt, step) : result;
 }
 
 static int run_finish(struct prompt *prompt, int result) {
@@ -140,8 +154,9 @@ int prompt_continue(struct prompt *prompt, char *arguments) {
   all.deliveries_count = delivery_take(prompt, all.deliveries);
   result = debugger_call(debugger, sonde_DebugMethod_DEBUG_RESUME, &all, NULL);
   // The process may have been killed meanwhile, which the events will say.
-  return result < 0 && result != -ENOENT ? result
-                                         : run_finish(prompt, run_wait(prompt, 0, duration_ns));
+  if (result == 0 || result == -ENOENT)
+    result = run_wait(prompt, 0, duration_ns);
+  return result == RUN_AGAIN ? prompt_continue(prompt, arguments) : run_finish(prompt, result);
 }
 
 int prompt_signal(struct prompt *prompt, char *arguments) {

@@ -164,16 +164,24 @@ int variable_find(const struct viewer *viewer, const char *name, struct variable
     *variable = (struct variable){{SCALAR_POINTER, found->size}, {LOCATION_REGISTER}, found};
     return 0;
   }
+  bool wants_address = name[0] == '&';
+  name += wants_address;
   struct lookup lookup = {viewer};
   Dwarf_Die die;
   if (!lookup_find(&lookup, name, &die))
     return ERROR(error, -ENOENT, "there is no variable '%s' here, or no debug info for it", name);
-  if (!scalar_type_of(&die, &variable->type))
+  if (!wants_address && !scalar_type_of(&die, &variable->type))
     return ERROR(error, -ENOTSUP,
                  "'%s' is not a number or pointer of up to 8 bytes; try `sonde gdb`", name);
   int result = lookup_locate(&lookup, &die, DW_AT_location, &variable->location);
   if (result != 0)
     return ERROR(error, result, "cannot find '%s': %s", name, error->message);
+  if (wants_address) {
+    if (variable->location.kind != LOCATION_MEMORY)
+      return ERROR(error, -EINVAL, "'%s' is not in memory", name);
+    variable->type = (struct scalar_type){SCALAR_POINTER, sizeof(uint64_t)};
+    variable->location.kind = LOCATION_VALUE;
+  }
   bool is_in_register = variable->location.kind == LOCATION_REGISTER;
   variable->cpu_register =
       is_in_register ? register_by_dwarf(viewer->registers, variable->location.number) : NULL;

@@ -19,7 +19,8 @@ struct variable {
   const struct cpu_register *cpu_register; // if that is where it is
 };
 
-// `name` is a local, a global, or $REGISTER. Failures are explained in the debugger's error.
+// `name` is a local or a global, after & for its address; or $REGISTER. Failures are explained in
+// the debugger's error.
 int variable_find(const struct viewer *viewer, const char *name, struct variable *variable);
 int variable_read(const struct viewer *viewer, const struct variable *variable, uint64_t *bits);
 int variable_write(const struct viewer *viewer, const struct variable *variable, uint64_t bits);

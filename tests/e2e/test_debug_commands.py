@@ -50,10 +50,6 @@ def test_a_scripted_session_on_a_launched_program(request, debuggees, is_remote)
 
 def test_lines_watchpoints_registers_and_instructions(debuggees):
     done = sonde(*script(
-        f"break story.c:{story_line('second')}", "c", "delete", "until *$rip", "q"), "--",
-        debuggees.story, debuggees.plugin, check=False)
-    assert "is suspended in" in done.stdout or "exited" in done.stdout  # the thread never comes back there
-    done = sonde(*script(
         f"b debug/story.c:{story_line('second')}", "c", "delete 1", f"until story.c:{story_line('third')}",
         "watch watched", "c", "p watched", "c", "p watched", "delete", "stepi", "nexti", "set $r11 = 0x1234",
         "registers", "kill"), "--", debuggees.story, debuggees.plugin, check=False)

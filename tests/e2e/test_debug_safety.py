@@ -148,6 +148,7 @@ def test_the_target_outlives_sigkill_of_the_agent(agent, start, debuggees, state
     if state == "after a step":
         debugger.ask("STEP", tid=tid)
         debugger.event("STOPPED")
+        debugger.threads()  # answered once the thread has lost its step flag
     if state == "running":
         # The threads have the watchpoint, and wait in a job stop until the guardian is done.
         debugger.ask("SEND_SIGNAL", signal=signal.SIGSTOP)

@@ -290,9 +290,15 @@ def test_shutdown_is_announced_and_frees_the_target(agent, start, debuggees):
 def test_a_slow_session_blocks_nothing_and_is_told_what_it_missed(agent, start, debuggees):
     target = Crowd(start, debuggees, "deep")
     fast, slow = Debugger(agent, target.pid), Debugger(agent, target.pid)
-    fast.ask("ADD_BREAKPOINT", function="descend")
-    stops = len(fast.count_stops(target))
-    assert stops == 2001
+    fast.ask("ADD_BREAKPOINT", function="work")
+    target.go()
+    tid = fast.event("STOPPED").invocation.tid
+    fast.ask("REMOVE_BREAKPOINT", id=1)
+    stops = 300  # each with a stack of 2,000 frames
+    for _ in range(stops - 1):
+        fast.ask("STEP", tid=tid)
+        fast.event("STOPPED")
+    fast.ask("RESUME")
     target.finish()
     slow.event("CONTEXT_UNREGISTERED")
     missed = sum(event.stops for event in slow.all_seen("MISSED"))

@@ -154,6 +154,26 @@ static size_t maps_read(const struct debugger *debugger, uint64_t offset, void *
   return size;
 }
 
+// gdb reads a file a few KiB at a time, and mostly onwards.
+static ssize_t module_read(struct bridge *bridge, const struct open_file *file, uint64_t offset,
+                           void *out, size_t size) {
+  struct read_ahead *ahead = &bridge->read_ahead;
+  if (ahead->file.module != file->module || ahead->file.kind != file->kind ||
+      offset - ahead->offset >= ahead->size || size > ahead->size - (offset - ahead->offset)) {
+    bool is_onwards = offset - ahead->offset <= ahead->size;
+    ssize_t got = debug_module_read(file->module, file->kind == FILE_DEBUG, offset, ahead->bytes,
+                                    is_onwards ? sizeof ahead->bytes : size);
+    ahead->file = *file;
+    ahead->offset = offset;
+    ahead->size = (size_t)MAX(got, 0);
+    if (got < 0)
+      return got;
+  }
+  size = MIN(size, ahead->size - (size_t)(offset - ahead->offset));
+  memcpy(out, ahead->bytes + (offset - ahead->offset), size);
+  return (ssize_t)size;
+}
+
 static int file_read(struct bridge *bridge, const struct open_file *file, struct cursor *body) {
   uint8_t bytes[LIMIT_GDB_PACKET_BYTES / 2 - 16];
   packet_expect(body, ",");
@@ -162,8 +182,7 @@ static int file_read(struct bridge *bridge, const struct open_file *file, struct
   uint64_t offset = packet_number(body);
   size_t size = (size_t)MIN(wanted, sizeof bytes);
   ssize_t got = file->kind == FILE_MAPS ? (ssize_t)maps_read(bridge->debugger, offset, bytes, size)
-                                        : debug_module_read(file->module, file->kind == FILE_DEBUG,
-                                                            offset, bytes, size);
+                                        : module_read(bridge, file, offset, bytes, size);
   return got < 0 ? file_fail(bridge, FILE_FAILED) : file_succeed(bridge, (size_t)got, bytes);
 }
 

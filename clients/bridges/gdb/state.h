@@ -40,6 +40,13 @@ struct open_file {
   } kind;
 };
 
+struct read_ahead {
+  struct open_file file;
+  uint64_t offset;
+  size_t size;
+  uint8_t bytes[256 * KIB];
+};
+
 struct bridge {
   struct debugger *debugger;
   struct buffer reply;
@@ -72,6 +79,7 @@ struct bridge {
   struct buffer document; // that a qXfer is in the middle of
   struct open_file *files;
   size_t file_count, file_capacity;
+  struct read_ahead read_ahead;
 };
 
 // Gets a packet's body after its name, and writes the reply. Returns 0, or a negative errno for an
