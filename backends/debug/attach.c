@@ -12,6 +12,10 @@
 #include <errno.h>
 #include <sys/wait.h>
 
+enum {
+  REFUSALS_BELIEVED = 32
+};
+
 // The interrupter holds a thread only for a moment, unless the thread will not stop.
 static int await_shared(struct debuggee *debuggee, uint32_t tid, int result, struct error *error) {
   if (result != -EEXIST)
@@ -55,15 +59,13 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
     return 0;
   }
   result = debug_seize(tid);
-  // In an exec, a dying thread's id can pass to a live one between the two looks.
-  if (result == -EPERM && !thread_is_dead(tid))
-    result = debug_seize(tid);
   if (result == 0)
     return 0;
   invocation_free(thread);
   if (result == -EAGAIN || result == -ESRCH || thread_is_dead(tid))
     return 0;
-  return refuse_seize(tid, result, error);
+  // In an exec, a dead thread's id can pass to a live one between the two looks.
+  return ++debuggee->attach.refusals < REFUSALS_BELIEVED ? 0 : refuse_seize(tid, result, error);
 }
 
 // Threads come and go meanwhile, so the list is read until a reading that began with every known
@@ -109,7 +111,9 @@ int attach_continue(struct debuggee *debuggee) {
   int result = seize_threads(debuggee, &error);
   if (result == -EAGAIN || result == -EINPROGRESS)
     return result;
-  if (result == 0 && !debuggee->sites.table &&
+  // An attach that overtakes a detach may have missed an exec.
+  sites_close(&debuggee->sites);
+  if (result == 0 &&
       (result = sites_open(&debuggee->sites, debuggee->pid, debuggee_live_tid(debuggee))) < 0)
     error_format(&error, "cannot open the memory of process %u: %s", debuggee->pid,
                  strerror(-result));
@@ -174,6 +178,7 @@ struct watcher *attach_begin(struct sonde_call *call, const sonde_DebugAttach *o
     debuggee->phase = DEBUGGEE_ATTACHING;
     debuggee->awaits_exec = options->at_exec;
     debuggee->attach.start_ns = clock_now_ns();
+    debuggee->attach.refusals = 0;
     proc_ids_close(&debuggee->attach.threads);
   }
   debuggee_wake(debuggee);

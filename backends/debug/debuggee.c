@@ -180,6 +180,9 @@ static void debuggee_advance(void *context) {
   else if (debuggee->phase == DEBUGGEE_DETACHING)
     turn = turn_of(schedule_stop(debuggee));
 
+  for (EACH(struct task, task, &debuggee->tasks))
+    if (!task->watcher)
+      task_run(task);
   if (turn == TURN_GO_ON)
     watchers_dismiss(debuggee);
   if (list_is_empty(&debuggee->watchers) && list_is_empty(&debuggee->invocations))

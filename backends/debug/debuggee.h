@@ -39,6 +39,7 @@ struct debuggee {
   struct {
     struct proc_ids threads;
     bool is_final; // this pass over the threads began with all stopped, and has found no other
+    unsigned refusals;
     uint64_t start_ns;
   } attach;
 

@@ -84,6 +84,12 @@ uint64_t place_after_prologue(struct debug_module *module, uint64_t address) {
              : address;
 }
 
+bool place_is_in_prologue(Dwarf_Die *function, uint64_t address) {
+  Dwarf_Addr entry;
+  return function_entry(function, &entry) && address >= entry &&
+         address < function_body(function, entry);
+}
+
 static void places_add(struct places *places, uint64_t address) {
   for (size_t i = 0; i < MIN(places->count, LIMIT_DEBUG_PLACES); i++)
     if (places->addresses[i] == address)

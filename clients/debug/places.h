@@ -18,6 +18,8 @@ void places_of_line(struct debug_module *module, const char *file, int line, str
 // The same address, unless it is the entry of a function that must first store its arguments.
 uint64_t place_after_prologue(struct debug_module *module, uint64_t address);
 
+bool place_is_in_prologue(Dwarf_Die *function, uint64_t address);
+
 // A run of code that belongs to one line.
 struct line_span {
   const char *file;

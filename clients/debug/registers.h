@@ -9,6 +9,7 @@ enum {
   REGISTER_SET_FLOATING = 1,
   REGISTER_NO_DWARF = 0xff,
   // DWARF numbers.
+  REGISTER_FP = 6,
   REGISTER_SP = 7,
   REGISTER_PC = 16,
 };

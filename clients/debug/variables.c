@@ -34,6 +34,10 @@ static int frame_base(void *context, uint64_t *base) {
   Dwarf_Die *function = scopes_function(&lookup->scopes);
   if (!function || lookup->is_finding_base)
     return ERROR(&lookup->viewer->debugger->error, -ENODATA, "its DWARF is malformed");
+  if (!lookup->viewer->frame_number &&
+      place_is_in_prologue(function, lookup->viewer->frame.address))
+    return ERROR(&lookup->viewer->debugger->error, -ENODATA,
+                 "the function has not set up its frame yet; use `next`");
   struct location location;
   lookup->is_finding_base = true;
   int result = lookup_locate(lookup, function, DW_AT_frame_base, &location);

@@ -34,7 +34,7 @@ def test_a_scripted_session_on_a_launched_program(request, debuggees, is_remote)
         "break compute", "break plugin_twice", "continue", "threads", "backtrace", "print seed", "next",
         "print local", "set local = 40", "step", "print left", "frame 2", "print kept", "finish",
         "print total", "print watched", "x &pair 8", "set ratio = 2.5", "print ratio", "print small",
-        "set flag = false", "print flag", "continue", "print number", "breakpoints", "modules", "continue"),
+        "set flag = false", "print flag", "continue", "next", "print number", "breakpoints", "modules", "continue"),
         "--", debuggees.story, debuggees.plugin, check=False)
     expect_in_order(
         done.stdout, rf"breakpoint 1: 0x\w+ compute at story.c:{story_line('first')} ",
@@ -56,6 +56,12 @@ def test_lines_watchpoints_registers_and_instructions(debuggees):
     expect_in_order(done.stdout, f"^compute at story.c:{story_line('third')} ", "hit watchpoint 2",
                     "watched = 11", "watched = 22", r"^0x\w+ compute", r"^0x\w+ compute",
                     "^r11 +0x0000000000001234", "ended by signal 9")
+
+
+def test_an_argument_is_not_read_before_it_is_stored(debuggees):
+    done = sonde(*script("break plugin_twice", "continue", "print number"), "--", debuggees.story,
+                 debuggees.plugin, check=False)
+    assert "has not set up its frame" in done.stderr and "number =" not in done.stdout
 
 
 def test_variables_of_optimized_code_are_found_in_registers(debuggees):

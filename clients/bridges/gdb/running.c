@@ -93,6 +93,10 @@ int gdb_last_stop(struct bridge *bridge, struct cursor *body UNUSED) {
   bool has_registers = bridge->sets[REGISTER_SET_GENERAL].tid == stop->tid &&
                        stop->reason != sonde_DebugStopReason_DEBUG_STOP_EXEC;
   for (size_t i = 0; has_registers && i < bridge->registers.general_count; i++) {
+    // On a pipe gdb makes a system call for each byte, so it gets only what it always needs.
+    uint8_t number = bridge->registers.all[i].dwarf;
+    if (number != REGISTER_PC && number != REGISTER_SP && number != REGISTER_FP)
+      continue;
     buffer_printf(&bridge->reply, "%02zx:", i);
     gdb_put_register(bridge, i);
     buffer_append_byte(&bridge->reply, ';');
