@@ -8,11 +8,11 @@ from debugging import Crowd, debuggees  # noqa: F401
 from support import SONDE, TIMEOUT_S, run, wait_until, words
 
 
-def gdb_command(stub, *commands, setup=(), flags=()):
+def gdb_command(stub, *commands, setup=()):
     lines = ["set breakpoint pending on", "set print thread-events off",
              "set debug-file-directory", *setup,
              "target remote | " + " ".join(words(*stub)), "echo ===\\n", *commands]
-    return ["gdb", "-nx", "-q", "-batch", *flags, *(word for line in lines for word in ("-ex", line))]
+    return ["gdb", "-nx", "-q", "-batch", *(word for line in lines for word in ("-ex", line))]
 
 
 def answers(stub, *commands, **options):
@@ -57,7 +57,7 @@ def test_gdb_attaches_through_an_agent_reads_its_files_and_detaches(agent, start
     target = Crowd(start, debuggees, "wait", threads=5)
     wait_until(lambda: target.statuses("State") == {"S"})
     lines, errors = answers([*agent.client, "gdb", "-p", target.pid], "info threads", "thread 2", "backtrace",
-                            "info sharedlibrary", "detach", flags=["-readnever"])
+                            "info sharedlibrary", "detach")
     text = "\n".join(lines)
     assert text.count('"a<b>&\'?[1m"') == 4, text + errors
     assert re.search(r"#1 .* waiting \(", text) and re.search(r"Yes .*target:\S*/libc.so.6", text)

@@ -91,12 +91,12 @@ static struct open_file file_find(struct bridge *bridge, const char *path) {
   bool is_maps = text_starts_with(path, "/proc/") && text_ends_with(path, "/maps");
   for (size_t i = 0; i < debugger->module_count; i++) {
     const struct debug_module *module = debugger->modules[i];
-    char debug_name[sizeof module->build_id + 32];
-    snprintf(debug_name, sizeof debug_name, "/.build-id/%.2s/%s.debug", module->build_id,
-             module->build_id + 2);
+    char debug_name[sizeof module->build_id + 48];
+    snprintf(debug_name, sizeof debug_name, "/usr/lib/debug/.build-id/%.2s/%s.debug",
+             module->build_id, module->build_id + 2);
     if (module->is_loaded && (is_maps || strcmp(module->described.file.path, path) == 0))
       return (struct open_file){module, is_maps ? FILE_MAPS : FILE_MODULE};
-    if (module->is_loaded && module->described.file.debug_size && text_ends_with(path, debug_name))
+    if (module->is_loaded && module->described.file.debug_size && strcmp(path, debug_name) == 0)
       return (struct open_file){module, FILE_DEBUG};
   }
   uint64_t bias;
