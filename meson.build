@@ -52,6 +52,9 @@ endforeach
 # Side by side, as when installed: the client looks for its private agent next to itself.
 sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
 sonde = executable('sonde', sonde_sources, dependencies: sonde_dependencies, install: true)
+executable('sonde-executor', kwargs: jit_executor, install: true)
+executable('sonde-epc', sonde_epc_sources, dependencies: llvm_bridge, install: true)
+executable('jit-lazy-example', jit_example_sources, dependencies: libsonde_jit)
 
 if get_option('tests')
   subdir('tests')

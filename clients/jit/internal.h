@@ -1,0 +1,19 @@
+// What jit.c, which has the session, shares with requests.c.
+#pragma once
+
+#include "jit/jit.h"
+
+struct jit {
+  struct client *client;
+  struct jit_options options;
+  struct client_call open;
+  sonde_JitInfo info;
+  sonde_JitEnd end;
+  struct buffer pending; // the start of a record
+  struct error error;
+};
+
+// One step of a wait.
+void jit_turn(struct jit *jit);
+// Waits until a started call is done, and keeps its error.
+int jit_wait(struct jit *jit, struct client_call *call);

@@ -1,0 +1,194 @@
+#include "jit/objects.h"
+
+#include "base/array.h"
+#include <errno.h>
+#include <gelf.h>
+#include <string.h>
+
+struct reader {
+  struct objects *objects;
+  Elf *elf;
+  size_t *pieces; // for each section, its piece's index plus one
+  size_t section_count;
+  Elf_Data *symbols, *extended_indexes;
+  size_t strings;
+};
+
+void objects_free(struct objects *objects) {
+  for (size_t i = 0; i < objects->count; i++) {
+    free(objects->pieces[i].bytes);
+    free(objects->pieces[i].functions);
+    free(objects->pieces[i].references);
+  }
+  free(objects->pieces);
+  interner_free(&objects->names);
+  *objects = (struct objects){0};
+}
+
+static struct piece *piece_of(const struct reader *reader, size_t section) {
+  size_t number = section < reader->section_count ? reader->pieces[section] : 0;
+  return number ? &reader->objects->pieces[number - 1] : NULL;
+}
+
+// Returns false if there is no such symbol. `*piece` is the one that defines it, or NULL.
+static bool symbol_read(const struct reader *reader, size_t index, GElf_Sym *symbol,
+                        struct piece **piece) {
+  Elf32_Word extended = 0;
+  *piece = NULL;
+  if (index > INT32_MAX ||
+      !gelf_getsymshndx(reader->symbols, reader->extended_indexes, (int)index, symbol, &extended))
+    return false;
+  *piece = piece_of(reader, symbol->st_shndx < SHN_LORESERVE ? symbol->st_shndx : extended);
+  return true;
+}
+
+static int piece_add(struct reader *reader, Elf_Scn *section, const GElf_Shdr *header) {
+  struct objects *objects = reader->objects;
+  const Elf_Data *data = elf_rawdata(section, NULL);
+  if (!data || !data->d_buf || !data->d_size)
+    return 0;
+  if (ARRAY_RESERVE(objects->pieces, objects->capacity, objects->count + 1) < 0)
+    return -ENOMEM;
+  uint8_t *bytes = calloc(2, data->d_size);
+  if (!bytes)
+    return -ENOMEM;
+  memcpy(bytes, data->d_buf, data->d_size);
+  objects->pieces[objects->count++] =
+      (struct piece){bytes, bytes + data->d_size, data->d_size, MAX(header->sh_addralign, 1)};
+  reader->pieces[elf_ndxscn(section)] = objects->count;
+  return 0;
+}
+
+static int sections_read(struct reader *reader) {
+  GElf_Shdr header;
+  for (Elf_Scn *section = NULL; (section = elf_nextscn(reader->elf, section));) {
+    if (!gelf_getshdr(section, &header))
+      return -EBADMSG;
+    if (header.sh_type == SHT_SYMTAB) {
+      reader->symbols = elf_getdata(section, NULL);
+      reader->strings = header.sh_link;
+    } else if (header.sh_type == SHT_SYMTAB_SHNDX) {
+      reader->extended_indexes = elf_getdata(section, NULL);
+    } else if (header.sh_type == SHT_INIT_ARRAY) {
+      reader->objects->has_constructors = true;
+    } else if (header.sh_type == SHT_PROGBITS && (header.sh_flags & SHF_EXECINSTR) &&
+               piece_add(reader, section, &header) < 0) {
+      return -ENOMEM;
+    }
+  }
+  return reader->symbols ? 0 : -EBADMSG;
+}
+
+static int functions_read(struct reader *reader) {
+  GElf_Sym symbol;
+  struct piece *piece;
+  for (size_t i = 0; symbol_read(reader, i, &symbol, &piece); i++) {
+    const char *name = elf_strptr(reader->elf, reader->strings, symbol.st_name);
+    if (!piece || !name || !name[0] || !symbol.st_size || symbol.st_value > piece->size ||
+        symbol.st_size > piece->size - symbol.st_value)
+      continue;
+    name = interner_text(&reader->objects->names, name);
+    if (!name ||
+        ARRAY_RESERVE(piece->functions, piece->function_capacity, piece->function_count + 1) < 0)
+      return -ENOMEM;
+    piece->functions[piece->function_count++] = (struct piece_function){
+        symbol.st_value, symbol.st_size, name, GELF_ST_BIND(symbol.st_info) == STB_GLOBAL};
+  }
+  return 0;
+}
+
+struct relocation_kind {
+  uint8_t before, size; // the bytes that may change
+  bool is_distance;
+};
+
+// The object's CPU need not be this program's. Elsewhere a relocation is one 4-byte instruction.
+static struct relocation_kind relocation_kind(uint16_t machine, uint64_t type) {
+  switch (machine == EM_X86_64 ? type : R_X86_64_32) {
+  case R_X86_64_PC32:
+  case R_X86_64_PLT32:
+    return (struct relocation_kind){0, 4, true};
+  case R_X86_64_GOTPCREL:
+  case R_X86_64_GOTPCRELX:
+  case R_X86_64_REX_GOTPCRELX: // the instruction may be replaced by one that needs no GOT
+    return (struct relocation_kind){3, 4};
+  case R_X86_64_64:
+  case R_X86_64_PC64:
+  case R_X86_64_GOTOFF64:
+  case R_X86_64_GOT64:
+  case R_X86_64_GOTPCREL64:
+  case R_X86_64_GOTPC64:
+  case R_X86_64_PLTOFF64:
+    return (struct relocation_kind){0, 8};
+  default:
+    return (struct relocation_kind){0, 4};
+  }
+}
+
+static int relocations_read(struct reader *reader, struct piece *piece, Elf_Data *data) {
+  GElf_Rela entry;
+  for (int i = 0; gelf_getrela(data, i, &entry); i++) {
+    struct relocation_kind kind =
+        relocation_kind(reader->objects->machine, GELF_R_TYPE(entry.r_info));
+    if (entry.r_offset > piece->size || kind.size > piece->size - entry.r_offset)
+      continue;
+    uint64_t before = MIN(kind.before, entry.r_offset);
+    memset(piece->is_open + entry.r_offset - before, true, before + kind.size);
+    GElf_Sym symbol;
+    struct piece *target;
+    if (!kind.is_distance || !symbol_read(reader, GELF_R_SYM(entry.r_info), &symbol, &target) ||
+        !target)
+      continue;
+    if (ARRAY_RESERVE(piece->references, piece->reference_capacity, piece->reference_count + 1) < 0)
+      return -ENOMEM;
+    piece->references[piece->reference_count++] =
+        (struct piece_reference){entry.r_offset, (size_t)(target - reader->objects->pieces),
+                                 (int64_t)(symbol.st_value + (uint64_t)entry.r_addend)};
+  }
+  return 0;
+}
+
+static int object_read(struct objects *objects, Elf *elf) {
+  GElf_Ehdr file;
+  struct reader reader = {objects, elf};
+  if (!gelf_getehdr(elf, &file) || file.e_type != ET_REL)
+    return -ENOEXEC;
+  if (elf_getshdrnum(elf, &reader.section_count) < 0)
+    return -EBADMSG;
+  objects->machine = file.e_machine;
+  AUTO_FREE size_t *pieces = reader.pieces = calloc(reader.section_count + 1, sizeof *pieces);
+  int result = pieces ? sections_read(&reader) ?: functions_read(&reader) : -ENOMEM;
+  GElf_Shdr header;
+  for (Elf_Scn *section = NULL; result == 0 && (section = elf_nextscn(elf, section));)
+    if (gelf_getshdr(section, &header) && header.sh_type == SHT_RELA &&
+        piece_of(&reader, header.sh_info))
+      result =
+          relocations_read(&reader, piece_of(&reader, header.sh_info), elf_getdata(section, NULL));
+  return result;
+}
+
+// Only the members that something needs are linked, so the others are no reason to refuse it.
+static int archive_read(struct objects *objects, Elf *archive) {
+  bool had_constructors = objects->has_constructors;
+  int result = 0;
+  Elf_Cmd command = ELF_C_READ_MMAP;
+  for (Elf *member; result != -ENOMEM && (member = elf_begin(-1, command, archive));) {
+    result = object_read(objects, member);
+    command = elf_next(member);
+    elf_end(member);
+  }
+  objects->has_constructors = had_constructors;
+  return result == -ENOMEM ? result : 0;
+}
+
+int objects_add(struct objects *objects, void *bytes, size_t size, struct error *error) {
+  elf_version(EV_CURRENT);
+  Elf *elf = elf_memory(bytes, size);
+  int result = elf_kind(elf) == ELF_K_AR ? archive_read(objects, elf) : object_read(objects, elf);
+  elf_end(elf);
+  if (result == -ENOEXEC)
+    return ERROR(error, result, "it is not an ELF object or archive; make one with `cc -c -fPIC`");
+  if (result == -EBADMSG)
+    return ERROR(error, result, "it is malformed, cut short or stripped of its symbols");
+  return result < 0 ? ERROR(error, result, "out of memory") : 0;
+}

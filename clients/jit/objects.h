@@ -1,0 +1,42 @@
+// The code in relocatable objects, as far as is needed to recognize it once it is linked.
+#pragma once
+
+#include "base/error.h"
+#include "base/interner.h"
+
+struct piece_function {
+  uint64_t offset, size;
+  const char *name; // interned, so equal names are equal pointers
+  bool is_global;
+};
+
+// A 32-bit distance, which once linked gives away where another piece of the same object is.
+struct piece_reference {
+  uint64_t offset;
+  size_t target;    // an index into `pieces`
+  int64_t distance; // from the target's start to what the field holds, plus the field's address
+};
+
+// One section of code. A linker places it whole, or drops it.
+struct piece {
+  uint8_t *bytes;
+  uint8_t *is_open; // for each byte: the linker may change it
+  uint64_t size, alignment;
+  struct piece_function *functions;
+  size_t function_count, function_capacity;
+  struct piece_reference *references;
+  size_t reference_count, reference_capacity;
+};
+
+// Zeroed is empty.
+struct objects {
+  struct piece *pieces;
+  size_t count, capacity;
+  struct interner names;
+  uint16_t machine; // of the latest
+  bool has_constructors;
+};
+
+void objects_free(struct objects *objects);
+// Adds an object, or every member of an archive. `bytes` may be changed, and are not kept.
+int objects_add(struct objects *objects, void *bytes, size_t size, struct error *error);

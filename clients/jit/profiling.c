@@ -1,0 +1,114 @@
+#include "jit/profiling.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "capture/quality.h"
+#include <errno.h>
+
+enum {
+  HOTTEST_ROWS = 10
+};
+
+int profiling_prepare(struct profiling *profiling, struct error *error) {
+  if (!profiling->path)
+    return 0;
+  profiling->format = profile_format_for(profiling->path, error);
+  if (!profiling->format)
+    return -EINVAL;
+  return output_file_open(profiling->path, &profiling->file, error) < 0 ? -EIO : 0;
+}
+
+static int samples_received(void *context, const uint8_t *data, size_t size) {
+  struct capture *capture = context;
+  capture->stream_bytes += size;
+  return recording_feed(&capture->recording, data, size);
+}
+
+int profiling_start(struct profiling *profiling, struct client *client, uint32_t pid,
+                    struct error *error) {
+  if (!profiling->path)
+    return 0;
+  static char *const no_command[] = {NULL};
+  struct capture *capture = &profiling->capture;
+  capture->request.has_target = true;
+  capture->request.target.pids[capture->request.target.pids_count++] = pid;
+  capture->command = no_command;
+  capture->naming = (struct naming_options){.source_lines = true, .inlined_frames_only = true};
+  capture->client = client;
+  capture->interrupts = interrupts_catch();
+  capture->namer = (struct namer){client, &capture->recording, &capture->naming};
+  capture->call = (struct client_call){.service = "sampler",
+                                       .method = sonde_ProfileMethod_PROFILE_METHOD_START,
+                                       .request_type = sonde_ProfileRequest_fields,
+                                       .reply_type = sonde_ProfileStarted_fields,
+                                       .end_type = sonde_ProfileTotals_fields,
+                                       .request = &capture->request,
+                                       .reply = &capture->started,
+                                       .end = &capture->final_totals,
+                                       .received = samples_received,
+                                       .context = capture};
+  client_start(client, &capture->call);
+  int result = client_wait_for_reply(client, &capture->call);
+  *error = capture->call.error;
+  text_make_printable(capture->started.event);
+  capture->start_ns = capture->refreshed_ns = clock_now_ns();
+  profiling->is_running = result == 0;
+  return result;
+}
+
+void profiling_step(struct profiling *profiling) {
+  if (profiling->is_running)
+    capture_step(&profiling->capture, NULL, 0);
+}
+
+void profiling_stop(struct profiling *profiling) {
+  if (!profiling->is_running)
+    return;
+  capture_stop(&profiling->capture);
+  while (capture_step(&profiling->capture, NULL, INT32_MAX))
+    continue;
+}
+
+int profiling_write(struct profiling *profiling, const char *title) {
+  if (!profiling->is_running)
+    return EXIT_SUCCESS;
+  struct capture *capture = &profiling->capture;
+  if (capture->call.result < 0)
+    log_error("%s; keeping what was captured", capture->call.error.message);
+  struct quality quality = {capture};
+  AUTO_PROFILE struct profile *profile =
+      namer_build(&capture->namer, &capture->started, &quality.naming);
+  struct error error = {"out of memory"};
+  AUTO_BUFFER struct buffer line = {0};
+  quality_write_line(&quality, &line);
+  if (profile)
+    profile_set_info(
+        profile, &(struct profile_info){
+                     .title = title,
+                     .quality = buffer_text(&line),
+                     .time_name = "cpu",
+                     .event_name = capture->started.weight_is_time ? "" : capture->started.event,
+                     .period_ns = capture->started.period_ns,
+                     .start_unix_ns = capture->started.start_unix_ns,
+                     .duration_ns = capture_duration_ns(capture)});
+  if (!profile || profile_write(profile, profiling->format, profiling->file, &error) < 0) {
+    log_error("%s", error.message);
+    return EXIT_FAILURE;
+  }
+  if (capture->recording.sample_count)
+    profile_print_hottest(profile, HOTTEST_ROWS, stderr);
+  quality_advise(&quality);
+  log_info("wrote %s", profiling->path);
+  log_info("%s", buffer_text(&line));
+  return capture->call.result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+void profiling_free(struct profiling *profiling) {
+  struct capture *capture = &profiling->capture;
+  if (capture->client)
+    client_abandon(capture->client, &capture->call);
+  capture->client = NULL;
+  capture_free(capture);
+  output_file_free(profiling->file);
+}

@@ -1,0 +1,227 @@
+#include "base/bounds.h"
+#include "base/text.h"
+#include "jit/internal.h"
+#include <errno.h>
+
+enum {
+  PIPELINED_LOOKUPS = 16
+};
+
+#define METHOD(name) .service = "jit", .method = sonde_JitMethod_JIT_##name
+#define SENDING(type, ...)                                                                         \
+  .request_type = sonde_##type##_fields, .request = &(sonde_##type) {                              \
+    __VA_ARGS__                                                                                    \
+  }
+#define INTO(type, place) .reply_type = sonde_##type##_fields, .reply = (place)
+
+static int ask(struct jit *jit, struct client_call call) {
+  client_start(jit->client, &call);
+  return jit_wait(jit, &call);
+}
+
+int jit_get_remote_info(struct jit *jit, sonde_JitInfo *info) {
+  return ask(jit, (struct client_call){METHOD(GET_REMOTE_INFO), INTO(JitInfo, info)});
+}
+
+// Starts a call whose request is a name.
+static void start_named(struct jit *jit, struct client_call *call, const char *name) {
+  sonde_JitName request;
+  if (strlen(name) >= sizeof request.name) {
+    call->is_done = true;
+    call->result = ERROR(&call->error, -EINVAL, "a name has at most %zu bytes: '%.64s...'",
+                         sizeof request.name - 1, name);
+    return;
+  }
+  TEXT_COPY(request.name, name);
+  call->request_type = sonde_JitName_fields;
+  call->request = &request;
+  client_start(jit->client, call);
+  call->request = NULL;
+}
+
+int jit_get_symbol_address(struct jit *jit, const char *name, uint64_t *address) {
+  sonde_JitAddress reply = {0};
+  struct client_call call = {METHOD(GET_SYMBOL_ADDRESS), INTO(JitAddress, &reply)};
+  start_named(jit, &call, name);
+  int result = jit_wait(jit, &call);
+  *address = reply.address;
+  return result;
+}
+
+int jit_get_symbol_addresses(struct jit *jit, const char *const *names, size_t count,
+                             uint64_t *addresses) {
+  for (size_t first = 0; first < count; first += PIPELINED_LOOKUPS) {
+    size_t batch = MIN(count - first, PIPELINED_LOOKUPS);
+    struct client_call calls[PIPELINED_LOOKUPS];
+    sonde_JitAddress replies[PIPELINED_LOOKUPS] = {0};
+    for (size_t i = 0; i < batch; i++) {
+      calls[i] = (struct client_call){METHOD(GET_SYMBOL_ADDRESS), INTO(JitAddress, &replies[i])};
+      start_named(jit, &calls[i], names[first + i]);
+    }
+    struct client_call *failed = NULL;
+    for (size_t i = 0; i < batch; i++) {
+      if (jit_wait(jit, &calls[i]) < 0 && calls[i].result != -ENOENT)
+        failed = &calls[i];
+      addresses[first + i] = replies[i].address;
+    }
+    if (failed)
+      return jit_wait(jit, failed);
+  }
+  return 0;
+}
+
+int jit_load_library(struct jit *jit, const char *name) {
+  struct client_call call = {METHOD(LOAD_LIBRARY)};
+  start_named(jit, &call, name);
+  return jit_wait(jit, &call);
+}
+
+int jit_create_allocator(struct jit *jit, uint64_t id) {
+  return ask(jit, (struct client_call){METHOD(CREATE_ALLOCATOR), SENDING(JitId, id)});
+}
+
+int jit_destroy_allocator(struct jit *jit, uint64_t id) {
+  return ask(jit, (struct client_call){METHOD(DESTROY_ALLOCATOR), SENDING(JitId, id)});
+}
+
+int jit_reserve_mem(struct jit *jit, uint64_t allocator, uint64_t size, uint64_t alignment,
+                    uint64_t *address) {
+  sonde_JitAddress reply = {0};
+  int result = ask(jit, (struct client_call){METHOD(RESERVE_MEM),
+                                             SENDING(JitReserve, allocator, size, alignment),
+                                             INTO(JitAddress, &reply)});
+  *address = reply.address;
+  return result;
+}
+
+int jit_set_protections(struct jit *jit, uint64_t allocator, uint64_t address, uint64_t size,
+                        uint32_t protections) {
+  return ask(jit, (struct client_call){METHOD(SET_PROTECTIONS),
+                                       SENDING(JitProtect, allocator, address, size, protections)});
+}
+
+struct destination {
+  uint8_t *at;
+  size_t left;
+};
+
+static int destination_take(void *context, const uint8_t *data, size_t size) {
+  struct destination *destination = context;
+  if (size > destination->left)
+    return -EPROTO;
+  destination->at = mempcpy(destination->at, data, size);
+  destination->left -= size;
+  return 0;
+}
+
+int jit_read_mem(struct jit *jit, uint64_t address, void *out, size_t size) {
+  struct destination destination = {out, size};
+  int result =
+      ask(jit, (struct client_call){METHOD(READ_MEM), SENDING(JitRange, address, size),
+                                    .received = destination_take, .context = &destination});
+  if (result == 0 && destination.left)
+    return ERROR(&jit->error, -EPROTO, "the agent sent fewer bytes than were asked for");
+  return result;
+}
+
+int jit_write_mem(struct jit *jit, uint64_t address, const void *data, size_t size) {
+  struct client_call call = {METHOD(WRITE_MEM), SENDING(JitRange, address, size),
+                             .received = destination_take, .context = &(struct destination){0}};
+  client_start(jit->client, &call);
+  for (size_t sent = 0; sent < size && !call.is_done;) {
+    size_t part = MIN(MIN(size - sent, call.upload_room), LIMIT_FRAME_BODY_BYTES);
+    if (part)
+      client_upload(jit->client, &call, (const uint8_t *)data + sent, part);
+    else
+      jit_turn(jit);
+    sent += part;
+  }
+  return jit_wait(jit, &call);
+}
+
+int jit_write_ptr(struct jit *jit, uint64_t address, uint64_t value) {
+  return ask(jit, (struct client_call){METHOD(WRITE_PTR), SENDING(JitPointer, address, value)});
+}
+
+int jit_call_int_void(struct jit *jit, uint64_t address, int32_t *value) {
+  sonde_JitResult reply = {0};
+  int result = ask(jit, (struct client_call){METHOD(CALL_INT_VOID), SENDING(JitCall, address),
+                                             INTO(JitResult, &reply)});
+  *value = reply.value;
+  return result;
+}
+
+int jit_call_void_void(struct jit *jit, uint64_t address) {
+  return ask(jit, (struct client_call){METHOD(CALL_VOID_VOID), SENDING(JitCall, address)});
+}
+
+int jit_call_main(struct jit *jit, uint64_t address, const char *const *arguments, int32_t *value) {
+  sonde_JitMainCall request = {.has_call = true, .call = {address}};
+  sonde_JitMainCall_arguments_t *packed = &request.arguments;
+  for (; *arguments; arguments++) {
+    size_t size = strlen(*arguments) + 1;
+    if (size > sizeof packed->bytes - packed->size)
+      return ERROR(&jit->error, -E2BIG, "main's arguments have at most %zu bytes in all",
+                   sizeof packed->bytes);
+    memcpy(packed->bytes + packed->size, *arguments, size);
+    packed->size += (pb_size_t)size;
+  }
+  sonde_JitResult reply = {0};
+  int result =
+      ask(jit, (struct client_call){METHOD(CALL_MAIN), .request_type = sonde_JitMainCall_fields,
+                                    .request = &request, INTO(JitResult, &reply)});
+  *value = reply.value;
+  return result;
+}
+
+int jit_register_eh_frames(struct jit *jit, uint64_t address, uint64_t size) {
+  return ask(jit,
+             (struct client_call){METHOD(REGISTER_EH_FRAMES), SENDING(JitRange, address, size)});
+}
+
+int jit_deregister_eh_frames(struct jit *jit, uint64_t address, uint64_t size) {
+  return ask(jit,
+             (struct client_call){METHOD(DEREGISTER_EH_FRAMES), SENDING(JitRange, address, size)});
+}
+
+int jit_name_code(struct jit *jit, const struct jit_name *names, size_t count) {
+  int result = 0;
+  for (const struct jit_name *end = names + count; result == 0 && names < end;) {
+    sonde_JitNames request;
+    for (request.ranges_count = 0; names < end && request.ranges_count < ARRAY_SIZE(request.ranges);
+         names++) {
+      sonde_JitNamedRange *range = &request.ranges[request.ranges_count++];
+      range->address = names->address;
+      range->size = names->size;
+      TEXT_COPY(range->name, names->name);
+      text_make_printable(range->name);
+    }
+    result = ask(jit, (struct client_call){METHOD(NAME_CODE), .request_type = sonde_JitNames_fields,
+                                           .request = &request});
+  }
+  return result;
+}
+
+int jit_create_stubs_owner(struct jit *jit, uint64_t id) {
+  return ask(jit, (struct client_call){METHOD(CREATE_STUBS_OWNER), SENDING(JitId, id)});
+}
+
+int jit_destroy_stubs_owner(struct jit *jit, uint64_t id) {
+  return ask(jit, (struct client_call){METHOD(DESTROY_STUBS_OWNER), SENDING(JitId, id)});
+}
+
+int jit_emit_indirect_stubs(struct jit *jit, uint64_t owner, uint32_t count,
+                            sonde_JitStubs *stubs) {
+  return ask(jit,
+             (struct client_call){METHOD(EMIT_INDIRECT_STUBS),
+                                  SENDING(JitStubsRequest, owner, count), INTO(JitStubs, stubs)});
+}
+
+int jit_emit_resolver_block(struct jit *jit) {
+  return ask(jit, (struct client_call){METHOD(EMIT_RESOLVER_BLOCK)});
+}
+
+int jit_emit_trampoline_block(struct jit *jit, sonde_JitTrampolines *trampolines) {
+  return ask(
+      jit, (struct client_call){METHOD(EMIT_TRAMPOLINE_BLOCK), INTO(JitTrampolines, trampolines)});
+}

@@ -1,0 +1,164 @@
+"""sonde-epc and `sonde jit`, with stock llvm-jitlink and beside LLVM's own executor."""
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from support import BUILD, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
+
+EPC = BUILD / "sonde-epc"
+
+
+@pytest.fixture(scope="session")
+def objects(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("objects")
+    made = {name: build(f"jit/{name}.c", folder / f"{name}.o", "-c -fPIC")
+            for name in ("prints", "hot", "helper")}
+    made["throws"] = build("jit/throws.cc", folder / "throws.o", "-c -fPIC", "g++")
+    made["sections"] = build("jit/hot.c", folder / "sections.o", "-c -fPIC -ffunction-sections")
+    return made
+
+
+@pytest.fixture(params=[14, 19])
+def llvm(request):
+    return Path(f"/usr/lib/llvm-{request.param}/bin")
+
+
+@pytest.fixture
+def chosen(llvm, monkeypatch):
+    monkeypatch.setenv("SONDE_LLVM", llvm.parent.name.removeprefix("llvm-"))
+
+
+def link(llvm, executor, *argv):
+    # The linker starts the executor on two pipes. Never give LLVM's own a listen= argument.
+    done = run(llvm / "llvm-jitlink", f"--oop-executor={executor}", *argv, check=False,
+               input="one\ntwo\n")
+    return done.returncode, done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("name, status, words", [("prints", 42, "line 101: two"),
+                                                 ("throws", 7, "unwound\ncaught thrown")])
+def test_programs_behave_as_with_llvms_own_executor(llvm, objects, agent, monkeypatch, name, status, words):
+    argv = (objects[name], "--args", "first", "sec ond")
+    expected = link(llvm, llvm / "llvm-jitlink-executor", *argv)
+    assert expected[0] == status and words in expected[1]
+    assert link(llvm, EPC, *argv) == expected
+    assert "jit.CallMain" not in agent.log.read_text()
+    monkeypatch.setenv("SONDE_HOST", agent.address)
+    assert link(llvm, EPC, *argv) == expected
+    assert agent.log.read_text().count("jit.CallMain") == 1
+
+
+def test_a_missing_symbol_is_the_linkers_error(llvm, objects):
+    status, _, errors = link(llvm, EPC, objects["hot"])
+    assert status == 1 and re.search("Symbols not found.*helper", errors)
+
+
+def test_the_bridge_says_why_it_cannot_serve(llvm, objects, start, monkeypatch):
+    monkeypatch.setenv("SONDE_HOST", Agent(start).address)
+    status, _, errors = link(llvm, EPC, objects["prints"])
+    assert status != 0 and "--allow execute" in errors
+    monkeypatch.setenv("SONDE_LLVM", "12")
+    assert "takes 14 or 19" in link(llvm, EPC, objects["prints"])[2]
+    refusal = run(EPC, "listen=127.0.0.1:0", check=False)
+    assert refusal.returncode == 2 and "Usage" in refusal.stderr
+
+
+def test_the_bridge_reports_a_crash(llvm, objects):
+    status, _, errors = link(llvm, EPC, objects["hot"], objects["helper"], "--args", "hot", "crash")
+    assert status != 0 and "SIGSEGV" in errors and "#2" in errors
+
+
+def test_run_passes_arguments_input_and_status(chosen, objects):
+    done = sonde("jit", "run", objects["prints"], "--", "-x", "", input="one\n", check=False)
+    assert (done.returncode, done.stderr) == (43, "2.080 0.000\n")
+    assert done.stdout == (f"argument 0: {objects['prints']}\nargument 1: -x\nargument 2: \n"
+                           "line 100: one\n")
+    done = sonde("jit", "run", objects["throws"], check=False)
+    assert (done.returncode, done.stdout) == (7, "unwound\ncaught thrown\n")
+    assert "does not run static constructors" in done.stderr
+
+
+def expect_hot_names(path):
+    profile = Profile(path)
+    profile.expect(r"^sonde-executor;_start;.*;main;left;helper;spin(;|$)", 45, 85)
+    profile.expect(r"^sonde-executor;_start;.*;main;right;helper;spin(;|$)", 15, 55)
+    assert profile.count("dropped") == 0
+
+
+@pytest.mark.parametrize("name", ["hot", "sections"])
+def test_a_profile_has_the_objects_own_names(chosen, objects, name):
+    done = sonde("jit", "run", "--profile", "p.folded", objects[name], objects["helper"])
+    assert done.stdout == "burned\n" and "wrote p.folded" in done.stderr
+    expect_hot_names("p.folded")
+
+
+def test_an_ordinary_user_profiles_from_any_folder(objects, ordinary, work):
+    for file in (EPC, BUILD / "sonde-executor", objects["hot"]):
+        shutil.copy(file, work)
+    run("ar", "rcs", "helper.a", objects["helper"])
+    done = run(*ordinary.sonde, "jit", "run", "--profile", "p.folded", "hot.o", "helper.a", "--",
+               "exit", check=False)
+    assert done.returncode == 3, done.stderr
+    expect_hot_names("p.folded")
+
+
+def test_a_crash_gives_its_stack_and_still_a_profile(objects, agent):
+    done = run(*agent.client, "jit", "run", "--profile", "p.folded", objects["hot"],
+               objects["helper"], "--", "crash", check=False)
+    assert done.returncode == 128 + signal.SIGSEGV and "at address 0x10" in done.stderr
+    assert re.findall(r"#\d+ +0x\w+ (.*)", done.stderr) == ["[jit]", "helper", "main"]
+    expect_hot_names("p.folded")
+
+
+def test_a_deadline_ends_the_run(objects):
+    done = sonde("jit", "run", "--deadline", "1", objects["hot"], objects["helper"], "--", "linger",
+                 check=False)
+    assert done.returncode == 1 and "overran the deadline of 1 s" in done.stderr
+
+
+def test_ctrl_c_keeps_the_profile(objects, start):
+    process = start(SONDE, "jit", "run", "--profile", "p.folded", objects["hot"], objects["helper"],
+                    "--", "linger", stdout=subprocess.PIPE)
+    assert process.stdout.readline() == b"burned\n"
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait(TIMEOUT_S) == 128 + signal.SIGINT
+    Profile("p.folded").expect("main;(left|right);helper;spin")
+
+
+def test_a_library_of_the_target_can_be_loaded(objects, work):
+    failed = sonde("jit", "run", objects["hot"], check=False)
+    assert failed.returncode == 1 and "helper" in failed.stderr and "could not link" in failed.stderr
+    library = build("jit/helper.c", work / "helper.so", "-shared -fPIC")
+    assert sonde("jit", "run", "-l", library, objects["hot"]).stdout == "burned\n"
+
+
+def test_bad_input_is_named(objects):
+    Path("text.o").write_text("int main;\n")
+    Path("cut.o").write_bytes(objects["prints"].read_bytes()[:200])
+    other = bytearray(objects["prints"].read_bytes())
+    other[18] = 183  # EM_AARCH64
+    Path("other.o").write_bytes(other)
+    for argv, status, words in [
+        ((), 2, "run or info"), (("walk",), 2, "neither"), (("run",), 2, "at least one object"),
+        (("run", "-F", "99", "a.o"), 2, "needs --profile"),
+        (("run", "--profile", "p.xyz", "a.o"), 2, "p.xyz"),
+        (("run", "--profile", "no/p.svg", "a.o"), 1, "no/p.svg"),
+        (("run", "absent.o"), 1, "cannot read absent.o"), (("run", "text.o"), 1, "not an ELF object"),
+        (("run", "cut.o"), 1, "cut short"), (("run", "other.o"), 1, "compile it for x86_64"),
+        (("run", objects["helper"]), 1, "main"),
+    ]:
+        done = sonde("jit", *argv, check=False)
+        assert done.returncode == status and words in done.stderr, (argv, done.stderr)
+
+
+def test_info_shows_the_target_and_the_limits(monkeypatch):
+    monkeypatch.setenv("SONDE_JIT_MEMORY_MIB", "200")
+    assert re.search(r"x86_64-unknown-linux-gnu\n.*memory +200 MiB", sonde("jit", "info").stdout, re.S)
+    info = json.loads(sonde("jit", "info", "--json").stdout)
+    assert (info["memory_bytes"], info["pointer_size"], info["network"]) == (200 << 20, 8, False)
