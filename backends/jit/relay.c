@@ -50,7 +50,10 @@ static void operation_free(struct operation *operation) {
 }
 
 static void operation_fail(struct operation *operation, int error, const char *sentence) {
-  jit_host->fail(operation->call, error, "%s", sentence);
+  if (operation->call == operation->session->terminate_call) // the session completes that one
+    jit_host->observe(operation->call, &(struct sonde_call_observer){0}, NULL);
+  else
+    jit_host->fail(operation->call, error, "%s", sentence);
   operation_free(operation);
 }
 
@@ -136,7 +139,8 @@ void jit_relay_advance(struct jit_session *session) {
 
 static bool method_runs_code(uint16_t id) {
   return id == sonde_JitMethod_JIT_CALL_INT_VOID || id == sonde_JitMethod_JIT_CALL_VOID_VOID ||
-         id == sonde_JitMethod_JIT_CALL_MAIN || id == sonde_JitMethod_JIT_LOAD_LIBRARY;
+         id == sonde_JitMethod_JIT_CALL_MAIN || id == sonde_JitMethod_JIT_LOAD_LIBRARY ||
+         id == sonde_JitMethod_JIT_TERMINATE_SESSION;
 }
 
 static void operation_cancelled(void *context) {
@@ -164,26 +168,21 @@ static void operation_received(void *context, const uint8_t *data, size_t size) 
   jit_relay_advance(operation->session);
 }
 
-// An idle executor exits in order, so that its exit handlers run. A busy one cannot be asked to.
-static void relay_terminate(struct jit_session *session, struct sonde_call *call) {
+// An idle executor exits in order, so that its exit handlers run: then this returns true, and it is
+// to be sent the request. A busy one cannot be asked to. Either way the reply follows its end.
+static bool terminate_begin(struct jit_session *session, struct sonde_call *call) {
   if (session->terminate_call) {
     jit_host->fail(call, -EBUSY, "the JIT session is already being terminated");
-    return;
+    return false;
   }
   session->terminate_call = call;
-  if (session->state == JIT_DOOMED)
-    return;
-  if (session->state == JIT_STARTING || !list_is_empty(&session->active) ||
-      !list_is_empty(&session->compiles)) {
+  if (session->state == JIT_RUNNING && list_is_empty(&session->active) &&
+      list_is_empty(&session->compiles))
+    return true;
+  if (session->state != JIT_DOOMED)
     jit_session_doom(session, sonde_JitEndReason_JIT_END_TERMINATED,
                      "the client terminated the JIT session");
-    return;
-  }
-  jit_session_send(session,
-                   (struct channel_header){CHANNEL_REQUEST, sonde_JitMethod_JIT_TERMINATE_SESSION},
-                   NULL, 0);
-  session->state = JIT_DOOMED;
-  session->kill_ns = clock_now_ns() + session->limits.deadline_ms * NS_PER_MS;
+  return false;
 }
 
 static uint32_t requested_deadline_ms(uint16_t id, const void *request) {
@@ -201,13 +200,14 @@ void jit_relay_request(struct sonde_call *call, const struct sonde_method *metho
   struct jit_session *session = jit_session_for(call);
   if (!session)
     return;
-  if (method->id == sonde_JitMethod_JIT_TERMINATE_SESSION) {
-    relay_terminate(session, call);
-    return;
-  }
+
   struct operation *operation = malloc(sizeof *operation);
   if (!operation) {
     jit_host->fail(call, -ENOMEM, "the agent ran out of memory");
+    return;
+  }
+  if (method->id == sonde_JitMethod_JIT_TERMINATE_SESSION && !terminate_begin(session, call)) {
+    free(operation);
     return;
   }
   uint32_t deadline_ms = requested_deadline_ms(method->id, request) ?: UINT32_MAX;
@@ -271,6 +271,8 @@ static void compile_start(struct jit_session *session, const struct channel_head
 
 static bool operation_take(struct operation *operation, const struct channel_packet *packet,
                            size_t size) {
+  if (operation->call == operation->session->terminate_call)
+    return false;
   if (method_runs_code(operation->method->id))
     jit_session_flush(operation->session);
   if (packet->header.error) {

@@ -1,18 +1,10 @@
 #include "base/clock.h"
-#include "base/file.h"
-#include "base/log.h"
-#include "base/text.h"
-#include "bridges/llvm/bridge.h"
-#include "bridges/llvm/linker.h"
+#include "bridges/llvm/program.h"
 #include "capture/arguments.h"
 #include "cli/query.h"
-#include "jit/placement.h"
 #include "jit/profiling.h"
 #include "jit/report.h"
-#include "symbols/demangle.h"
-#include <elf.h>
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 
 enum {
@@ -20,37 +12,27 @@ enum {
   OPTION_DEADLINE,
 
   KEEP_GOING = -1, // in place of an exit status
-  FAILED = -2,     // likewise: `error` says why, unless the session's end does
+  FAILED = -2,     // likewise: the program's error says why, unless the session's end does
 };
 
 struct run {
-  char **paths;
-  const char **libraries, **arguments;
-  size_t path_count, library_count;
+  struct program program;
+  const char **arguments;
   struct jit_options options;
-  struct objects objects;
-  uint16_t *machines;      // of each path
-  struct buffer functions; // struct placed_function
-  struct linker linker;
   struct client *client;
-  struct bridge bridge;
+  struct jit *jit;
   struct profiling profiling;
-  const struct interrupts *interrupts; // once main is called
+  const struct interrupts *interrupts; // once the objects are linked
   bool is_cancelled;
-  struct error error;
 };
 
 static void run_free(struct run *run) {
-  linker_stop(&run->linker, true);
+  program_free(&run->program);
   profiling_free(&run->profiling);
-  jit_free(run->bridge.jit);
-  bridge_free(&run->bridge);
+  jit_free(run->jit);
   client_close(run->client);
-  buffer_free(&run->functions);
-  objects_free(&run->objects);
-  free(run->machines);
-  free(run->paths);
-  free(run->libraries);
+  free(run->program.paths);
+  free(run->program.libraries);
   free(run->arguments);
 }
 
@@ -64,128 +46,40 @@ static int parse_options(struct run *run, int argc, char **argv) {
       {0},
   };
   uint32_t *hz = &run->profiling.capture.request.hz;
+  struct program *program = &run->program;
+  struct error error;
   uint64_t deadline_ns = 0;
   for (int option; (option = getopt_long(argc, argv, "-:hF:l:", known, NULL)) != -1;) {
     int result = 0;
     if (option == 1)
-      run->paths[run->path_count++] = optarg;
+      program->paths[program->path_count++] = optarg;
     else if (option == 'l')
-      run->libraries[run->library_count++] = optarg;
+      program->libraries[program->library_count++] = optarg;
     else if (option == 'F')
-      result = rate_parse(optarg, hz, &run->error);
+      result = rate_parse(optarg, hz, &error);
     else if (option == OPTION_DEADLINE)
-      result = duration_parse(optarg, &deadline_ns, &run->error);
+      result = duration_parse(optarg, &deadline_ns, &error);
     else if (option == OPTION_PROFILE && run->profiling.path)
-      result =
-          ERROR(&run->error, -EINVAL, "give --profile once; `sonde report` converts a profile");
+      result = ERROR(&error, -EINVAL, "give --profile once; `sonde report` converts a profile");
     else if (option == OPTION_PROFILE)
       run->profiling.path = optarg;
     else
       return command_other_option(option, argv);
     if (result < 0)
-      return command_usage_error("%s", run->error.message);
+      return command_usage_error("%s", error.message);
   }
-  if (!run->path_count)
+  if (!program->path_count)
     return command_usage_error("name at least one object, such as main.o");
   if (*hz && !run->profiling.path)
     return command_usage_error("-F needs --profile");
   run->options.deadline_ms =
       (uint32_t)MIN(deadline_ns / NS_PER_MS + (deadline_ns % NS_PER_MS != 0), UINT32_MAX);
-  run->arguments[0] = run->paths[0];
+  run->arguments[0] = program->paths[0];
   memcpy(run->arguments + 1, argv + optind, (size_t)(argc - optind) * sizeof(char *));
-  int result = profiling_prepare(&run->profiling, &run->error);
+  int result = profiling_prepare(&run->profiling, &error);
   if (result == -EINVAL)
-    return command_usage_error("%s", run->error.message);
-  return result < 0 ? command_fail("%s", run->error.message) : KEEP_GOING;
-}
-
-static int read_objects(struct run *run) {
-  for (size_t i = 0; i < run->path_count; i++) {
-    AUTO_CLOSE int fd = open(run->paths[i], O_RDONLY | O_CLOEXEC);
-    AUTO_BUFFER struct buffer bytes = {0};
-    int result = fd < 0 ? -errno : file_read_all(fd, &bytes, LIMIT_EPC_MESSAGE_BYTES);
-    if (result < 0)
-      return ERROR(&run->error, result, "cannot read %s: %s", run->paths[i], strerror(-result));
-    result = objects_add(&run->objects, bytes.data, bytes.size, &run->error);
-    if (result < 0)
-      return ERROR(&run->error, result, "cannot link %s: %s", run->paths[i], run->error.message);
-    run->machines[i] = run->objects.machine;
-  }
-  if (run->objects.has_constructors)
-    log_info("llvm-jitlink does not run static constructors, which these objects have");
-  return 0;
-}
-
-static int check_machines(struct run *run) {
-  const char *triple = jit_info(run->bridge.jit)->triple;
-  uint16_t wanted = text_starts_with(triple, "x86_64")    ? EM_X86_64
-                    : text_starts_with(triple, "aarch64") ? EM_AARCH64
-                                                          : EM_NONE;
-  for (size_t i = 0; i < run->path_count; i++)
-    if (wanted && run->machines[i] && run->machines[i] != wanted)
-      return ERROR(&run->error, -ENOEXEC, "%s is for another CPU; compile it for %s", run->paths[i],
-                   triple);
-  return 0;
-}
-
-static int code_written(void *context, uint64_t address, const uint8_t *code, size_t size) {
-  struct run *run = context;
-  placement_find(&run->objects, address, code, size, &run->functions);
-  return run->functions.failed ? -ENOMEM : 0;
-}
-
-// A mangled name that is cut short could not be read any more.
-static const char *name_that_fits(struct objects *objects, const char *name) {
-  if (strlen(name) < pb_membersize(sonde_JitNamedRange, name))
-    return name;
-  AUTO_BUFFER struct buffer plain = {0};
-  demangle_symbol(&plain, name, false);
-  return (plain.size ? interner_text(&objects->names, buffer_text(&plain)) : NULL) ?: name;
-}
-
-static int from_jit(struct run *run, int result) {
-  return result < 0 ? ERROR(&run->error, result, "%s", jit_error(run->bridge.jit)) : 0;
-}
-
-static int name_functions(struct run *run) {
-  const struct placed_function *functions = (const void *)run->functions.data;
-  size_t count = run->functions.size / sizeof *functions;
-  AUTO_FREE struct jit_name *names = calloc(count + 1, sizeof *names);
-  if (!names)
-    return ERROR(&run->error, -ENOMEM, "out of memory");
-  for (size_t i = 0; i < count; i++)
-    names[i] = (struct jit_name){functions[i].address, functions[i].size,
-                                 name_that_fits(&run->objects, functions[i].name)};
-  // Any call makes the executor publish the names. A capture that starts after that holds them
-  // even if main exits at once.
-  struct jit *jit = run->bridge.jit;
-  uint64_t harmless;
-  return from_jit(run, jit_name_code(jit, names, count)
-                           ?: jit_get_symbol_address(jit, "getpid", &harmless)
-                           ?: jit_call_void_void(jit, harmless));
-}
-
-static int link_objects(struct run *run) {
-  struct bridge *bridge = &run->bridge;
-  int result = check_machines(run);
-  for (size_t i = 0; result == 0 && i < run->library_count; i++)
-    result = from_jit(run, jit_load_library(bridge->jit, run->libraries[i]));
-  if (result < 0 ||
-      (result = linker_start(&run->linker, run->paths, run->path_count, &run->error)) < 0)
-    return result;
-  bridge->version = run->linker.version;
-  bridge->in_fd = run->linker.in_fd;
-  bridge->out_fd = run->linker.out_fd;
-  bridge->stops_at_main = true;
-  bridge->code_written = code_written;
-  bridge->context = run;
-  result = bridge_serve(bridge);
-  linker_stop(&run->linker, bridge->main_address || result < 0);
-  if (result < 0)
-    return ERROR(&run->error, result, "%s", bridge->error.message);
-  if (!bridge->main_address)
-    return ERROR(&run->error, -ENOEXEC, "%s could not link the objects", run->linker.path);
-  return name_functions(run);
+    return command_usage_error("%s", error.message);
+  return result < 0 ? command_fail("%s", error.message) : KEEP_GOING;
 }
 
 // Ctrl-C stops the capture first, and then the code.
@@ -194,18 +88,20 @@ static void turn(void *context) {
   profiling_step(&run->profiling);
   if (run->interrupts && run->interrupts->signal && !run->is_cancelled) {
     run->is_cancelled = true;
-    jit_cancel(run->bridge.jit);
+    jit_cancel(run->jit);
   }
 }
 
-static int call_main(struct run *run) {
-  struct jit *jit = run->bridge.jit;
+static int link_and_run(struct run *run) {
+  struct program *program = &run->program;
+  if (program_link(program, run->jit) < 0)
+    return FAILED;
   run->interrupts = interrupts_catch();
   client_give_up_on(run->client, &run->interrupts->insisted);
-  int32_t value;
+  int32_t value = 0;
   int result =
-      profiling_start(&run->profiling, run->client, jit_info(jit)->pid, &run->error)
-          ?: from_jit(run, jit_call_main(jit, run->bridge.main_address, run->arguments, &value));
+      profiling_start(&run->profiling, run->client, jit_info(run->jit)->pid, &program->error)
+          ?: program_run(program, run->arguments, &value);
   profiling_stop(&run->profiling);
   return result < 0 ? FAILED : value & 0xff;
 }
@@ -213,27 +109,26 @@ static int call_main(struct run *run) {
 static int run_objects(const struct global_options *global, int argc, char **argv) {
   size_t most = (size_t)argc + 1;
   CLEANUP(run_free)
-  struct run run = {.paths = calloc(most, sizeof(char *)),
-                    .libraries = calloc(most, sizeof(char *)),
+  struct run run = {.program = {calloc(most, sizeof(char *)), calloc(most, sizeof(char *))},
                     .arguments = calloc(most, sizeof(char *)),
-                    .machines = calloc(most, sizeof(uint16_t)),
                     .options = {.relays_input = true, .turn = turn, .context = &run}};
-  if (!run.paths || !run.libraries || !run.arguments || !run.machines)
+  struct program *program = &run.program;
+  if (!program->paths || !program->libraries || !run.arguments)
     return command_fail("out of memory");
   int status = parse_options(&run, argc, argv);
   if (status != KEEP_GOING)
     return status;
   signal(SIGPIPE, SIG_IGN);
-  if (read_objects(&run) < 0 || linker_find(&run.linker, &run.error) < 0 ||
-      client_connect(global->address, global->token_file, &run.client, &run.error) < 0 ||
-      jit_open(run.client, &run.options, &run.bridge.jit, &run.error) < 0)
-    return command_fail("%s", run.error.message);
+  if (program_read(program) < 0 ||
+      client_connect(global->address, global->token_file, &run.client, &program->error) < 0 ||
+      jit_open(run.client, &run.options, &run.jit, &program->error) < 0)
+    return command_fail("%s", program->error.message);
 
-  status = link_objects(&run) < 0 ? FAILED : call_main(&run);
-  status = run.is_cancelled ? 128 + run.interrupts->signal : jit_finish(run.bridge.jit, status);
+  status = link_and_run(&run);
+  status = run.is_cancelled ? 128 + run.interrupts->signal : jit_finish(run.jit, status);
   if (status == FAILED)
-    status = command_fail("%s", run.error.message);
-  int profile_status = profiling_write(&run.profiling, run.paths[0]);
+    status = command_fail("%s", program->error.message);
+  int profile_status = profiling_write(&run.profiling, program->paths[0]);
   return status ?: profile_status;
 }
 

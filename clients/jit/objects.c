@@ -1,6 +1,7 @@
 #include "jit/objects.h"
 
 #include "base/array.h"
+#include "base/text.h"
 #include <errno.h>
 #include <gelf.h>
 #include <string.h>
@@ -54,7 +55,8 @@ static int piece_add(struct reader *reader, Elf_Scn *section, const GElf_Shdr *h
     return -ENOMEM;
   memcpy(bytes, data->d_buf, data->d_size);
   objects->pieces[objects->count++] =
-      (struct piece){bytes, bytes + data->d_size, data->d_size, MAX(header->sh_addralign, 1)};
+      (struct piece){bytes, bytes + data->d_size, data->d_size, MAX(header->sh_addralign, 1),
+                     objects->object_count};
   reader->pieces[elf_ndxscn(section)] = objects->count;
   return 0;
 }
@@ -69,14 +71,19 @@ static int sections_read(struct reader *reader) {
       reader->strings = header.sh_link;
     } else if (header.sh_type == SHT_SYMTAB_SHNDX) {
       reader->extended_indexes = elf_getdata(section, NULL);
-    } else if (header.sh_type == SHT_INIT_ARRAY) {
-      reader->objects->has_constructors = true;
     } else if (header.sh_type == SHT_PROGBITS && (header.sh_flags & SHF_EXECINSTR) &&
                piece_add(reader, section, &header) < 0) {
       return -ENOMEM;
     }
   }
   return reader->symbols ? 0 : -EBADMSG;
+}
+
+static int function_add(struct piece *piece, struct piece_function function) {
+  if (ARRAY_RESERVE(piece->functions, piece->function_capacity, piece->function_count + 1) < 0)
+    return -ENOMEM;
+  piece->functions[piece->function_count++] = function;
+  return 0;
 }
 
 static int functions_read(struct reader *reader) {
@@ -88,11 +95,10 @@ static int functions_read(struct reader *reader) {
         symbol.st_size > piece->size - symbol.st_value)
       continue;
     name = interner_text(&reader->objects->names, name);
-    if (!name ||
-        ARRAY_RESERVE(piece->functions, piece->function_capacity, piece->function_count + 1) < 0)
+    if (!name || function_add(piece, (struct piece_function){symbol.st_value, symbol.st_size, name,
+                                                             GELF_ST_BIND(symbol.st_info) ==
+                                                                 STB_GLOBAL}) < 0)
       return -ENOMEM;
-    piece->functions[piece->function_count++] = (struct piece_function){
-        symbol.st_value, symbol.st_size, name, GELF_ST_BIND(symbol.st_info) == STB_GLOBAL};
   }
   return 0;
 }
@@ -148,6 +154,39 @@ static int relocations_read(struct reader *reader, struct piece *piece, Elf_Data
   return 0;
 }
 
+// The section's name ends with its priority, if it has one.
+static int constructors_read(struct reader *reader, const GElf_Shdr *array, Elf_Data *data) {
+  size_t names = 0;
+  elf_getshdrstrndx(reader->elf, &names);
+  const char *dot = strrchr(elf_strptr(reader->elf, names, array->sh_name) ?: "", '.');
+  uint64_t priority;
+  if (!dot || text_to_u64(dot + 1, UINT16_MAX, &priority) < 0)
+    priority = UINT16_MAX + 1;
+  GElf_Rela entry;
+  for (int i = 0; gelf_getrela(data, i, &entry); i++) {
+    GElf_Sym symbol;
+    struct piece *piece;
+    reader->objects->constructor_count++;
+    if (!symbol_read(reader, GELF_R_SYM(entry.r_info), &symbol, &piece) || !piece)
+      continue;
+    struct piece_function function = {symbol.st_value + (uint64_t)entry.r_addend, .name = "",
+                                      .constructor_rank =
+                                          priority << 32 | ++reader->objects->last_constructor};
+    if (function.offset < piece->size && function_add(piece, function) < 0)
+      return -ENOMEM;
+  }
+  return 0;
+}
+
+static int relocation_section_read(struct reader *reader, Elf_Scn *section, size_t target) {
+  GElf_Shdr header;
+  if (piece_of(reader, target))
+    return relocations_read(reader, piece_of(reader, target), elf_getdata(section, NULL));
+  if (gelf_getshdr(elf_getscn(reader->elf, target), &header) && header.sh_type == SHT_INIT_ARRAY)
+    return constructors_read(reader, &header, elf_getdata(section, NULL));
+  return 0;
+}
+
 static int object_read(struct objects *objects, Elf *elf) {
   GElf_Ehdr file;
   struct reader reader = {objects, elf};
@@ -160,16 +199,15 @@ static int object_read(struct objects *objects, Elf *elf) {
   int result = pieces ? sections_read(&reader) ?: functions_read(&reader) : -ENOMEM;
   GElf_Shdr header;
   for (Elf_Scn *section = NULL; result == 0 && (section = elf_nextscn(elf, section));)
-    if (gelf_getshdr(section, &header) && header.sh_type == SHT_RELA &&
-        piece_of(&reader, header.sh_info))
-      result =
-          relocations_read(&reader, piece_of(&reader, header.sh_info), elf_getdata(section, NULL));
+    if (gelf_getshdr(section, &header) && header.sh_type == SHT_RELA)
+      result = relocation_section_read(&reader, section, header.sh_info);
+  objects->object_count++;
   return result;
 }
 
 // Only the members that something needs are linked, so the others are no reason to refuse it.
 static int archive_read(struct objects *objects, Elf *archive) {
-  bool had_constructors = objects->has_constructors;
+  size_t constructor_count = objects->constructor_count;
   int result = 0;
   Elf_Cmd command = ELF_C_READ_MMAP;
   for (Elf *member; result != -ENOMEM && (member = elf_begin(-1, command, archive));) {
@@ -177,7 +215,7 @@ static int archive_read(struct objects *objects, Elf *archive) {
     command = elf_next(member);
     elf_end(member);
   }
-  objects->has_constructors = had_constructors;
+  objects->constructor_count = constructor_count;
   return result == -ENOMEM ? result : 0;
 }
 

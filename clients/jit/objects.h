@@ -8,6 +8,8 @@ struct piece_function {
   uint64_t offset, size;
   const char *name; // interned, so equal names are equal pointers
   bool is_global;
+  // Not 0 for a static constructor, which has no size or name here. Lower ones run first.
+  uint64_t constructor_rank;
 };
 
 // A 32-bit distance, which once linked gives away where another piece of the same object is.
@@ -22,6 +24,7 @@ struct piece {
   uint8_t *bytes;
   uint8_t *is_open; // for each byte: the linker may change it
   uint64_t size, alignment;
+  size_t object; // counted from 0
   struct piece_function *functions;
   size_t function_count, function_capacity;
   struct piece_reference *references;
@@ -31,10 +34,11 @@ struct piece {
 // Zeroed is empty.
 struct objects {
   struct piece *pieces;
-  size_t count, capacity;
+  size_t count, capacity, object_count;
   struct interner names;
-  uint16_t machine; // of the latest
-  bool has_constructors;
+  uint16_t machine;         // of the latest
+  size_t constructor_count; // outside archives, whose members are linked only if needed
+  uint32_t last_constructor;
 };
 
 void objects_free(struct objects *objects);

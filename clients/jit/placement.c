@@ -3,11 +3,14 @@
 #include "base/array.h"
 #include <string.h>
 
+#define ANY_OBJECT SIZE_MAX
+
 // A place at which a piece fits, and no larger one does.
 struct claim {
   const struct piece *piece;
   size_t offset;
   bool is_contested; // another function of the same size fits there too
+  bool is_shared;    // a copy of the same function does
 };
 
 struct search {
@@ -58,6 +61,8 @@ static void claim_make(struct search *search, const struct piece *piece, size_t 
     if (rival && rival->piece->size == piece->size &&
         (rival->offset != offset || !pieces_have_same_names(rival->piece, piece)))
       rival->is_contested = true;
+    else if (rival && rival->piece->size == piece->size)
+      rival->is_shared = true;
   }
   if (rivals[0] || rivals[1])
     return;
@@ -119,6 +124,22 @@ static int compare_functions(const void *left, const void *right) {
                                   : (a->is_global - b->is_global) ?: strcmp(b->name, a->name);
 }
 
+static void claims_make(struct search *search, const struct piece **order, size_t object) {
+  memset(search->claim_at, 0, search->size * sizeof *search->claim_at);
+  search->claim_count = 0;
+  for (size_t i = 0; i < search->objects->count; i++)
+    if (object == ANY_OBJECT || order[i]->object == object)
+      piece_seek(search, order[i]);
+}
+
+// The object of the largest piece that is beyond doubt, if there is one.
+static size_t claims_object(const struct search *search) {
+  for (size_t i = 0; i < search->claim_count; i++)
+    if (!search->claims[i].is_contested && !search->claims[i].is_shared)
+      return search->claims[i].piece->object;
+  return ANY_OBJECT;
+}
+
 void placement_find(const struct objects *objects, uint64_t address, const uint8_t *code,
                     size_t size, struct buffer *functions) {
   CLEANUP(search_free)
@@ -137,8 +158,10 @@ void placement_find(const struct objects *objects, uint64_t address, const uint8
   for (size_t i = 0; i < objects->count; i++)
     order[i] = &objects->pieces[i];
   qsort(order, objects->count, sizeof(struct piece *), compare_larger_first);
-  for (size_t i = 0; i < objects->count; i++)
-    piece_seek(&search, order[i]);
+  // Once the object is known, look-alikes in the others no longer count.
+  claims_make(&search, order, ANY_OBJECT);
+  if (objects->object_count > 1)
+    claims_make(&search, order, claims_object(&search));
   functions->failed |= search.failed;
   for (size_t i = 0; i < search.claim_count; i++)
     if (!search.claims[i].is_contested)
@@ -151,7 +174,8 @@ void placement_find(const struct objects *objects, uint64_t address, const uint8
     for (size_t j = 0; j < claim.piece->function_count; j++) {
       const struct piece_function *function = &claim.piece->functions[j];
       struct placed_function placed = {address + claim.offset + function->offset, function->size,
-                                       function->name, function->is_global};
+                                       function->name, function->is_global,
+                                       function->constructor_rank};
       buffer_append(functions, &placed, sizeof placed);
     }
   }

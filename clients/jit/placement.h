@@ -10,9 +10,10 @@ struct placed_function {
   uint64_t address, size;
   const char *name; // belongs to the objects
   bool is_global;
+  uint64_t constructor_rank; // as in struct piece_function
 };
 
 // Appends to `functions`, as struct placed_function and in order of address, those in the linked
-// code that lies at `address`. Running out of memory sets its `failed`.
+// code of one object, which lies at `address`. Running out of memory sets its `failed`.
 void placement_find(const struct objects *objects, uint64_t address, const uint8_t *code,
                     size_t size, struct buffer *functions);

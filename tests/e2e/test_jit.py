@@ -419,7 +419,6 @@ def test_output_waits_for_a_slow_client(jit, at):
 @pytest.mark.parametrize("history", ["registered", "never", "deregistered", "freed and reused"])
 def test_exceptions_pass_only_through_registered_frames(jit, thrower, history):
     jit.ask("LOAD_LIBRARY", pb.JitName(name="libstdc++.so.6"))
-    jit.call_int(jit.symbol("_ZNSt8ios_base4InitC1Ev"))
     if history == "freed and reused":
         jit.ask("CREATE_ALLOCATOR", pb.JitId(id=2))
         first = thrower.load(jit, allocator=2)["main"]

@@ -20,6 +20,9 @@ def objects(tmp_path_factory):
     made = {name: build(f"jit/{name}.c", folder / f"{name}.o", "-c -fPIC")
             for name in ("prints", "hot", "helper")}
     made["throws"] = build("jit/throws.cc", folder / "throws.o", "-c -fPIC", "g++")
+    made["constructs"] = build("jit/constructs.cc", folder / "constructs.o", "-c -fPIC", "g++")
+    made["unused"] = folder / "unused.o"
+    run("objcopy", "--redefine-sym", "main=unused", made["constructs"], made["unused"])
     made["sections"] = build("jit/hot.c", folder / "sections.o", "-c -fPIC -ffunction-sections")
     return made
 
@@ -38,7 +41,8 @@ def link(llvm, executor, *argv):
     # The linker starts the executor on two pipes. Never give LLVM's own a listen= argument.
     done = run(llvm / "llvm-jitlink", f"--oop-executor={executor}", *argv, check=False,
                input="one\ntwo\n")
-    return done.returncode, done.stdout, done.stderr
+    # LLVM 14 complains of a large .bss, with addresses of its own.
+    return done.returncode, done.stdout, re.sub(r"0x0\w{15}", "ADDRESS", done.stderr)
 
 
 @pytest.mark.parametrize("name, status, words", [("prints", 42, "line 101: two"),
@@ -81,7 +85,13 @@ def test_run_passes_arguments_input_and_status(chosen, objects):
                            "line 100: one\n")
     done = sonde("jit", "run", objects["throws"], check=False)
     assert (done.returncode, done.stdout) == (7, "unwound\ncaught thrown\n")
-    assert "does not run static constructors" in done.stderr
+
+
+def test_run_calls_constructors_and_exit_handlers(chosen, objects):
+    done = sonde("jit", "run", objects["constructs"], objects["helper"])
+    assert (done.stdout, done.stderr) == ("early\nmade\nmain 6\nhandler\ndestroyed\n", "")
+    done = sonde("jit", "run", objects["throws"], objects["unused"], check=False)
+    assert done.returncode == 7 and "2 of the static constructors will not run" in done.stderr
 
 
 def expect_hot_names(path):

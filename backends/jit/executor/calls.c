@@ -105,7 +105,9 @@ int serve_call_main(const void *message, union jit_reply *reply, struct error *e
 
 int serve_get_symbol_address(const void *message, union jit_reply *reply, struct error *error) {
   const char *name = ((const sonde_JitName *)message)->name;
-  reply->address.address = (uint64_t)dlsym(RTLD_DEFAULT, name);
+  // The C library keeps atexit in its static part.
+  reply->address.address =
+      strcmp(name, "atexit") == 0 ? (uint64_t)atexit : (uint64_t)dlsym(RTLD_DEFAULT, name);
   if (!reply->address.address)
     return ERROR(error, -ENOENT, "no loaded library has the symbol '%s'", name);
   return 0;

@@ -12,14 +12,16 @@ struct bridge {
   unsigned version; // of LLVM
   int in_fd, out_fd;
   bool stops_at_main; // leave the call of main to the caller
+  // Static constructors refer to this symbol. 0 leaves it missing, as LLVM's executor does.
+  uint64_t dso_handle;
   // May be NULL. Sees each segment of code once it is written. Returns 0 or a negative errno.
   int (*code_written)(void *context, uint64_t address, const uint8_t *code, size_t size);
   void *context;
 
   uint64_t main_address;   // once it has stopped there
   struct table allocators; // by the address of their one block
-  uint64_t last_allocator;
-  bool has_sought_runtime;
+  uint64_t last_allocator; // 0 is left to the caller
+  bool has_sought_runtime, has_run_main;
   struct error error;
 };
 

@@ -72,15 +72,12 @@ static int dylib_open(struct bridge *bridge, struct cursor *in, struct buffer *o
   return name[0] ? from_jit(bridge, jit_load_library(bridge->jit, name)) : 0;
 }
 
-// LLVM's executor is a C++ program, so objects expect its libraries, and std::cout ready for use.
-// A target that lacks them still runs plain C.
+// LLVM's executor is a C++ program, so objects expect its libraries. A target that lacks them
+// still runs plain C.
 static void runtime_load(struct bridge *bridge) {
   bridge->has_sought_runtime = true;
-  uint64_t streams_start;
   jit_load_library(bridge->jit, "libm.so.6");
-  if (jit_load_library(bridge->jit, "libstdc++.so.6") == 0 &&
-      jit_get_symbol_address(bridge->jit, "_ZNSt8ios_base4InitC1Ev", &streams_start) == 0)
-    jit_call_void_void(bridge->jit, streams_start);
+  jit_load_library(bridge->jit, "libstdc++.so.6");
 }
 
 static int symbols_find(struct bridge *bridge, const char **names, size_t count,
@@ -88,7 +85,9 @@ static int symbols_find(struct bridge *bridge, const char **names, size_t count,
   int result = jit_get_symbol_addresses(bridge->jit, names, count, addresses);
   bool lacks_some = false;
   for (size_t i = 0; result == 0 && i < count; i++) {
-    addresses[i] = addresses[i] ?: wrapper_address(names[i]);
+    addresses[i] = addresses[i]
+                       ?: strcmp(names[i], "__dso_handle") == 0 ? bridge->dso_handle
+                                                                : wrapper_address(names[i]);
     lacks_some |= !addresses[i];
   }
   if (!lacks_some || bridge->has_sought_runtime)
@@ -222,6 +221,9 @@ static int memory_finalize(struct bridge *bridge, struct cursor *in, struct buff
 }
 
 static int memory_deallocate(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
+  // The linker is about to hang up, and exit handlers and other threads still need their code.
+  if (bridge->has_run_main)
+    return 0;
   cursor_u64(in);
   int result = 0;
   for (uint64_t count = sps_count(in, 8); result == 0 && count; count--) {
@@ -258,6 +260,7 @@ static int run_as_main(struct bridge *bridge, struct cursor *in, struct buffer *
     bridge->main_address = address;
     return 0;
   }
+  bridge->has_run_main = true;
   int32_t value = 0;
   int result = jit_call_main(bridge->jit, address, arguments, &value);
   sps_put_u64(out, (uint64_t)value);

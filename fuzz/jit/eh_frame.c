@@ -1,0 +1,15 @@
+// EH frames from a client.
+#include "backends/jit/executor/eh_frame.h"
+#include "fuzz/harness.h"
+#include <assert.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  const uint64_t address = 0x10000;
+  struct eh_frame section = {0};
+  struct error error;
+  eh_frame_read(cursor_make(data, size), address, &section, &error);
+  for (size_t i = 0; i < section.count; i++)
+    assert(section.functions[i].entry - address < size);
+  free(section.functions);
+  return 0;
+}

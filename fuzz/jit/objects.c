@@ -1,0 +1,21 @@
+// An object to link, whose own bytes then stand in for the linked code.
+#include "fuzz/harness.h"
+#include "jit/placement.h"
+#include <assert.h>
+#include <string.h>
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  const uint64_t address = 0x10000;
+  AUTO_FREE uint8_t *copy = malloc(size + 1);
+  CLEANUP(objects_free) struct objects objects = {0};
+  struct error error;
+  for (int i = 0; copy && i < 1 + (int)(size % 2); i++)
+    objects_add(&objects, memcpy(copy, data, size), size, &error);
+  AUTO_BUFFER struct buffer placed = {0};
+  placement_find(&objects, address, data, size, &placed);
+  const struct placed_function *functions = (const void *)placed.data;
+  for (size_t i = 0; i < placed.size / sizeof *functions; i++)
+    assert(functions[i].address >= address &&
+           functions[i].address + functions[i].size <= address + size);
+  return 0;
+}
