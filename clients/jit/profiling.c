@@ -25,6 +25,13 @@ static int samples_received(void *context, const uint8_t *data, size_t size) {
   return recording_feed(&capture->recording, data, size);
 }
 
+static int sampling_start(struct capture *capture, enum capture_mode mode, const char *service) {
+  capture->mode = mode;
+  capture->call.service = service;
+  client_start(capture->client, &capture->call);
+  return client_wait_for_reply(capture->client, &capture->call);
+}
+
 int profiling_start(struct profiling *profiling, struct client *client, uint32_t pid,
                     struct error *error) {
   if (!profiling->path)
@@ -38,7 +45,7 @@ int profiling_start(struct profiling *profiling, struct client *client, uint32_t
   capture->client = client;
   capture->interrupts = interrupts_catch();
   capture->namer = (struct namer){client, &capture->recording, &capture->naming};
-  capture->call = (struct client_call){.service = "sampler",
+  capture->call = (struct client_call){
                                        .method = sonde_ProfileMethod_PROFILE_METHOD_START,
                                        .request_type = sonde_ProfileRequest_fields,
                                        .reply_type = sonde_ProfileStarted_fields,
@@ -48,9 +55,12 @@ int profiling_start(struct profiling *profiling, struct client *client, uint32_t
                                        .end = &capture->final_totals,
                                        .received = samples_received,
                                        .context = capture};
-  client_start(client, &capture->call);
-  int result = client_wait_for_reply(client, &capture->call);
+  int result = sampling_start(capture, CAPTURE_MODE_CPU, "sampler");
   *error = capture->call.error;
+  if (result == -EACCES && sampling_start(capture, CAPTURE_MODE_INTERRUPT, "interrupter") == 0) {
+    log_info("perf events are denied there, so the code is stopped briefly for each sample");
+    result = 0;
+  }
   text_make_printable(capture->started.event);
   capture->start_ns = capture->refreshed_ns = clock_now_ns();
   profiling->is_running = result == 0;
