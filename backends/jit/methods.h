@@ -3,8 +3,8 @@
 
 #include "proto/jit.pb.h"
 
-#define JIT_TAKES(type) .request_type = &sonde_##type##_msg, .request_size = sizeof(sonde_##type)
-#define JIT_GIVES(type) .reply_type = &sonde_##type##_msg
+#define JIT_TAKES(type) .request_type = sonde_##type##_fields, .request_size = sizeof(sonde_##type)
+#define JIT_GIVES(type) .reply_type = (sonde_##type##_fields)
 
 // X(name, id, function, initializers...)
 #define JIT_METHODS(X)                                                                             \

@@ -6,5 +6,6 @@ jit_example_sources = files('lazy_example.c')
 
 jit_tools = declare_dependency(
   dependencies: [libsonde_jit, capture],
-  link_with: static_library('jit-tools', 'objects.c', 'placement.c', 'profiling.c', 'report.c',
+  link_with: static_library('jit-tools',
+    'constructors.c', 'objects.c', 'placement.c', 'profiling.c', 'report.c',
     implicit_include_directories: false, dependencies: [libsonde_jit, capture]))

@@ -1,7 +1,6 @@
 #include "jit/objects.h"
 
 #include "base/array.h"
-#include "base/text.h"
 #include <errno.h>
 #include <gelf.h>
 #include <string.h>
@@ -13,6 +12,7 @@ struct reader {
   size_t section_count;
   Elf_Data *symbols, *extended_indexes;
   size_t strings;
+  bool has_constructors;
 };
 
 void objects_free(struct objects *objects) {
@@ -71,6 +71,8 @@ static int sections_read(struct reader *reader) {
       reader->strings = header.sh_link;
     } else if (header.sh_type == SHT_SYMTAB_SHNDX) {
       reader->extended_indexes = elf_getdata(section, NULL);
+    } else if (header.sh_type == SHT_INIT_ARRAY) {
+      reader->has_constructors = true;
     } else if (header.sh_type == SHT_PROGBITS && (header.sh_flags & SHF_EXECINSTR) &&
                piece_add(reader, section, &header) < 0) {
       return -ENOMEM;
@@ -91,6 +93,8 @@ static int functions_read(struct reader *reader) {
   struct piece *piece;
   for (size_t i = 0; symbol_read(reader, i, &symbol, &piece); i++) {
     const char *name = elf_strptr(reader->elf, reader->strings, symbol.st_name);
+    if (name && GELF_ST_TYPE(symbol.st_info) == STT_TLS)
+      reader->objects->tls_name = interner_text(&reader->objects->names, name);
     if (!piece || !name || !name[0] || !symbol.st_size || symbol.st_value > piece->size ||
         symbol.st_size > piece->size - symbol.st_value)
       continue;
@@ -154,40 +158,8 @@ static int relocations_read(struct reader *reader, struct piece *piece, Elf_Data
   return 0;
 }
 
-// The section's name ends with its priority, if it has one.
-static int constructors_read(struct reader *reader, const GElf_Shdr *array, Elf_Data *data) {
-  size_t names = 0;
-  elf_getshdrstrndx(reader->elf, &names);
-  const char *dot = strrchr(elf_strptr(reader->elf, names, array->sh_name) ?: "", '.');
-  uint64_t priority;
-  if (!dot || text_to_u64(dot + 1, UINT16_MAX, &priority) < 0)
-    priority = UINT16_MAX + 1;
-  GElf_Rela entry;
-  for (int i = 0; gelf_getrela(data, i, &entry); i++) {
-    GElf_Sym symbol;
-    struct piece *piece;
-    reader->objects->constructor_count++;
-    if (!symbol_read(reader, GELF_R_SYM(entry.r_info), &symbol, &piece) || !piece)
-      continue;
-    struct piece_function function = {symbol.st_value + (uint64_t)entry.r_addend, .name = "",
-                                      .constructor_rank =
-                                          priority << 32 | ++reader->objects->last_constructor};
-    if (function.offset < piece->size && function_add(piece, function) < 0)
-      return -ENOMEM;
-  }
-  return 0;
-}
-
-static int relocation_section_read(struct reader *reader, Elf_Scn *section, size_t target) {
-  GElf_Shdr header;
-  if (piece_of(reader, target))
-    return relocations_read(reader, piece_of(reader, target), elf_getdata(section, NULL));
-  if (gelf_getshdr(elf_getscn(reader->elf, target), &header) && header.sh_type == SHT_INIT_ARRAY)
-    return constructors_read(reader, &header, elf_getdata(section, NULL));
-  return 0;
-}
-
-static int object_read(struct objects *objects, Elf *elf) {
+static int object_read(struct objects *objects, Elf *elf, bool is_member) {
+  size_t first = objects->count;
   GElf_Ehdr file;
   struct reader reader = {objects, elf};
   if (!gelf_getehdr(elf, &file) || file.e_type != ET_REL)
@@ -199,30 +171,36 @@ static int object_read(struct objects *objects, Elf *elf) {
   int result = pieces ? sections_read(&reader) ?: functions_read(&reader) : -ENOMEM;
   GElf_Shdr header;
   for (Elf_Scn *section = NULL; result == 0 && (section = elf_nextscn(elf, section));)
-    if (gelf_getshdr(section, &header) && header.sh_type == SHT_RELA)
-      result = relocation_section_read(&reader, section, header.sh_info);
+    if (gelf_getshdr(section, &header) && header.sh_type == SHT_RELA &&
+        piece_of(&reader, header.sh_info))
+      result =
+          relocations_read(&reader, piece_of(&reader, header.sh_info), elf_getdata(section, NULL));
+  for (size_t i = first; i < objects->count; i++)
+    objects->pieces[i].needs_constructors = is_member && reader.has_constructors;
   objects->object_count++;
   return result;
 }
 
 // Only the members that something needs are linked, so the others are no reason to refuse it.
 static int archive_read(struct objects *objects, Elf *archive) {
-  size_t constructor_count = objects->constructor_count;
+  const char *tls_name = objects->tls_name;
   int result = 0;
   Elf_Cmd command = ELF_C_READ_MMAP;
   for (Elf *member; result != -ENOMEM && (member = elf_begin(-1, command, archive));) {
-    result = object_read(objects, member);
+    result = object_read(objects, member, true);
     command = elf_next(member);
     elf_end(member);
   }
-  objects->constructor_count = constructor_count;
+
+  objects->tls_name = tls_name;
   return result == -ENOMEM ? result : 0;
 }
 
 int objects_add(struct objects *objects, void *bytes, size_t size, struct error *error) {
   elf_version(EV_CURRENT);
   Elf *elf = elf_memory(bytes, size);
-  int result = elf_kind(elf) == ELF_K_AR ? archive_read(objects, elf) : object_read(objects, elf);
+  int result =
+      elf_kind(elf) == ELF_K_AR ? archive_read(objects, elf) : object_read(objects, elf, false);
   elf_end(elf);
   if (result == -ENOEXEC)
     return ERROR(error, result, "it is not an ELF object or archive; make one with `cc -c -fPIC`");

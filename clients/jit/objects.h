@@ -8,8 +8,6 @@ struct piece_function {
   uint64_t offset, size;
   const char *name; // interned, so equal names are equal pointers
   bool is_global;
-  // Not 0 for a static constructor, which has no size or name here. Lower ones run first.
-  uint64_t constructor_rank;
 };
 
 // A 32-bit distance, which once linked gives away where another piece of the same object is.
@@ -29,6 +27,7 @@ struct piece {
   size_t function_count, function_capacity;
   struct piece_reference *references;
   size_t reference_count, reference_capacity;
+  bool needs_constructors; // it is from an archive's member that has some
 };
 
 // Zeroed is empty.
@@ -36,9 +35,9 @@ struct objects {
   struct piece *pieces;
   size_t count, capacity, object_count;
   struct interner names;
-  uint16_t machine;         // of the latest
-  size_t constructor_count; // outside archives, whose members are linked only if needed
-  uint32_t last_constructor;
+  uint16_t machine; // of the latest
+
+  const char *tls_name; // the name of such a variable outside archives, or NULL
 };
 
 void objects_free(struct objects *objects);

@@ -82,7 +82,7 @@ static void piece_seek(struct search *search, const struct piece *piece) {
   size_t first_claim = search->claim_count;
   for (uint64_t offset = (piece->alignment - search->address % piece->alignment) % piece->alignment;
        offset <= search->size - piece->size; offset += piece->alignment) {
-    uint32_t holder = search->claim_at[offset];
+    uint32_t holder = search->claims ? search->claim_at[offset] : 0;
     if ((!holder || search->claims[holder - 1].piece->size == piece->size) &&
         piece_fits(search, piece, offset))
       claim_make(search, piece, offset);
@@ -174,8 +174,7 @@ void placement_find(const struct objects *objects, uint64_t address, const uint8
     for (size_t j = 0; j < claim.piece->function_count; j++) {
       const struct piece_function *function = &claim.piece->functions[j];
       struct placed_function placed = {address + claim.offset + function->offset, function->size,
-                                       function->name, function->is_global,
-                                       function->constructor_rank};
+                                       function->name, function->is_global, claim.piece};
       buffer_append(functions, &placed, sizeof placed);
     }
   }

@@ -10,7 +10,7 @@ struct placed_function {
   uint64_t address, size;
   const char *name; // belongs to the objects
   bool is_global;
-  uint64_t constructor_rank; // as in struct piece_function
+  const struct piece *piece;
 };
 
 // Appends to `functions`, as struct placed_function and in order of address, those in the linked

@@ -45,8 +45,7 @@ int profiling_start(struct profiling *profiling, struct client *client, uint32_t
   capture->client = client;
   capture->interrupts = interrupts_catch();
   capture->namer = (struct namer){client, &capture->recording, &capture->naming};
-  capture->call = (struct client_call){
-                                       .method = sonde_ProfileMethod_PROFILE_METHOD_START,
+  capture->call = (struct client_call){.method = sonde_ProfileMethod_PROFILE_METHOD_START,
                                        .request_type = sonde_ProfileRequest_fields,
                                        .reply_type = sonde_ProfileStarted_fields,
                                        .end_type = sonde_ProfileTotals_fields,

@@ -52,17 +52,20 @@ int jit_get_symbol_addresses(struct jit *jit, const char *const *names, size_t c
                              uint64_t *addresses) {
   for (size_t first = 0; first < count; first += PIPELINED_LOOKUPS) {
     size_t batch = MIN(count - first, PIPELINED_LOOKUPS);
-    struct client_call calls[PIPELINED_LOOKUPS];
-    sonde_JitAddress replies[PIPELINED_LOOKUPS] = {0};
+    struct {
+      struct client_call call;
+      sonde_JitAddress reply;
+    } lookups[PIPELINED_LOOKUPS] = {0};
     for (size_t i = 0; i < batch; i++) {
-      calls[i] = (struct client_call){METHOD(GET_SYMBOL_ADDRESS), INTO(JitAddress, &replies[i])};
-      start_named(jit, &calls[i], names[first + i]);
+      lookups[i].call =
+          (struct client_call){METHOD(GET_SYMBOL_ADDRESS), INTO(JitAddress, &lookups[i].reply)};
+      start_named(jit, &lookups[i].call, names[first + i]);
     }
     struct client_call *failed = NULL;
     for (size_t i = 0; i < batch; i++) {
-      if (jit_wait(jit, &calls[i]) < 0 && calls[i].result != -ENOENT)
-        failed = &calls[i];
-      addresses[first + i] = replies[i].address;
+      if (jit_wait(jit, &lookups[i].call) < 0 && lookups[i].call.result != -ENOENT)
+        failed = &lookups[i].call;
+      addresses[first + i] = lookups[i].reply.address;
     }
     if (failed)
       return jit_wait(jit, failed);

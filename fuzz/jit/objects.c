@@ -1,5 +1,6 @@
 // An object to link, whose own bytes then stand in for the linked code.
 #include "fuzz/harness.h"
+#include "jit/constructors.h"
 #include "jit/placement.h"
 #include <assert.h>
 #include <string.h>
@@ -11,7 +12,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct error error;
   for (int i = 0; copy && i < 1 + (int)(size % 2); i++)
     objects_add(&objects, memcpy(copy, data, size), size, &error);
-  AUTO_BUFFER struct buffer placed = {0};
+  AUTO_BUFFER struct buffer placed = {0}, changed = {0};
+  buffer_append(&changed, data, size);
+  struct constructors constructors = {0};
+  constructors_mark(&constructors, &changed);
+  constructors_find(&constructors, changed.data, changed.size);
+  buffer_free(&constructors.found);
   placement_find(&objects, address, data, size, &placed);
   const struct placed_function *functions = (const void *)placed.data;
   for (size_t i = 0; i < placed.size / sizeof *functions; i++)

@@ -17,6 +17,7 @@ from wire import pb
 
 READ, WRITE, EXECUTE = 1, 2, 4
 PAGE = os.sysconf("SC_PAGESIZE")
+FLAGS = "-D_GNU_SOURCE -shared -fPIC -fno-plt -fvisibility=hidden -Wl,-z,separate-code"
 RETURN_7 = bytes.fromhex("b807000000c3")  # mov $7, %eax; ret
 
 
@@ -108,7 +109,8 @@ class Jit(wire.Session):
 
     def name(self, *ranges):
         self.ask("NAME_CODE", pb.JitNames(ranges=[
-            pb.JitNamedRange(address=address, size=size, name=name) for address, size, name in ranges]))
+            pb.JitNamedRange(address=address, size=size, name=name)
+            for address, size, name in ranges]))
 
     def code(self, code):
         address = self.reserve(len(code))
@@ -156,7 +158,8 @@ class Library:
                              r"LOAD +(\w+) (\w+) \w+ (\w+) (\w+) (...)", text)]
         self.frames = [int(number, 16) for number in
                        re.search(r"\.eh_frame +\w+ +(\w+) \w+ (\w+)", text).groups()]
-        self.relocations = re.findall(r"^(\w{16}) +\w+ R_\w+ +(\w+)(?: +([^@ ]+)\S* \+ (\w+))?", text, re.M)
+        self.relocations = re.findall(r"^(\w{16}) +\w+ R_\w+ +(\w+)(?: +([^@ ]+)\S* \+ (\w+))?",
+                                      text, re.M)
         self.symbols = {name: (int(value, 16), int(size), kind) for value, size, kind, name in
                         re.findall(r": (\w{16}) +(\d+) (FUNC|OBJECT) +\w+ +\w+ +\d+ (\S+)", text)}
 
@@ -175,8 +178,8 @@ class Library:
         jit.frames = pb.JitRange(address=base + self.frames[0], size=self.frames[1])
         if with_frames:
             jit.ask("REGISTER_EH_FRAMES", jit.frames)
-        functions = [(base + value, size, name) for name, (value, size, kind) in self.symbols.items()
-                     if kind == "FUNC" and size]
+        functions = [(base + value, size, name)
+                     for name, (value, size, kind) in self.symbols.items() if kind == "FUNC" and size]
         for first in range(0, len(functions), 60):
             jit.name(*functions[first:first + 60])
         return {name: base + value for name, (value, _, _) in self.symbols.items()}
@@ -184,14 +187,13 @@ class Library:
 
 @pytest.fixture(scope="session")
 def routines(tmp_path_factory):
-    return Library(build("jit/routines.c", tmp_path_factory.mktemp("jit") / "routines.so",
-                         "-shared -fPIC -fno-plt -fvisibility=hidden -Wl,-z,separate-code"))
+    return Library(build("jit/routines.c", tmp_path_factory.mktemp("jit") / "routines.so", FLAGS))
 
 
 @pytest.fixture(scope="session")
 def thrower(tmp_path_factory):
     return Library(build("jit/throws.cc", tmp_path_factory.mktemp("jit") / "throws.so",
-                         "-shared -fPIC -fno-plt -fvisibility=hidden -Wl,-z,separate-code", "g++"))
+                         FLAGS, "g++"))
 
 
 @pytest.fixture
@@ -262,8 +264,9 @@ def test_running_code_does_not_outlive_its_session(agent, routines, way):
     queued = jit.start("GET_REMOTE_INFO")
     wait_for_cpu(jit.info.pid, 0.02)
     pidfd = os.pidfd_open(jit.info.pid)
-    {"terminate": lambda: jit.ask("TERMINATE_SESSION"), "cancel": lambda: jit.send(wire.CANCEL, call),
-     "disconnect": jit.close, "shutdown": agent.process.terminate, "kill": agent.process.kill}[way]()
+    {"terminate": lambda: jit.ask("TERMINATE_SESSION"),
+     "cancel": lambda: jit.send(wire.CANCEL, call), "disconnect": jit.close,
+     "shutdown": agent.process.terminate, "kill": agent.process.kill}[way]()
     assert select.select([pidfd], [], [], 20)[0]  # the code itself would spin for longer
     os.close(pidfd)
     if way in ("terminate", "cancel", "shutdown"):
@@ -278,7 +281,8 @@ def test_running_code_does_not_outlive_its_session(agent, routines, way):
 
 def test_symbols_and_libraries(jit, work):
     refused(pb.NOT_FOUND, "symbol 'helper'", jit.symbol, "helper")
-    refused(pb.FAILED, "cannot load .*absent.so", jit.ask, "LOAD_LIBRARY", pb.JitName(name="absent.so"))
+    refused(pb.FAILED, "cannot load .*absent.so", jit.ask, "LOAD_LIBRARY",
+            pb.JitName(name="absent.so"))
     refused(pb.INVALID, "needs a name", jit.ask, "LOAD_LIBRARY")
     library = build("jit/helper.c", work / "helper.so", "-shared -fPIC")
     jit.ask("LOAD_LIBRARY", pb.JitName(name=str(library)))
@@ -330,6 +334,20 @@ def test_reserving_honours_alignment_and_limits(jit):
     refused(pb.INVALID, "above 0", jit.reserve, 0)
     for size in (1 << 30, 2**64 - 1):
         refused(pb.EXHAUSTED, "memory limit of 1024 MiB", jit.reserve, size)
+
+
+def test_the_numbers_of_owners_and_blocks_are_bounded(jit):
+    def accepted(method, message):
+        count = 0
+        for first in range(2, 16_102, 50):
+            ids = [jit.start(method, message(first + i)) for i in range(50)]
+            count += sum(jit.reply(id).status == 0 for id in ids)
+        return count
+
+    assert accepted("CREATE_ALLOCATOR", lambda id: pb.JitId(id=id)) == 16_000 - 1
+    assert accepted("RESERVE_MEM", lambda _: pb.JitReserve(allocator=1, size=1)) == 16_000
+    refused(pb.EXHAUSTED, "at most 16000 allocators", jit.ask, "CREATE_ALLOCATOR")
+    refused(pb.EXHAUSTED, "at most 16000 blocks", jit.reserve, 1)
 
 
 def test_protections(jit):
@@ -491,7 +509,8 @@ def test_a_trampoline_asks_the_client_which_makes_nested_requests(jit, at):
 
 def test_arguments_survive_a_compile(jit, at):
     flags = Path("/proc/cpuinfo").read_text().split()
-    widths = [bits for bits, flag in ((128, "sse2"), (256, "avx"), (512, "avx512f")) if flag in flags]
+    widths = [bits for bits, flag in ((128, "sse2"), (256, "avx"), (512, "avx512f"))
+              if flag in flags]
     jit.write_ptr(at["callee"], jit.trampolines().base)
     for kind, right in [("scalars", 18)] + [(f"vectors{bits}", bits // 4) for bits in widths]:
         def compile(_):
@@ -506,7 +525,8 @@ def test_a_failed_compile_fails_only_its_call(jit, at):
     trampoline = jit.trampolines().base
     jit.write_ptr(at["callee"], trampoline)
     jit.compile = lambda _: {}["no such function"]
-    refused(pb.FAILED, f"{trampoline:#x} failed: 'no such function'", jit.call_int, at["calls_callee"])
+    refused(pb.FAILED, f"{trampoline:#x} failed: 'no such function'",
+            jit.call_int, at["calls_callee"])
     jit.compile = lambda _: 0
     refused(pb.FAILED, "gave no address", jit.call_int, at["calls_callee"])
     jit.compile = lambda _: jit.call_int(trampoline)
@@ -522,7 +542,8 @@ def test_threads_compile_lazily_too(jit, at):
     jit.compile = lambda _: jit.code(RETURN_7)
     assert jit.call_int(at["calls_callee_in_threads"]) == 32
     jit.compile = lambda _: 0
-    refused(pb.FAILED, "in a thread of its own.*no address", jit.call_int, at["calls_callee_in_threads"])
+    refused(pb.FAILED, "in a thread of its own.*no address",
+            jit.call_int, at["calls_callee_in_threads"])
 
 
 def test_the_example_compiles_once():
@@ -615,7 +636,8 @@ def test_code_that_cannot_report_is_killed_all_the_same(agent, routines):
     deaf, closer = Jit(agent.address), Jit(agent.address)
     deaf_call = deaf.start("CALL_INT_VOID", pb.JitCall(address=routines.load(deaf)["sleeps_deaf"],
                                                        deadline_ms=300))
-    refused(pb.FAILED, "closed the executor's", closer.call_int, routines.load(closer)["closes_channel"])
+    refused(pb.FAILED, "closed the executor's",
+            closer.call_int, routines.load(closer)["closes_channel"])
     refused(pb.DEADLINE, "deadline", deaf.finish, deaf_call)
     deaf.close()
     closer.close()

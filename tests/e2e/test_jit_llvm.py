@@ -12,18 +12,20 @@ import pytest
 from support import BUILD, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
 
 EPC = BUILD / "sonde-epc"
+FLAGS = "-c -fPIC -fno-ipa-cp -fno-ipa-icf -fno-ipa-sra"  # keeps functions as they are written
 
 
 @pytest.fixture(scope="session")
 def objects(tmp_path_factory):
     folder = tmp_path_factory.mktemp("objects")
-    made = {name: build(f"jit/{name}.c", folder / f"{name}.o", "-c -fPIC")
+    made = {name: build(f"jit/{name}.c", folder / f"{name}.o", FLAGS)
             for name in ("prints", "hot", "helper")}
     made["throws"] = build("jit/throws.cc", folder / "throws.o", "-c -fPIC", "g++")
-    made["constructs"] = build("jit/constructs.cc", folder / "constructs.o", "-c -fPIC", "g++")
+    made["constructs"] = build("jit/constructs.cc", folder / "constructs.o",
+                               "-c -fPIC -ffunction-sections", "g++")
     made["unused"] = folder / "unused.o"
     run("objcopy", "--redefine-sym", "main=unused", made["constructs"], made["unused"])
-    made["sections"] = build("jit/hot.c", folder / "sections.o", "-c -fPIC -ffunction-sections")
+    made["sections"] = build("jit/hot.c", folder / "sections.o", f"{FLAGS} -ffunction-sections")
     return made
 
 
@@ -47,7 +49,8 @@ def link(llvm, executor, *argv):
 
 @pytest.mark.parametrize("name, status, words", [("prints", 42, "line 101: two"),
                                                  ("throws", 7, "unwound\ncaught thrown")])
-def test_programs_behave_as_with_llvms_own_executor(llvm, objects, agent, monkeypatch, name, status, words):
+def test_programs_behave_as_with_llvms_own_executor(llvm, objects, agent, monkeypatch,
+                                                    name, status, words):
     argv = (objects[name], "--args", "first", "sec ond")
     expected = link(llvm, llvm / "llvm-jitlink-executor", *argv)
     assert expected[0] == status and words in expected[1]
@@ -92,6 +95,9 @@ def test_run_calls_constructors_and_exit_handlers(chosen, objects):
     assert (done.stdout, done.stderr) == ("early\nmade\nmain 6\nhandler\ndestroyed\n", "")
     done = sonde("jit", "run", objects["throws"], objects["unused"], check=False)
     assert done.returncode == 7 and "2 of the static constructors will not run" in done.stderr
+    run("ar", "rcs", "main.a", objects["constructs"])
+    done = sonde("jit", "run", objects["helper"], "main.a", check=False)
+    assert "constructors in archives will not run" in done.stderr
 
 
 def expect_hot_names(path):
@@ -116,6 +122,13 @@ def test_an_ordinary_user_profiles_from_any_folder(objects, ordinary, work):
                "exit", check=False)
     assert done.returncode == 3, done.stderr
     expect_hot_names("p.folded")
+
+
+def test_a_profile_is_made_where_perf_events_are_denied(objects, forbid):
+    done = run(forbid, "perf_event_open", SONDE, "jit", "run", "--profile", "p.folded",
+               objects["hot"], objects["helper"])
+    assert "perf events are denied" in done.stderr
+    Profile("p.folded").expect(r";_start;.*;main;(left|right);helper;spin", 50)
 
 
 def test_a_crash_gives_its_stack_and_still_a_profile(objects, agent):
@@ -143,7 +156,7 @@ def test_ctrl_c_keeps_the_profile(objects, start):
 
 def test_a_library_of_the_target_can_be_loaded(objects, work):
     failed = sonde("jit", "run", objects["hot"], check=False)
-    assert failed.returncode == 1 and "helper" in failed.stderr and "could not link" in failed.stderr
+    assert failed.returncode == 1 and re.search("helper.*could not link", failed.stderr, re.S)
     library = build("jit/helper.c", work / "helper.so", "-shared -fPIC")
     assert sonde("jit", "run", "-l", library, objects["hot"]).stdout == "burned\n"
 
@@ -154,14 +167,16 @@ def test_bad_input_is_named(objects):
     other = bytearray(objects["prints"].read_bytes())
     other[18] = 183  # EM_AARCH64
     Path("other.o").write_bytes(other)
+    run("gcc", "-c", "-xc", "-", "-o", "tls.o", input="__thread int n; int main() { return n; }")
     for argv, status, words in [
         ((), 2, "run or info"), (("walk",), 2, "neither"), (("run",), 2, "at least one object"),
         (("run", "-F", "99", "a.o"), 2, "needs --profile"),
         (("run", "--profile", "p.xyz", "a.o"), 2, "p.xyz"),
         (("run", "--profile", "no/p.svg", "a.o"), 1, "no/p.svg"),
-        (("run", "absent.o"), 1, "cannot read absent.o"), (("run", "text.o"), 1, "not an ELF object"),
+        (("run", "absent.o"), 1, "cannot read absent.o"),
+        (("run", "text.o"), 1, "not an ELF object"),
         (("run", "cut.o"), 1, "cut short"), (("run", "other.o"), 1, "compile it for x86_64"),
-        (("run", objects["helper"]), 1, "main"),
+        (("run", objects["helper"]), 1, "main"), (("run", "tls.o"), 1, "thread-local variable 'n'"),
     ]:
         done = sonde("jit", *argv, check=False)
         assert done.returncode == status and words in done.stderr, (argv, done.stderr)
@@ -169,6 +184,6 @@ def test_bad_input_is_named(objects):
 
 def test_info_shows_the_target_and_the_limits(monkeypatch):
     monkeypatch.setenv("SONDE_JIT_MEMORY_MIB", "200")
-    assert re.search(r"x86_64-unknown-linux-gnu\n.*memory +200 MiB", sonde("jit", "info").stdout, re.S)
+    assert re.search(r"(?s)x86_64-unknown-linux-gnu.*memory +200 MiB", sonde("jit", "info").stdout)
     info = json.loads(sonde("jit", "info", "--json").stdout)
     assert (info["memory_bytes"], info["pointer_size"], info["network"]) == (200 << 20, 8, False)

@@ -33,7 +33,7 @@ int owners_find(const struct owners *owners, uint64_t id, const void **owner, st
 int owners_destroy(struct owners *owners, uint64_t id, struct error *error);
 
 // A new block is zeroed, readable and writable.
-int block_new(const void *owner, uint64_t size, uint64_t alignment, struct block **block,
+int block_new(const void *owner, uint64_t size, uint64_t alignment, struct block **made,
               struct error *error);
 void block_free(struct block *block);
 // `offset` and `size` are whole pages.

@@ -14,8 +14,9 @@ struct bridge {
   bool stops_at_main; // leave the call of main to the caller
   // Static constructors refer to this symbol. 0 leaves it missing, as LLVM's executor does.
   uint64_t dso_handle;
-  // May be NULL. Sees each segment of code once it is written. Returns 0 or a negative errno.
-  int (*code_written)(void *context, uint64_t address, const uint8_t *code, size_t size);
+  // May be NULL. Sees each segment once it is written. Returns 0 or -ENOMEM.
+  int (*segment_written)(void *context, uint64_t address, const uint8_t *bytes, size_t size,
+                         bool is_code);
   void *context;
 
   uint64_t main_address;   // once it has stopped there

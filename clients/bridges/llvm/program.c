@@ -8,33 +8,74 @@
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
+#include <sys/mman.h>
+
+struct program_input {
+  uint16_t machine;
+  int copy_fd; // what the linker is to read instead, or 0
+  char copy_path[32];
+};
 
 void program_free(struct program *program) {
   linker_stop(&program->linker, true);
   bridge_free(&program->bridge);
   buffer_free(&program->functions);
+  buffer_free(&program->constructors.found);
   objects_free(&program->objects);
-  free(program->machines);
+  for (size_t i = 0; program->inputs && i < program->path_count; i++)
+    if (program->inputs[i].copy_fd > 0)
+      close(program->inputs[i].copy_fd);
+  free(program->inputs);
+}
+
+static int input_keep_constructors(struct program_input *input, struct buffer *bytes,
+                                   struct constructors *constructors) {
+  int result = constructors_mark(constructors, bytes);
+  if (result <= 0)
+    return result;
+  AUTO_CLOSE int fd = memfd_create("object", MFD_CLOEXEC);
+  // The linker inherits this one.
+  if (fd < 0 || (input->copy_fd = fcntl(fd, F_DUPFD, STDERR_FILENO + 1)) < 0)
+    return -errno;
+  snprintf(input->copy_path, sizeof input->copy_path, "/proc/self/fd/%d", input->copy_fd);
+  return file_write_all(fd, bytes->data, bytes->size);
 }
 
 int program_read(struct program *program) {
-  program->machines = calloc(program->path_count, sizeof *program->machines);
-  if (!program->machines)
-    return ERROR(&program->error, -ENOMEM, "out of memory");
+  struct error *error = &program->error;
+  program->inputs = calloc(program->path_count, sizeof *program->inputs);
+  if (!program->inputs)
+    return ERROR(error, -ENOMEM, "out of memory");
   for (size_t i = 0; i < program->path_count; i++) {
-    AUTO_CLOSE int fd = open(program->paths[i], O_RDONLY | O_CLOEXEC);
+    const char *path = program->paths[i];
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     AUTO_BUFFER struct buffer bytes = {0};
     int result = fd < 0 ? -errno : file_read_all(fd, &bytes, LIMIT_EPC_MESSAGE_BYTES);
+    if (result < 0 ||
+        (result = input_keep_constructors(&program->inputs[i], &bytes, &program->constructors)) < 0)
+      return ERROR(error, result, "cannot read %s: %s", path, strerror(-result));
+    result = objects_add(&program->objects, bytes.data, bytes.size, error);
     if (result < 0)
-      return ERROR(&program->error, result, "cannot read %s: %s", program->paths[i],
-                   strerror(-result));
-    result = objects_add(&program->objects, bytes.data, bytes.size, &program->error);
-    if (result < 0)
-      return ERROR(&program->error, result, "cannot link %s: %s", program->paths[i],
-                   program->error.message);
-    program->machines[i] = program->objects.machine;
+      return ERROR(error, result, "cannot link %s: %s", path, error->message);
+    // The linker accepts them, and gives code that reads the wrong memory.
+    if (program->objects.tls_name)
+      return ERROR(error, -ENOTSUP,
+                   "cannot link %s: llvm-jitlink cannot place the thread-local variable '%s'; use "
+                   "pthread_getspecific, or build that part as a shared library for -l",
+                   path, program->objects.tls_name);
+    program->inputs[i].machine = program->objects.machine;
   }
-  return linker_find(&program->linker, &program->error);
+  return linker_find(&program->linker, error);
+}
+
+static int program_start_linker(struct program *program) {
+  AUTO_FREE char **paths = calloc(program->path_count, sizeof(char *));
+  if (!paths)
+    return ERROR(&program->error, -ENOMEM, "out of memory");
+  for (size_t i = 0; i < program->path_count; i++)
+    paths[i] = program->inputs[i].copy_fd ? program->inputs[i].copy_path : program->paths[i];
+  return linker_start(&program->linker, paths, program->path_count, &program->error);
 }
 
 static int check_machines(struct program *program) {
@@ -43,16 +84,20 @@ static int check_machines(struct program *program) {
                     : text_starts_with(triple, "aarch64") ? EM_AARCH64
                                                           : EM_NONE;
   for (size_t i = 0; i < program->path_count; i++)
-    if (wanted && program->machines[i] && program->machines[i] != wanted)
+    if (wanted && program->inputs[i].machine && program->inputs[i].machine != wanted)
       return ERROR(&program->error, -ENOEXEC, "%s is for another CPU; compile it for %s",
                    program->paths[i], triple);
   return 0;
 }
 
-static int code_written(void *context, uint64_t address, const uint8_t *code, size_t size) {
+static int segment_written(void *context, uint64_t address, const uint8_t *bytes, size_t size,
+                           bool is_code) {
   struct program *program = context;
-  placement_find(&program->objects, address, code, size, &program->functions);
-  return program->functions.failed ? -ENOMEM : 0;
+  if (is_code)
+    placement_find(&program->objects, address, bytes, size, &program->functions);
+  else
+    constructors_find(&program->constructors, bytes, size);
+  return program->functions.failed || program->constructors.found.failed ? -ENOMEM : 0;
 }
 
 // A mangled name that is cut short could not be read any more.
@@ -74,16 +119,14 @@ static int name_functions(struct program *program) {
   AUTO_FREE struct jit_name *names = calloc(count + 1, sizeof *names);
   if (!names)
     return ERROR(&program->error, -ENOMEM, "out of memory");
-  size_t name_count = 0;
   for (size_t i = 0; i < count; i++)
-    if (!functions[i].constructor_rank)
-      names[name_count++] = (struct jit_name){functions[i].address, functions[i].size,
-                                              name_that_fits(&program->objects, functions[i].name)};
+    names[i] = (struct jit_name){functions[i].address, functions[i].size,
+                                 name_that_fits(&program->objects, functions[i].name)};
   // Any call makes the executor publish the names. A capture that starts after that holds them
   // even if main exits at once.
   struct jit *jit = program->bridge.jit;
   uint64_t harmless;
-  return from_jit(program, jit_name_code(jit, names, name_count)
+  return from_jit(program, jit_name_code(jit, names, count)
                            ?: jit_get_symbol_address(jit, "getpid", &harmless)
                            ?: jit_call_void_void(jit, harmless));
 }
@@ -97,14 +140,13 @@ int program_link(struct program *program, struct jit *jit) {
                                                                &bridge->dso_handle));
   for (size_t i = 0; result == 0 && i < program->library_count; i++)
     result = from_jit(program, jit_load_library(bridge->jit, program->libraries[i]));
-  if (result < 0 || (result = linker_start(&program->linker, program->paths, program->path_count,
-                                           &program->error)) < 0)
+  if (result < 0 || (result = program_start_linker(program)) < 0)
     return result;
   bridge->version = program->linker.version;
   bridge->in_fd = program->linker.in_fd;
   bridge->out_fd = program->linker.out_fd;
   bridge->stops_at_main = true;
-  bridge->code_written = code_written;
+  bridge->segment_written = segment_written;
   bridge->context = program;
   result = bridge_serve(bridge);
   linker_stop(&program->linker, bridge->main_address || result < 0);
@@ -115,27 +157,30 @@ int program_link(struct program *program, struct jit *jit) {
   return name_functions(program);
 }
 
-static int compare_ranks(const void *left, const void *right) {
-  const struct placed_function *a = left, *b = right;
-  return (a->constructor_rank > b->constructor_rank) - (a->constructor_rank < b->constructor_rank);
+static void warn_of_lost_constructors(const struct program *program, size_t found) {
+  if (found < program->constructors.count)
+    log_info("%zu of the static constructors will not run, as the linker leaves out an object that "
+             "nothing refers to; join the objects with `ld -r`",
+             program->constructors.count - found);
+  const struct placed_function *functions = (const void *)program->functions.data;
+  for (size_t i = 0; i < program->functions.size / sizeof *functions; i++) {
+    if (functions[i].piece->needs_constructors) {
+      log_info("static constructors in archives will not run, such as those next to %s; link that "
+               "object by itself",
+               functions[i].name);
+      return;
+    }
+  }
 }
 
-// The linker runs constructors only with a runtime library that is not packaged with it.
 int program_run(struct program *program, const char *const *arguments, int32_t *value) {
   struct jit *jit = program->bridge.jit;
-  struct placed_function *functions = (void *)program->functions.data;
-  size_t count = program->functions.size / sizeof *functions, first = count;
-  if (count)
-    qsort(functions, count, sizeof *functions, compare_ranks);
-  while (first && functions[first - 1].constructor_rank)
-    first--;
-  if (count - first < program->objects.constructor_count)
-    log_info("%zu of the static constructors will not run; the linker leaves out an object that "
-             "nothing refers to, unless `ld -r` has joined it to the others",
-             program->objects.constructor_count - (count - first));
+  size_t count;
+  const struct constructor *constructors = constructors_sorted(&program->constructors, &count);
+  warn_of_lost_constructors(program, count);
   int result = 0;
-  for (size_t i = first; result == 0 && i < count; i++)
-    result = jit_call_main(jit, functions[i].address, arguments, value);
+  for (size_t i = 0; result == 0 && i < count; i++)
+    result = jit_call_main(jit, constructors[i].address, arguments, value);
   return from_jit(program,
                   result ?: jit_call_main(jit, program->bridge.main_address, arguments, value));
 }

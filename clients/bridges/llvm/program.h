@@ -4,6 +4,7 @@
 
 #include "bridges/llvm/bridge.h"
 #include "bridges/llvm/linker.h"
+#include "jit/constructors.h"
 #include "jit/objects.h"
 
 // The caller zeroes it and fills in the first part, which it owns.
@@ -13,8 +14,9 @@ struct program {
   size_t path_count, library_count;
 
   struct objects objects;
-  uint16_t *machines;      // of each path
-  struct buffer functions; // struct placed_function
+  struct constructors constructors;
+  struct program_input *inputs; // for each path
+  struct buffer functions;      // struct placed_function
   struct linker linker;
   struct bridge bridge;
   struct error error;

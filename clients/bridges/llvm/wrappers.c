@@ -118,7 +118,7 @@ static int dylib_lookup(struct bridge *bridge, struct cursor *in, struct buffer 
 
 static int memory_reserve(struct bridge *bridge, struct cursor *in, struct buffer *out) {
   cursor_u64(in);
-  uint64_t size = cursor_u64(in), id = ++bridge->last_allocator, address;
+  uint64_t size = cursor_u64(in), id = ++bridge->last_allocator, address = 0;
   if (in->failed)
     return malformed(bridge);
   int result = jit_create_allocator(bridge->jit, id)
@@ -153,9 +153,9 @@ static int segment_finalize(struct bridge *bridge, uint64_t allocator, struct se
   int result = jit_write_mem(bridge->jit, segment.address, segment.content.at, size)
                    ?: jit_set_protections(bridge->jit, allocator, segment.address, segment.size,
                                           segment.protections);
-  if (result == 0 && bridge->code_written &&
-      (segment.protections & sonde_JitProtection_JIT_EXECUTE) &&
-      bridge->code_written(bridge->context, segment.address, segment.content.at, size) < 0)
+  if (result == 0 && bridge->segment_written &&
+      bridge->segment_written(bridge->context, segment.address, segment.content.at, size,
+                              segment.protections & sonde_JitProtection_JIT_EXECUTE) < 0)
     return out_of_memory(bridge);
   return from_jit(bridge, result);
 }
