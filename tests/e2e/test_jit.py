@@ -570,6 +570,18 @@ def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start)
     assert profile.count(r"\[truncated\].*early") == 0
 
 
+def test_stacks_are_whole_inside_stubs(agent, jit, at, start):
+    jit.ask("CREATE_STUBS_OWNER", pb.JitId(id=1))
+    stubs, target = jit.stubs(1, 100), at["answer"]
+    for index in range(100):  # a chain, so that most of the time goes there
+        jit.write_ptr(stubs.pointer_base + 8 * index, target)
+        target = stubs.stub_base + jit.info.stub_size * index
+    jit.write_ptr(at["callee"], target)
+    recording = Recording(start, "-p", jit.info.pid, program=agent.client)
+    assert jit.call_int(at["calls_callee_often"]) == -42
+    recording.stop().expect(r"^sonde-executor;_start;.*;calls_callee_often;\[jit stub\]", 50)
+
+
 def test_renamed_code_keeps_its_old_name_in_old_samples(agent, jit, at, routines, start):
     recording = Recording(start, "-p", jit.info.pid, program=agent.client)
     jit.write_ptr(at["parameter"], 100)
