@@ -6,7 +6,6 @@ project('sonde', 'c',
 )
 
 cc = meson.get_compiler('c')
-fs = import('fs')
 add_project_arguments(
   '-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-DSONDE_VERSION="@0@"'.format(meson.project_version()),
   '-DSONDE_ARCHITECTURE="@0@"'.format(host_machine.cpu_family()),
@@ -35,19 +34,19 @@ subdir('core/stream')
 subdir('core/stacks')
 subdir('backends')
 subdir('core/daemon')
-if fs.exists('core/include/meson.build')
-  subdir('core/include')
-endif
+subdir('core/include')
 subdir('clients/formats')
 subdir('clients/symbols')
 subdir('clients/lib')
 subdir('clients/capture')
 subdir('clients/cli')
-foreach name : ['bench', 'trace', 'debug', 'jit', 'bridges/gdb', 'bridges/llvm']
-  if fs.exists('clients' / name / 'meson.build')
-    subdir('clients' / name)
-  endif
-endforeach
+subdir('clients/top')
+subdir('clients/bench')
+subdir('clients/trace')
+subdir('clients/debug')
+subdir('clients/jit')
+subdir('clients/bridges/gdb')
+subdir('clients/bridges/llvm')
 
 # Side by side, as when installed: the client looks for its private agent next to itself.
 sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)

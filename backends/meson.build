@@ -2,8 +2,9 @@ backends = []
 subdir('launcher')
 subdir('sampler')
 subdir('symbols')
-foreach name : ['interrupter', 'perftool', 'trace', 'gator', 'debug', 'jit']
-  if fs.exists(name / 'meson.build')
-    subdir(name)
-  endif
-endforeach
+subdir('interrupter')
+subdir('perftool')
+subdir('trace')
+subdir('gator')
+subdir('debug')
+subdir('jit')

@@ -1,13 +1,12 @@
 # Each folder adds {name: {'sources': ..., 'dependencies': ...}}; its corpus is corpus/NAME.
 harnesses = {}
+subdir('debug')
 subdir('formats')
+subdir('jit')
+subdir('session')
 subdir('symbols')
+subdir('trace')
 subdir('unwind')
-foreach name : ['session', 'stacks', 'trace', 'debug', 'jit']
-  if fs.exists(name / 'meson.build')
-    subdir(name)
-  endif
-endforeach
 
 foreach name, harness : harnesses
   program = executable('fuzz-' + name, harness['sources'],

@@ -4,18 +4,19 @@ nanopb_generator = find_program('nanopb_generator.py', 'nanopb_generator')
 
 schemas = [
   'agent',
+  'debug',
+  'driver',
+  'gator',
+  'interrupter',
+  'jit',
   'launcher',
+  'perftool',
   'profile',
   'session',
   'symbols',
   'target',
+  'trace',
 ]
-
-foreach name : ['interrupter', 'perftool', 'driver', 'trace', 'gator', 'debug', 'jit']
-  if fs.exists(name + '.proto')
-    schemas += name
-  endif
-endforeach
 
 schema_files = []
 foreach name : schemas

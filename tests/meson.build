@@ -3,14 +3,16 @@ criterion = dependency('criterion')
 # Each folder adds {name: {'sources': ..., 'dependencies': ..., 'depends': ...}}.
 unit_tests = {}
 subdir('unit/base')
+subdir('unit/bench')
+subdir('unit/debug')
 subdir('unit/formats')
+subdir('unit/jit')
+subdir('unit/perftool')
+subdir('unit/session')
+subdir('unit/stacks')
 subdir('unit/symbols')
+subdir('unit/trace')
 subdir('unit/unwind')
-foreach name : ['session', 'stacks', 'bench', 'perftool', 'trace', 'debug', 'jit']
-  if fs.exists('unit' / name / 'meson.build')
-    subdir('unit' / name)
-  endif
-endforeach
 
 foreach name, unit : unit_tests
   program = executable('test-' + name, unit['sources'],

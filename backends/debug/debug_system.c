@@ -1,6 +1,6 @@
 #include "backends/debug/debug_system.h"
 
-#include "backends/debug/bounds.h"
+#include "base/bounds.h"
 #include "base/file.h"
 #include "process/procfs.h"
 #include <dirent.h>

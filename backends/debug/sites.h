@@ -4,7 +4,7 @@
 // whatever happens to the agent, a process that is wholly stopped has its own code.
 #pragma once
 
-#include "backends/debug/bounds.h"
+#include "base/bounds.h"
 
 struct site {
   uint64_t address;

@@ -1,6 +1,6 @@
 #include "backends/gator/driver.h"
 
-#include "backends/gator/bounds.h"
+#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "stream/driver_helper.h"

@@ -1,7 +1,7 @@
 #include "backends/interrupter/run.h"
 
-#include "backends/interrupter/bounds.h"
 #include "backends/interrupter/round.h"
+#include "base/bounds.h"
 #include "base/clock.h"
 #include <errno.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 #include "backends/interrupter/snapshot.h"
 
-#include "backends/interrupter/bounds.h"
 #include "backends/interrupter/suspension.h"
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "stacks/stack_copy.h"
 #include <errno.h>

@@ -1,7 +1,7 @@
 #include "backends/interrupter/suspension.h"
 
-#include "backends/interrupter/bounds.h"
 #include "backends/interrupter/tracee.h"
+#include "base/bounds.h"
 #include "base/table.h"
 #include "loop/timer.h"
 #include "process/reaper.h"

@@ -1,7 +1,7 @@
 #include "backends/interrupter/tracee.h"
 
 #include "backends/interrupter/arch.h"
-#include "backends/interrupter/bounds.h"
+#include "base/bounds.h"
 #include "base/file.h"
 #include "process/line_reader.h"
 #include <elf.h>

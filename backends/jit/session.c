@@ -1,9 +1,9 @@
 #include "backends/jit/session.h"
 
-#include "backends/jit/bounds.h"
 #include "backends/jit/ending.h"
 #include "backends/jit/jit.h"
 #include "backends/jit/settings.h"
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"

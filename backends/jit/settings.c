@@ -1,6 +1,6 @@
 #include "backends/jit/settings.h"
 
-#include "backends/jit/bounds.h"
+#include "base/bounds.h"
 #include "base/text.h"
 #include "process/confine.h"
 #include <errno.h>

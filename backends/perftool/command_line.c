@@ -1,7 +1,7 @@
 #include "backends/perftool/command_line.h"
 
-#include "backends/perftool/bounds.h"
 #include "backends/perftool/event_list.h"
+#include "base/bounds.h"
 #include "sonde/backend.h"
 #include <errno.h>
 

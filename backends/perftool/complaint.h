@@ -1,7 +1,7 @@
 // What perf wrote on its standard error.
 #pragma once
 
-#include "backends/perftool/bounds.h"
+#include "base/bounds.h"
 
 // Zeroed is empty. Of a long text the start is kept, where perf names the cause.
 struct complaint {

@@ -1,7 +1,7 @@
 #include "backends/perftool/system.h"
 
-#include "backends/perftool/bounds.h"
 #include "backends/perftool/command_line.h"
+#include "base/bounds.h"
 #include "base/text.h"
 #include "process/confine.h"
 #include <errno.h>

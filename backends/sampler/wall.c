@@ -1,7 +1,7 @@
 #include "backends/sampler/wall.h"
 
-#include "backends/sampler/bounds.h"
 #include "backends/sampler/sighting.h"
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/table.h"
 #include "loop/loop.h"

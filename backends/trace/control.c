@@ -1,9 +1,9 @@
 #include "backends/trace/control.h"
 
-#include "backends/trace/bounds.h"
 #include "backends/trace/scope.h"
 #include "backends/trace/tracefs.h"
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/text.h"
 #include "stream/driver_pump.h"
 #include <errno.h>

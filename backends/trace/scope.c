@@ -1,7 +1,7 @@
 #include "backends/trace/scope.h"
 
-#include "backends/trace/bounds.h"
 #include "backends/trace/tracefs.h"
+#include "base/bounds.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "stream/driver_helper.h"

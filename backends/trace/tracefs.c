@@ -1,6 +1,6 @@
 #include "backends/trace/tracefs.h"
 
-#include "backends/trace/bounds.h"
+#include "base/bounds.h"
 #include "base/file.h"
 #include <dirent.h>
 #include <errno.h>

@@ -18,8 +18,8 @@
 //   }
 #pragma once
 
+#include "base/bounds.h"
 #include "base/error.h"
-#include "bench/bounds.h"
 #include "bench/process.h"
 #include "bench/results.h"
 #include <limits.h>

@@ -12,8 +12,6 @@
 #include <pb_encode.h>
 #include <stdio.h>
 
-#define LIMIT_DUMP_LEVELS 16 // of nested messages; deeper ones are shown as bytes
-
 enum {
   KEEP_GOING = -1, // in place of an exit status
   HIGHEST_FIELD = (1 << 29) - 1,

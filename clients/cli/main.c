@@ -10,13 +10,8 @@
 #include <string.h>
 
 extern const struct command record_command, report_command, diff_command, ps_command,
-    status_command, doctor_command;
-
-extern const struct command top_command __attribute__((weak)), perf_command __attribute__((weak)),
-    trace_command __attribute__((weak)), gator_command __attribute__((weak)),
-    debug_command __attribute__((weak)), stacks_command __attribute__((weak)),
-    gdb_command __attribute__((weak)), jit_command __attribute__((weak)),
-    call_command __attribute__((weak)), bench_command __attribute__((weak));
+    status_command, doctor_command, top_command, perf_command, trace_command, gator_command,
+    debug_command, stacks_command, gdb_command, jit_command, call_command, bench_command;
 
 static const struct command *const commands[] = {
     &record_command, &report_command, &diff_command,  &ps_command,
@@ -30,8 +25,7 @@ static const struct command *running;
 static void print_help(FILE *out) {
   fputs("Usage: sonde [-H ADDRESS] [--token-file FILE] COMMAND ...\n\nCommands:\n", out);
   for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-    if (commands[i])
-      fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
+    fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
   fputs("\n"
         "Options:\n"
         "  -H, --host ADDRESS     the agent (or $SONDE_HOST); with none, a private one is started\n"
@@ -128,7 +122,7 @@ static int run(int argc, char **argv) {
   optind = 0;
   bool wants_help = strcmp(argv[0], "help") == 0;
   for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
-    if (commands[i] && strcmp(commands[i]->name, argv[wants_help && argc > 1]) == 0)
+    if (strcmp(commands[i]->name, argv[wants_help && argc > 1]) == 0)
       running = commands[i];
   if (wants_help)
     return command_other_option('h', argv);

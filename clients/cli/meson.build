@@ -1,16 +1,21 @@
 sonde_sources = files(
+  'bench.c',
+  'call.c',
+  'debug.c',
   'diff.c',
   'doctor.c',
+  'gator.c',
+  'gdb.c',
+  'jit.c',
   'main.c',
+  'perf.c',
   'ps.c',
   'query.c',
   'record.c',
   'report.c',
+  'stacks.c',
   'status.c',
+  'top.c',
+  'trace.c',
 )
 sonde_dependencies = [capture]
-foreach name : ['top', 'bench', 'perf', 'trace', 'gator', 'debug', 'stacks', 'gdb', 'jit', 'call']
-  if fs.exists(name + '.c')
-    sonde_sources += files(name + '.c')
-  endif
-endforeach

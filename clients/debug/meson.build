@@ -5,5 +5,5 @@ debugger = declare_dependency(
     'backtrace.c', 'choice.c', 'debugger.c', 'line_editor.c', 'location.c', 'modules.c', 'places.c',
     'profiling.c', 'prompt.c', 'prompt_breakpoints.c', 'prompt_data.c', 'prompt_run.c', 'scalar.c',
     'variables.c', 'x86_64_registers.c',
-    implicit_include_directories: false, dependencies: debugger_dependencies))
+    dependencies: debugger_dependencies))
 sonde_dependencies += debugger

@@ -1,7 +1,7 @@
 #include "debug/modules.h"
 
+#include "base/bounds.h"
 #include "base/text.h"
-#include "debug/bounds.h"
 #include "proto/symbols.pb.h"
 #include "symbols/debug_section.h"
 #include <dwarf.h>

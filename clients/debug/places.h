@@ -1,7 +1,7 @@
 // From functions and source lines to code, by DWARF. Addresses here are a module's own.
 #pragma once
 
-#include "debug/bounds.h"
+#include "base/bounds.h"
 #include "debug/modules.h"
 
 // Zeroed is empty. `count` goes on past the limit, so that a caller can tell.

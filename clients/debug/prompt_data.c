@@ -1,9 +1,9 @@
 // The commands that look at a stopped process, and change its data.
 #include "debug/prompt.h"
 
+#include "base/bounds.h"
 #include "base/text.h"
 #include "capture/arguments.h"
-#include "debug/bounds.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,10 +1,10 @@
 #include "formats/call_tree.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "formats/folded.h"
-#include "formats/limits.h"
 #include <errno.h>
 
 // The node that a stack last led to, and the node that the path to it started from, plus one.

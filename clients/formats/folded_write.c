@@ -2,8 +2,8 @@
 #include "formats/folded.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "formats/call_tree.h"
-#include "formats/limits.h"
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>

@@ -1,10 +1,10 @@
 #include "formats/input.h"
 
+#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "formats/folded.h"
 #include "formats/gzip.h"
-#include "formats/limits.h"
 #include "formats/page.h"
 #include "formats/pprof.h"
 #include <errno.h>

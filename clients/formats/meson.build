@@ -20,4 +20,4 @@ formats = declare_dependency(
     'amount.c', 'call_tree.c', 'folded_read.c', 'folded_write.c', 'gzip.c', 'input.c', 'listing.c',
     'markup.c', 'output.c', 'output_file.c', 'page_read.c', 'page_write.c', 'pprof_read.c',
     'pprof_write.c', 'profile.c', 'ranking.c', 'stream_file.c', 'svg.c', page_bytes,
-    implicit_include_directories: false, dependencies: formats_dependencies))
+    dependencies: formats_dependencies))

@@ -1,9 +1,9 @@
 #include "formats/output.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "formats/limits.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>

@@ -1,8 +1,8 @@
 #include "formats/page.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "formats/input.h"
-#include "formats/limits.h"
 #include <errno.h>
 #include <json.h>
 #include <string.h>

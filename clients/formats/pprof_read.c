@@ -2,11 +2,11 @@
 #include "formats/pprof.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/cursor.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "formats/input.h"
-#include "formats/limits.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 #include "formats/pprof.h"
 
+#include "base/bounds.h"
 #include "formats/gzip.h"
-#include "formats/limits.h"
 #include <errno.h>
 #include <string.h>
 

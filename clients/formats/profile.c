@@ -1,9 +1,9 @@
 #include "formats/profile.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/text.h"
-#include "formats/limits.h"
 #include <assert.h>
 #include <string.h>
 

@@ -1,9 +1,9 @@
 #include "formats/svg.h"
 
+#include "base/bounds.h"
 #include "base/text.h"
 #include "formats/amount.h"
 #include "formats/call_tree.h"
-#include "formats/limits.h"
 #include "formats/markup.h"
 #include <ctype.h>
 #include <errno.h>

@@ -1,5 +1,5 @@
 #include "symbols/blob.h"
-#include "symbols/limits.h"
+#include "base/bounds.h"
 #include <errno.h>
 #include <sys/mman.h>
 

@@ -1,10 +1,10 @@
 #include "symbols/debug_info.h"
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/interner.h"
 #include "base/table.h"
 #include "symbols/debug_section.h"
 #include "symbols/dwarf_names.h"
-#include "symbols/limits.h"
 #include "symbols/range_index.h"
 #include <dwarf.h>
 

@@ -1,5 +1,5 @@
 #include "symbols/debug_section.h"
-#include "symbols/limits.h"
+#include "base/bounds.h"
 #include <errno.h>
 #include <libdeflate.h>
 #include <stdio.h>

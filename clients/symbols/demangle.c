@@ -1,6 +1,6 @@
 #include "symbols/demangle.h"
+#include "base/bounds.h"
 #include "base/text.h"
-#include "symbols/limits.h"
 #include <ctype.h>
 #include <libiberty/demangle.h>
 #include <setjmp.h>

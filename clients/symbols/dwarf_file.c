@@ -1,7 +1,7 @@
 #include "symbols/dwarf_file.h"
 #include "base/array.h"
+#include "base/bounds.h"
 #include "symbols/lazy_section.h"
-#include "symbols/limits.h"
 #include <dwarf.h>
 #include <errno.h>
 #include <stdio.h>

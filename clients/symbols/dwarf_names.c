@@ -1,7 +1,7 @@
 #include "symbols/dwarf_names.h"
+#include "base/bounds.h"
 #include "base/text.h"
 #include "symbols/demangle.h"
-#include "symbols/limits.h"
 #include <dwarf.h>
 
 enum {

@@ -1,6 +1,6 @@
 #include "symbols/elf_image.h"
+#include "base/bounds.h"
 #include "base/text.h"
-#include "symbols/limits.h"
 #include <errno.h>
 
 enum {

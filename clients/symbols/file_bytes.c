@@ -1,7 +1,7 @@
 #include "symbols/file_bytes.h"
+#include "base/bounds.h"
 #include "base/file.h"
 #include "base/hash.h"
-#include "symbols/limits.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/limits.h>

@@ -19,5 +19,4 @@ symbols = declare_dependency(
     'symbol_table.c',
     # Without it, libiberty's header declares a basename that conflicts with glibc's.
     c_args: '-DHAVE_DECL_BASENAME=1',
-    implicit_include_directories: false, # limits.h must not hide the system's
     dependencies: symbols_dependencies))

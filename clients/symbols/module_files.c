@@ -1,9 +1,9 @@
 #include "symbols/module_files.h"
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include "symbols/debug_section.h"
 #include "symbols/debuginfod.h"
-#include "symbols/limits.h"
 #include <errno.h>
 #include <libdeflate.h>
 #include <linux/limits.h>

@@ -1,7 +1,7 @@
 #include "symbols/perf_map.h"
+#include "base/bounds.h"
 #include "base/interner.h"
 #include "base/text.h"
-#include "symbols/limits.h"
 #include <ctype.h>
 #include <errno.h>
 #include <search.h>

@@ -1,5 +1,5 @@
 #include "symbols/symbol_table.h"
-#include "symbols/limits.h"
+#include "base/bounds.h"
 #include <errno.h>
 
 static size_t entry_bytes(const struct symbol_table *table) {

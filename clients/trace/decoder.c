@@ -4,7 +4,6 @@
 #include "base/text.h"
 #include "proto/record.h"
 #include "proto/trace.pb.h"
-#include "trace/bounds.h"
 #include "trace/page.h"
 #include "trace/writer.h"
 #include <errno.h>

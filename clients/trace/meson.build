@@ -6,7 +6,7 @@ trace_decoder = declare_dependency(
   link_with: static_library('trace-decoder',
     'dat.c', 'decoder.c', 'event_type.c', 'json_text.c', 'lines.c', 'page.c',
     'timeline.c', 'writer.c',
-    implicit_include_directories: false, dependencies: trace_dependencies))
+    dependencies: trace_dependencies))
 
 sonde_dependencies += trace_decoder
 sonde_sources += files('driver_capture.c')

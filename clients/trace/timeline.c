@@ -2,7 +2,6 @@
 // become slices that say what the thread was doing. A slice is written only if both of its ends
 // were seen and nothing between them can have been missed.
 #include "base/bounds.h"
-#include "trace/bounds.h"
 #include "trace/json_text.h"
 #include "trace/writer.h"
 

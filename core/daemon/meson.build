@@ -4,8 +4,6 @@ sonded_sources = files(
   'connection.c',
   'listener.c',
   'main.c',
+  'modules.c',
   'options.c',
 )
-if fs.exists('modules.c')
-  sonded_sources += files('modules.c')
-endif

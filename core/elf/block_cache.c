@@ -1,7 +1,7 @@
 #include "elf/block_cache.h"
 
+#include "base/bounds.h"
 #include "base/hash.h"
-#include "elf/limits.h"
 #include <errno.h>
 
 enum {

@@ -1,7 +1,7 @@
 #include "elf/elf_file.h"
 
+#include "base/bounds.h"
 #include "base/file.h"
-#include "elf/limits.h"
 #include <elf.h>
 #include <errno.h>
 #include <limits.h>

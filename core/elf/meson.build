@@ -1,4 +1,4 @@
 elf = declare_dependency(
   dependencies: base,
   link_with: static_library('elf-file', 'block_cache.c', 'elf_file.c',
-    implicit_include_directories: false, dependencies: base))
+    dependencies: base))

@@ -1,3 +1,4 @@
+fs = import('fs')
 install_headers('sonde/backend.h', subdir: 'sonde')
 
 # The file finds its prefix from its own place, so an installed tree can be moved. Meson makes these

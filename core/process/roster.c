@@ -1,5 +1,6 @@
 #include "process/roster.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/list.h"
@@ -8,8 +9,6 @@
 #include "process/line_reader.h"
 #include <dirent.h>
 #include <fcntl.h>
-
-#define LIMIT_CGROUP_DEPTH 32U // levels below a target cgroup whose threads are listed
 
 enum {
   // A pid is given out a moment before /proc shows it, so a scan can miss it.

@@ -1,12 +1,12 @@
 #include "stream/driver_pump.h"
 
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "loop/loop.h"
 #include "process/procfs.h"
 #include "process/spawn.h"
-#include "stream/bounds.h"
 #include "stream/fifo.h"
 #include <errno.h>
 #include <fcntl.h>

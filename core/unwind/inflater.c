@@ -1,7 +1,7 @@
 #include "unwind/inflater.h"
 
+#include "base/bounds.h"
 #include "base/file.h"
-#include "unwind/limits.h"
 #include <elf.h>
 #include <errno.h>
 #include <sys/mman.h>

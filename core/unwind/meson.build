@@ -4,4 +4,4 @@ unwind = declare_dependency(
     'cfi_entry.c', 'cfi_index.c', 'cfi_program.c', 'cfi_scan.c', 'code.c', 'expression.c',
     'go_table.c', 'inflater.c', 'row.c', 'rule_cache.c', 'table.c', 'unwind.c', 'unwinder.c',
     'x86_64.c', 'x86_64_decode.c', 'x86_64_flow.c',
-    implicit_include_directories: false, dependencies: [elf, zlib]))
+    dependencies: [elf, zlib]))

@@ -2,8 +2,8 @@
 // Every source of rules yields rows. The CFA is the stack pointer that the caller will see.
 #pragma once
 
+#include "base/bounds.h"
 #include "unwind/arch.h"
-#include "unwind/limits.h"
 #include <string.h>
 
 enum rule_kind {

@@ -1,7 +1,7 @@
 // The input is a symbol.
+#include "base/bounds.h"
 #include "fuzz/harness.h"
 #include "symbols/demangle.h"
-#include "symbols/limits.h"
 #include <assert.h>
 #include <string.h>
 

@@ -1,7 +1,7 @@
 #include "backends/jit/executor/image.h"
 
-#include "backends/jit/bounds.h"
 #include "backends/jit/executor/image_file.h"
+#include "base/bounds.h"
 #include <sys/mman.h>
 
 // Its descriptor stays open, as that is the only way to it for an agent with no privileges.

@@ -1,10 +1,10 @@
 // Stubs, trampolines and the resolver: the parts that lazy compilation is built from.
-#include "backends/jit/bounds.h"
 #include "backends/jit/executor/arch.h"
 #include "backends/jit/executor/calls.h"
 #include "backends/jit/executor/frames.h"
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
+#include "base/bounds.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <sys/mman.h>

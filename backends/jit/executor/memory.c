@@ -1,11 +1,11 @@
 #include "backends/jit/executor/memory.h"
 
-#include "backends/jit/bounds.h"
 #include "backends/jit/executor/frames.h"
 #include "backends/jit/executor/image.h"
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
 #include "base/array.h"
+#include "base/bounds.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "backends/jit/executor/sandbox.h"
 
-#include "backends/jit/bounds.h"
+#include "base/bounds.h"
 #include "base/file.h"
 #include "process/confine.h"
 #include <errno.h>

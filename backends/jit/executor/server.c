@@ -1,8 +1,8 @@
 #include "backends/jit/executor/server.h"
 
-#include "backends/jit/bounds.h"
 #include "backends/jit/executor/image.h"
 #include "backends/jit/executor/memory.h"
+#include "base/bounds.h"
 #include "base/text.h"
 #include "sonde/backend.h"
 #include <errno.h>

@@ -1,8 +1,8 @@
 #include "bridges/gdb/bridge.h"
 
+#include "base/bounds.h"
 #include "base/file.h"
 #include "bridges/gdb/state.h"
-#include "debug/bounds.h"
 #include <errno.h>
 
 void gdb_put_thread(struct bridge *bridge, struct buffer *out, uint32_t tid) {

@@ -1,8 +1,8 @@
 // qXfer: the documents that gdb reads in pieces.
 #include "bridges/gdb/state.h"
 
+#include "base/bounds.h"
 #include "base/text.h"
-#include "debug/bounds.h"
 #include <errno.h>
 
 static int make_features(struct bridge *bridge) {

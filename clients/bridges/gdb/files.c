@@ -3,8 +3,8 @@
 #include "bridges/gdb/state.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/text.h"
-#include "debug/bounds.h"
 #include <endian.h>
 #include <errno.h>
 #include <inttypes.h>

@@ -3,5 +3,5 @@ gdb_bridge_sources = files(
 gdb_bridge = declare_dependency(
   dependencies: debugger,
   link_with: static_library('gdb-bridge', gdb_bridge_sources,
-    implicit_include_directories: false, dependencies: debugger))
+    dependencies: debugger))
 sonde_dependencies += gdb_bridge

@@ -1,7 +1,7 @@
 #include "bridges/gdb/packet.h"
 
+#include "base/bounds.h"
 #include "base/text.h"
-#include "debug/bounds.h"
 
 enum {
   INTERRUPT = 3,

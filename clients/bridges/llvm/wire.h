@@ -2,10 +2,9 @@
 // which everything is little-endian and a string or sequence begins with a 64-bit count.
 #pragma once
 
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/cursor.h"
-
-#define LIMIT_EPC_MESSAGE_BYTES (1024 * MIB) // one message, which holds a whole linked object
 
 enum epc_opcode {
   EPC_SETUP,

@@ -1,5 +1,5 @@
+#include "base/bounds.h"
 #include "example.h"
-#include "formats/limits.h"
 #include <criterion/criterion.h>
 #include <string.h>
 

@@ -1,6 +1,6 @@
+#include "base/bounds.h"
 #include "base/text.h"
 #include "symbols/demangle.h"
-#include "symbols/limits.h"
 #include <criterion/criterion.h>
 
 static void expect_shown(const char *symbol, bool is_go, const char *wanted) {

@@ -1,6 +1,6 @@
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/hash.h"
-#include "symbols/limits.h"
 #include "symbols/perf_map.h"
 #include <criterion/criterion.h>
 #include <stdio.h>
