@@ -87,5 +87,5 @@ void debuggee_queue(struct sonde_call *call, const void *request, size_t size,
 // For `for` loops over the lists above. The body may remove the current item, and no other.
 #define EACH(type, item, head)                                                                     \
   type *item = CONTAINER_OF((head)->next, type, link), *item##_next;                               \
-  &item->link != (head) && (item##_next = CONTAINER_OF(item->link.next, type, link));              \
-  item = item##_next
+  &(item)->link != (head) && (item##_next = CONTAINER_OF((item)->link.next, type, link));          \
+  (item) = item##_next

@@ -5,7 +5,7 @@
 #include "formats/output.h"
 #include <errno.h>
 
-struct profiling {
+struct debug_profiling {
   struct capture capture;
 };
 
@@ -15,8 +15,9 @@ static int samples_received(void *context, const uint8_t *data, size_t size) {
   return recording_feed(&capture->recording, data, size);
 }
 
-int profiling_start(struct debugger *debugger, uint32_t hz, struct profiling **started) {
-  struct profiling *profiling = calloc(1, sizeof *profiling);
+int debug_profiling_start(struct debugger *debugger, uint32_t hz,
+                          struct debug_profiling **started) {
+  struct debug_profiling *profiling = calloc(1, sizeof *profiling);
   if (!profiling)
     return ERROR(&debugger->error, -ENOMEM, "out of memory");
   struct capture *capture = &profiling->capture;
@@ -40,13 +41,13 @@ int profiling_start(struct debugger *debugger, uint32_t hz, struct profiling **s
   text_make_printable(capture->started.event);
   debugger->error = capture->call.error;
   if (result < 0)
-    profiling_free(profiling);
+    debug_profiling_free(profiling);
   else
     *started = profiling;
   return result;
 }
 
-void profiling_free(struct profiling *profiling) {
+void debug_profiling_free(struct debug_profiling *profiling) {
   if (!profiling)
     return;
   struct capture *capture = &profiling->capture;
@@ -60,7 +61,8 @@ static void output_free(struct output_file **file) {
   output_file_free(*file);
 }
 
-int profiling_stop(struct debugger *debugger, struct profiling **profiling, const char *path) {
+int debug_profiling_stop(struct debugger *debugger, struct debug_profiling **profiling,
+                         const char *path) {
   struct capture *capture = &(*profiling)->capture;
   struct error *error = &debugger->error;
   const struct profile_format *format = path ? profile_format_for(path, error) : NULL;
@@ -93,7 +95,7 @@ int profiling_stop(struct debugger *debugger, struct profiling **profiling, cons
   puts(buffer_text(&line));
   int result = format ? profile_write(profile, format, file, error) : 0;
   if (result == 0) {
-    profiling_free(*profiling);
+    debug_profiling_free(*profiling);
     *profiling = NULL;
   }
   return result;

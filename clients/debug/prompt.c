@@ -94,7 +94,7 @@ int prompt_begin(struct prompt *prompt) {
 }
 
 void prompt_free(struct prompt *prompt) {
-  profiling_free(prompt->profiling);
+  debug_profiling_free(prompt->profiling);
   backtrace_free(&prompt->stack);
   debugger_free(&prompt->debugger);
 }

@@ -11,7 +11,7 @@ struct prompt {
   struct backtrace stack; // of the chosen thread
   uint32_t frame;
   sonde_DebugDelivery delivery; // for the next run, if its `tid` is set
-  struct profiling *profiling;
+  struct debug_profiling *profiling;
   int interrupt_fd;         // readable after Ctrl-C
   bool has_unmet_interrupt; // a launched program may have that SIGINT pending
   bool wants_quit;

@@ -159,7 +159,7 @@ int prompt_profile(struct prompt *prompt, char *arguments) {
   const char *verb = prompt_word(&arguments);
   if (strcasecmp(verb, "stop") == 0)
     return prompt->profiling
-               ? profiling_stop(debugger, &prompt->profiling, arguments[0] ? arguments : NULL)
+               ? debug_profiling_stop(debugger, &prompt->profiling, arguments[0] ? arguments : NULL)
                : ERROR(&debugger->error, -EINVAL, "no profile is running; use `profile start`");
   if (strcasecmp(verb, "start") != 0)
     return ERROR(&debugger->error, -EINVAL, "usage: profile start [HZ] | stop [FILE]");
@@ -168,5 +168,5 @@ int prompt_profile(struct prompt *prompt, char *arguments) {
                  prompt->profiling ? "a profile is already running" : "there is no process");
   uint32_t hz = 0;
   int result = arguments[0] ? rate_parse(arguments, &hz, &debugger->error) : 0;
-  return result < 0 ? result : profiling_start(debugger, hz, &prompt->profiling);
+  return result < 0 ? result : debug_profiling_start(debugger, hz, &prompt->profiling);
 }

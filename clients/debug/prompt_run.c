@@ -192,7 +192,7 @@ static size_t inline_depth(struct debug_frame frame) {
 static int run_line(struct prompt *prompt, sonde_DebugStepKind kind) {
   struct debug_frame frame = innermost(prompt);
   struct line_span first, span;
-  if (!line_span_at(frame.module, frame.address, &first))
+  if (!frame.module || !line_span_at(frame.module, frame.address, &first))
     return ERROR(&prompt->debugger.error, -ENOENT,
                  "there are no source lines here; use `finish`, `stepi` or `nexti`");
   bool is_over = kind == sonde_DebugStepKind_DEBUG_STEP_OVER;

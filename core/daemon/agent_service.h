@@ -5,6 +5,6 @@
 
 extern const struct sonde_backend agent_backend;
 
-void agent_service_set_registry(const struct registry *registry);
+void agent_service_set_registry(const struct registry *given);
 void agent_service_report(struct sonde_probe *probe, const char *subject, bool works,
                           const char *detail);
