@@ -6,6 +6,9 @@
 #include <netdb.h>
 #include <sys/un.h>
 
+// Where the system service listens.
+#define SYSTEM_SOCKET_PATH "/run/sonde.sock"
+
 enum address_kind {
   ADDRESS_UNIX,
   ADDRESS_TCP,

@@ -12,6 +12,7 @@ schemas = [
   'launcher',
   'perftool',
   'profile',
+  'recorder',
   'session',
   'symbols',
   'target',

@@ -1,7 +1,6 @@
 #include "capture/arguments.h"
 
 #include "base/bounds.h"
-#include "base/clock.h"
 #include "base/text.h"
 #include <errno.h>
 
@@ -43,6 +42,8 @@ int target_option_parse(int option, const char *value, sonde_Target *target, str
     return text_parse(value, "--name", target->name, sizeof target->name, error);
   case 'G':
     return text_parse(value, "--cgroup", target->cgroup, sizeof target->cgroup, error);
+  case OPTION_UNIT:
+    return text_parse(value, "--unit", target->unit, sizeof target->unit, error);
   case 'C':
     return text_parse(value, "-C", target->cpus, sizeof target->cpus, error);
   case 'a':
@@ -58,7 +59,7 @@ int target_option_parse(int option, const char *value, sonde_Target *target, str
 
 static int target_forms(const sonde_Target *target) {
   return !!target->pids_count + !!target->tids_count + !!target->name[0] + !!target->cgroup[0] +
-         target->all_processes;
+         !!target->unit[0] + target->all_processes;
 }
 
 bool target_is_set(const sonde_Target *target) {
@@ -67,10 +68,11 @@ bool target_is_set(const sonde_Target *target) {
 
 int target_check(const sonde_Target *target, char *const *command, struct error *error) {
   if (target_forms(target) > 1)
-    return ERROR(error, -EINVAL, "give only one of -p, -t, --name, --cgroup and -a");
+    return ERROR(error, -EINVAL, "give only one of -p, -t, --name, --cgroup, --unit and -a");
   if (!target_is_set(target) && !command[0])
-    return ERROR(error, -EINVAL,
-                 "name a target: -p PID, -t TID, --name COMM, --cgroup PATH, -a or -- COMMAND");
+    return ERROR(
+        error, -EINVAL,
+        "name a target: -p PID, -t TID, --name COMM, --cgroup PATH, --unit NAME, -a or -- COMMAND");
   return 0;
 }
 
@@ -82,6 +84,8 @@ void target_describe(const sonde_Target *target, char *const *command, struct bu
   buffer_append_text(out, target->name);
   if (target->cgroup[0])
     buffer_printf(out, "cgroup %s", target->cgroup);
+  if (target->unit[0])
+    buffer_printf(out, "unit %s", target->unit);
   if (target->all_processes)
     buffer_append_text(out, "all processes");
   for (size_t i = 0; !target_is_set(target) && command[i]; i++)
@@ -90,34 +94,4 @@ void target_describe(const sonde_Target *target, char *const *command, struct bu
     out->size = 117;
     buffer_append_text(out, "...");
   }
-}
-
-int duration_parse(const char *text, uint64_t *duration_ns, struct error *error) {
-  static const struct {
-    const char *name;
-    double ns;
-  } units[] = {{"", 1e9}, {"s", 1e9}, {"ms", 1e6}, {"m", 60e9}, {"min", 60e9}, {"h", 3600e9}};
-  char copy[64], *unit;
-  TEXT_COPY(copy, text);
-  char *number = text_trim(copy);
-  double amount = strtod(number, &unit);
-  bool is_plain = unit > number && unit == number + strspn(number, "0123456789.");
-  for (size_t i = 0; is_plain && i < ARRAY_SIZE(units); i++)
-    if (strcasecmp(text_trim(unit), units[i].name) == 0 && amount * units[i].ns >= 1 &&
-        amount * units[i].ns < 9e18) {
-      *duration_ns = (uint64_t)(amount * units[i].ns);
-      return 0;
-    }
-  return ERROR(error, -EINVAL,
-               "'%s' is not a time above zero, such as 2, 0.5, 500ms, 30s, 5m or 1h", text);
-}
-
-int rate_parse(const char *text, uint32_t *hz, struct error *error) {
-  uint64_t value;
-  if (text_to_u64(text, LIMIT_SAMPLE_RATE_HZ, &value) < 0 || !value)
-    return ERROR(error, -EINVAL,
-                 "'%s' is not a rate; give a whole number of samples a second, from 1 to %u", text,
-                 LIMIT_SAMPLE_RATE_HZ);
-  *hz = (uint32_t)value;
-  return 0;
 }

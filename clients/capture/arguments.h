@@ -3,11 +3,13 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/quantity.h"
 #include "proto/target.pb.h"
 #include <getopt.h>
 
 enum {
   OPTION_NAME = 0x100,
+  OPTION_UNIT,
   OPTION_FIRST_OWN, // and up, for a command's own long options
 };
 
@@ -15,7 +17,8 @@ enum {
 #define TARGET_LONG_OPTIONS                                                                        \
   {"pid", required_argument, NULL, 'p'}, {"tid", required_argument, NULL, 't'},                    \
       {"name", required_argument, NULL, OPTION_NAME}, {"cgroup", required_argument, NULL, 'G'},    \
-      {"all-cpus", no_argument, NULL, 'a'}, {"cpu", required_argument, NULL, 'C'}, {               \
+      {"unit", required_argument, NULL, OPTION_UNIT}, {"all-cpus", no_argument, NULL, 'a'},        \
+      {"cpu", required_argument, NULL, 'C'}, {                                                     \
     "no-inherit", no_argument, NULL, 'i'                                                           \
   }
 #define TARGET_HELP                                                                                \
@@ -24,6 +27,7 @@ enum {
   "  -t, --tid TID,...    single threads\n"                                                        \
   "      --name COMM      every process that has this name now\n"                                  \
   "  -G, --cgroup PATH    a cgroup and those below it\n"                                           \
+  "      --unit NAME      a systemd unit, such as nginx or user-1000.slice\n"                      \
   "  -a, --all-cpus       the whole machine\n"                                                     \
   "  -- COMMAND...        a command to run; after another TARGET, it only sets the duration\n"     \
   "  -C, --cpu CPUS       only on these CPUs, such as 0,2-3\n"                                     \
@@ -37,7 +41,3 @@ int target_check(const sonde_Target *target, char *const *command, struct error 
 bool target_is_set(const sonde_Target *target);
 // In words, for a title.
 void target_describe(const sonde_Target *target, char *const *command, struct buffer *out);
-
-// Seconds, or a number with ms, s, m or h. Never 0.
-int duration_parse(const char *text, uint64_t *duration_ns, struct error *error);
-int rate_parse(const char *text, uint32_t *hz, struct error *error);

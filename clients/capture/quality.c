@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "capture/arguments.h"
 #include "formats/json_builder.h"
 #include <inttypes.h>
 
@@ -207,4 +208,27 @@ void quality_advise(const struct quality *quality) {
     log_info("JIT code is shown as [jit]; for its names, have the runtime write a perf map, as "
              "`node --perf-basic-prof` does");
   advise_on_losses(totals);
+}
+
+struct profile *capture_build_profile(struct capture *capture, struct quality *quality) {
+  const sonde_ProfileStarted *started = &capture->started;
+  *quality = (struct quality){capture};
+  struct profile *profile = namer_build(&capture->namer, started, &quality->naming);
+  if (!profile)
+    return NULL;
+  AUTO_BUFFER struct buffer title = {0};
+  AUTO_BUFFER struct buffer line = {0};
+  target_describe(&capture->request.target, capture->command, &title);
+  quality_write_line(quality, &line);
+  profile_set_info(
+      profile, &(struct profile_info){.title = buffer_text(&title),
+                                      .quality = buffer_text(&line),
+                                      .time_name = started->wall_clock  ? "wall"
+                                                   : started->period_ns ? "cpu"
+                                                                        : "",
+                                      .event_name = started->weight_is_time ? "" : started->event,
+                                      .period_ns = started->period_ns,
+                                      .start_unix_ns = started->start_unix_ns,
+                                      .duration_ns = capture_duration_ns(capture)});
+  return profile;
 }

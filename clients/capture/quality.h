@@ -16,3 +16,7 @@ void quality_advise(const struct quality *quality);
 uint64_t tallies_sum(const sonde_Tally *tallies, size_t count);
 // The capture's length, also after a lost connection.
 uint64_t capture_duration_ns(const struct capture *capture);
+
+// The named profile of a capture that has ended, with its title and quality line. Fills in
+// `quality`. NULL when out of memory.
+struct profile *capture_build_profile(struct capture *capture, struct quality *quality);

@@ -195,25 +195,12 @@ static int write_output(const struct destination *output, const struct profile *
   return output_file_commit(output->file, json.data, json.size, error);
 }
 
-static int write_results(struct record *record, const char *title) {
+static int write_results(struct record *record) {
   struct capture *capture = &record->capture;
-  const sonde_ProfileStarted *started = &capture->started;
-  struct quality quality = {capture};
-  AUTO_PROFILE struct profile *profile = namer_build(&capture->namer, started, &quality.naming);
+  struct quality quality;
+  AUTO_PROFILE struct profile *profile = capture_build_profile(capture, &quality);
   if (!profile)
     return command_fail("out of memory");
-  AUTO_BUFFER struct buffer line = {0};
-  quality_write_line(&quality, &line);
-  profile_set_info(
-      profile, &(struct profile_info){.title = title,
-                                      .quality = buffer_text(&line),
-                                      .time_name = started->wall_clock  ? "wall"
-                                                   : started->period_ns ? "cpu"
-                                                                        : "",
-                                      .event_name = started->weight_is_time ? "" : started->event,
-                                      .period_ns = started->period_ns,
-                                      .start_unix_ns = started->start_unix_ns,
-                                      .duration_ns = capture_duration_ns(capture)});
   int status = EXIT_SUCCESS;
   AUTO_BUFFER struct buffer written = {0};
   for (size_t i = 0; i < record->output_count; i++) {
@@ -230,7 +217,7 @@ static int write_results(struct record *record, const char *title) {
   quality_advise(&quality);
   if (written.size)
     log_info("wrote %s", buffer_text(&written));
-  log_info("%s", buffer_text(&line));
+  log_info("%s", profile_info(profile)->quality);
   return status;
 }
 
@@ -261,7 +248,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
   if (!record.is_quiet && capture->started.notice[0])
     log_info("%s", capture->started.notice);
   wait_for_end(&record);
-  status = write_results(&record, buffer_text(&title));
+  status = write_results(&record);
   int command_status = capture_finish(capture);
   return command_status ? command_status : status;
 }

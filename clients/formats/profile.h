@@ -45,6 +45,7 @@ struct profile_stack {
 struct profile_thread {
   const char *comm;
   uint32_t pid, tid;
+  const char *cgroup, *container_id, *unit; // of its process; each "" where there is none
 };
 
 struct profile_sample {
@@ -53,6 +54,7 @@ struct profile_sample {
   uint64_t count;    // samples
   uint64_t time_ns;
   uint64_t events; // of `event_name`
+  uint32_t slot;   // when: so many `slot_ns` after the profile's start
 };
 
 struct profile_info {
@@ -65,6 +67,8 @@ struct profile_info {
   // What `count` measures in another producer's profile, such as "inuse_space" in "bytes".
   // Left empty, they become "samples" and "count".
   const char *count_name, *count_unit;
+  const char *host; // the target's machine, or ""
+  uint64_t slot_ns; // 0 if samples have no times
 };
 
 struct profile;

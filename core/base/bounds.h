@@ -46,6 +46,14 @@
 #define LIMIT_KERNEL_CACHE_FILES 8U           // kernel symbol tables that the client keeps
 #define LIMIT_CGROUP_DEPTH 32U // levels below a target cgroup whose threads are listed
 
+// == Budgets
+#define LIMIT_CPU_BUDGET_MIN_PPM 200U // millionths of a core: little more than one wake-up a second
+#define LIMIT_MEMORY_BUDGET_MIN_BYTES (8 * MIB) // of the agent, or of a recorder
+
+// == The flight recorder
+#define LIMIT_RECORDERS 16U             // in one agent, stopped ones included
+#define LIMIT_STATE_MIN_BYTES (1 * MIB) // the smallest cap on the state folder
+
 // == The ELF reader
 // Program headers in one file.
 #define LIMIT_ELF_SEGMENT_COUNT 1024U

@@ -1,5 +1,6 @@
 base = declare_dependency(
   include_directories: includes,
   link_with: static_library('base',
-    'array.c', 'buffer.c', 'error.c', 'file.c', 'interner.c', 'log.c', 'table.c', 'text.c',
+    'array.c', 'buffer.c', 'error.c', 'file.c', 'interner.c', 'log.c', 'quantity.c',
+    'table.c', 'text.c',
     include_directories: includes))

@@ -41,3 +41,9 @@ int backends_register(struct registry *registry, const struct agent_options *opt
     result = modules_load(registry, &host, options->modules[i], error);
   return result;
 }
+
+void backends_shut_down(void) {}
+
+bool backends_are_busy(void) {
+  return false;
+}

@@ -6,3 +6,8 @@
 
 int backends_register(struct registry *registry, const struct agent_options *options,
                       struct error *error);
+
+// Some backends work for no session. They begin to finish here, and the loop must run until they
+// have.
+void backends_shut_down(void);
+bool backends_are_busy(void);

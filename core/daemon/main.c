@@ -103,6 +103,9 @@ static void agent_run(void) {
   while (connection_counters()->open || agent.registry.counters.open_calls ||
          !(agent.shutting_down || agent.options.stdio))
     loop_turn();
+  backends_shut_down();
+  while (backends_are_busy())
+    loop_turn();
   loop_timer_stop(&agent.shutdown_deadline);
   log_debug("every session has closed; stopping the backends");
   registry_deinit(&agent.registry);

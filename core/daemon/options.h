@@ -2,6 +2,7 @@
 #pragma once
 
 #include "proto/address.h"
+#include "proto/recorder.pb.h"
 #include <sys/types.h>
 
 struct agent_options {
@@ -13,6 +14,13 @@ struct agent_options {
   uint32_t rights; // of a listener's sessions
   gid_t group;
   char token[LIMIT_TOKEN_BYTES + 1];
+  // Each of these is 0 or NULL unless it was given.
+  uint32_t cpu_budget_ppm;
+  uint64_t memory_budget_bytes;
+  const char *state_folder;
+  uint64_t state_bytes;
+  sonde_RecorderStart *recorders; // to start with the agent
+  size_t recorder_count;
 };
 
 enum {

@@ -1,0 +1,40 @@
+// The client's side of the flight recorder: which recorders there are, and a window of one's
+// history as a named profile.
+#pragma once
+
+#include "formats/profile.h"
+#include "lib/client.h"
+#include "proto/recorder.pb.h"
+#include "symbols/module_names.h"
+
+struct recorders {
+  sonde_Recorder *all;
+  size_t count, capacity;
+};
+
+// `recorders` starts zeroed, and must be freed whatever the result.
+int recorders_list(struct client *client, struct recorders *recorders, struct error *error);
+void recorders_free(struct recorders *recorders);
+
+struct history_request {
+  sonde_RecorderDump window;
+  struct naming_options naming;
+  bool wants_timeline; // keeps the samples' times, which only a page can show
+};
+
+struct history {
+  struct profile *profile;     // with its title and quality line; it may have no samples
+  sonde_RecorderWindow window; // as the agent understood it, and never ending after now
+  struct buffer statistics;    // the quality line as JSON
+  struct buffer warnings;      // of gaps, damage and missing names: a sentence on each line
+};
+
+// Windows that meet share no sample and miss none. -ENOENT if there is no such recorder. The
+// agent holds the files that names came from until the connection closes. `history` starts zeroed,
+// and must be freed whatever the result.
+int history_fetch(struct client *client, const struct history_request *request,
+                  struct history *history, struct error *error);
+void history_free(struct history *history);
+
+// The agent that has recorders: `address` if there is one, or else the system service.
+const char *recorder_address(const char *address);

@@ -1,0 +1,4 @@
+recorder_client = declare_dependency(
+  dependencies: capture,
+  link_with: static_library('recorder-client', 'history.c', 'moment.c', dependencies: capture))
+sonde_dependencies += recorder_client
