@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "formats/folded.h"
+#include "formats/sample_totals.h"
 #include <errno.h>
 
 // The node that a stack last led to, and the node that the path to it started from, plus one.
@@ -213,11 +214,13 @@ static int add_profile(struct call_tree *tree, enum side side, enum call_tree_st
       .pending = calloc(sizes.stacks + 1, sizeof *builder.pending),
       .locations = calloc(sizes.locations + 1, sizeof *builder.locations),
   };
-  if (profile_failed(profile) || !builder.stacks || !builder.pending || !builder.locations)
+  AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
+  if (profile_failed(profile) || !builder.stacks || !builder.pending || !builder.locations ||
+      sample_totals_build(&totals, profile) < 0)
     builder.result = -ENOMEM;
-  for (uint32_t i = 0; i < sizes.samples && !builder.result; i++)
-    if (profile_sample(profile, i)->count)
-      add_sample(&builder, profile_sample(profile, i), side);
+  for (uint32_t i = 0; i < totals.count && !builder.result; i++)
+    if (totals.rows[i].count)
+      add_sample(&builder, &totals.rows[i], side);
   free(builder.stacks);
   free(builder.pending);
   free(builder.locations);

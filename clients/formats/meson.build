@@ -19,5 +19,6 @@ formats = declare_dependency(
   link_with: static_library('formats',
     'amount.c', 'call_tree.c', 'folded_read.c', 'folded_write.c', 'gzip.c', 'input.c', 'listing.c',
     'markup.c', 'output.c', 'output_file.c', 'page_read.c', 'page_write.c', 'pprof_read.c',
-    'pprof_write.c', 'profile.c', 'ranking.c', 'stream_file.c', 'svg.c', page_bytes,
+    'pprof_write.c', 'profile.c', 'ranking.c', 'sample_totals.c', 'stream_file.c', 'svg.c',
+    page_bytes,
     dependencies: formats_dependencies))

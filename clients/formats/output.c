@@ -56,6 +56,10 @@ bool profile_format_has_lines(const struct profile_format *format) {
   return format->write == pprof_write || format->write == page_write;
 }
 
+bool profile_format_has_times(const struct profile_format *format) {
+  return format->write == page_write;
+}
+
 int comparison_write(const struct profile *profile, const struct profile *old,
                      const struct profile_format *format, struct output_file *file,
                      struct error *error) {

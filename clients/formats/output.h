@@ -33,3 +33,5 @@ void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out
 
 // Whether the format has a place for source files and lines.
 bool profile_format_has_lines(const struct profile_format *format);
+// Whether the format has a place for the slots of samples. The others add them up.
+bool profile_format_has_times(const struct profile_format *format);

@@ -17,6 +17,7 @@ enum {
   PAGE_LINE_COLUMNS = 2,     // function, line
   PAGE_STACK_COLUMNS = 2,    // caller, location
   PAGE_THREAD_COLUMNS = 3,   // comm, pid, tid
+  PAGE_GROUP_COLUMNS = 3,    // cgroup, container id, unit; a row for each thread, or no table
   PAGE_SAMPLE_COLUMNS = 6,   // thread, stack, state, count, time, events
 };
 

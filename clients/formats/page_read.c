@@ -25,7 +25,7 @@ struct reader {
   json_object *root, *data;
   const char *damaged; // the first key whose value was wrong
   struct indexes mappings, functions, locations, stacks, threads;
-  struct values line_values;
+  struct values line_values, group_values;
   struct profile_line *lines;
   size_t line_capacity;
 };
@@ -60,6 +60,10 @@ static uint64_t as_number(struct reader *reader, const char *name, json_object *
   bool fits = json_object_is_type(value, json_type_int) && json_object_get_int64(value) >= 0 &&
               json_object_get_uint64(value) <= max;
   return expect(reader, name, fits) ? json_object_get_uint64(value) : 0;
+}
+
+static bool has_key(const struct reader *reader, const char *key) {
+  return json_object_object_get_ex(reader->data, key, NULL);
 }
 
 static const char *text_at(struct reader *reader, const char *key) {
@@ -144,6 +148,11 @@ static uint32_t read_thread(struct reader *reader, struct values *values) {
   struct profile_thread thread = {.comm = take_text(reader, values)};
   thread.pid = (uint32_t)take_number(reader, values, UINT32_MAX);
   thread.tid = (uint32_t)take_number(reader, values, UINT32_MAX);
+  if (reader->group_values.array) {
+    thread.cgroup = take_text(reader, &reader->group_values);
+    thread.container_id = take_text(reader, &reader->group_values);
+    thread.unit = take_text(reader, &reader->group_values);
+  }
   return profile_add_thread(reader->profile, &thread);
 }
 
@@ -186,9 +195,12 @@ static void read_profile(struct reader *reader) {
       .period_ns = number_at(reader, "period_ns"),
       .start_unix_ns = number_at(reader, "start_unix_ns"),
       .duration_ns = number_at(reader, "duration_ns"),
+      .host = has_key(reader, "host") ? text_at(reader, "host") : "",
   };
   profile_set_info(reader->profile, &info);
   reader->line_values = open_table(reader, "lines", PAGE_LINE_COLUMNS);
+  if (has_key(reader, "thread_groups"))
+    reader->group_values = open_table(reader, "thread_groups", PAGE_GROUP_COLUMNS);
   read_table(reader, "mappings", PAGE_MAPPING_COLUMNS, &reader->mappings, read_mapping);
   read_table(reader, "functions", PAGE_FUNCTION_COLUMNS, &reader->functions, read_function);
   read_table(reader, "locations", PAGE_LOCATION_COLUMNS, &reader->locations, read_location);

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "formats/json_builder.h"
 #include "formats/markup.h"
+#include "formats/sample_totals.h"
 #include <errno.h>
 #include <string.h>
 
@@ -42,6 +43,7 @@ static void put_index(struct tables *tables, uint32_t index) {
 static void add_info(struct json_builder *json, json_object *out, const struct profile_info *info) {
   json_add_text(json, out, "title", info->title);
   json_add_text(json, out, "quality", info->quality);
+  json_add_text(json, out, "host", info->host);
   json_add_text(json, out, "time_name", info->time_name);
   json_add_text(json, out, "event_name", info->event_name);
   json_add_text(json, out, "count_name", info->count_name);
@@ -87,7 +89,26 @@ static void add_code(struct tables *tables, const struct profile *profile) {
   }
 }
 
-static void add_samples(struct tables *tables, const struct profile *profile) {
+static void add_groups(struct tables *tables, const struct profile *profile) {
+  uint32_t count = profile_sizes(profile).threads;
+  bool has_groups = false;
+  for (uint32_t i = 0; i < count; i++) {
+    const struct profile_thread *thread = profile_thread(profile, i);
+    has_groups |= *thread->cgroup || *thread->container_id || *thread->unit;
+  }
+  if (!has_groups)
+    return;
+  start_table(tables, "thread_groups");
+  for (uint32_t i = 0; i < count; i++) {
+    const struct profile_thread *thread = profile_thread(profile, i);
+    put_text(tables, thread->cgroup);
+    put_text(tables, thread->container_id);
+    put_text(tables, thread->unit);
+  }
+}
+
+static void add_samples(struct tables *tables, const struct profile *profile,
+                        const struct sample_totals *totals) {
   struct profile_sizes sizes = profile_sizes(profile);
   start_table(tables, "stacks");
   for (uint32_t i = 0; i < sizes.stacks; i++) {
@@ -102,8 +123,8 @@ static void add_samples(struct tables *tables, const struct profile *profile) {
     put_number(tables, thread->tid);
   }
   start_table(tables, "samples");
-  for (uint32_t i = 0; i < sizes.samples; i++) {
-    const struct profile_sample *sample = profile_sample(profile, i);
+  for (uint32_t i = 0; i < totals->count; i++) {
+    const struct profile_sample *sample = &totals->rows[i];
     put_index(tables, sample->thread);
     put_index(tables, sample->stack);
     put_text(tables, sample->state);
@@ -117,7 +138,13 @@ static void add_profile(struct json_builder *json, const char *key, const struct
   struct tables tables = {json, json_add(json, json->root, key, json_object_new_object())};
   add_info(json, tables.profile, profile_info(profile));
   add_code(&tables, profile);
-  add_samples(&tables, profile);
+  add_groups(&tables, profile);
+  AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
+  if (sample_totals_build(&totals, profile) < 0) {
+    json->failed = true;
+    return;
+  }
+  add_samples(&tables, profile, &totals);
 }
 
 // With no '<' in it, nothing in the JSON can end its script element.

@@ -252,7 +252,6 @@ static void read_info(struct reader *reader, const char *value) {
   for_each(reader, PPROF_COMMENT, read_comments);
   for_each(reader, PPROF_SAMPLE_TYPE, read_sample_type);
   choose_columns(reader, value, string_at(reader, file.of[PPROF_DEFAULT_SAMPLE_TYPE]));
-  profile_set_info(reader->profile, &reader->info);
 }
 
 static void read_mapping(struct reader *reader, struct cursor message) {
@@ -342,7 +341,7 @@ static uint32_t label_id(const char *text, uint64_t number) {
 }
 
 static void read_label(struct reader *reader, struct cursor message, struct profile_thread *thread,
-                       struct profile_sample *sample) {
+                       struct profile_sample *sample, const char **host) {
   struct scalars label = read_scalars(reader, message);
   const char *key = string_at(reader, label.of[LABEL_KEY]);
   const char *text = string_at(reader, label.of[LABEL_TEXT]);
@@ -355,6 +354,22 @@ static void read_label(struct reader *reader, struct cursor message, struct prof
     thread->tid = label_id(text, label.of[LABEL_NUMBER]);
   else if (strcmp(key, "state") == 0)
     sample->state = text;
+  else if (strcmp(key, "cgroup") == 0)
+    thread->cgroup = text;
+  else if (strcmp(key, "container_id") == 0)
+    thread->container_id = text;
+  else if (strcmp(key, "unit") == 0)
+    thread->unit = text;
+  else if (strcmp(key, "host") == 0)
+    *host = text;
+}
+
+// A profile merged from several machines belongs to none of them.
+static void note_host(struct reader *reader, const char *host) {
+  if (!reader->info.host)
+    reader->info.host = host;
+  else if (strcmp(reader->info.host, host) != 0)
+    reader->info.host = "";
 }
 
 static void read_frames(struct reader *reader, struct cursor list, size_t *depth) {
@@ -368,12 +383,13 @@ static void read_sample(struct reader *reader, struct cursor message) {
   struct profile_thread thread = {0};
   struct profile_sample sample = {.stack = PROFILE_NONE};
   uint64_t values[NO_COLUMN + 1] = {0};
+  const char *host = "";
   size_t depth = 0, value_count = 0;
   for (struct field field; next_field(reader, &message, &field);) {
     if (field.number == SAMPLE_LOCATION_ID)
       read_frames(reader, field.bytes, &depth);
     else if (field.number == SAMPLE_LABEL)
-      read_label(reader, field.bytes, &thread, &sample);
+      read_label(reader, field.bytes, &thread, &sample, &host);
     else if (field.number == SAMPLE_VALUE)
       for (uint64_t value; next_number(reader, &field.bytes, &value); value_count++)
         if (value_count < NO_COLUMN)
@@ -389,6 +405,7 @@ static void read_sample(struct reader *reader, struct cursor message) {
   if (reader->result)
     return;
 
+  note_host(reader, host);
   while (depth-- > 0)
     sample.stack = profile_add_stack(reader->profile, sample.stack, reader->frames[depth]);
   sample.thread = profile_add_thread(reader->profile, &thread);
@@ -411,5 +428,6 @@ int pprof_read(struct profile *profile, const void *data, size_t size, const cha
   for_each(&reader, PPROF_FUNCTION, read_function);
   for_each(&reader, PPROF_LOCATION, read_location);
   for_each(&reader, PPROF_SAMPLE, read_sample);
+  profile_set_info(profile, &reader.info);
   return reader.result;
 }

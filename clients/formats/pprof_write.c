@@ -2,6 +2,7 @@
 
 #include "base/bounds.h"
 #include "formats/gzip.h"
+#include "formats/sample_totals.h"
 #include <errno.h>
 #include <string.h>
 
@@ -109,6 +110,10 @@ static void put_sample(struct writer *writer, const struct profile_sample *sampl
   put_label(writer, "pid", "", thread->pid);
   put_label(writer, "tid", "", thread->tid);
   put_label(writer, "state", sample->state, 0);
+  put_label(writer, "host", info->host, 0);
+  put_label(writer, "cgroup", thread->cgroup, 0);
+  put_label(writer, "container_id", thread->container_id, 0);
+  put_label(writer, "unit", thread->unit, 0);
   put_message(&writer->file, PPROF_SAMPLE, &writer->message);
 }
 
@@ -166,10 +171,13 @@ int pprof_write(const struct profile *profile, UNUSED const struct profile *old,
                 struct error *error) {
   CLEANUP(writer_free) struct writer writer = {.profile = profile};
   struct profile_sizes sizes = profile_sizes(profile);
+  AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
+  if (sample_totals_build(&totals, profile) < 0)
+    return ERROR(error, -ENOMEM, "out of memory");
   writer.file.failed = !interner_text(&writer.strings, "");
   put_info(&writer);
-  for (uint32_t i = 0; i < sizes.samples && writer.file.size <= LIMIT_PROFILE_FILE_BYTES; i++)
-    put_sample(&writer, profile_sample(profile, i));
+  for (uint32_t i = 0; i < totals.count && writer.file.size <= LIMIT_PROFILE_FILE_BYTES; i++)
+    put_sample(&writer, &totals.rows[i]);
   for (uint32_t i = 0; i < sizes.mappings; i++)
     put_mapping(&writer, i + 1, profile_mapping(profile, i));
   put_locations(&writer);

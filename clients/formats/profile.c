@@ -88,6 +88,7 @@ void profile_set_info(struct profile *profile, const struct profile_info *info) 
   copy.quality = add_text(profile, info->quality);
   copy.time_name = add_text(profile, info->time_name);
   copy.event_name = add_text(profile, info->event_name);
+  copy.host = add_text(profile, info->host);
   bool is_named = info->count_name && *info->count_name;
   copy.count_name = is_named ? add_text(profile, info->count_name) : "samples";
   copy.count_unit = is_named ? add_text(profile, info->count_unit) : "count";
@@ -132,6 +133,9 @@ uint32_t profile_add_stack(struct profile *profile, uint32_t caller, uint32_t lo
 
 uint32_t profile_add_thread(struct profile *profile, const struct profile_thread *thread) {
   struct profile_thread row = {add_text(profile, thread->comm), thread->pid, thread->tid};
+  row.cgroup = add_text(profile, thread->cgroup);
+  row.container_id = add_text(profile, thread->container_id);
+  row.unit = add_text(profile, thread->unit);
   return add_row(profile, &profile->threads, &row, sizeof row);
 }
 
@@ -140,22 +144,24 @@ static void add_saturating(uint64_t *sum, uint64_t value) {
     *sum = UINT64_MAX;
 }
 
+void profile_sample_add_values(struct profile_sample *sum, const struct profile_sample *sample) {
+  add_saturating(&sum->count, sample->count);
+  add_saturating(&sum->time_ns, sample->time_ns);
+  add_saturating(&sum->events, sample->events);
+}
+
 void profile_add_sample(struct profile *profile, const struct profile_sample *sample) {
-  struct {
-    uint32_t thread, stack;
-    const char *state;
-  } key = {sample->thread, sample->stack, add_text(profile, sample->state)};
+  const char *state = add_text(profile, sample->state);
+  uint64_t key[] = {(uint64_t)sample->thread << 32 | sample->stack, (uintptr_t)state, sample->slot};
   size_t known = profile->sample_keys.count;
   profile->failed |= ARRAY_RESERVE(profile->samples, profile->sample_capacity, known + 1) < 0;
-  uint32_t index = add_row(profile, &profile->sample_keys, &key, sizeof key);
+  uint32_t index = add_row(profile, &profile->sample_keys, key, sizeof key);
   if (profile->failed)
     return;
   struct profile_sample *row = &profile->samples[index];
   if (index == known)
-    *row = (struct profile_sample){.thread = key.thread, .stack = key.stack, .state = key.state};
-  add_saturating(&row->count, sample->count);
-  add_saturating(&row->time_ns, sample->time_ns);
-  add_saturating(&row->events, sample->events);
+    *row = (struct profile_sample){sample->thread, sample->stack, state, .slot = sample->slot};
+  profile_sample_add_values(row, sample);
   add_saturating(&profile->total, sample->count);
 }
 

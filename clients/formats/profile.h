@@ -84,8 +84,11 @@ uint32_t profile_add_function(struct profile *profile, const struct profile_func
 uint32_t profile_add_location(struct profile *profile, const struct profile_location *location);
 uint32_t profile_add_stack(struct profile *profile, uint32_t caller, uint32_t location);
 uint32_t profile_add_thread(struct profile *profile, const struct profile_thread *thread);
-// Adds the values to the row with the same thread, stack and state.
+// Adds the values to the row with the same thread, stack, state and slot.
 void profile_add_sample(struct profile *profile, const struct profile_sample *sample);
+
+// Adds the count, time and events of `sample` to those of `sum`.
+void profile_sample_add_values(struct profile_sample *sum, const struct profile_sample *sample);
 
 // For a builder whose own allocation failed.
 void profile_fail(struct profile *profile);

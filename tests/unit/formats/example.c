@@ -25,8 +25,9 @@ static uint32_t call(struct profile *profile, uint32_t caller, uint32_t mapping,
 
 struct profile *example_profile(void) {
   struct profile *profile = profile_new();
-  profile_set_info(profile, &(struct profile_info){"app <1> é", "15 samples, 0 lost", "wall",
-                                                   "cycles", 1000, 1700000000123456789, 2000000});
+  profile_set_info(profile,
+                   &(struct profile_info){"app <1> é", "15 samples, 0 lost", "wall", "cycles", 1000,
+                                          1700000000123456789, 2000000, .host = "db<1>"});
   const struct profile_mapping mappings[] = {
       {"/bin/app", "0123abcd", 0x1000, 0x9000, 0x200, PROFILE_CODE_NATIVE},
       {"ext4", "", 0xffffffff81000000, UINT64_MAX, 0, PROFILE_CODE_KERNEL},
@@ -36,7 +37,8 @@ struct profile *example_profile(void) {
     profile_add_mapping(profile, &mappings[i]);
   uint32_t first = profile_add_thread(profile, &(struct profile_thread){"app", 7, 7});
   uint32_t second = profile_add_thread(profile, &(struct profile_thread){"app", 7, 8});
-  uint32_t worker = profile_add_thread(profile, &(struct profile_thread){"w\"1\\", 7, 9});
+  uint32_t worker = profile_add_thread(
+      profile, &(struct profile_thread){"w\"1\\", 7, 9, "/a/<b>.service", "0f3c", "<b>.service"});
   uint32_t nameless = profile_add_thread(profile, &(struct profile_thread){NULL, 7, 10});
   uint32_t root = call(profile, PROFILE_NONE, 0, 0x1100, "main", NULL);
   uint32_t loop = call(profile, root, 0, 0x1200, "outer", "inner<a;b>");

@@ -23,6 +23,11 @@ static void expect_round_trip(const struct profile *profile, profile_writer *wri
   example_expect_folded(copy, example_folded);
   cr_expect_str_eq(profile_info(copy)->quality, "15 samples, 0 lost");
   cr_expect_eq(profile_info(copy)->start_unix_ns, 1700000000123456789);
+  cr_expect_str_eq(profile_info(copy)->host, "db<1>");
+  cr_expect_str_eq(profile_thread(copy, 2)->cgroup, "/a/<b>.service");
+  cr_expect_str_eq(profile_thread(copy, 2)->container_id, "0f3c");
+  cr_expect_str_eq(profile_thread(copy, 2)->unit, "<b>.service");
+  cr_expect_str_eq(profile_thread(copy, 1)->unit, "");
   cr_expect_eq(profile_mapping(copy, 1)->limit, UINT64_MAX);
   cr_expect_eq(profile_mapping(copy, 2)->code, PROFILE_CODE_JIT);
 }
@@ -103,6 +108,19 @@ Test(input, an_unsymbolized_location_is_named_by_its_module_and_offset) {
   struct error error;
   cr_assert_eq(pprof_read(profile, bytes, sizeof bytes - 1, NULL, &error), 0);
   example_expect_folded(profile, "[unnamed];n+0x25 3\n");
+}
+
+Test(input, a_pprof_profile_has_a_host_only_if_its_samples_agree) {
+  // The strings "host" and "b", and samples whose host is "n" and "b".
+  static const char bytes[] = PPROF_START "\x32\x04host\x32\x01"
+                                          "b\x12\x08\x10\x01\x1a\x04\x08\x02\x10\x01"
+                                          "\x12\x08\x10\x01\x1a\x04\x08\x02\x10\x03";
+  AUTO_PROFILE struct profile *one = profile_new(), *both = profile_new();
+  struct error error;
+  cr_assert_eq(pprof_read(one, bytes, sizeof bytes - 11, NULL, &error), 0);
+  cr_assert_eq(pprof_read(both, bytes, sizeof bytes - 1, NULL, &error), 0);
+  cr_expect_str_eq(profile_info(one)->host, "n");
+  cr_expect_str_eq(profile_info(both)->host, "");
 }
 
 Test(input, other_kinds_of_file_are_named) {
