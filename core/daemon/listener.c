@@ -7,6 +7,7 @@
 #include <errno.h>
 #include <netinet/in.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/stat.h>
 
 enum {
@@ -24,6 +25,9 @@ struct listener {
   struct loop_scope scope;
   struct loop_operation accept;
   struct loop_timer resume;
+  // What `address` points to, for an inherited socket.
+  struct address inherited;
+  char inherited_text[sizeof "unix:" + sizeof(struct sockaddr_un)];
 };
 
 static uint64_t pause_count;
@@ -146,23 +150,40 @@ static int unix_bind(struct listener *listener, struct error *error) {
   return 0;
 }
 
-static bool is_loopback(const struct addrinfo *found) {
-  if (found->ai_family == AF_INET)
-    return ntohl(((const struct sockaddr_in *)(void *)found->ai_addr)->sin_addr.s_addr) >> 24 ==
-           127;
-  const struct in6_addr *address =
-      &((const struct sockaddr_in6 *)(void *)found->ai_addr)->sin6_addr;
+static bool is_loopback(const struct sockaddr *any) {
+  if (any->sa_family == AF_INET)
+    return ntohl(((const struct sockaddr_in *)(const void *)any)->sin_addr.s_addr) >> 24 == 127;
+  const struct in6_addr *address = &((const struct sockaddr_in6 *)(const void *)any)->sin6_addr;
   return IN6_IS_ADDR_LOOPBACK(address) ||
          (IN6_IS_ADDR_V4MAPPED(address) && address->s6_addr[12] == 127);
 }
 
+int listener_check_token(const char *text, const struct agent_options *options,
+                         struct error *error) {
+  if (options->token_file)
+    return 0;
+  return ERROR(error, -EINVAL,
+               "%s needs --token-file FILE; make one with: "
+               "(umask 077; head -c 24 /dev/urandom | base64 > FILE)",
+               text);
+}
+
+int listener_check_plaintext(const struct sockaddr *address, const char *text,
+                             const struct agent_options *options, struct error *error) {
+  if (is_loopback(address) || options->allow_plaintext)
+    return 0;
+  return ERROR(error, -EACCES,
+               "%s is reachable from other machines and is not encrypted; connect with "
+               "`sonde -H ssh:HOST` instead, or accept that with --allow-plaintext",
+               text);
+}
+
 static int tcp_bind_one(struct listener *listener, const struct addrinfo *found,
                         struct error *error) {
-  if (!is_loopback(found) && !listener->options->allow_plaintext)
-    return ERROR(error, -EACCES,
-                 "%s is reachable from other machines and is not encrypted; connect with "
-                 "`sonde -H ssh:HOST` instead, or accept that with --allow-plaintext",
-                 listener->address->text);
+  int result =
+      listener_check_plaintext(found->ai_addr, listener->address->text, listener->options, error);
+  if (result < 0)
+    return result;
   AUTO_CLOSE int fd = socket(found->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (fd >= 0) {
     setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
@@ -203,20 +224,65 @@ static int listener_bind(struct listener *listener, struct error *error) {
   }
 }
 
-int listener_open(const struct address *address, const struct agent_options *options,
-                  struct registry *registry, struct listener **opened, struct error *error) {
-  struct listener *listener = malloc(sizeof *listener);
-  if (!listener)
-    return ERROR(error, -ENOMEM, "out of memory");
-  *listener = (struct listener){address, options, registry, .fd = -1};
-  loop_scope_init(&listener->scope);
+static int listener_listen(struct listener *listener, struct error *error) {
   int result = listener_bind(listener, error);
   if (result == 0 && listen(listener->fd, SOMAXCONN) < 0)
-    result = ERROR(error, -errno, "cannot listen on %s: %m", address->text);
+    return ERROR(error, -errno, "cannot listen on %s: %m", listener->address->text);
+  return result;
+}
+
+// -1 if it cannot be read.
+static int socket_option(int fd, int name) {
+  int value;
+  return getsockopt(fd, SOL_SOCKET, name, &value, &(socklen_t){sizeof value}) < 0 ? -1 : value;
+}
+
+static int listener_inherit(struct listener *listener, struct error *error) {
+  union {
+    struct sockaddr any;
+    struct sockaddr_un local;
+    struct sockaddr_storage room;
+  } bound = {.room = {0}};
+  int fd = listener->fd, family = socket_option(fd, SO_DOMAIN);
+  if (socket_option(fd, SO_TYPE) != SOCK_STREAM || socket_option(fd, SO_ACCEPTCONN) != 1 ||
+      (family != AF_UNIX && family != AF_INET && family != AF_INET6) ||
+      getsockname(fd, &bound.any, &(socklen_t){sizeof bound}) < 0)
+    return ERROR(error, -ENOTSOCK,
+                 "inherited descriptor %d is not a listening Unix or TCP stream socket; use "
+                 "ListenStream= with Accept=no",
+                 fd);
+  char *text = listener->inherited_text;
+  listener->inherited = (struct address){family == AF_UNIX ? ADDRESS_UNIX : ADDRESS_TCP, text};
+  listener->address = &listener->inherited;
+  if (family == AF_UNIX) {
+    if (!bound.local.sun_path[0])
+      bound.local.sun_path[0] = '@';
+    snprintf(text, sizeof listener->inherited_text, "unix:%.*s", (int)sizeof bound.local.sun_path,
+             bound.local.sun_path);
+    return 0;
+  }
+  tcp_describe(fd, false, text, sizeof listener->inherited_text);
+  int result = listener_check_token(text, listener->options, error);
+  return result < 0 ? result : listener_check_plaintext(&bound.any, text, listener->options, error);
+}
+
+// `prepare` leaves a listening socket in the new copy of `model`.
+static int listener_start(const struct listener *model,
+                          int (*prepare)(struct listener *listener, struct error *error),
+                          struct listener **opened, struct error *error) {
+  struct listener *listener = malloc(sizeof *listener);
+  if (!listener) {
+    fd_close(&(int){model->fd});
+    return ERROR(error, -ENOMEM, "out of memory");
+  }
+  *listener = *model;
+  loop_scope_init(&listener->scope);
+  int result = prepare(listener, error);
   if (result < 0) {
     listener_close(listener);
     return result;
   }
+  const struct address *address = listener->address;
   char bound[96];
   if (address->kind == ADDRESS_TCP)
     tcp_describe(listener->fd, false, bound, sizeof bound);
@@ -224,6 +290,22 @@ int listener_open(const struct address *address, const struct agent_options *opt
   listener_accept(&listener->resume);
   *opened = listener;
   return 0;
+}
+
+int listener_open(const struct address *address, const struct agent_options *options,
+                  struct registry *registry, struct listener **opened, struct error *error) {
+  return listener_start(&(struct listener){address, options, registry, .fd = -1}, listener_listen,
+                        opened, error);
+}
+
+int listener_adopt(int fd, const struct agent_options *options, struct registry *registry,
+                   struct listener **opened, struct error *error) {
+  return listener_start(&(struct listener){NULL, options, registry, fd}, listener_inherit, opened,
+                        error);
+}
+
+bool listener_has_address(const struct listener *listener, const struct address *address) {
+  return listener && strcmp(listener->address->text, address->text) == 0;
 }
 
 static void listener_closed(struct loop_scope *scope) {

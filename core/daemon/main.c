@@ -4,6 +4,7 @@
 #include "daemon/backends.h"
 #include "daemon/connection.h"
 #include "daemon/listener.h"
+#include "daemon/systemd.h"
 #include "loop/job.h"
 #include "loop/loop.h"
 #include "loop/timer.h"
@@ -19,7 +20,8 @@
 static struct {
   struct agent_options options;
   struct registry registry;
-  struct listener *listeners[LIMIT_LISTENERS];
+  struct handover handover;
+  struct listener *listeners[LIMIT_LISTENERS], *inherited[LIMIT_LISTENERS];
   int signal_fd;
   struct sonde_job *signal_job;
   struct loop_timer shutdown_deadline;
@@ -33,8 +35,10 @@ static void shutdown_overdue(struct loop_timer *timer UNUSED) {
 static void shutdown_begin(void) {
   agent.shutting_down = true;
   connections_shut_down();
-  for (size_t i = 0; i < agent.options.address_count; i++)
+  for (size_t i = 0; i < LIMIT_LISTENERS; i++) {
     listener_close(agent.listeners[i]);
+    listener_close(agent.inherited[i]);
+  }
   loop_timer_set_in_ms(&agent.shutdown_deadline, LIMIT_SHUTDOWN_MS, shutdown_overdue);
 }
 
@@ -48,6 +52,8 @@ static void signal_arrived(void *context UNUSED) {
       continue;
     log_line(agent.options.stdio ? LOG_LEVEL_DEBUG : LOG_LEVEL_INFO, "shutting down on SIG%s",
              sigabbrev_np((int)signal.ssi_signo));
+    if (!agent.options.stdio)
+      systemd_notify("STOPPING=1");
     shutdown_begin();
   }
 }
@@ -85,16 +91,34 @@ static int stdio_open(struct error *error) {
   return result < 0 ? ERROR(error, result, "out of memory") : 0;
 }
 
+static bool is_inherited(const struct address *address) {
+  for (size_t i = 0; i < agent.handover.socket_count; i++)
+    if (listener_has_address(agent.inherited[i], address))
+      return true;
+  return false;
+}
+
+static int listeners_open(struct error *error) {
+  int result = 0;
+  for (size_t i = 0; result == 0 && i < agent.handover.socket_count; i++)
+    result = listener_adopt(HANDOVER_FIRST_FD + (int)i, &agent.options, &agent.registry,
+                            &agent.inherited[i], error);
+  for (size_t i = 0; result == 0 && i < agent.options.address_count; i++)
+    if (!is_inherited(&agent.options.addresses[i]))
+      result = listener_open(&agent.options.addresses[i], &agent.options, &agent.registry,
+                             &agent.listeners[i], error);
+  return result;
+}
+
 static int agent_start(struct error *error) {
   int result = signals_watch();
   if (result < 0 || (result = reaper_init()) < 0)
     return ERROR(error, result, "cannot watch for signals: %s", strerror(-result));
   result = backends_register(&agent.registry, &agent.options, error);
-  if (result == 0 && agent.options.stdio)
-    result = stdio_open(error);
-  for (size_t i = 0; result == 0 && i < agent.options.address_count; i++)
-    result = listener_open(&agent.options.addresses[i], &agent.options, &agent.registry,
-                           &agent.listeners[i], error);
+  if (result == 0)
+    result = agent.options.stdio ? stdio_open(error) : listeners_open(error);
+  if (result == 0 && !agent.options.stdio)
+    systemd_notify("READY=1");
   return result;
 }
 
@@ -107,6 +131,7 @@ static void agent_run(void) {
   while (backends_are_busy())
     loop_turn();
   loop_timer_stop(&agent.shutdown_deadline);
+  systemd_notify_close();
   log_debug("every session has closed; stopping the backends");
   registry_deinit(&agent.registry);
   reaper_deinit();
@@ -129,7 +154,12 @@ int main(int argc, char **argv) {
   for (int fd = 0; fd <= STDERR_FILENO; fd++)
     if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)
       return EXIT_FAILURE;
-  int status = options_parse(argc, argv, &agent.options);
+  struct error error;
+  if (systemd_take_handover(&agent.handover, &error) < 0) {
+    log_error("%s", error.message);
+    return EXIT_FAILURE;
+  }
+  int status = options_parse(argc, argv, &agent.handover, &agent.options);
   if (status != OPTIONS_RUN)
     return status;
   // Over standard streams, the log would land in the terminal of the one user who has all rights.
@@ -138,7 +168,6 @@ int main(int argc, char **argv) {
                                       : LOG_LEVEL_AUDIT);
   spawn_raise_fd_limit();
 
-  struct error error;
   int result = loop_init(&error);
   if (result < 0)
     return start_failed(result, &error);

@@ -1,4 +1,12 @@
-sonded_sources = files(
+config_sources = files(
+  'config.c',
+  'config_line.c',
+  'problems.c',
+  'recorder_settings.c',
+  'settings.c',
+)
+
+sonded_sources = config_sources + files(
   'agent_service.c',
   'backends.c',
   'connection.c',
@@ -6,4 +14,6 @@ sonded_sources = files(
   'main.c',
   'modules.c',
   'options.c',
+  'preflight.c',
+  'systemd.c',
 )
