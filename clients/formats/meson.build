@@ -2,7 +2,9 @@
 page_sources = {
   'html': files('page/page.html'),
   'css': files('page/page.css'),
-  'js': files('page/model.js', 'page/text.js', 'page/palette.js', 'page/graph.js', 'page/main.js'),
+  'js': files('page/slots.js', 'page/model.js', 'page/text.js', 'page/clock.js', 'page/palette.js',
+    'page/graph.js', 'page/tooltip.js', 'page/threads.js', 'page/range.js', 'page/timeline.js',
+    'page/main.js'),
 }
 page_bytes = []
 foreach language, sources : page_sources
@@ -18,7 +20,7 @@ formats = declare_dependency(
   dependencies: formats_dependencies,
   link_with: static_library('formats',
     'amount.c', 'call_tree.c', 'folded_read.c', 'folded_write.c', 'gzip.c', 'input.c', 'listing.c',
-    'markup.c', 'output.c', 'output_file.c', 'page_read.c', 'page_write.c', 'pprof_read.c',
-    'pprof_write.c', 'profile.c', 'ranking.c', 'sample_totals.c', 'stream_file.c', 'svg.c',
-    page_bytes,
+    'markup.c', 'output.c', 'output_file.c', 'page_read.c', 'page_slots.c', 'page_write.c',
+    'pprof_read.c', 'pprof_write.c', 'profile.c', 'ranking.c', 'sample_totals.c', 'stream_file.c',
+    'svg.c', page_bytes,
     dependencies: formats_dependencies))

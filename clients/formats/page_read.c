@@ -3,6 +3,7 @@
 #include "base/array.h"
 #include "base/bounds.h"
 #include "formats/input.h"
+#include "formats/page_slots.h"
 #include <errno.h>
 #include <json.h>
 #include <string.h>
@@ -171,20 +172,30 @@ static void read_table(struct reader *reader, const char *name, size_t columns,
   }
 }
 
-static void read_samples(struct reader *reader) {
+static int read_samples(struct reader *reader, struct error *error) {
+  bool has_slots = profile_info(reader->profile)->slot_ns != 0;
+  struct page_slots_decoder slots = {has_slots ? text_at(reader, "slots") : ""};
+  int result = 0;
   struct values values = open_table(reader, "samples", PAGE_SAMPLE_COLUMNS);
-  while (values.next < values.count && reader_is_sound(reader)) {
+  while (values.next < values.count && reader_is_sound(reader) && result == 0) {
     struct profile_sample sample = {take_index(reader, &values, &reader->threads, false)};
     sample.stack = take_index(reader, &values, &reader->stacks, true);
     sample.state = take_text(reader, &values);
     sample.count = take_number(reader, &values, UINT64_MAX);
     sample.time_ns = take_number(reader, &values, UINT64_MAX);
     sample.events = take_number(reader, &values, UINT64_MAX);
-    profile_add_sample(reader->profile, &sample);
+    if (has_slots)
+      result = page_slots_decode_row(&slots, sample, reader->profile, error);
+    else
+      profile_add_sample(reader->profile, &sample);
+    expect(reader, "slots", !slots.is_damaged);
   }
+  if (result == 0 && reader_is_sound(reader))
+    expect(reader, "slots", !*slots.text);
+  return result;
 }
 
-static void read_profile(struct reader *reader) {
+static int read_profile(struct reader *reader, struct error *error) {
   struct profile_info info = {
       .title = text_at(reader, "title"),
       .quality = text_at(reader, "quality"),
@@ -196,6 +207,7 @@ static void read_profile(struct reader *reader) {
       .start_unix_ns = number_at(reader, "start_unix_ns"),
       .duration_ns = number_at(reader, "duration_ns"),
       .host = has_key(reader, "host") ? text_at(reader, "host") : "",
+      .slot_ns = has_key(reader, "slot_ns") ? number_at(reader, "slot_ns") : 0,
   };
   profile_set_info(reader->profile, &info);
   reader->line_values = open_table(reader, "lines", PAGE_LINE_COLUMNS);
@@ -206,7 +218,7 @@ static void read_profile(struct reader *reader) {
   read_table(reader, "locations", PAGE_LOCATION_COLUMNS, &reader->locations, read_location);
   read_table(reader, "stacks", PAGE_STACK_COLUMNS, &reader->stacks, read_stack);
   read_table(reader, "threads", PAGE_THREAD_COLUMNS, &reader->threads, read_thread);
-  read_samples(reader);
+  return read_samples(reader, error);
 }
 
 // json-c spends about 64 bytes on a number, 6 times that on an array and 16 times on an object.
@@ -248,8 +260,8 @@ int page_read(struct profile *profile, const char *text, struct error *error) {
   if (json_object_object_get(reader.root, "old"))
     return ERROR(error, -EINVAL, INPUT_IS_A_COMPARISON);
   reader.data = json_object_object_get(reader.root, "profile");
-  read_profile(&reader);
+  result = read_profile(&reader, error);
   if (reader.damaged)
     return ERROR(error, -EBADMSG, "the page's data is damaged at \"%s\"", reader.damaged);
-  return 0;
+  return result;
 }

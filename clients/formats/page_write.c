@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "formats/json_builder.h"
 #include "formats/markup.h"
-#include "formats/sample_totals.h"
+#include "formats/page_slots.h"
 #include <errno.h>
 #include <string.h>
 
@@ -134,7 +134,17 @@ static void add_samples(struct tables *tables, const struct profile *profile,
   }
 }
 
-static void add_profile(struct json_builder *json, const char *key, const struct profile *profile) {
+static void add_slots(struct tables *tables, const struct profile *profile,
+                      const struct sample_totals *totals) {
+  AUTO_BUFFER struct buffer cells = {0};
+  uint64_t slot_ns = page_slots_encode(profile, totals, &cells);
+  json_add_number(tables->json, tables->profile, "slot_ns", slot_ns);
+  json_add_text(tables->json, tables->profile, "slots", buffer_text(&cells));
+  tables->json->failed |= cells.failed;
+}
+
+static void add_profile(struct json_builder *json, const char *key, const struct profile *profile,
+                        bool keeps_times) {
   struct tables tables = {json, json_add(json, json->root, key, json_object_new_object())};
   add_info(json, tables.profile, profile_info(profile));
   add_code(&tables, profile);
@@ -145,6 +155,8 @@ static void add_profile(struct json_builder *json, const char *key, const struct
     return;
   }
   add_samples(&tables, profile, &totals);
+  if (keeps_times && profile_info(profile)->slot_ns)
+    add_slots(&tables, profile, &totals);
 }
 
 // With no '<' in it, nothing in the JSON can end its script element.
@@ -160,9 +172,9 @@ int page_write(const struct profile *profile, const struct profile *old, struct 
                struct error *error) {
   AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
   json_add_number(&json, json.root, "version", PAGE_DATA_VERSION);
-  add_profile(&json, "profile", profile);
+  add_profile(&json, "profile", profile, !old);
   if (old)
-    add_profile(&json, "old", old);
+    add_profile(&json, "old", old, false);
   const char *data = json_builder_text(&json, JSON_C_TO_STRING_PLAIN);
   if (!data)
     return ERROR(error, -ENOMEM, "out of memory");

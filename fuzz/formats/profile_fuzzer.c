@@ -30,8 +30,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   if (pprof_write(profile, NULL, &file, &error) < 0)
     return 0;
   AUTO_PROFILE struct profile *copy = read_back(profile, &file);
-  if (page_write(profile, NULL, &file, &error) == 0)
-    profile_free(read_back(profile, &file));
+  if (page_write(profile, NULL, &file, &error) == 0) {
+    AUTO_PROFILE struct profile *page = read_back(profile, &file);
+    assert(profile_info(page)->slot_ns >= profile_info(profile)->slot_ns);
+  }
 
   const struct profile *old = size % 2 ? copy : NULL;
   struct listing_options options = {.rows = 5, .as_json = size % 3 == 0, .has_heading = true};

@@ -29,16 +29,19 @@ class Page {
     this.sides = (old ? [ profile, old ] : [ profile ]).map(each => new Side(each, this.frames));
     this.isComparison = Boolean(old);
     this.search = byId('search', HTMLInputElement);
-    this.threads = byId('threads', HTMLSelectElement);
+    this.threads = new ThreadFilter(byId('threads', HTMLSelectElement), this.sides);
     this.widths = byId('widths', HTMLSelectElement);
-    this.tooltip = byId('tooltip', HTMLElement);
+    this.tooltip = new Tooltip(byId('tooltip', HTMLElement));
     this.graph = new Graph(byId('scroller', HTMLElement), byId('extent', HTMLElement),
                            byId('canvas', HTMLCanvasElement));
-    /** @type {((thread: Thread) => boolean)[]} one for each option of the thread filter */
-    this.filters = [];
+    const {slots} = this.sides[0];
+    this.timeline =
+        slots && new Timeline(profile, slots, this.tooltip, range => this.setRange(range));
+    /** @type {Frame[]} the zoom, below the root. It outlasts a range that has none of it. */
+    this.path = [];
     this.inverted = false;
     // Two builds of one program often differ in name, and would then have no path in common.
-    this.byThread = this.listThreads() > 1 && !this.isComparison;
+    this.byThread = this.threads.nameCount > 1 && !this.isComparison;
     this.tree = this.buildTree();
     this.root = this.tree.root;
     this.paints =
@@ -51,7 +54,8 @@ class Page {
     const dark = matchMedia('(prefers-color-scheme: dark)');
     dark.addEventListener('change', () => this.setTheme(dark.matches ? 'dark' : 'light'));
     this.setTheme(dark.matches ? 'dark' : 'light');
-    this.show([]);
+    this.show();
+    this.find();
     this.graph.scroller.focus();
   }
 
@@ -60,53 +64,25 @@ class Page {
     const heading = byId('title', HTMLElement);
     heading.title = heading.textContent =
         profiles.map(profile => profile.title).join(' → ') || 'Profile';
-    byId('summary', HTMLElement).textContent = summaryText(this.sides);
+    byId('summary', HTMLElement).textContent = summaryText(this.sides, false);
+    const hosts = new Set(profiles.map(profile => profile.host).filter(Boolean));
+    const host = byId('host', HTMLElement);
+    host.textContent = [...hosts ].join(' → ');
+    host.hidden = !hosts.size;
     const labels = this.isComparison ? [ 'Old: ', 'New: ' ] : [ '' ];
     byId('quality', HTMLElement).textContent =
         profiles.flatMap(({quality}, i) => quality ? [ labels[i] + quality ] : []).join('\n');
     this.widths.hidden = !this.isComparison;
   }
 
-  /** Fills the thread filter, busiest first. Returns the number of thread names. */
-  listThreads() {
-    /** @type {Map<Frame, {count: number, tids: Map<number, number>}>} */
-    const names = new Map();
-    let total = 0;
-    for (const {thread, count} of this.sides.flatMap(side => side.samples)) {
-      const name = names.get(thread.frame) ?? {count : 0, tids : new Map()};
-      names.set(thread.frame, name);
-      name.tids.set(thread.tid, (name.tids.get(thread.tid) ?? 0) + count);
-      name.count += count;
-      total += count;
-    }
-    /** @type {(label: string, count: number, filter: (thread: Thread) => boolean) => void} */
-    const add = (label, count, filter) => {
-      const note = count && !this.isComparison ? ` (${percentText(count / total)})` : '';
-      this.threads.append(new Option(label + note));
-      this.filters.push(filter);
-    };
-    this.threads.replaceChildren();
-    add('All threads', 0, () => true);
-    for (const [frame, {count, tids}] of [...names].sort((a, b) => b[1].count - a[1].count)) {
-      add(frame.name, count, thread => thread.frame === frame);
-      if (tids.size > 1 && !this.isComparison)
-        for (const [tid, part] of [...tids].sort((a, b) => b[1] - a[1]))
-          add(`\u2003${frame.name} ${tid}`, part,
-              thread => thread.frame === frame && thread.tid === tid);
-    }
-    return names.size;
-  }
-
   buildTree() {
-    const filter = this.filters[this.threads.selectedIndex];
-    return new CallTree(this.frames, this.sides, filter, this.byThread);
+    const tree = new CallTree(this.frames, this.sides, this.threads.chosen, this.byThread);
+    this.timeline?.show(tree.parts[0].samples);
+    return tree;
   }
 
-  /**
-   * Shows the tree, zoomed as far along `path` as it still goes.
-   * @param {CallNode[]} path
-   */
-  show(path) {
+  /** Shows the tree, zoomed as far along the path as it still goes. */
+  show() {
     const {graph} = this;
     const root = this.root = this.inverted ? this.tree.invert() : this.tree.root;
     const nowScale = this.widths.value === 'old' ? 0 : share(1, root.now);
@@ -116,7 +92,7 @@ class Page {
       graph.paint = node => changePaint(share(node.now, root.now), share(node.old, root.old));
     graph.deepest = this.tree.depth;
     let node = root;
-    for (const {frame} of path.slice(1)) {
+    for (const frame of this.path) {
       const next = node.children.find(child => child.frame === frame && graph.weigh(child));
       if (!next)
         break;
@@ -126,20 +102,53 @@ class Page {
     byId('empty', HTMLElement).hidden = !isEmpty;
     byId('invert', HTMLElement).setAttribute('aria-pressed', String(this.inverted));
     byId('split', HTMLElement).setAttribute('aria-pressed', String(this.byThread));
-    this.zoom(isEmpty ? null : node);
-    this.find();
+    this.showZoom(isEmpty ? null : node);
+    this.showMatched();
+  }
+
+  /** Shows another view, and drops the part of the zoom that it lacks. */
+  reshow() {
+    this.show();
+    this.zoom(this.graph.zoomed);
   }
 
   rebuild() {
     this.tree = this.buildTree();
-    this.show(this.graph.zoomed?.path() ?? []);
+    this.reshow();
+  }
+
+  /** @param {SlotRange?} range */
+  setRange(range) {
+    this.sides[0].select(range);
+    this.tree.weigh();
+    this.threads.showShares();
+    byId('summary', HTMLElement).textContent = summaryText(this.sides, Boolean(range));
+    byId('empty', HTMLElement).textContent =
+        `There are no samples in this ${range ? 'range' : 'profile'}.`;
+    this.show();
+  }
+
+  /** Highlights what is searched for, within what is zoomed into. */
+  markTimeline() {
+    const {path, timeline} = this, {matches} = this.graph;
+    const names =
+        [ matches && this.search.value.trim(), path[path.length - 1]?.name ].filter(Boolean);
+    timeline?.mark(names.length ? this.tree.samplesUnder(path, this.inverted, matches) : null,
+                   names.join(' in '));
   }
 
   /** @param {CallNode?} node */
   zoom(node) {
+    this.path = node?.path().slice(1).map(({frame}) => frame) ?? [];
+    this.showZoom(node);
+    this.markTimeline();
+  }
+
+  /** @param {CallNode?} node */
+  showZoom(node) {
     this.graph.zoom(node);
-    byId('reset', HTMLButtonElement).disabled = !node?.parent;
-    this.tooltip.hidden = true;
+    byId('reset', HTMLButtonElement).disabled = !this.path.length;
+    this.tooltip.hide();
     this.select(node?.parent ? node : null);
     if (node)
       this.graph.scrollTo(node);
@@ -165,25 +174,31 @@ class Page {
     this.graph.matches = null;
     this.graph.redraw();
     output.textContent = '';
-    if (!query)
-      return;
     try {
       const isMatch = matcherFor(query);
-      this.graph.matches = new Set(
-          [...this.frames.byKey.values() ].filter(f => f.kind !== 'root' && isMatch(f.name)));
+      if (query)
+        this.graph.matches = new Set(
+            [...this.frames.byKey.values() ].filter(f => f.kind !== 'root' && isMatch(f.name)));
     } catch {
       output.textContent = 'not a valid regex';
-      return;
     }
+    this.showMatched();
+    this.markTimeline();
+  }
+
+  showMatched() {
+    if (!this.graph.matches)
+      return;
     const {now, old} = this.tree.matched(this.graph.matches);
     const before = this.isComparison ? `${percentText(share(old, this.root.old))} → ` : '';
-    output.textContent =
+    byId('matched', HTMLElement).textContent =
         now || old ? `${before}${percentText(share(now, this.root.now))} matched` : 'no match';
   }
 
   /** @param {Theme} theme */
   setTheme(theme) {
     document.documentElement.dataset.theme = this.graph.theme = theme;
+    this.timeline?.setTheme(theme);
     this.graph.redraw();
     const paints = [...Object.values(KIND_PAINTS), ...CHANGE_PAINTS ];
     const entries = paints.filter(paint => paint.legend && this.paints.has(paint)).map(paint => {
@@ -196,7 +211,8 @@ class Page {
 
   toggleInverted() {
     this.inverted = !this.inverted;
-    this.show([]);
+    this.path = [];
+    this.reshow();
   }
 
   toggleThreads() {
@@ -206,8 +222,8 @@ class Page {
 
   listenToControls() {
     this.search.addEventListener('input', () => this.find());
-    this.threads.addEventListener('change', () => this.rebuild());
-    this.widths.addEventListener('change', () => this.show(this.graph.zoomed?.path() ?? []));
+    this.threads.select.addEventListener('change', () => this.rebuild());
+    this.widths.addEventListener('change', () => this.reshow());
     byId('invert', HTMLElement).addEventListener('click', () => this.toggleInverted());
     byId('split', HTMLElement).addEventListener('click', () => this.toggleThreads());
     byId('reset', HTMLElement).addEventListener('click', () => this.reset());
@@ -220,7 +236,7 @@ class Page {
     const {graph, tooltip} = this;
     graph.canvas.addEventListener('mousemove', event => this.hover(event.clientX, event.clientY));
     graph.canvas.addEventListener('mouseleave', () => this.hover(-1, -1));
-    graph.scroller.addEventListener('scroll', () => tooltip.hidden = true);
+    graph.scroller.addEventListener('scroll', () => tooltip.hide());
     graph.canvas.addEventListener('click', event => {
       const node = graph.nodeAt(event.clientX, event.clientY);
       if (node)
@@ -235,22 +251,17 @@ class Page {
     if (node !== graph.current)
       this.select(node);
     graph.canvas.style.cursor = node ? 'pointer' : '';
-    tooltip.hidden = !node;
-    if (!node)
-      return;
-    tooltip.replaceChildren(
-        ...tooltipOf(node, figuresOf(node, this.root, this.sides, this.inverted)));
-    const left = Math.min(x + 14, innerWidth - tooltip.offsetWidth - 8);
-    const fitsBelow = y + tooltip.offsetHeight + 26 < innerHeight;
-    const top = fitsBelow ? y + 18 : Math.max(0, y - tooltip.offsetHeight - 12);
-    tooltip.style.transform = `translate(${left}px, ${top}px)`;
+    if (node)
+      tooltip.show(x, y, tooltipOf(node, figuresOf(node, this.root, this.sides, this.inverted)));
+    else
+      tooltip.hide();
   }
 
   /** @param {string} key */
   move(key) {
     const node = this.graph.neighbour(key);
     this.graph.scroller.focus();
-    this.tooltip.hidden = true;
+    this.tooltip.hide();
     this.select(node);
     if (node)
       this.graph.scrollTo(node);
@@ -261,12 +272,25 @@ class Page {
     this.find();
   }
 
+  /** Undoes the zoom, or else the range, or else the search. */
+  undo() {
+    if (this.path.length)
+      this.reset();
+    else if (this.timeline?.picker.range)
+      this.timeline.picker.clear();
+    else
+      this.clearSearch();
+  }
+
   /**
-   * What `key` does where the focus is, if anything.
-   * @param {string} key
+   * What a key does where the focus is, if anything.
+   * @param {KeyboardEvent} event
    */
-  actionFor(key) {
-    const {graph} = this, focused = document.activeElement;
+  actionFor(event) {
+    const {graph, timeline} = this, {key} = event, focused = document.activeElement;
+    const inTimeline = focused === timeline?.strip && timeline.picker.actionFor(event);
+    if (inTimeline)
+      return inTimeline;
     /** @type {Record<string, () => void>} */
     const inSearch = {
       Enter : () => graph.scroller.focus(),
@@ -280,7 +304,7 @@ class Page {
       '/' : () => this.search.select(),
       i : () => this.toggleInverted(),
       t : () => this.toggleThreads(),
-      Escape : () => graph.zoomed?.parent ? this.reset() : this.clearSearch(),
+      Escape : () => this.undo(),
       Backspace : () => this.zoom(graph.zoomed?.parent ?? graph.zoomed),
     };
     if (focused === this.search)
@@ -299,7 +323,7 @@ class Page {
     // The browser's own search cannot see into a canvas.
     const isFind = (event.ctrlKey || event.metaKey) && event.key === 'f';
     const isPlain = !event.ctrlKey && !event.metaKey && !event.altKey;
-    const action = isFind ? () => this.search.select() : isPlain && this.actionFor(event.key);
+    const action = isFind ? () => this.search.select() : isPlain && this.actionFor(event);
     if (!action)
       return;
     event.preventDefault();

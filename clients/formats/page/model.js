@@ -6,6 +6,7 @@
  * @typedef {object} Profile
  * @property {string} title
  * @property {string} quality
+ * @property {string} host
  * @property {string} time_name
  * @property {string} event_name
  * @property {string} count_name
@@ -18,12 +19,30 @@
  * @property {number[]} lines
  * @property {number[]} stacks
  * @property {(string|number)[]} threads
+ * @property {string[]} [thread_groups]
  * @property {(string|number)[]} samples
+ * @property {number} [slot_ns]
+ * @property {string} [slots]
  */
 /** @typedef {'native'|'kernel'|'jit'|'truncated'|'thread'|'state'|'root'} Kind */
 /** @typedef {{id: number, name: string, kind: Kind, module: string, file: string}} Frame */
-/** @typedef {{frame: Frame, tid: number}} Thread */
-/** @typedef {{thread: Thread, stack: number, state: Frame?, count: number}} Sample */
+/**
+ * @typedef {object} Thread
+ * @property {Frame} frame
+ * @property {number} tid
+ * @property {string} cgroup
+ * @property {string} container
+ * @property {string} unit
+ * @property {number} count in the selected range
+ */
+/**
+ * @typedef {object} Sample
+ * @property {number} row in the profile's table
+ * @property {Thread} thread
+ * @property {number} stack
+ * @property {Frame?} state
+ * @property {number} count in the selected range
+ */
 /** @typedef {{at: CallNode, now: number, old: number}} Climber */
 
 /** Gives equal names one frame, in both profiles of a comparison. */
@@ -58,6 +77,27 @@ class Side {
     this.samples = [];
     this.readLocations(frames);
     this.readSamples(frames);
+    const slots = profile.slot_ns ? new Slots(profile, profile.slots ?? '', profile.slot_ns) : null;
+    this.slots = slots && slots.length > 1 ? slots : null;
+  }
+
+  /**
+   * Makes every count and total that of the range.
+   * @param {SlotRange?} selected
+   */
+  select(selected) {
+    const {slots} = this;
+    if (!slots)
+      return;
+    const range = selected ?? {first : 0, last : slots.length - 1};
+    this.total = slots.sum(slots.counts, range);
+    this.timeNs = slots.sum(slots.times, range);
+    for (const thread of this.threads)
+      thread.count = 0;
+    for (const sample of this.samples) {
+      sample.count = slots.sum(slots.counts, range, sample.row, sample.row + 1);
+      sample.thread.count += sample.count;
+    }
   }
 
   /** @param {Frames} frames */
@@ -82,11 +122,12 @@ class Side {
 
   /** @param {Frames} frames */
   readSamples(frames) {
-    const {threads, samples} = this.profile;
+    const {threads, thread_groups = [], samples} = this.profile;
     for (let at = 0; at < threads.length; at += 3) {
       const comm = String(threads[at]);
       const frame = frames.get('thread', comm.trim() ? comm : '[unnamed]');
-      this.threads.push({frame, tid : Number(threads[at + 2])});
+      const [cgroup = '', container = '', unit = ''] = thread_groups.slice(at, at + 3);
+      this.threads.push({frame, tid : Number(threads[at + 2]), cgroup, container, unit, count : 0});
     }
     for (let at = 0; at < samples.length; at += 6) {
       const thread = this.threads[Number(samples[at])];
@@ -94,7 +135,8 @@ class Side {
       const state = label && label !== 'running' ? frames.get('state', `[${label}]`) : null;
       const count = Number(samples[at + 3]);
       if (count)
-        this.samples.push({thread, stack : Number(samples[at + 1]), state, count});
+        this.samples.push({row : at / 6, thread, stack : Number(samples[at + 1]), state, count});
+      thread.count += count;
       this.total += count;
       this.timeNs += Number(samples[at + 4]);
     }
@@ -163,10 +205,10 @@ class CallTree {
   /**
    * @param {Frames} frames
    * @param {Side[]} sides the profile, then the old one in a comparison
-   * @param {(thread: Thread) => boolean} isChosen
+   * @param {Set<Thread>} chosen
    * @param {boolean} byThread
    */
-  constructor(frames, sides, isChosen, byThread) {
+  constructor(frames, sides, chosen, byThread) {
     this.root = new CallNode(frames.root, null, false);
     /** Parents come before their children. */
     this.nodes = [ this.root ];
@@ -174,19 +216,35 @@ class CallTree {
     this.depth = 0;
     /** @type {Map<number, CallNode>} every child but a first one, by parent and frame */
     this.edges = new Map();
-    sides.forEach((side, index) => this.addSide(side, index > 0, isChosen, byThread));
+    /** The samples of each side, and the node that each one ends at. */
+    this.parts = sides.map(side => {
+      const samples = side.samples.filter(sample => chosen.has(sample.thread));
+      return {samples, leaves : this.addPaths(side, samples, byThread)};
+    });
     this.edges.clear();
+    for (const node of this.nodes) {
+      if (node.known.length > 1)
+        node.known.sort((a, b) => a.frame.name < b.frame.name ? -1 : 1);
+      this.depth = Math.max(this.depth, node.depth);
+    }
+    this.weigh();
+  }
+
+  /** Sums the samples' counts. The paths are those of all time, so a new range needs only this. */
+  weigh() {
+    for (const node of this.nodes)
+      node.now = node.old = node.selfNow = node.selfOld = 0;
+    const [now, old] = this.parts;
+    now.samples.forEach(({count}, i) => now.leaves[i].selfNow += count);
+    old?.samples.forEach(({count}, i) => old.leaves[i].selfOld += count);
     for (let i = this.nodes.length; i-- > 0;) {
       const node = this.nodes[i];
       node.now += node.selfNow;
       node.old += node.selfOld;
-      if (node.known.length > 1)
-        node.known.sort((a, b) => a.frame.name < b.frame.name ? -1 : 1);
       if (node.parent) {
         node.parent.now += node.now;
         node.parent.old += node.old;
       }
-      this.depth = Math.max(this.depth, node.depth);
     }
   }
 
@@ -205,20 +263,13 @@ class CallTree {
     return node;
   }
 
-  /**
-   * @param {Side} side
-   * @param {boolean} isOld
-   * @param {(thread: Thread) => boolean} isChosen
-   * @param {boolean} byThread
-   */
-  addSide(side, isOld, isChosen, byThread) {
+  /** @param {Side} side @param {Sample[]} samples @param {boolean} byThread */
+  addPaths(side, samples, byThread) {
     const stacks = side.profile.stacks;
     // For each stack, the node that it last led to, and the node that this path started from.
     const ends = new Int32Array(stacks.length / 2);
     const origins = new Int32Array(stacks.length / 2).fill(-1);
-    for (const {thread, stack, state, count} of side.samples) {
-      if (!isChosen(thread))
-        continue;
+    return samples.map(({thread, stack, state}) => {
       const origin = byThread || stack < 0 ? this.child(this.root, thread.frame) : this.root;
       const pending = [];
       let at = stack;
@@ -232,10 +283,8 @@ class CallTree {
         ends[next] = node.id;
         origins[next] = origin.id;
       }
-      if (state)
-        node = this.child(node, state);
-      node[isOld ? 'selfOld' : 'selfNow'] += count;
-    }
+      return state ? this.child(node, state) : node;
+    });
   }
 
   /** The root of the same paths, read from the running function out to its callers. */
@@ -265,5 +314,32 @@ class CallTree {
       }
     }
     return sum;
+  }
+
+  /**
+   * The profile's samples, of all time, that lie under a path and have a matching frame.
+   * @param {Frame[]} path from below the root
+   * @param {boolean} inverted
+   * @param {Set<Frame>?} matches
+   */
+  samplesUnder(path, inverted, matches) {
+    // For each node: whether it or a caller matches, and whether its path agrees with `path`.
+    const isMatched = new Uint8Array(this.nodes.length), agrees = new Uint8Array(this.nodes.length);
+    for (const {id, parent, frame, depth} of this.nodes) {
+      isMatched[id] = Number(!matches || (parent && isMatched[parent.id]) || matches.has(frame));
+      agrees[id] = Number(
+          !parent || (agrees[parent.id] && (depth > path.length || frame === path[depth - 1])));
+    }
+    /** @param {CallNode} leaf */
+    const isUnder = leaf => {
+      if (!inverted)
+        return leaf.depth >= path.length && agrees[leaf.id];
+      let depth = 0;
+      for (let at = leaf; at.parent && at.frame === path[depth]; at = at.parent)
+        depth++;
+      return depth === path.length;
+    };
+    const {samples, leaves} = this.parts[0];
+    return samples.filter((_, i) => isMatched[leaves[i].id] && isUnder(leaves[i]));
   }
 }

@@ -32,8 +32,22 @@ const CHANGE_PAINTS = [
 ];
 
 const THEMES = {
-  light : {outline : '#1d2430', muted : '#e9ebef', mutedLabel : '#6b7483'},
-  dark : {outline : '#ffffff', muted : '#272c36', mutedLabel : '#98a2b3'},
+  light : {
+    outline : '#1d2430',
+    muted : '#e9ebef',
+    mutedLabel : '#6b7483',
+    bar : '#f6ae6e',
+    mutedBar : '#bcc3cf',
+    markedBar : '#e0621f',
+  },
+  dark : {
+    outline : '#ffffff',
+    muted : '#272c36',
+    mutedLabel : '#98a2b3',
+    bar : '#c98a52',
+    mutedBar : '#525b6c',
+    markedBar : '#ffa45e',
+  },
 };
 /** @typedef {keyof THEMES} Theme */
 

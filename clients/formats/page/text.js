@@ -46,6 +46,23 @@ function timeText(timeNs) {
   return scaledText(timeNs, 1000, [ 'ns', 'µs', 'ms', 's' ]);
 }
 
+/**
+ * A stretch of the clock, such as "100 ms", "2.5 s" or "1 h 20 min".
+ * @param {number} timeNs
+ */
+function durationText(timeNs) {
+  const seconds = Math.round(timeNs / 1e9), minutes = Math.round(seconds / 60);
+  if (seconds < 60)
+    return timeText(timeNs).replace(/\.0+ |(\.\d)0 /, '$1 ');
+  const [whole, unit, subunit] = seconds < 3600 ? [ seconds, 'min', 's' ] : [ minutes, 'h', 'min' ];
+  return `${Math.floor(whole / 60)} ${unit}${whole % 60 ? ` ${whole % 60} ${subunit}` : ''}`;
+}
+
+/** @param {Profile} profile */
+function clockName({time_name}) {
+  return time_name === 'cpu' ? 'CPU' : time_name;
+}
+
 /** @param {Profile} profile @param {number} count */
 function amountText(profile, count) {
   if (profile.count_unit === 'nanoseconds')
@@ -61,21 +78,19 @@ function totalText({profile, total, timeNs}) {
   const amount = amountText(profile, total);
   if (profile.count_name !== 'samples')
     return `${amount} of ${profile.count_name}`;
-  if (profile.time_name && timeNs) {
-    const clock = profile.time_name === 'cpu' ? 'CPU' : profile.time_name;
-    return `${amount}, ${timeText(timeNs)} of ${clock} time`;
-  }
+  if (profile.time_name && timeNs)
+    return `${amount}, ${timeText(timeNs)} of ${clockName(profile)} time`;
   return profile.event_name ? `${amount} of ${profile.event_name}` : amount;
 }
 
-/** @param {Side[]} sides */
-function summaryText(sides) {
+/** @param {Side[]} sides @param {boolean} hasRange */
+function summaryText(sides, hasRange) {
   if (sides.length > 1)
     return `${totalText(sides[1])} → ${totalText(sides[0])}`;
   const {duration_ns, start_unix_ns} = sides[0].profile;
   const parts = [ totalText(sides[0]) ];
   if (duration_ns)
-    parts.push(`recorded for ${timeText(duration_ns)}`);
+    parts.push(`${hasRange ? 'selected from' : 'recorded for'} ${durationText(duration_ns)}`);
   if (start_unix_ns)
     parts.push(new Date(start_unix_ns / 1e6).toLocaleString());
   return parts.join(' · ');
@@ -104,6 +119,13 @@ function figuresOf(node, root, sides, inverted) {
   return [ row('Total', now, node.now), row('Self', share(node.selfNow, root.now), node.selfNow) ];
 }
 
+/** @param {string[][]} rows */
+function tableOf(rows) {
+  return element(
+      'table', '',
+      ...rows.map(row => element('tr', '', ...row.map(cell => element('td', '', cell)))));
+}
+
 /** @param {CallNode} node @param {string[][]} figures */
 function tooltipOf({frame, inlined}, figures) {
   /** @type {Partial<Record<Kind, string>>} */
@@ -115,10 +137,9 @@ function tooltipOf({frame, inlined}, figures) {
     truncated : 'these stacks did not reach their thread’s root',
   };
   const origin = [ inlined && 'inlined', notes[frame.kind], frame.module, frame.file ];
-  const rows = figures.map(row => element('tr', '', ...row.map(cell => element('td', '', cell))));
   return [
     element('div', 'name', frame.name),
     element('div', 'origin', origin.filter(Boolean).join(' · ')),
-    element('table', '', ...rows),
+    tableOf(figures),
   ];
 }
