@@ -25,6 +25,7 @@ zlib = dependency('zlib')
 
 subdir('core/base')
 subdir('proto')
+subdir('core/budget')
 subdir('core/loop')
 subdir('core/session')
 subdir('core/elf')

@@ -168,6 +168,17 @@ int attachment_open_next(struct attachment *attachment, struct error *error) {
   return -EAGAIN;
 }
 
+bool attachment_retime_next(struct attachment *attachment) {
+  if (!attachment->new_period || !attachment->event_count)
+    return false;
+  const struct attached_event *event = &attachment->events[attachment->retimed_count++];
+  if (event->times_target)
+    perf_system_set_period(event->fd, attachment->new_period);
+  if (attachment->retimed_count == attachment->event_count)
+    attachment->new_period = attachment->retimed_count = 0;
+  return true;
+}
+
 bool attachment_disable_next(struct attachment *attachment) {
   if (attachment->disabled_count >= attachment->event_count)
     return false;

@@ -17,6 +17,8 @@ struct attachment {
 
   struct attached_event *events;
   size_t event_count, event_capacity, disabled_count;
+  uint64_t new_period; // 0, or one that the events from `retimed_count` on have yet to get
+  size_t retimed_count;
 
   size_t process_index, cpu_index;
   unsigned round;      // of listing the process's threads
@@ -37,6 +39,7 @@ void attachment_init(struct attachment *attachment, const struct event *event,
 // -EAGAIN until everything is attached.
 int attachment_open_next(struct attachment *attachment, struct error *error);
 // Each is false when nothing is left.
+bool attachment_retime_next(struct attachment *attachment);
 bool attachment_disable_next(struct attachment *attachment);
 bool attachment_close_next(struct attachment *attachment);
 void attachment_free(struct attachment *attachment);

@@ -3,6 +3,8 @@
 #include "backends/sampler/attach.h"
 #include "backends/sampler/reader.h"
 #include "base/clock.h"
+#include "base/quantity.h"
+#include "budget/memory_budget.h"
 #include <errno.h>
 #include <poll.h>
 
@@ -13,6 +15,14 @@ enum {
   FIRST_DRAIN_MS = 4,
   // A target that maps code all the time must not wake the agent all the time.
   HISTORY_PAUSE_MS = 2,
+  // The same two where nobody is waiting, or a budget is tight. The second grows with the slowdown.
+  UNHURRIED_DRAIN_MS = 1000,
+  UNHURRIED_PAUSE_MS = 40,
+  LONGEST_PAUSE_MS = 160,
+  TARGET_CHECK_MS = 2000,
+  SWEEP_MS = 60000,
+  // About what the tables and caches of a capture come to.
+  TABLES_BYTES = 2 * MIB,
 };
 
 // In order. A failure or an early cancel skips to CAPTURE_CLOSING.
@@ -36,10 +46,14 @@ struct ring_watch {
 
 struct capture {
   const struct sonde_host *host;
-  struct sonde_call *call;
   enum capture_state state;
   struct sonde_job *job;
   uint64_t duration_ns, end_ns;
+  uint64_t unhurried_ring_bytes; // 0 if a client is waiting
+  uint64_t hurried_ns;           // when the sink last asked for everything
+  uint64_t checked_ns, swept_ns;
+  uint32_t cpu_budget_ppm;
+  struct pace pace;
   struct event event;
   struct rings rings;
   struct ring_watch *watches;
@@ -66,6 +80,7 @@ static void capture_free(struct capture *capture) {
   capture->host->job_free(capture->job);
   attachment_free(&capture->attachment);
   rings_free(&capture->rings);
+  pace_free(&capture->pace);
   wall_free(capture->reader.wall);
   target_free(capture->reader.target);
   tracker_free(capture->reader.tracker);
@@ -92,8 +107,29 @@ static void capture_stop(struct capture *capture, const char *reason) {
   capture_wake(capture);
 }
 
+void capture_cancel(struct capture *capture) {
+  capture_stop(capture, "stopped");
+}
+
+void capture_hurry(struct capture *capture) {
+  capture->hurried_ns = clock_now_ns();
+  capture_wake(capture);
+}
+
+void capture_charge(struct capture *capture, uint64_t cost_ns) {
+  capture->pace.pending_cost_ns += cost_ns;
+}
+
+uint32_t capture_current_hz(const struct capture *capture) {
+  return pace_hz(&capture->pace);
+}
+
+static bool is_unhurried(const struct capture *capture) {
+  return capture->unhurried_ring_bytes || capture->pace.slowdown > 1;
+}
+
 static void capture_cancelled(void *context) {
-  capture_stop(context, "stopped");
+  capture_cancel(context);
 }
 
 static void capture_target_exited(void *context) {
@@ -108,6 +144,14 @@ static void capture_writable(void *context) {
     profile_stream_flush(capture->reader.stream);
 }
 
+static uint64_t history_pause_end_ns(const struct capture *capture) {
+  uint64_t pause_ms =
+      is_unhurried(capture)
+          ? MIN((uint64_t)UNHURRIED_PAUSE_MS * capture->pace.slowdown, LONGEST_PAUSE_MS)
+          : HISTORY_PAUSE_MS;
+  return MAX(clock_now_ns() + pause_ms * NS_PER_MS, capture->pace.rest_until_ns);
+}
+
 static void ring_signalled(void *context) {
   struct ring_watch *watch = context;
   const struct sonde_host *host = watch->capture->host;
@@ -116,7 +160,7 @@ static void ring_signalled(void *context) {
     return;
   watch->is_pausing = !watch->is_pausing;
   if (watch->is_pausing)
-    host->job_at(watch->job, clock_now_ns() + HISTORY_PAUSE_MS * NS_PER_MS);
+    host->job_at(watch->job, history_pause_end_ns(watch->capture));
   else // should this fail, the timer still drains
     host->job_watch(watch->job, watch->ring->fd, POLLIN, false);
 }
@@ -144,18 +188,36 @@ static int out_of_memory(struct capture *capture) {
 static int step_search(struct capture *capture) {
   struct target *target = capture->reader.target;
   int result = target_search(target, &capture->error);
-  if (result == 0 && rings_init(&capture->rings, &target->usable_cpus, capture->event.expected_hz,
-                                attach_can_afford_history(target)) < 0)
-    return out_of_memory(capture);
-  return result;
+  if (result < 0 ||
+      (result = memory_budget_admit(rings_least_bytes(&target->usable_cpus) + TABLES_BYTES,
+                                    &capture->error)) < 0)
+    return result;
+  if (capture->unhurried_ring_bytes &&
+      capture->unhurried_ring_bytes < rings_least_bytes(&target->usable_cpus))
+    return ERROR(&capture->error, -ENOSPC,
+                 "the memory budget is too small: the buffers for this machine's CPUs take %.1f "
+                 "MiB, and may have at most half of it",
+                 (double)rings_least_bytes(&target->usable_cpus) / MIB);
+  uint64_t room = memory_budget_room();
+  struct ring_wishes wishes = {capture->event.expected_hz, attach_can_afford_history(target),
+                               is_unhurried(capture), room - MIN(room, TABLES_BYTES)};
+  if (capture->unhurried_ring_bytes)
+    wishes.most_bytes = MIN(wishes.most_bytes, capture->unhurried_ring_bytes);
+  return rings_init(&capture->rings, &target->usable_cpus, &wishes) < 0 ? out_of_memory(capture)
+                                                                        : 0;
 }
 
 static int step_map(struct capture *capture) {
   int result = rings_map_next(&capture->rings, &capture->event, &capture->error);
   if (result < 0)
     return result;
+  const struct target *target = capture->reader.target;
+  if (pace_init(&capture->pace, capture->cpu_budget_ppm, &capture->event, capture->rings.cpu_count,
+                target->kind == TARGET_TASKS && target->inherit) < 0)
+    return out_of_memory(capture);
   const struct perf_event_attr *attributes = &capture->event.attributes;
-  capture->reader.fixed_period = attributes->freq ? 0 : attributes->sample_period;
+  capture->reader.fixed_period =
+      attributes->sample_type & PERF_SAMPLE_PERIOD ? 0 : attributes->sample_period;
   return capture_watch_rings(capture) < 0 ? out_of_memory(capture) : 0;
 }
 
@@ -175,7 +237,7 @@ static int step_attach(struct capture *capture) {
   if (capture->reader.wall)
     wall_start(capture->reader.wall);
   uint64_t now_ns = clock_now_ns();
-  capture->reader.new_stack_ns = now_ns;
+  capture->reader.new_stack_ns = capture->checked_ns = capture->swept_ns = now_ns;
   capture->end_ns =
       capture->duration_ns ? now_ns + MIN(capture->duration_ns, UINT64_MAX - now_ns) : UINT64_MAX;
   return 0;
@@ -209,23 +271,66 @@ static int step_close(struct capture *capture) {
   return 0;
 }
 
-static void capture_sample(struct capture *capture) {
+// True if there is more to do.
+static bool capture_tidy(struct capture *capture, uint64_t now_ns) {
+  const struct target *target = capture->reader.target;
+  if (now_ns - capture->checked_ns >= TARGET_CHECK_MS * NS_PER_MS) {
+    capture->checked_ns = now_ns;
+    // A recorder starts again, on the CPUs that there are now.
+    if (capture->unhurried_ring_bytes && target_has_changed(target))
+      capture_stop(capture, "exit");
+  }
+  if (now_ns - capture->swept_ns >= SWEEP_MS * NS_PER_MS) {
+    capture->swept_ns = now_ns;
+    tracker_begin_sweep(capture->reader.tracker);
+  }
+  if (!capture->attachment.new_period)
+    capture->attachment.new_period = pace_take_kernel_period(&capture->pace, now_ns);
+  while (attachment_retime_next(&capture->attachment) ||
+         tracker_sweep_next(capture->reader.tracker))
+    if (capture->host->should_yield())
+      return true;
+  return false;
+}
+
+// Returns when it should next run.
+static uint64_t capture_sample(struct capture *capture) {
+  struct reader *reader = &capture->reader;
   // Finishing an earlier pass says nothing of the wake-ups that came during it.
-  bool was_in_pass = capture->reader.is_in_pass;
-  bool has_more = reader_drain(&capture->reader, capture->host) < 0 || was_in_pass;
+  bool was_in_pass = reader->is_in_pass, was_hurried = capture->hurried_ns > reader->complete_ns;
+  bool has_more = reader_drain(reader, capture->host) < 0 || was_in_pass;
   uint64_t look_ns = UINT64_MAX;
-  if (capture->reader.wall && !capture->reader.is_in_pass)
-    look_ns = wall_look(capture->reader.wall, capture->reader.pass_ns);
-  profile_stream_flush(capture->reader.stream);
+  if (reader->wall && !reader->is_in_pass)
+    look_ns = wall_look(reader->wall, reader->pass_ns);
+  profile_stream_flush_through(reader->stream, reader->complete_ns, was_hurried);
   uint64_t now_ns = clock_now_ns();
-  if (now_ns >= capture->end_ns)
-    capture_stop(capture, "duration");
-  uint64_t interval_ns = MIN(MAX(now_ns - capture->reader.new_stack_ns, FIRST_DRAIN_MS * NS_PER_MS),
+  if ((!reader->is_in_pass && capture_tidy(capture, now_ns)) || has_more)
+    return 0;
+  uint64_t interval_ns = MIN(MAX(now_ns - reader->new_stack_ns, FIRST_DRAIN_MS * NS_PER_MS),
                              DRAIN_INTERVAL_MS * NS_PER_MS);
-  if (has_more || capture->state != CAPTURE_RUNNING)
-    capture_wake(capture);
-  else
-    capture->host->job_at(capture->job, MIN(MIN(capture->end_ns, look_ns), now_ns + interval_ns));
+  return MIN(look_ns,
+             now_ns + (is_unhurried(capture) ? UNHURRIED_DRAIN_MS * NS_PER_MS : interval_ns));
+}
+
+static uint64_t rest_until_ns(const struct capture *capture) {
+  return capture->hurried_ns > capture->reader.complete_ns ? 0 : capture->pace.rest_until_ns;
+}
+
+static void capture_take_turn(struct capture *capture) {
+  struct pace *pace = &capture->pace;
+  uint64_t next_ns = 0;
+  if (clock_now_ns() >= rest_until_ns(capture)) {
+    pace_begin_turn(pace);
+    next_ns = capture_sample(capture);
+    uint32_t hz = pace->slowdown > 1 ? pace_hz(pace) : 0;
+    struct pace_turn turn = pace_end_turn(pace, clock_now_ns());
+    profile_stream_slowed(capture->reader.stream, turn.held_ns, hz);
+    profile_stream_spent(capture->reader.stream, turn.cost_ns);
+  }
+  if (clock_now_ns() >= capture->end_ns)
+    capture_stop(capture, "duration");
+  if (capture->state == CAPTURE_RUNNING)
+    capture->host->job_at(capture->job, MIN(MAX(next_ns, rest_until_ns(capture)), capture->end_ns));
 }
 
 // A thread with two sets of events has its time counted by both.
@@ -238,7 +343,7 @@ static uint64_t target_cpu_ns(const struct capture *capture) {
 
 static void capture_end(struct capture *capture) {
   if (capture->failure)
-    capture->host->fail(capture->call, capture->failure, "%s", capture->error.message);
+    profile_stream_fail(capture->reader.stream, capture->failure, capture->error.message);
   else if (!profile_stream_end(capture->reader.stream, target_cpu_ns(capture)))
     return;
   capture_free(capture);
@@ -263,22 +368,25 @@ static void capture_run(void *context) {
     }
   }
   if (capture->state == CAPTURE_RUNNING)
-    capture_sample(capture);
+    capture_take_turn(capture);
   else
     capture_end(capture);
 }
 
 static int capture_prepare(struct capture *capture, const sonde_ProfileRequest *request) {
   struct reader *reader = &capture->reader;
-  if (profile_stream_count() >= LIMIT_CAPTURES)
+  if (profile_stream_count() > LIMIT_CAPTURES)
     return ERROR(&capture->error, -EBUSY, "the agent is already running %u captures, its limit",
                  LIMIT_CAPTURES);
+  if (request->cpu_budget_ppm && request->cpu_budget_ppm < LIMIT_CPU_BUDGET_MIN_PPM)
+    return ERROR(&capture->error, -EINVAL, "a CPU budget must be at least %g%% of a core",
+                 (double)LIMIT_CPU_BUDGET_MIN_PPM / PPM_PER_PERCENT);
   capture->job = capture->host->job_new(capture_run, capture);
   reader->rings = &capture->rings;
-  reader->stream = profile_stream_new(capture->host, capture->call);
+  reader->pace = &capture->pace;
   reader->tracker = tracker_new();
   reader->walker = walker_ref();
-  if (!capture->job || !reader->stream || !reader->tracker || !reader->walker)
+  if (!capture->job || !reader->tracker || !reader->walker)
     return out_of_memory(capture);
   int result = target_new(&request->target, &reader->target, &capture->error);
   if (result == 0)
@@ -290,25 +398,49 @@ static int capture_prepare(struct capture *capture, const sonde_ProfileRequest *
   return reader->wall ? 0 : out_of_memory(capture);
 }
 
-void capture_start(const struct sonde_host *host, struct sonde_call *call,
-                   const sonde_ProfileRequest *request) {
-  static const struct sonde_call_observer observer = {capture_cancelled, capture_writable};
-  struct capture *capture = calloc(1, sizeof *capture);
+// Takes `stream`, which may be NULL for want of memory.
+static int capture_new(const struct sonde_host *host, const sonde_ProfileRequest *request,
+                       struct profile_stream *stream, struct capture **made, struct error *error) {
+  struct capture *capture = stream ? calloc(1, sizeof *capture) : NULL;
   if (!capture) {
-    host->fail(call, -ENOMEM, "the agent ran out of memory");
-    return;
+    profile_stream_free(stream);
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
   }
   capture->host = host;
-  capture->call = call;
+  capture->reader.stream = stream;
   capture->duration_ns = request->duration_ns;
-  capture->failure = capture_prepare(capture, request);
+  capture->cpu_budget_ppm = request->cpu_budget_ppm;
+  int result = capture_prepare(capture, request);
   attachment_init(&capture->attachment, &capture->event, &capture->rings, capture->reader.target,
                   capture->reader.tracker);
   capture->attachment.wall = capture->reader.wall;
-  if (capture->failure) {
-    capture_end(capture);
-    return;
+  if (result < 0) {
+    *error = capture->error;
+    capture_free(capture);
+    return result;
   }
-  host->observe(call, &observer, capture);
   capture_wake(capture);
+  *made = capture;
+  return 0;
+}
+
+void capture_start(const struct sonde_host *host, struct sonde_call *call,
+                   const sonde_ProfileRequest *request) {
+  static const struct sonde_call_observer observer = {capture_cancelled, capture_writable};
+  struct capture *capture;
+  struct error error;
+  int result = capture_new(host, request, profile_stream_new(host, call), &capture, &error);
+  if (result < 0)
+    host->fail(call, result, "%s", error.message);
+  else
+    host->observe(call, &observer, capture);
+}
+
+int capture_start_unhurried(const struct sonde_host *host, const sonde_ProfileRequest *request,
+                            uint64_t ring_bytes, struct profile_sink *sink,
+                            struct capture **started, struct error *error) {
+  int result = capture_new(host, request, profile_stream_new_into(sink), started, error);
+  if (result == 0)
+    (*started)->unhurried_ring_bytes = ring_bytes;
+  return result;
 }

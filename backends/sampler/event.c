@@ -56,7 +56,7 @@ struct perf_event_attr event_dummy(void) {
   return (struct perf_event_attr){
       .type = PERF_TYPE_SOFTWARE,
       .config = PERF_COUNT_SW_DUMMY,
-      .sample_type = PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ID,
+      .sample_type = PERF_SAMPLE_TID | PERF_SAMPLE_TIME | PERF_SAMPLE_ID | PERF_SAMPLE_STREAM_ID,
       .read_format = PERF_FORMAT_TOTAL_TIME_RUNNING | PERF_FORMAT_LOST,
       .exclude_kernel = 1,
       .exclude_hv = 1,

@@ -16,6 +16,7 @@ static void parse_sample(struct cursor *bytes, uint64_t fixed_period, struct per
   struct raw_sample *raw = &record->sample.raw;
   record->sample.time_ns = cursor_u64(bytes);
   record->sample.event_id = cursor_u64(bytes);
+  record->sample.is_inherited = cursor_u64(bytes) != record->sample.event_id;
   record->sample.period = fixed_period ? fixed_period : cursor_u64(bytes);
   parse_kernel_chain(bytes, raw);
 

@@ -11,6 +11,7 @@ struct perf_record {
   union {
     struct {
       uint64_t time_ns, event_id, period;
+      bool is_inherited;  // taken by a thread's copy of the event
       uint64_t copy_size; // the room that the kernel set aside for the stack
       struct raw_sample raw;
     } sample;

@@ -22,6 +22,10 @@ void perf_system_disable(int fd) {
   ioctl(fd, PERF_EVENT_IOC_DISABLE, 0);
 }
 
+void perf_system_set_period(int fd, uint64_t period) {
+  ioctl(fd, PERF_EVENT_IOC_PERIOD, &period);
+}
+
 int perf_system_read(int fd, uint64_t *words, size_t count) {
   return read(fd, words, count * sizeof *words) == (ssize_t)(count * sizeof *words) ? 0 : -EIO;
 }

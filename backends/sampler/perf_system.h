@@ -8,6 +8,7 @@
 int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags);
 int perf_system_redirect(int fd, int ring_fd);
 void perf_system_disable(int fd);
+void perf_system_set_period(int fd, uint64_t period);
 // Reads `count` words, as laid out by the event's read_format.
 int perf_system_read(int fd, uint64_t *words, size_t count);
 

@@ -33,6 +33,20 @@ static int read_switch_sample(struct reader *reader, struct thread *thread,
   return 0;
 }
 
+// Gives the sample its weight at the full rate. False if it is to be left out.
+static bool keep_pace(struct reader *reader, const struct ring *ring, struct perf_record *record) {
+  struct pace *pace = reader->pace;
+  if (!reader->chosen_multiple)
+    reader->chosen_multiple =
+        pace_choose(pace, (size_t)(ring - reader->rings->all), record->sample.time_ns,
+                    record->sample.is_inherited ? record->sample.period : 0);
+  if (pace->period_ns)
+    record->sample.period = pace->period_ns;
+  if (reader->chosen_multiple)
+    profile_stream_set_multiple(reader->stream, reader->chosen_multiple);
+  return reader->chosen_multiple;
+}
+
 static int read_sample(struct reader *reader, const struct ring *ring, struct perf_record *record) {
   struct thread *thread = tracker_thread(reader->tracker, record->pid, record->tid);
   if (!thread) {
@@ -43,6 +57,10 @@ static int read_sample(struct reader *reader, const struct ring *ring, struct pe
     return read_switch_sample(reader, thread, record);
   if (reader->may_see_twice && is_second_sighting(reader, thread, ring, record->sample.event_id)) {
     reader->second_sightings++;
+    return 0;
+  }
+  if (UNLIKELY(reader->pace->lanes) && !reader->wall && !keep_pace(reader, ring, record)) {
+    reader->samples++;
     return 0;
   }
   struct stack stack;
@@ -100,7 +118,12 @@ static int read_record(struct reader *reader, const struct ring *ring, struct pe
     target_thread_exited(reader->target, record->tid);
     return 0;
   case PERF_RECORD_LOST:
-    count_lost(reader, ring->is_history ? 0 : record->lost, ring->is_history ? record->lost : 0);
+    if (!ring->is_history && !reader->wall &&
+        pace_make_up(reader->pace, (size_t)(ring - reader->rings->all), record->lost,
+                     reader->pass_ns))
+      reader->lost_samples += record->lost;
+    else
+      count_lost(reader, ring->is_history ? 0 : record->lost, ring->is_history ? record->lost : 0);
     if (ring->is_history || !rings_have_history(reader->rings))
       tracker_forget_mappings(reader->tracker);
     return 0;
@@ -145,9 +168,11 @@ int reader_drain(struct reader *reader, const struct sonde_host *host) {
     else if (UNLIKELY(reader->wall))
       tell_wall(reader->wall, ring, &record);
     rings_pop(reader->rings);
+    reader->chosen_multiple = 0;
     if (host->should_yield())
       return -EAGAIN;
   }
   reader->is_in_pass = false;
+  reader->complete_ns = reader->pass_ns;
   return 0;
 }

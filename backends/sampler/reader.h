@@ -1,6 +1,7 @@
 // Turns the records of a capture's rings into history for the tracker and stacks for the stream.
 #pragma once
 
+#include "backends/sampler/pace.h"
 #include "backends/sampler/rings.h"
 #include "backends/sampler/wall.h"
 #include "process/target.h"
@@ -14,11 +15,14 @@ struct reader {
   struct walker *walker;
   struct profile_stream *stream;
   struct wall *wall; // NULL unless the capture is by wall clock
+  struct pace *pace;
+  uint32_t chosen_multiple; // for a sample whose walk is unfinished
   uint64_t fixed_period;
   // A thread born during the attach may have both inherited events and its own.
   bool may_see_twice;
   bool is_in_pass;
   uint64_t pass_ns;      // when the latest pass began
+  uint64_t complete_ns;  // when the latest finished one did
   uint64_t new_stack_ns; // when a thread or a program was last seen to start
   uint64_t samples, second_sightings;
   uint64_t lost_samples, lost_history; // as far as lost records have told

@@ -1,6 +1,7 @@
 #include "backends/sampler/rings.h"
 
 #include "backends/sampler/perf_system.h"
+#include "budget/memory_budget.h"
 #include <errno.h>
 
 enum {
@@ -14,6 +15,8 @@ enum {
   // How long a ring should take to fill: gladly, and at the least.
   WANTED_MS = 64,
   NEEDED_MS = 12,
+  UNHURRIED_MS = 1500,
+  UNHURRIED_MOST_BYTES = 64 * SAMPLE_BYTES,
 };
 
 static size_t mapped_bytes; // by all captures
@@ -25,14 +28,19 @@ static size_t size_lasting(uint32_t hz, unsigned duration_ms) {
   return size;
 }
 
-static size_t choose_size(size_t cpu_count, uint32_t hz) {
+static size_t choose_size(size_t cpu_count, const struct ring_wishes *wishes) {
+  uint32_t hz = wishes->expected_hz;
   size_t allowance = perf_system_ring_allowance();
   size_t left = allowance - MIN(allowance, mapped_bytes);
   size_t size = MAX(size_lasting(hz, WANTED_MS), (size_t)USUAL_LEAST_BYTES);
+  if (wishes->is_unhurried)
+    size = MAX(size, MIN(size_lasting(hz, UNHURRIED_MS), (size_t)UNHURRIED_MOST_BYTES));
   // Half of the locked-memory limit is left for other captures, unless the rate needs it.
   while (size > size_lasting(hz, NEEDED_MS) && size * cpu_count > left / 2)
     size /= 2;
-  while (size > SMALLEST_RING_BYTES && size * cpu_count > MIN(left, LIMIT_CAPTURE_RING_BYTES))
+  while (size > SMALLEST_RING_BYTES &&
+         (size * cpu_count > MIN(left, LIMIT_CAPTURE_RING_BYTES) ||
+          (size + HISTORY_RING_BYTES) * cpu_count > wishes->most_bytes))
     size /= 2;
   return size;
 }
@@ -43,11 +51,19 @@ static uint32_t wake_bytes(size_t size, uint32_t hz) {
   return (uint32_t)MIN(size - MIN(slack, size / 2), WAKE_BYTES) - SAMPLE_BYTES / 2;
 }
 
-int rings_init(struct rings *rings, const struct cpu_list *cpus, uint32_t expected_hz,
-               bool wants_history) {
-  *rings = (struct rings){.wants_history = wants_history};
-  for (unsigned cpu = 0; cpu < LIMIT_CPUS; cpu++)
-    rings->cpu_count += cpu_list_has(cpus, cpu);
+static size_t cpu_count_of(const struct cpu_list *cpus) {
+  size_t count = 0;
+  for (size_t i = 0; i < ARRAY_SIZE(cpus->words); i++)
+    count += (size_t)__builtin_popcountll(cpus->words[i]);
+  return count;
+}
+
+uint64_t rings_least_bytes(const struct cpu_list *cpus) {
+  return cpu_count_of(cpus) * (SMALLEST_RING_BYTES + HISTORY_RING_BYTES);
+}
+
+int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ring_wishes *wishes) {
+  *rings = (struct rings){.cpu_count = cpu_count_of(cpus), .wants_history = wishes->wants_history};
   size_t most = 2 * rings->cpu_count + 1;
   rings->cpus = calloc(most, sizeof *rings->cpus);
   rings->all = calloc(most, sizeof *rings->all);
@@ -58,7 +74,7 @@ int rings_init(struct rings *rings, const struct cpu_list *cpus, uint32_t expect
   for (unsigned cpu = 0, index = 0; cpu < LIMIT_CPUS; cpu++)
     if (cpu_list_has(cpus, cpu))
       rings->cpus[index++] = cpu;
-  rings->sample_ring_size = choose_size(rings->cpu_count, expected_hz);
+  rings->sample_ring_size = choose_size(rings->cpu_count, wishes);
   return 0;
 }
 
@@ -78,6 +94,7 @@ static int ring_map(struct ring *ring, unsigned cpu, size_t size, uint32_t hz, b
   *ring =
       (struct ring){fd_take(&fd), cpu, is_history, page, (uint8_t *)page + page->data_offset, size};
   mapped_bytes += size;
+  memory_budget_reserve(size);
   return 0;
 }
 
@@ -89,6 +106,7 @@ bool rings_unmap_next(struct rings *rings) {
   perf_system_unmap(ring->page, ring->size);
   close(ring->fd);
   mapped_bytes -= ring->size;
+  memory_budget_release(ring->size);
   return true;
 }
 
@@ -164,12 +182,12 @@ static struct perf_event_header ring_header(const struct ring *ring) {
   return header;
 }
 
-// A sample has its time after its ids. Other records end with the time and an event's id.
+// A sample has its time after its ids. Other records end with the time and two ids of an event.
 static void ring_read_time(struct ring *ring) {
   struct perf_event_header header = ring_header(ring);
   uint64_t end = ring->tail + header.size;
   ring->next_time_ns =
-      ring_word(ring, header.type == PERF_RECORD_SAMPLE ? ring->tail + 16 : end - 16);
+      ring_word(ring, header.type == PERF_RECORD_SAMPLE ? ring->tail + 16 : end - 24);
   // Each sample lies 64 KiB after the last, too far for the CPU to guess, and was written by
   // another core. Its start is wanted next, and the size of its stack is at its very end.
   if (end < ring->head) {

@@ -35,8 +35,16 @@ struct rings {
   uint8_t *joined; // for a record that is split by its ring's end
 };
 
-int rings_init(struct rings *rings, const struct cpu_list *cpus, uint32_t expected_hz,
-               bool wants_history);
+struct ring_wishes {
+  uint32_t expected_hz;
+  bool wants_history;
+  bool is_unhurried;   // a ring should hold a second or more, to save wake-ups
+  uint64_t most_bytes; // over all rings
+};
+
+// The least that rings on these CPUs can take.
+uint64_t rings_least_bytes(const struct cpu_list *cpus);
+int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ring_wishes *wishes);
 // Maps one more ring, shrinking them all if they do not fit. -EAGAIN until all are mapped.
 int rings_map_next(struct rings *rings, struct event *event, struct error *error);
 // Unmaps one ring. False when none is left.

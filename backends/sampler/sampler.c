@@ -68,3 +68,7 @@ const struct sonde_backend sampler_backend = {
     SONDE_BACKEND_HEADER,   .name = "sampler",    .version = 1,
     SONDE_METHODS(methods), .init = sampler_init, .probe = sampler_probe,
 };
+
+const struct profile_source sampler_source = {
+    capture_start_unhurried, capture_cancel, capture_hurry, capture_charge, capture_current_hz,
+};

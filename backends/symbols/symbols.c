@@ -55,7 +55,8 @@ static void read_module(struct sonde_call *call, const void *message) {
     host->fail(call, -ENOENT, "this session was not told of a module %u", request->module);
     return;
   }
-  bool is_kernel = module->kind == sonde_ModuleKind_MODULE_KERNEL;
+  // An earlier boot's symbols come from a file.
+  bool is_kernel = module->kind == sonde_ModuleKind_MODULE_KERNEL && module->file.fd < 0;
   if (is_kernel && request->offset) {
     host->fail(call, -EINVAL, "the kernel's symbols can be read only from their start");
     return;

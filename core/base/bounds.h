@@ -43,7 +43,9 @@
 #define LIMIT_RESCUE_MAPS_LINES 4096U         // searched for that file
 #define LIMIT_MODULES (16 * KIB)              // files that the agent holds open
 #define LIMIT_KERNEL_SYMBOL_BYTES (256 * MIB) // of /proc/kallsyms, as the client reads it
+#define LIMIT_RECORDING_SLOTS 1200U           // of a timeline, past which the client merges pairs
 #define LIMIT_KERNEL_CACHE_FILES 8U           // kernel symbol tables that the client keeps
+#define LIMIT_UNIT_SEARCH_FOLDERS 512U        // slices in which a unit is looked for
 #define LIMIT_CGROUP_DEPTH 32U // levels below a target cgroup whose threads are listed
 
 // == Budgets
@@ -51,7 +53,20 @@
 #define LIMIT_MEMORY_BUDGET_MIN_BYTES (8 * MIB) // of the agent, or of a recorder
 
 // == The flight recorder
-#define LIMIT_RECORDERS 16U             // in one agent, stopped ones included
+#define LIMIT_RECORDERS 16U                   // in one agent, stopped ones included
+#define LIMIT_LISTED_RECORDERS 1024U          // that a client takes from an agent
+#define LIMIT_RECORDER_DUMPS 16U              // at once
+#define LIMIT_RECORDER_MODULES 4096U          // that one recorder remembers
+#define LIMIT_RECORDER_OPEN_MODULES 512U      // of those, that it holds open
+#define LIMIT_RECORDER_COPY_BYTES (2 * MIB)   // the names of one file, kept in memory
+#define LIMIT_SEGMENT_S 60U                   // of history in one segment
+#define LIMIT_SEGMENT_BYTES (1 * MIB)         // past which a segment is ended
+#define LIMIT_STORED_SEGMENT_BYTES (16 * MIB) // of a segment's file that is read
+#define LIMIT_STORED_SEGMENTS (128 * KIB)     // of one recorder
+#define LIMIT_STORED_NAMES (16 * KIB)         // files whose names the state folder keeps
+#define LIMIT_STORED_NAMES_BYTES (256 * MIB)  // the names of one of them
+#define LIMIT_STORE_CALLS 512U                // that wait for the disk
+#define LIMIT_STORE_WAIT_MS 5000U // for the disk, before a dump or a shutdown goes on without it
 #define LIMIT_STATE_MIN_BYTES (1 * MIB) // the smallest cap on the state folder
 
 // == The ELF reader

@@ -4,6 +4,8 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "budget/cpu_budget.h"
+#include "budget/memory_budget.h"
 #include "daemon/connection.h"
 #include "daemon/listener.h"
 #include "loop/loop.h"
@@ -32,6 +34,7 @@ void agent_service_set_registry(const struct registry *given) {
 }
 
 static void get_status(struct sonde_call *call, const void *request UNUSED) {
+  struct memory_budget_state memory = memory_budget_state();
   sonde_AgentStatus status = {
       .pid = (uint32_t)getpid(),
       .uid = geteuid(),
@@ -52,6 +55,11 @@ static void get_status(struct sonde_call *call, const void *request UNUSED) {
       .log_lines_dropped = log_dropped_lines(),
       .captures = profile_stream_count(),
       .modules = module_count(),
+      .cpu_budget_ppm = agent_cpu_budget_ppm(),
+      .memory_budget_bytes = memory.budget_bytes,
+      .memory_bytes = memory.used_bytes,
+      .memory_evictions = memory.evictions,
+      .memory_refusals = memory.refusals,
   };
   struct utsname system;
   if (uname(&system) == 0) {

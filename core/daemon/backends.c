@@ -6,9 +6,12 @@
 #include "backends/jit/jit.h"
 #include "backends/launcher/launcher.h"
 #include "backends/perftool/perftool.h"
+#include "backends/recorder/recorder.h"
 #include "backends/sampler/sampler.h"
 #include "backends/symbols/symbols.h"
 #include "backends/trace/trace.h"
+#include "budget/cpu_budget.h"
+#include "budget/memory_budget.h"
 #include "daemon/agent_service.h"
 #include "daemon/modules.h"
 #include "loop/job.h"
@@ -16,8 +19,9 @@
 #include "session/session.h"
 
 static const struct sonde_backend *const built_in[] = {
-    &agent_backend,    &launcher_backend, &symbols_backend, &sampler_backend, &interrupter_backend,
-    &perftool_backend, &trace_backend,    &gator_backend,   &debug_backend,   &jit_backend,
+    &agent_backend,       &launcher_backend, &symbols_backend,  &sampler_backend,
+    &interrupter_backend, &perftool_backend, &trace_backend,    &gator_backend,
+    &debug_backend,       &jit_backend,      &recorder_backend,
 };
 
 static struct sonde_host host = {
@@ -34,16 +38,27 @@ int backends_register(struct registry *registry, const struct agent_options *opt
                       struct error *error) {
   session_fill_host(&host);
   agent_service_set_registry(registry);
+  agent_cpu_budget_set(options->cpu_budget_ppm);
+  memory_budget_set(options->memory_budget_bytes);
   int result = 0;
   for (size_t i = 0; result == 0 && i < ARRAY_SIZE(built_in); i++)
-    result = registry_add(registry, built_in[i], &host, error);
+    if (options_backend_enabled(options, built_in[i]->name))
+      result = registry_add(registry, built_in[i], &host, error);
+  if (result == 0 && options_backend_enabled(options, recorder_backend.name))
+    result =
+        recorder_configure(&(struct recorder_settings){&sampler_source, !options->stdio,
+                                                       options->state_folder, options->state_bytes,
+                                                       options->recorders, options->recorder_count},
+                           error);
   for (size_t i = 0; result == 0 && i < options->module_count; i++)
     result = modules_load(registry, &host, options->modules[i], error);
   return result;
 }
 
-void backends_shut_down(void) {}
+void backends_shut_down(void) {
+  recorder_shut_down();
+}
 
 bool backends_are_busy(void) {
-  return false;
+  return recorder_is_busy();
 }

@@ -1,5 +1,6 @@
 process = declare_dependency(
   dependencies: [proto, loop],
   link_with: static_library('process',
-    'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'roster.c', 'spawn.c', 'target.c',
+    'cgroup.c', 'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'roster.c', 'spawn.c',
+    'target.c',
     dependencies: [proto, loop]))

@@ -3,15 +3,11 @@
 #include "base/text.h"
 #include "loop/job.h"
 #include "loop/loop.h"
+#include "process/cgroup.h"
 #include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
-#include <linux/magic.h>
-#include <mntent.h>
 #include <poll.h>
-#include <stdio.h>
+#include <string.h>
 #include <sys/syscall.h>
-#include <sys/vfs.h>
 
 _Static_assert(pb_arraysize(sonde_Target, pids) == LIMIT_TARGET_IDS, "schema");
 _Static_assert(pb_arraysize(sonde_Target, tids) == LIMIT_TARGET_IDS, "schema");
@@ -54,43 +50,6 @@ static int target_add_process(struct target *target, uint32_t id, struct error *
   return 0;
 }
 
-static int cgroup_open_at(const char *mount, const char *path) {
-  char full[2 * PATH_MAX];
-  snprintf(full, sizeof full, "%s%s%s", mount, mount[0] ? "/" : "", path);
-  AUTO_CLOSE int fd = open(full, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  struct statfs kind;
-  if (fd < 0 || fstatfs(fd, &kind) < 0 ||
-      (kind.f_type != CGROUP2_SUPER_MAGIC && kind.f_type != CGROUP_SUPER_MAGIC))
-    return -1;
-  return fd_take(&fd);
-}
-
-// perf events follow the version 1 hierarchy that has their controller, if there is one.
-static void cgroup_find_mount(char *mount, size_t mount_size) {
-  FILE *mounts = setmntent("/proc/self/mounts", "re");
-  for (const struct mntent *entry; mounts && (entry = getmntent(mounts));) {
-    bool is_controller = strcmp(entry->mnt_type, "cgroup") == 0 && hasmntopt(entry, "perf_event");
-    if (is_controller || (!mount[0] && strcmp(entry->mnt_type, "cgroup2") == 0))
-      text_copy(mount, mount_size, entry->mnt_dir);
-  }
-  if (mounts)
-    endmntent(mounts);
-}
-
-static int target_open_cgroup(struct target *target, const char *path, struct error *error) {
-  char mount[PATH_MAX] = "";
-  target->cgroup_fd = path[0] == '/' ? cgroup_open_at("", path) : -1;
-  if (target->cgroup_fd < 0) {
-    cgroup_find_mount(mount, sizeof mount);
-    target->cgroup_fd = mount[0] ? cgroup_open_at(mount, path) : -1;
-  }
-  if (target->cgroup_fd < 0)
-    return ERROR(error, -ENOENT,
-                 "there is no cgroup '%s' below %s; /proc/PID/cgroup gives a process's cgroup",
-                 path, mount[0] ? mount : "any mount");
-  return 0;
-}
-
 static int target_choose_cpus(struct target *target, const char *wanted, struct error *error) {
   // A task's events can wait on an offline CPU, and so cover it if it comes online.
   struct cpu_list usable;
@@ -109,12 +68,13 @@ static int target_choose_cpus(struct target *target, const char *wanted, struct 
 
 static int target_fill(struct target *target, const sonde_Target *request, struct error *error) {
   int forms = !!request->pids_count + !!request->tids_count + !!request->name[0] +
-              !!request->cgroup[0] + request->all_processes;
+              !!request->cgroup[0] + !!request->unit[0] + request->all_processes;
   if (forms != 1)
-    return ERROR(error, -EINVAL, "a target needs one of: pids, tids, a name, a cgroup, everything");
-  target->kind = request->all_processes ? TARGET_SYSTEM
-                 : request->cgroup[0]   ? TARGET_CGROUP
-                                        : TARGET_TASKS;
+    return ERROR(error, -EINVAL,
+                 "a target needs one of: pids, tids, a name, a cgroup, a unit, everything");
+  target->kind = request->all_processes                   ? TARGET_SYSTEM
+                 : request->cgroup[0] || request->unit[0] ? TARGET_CGROUP
+                                                          : TARGET_TASKS;
   target->at_exec = request->at_exec && request->pids_count;
   target->inherit = !request->no_inherit;
   TEXT_COPY(target->name, request->name);
@@ -128,8 +88,11 @@ static int target_fill(struct target *target, const sonde_Target *request, struc
     result = target_add_process(target, request->tids[i], error);
   }
   target->live_tids = target->tid_count;
-  if (result == 0 && request->cgroup[0])
-    result = target_open_cgroup(target, request->cgroup, error);
+  if (result == 0 && target->kind == TARGET_CGROUP) {
+    target->cgroup_fd = request->unit[0] ? cgroup_open_unit(request->unit, error)
+                                         : cgroup_open(request->cgroup, error);
+    result = MIN(target->cgroup_fd, 0);
+  }
   if (result == 0 && request->name[0] && (result = proc_ids_open(&target->search, 0)) < 0)
     return ERROR(error, result, "cannot list processes: %s", strerror(-result));
   return result;
@@ -232,4 +195,12 @@ bool target_has_thread(const struct target *target, uint32_t tid) {
     if (target->tids[i] == tid)
       return true;
   return !target->tid_count;
+}
+
+bool target_has_changed(const struct target *target) {
+  struct cpu_list online;
+  return target->kind != TARGET_TASKS &&
+         ((target->kind == TARGET_CGROUP && cgroup_is_removed(target->cgroup_fd)) ||
+          (cpu_list_read("online", &online) == 0 &&
+           memcmp(&online, &target->usable_cpus, sizeof online) != 0));
 }

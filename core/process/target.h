@@ -47,3 +47,5 @@ int target_watch(struct target *target, void (*exited)(void *context), void *con
 void target_thread_exited(struct target *target, uint32_t tid);
 
 bool target_has_thread(const struct target *target, uint32_t tid);
+// Whether its cgroup has been removed, or the CPUs that it spans are no longer those online.
+bool target_has_changed(const struct target *target);

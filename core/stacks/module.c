@@ -272,6 +272,8 @@ static bool module_rescue(struct module *module, const struct viewpoint *viewpoi
 }
 
 void module_prepare(struct module *module, const struct viewpoint *viewpoint) {
+  if (module->is_prepared && module->file.elf && !module->table)
+    module->table = unwind_table_new(module->file.elf, module->debug_file.elf);
   if (module->is_prepared)
     return;
   module->is_prepared = true;
@@ -289,6 +291,30 @@ void module_prepare(struct module *module, const struct viewpoint *viewpoint) {
   }
   debug_file_find(module, viewpoint);
   module->table = unwind_table_new(module->file.elf, module->debug_file.elf);
+}
+
+void module_rest(struct module *module) {
+  if (module->references > 1 || !module->table)
+    return;
+  unwind_table_free(module->table);
+  module->table = NULL;
+}
+
+struct module *module_for_names(const sonde_Module *description, int fd, int debug_fd) {
+  struct module *module = module_new(description->kind, description->path);
+  if (!module) {
+    fd_close(&fd);
+    fd_close(&debug_fd);
+    return NULL;
+  }
+  module->is_prepared = true;
+  file_adopt(&module->file, fd);
+  if (module->kind == sonde_ModuleKind_MODULE_FILE && elf_file_open(fd, &module->file.elf) == 0)
+    debug_file_find(module, &(struct viewpoint){0});
+  if (module->debug_file.fd < 0 && debug_fd >= 0)
+    file_adopt(&module->debug_file, fd_take(&debug_fd));
+  fd_close(&debug_fd);
+  return module;
 }
 
 void module_describe(const struct module *module, sonde_Module *description) {

@@ -34,6 +34,9 @@ struct module *module_for_mapping(const struct viewpoint *viewpoint,
                                   const struct proc_mapping *mapping);
 struct module *module_for_jit(const struct viewpoint *viewpoint, uint32_t pid);
 struct module *module_for_kernel(void);
+// One that only gives names, from files that stand for those in `description`. Takes both
+// descriptors, of which `debug_fd` may be -1.
+struct module *module_for_names(const sonde_Module *description, int fd, int debug_fd);
 
 // Its process is gone: looks for the perf map one last time.
 void module_finish_jit(struct module *module);
@@ -45,6 +48,8 @@ uint32_t module_count(void);
 
 // Parses the file and finds its separate debug file. A module that fails becomes missing.
 void module_prepare(struct module *module, const struct viewpoint *viewpoint);
+// Frees its unwind tables if the caller has the only reference. They come back when next needed.
+void module_rest(struct module *module);
 void module_describe(const struct module *module, sonde_Module *description);
 
 // The descriptor to serve a client from, still owned by the module. -ENOENT if there is no such

@@ -3,12 +3,12 @@
 #include "base/clock.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "budget/memory_budget.h"
 #include "loop/loop.h"
 #include "proto/record.h"
-#include "stacks/grants.h"
 #include "stacks/stack_table.h"
-#include "stream/pump.h"
 #include <errno.h>
+#include <sys/utsname.h>
 
 enum {
   // Each frame wakes the client, which costs more than many samples do.
@@ -18,9 +18,8 @@ enum {
 };
 
 struct profile_stream {
-  const struct sonde_host *host;
-  struct sonde_call *call;
-  struct grants *grants;
+  struct profile_sink *sink;
+  struct call_sink call_sink;
   struct table announced; // modules, by id
   struct stack_table stacks;
   struct buffer backlog, scratch;
@@ -28,8 +27,10 @@ struct profile_stream {
   uint32_t epoch, thread_count;
   uint32_t open_waits[TRUNCATION_COUNT];
   uint64_t sample_us, weight; // of the previous sample
-  uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns;
-  uint64_t kernel_buffer_bytes;
+  uint32_t multiple, sent_multiple;
+  struct cgroup_name *cgroup; // of the previous thread
+  uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns, complete_ns;
+  uint64_t kernel_buffer_bytes, spent_ns;
   struct loop_stall_meter stall_meter;
   sonde_ProfileTotals totals;
 };
@@ -40,14 +41,12 @@ uint32_t profile_stream_count(void) {
   return stream_count;
 }
 
-struct profile_stream *profile_stream_new(const struct sonde_host *host, struct sonde_call *call) {
+struct profile_stream *profile_stream_new_into(struct profile_sink *sink) {
   struct profile_stream *stream = calloc(1, sizeof *stream);
-  if (!stream || !(stream->grants = grants_for_session(host->call_session(call)))) {
-    free(stream);
+  if (!stream)
     return NULL;
-  }
-  stream->host = host;
-  stream->call = call;
+  stream->sink = sink;
+  stream->multiple = stream->sent_multiple = 1;
   stream->epoch = 1;
   stream->start_ns = clock_now_ns();
   stream->sample_us = stream->start_ns / NS_PER_US;
@@ -57,11 +56,22 @@ struct profile_stream *profile_stream_new(const struct sonde_host *host, struct 
   return stream;
 }
 
+struct profile_stream *profile_stream_new(const struct sonde_host *host, struct sonde_call *call) {
+  struct profile_stream *stream = profile_stream_new_into(NULL);
+  if (!stream || call_sink_init(&stream->call_sink, host, call) < 0) {
+    profile_stream_free(stream);
+    return NULL;
+  }
+  stream->sink = &stream->call_sink.sink;
+  return stream;
+}
+
 void profile_stream_free(struct profile_stream *stream) {
   if (!stream)
     return;
   loop_stall_meter_stop(&stream->stall_meter);
-  grants_unref(stream->grants);
+  call_sink_free(&stream->call_sink);
+  cgroup_name_unref(stream->cgroup);
   table_free(&stream->announced);
   stack_table_free(&stream->stacks);
   buffer_free(&stream->backlog);
@@ -75,8 +85,12 @@ void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *st
   stream->kernel_buffer_bytes = kernel_buffer_bytes;
   uint64_t now_ns = clock_now_ns();
   started->start_unix_ns = clock_read_ns(CLOCK_REALTIME) - (now_ns - stream->start_ns);
-  stream->start_ns = stream->flushed_ns = stream->totals_ns = now_ns;
-  stream->host->reply(stream->call, started);
+  stream->start_ns = stream->flushed_ns = stream->totals_ns = stream->complete_ns = now_ns;
+  struct utsname system;
+  if (uname(&system) == 0)
+    TEXT_COPY(started->host, system.nodename);
+  text_make_printable(started->host);
+  stream->sink->opened(stream->sink, stream, started, kernel_buffer_bytes);
 }
 
 static void tally(sonde_Tally *tallies, pb_size_t *used, const char *reason, uint64_t count) {
@@ -102,6 +116,20 @@ void profile_stream_trouble(struct profile_stream *stream, const char *what, uin
   tally(stream->totals.troubles, &stream->totals.troubles_count, what, count);
 }
 
+void profile_stream_set_multiple(struct profile_stream *stream, uint32_t multiple) {
+  stream->multiple = multiple;
+}
+
+void profile_stream_slowed(struct profile_stream *stream, uint64_t duration_ns, uint32_t hz) {
+  stream->totals.slowed_ns += duration_ns;
+  if (hz && (!stream->totals.lowest_hz || hz < stream->totals.lowest_hz))
+    stream->totals.lowest_hz = hz;
+}
+
+void profile_stream_spent(struct profile_stream *stream, uint64_t cpu_ns) {
+  stream->spent_ns += cpu_ns;
+}
+
 static bool has_room(const struct profile_stream *stream) {
   return stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES;
 }
@@ -113,12 +141,27 @@ bool profile_stream_admit(struct profile_stream *stream) {
   return false;
 }
 
-static void start_over(struct profile_stream *stream) {
+static void forget_numbers(struct profile_stream *stream) {
   stack_table_clear(&stream->stacks);
   stream->epoch++;
   stream->thread_count = 0;
   memset(stream->open_waits, 0, sizeof stream->open_waits);
+}
+
+static void start_over(struct profile_stream *stream) {
+  forget_numbers(stream);
   record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_RESET, NULL, 0);
+}
+
+uint64_t profile_stream_restart(struct profile_stream *stream) {
+  forget_numbers(stream);
+  table_free(&stream->announced);
+  buffer_free(&stream->backlog);
+  cgroup_name_unref(stream->cgroup);
+  stream->cgroup = NULL;
+  stream->weight = 0;
+  stream->sent_multiple = 1;
+  return stream->sample_us * NS_PER_US;
 }
 
 static void announce_module(struct profile_stream *stream, struct module *module) {
@@ -126,10 +169,10 @@ static void announce_module(struct profile_stream *stream, struct module *module
     return;
   sonde_Module description;
   module_describe(module, &description);
+  int result = stream->sink->announce(stream->sink, module, &description);
   record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_MODULE,
                         sonde_Module_fields, &description);
-  if (stream->backlog.failed || grants_add(stream->grants, module) < 0 ||
-      table_put(&stream->announced, module->id, module) < 0)
+  if (stream->backlog.failed || result < 0 || table_put(&stream->announced, module->id, module) < 0)
     stream->backlog.failed = true;
   // The client should get its names while the file, and the connection, are still there.
   stream->is_urgent = true;
@@ -156,7 +199,19 @@ static void append_frames(struct profile_stream *stream, const struct stack *sta
                 (size_t)(at - start));
 }
 
+static void append_cgroup(struct profile_stream *stream, struct cgroup_name *cgroup) {
+  const char *path = cgroup_name_text(cgroup);
+  if (strcmp(path, cgroup_name_text(stream->cgroup)) == 0)
+    return;
+  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_CGROUP, path, strlen(path));
+  if (stream->backlog.failed)
+    return;
+  cgroup_name_unref(stream->cgroup);
+  stream->cgroup = cgroup_name_ref(cgroup);
+}
+
 static void append_thread(struct profile_stream *stream, struct thread *thread) {
+  append_cgroup(stream, process_cgroup(thread->process));
   sonde_ProfileThread description = {thread->process->pid, thread->tid};
   TEXT_COPY(description.comm, thread->comm);
   text_make_printable(description.comm);
@@ -208,11 +263,13 @@ void profile_stream_add(struct profile_stream *stream, struct thread *thread,
 
   uint64_t sample_us = MAX(time_ns / NS_PER_US, stream->sample_us);
   if (result == 0) {
-    uint8_t payload[4 * VARINT_MAX_BYTES], *at = payload;
+    uint8_t payload[5 * VARINT_MAX_BYTES], *at = payload;
     at = varint_put(varint_put(at, thread->stream_number), number);
     at = varint_put(at, sample_us - stream->sample_us);
-    if (weight != stream->weight)
+    if (weight != stream->weight || stream->multiple != stream->sent_multiple)
       at = varint_put(at, weight);
+    if (stream->multiple != stream->sent_multiple)
+      at = varint_put(at, stream->multiple);
     record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_SAMPLE, payload,
                   (size_t)(at - payload));
   }
@@ -222,6 +279,7 @@ void profile_stream_add(struct profile_stream *stream, struct thread *thread,
   }
   stream->sample_us = sample_us;
   stream->weight = weight;
+  stream->sent_multiple = stream->multiple;
   count_delivered(stream, stack->truncation, 1);
 }
 
@@ -313,26 +371,50 @@ void profile_stream_flush(struct profile_stream *stream) {
   if (!stream->is_urgent && stream->backlog.size < FLUSH_BYTES &&
       now_ns < stream->flushed_ns + FLUSH_INTERVAL_MS * NS_PER_MS)
     return;
-  if (now_ns >= stream->totals_ns + TOTALS_INTERVAL_MS * NS_PER_MS && has_room(stream)) {
+  if (stream->sink->wants_totals && now_ns >= stream->totals_ns + TOTALS_INTERVAL_MS * NS_PER_MS &&
+      has_room(stream)) {
     stream->totals_ns = now_ns;
     totals_update(stream);
     record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_TOTALS,
                           sonde_ProfileTotals_fields, &stream->totals);
   }
   stream->flushed_ns = now_ns;
-  stream->is_urgent = !stream_flush(stream->host, stream->call, &stream->backlog);
+  stream->is_urgent = !stream->sink->take(stream->sink, &stream->backlog);
+  memory_budget_enforce();
+}
+
+void profile_stream_flush_through(struct profile_stream *stream, uint64_t time_ns, bool is_urgent) {
+  stream->complete_ns = MAX(stream->complete_ns, time_ns);
+  stream->is_urgent |= is_urgent;
+  profile_stream_flush(stream);
+}
+
+uint64_t profile_stream_complete_ns(const struct profile_stream *stream) {
+  return stream->complete_ns;
+}
+
+void profile_stream_take_totals(struct profile_stream *stream, sonde_ProfileTotals *totals) {
+  *totals = stream->totals;
+  totals->agent_cpu_ns = stream->spent_ns;
+  totals->agent_peak_rss_bytes = totals->longest_stall_ns = stream->spent_ns = 0;
+  stream->totals = (sonde_ProfileTotals){0};
 }
 
 void profile_stream_stop(struct profile_stream *stream, const char *reason) {
-  stream->totals.duration_ns = clock_now_ns() - stream->start_ns;
+  stream->complete_ns = clock_now_ns();
+  stream->totals.duration_ns = stream->complete_ns - stream->start_ns;
   TEXT_COPY(stream->totals.end_reason, reason);
 }
 
 bool profile_stream_end(struct profile_stream *stream, uint64_t target_cpu_ns) {
-  if (!stream_flush(stream->host, stream->call, &stream->backlog))
+  if (!stream->sink->take(stream->sink, &stream->backlog))
     return false;
   totals_update(stream);
   stream->totals.target_cpu_ns = target_cpu_ns;
-  stream->host->stream_end(stream->call, &stream->totals);
+  stream->sink->ended(stream->sink, &stream->totals);
   return true;
+}
+
+void profile_stream_fail(struct profile_stream *stream, int error, const char *sentence) {
+  stream->sink->failed(stream->sink, error, sentence);
 }

@@ -1,10 +1,12 @@
 #include "stacks/tracker.h"
 
+#include "base/clock.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "loop/loop.h"
 #include "process/line_reader.h"
 #include <errno.h>
+#include <signal.h>
 
 enum {
   // A thread can still be sampled in the kernel after its exit record.
@@ -27,7 +29,7 @@ struct loader {
 struct tracker {
   struct table processes, threads;
   struct list live_threads, exited_threads; // oldest first
-  size_t exited_count;
+  size_t exited_count, unswept_count;
   uint32_t generation;
   uint64_t dropped_mappings;
   struct loader loader;
@@ -58,6 +60,7 @@ static void process_free(struct tracker *tracker, struct process *process) {
   address_space_unref(process->space);
   module_finish_jit(process->jit);
   module_unref(process->jit);
+  cgroup_name_unref(process->cgroup);
   free(process);
 }
 
@@ -139,6 +142,15 @@ struct viewpoint thread_viewpoint(const struct thread *thread) {
                              process->ancestors[0], process->ancestors[1]}};
 }
 
+struct cgroup_name *process_cgroup(struct process *process) {
+  uint64_t now_ns = clock_now_ns();
+  if (process->pid && (!process->cgroup_read_ns || now_ns - process->cgroup_read_ns > NS_PER_S)) {
+    cgroup_name_read(process->pid, &process->cgroup);
+    process->cgroup_read_ns = now_ns;
+  }
+  return process->cgroup;
+}
+
 static void loader_open(struct loader *loader, uint32_t tid) {
   address_space_unref(loader->space);
   loader->space = NULL;
@@ -212,6 +224,24 @@ void tracker_forget_mappings(struct tracker *tracker) {
   if (tracker->loader.process)
     loader_stop(&tracker->loader);
   tracker->generation++;
+  tracker_begin_sweep(tracker);
+}
+
+void tracker_begin_sweep(struct tracker *tracker) {
+  tracker->unswept_count = tracker->threads.count - tracker->exited_count;
+}
+
+bool tracker_sweep_next(struct tracker *tracker) {
+  if (!tracker->unswept_count || list_is_empty(&tracker->live_threads))
+    return false;
+  tracker->unswept_count--;
+  struct thread *thread = CONTAINER_OF(tracker->live_threads.next, struct thread, link);
+  list_remove(&thread->link);
+  list_append(&tracker->live_threads, &thread->link);
+  if (thread->tid && tgkill((pid_t)thread->process->pid, (pid_t)thread->tid, 0) < 0 &&
+      errno == ESRCH)
+    tracker_exit(tracker, thread->tid);
+  return true;
 }
 
 void tracker_forget_process_mappings(struct tracker *tracker, struct process *process) {
@@ -233,16 +263,21 @@ int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_t
   struct thread parent_thread = *parent;
   struct process parent_process = *parent->process;
   struct address_space *space = address_space_ref(parent_process.space);
+  // Most processes are never sampled, so only the first of a family is read for its cgroup.
+  struct cgroup_name *cgroup = cgroup_name_ref(
+      parent_process.ancestors[0] ? parent_process.cgroup : process_cgroup(parent->process));
   struct thread *thread = thread_add(tracker, pid, tid, is_new_process);
   if (thread)
     TEXT_COPY(thread->comm, parent_thread.comm);
   if (thread && is_new_process) {
     thread->process->space = address_space_ref(space);
+    thread->process->cgroup = cgroup_name_ref(cgroup);
     thread->process->generation = tracker->generation;
     thread->process->ancestors[0] = parent_tid;
     thread->process->ancestors[1] = parent_process.ancestors[0];
   }
   address_space_unref(space);
+  cgroup_name_unref(cgroup);
   return 0;
 }
 

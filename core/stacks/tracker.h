@@ -7,6 +7,7 @@
 #pragma once
 
 #include "base/list.h"
+#include "process/cgroup.h"
 #include "stacks/address_space.h"
 
 struct process {
@@ -18,6 +19,8 @@ struct process {
   struct module *jit;
   uint64_t reloaded_ns; // when code in no known mapping last made it be read again
   uint64_t fingerprint; // the sum of proc_mapping_fingerprint, when it was last read from /proc
+  struct cgroup_name *cgroup;
+  uint64_t cgroup_read_ns;
 };
 
 struct thread {
@@ -58,7 +61,14 @@ void tracker_rename(struct tracker *tracker, uint32_t pid, uint32_t tid, const c
                     bool is_exec);
 void tracker_exit(struct tracker *tracker, uint32_t tid);
 
+// An exit goes unreported if its record is lost, or if the thread had left the target's cgroup.
+// A sweep forgets the threads that are gone, one for each call, and ends by returning false.
+void tracker_begin_sweep(struct tracker *tracker);
+bool tracker_sweep_next(struct tracker *tracker);
+
 // Mappings that could not be kept, for want of memory or past a limit.
 uint64_t tracker_dropped_mappings(const struct tracker *tracker);
 
 struct viewpoint thread_viewpoint(const struct thread *thread);
+// As of the last second. A process that is gone has the one that it was born into.
+struct cgroup_name *process_cgroup(struct process *process);

@@ -1,0 +1,36 @@
+// What is kept of a module so that its frames can be named once the file is gone or rewritten: its
+// description, then the parts of the file that names come from, each in a block tagged with its
+// offset. A small ELF file is kept whole, and a large one without its code, data and DWARF.
+#pragma once
+
+#include "backends/recorder/blocks.h"
+#include "proto/profile.pb.h"
+#include <elf.h>
+
+struct keepsake_range {
+  uint64_t offset, size;
+};
+
+// Zeroed is finished. It borrows `fd`.
+struct keepsake_plan {
+  int fd;
+  struct keepsake_range *ranges;
+  size_t range_count;
+  Elf64_Shdr *sections; // with those that are left out marked as having no bytes
+  size_t section_count;
+  uint64_t sections_offset;
+  uint64_t bytes; // about how many the keepsake will take
+};
+
+// Appends the header and the description, which alone are also a keepsake.
+void keepsake_begin(struct buffer *out, const sonde_Module *description);
+
+// For the file's bytes from `offset` up to `size`. Only an offset of 0 is taken for ELF.
+int keepsake_plan(struct keepsake_plan *plan, int fd, uint64_t offset, uint64_t size);
+// Appends one block. Returns 1, 0 when there are no more, or a negative errno.
+int keepsake_next(struct keepsake_plan *plan, struct buffer *out);
+void keepsake_plan_free(struct keepsake_plan *plan);
+
+// Returns a descriptor for the module's own file if that is still at its path, or else for one in
+// memory that has the kept parts. -ENOENT if there is neither.
+int keepsake_open(struct cursor keepsake, bool is_debug_file, sonde_Module *description);

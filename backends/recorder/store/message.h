@@ -1,0 +1,69 @@
+// What the agent and the store say to one another. The store is a helper process, which does all
+// of the state folder's reading and writing, so that a slow disk holds up nothing else. It answers
+// each request in turn. The first is struct store_settings.
+#pragma once
+
+#include "proto/recorder.pb.h"
+#include "stream/driver_helper.h"
+#include <limits.h>
+
+#define STORE_HELPER_NAME "sonde-store"
+
+struct store_settings {
+  char path[PATH_MAX];
+  uint64_t most_bytes;
+};
+
+enum store_verb {
+  // The recorder at index `sequence`: a sonde_StoredRecorder. -ENOENT past the last.
+  STORE_LIST,
+  STORE_SAVE_SETTINGS, // a sonde_StoredRecorder
+  STORE_DISCARD,
+  // Bytes for segment `sequence`, at `offset`; none end it. -ESPIPE asks for it from its start.
+  STORE_APPEND,
+  // The first segment from `sequence` on that has part of the two times, as a descriptor for its
+  // sound bytes. -ENOENT if there is none.
+  STORE_READ,
+  // A sonde_Module, and a descriptor for its file. An `offset` adds to a perf map; -ESPIPE if there
+  // is none to add to. -EFBIG if it is too large to keep.
+  STORE_KEEP,
+  // For `key`, a sonde_Module and a descriptor.
+  STORE_RECALL,
+};
+
+struct store_request {
+  enum store_verb verb;
+  bool is_debug_file;
+  char id[pb_membersize(sonde_RecorderStart, id)];
+  uint64_t sequence, offset, key;
+  uint64_t first_unix_ns, last_unix_ns;
+};
+
+// Of one recorder.
+struct store_summary {
+  uint64_t bytes, next_sequence;
+  uint64_t oldest_unix_ns, newest_unix_ns;
+};
+
+struct store_reply {
+  int result;
+  struct error error; // also on success, for something that the log should have
+  uint64_t cpu_ns;    // spent since the last reply
+  struct store_summary summary; // of the request's recorder
+  uint64_t sequence, size, damaged_bytes;
+  bool is_damaged;
+};
+
+enum {
+  // A structure is followed by its message or bytes.
+  STORE_PAYLOAD_BYTES = HELPER_MESSAGE_BYTES - KIB,
+  // A module that stays in use is given to STORE_KEEP again this often.
+  STORE_USE_INTERVAL_MS = 300000,
+};
+_Static_assert(sizeof(struct store_reply) <= KIB && sizeof(struct store_request) <= KIB, "room");
+_Static_assert(sizeof(sonde_StoredRecorder) <= STORE_PAYLOAD_BYTES, "settings must fit");
+
+// Whether it can name a recorder, and so a folder.
+bool store_id_is_valid(const char *id);
+// The helper's main function.
+int store_serve(const void *settings, int fd, sonde_DriverTotals *totals, struct error *error);
