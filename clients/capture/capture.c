@@ -9,7 +9,8 @@
 #include <stdio.h>
 
 enum {
-  REFRESH_INTERVAL_MS = 1000
+  REFRESH_INTERVAL_MS = 1000,
+  FIRST_SLOT_MS = 100,
 };
 
 static const char *const mode_names[] = {"cpu", "cpu", "wall", "interrupt"};
@@ -41,6 +42,9 @@ static int start_sampling(struct capture *capture, struct error *error) {
     request.target.pids[request.target.pids_count++] = launch_pid(capture->launch);
     request.target.at_exec = true;
   }
+  // The waits of a wall-clock profile come without their times.
+  if (capture->wants_timeline && !request.wall_clock)
+    capture->recording.slot_ns = FIRST_SLOT_MS * NS_PER_MS;
   capture->call = (struct client_call){.service = service,
                                        .method = sonde_ProfileMethod_PROFILE_METHOD_START,
                                        .request_type = sonde_ProfileRequest_fields,
@@ -56,6 +60,7 @@ static int start_sampling(struct capture *capture, struct error *error) {
   int result = client_wait_for_reply(capture->client, &capture->call);
   *error = capture->call.error;
   text_make_printable(capture->started.event);
+  text_make_printable(capture->started.host);
   capture->start_ns = capture->refreshed_ns = clock_now_ns();
   return result;
 }

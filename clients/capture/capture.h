@@ -21,6 +21,7 @@ struct capture {
   char *const *command; // ends with NULL; may be empty
   struct naming_options naming;
   enum capture_mode mode; // once started, the one in use
+  bool wants_timeline;
 
   struct client *client;
   const struct interrupts *interrupts;

@@ -1,6 +1,7 @@
 #include "capture/namer.h"
 
 #include "base/array.h"
+#include "capture/labels.h"
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -18,7 +19,7 @@ struct named {
 struct builder {
   const struct namer *namer;
   struct profile *profile;
-  struct named *mappings, *frames, *stacks;
+  struct named *mappings, *frames, *stacks, *threads;
   uint32_t *chain; // stacks that wait for their callers
   size_t chain_capacity;
 };
@@ -171,21 +172,33 @@ static const char *const state_names[_sonde_ThreadState_ARRAYSIZE] = {
     [sonde_ThreadState_THREAD_IN_KERNEL] = "in kernel",
 };
 
+static uint32_t thread_for(struct builder *builder, uint32_t index) {
+  struct named *named = &builder->threads[index];
+  if (!named->is_known) {
+    const struct recorded_thread *recorded =
+        interner_key(&builder->namer->recording->threads, index);
+    struct cgroup_labels labels = cgroup_labels(recorded->cgroup ? recorded->cgroup : "");
+    struct profile_thread thread = {recorded->comm,   recorded->pid,       recorded->tid,
+                                    recorded->cgroup, labels.container_id, labels.unit};
+    *named = (struct named){true, profile_add_thread(builder->profile, &thread)};
+  }
+  return named->index;
+}
+
 static void add_sample(struct builder *builder, uint32_t index, const sonde_ProfileStarted *started,
                        struct naming_totals *totals) {
   const struct recording *recording = builder->namer->recording;
   const struct recorded_sample *recorded = interner_key(&recording->samples, index);
-  const struct recorded_thread *thread = interner_key(&recording->threads, recorded->thread);
   struct named stack = name_stack(builder, recorded->stack);
   struct recorded_sum sum = recording->sums[index];
   struct profile_sample sample = {
-      .thread = profile_add_thread(
-          builder->profile, &(struct profile_thread){thread->comm, thread->pid, thread->tid}),
+      .thread = thread_for(builder, recorded->thread),
       .stack = stack.index,
       .state = started->wall_clock ? state_names[recorded->state] : "",
       .count = sum.count,
       .time_ns = started->weight_is_time ? sum.weight : sum.count * started->period_ns,
       .events = started->weight_is_time ? 0 : sum.weight,
+      .slot = recorded->slot,
   };
   profile_add_sample(builder->profile, &sample);
   totals->frames += sum.count * stack.depth;
@@ -205,14 +218,17 @@ struct profile *namer_build(struct namer *namer, const sonde_ProfileStarted *sta
       .mappings = calloc(recording->module_count + 1, sizeof *builder.mappings),
       .frames = calloc(recording->frames.count + 1, sizeof *builder.frames),
       .stacks = calloc(recording->stacks.count + 1, sizeof *builder.stacks),
+      .threads = calloc(recording->threads.count + 1, sizeof *builder.threads),
   };
   *totals = (struct naming_totals){0};
-  bool is_ready = builder.profile && builder.mappings && builder.frames && builder.stacks;
+  bool is_ready =
+      builder.profile && builder.mappings && builder.frames && builder.stacks && builder.threads;
   for (uint32_t i = 0; is_ready && i < sample_count; i++)
     add_sample(&builder, i, started, totals);
   free(builder.mappings);
   free(builder.frames);
   free(builder.stacks);
+  free(builder.threads);
   free(builder.chain);
   if (is_ready && !profile_failed(builder.profile))
     return builder.profile;

@@ -4,7 +4,6 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "capture/arguments.h"
-#include "formats/json_builder.h"
 #include <inttypes.h>
 
 enum {
@@ -65,7 +64,7 @@ static void write_tallies(struct buffer *out, const char *what, const sonde_Tall
   buffer_append_text(out, count ? ")" : "");
 }
 
-void quality_write_line(const struct quality *quality, struct buffer *out) {
+void quality_write_accounts(const struct quality *quality, struct buffer *out) {
   const struct capture *capture = quality->capture;
   const sonde_ProfileTotals *totals = capture_totals(capture);
   buffer_printf(out, "%" PRIu64 " samples in %.1f s at %.0f Hz", capture->recording.sample_count,
@@ -82,6 +81,19 @@ void quality_write_line(const struct quality *quality, struct buffer *out) {
     buffer_append_text(out, ", ");
     write_reason(out, &totals->troubles[i]);
   }
+  if (totals->slowed_ns)
+    buffer_printf(out, "; held back for %.1f s to keep the CPU budget",
+                  (double)totals->slowed_ns / 1e9);
+  if (totals->slowed_ns && totals->lowest_hz)
+    buffer_printf(out,
+                  ", with the rate lowered to %u Hz at the least and samples weighted to match",
+                  totals->lowest_hz);
+}
+
+void quality_write_line(const struct quality *quality, struct buffer *out) {
+  const struct capture *capture = quality->capture;
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  quality_write_accounts(quality, out);
   buffer_printf(out, "; agent: %.1f ms CPU, %.1f MiB peak memory, %.1f ms longest stall",
                 (double)totals->agent_cpu_ns / 1e6, (double)totals->agent_peak_rss_bytes / MIB,
                 (double)totals->longest_stall_ns / 1e6);
@@ -111,41 +123,77 @@ static void add_problems(struct json_builder *json, const struct namer *namer) {
     }
 }
 
-void quality_write_json(const struct quality *quality, struct buffer *out) {
+void quality_add_json(const struct quality *quality, struct json_builder *json) {
   const struct capture *capture = quality->capture;
   sonde_ProfileTotals totals = *capture_totals(capture);
   text_make_printable(totals.end_reason);
   uint64_t samples = capture->recording.sample_count;
-  AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
-  json_add_number(&json, json.root, "version", STATS_VERSION);
-  json_add_text(&json, json.root, "mode", capture_mode_name(capture->mode));
-  json_add_text(&json, json.root, "event", capture->started.event);
-  json_add_text(&json, json.root, "end_reason",
+  json_add_number(json, json->root, "version", STATS_VERSION);
+  json_add_text(json, json->root, "mode", capture_mode_name(capture->mode));
+  json_add_text(json, json->root, "event", capture->started.event);
+  json_add_text(json, json->root, "end_reason",
                 capture->call.result < 0 ? "failure" : totals.end_reason);
-  json_add_number(&json, json.root, "duration_ns", capture_duration_ns(capture));
-  json_add_number(&json, json.root, "target_cpu_ns", totals.target_cpu_ns);
-  json_add_number(&json, json.root, "requested_hz", capture->started.hz);
-  json_add_number(&json, json.root, "achieved_hz", (uint64_t)MIN(achieved_hz(capture) + 0.5, 1e18));
-  json_add_number(&json, json.root, "seen",
+  json_add_number(json, json->root, "duration_ns", capture_duration_ns(capture));
+  json_add_number(json, json->root, "target_cpu_ns", totals.target_cpu_ns);
+  json_add_number(json, json->root, "requested_hz", capture->started.hz);
+  json_add_number(json, json->root, "achieved_hz", (uint64_t)MIN(achieved_hz(capture) + 0.5, 1e18));
+  json_add_number(json, json->root, "seen",
                   capture->call.result < 0 ? samples + tallies_sum(totals.lost, totals.lost_count)
                                            : totals.seen);
-  json_add_number(&json, json.root, "samples", samples);
-  add_tallies(&json, "lost", "lost_by_reason", totals.lost, totals.lost_count);
-  add_tallies(&json, "truncated", "truncated_by_reason", totals.truncated, totals.truncated_count);
-  add_tallies(&json, NULL, "troubles", totals.troubles, totals.troubles_count);
-  json_add_number(&json, json.root, "frames", quality->naming.frames);
-  json_add_number(&json, json.root, "unnamed_frames", quality->naming.unnamed_frames);
-  add_problems(&json, &capture->namer);
-  json_add(&json, json.root, "kernel_frames",
+  json_add_number(json, json->root, "samples", samples);
+  json_add_number(json, json->root, "weighted_samples", capture->recording.weighted_count);
+  json_add_number(json, json->root, "slowed_ns", totals.slowed_ns);
+  json_add_number(json, json->root, "lowest_hz",
+                  totals.lowest_hz ? totals.lowest_hz : capture->started.hz);
+  add_tallies(json, "lost", "lost_by_reason", totals.lost, totals.lost_count);
+  add_tallies(json, "truncated", "truncated_by_reason", totals.truncated, totals.truncated_count);
+  add_tallies(json, NULL, "troubles", totals.troubles, totals.troubles_count);
+  json_add_number(json, json->root, "frames", quality->naming.frames);
+  json_add_number(json, json->root, "unnamed_frames", quality->naming.unnamed_frames);
+  add_problems(json, &capture->namer);
+  json_add(json, json->root, "kernel_frames",
            json_object_new_boolean(capture->started.kernel_frames));
-  json_add_number(&json, json.root, "stream_bytes", capture->stream_bytes);
-  json_add_number(&json, json.root, "wire_bytes", client_bytes_received(capture->client));
-  json_add_number(&json, json.root, "agent_cpu_ns", totals.agent_cpu_ns);
-  json_add_number(&json, json.root, "agent_peak_rss_bytes", totals.agent_peak_rss_bytes);
-  json_add_number(&json, json.root, "longest_stall_ns", totals.longest_stall_ns);
-  const char *text = json_builder_text(&json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
+  json_add_number(json, json->root, "stream_bytes", capture->stream_bytes);
+  json_add_number(json, json->root, "wire_bytes", client_bytes_received(capture->client));
+  json_add_number(json, json->root, "agent_cpu_ns", totals.agent_cpu_ns);
+  json_add_number(json, json->root, "agent_peak_rss_bytes", totals.agent_peak_rss_bytes);
+  json_add_number(json, json->root, "longest_stall_ns", totals.longest_stall_ns);
+}
+
+void statistics_write(struct json_builder *json, struct buffer *out) {
+  const char *text = json_builder_text(json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
   out->failed |= !text;
   buffer_printf(out, "%s\n", text ? text : "");
+}
+
+void quality_write_json(const struct quality *quality, struct buffer *out) {
+  AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
+  quality_add_json(quality, &json);
+  statistics_write(&json, out);
+}
+
+void quality_write_problems(const struct quality *quality, struct buffer *out) {
+  const struct namer *namer = &quality->capture->namer;
+  for (size_t i = 0, shown = 0; i < namer->source_count && shown < PROBLEMS_SHOWN; i++)
+    if (module_problem(namer, i)) {
+      buffer_printf(out,
+                    "%s could not be read in full, so names or source lines may be missing: %s\n",
+                    namer->recording->modules[i].path, module_problem(namer, i));
+      shown++;
+    }
+  if (quality->naming.unnamed_jit_frames > quality->capture->recording.weighted_count / 20)
+    buffer_append_text(
+        out, "JIT code is shown as [jit]; for its names, have the runtime write a perf map, as "
+             "`node --perf-basic-prof` does\n");
+}
+
+void sentences_log(const struct buffer *sentences) {
+  const char *text = (const char *)sentences->data;
+  for (size_t start = 0, end = 0; end < sentences->size; end++)
+    if (text[end] == '\n') {
+      log_info("%.*s", (int)(end - start), text + start);
+      start = end + 1;
+    }
 }
 
 static void advise_on_emptiness(const struct capture *capture) {
@@ -194,20 +242,11 @@ static void advise_on_losses(const sonde_ProfileTotals *totals) {
 }
 
 void quality_advise(const struct quality *quality) {
-  const struct capture *capture = quality->capture;
-  const struct namer *namer = &capture->namer;
-  const sonde_ProfileTotals *totals = capture_totals(capture);
-  advise_on_emptiness(capture);
-  for (size_t i = 0, shown = 0; i < namer->source_count && shown < PROBLEMS_SHOWN; i++)
-    if (module_problem(namer, i)) {
-      log_info("%s could not be read in full, so names or source lines may be missing: %s",
-               namer->recording->modules[i].path, module_problem(namer, i));
-      shown++;
-    }
-  if (quality->naming.unnamed_jit_frames > capture->recording.sample_count / 20)
-    log_info("JIT code is shown as [jit]; for its names, have the runtime write a perf map, as "
-             "`node --perf-basic-prof` does");
-  advise_on_losses(totals);
+  advise_on_emptiness(quality->capture);
+  AUTO_BUFFER struct buffer problems = {0};
+  quality_write_problems(quality, &problems);
+  sentences_log(&problems);
+  advise_on_losses(capture_totals(quality->capture));
 }
 
 struct profile *capture_build_profile(struct capture *capture, struct quality *quality) {
@@ -229,6 +268,8 @@ struct profile *capture_build_profile(struct capture *capture, struct quality *q
                                       .event_name = started->weight_is_time ? "" : started->event,
                                       .period_ns = started->period_ns,
                                       .start_unix_ns = started->start_unix_ns,
-                                      .duration_ns = capture_duration_ns(capture)});
+                                      .duration_ns = capture_duration_ns(capture),
+                                      .host = started->host,
+                                      .slot_ns = capture->recording.slot_ns});
   return profile;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "capture/capture.h"
+#include "formats/json_builder.h"
 
 struct quality {
   const struct capture *capture;
@@ -12,6 +13,14 @@ void quality_write_line(const struct quality *quality, struct buffer *out);
 void quality_write_json(const struct quality *quality, struct buffer *out);
 // On standard error: what the user could do for a better profile, if anything.
 void quality_advise(const struct quality *quality);
+
+// Parts of the above, for a caller that has more to say. The accounts are the line without its
+// costs. The problems are with names, a sentence on each line.
+void quality_write_accounts(const struct quality *quality, struct buffer *out);
+void quality_add_json(const struct quality *quality, struct json_builder *json);
+void statistics_write(struct json_builder *json, struct buffer *out);
+void quality_write_problems(const struct quality *quality, struct buffer *out);
+void sentences_log(const struct buffer *sentences);
 
 uint64_t tallies_sum(const sonde_Tally *tallies, size_t count);
 // The capture's length, also after a lost connection.

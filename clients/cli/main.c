@@ -9,15 +9,16 @@
 #include <stdio.h>
 #include <string.h>
 
-extern const struct command record_command, report_command, diff_command, ps_command,
-    status_command, doctor_command, top_command, perf_command, trace_command, gator_command,
-    debug_command, stacks_command, gdb_command, jit_command, call_command, bench_command;
+extern const struct command record_command, recorder_command, report_command, diff_command,
+    ps_command, status_command, doctor_command, top_command, perf_command, trace_command,
+    gator_command, debug_command, stacks_command, gdb_command, jit_command, call_command,
+    bench_command;
 
 static const struct command *const commands[] = {
-    &record_command, &report_command, &diff_command,  &ps_command,
-    &status_command, &doctor_command, &top_command,   &perf_command,
-    &trace_command,  &gator_command,  &debug_command, &stacks_command,
-    &gdb_command,    &jit_command,    &call_command,  &bench_command,
+    &record_command, &recorder_command, &report_command, &diff_command, &ps_command,
+    &status_command, &doctor_command,   &top_command,    &perf_command, &trace_command,
+    &gator_command,  &debug_command,    &stacks_command, &gdb_command,  &jit_command,
+    &call_command,   &bench_command,
 };
 
 static const struct command *running;

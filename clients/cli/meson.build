@@ -12,6 +12,7 @@ sonde_sources = files(
   'ps.c',
   'query.c',
   'record.c',
+  'recorder.c',
   'report.c',
   'stacks.c',
   'status.c',

@@ -1,4 +1,5 @@
 #include "base/buffer.h"
+#include "base/quantity.h"
 #include "base/text.h"
 #include "cli/query.h"
 #include "proto/agent.pb.h"
@@ -14,6 +15,8 @@ static void show_number(struct json_builder *json, const char *key, const char *
   else if (text_ends_with(key, "_ns"))
     printf("%-20s %.3f %s\n", label, (double)value / (value < 1000000000 ? 1e6 : 1e9),
            value < 1000000000 ? "ms" : "s");
+  else if (text_ends_with(key, "_ppm"))
+    printf("%-20s %g%%\n", label, (double)value / PPM_PER_PERCENT);
   else if (text_ends_with(key, "_bytes"))
     printf("%-20s %.1f MiB\n", label, (double)value / MIB);
   else
@@ -69,6 +72,14 @@ static int show_status(struct client *client, struct json_builder *json) {
   show_number(json, "cpu_ns", "CPU time", status.cpu_ns);
   show_number(json, "rss_bytes", "memory", status.rss_bytes);
   show_number(json, "peak_rss_bytes", "peak memory", status.peak_rss_bytes);
+  if (json || status.cpu_budget_ppm)
+    show_number(json, "cpu_budget_ppm", "CPU budget", status.cpu_budget_ppm);
+  if (json || status.memory_budget_bytes) {
+    show_number(json, "memory_budget_bytes", "memory budget", status.memory_budget_bytes);
+    show_number(json, "budgeted_memory_bytes", "  in use", status.memory_bytes);
+    show_number(json, "memory_evictions", "  evictions", status.memory_evictions);
+    show_number(json, "memory_refusals", "  refusals", status.memory_refusals);
+  }
   show_number(json, "loop_turns", "loop turns", status.loop_turns);
   show_number(json, "longest_stall_ns", "longest stall", status.longest_stall_ns);
   show_number(json, "sessions", "sessions", status.sessions);

@@ -15,6 +15,8 @@ struct recorders {
 // `recorders` starts zeroed, and must be freed whatever the result.
 int recorders_list(struct client *client, struct recorders *recorders, struct error *error);
 void recorders_free(struct recorders *recorders);
+// For one from any other reply.
+void recorder_make_printable(sonde_Recorder *recorder);
 
 struct history_request {
   sonde_RecorderDump window;
@@ -25,6 +27,7 @@ struct history_request {
 struct history {
   struct profile *profile;     // with its title and quality line; it may have no samples
   sonde_RecorderWindow window; // as the agent understood it, and never ending after now
+  uint64_t covered_ns;         // how much of it the recorder was sampling
   struct buffer statistics;    // the quality line as JSON
   struct buffer warnings;      // of gaps, damage and missing names: a sentence on each line
 };

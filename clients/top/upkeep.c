@@ -9,27 +9,11 @@ enum {
   NAMING_ATTEMPTS = 4
 };
 
-// A flag for each module, counted from 1, that the present samples pass through.
-static bool *modules_in_use(const struct recording *recording) {
-  AUTO_FREE bool *visited = calloc(recording->stacks.count + 1, sizeof *visited);
-  bool *used = visited ? calloc(recording->module_count + 1, sizeof *used) : NULL;
-  for (uint32_t i = 0; used && i < recording->samples.count; i++) {
-    uint32_t at = ((const struct recorded_sample *)interner_key(&recording->samples, i))->stack;
-    while (at < RECORDING_TRUNCATED_ROOT && !visited[at]) {
-      const struct recorded_stack *stack = interner_key(&recording->stacks, at);
-      const struct recorded_frame *frame = interner_key(&recording->frames, stack->frame);
-      used[frame->module] = visited[at] = true;
-      at = stack->caller;
-    }
-  }
-  return used;
-}
-
 static void balance_sources(struct namer *namer, size_t limit) {
   namer_open_sources(namer);
   if (namer->source_count <= limit)
     return;
-  AUTO_FREE bool *used = modules_in_use(namer->recording);
+  AUTO_FREE bool *used = recording_modules_in_use(namer->recording);
   size_t loaded = 0;
   for (size_t i = 0; i < namer->source_count; i++)
     loaded += namer->sources[i] != NULL;

@@ -1,0 +1,57 @@
+// The files that a profile is written to, and the options that choose them and their contents.
+#pragma once
+
+#include "capture/arguments.h"
+#include "formats/output.h"
+#include "symbols/module_names.h"
+
+enum {
+  OPTION_STATS = OPTION_FIRST_OWN,
+  OPTION_NO_INLINE,
+  OPTION_DEBUG_DIR,
+  OPTION_AFTER_DESTINATIONS,
+};
+
+#define DESTINATION_SHORT_OPTIONS "o:q"
+#define DESTINATION_LONG_OPTIONS                                                                   \
+  {"output", required_argument, NULL, 'o'}, {"stats", required_argument, NULL, OPTION_STATS},      \
+      {"no-inline", no_argument, NULL, OPTION_NO_INLINE},                                          \
+      {"debug-dir", required_argument, NULL, OPTION_DEBUG_DIR}, {                                  \
+    "quiet", no_argument, NULL, 'q'                                                                \
+  }
+#define DESTINATION_HELP                                                                           \
+  "  -o, --output FILE    .html (default: sonde.html), .svg, .folded, .pb.gz or .pprof;\n"         \
+  "                       - is folded stacks on standard output; may be repeated\n"                \
+  "      --stats FILE     also write the quality line as JSON\n"                                   \
+  "      --no-inline      skip source lines and inlined frames\n"                                  \
+  "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"              \
+  "  -q, --quiet          print only errors\n"
+
+struct destinations {
+  struct destination *all;
+  size_t count, profile_count;
+  const char **debug_dirs;
+  size_t debug_dir_count;
+  // What they need of the profile.
+  struct naming_options naming;
+  bool wants_timeline;
+  bool is_quiet;
+};
+
+// With room for all that `argc` arguments can give. Returns 0 or -ENOMEM.
+int destinations_init(struct destinations *destinations, int argc);
+void destinations_free(struct destinations *destinations);
+
+// Returns 1 if `option` was one of the above, 0 if not, or -EINVAL.
+int destinations_parse(struct destinations *destinations, int option, const char *value,
+                       struct error *error);
+// After the options. A failure is wrong usage.
+int destinations_check(struct destinations *destinations, struct error *error);
+// Proves that each can be written.
+int destinations_open(struct destinations *destinations, struct error *error);
+
+// Writes each and, unless quiet, prints the hottest functions. False after saying what failed.
+bool destinations_write(struct destinations *destinations, const struct profile *profile,
+                        const struct buffer *statistics);
+// Unless quiet: what was written, and the quality line.
+void destinations_sum_up(const struct destinations *destinations, const struct profile *profile);
