@@ -55,21 +55,27 @@ int perf_request_check(const sonde_PerfRequest *request, uint32_t rights,
   if (request->max_bytes > LIMIT_PERF_HELD_BYTES)
     return ERROR(error, -EINVAL, "the agent collects at most %u MiB; stream anything larger",
                  LIMIT_PERF_HELD_BYTES / MIB);
-  int has_tracepoint =
-      request->events[0] ? event_list_check(request->events, pmu_exists, error) : 0;
-  if (has_tracepoint < 0)
-    return has_tracepoint;
-  if (has_tracepoint && !(rights & SONDE_RIGHT_TRACE))
+  int flags = request->events[0] ? event_list_check(request->events, pmu_exists, error) : 0;
+  if (flags < 0)
+    return flags;
+  if ((flags & EVENTS_HAVE_TRACEPOINT) && !(rights & SONDE_RIGHT_TRACE))
     return ERROR(error, -EACCES, "tracepoints need the right 'trace'");
+  if ((flags & EVENTS_COPY_MEMORY) && request->tool != sonde_PerfTool_PERF_TOOL_STAT &&
+      !(rights & SONDE_RIGHT_DEBUG))
+    return ERROR(error, -EACCES,
+                 "samples of system calls such as write can hold a program's memory, which needs "
+                 "the right 'debug'; "
+                 "start the agent with --allow debug, or use `sonde trace`, which leaves it out");
   if (request->call_graph == sonde_PerfCallGraph_PERF_CALL_GRAPH_DWARF &&
       !(rights & SONDE_RIGHT_DEBUG))
     return ERROR(error, -EACCES,
                  "--call-graph dwarf copies raw stack memory, which needs the right 'debug'; start "
                  "the agent with --allow debug, or use `sonde record`, which does not need it");
-  return 0;
+  return flags;
 }
 
-static void add_sampling(const sonde_PerfRequest *request, struct buffer *out) {
+static void add_sampling(const sonde_PerfRequest *request, bool may_sample_kernel,
+                         struct buffer *out) {
   static const char *const call_graphs[] = {NULL, "fp", "dwarf", "lbr"};
   if (request->tool == sonde_PerfTool_PERF_TOOL_MEM)
     ARGUMENT(out, "mem");
@@ -87,6 +93,9 @@ static void add_sampling(const sonde_PerfRequest *request, struct buffer *out) {
     ARGUMENT(out, "--call-graph=dwarf,%u", request->stack_bytes);
   else if (request->call_graph)
     ARGUMENT(out, "--call-graph=%s", call_graphs[request->call_graph]);
+  // When perf falls back to user code it still asks for kernel frames, and recent kernels refuse.
+  if (request->call_graph && !may_sample_kernel)
+    ARGUMENT(out, "--user-callchains");
 }
 
 static void add_counting(const sonde_PerfRequest *request, struct buffer *out) {
@@ -127,10 +136,13 @@ static void add_cpus(const struct cpu_list *cpus, struct buffer *out) {
 }
 
 void perf_command_line(const sonde_PerfRequest *request, const struct target *target,
-                       const char *cgroup, struct buffer *out) {
+                       const char *cgroup, bool may_sample_kernel, struct buffer *out) {
   ARGUMENT(out, "perf");
   ARGUMENT(out, "--no-pager");
-  (request->tool == sonde_PerfTool_PERF_TOOL_STAT ? add_counting : add_sampling)(request, out);
+  if (request->tool == sonde_PerfTool_PERF_TOOL_STAT)
+    add_counting(request, out);
+  else
+    add_sampling(request, may_sample_kernel, out);
   ARGUMENT(out, "--control=fd:%d,%d", PERF_FD_CONTROL, PERF_FD_ACKNOWLEDGE);
   const char *events = request->events;
   if (!events[0] && target->kind == TARGET_CGROUP)

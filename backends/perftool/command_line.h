@@ -16,10 +16,11 @@ enum {
   PERF_FD_COUNT,
 };
 
-// Checks all but the target's existence. `rights` are the session's.
+// Checks all but the target's existence. `rights` are the session's. Returns the flags of
+// event_list_check, or an error.
 int perf_request_check(const sonde_PerfRequest *request, uint32_t rights,
                        bool (*pmu_exists)(const char *name), struct error *error);
 
 // Appends each argument and a NUL. `cgroup` is the target's path below its mount, if it has one.
 void perf_command_line(const sonde_PerfRequest *request, const struct target *target,
-                       const char *cgroup, struct buffer *out);
+                       const char *cgroup, bool may_sample_kernel, struct buffer *out);

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include <errno.h>
+#include <fnmatch.h>
 #include <string.h>
 
 #define DIGITS "0123456789"
@@ -12,7 +13,7 @@
 struct parser {
   const char *at;
   bool (*pmu_exists)(const char *name);
-  bool has_tracepoint;
+  int flags;
   const char *refusal; // NULL for plain bad syntax
   char word[128];
 };
@@ -96,6 +97,30 @@ static bool take_pmu_terms(struct parser *parser) {
   return true;
 }
 
+// Recent kernels copy what an argument of these points to, and it is no name. perf cannot turn that
+// off.
+static bool matches_a_copying_call(const char *pattern) {
+  static const char *const events[] = {
+      "sys_enter_write",      "sys_enter_pwrite64",   "sys_enter_mq_timedsend",
+      "sys_enter_shmdt",      "sys_enter_syslog",     "sys_enter_listxattr",
+      "sys_enter_llistxattr", "sys_enter_flistxattr", "sys_enter_listxattrat",
+  };
+  for (size_t i = 0; i < ARRAY_SIZE(events); i++)
+    if (fnmatch(pattern, events[i], FNM_CASEFOLD) == 0)
+      return true;
+  return false;
+}
+
+static bool take_tracepoint_name(struct parser *parser) {
+  bool is_system_call = fnmatch(parser->word, "syscalls", FNM_CASEFOLD) == 0;
+  if (!take_word(parser))
+    return false;
+  parser->flags |= EVENTS_HAVE_TRACEPOINT;
+  if (is_system_call && matches_a_copying_call(parser->word))
+    parser->flags |= EVENTS_COPY_MEMORY;
+  return true;
+}
+
 static bool take_event(struct parser *parser) {
   if (!take_word(parser))
     return false;
@@ -109,8 +134,7 @@ static bool take_event(struct parser *parser) {
     return true;
   if (strspn(parser->at, MODIFIERS "bR") >= strcspn(parser->at, ":,}"))
     return refuse(parser, "the modifiers are " MODIFIERS);
-  parser->has_tracepoint = true;
-  return take_word(parser) && (!take(parser, ':') || take_modifiers(parser));
+  return take_tracepoint_name(parser) && (!take(parser, ':') || take_modifiers(parser));
 }
 
 static bool take_item(struct parser *parser) {
@@ -130,7 +154,7 @@ int event_list_check(const char *list, bool (*pmu_exists)(const char *name), str
     is_valid = take_item(&parser);
   while (is_valid && take(&parser, ','));
   if (is_valid && !*parser.at)
-    return parser.has_tracepoint;
+    return parser.flags;
   return ERROR(error, -EINVAL, "the events '%.200s' are refused: %s", list,
                parser.refusal ? parser.refusal
                               : "use the forms cycles, cycles:u, SYSTEM:NAME, PMU/term=NUMBER/ and "

@@ -11,6 +11,11 @@
 
 #include "base/error.h"
 
-// `pmu_exists` says whether the machine has a PMU of exactly this name. Returns 1 if the list names
-// a tracepoint, 0 if not, or -EINVAL.
+enum {
+  EVENTS_HAVE_TRACEPOINT = 1,
+  EVENTS_COPY_MEMORY = 2, // their samples can hold a program's data, such as what it writes
+};
+
+// `pmu_exists` says whether the machine has a PMU of exactly this name. Returns those flags, or
+// -EINVAL.
 int event_list_check(const char *list, bool (*pmu_exists)(const char *name), struct error *error);

@@ -2,6 +2,7 @@
 
 #include "backends/perftool/command_line.h"
 #include "backends/perftool/complaint.h"
+#include "backends/perftool/event_list.h"
 #include "backends/perftool/pipe_format.h"
 #include "backends/perftool/system.h"
 #include "base/array.h"
@@ -43,6 +44,7 @@ struct run {
   struct sonde_call *call;
   sonde_PerfRequest request;
   enum perf_form form;
+  bool has_tracepoint;
   enum run_state state;
   struct target *target;
   struct perf_child perf;
@@ -301,8 +303,9 @@ static int run_spawn(struct run *run) {
   if (result < 0)
     return result;
   AUTO_BUFFER struct buffer arguments = {0};
-  perf_command_line(&run->request, run->target, cgroup, &arguments);
-  result = perf_child_start(&arguments, run->passed_fd, run_status_changed, run, &run->perf);
+  perf_command_line(&run->request, run->target, cgroup, perf_may_sample_kernel(), &arguments);
+  result = perf_child_start(&arguments, run->passed_fd, run->has_tracepoint, run_status_changed,
+                            run, &run->perf);
   if (result < 0) // never -EAGAIN, which asks for another turn
     return ERROR(&run->error, -EIO, "cannot start perf: %s", strerror(-result));
   // The descriptor's reader sees the end as soon as perf exits.
@@ -394,8 +397,9 @@ void perf_run_start(struct sonde_call *call, const sonde_PerfRequest *request,
   static const struct sonde_call_observer observer = {run_cancelled, run_wake};
   struct error error;
   uint32_t rights = host->session_rights(host->call_session(call));
-  int result = perf_request_check(request, rights, perf_pmu_exists, &error);
-  if (result < 0 || (result = run_admit(request, form, &error)) < 0) {
+  int flags = perf_request_check(request, rights, perf_pmu_exists, &error);
+  int result = flags < 0 ? flags : run_admit(request, form, &error);
+  if (result < 0) {
     host->fail(call, result, "%s", error.message);
     return;
   }
@@ -404,8 +408,12 @@ void perf_run_start(struct sonde_call *call, const sonde_PerfRequest *request,
     host->fail(call, -ENOMEM, "the agent ran out of memory");
     return;
   }
-  *run = (struct run){
-      .call = call, .request = *request, .form = form, .perf = PERF_CHILD_NONE, .passed_fd = -1};
+  *run = (struct run){.call = call,
+                      .request = *request,
+                      .form = form,
+                      .has_tracepoint = flags & EVENTS_HAVE_TRACEPOINT,
+                      .perf = PERF_CHILD_NONE,
+                      .passed_fd = -1};
   list_append(&runs, &run->link);
   run_count++;
   run->failure = run_prepare(run);

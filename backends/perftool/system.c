@@ -7,9 +7,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/perf_event.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -75,6 +78,15 @@ static int confine_perf(void *context UNUSED) {
   return confine_refuse(&(struct confine_calls)CONFINE_CALLS(unneeded_numbers));
 }
 
+// perf would mount tracefs itself, for the whole machine, if it were not confined. Should this
+// fail, perf says what is missing.
+static int confine_perf_with_tracefs(void *context) {
+  if (access("/sys/kernel/tracing/events", F_OK) < 0 && unshare(CLONE_NEWNS) == 0 &&
+      mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) == 0)
+    mount("tracefs", "/sys/kernel/tracing", "tracefs", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL);
+  return confine_perf(context);
+}
+
 static int pipe_open(int *ours, int *theirs, bool we_write) {
   int ends[2];
   if (pipe2(ends, O_CLOEXEC) < 0)
@@ -97,8 +109,8 @@ static int pipes_open(struct perf_child *perf, int *theirs, bool with_output) {
   return write(perf->control_fd, "ping\n", strlen("ping\n")) < 0 ? -errno : 0;
 }
 
-int perf_child_start(const struct buffer *arguments, int output_fd, reaper_handler *status_changed,
-                     void *context, struct perf_child *perf) {
+int perf_child_start(const struct buffer *arguments, int output_fd, bool needs_tracefs,
+                     reaper_handler *status_changed, void *context, struct perf_child *perf) {
   // No configuration file, pager, debuginfod server or library path comes from the agent's own.
   static const char *const environment[] = {
       "PATH=/usr/sbin:/usr/bin:/sbin:/bin",
@@ -116,14 +128,15 @@ int perf_child_start(const struct buffer *arguments, int output_fd, reaper_handl
   int theirs[PERF_FD_COUNT] = {-1, output_fd, -1, -1, -1};
   int result = pipes_open(perf, theirs, output_fd < 0);
   if (result == 0)
-    result = spawn_child(&(struct spawn_options){.arguments = words,
-                                                 .fds = theirs,
-                                                 .fd_count = PERF_FD_COUNT,
-                                                 .status_changed = status_changed,
-                                                 .context = context,
-                                                 .prepare = confine_perf,
-                                                 .environment = (char *const *)environment},
-                         &perf->child);
+    result = spawn_child(
+        &(struct spawn_options){.arguments = words,
+                                .fds = theirs,
+                                .fd_count = PERF_FD_COUNT,
+                                .status_changed = status_changed,
+                                .context = context,
+                                .prepare = needs_tracefs ? confine_perf_with_tracefs : confine_perf,
+                                .environment = (char *const *)environment},
+        &perf->child);
   for (size_t i = 0; i < PERF_FD_COUNT; i++)
     if (theirs[i] != output_fd)
       fd_close(&theirs[i]);
@@ -197,6 +210,16 @@ bool perf_pmu_exists(const char *name) {
   char path[PATH_MAX];
   snprintf(path, sizeof path, "/sys/bus/event_source/devices/%s/type", name);
   return access(path, F_OK) == 0;
+}
+
+// Capabilities would not tell: those of a user namespace do not count.
+bool perf_may_sample_kernel(void) {
+  struct perf_event_attr dummy = {.type = PERF_TYPE_SOFTWARE,
+                                  .size = sizeof dummy,
+                                  .config = PERF_COUNT_SW_DUMMY,
+                                  .disabled = 1};
+  AUTO_CLOSE int fd = (int)syscall(SYS_perf_event_open, &dummy, 0, -1, -1, PERF_FLAG_FD_CLOEXEC);
+  return fd >= 0 || errno != EACCES;
 }
 
 bool perf_is_installed(void) {

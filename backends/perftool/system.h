@@ -16,8 +16,8 @@ struct perf_child {
 #define PERF_CHILD_NONE ((struct perf_child){{0, -1}, -1, -1, -1, -1})
 
 // `arguments` each end with a NUL. With an `output_fd` other than -1, perf writes there.
-int perf_child_start(const struct buffer *arguments, int output_fd, reaper_handler *status_changed,
-                     void *context, struct perf_child *perf);
+int perf_child_start(const struct buffer *arguments, int output_fd, bool needs_tracefs,
+                     reaper_handler *status_changed, void *context, struct perf_child *perf);
 // Only for a child that has not been reaped.
 void perf_child_signal(const struct perf_child *perf, int signal);
 void perf_child_close(struct perf_child *perf);
@@ -32,4 +32,5 @@ int perf_cgroup_name(int cgroup_fd, char *out, size_t out_size, struct error *er
 void perf_memory_release(uint8_t *start, const uint8_t *end);
 int perf_random(void *out, size_t size);
 bool perf_pmu_exists(const char *name);
+bool perf_may_sample_kernel(void);
 bool perf_is_installed(void);

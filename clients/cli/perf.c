@@ -8,17 +8,16 @@
 #include "cli/command.h"
 #include "formats/stream_file.h"
 #include "proto/perftool.pb.h"
+#include "trace/driver_capture.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
 enum {
-  OPTION_DURATION = OPTION_FIRST_OWN,
-  OPTION_GRACE,
+  OPTION_GRACE = OPTION_AFTER_DRIVER,
   OPTION_CALL_GRAPH,
   OPTION_CSV,
-  OPTION_JSON,
   OPTION_COLLECT,
   OPTION_MAX_SIZE,
   OPTION_DIRECT,
@@ -29,7 +28,6 @@ enum {
 
 static const char *const tool_names[] = {"record", "stat", "mem"};
 
-// Where perf's output goes as it arrives. A file gets its name only once it is whole.
 struct perf {
   sonde_PerfRequest request;
   char *const *command;
@@ -57,19 +55,11 @@ static void perf_free(struct perf *perf) {
   stream_file_close(&perf->output);
 }
 
-// Bytes, or a number with K or M.
-static int size_parse(const char *text, uint32_t *bytes, struct error *error) {
-  char digits[32];
-  TEXT_COPY(digits, text);
-  char *number = text_trim(digits), *unit = number + strspn(number, "0123456789");
-  uint32_t scale = strcasecmp(unit, "K") == 0 ? KIB : strcasecmp(unit, "M") == 0 ? MIB : 1;
-  if (scale > 1)
-    *unit = 0;
-  uint64_t count;
-  if (text_to_u64(number, UINT32_MAX / scale, &count) < 0 || !count)
-    return ERROR(error, -EINVAL, "'%s' is not a size that fits, such as 8192, 512K or 16M", text);
-  *bytes = (uint32_t)count * scale;
-  return 0;
+static int small_size_parse(const char *text, uint32_t *bytes, struct error *error) {
+  uint64_t size = 0;
+  int result = size_parse(text, &size, error);
+  *bytes = (uint32_t)MIN(size, UINT32_MAX); // the agent names its limit
+  return result;
 }
 
 static int call_graph_parse(const char *text, sonde_PerfRequest *request, struct error *error) {
@@ -79,7 +69,7 @@ static int call_graph_parse(const char *text, sonde_PerfRequest *request, struct
   for (unsigned i = 0; i < ARRAY_SIZE(names); i++)
     if (length == strlen(names[i]) && strncasecmp(text, names[i], length) == 0) {
       request->call_graph = (sonde_PerfCallGraph)i;
-      return text[length] ? size_parse(text + length + 1, &request->stack_bytes, error) : 0;
+      return text[length] ? small_size_parse(text + length + 1, &request->stack_bytes, error) : 0;
     }
   return ERROR(error, -EINVAL, "'%s' is not a call graph; give fp, dwarf, dwarf,SIZE or lbr", text);
 }
@@ -118,10 +108,13 @@ static int parse_option(struct perf *perf, int option, struct error *error) {
       return ERROR(error, -EINVAL, "'%s' is not an interval; give whole milliseconds", optarg);
     request->interval_ms = (uint32_t)number;
     return 0;
+  case 'x':
   case OPTION_CSV:
+    if (option == 'x' && strcmp(optarg, ",") != 0)
+      return ERROR(error, -EINVAL, "the only separator is a comma: -x,");
     request->stat_format = sonde_PerfStatFormat_PERF_STAT_FORMAT_CSV;
     return 0;
-  case OPTION_JSON:
+  case 'j':
     request->stat_format = sonde_PerfStatFormat_PERF_STAT_FORMAT_JSON;
     return 0;
   case OPTION_DURATION:
@@ -139,7 +132,7 @@ static int parse_option(struct perf *perf, int option, struct error *error) {
   case OPTION_MAX_SIZE:
   case OPTION_COLLECT:
     perf->collects = true;
-    return option == OPTION_MAX_SIZE ? size_parse(optarg, &request->max_bytes, error) : 0;
+    return option == OPTION_MAX_SIZE ? small_size_parse(optarg, &request->max_bytes, error) : 0;
   case OPTION_DIRECT:
     request->to_descriptor = true;
     return 0;
@@ -164,7 +157,8 @@ static int parse_options(struct perf *perf, int argc, char **argv) {
       {"call-graph", required_argument, NULL, OPTION_CALL_GRAPH},
       {"interval-print", required_argument, NULL, 'I'},
       {"csv", no_argument, NULL, OPTION_CSV},
-      {"json", no_argument, NULL, OPTION_JSON},
+      {"json", no_argument, NULL, 'j'},
+      {"field-separator", required_argument, NULL, 'x'},
       {"duration", required_argument, NULL, OPTION_DURATION},
       {"grace", required_argument, NULL, OPTION_GRACE},
       {"output", required_argument, NULL, 'o'},
@@ -178,8 +172,8 @@ static int parse_options(struct perf *perf, int argc, char **argv) {
   };
   sonde_PerfRequest *request = &perf->request;
   struct error error;
-  for (int option; (option = getopt_long(argc, argv, "+:he:F:c:gI:o:q" TARGET_SHORT_OPTIONS, known,
-                                         NULL)) != -1;) {
+  for (int option; (option = getopt_long(argc, argv, "+:he:F:c:gI:x:jo:q" TARGET_SHORT_OPTIONS,
+                                         known, NULL)) != -1;) {
     int result = parse_option(perf, option, &error);
     if (result)
       return result < 0 ? command_usage_error("%s", error.message)
@@ -402,7 +396,8 @@ const struct command perf_command = {
             "      --direct         perf writes the output itself; needs a Unix socket\n"
             "For stat:\n"
             "  -I, --interval-print MS  print the counts at this interval\n"
-            "      --csv, --json    instead of text\n"
+            "  -x, or --csv         comma-separated values instead of text\n"
+            "  -j, --json           JSON Lines instead of text\n"
             "\n" TARGET_HELP,
     .run = run,
 };

@@ -178,17 +178,29 @@ def test_a_cgroup_and_the_machine_become_arguments_that_perf_accepts(start):
 
 @needs_root
 def test_tracepoints_are_recorded_and_can_be_collected(start):
-    mount = "mount -t tracefs tracefs /sys/kernel/tracing 2>/dev/null; exec \"$@\""
-    run("unshare", "-m", "sh", "-c", mount, "-", SONDE, "perf", "record", "--collect", "-e",
-        "syscalls:sys_enter_write", "--", "dd", "if=/dev/zero", "of=/dev/null", "count=300",
-        "status=none")
-    assert samples()["dd"] == 300
+    """tracefs need not be mounted, and is not mounted afterwards."""
+    script = ("umount -q /sys/kernel/tracing; mount --make-rshared /; \"$@\" && "
+              "ls /sys/kernel/tracing")
+    done = run("unshare", "-m", "sh", "-c", script, "-", SONDE, "perf", "record", "--max-size",
+               "8MiB", "-e", "syscalls:sys_enter_write", "--", "dd", "if=/dev/zero", "of=/dev/null",
+               "count=300", "status=none")
+    assert samples()["dd"] == 300 and done.stdout == ""
 
 
-def test_an_ordinary_user_can_record_its_own_command(ordinary, chain):
-    run(*ordinary.sonde, "perf", "record", "-o", "own.data", "--", chain, 50)
+@pytest.mark.parametrize("argv, frames", [
+    ((), "inner"), (("-g",), r"inner\n\s"), (("--call-graph", "dwarf"), r"outer\s+\w+ main")])
+def test_an_ordinary_user_can_record_its_own_command(ordinary, chain, argv, frames):
+    run(*ordinary.sonde, "perf", "record", *argv, "-F", 999, "-o", "own.data", "--", chain, 50)
     shutil.copy("own.data", "perf.data")
     assert samples()["chain"] > 10
+    assert re.search(frames, run("perf", "script", "--no-inline", "-F", "ip,sym").stdout)
+
+
+def test_perfs_own_flags_choose_the_format_of_counts():
+    count = ("-e", "page-faults", "--", "true")
+    assert re.match(r"\d+,,page-faults", sonde("perf", "stat", "-x,", *count).stdout)
+    assert '"event" : "page-faults' in sonde("perf", "stat", "-j", *count).stdout
+    assert "only separator" in sonde("perf", "stat", "-x;", *count, check=False).stderr
 
 
 def test_stop_takes_the_id_and_a_restart_works_at_once(start, agent, busy):
@@ -395,6 +407,8 @@ def test_raw_stacks_need_the_debug_right(start, chain, idle):
                                       "-p", idle)
     assert "--call-graph" in refusal(*plain.client, "perf", "record", "-e",
                                      "software/config=0,call-graph=dwarf/", "-p", idle)
+    assert "--allow debug" in refusal(*plain.client, "perf", "record", "-e", "syscalls:*_write",
+                                      "-p", idle)
     assert "runs perf" not in plain.log.read_text()
     sonde("perf", "record", "--call-graph", "dwarf", "-F", 500, "--", chain, 50)
     stacks = run("perf", "script", "--no-inline", "-F", "ip,sym").stdout

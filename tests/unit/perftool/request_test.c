@@ -55,7 +55,21 @@ Test(request, stack_copies_and_tracepoints_need_their_rights) {
   request = (sonde_PerfRequest){.events = "sched:sched_switch"};
   cr_assert_eq(perf_request_check(&request, ~(uint32_t)SONDE_RIGHT_TRACE, pmu_exists, &error),
                -EACCES);
-  cr_assert_eq(perf_request_check(&request, SONDE_RIGHT_TRACE, pmu_exists, &error), 0);
+  cr_assert_eq(perf_request_check(&request, SONDE_RIGHT_TRACE, pmu_exists, &error),
+               EVENTS_HAVE_TRACEPOINT);
+}
+
+Test(request, only_samples_of_a_programs_data_need_the_debug_right) {
+  EXPECT_EVENTS(EVENTS_HAVE_TRACEPOINT | EVENTS_COPY_MEMORY, "syscalls:sys_enter_write", "*:*",
+                "cs,sys*:*shmdt:u", "{syscalls:sys_enter_*,cs}");
+  EXPECT_EVENTS(EVENTS_HAVE_TRACEPOINT, "syscalls:sys_exit_*", "syscalls:sys_enter_openat",
+                "raw_syscalls:*");
+  sonde_PerfRequest request = {.events = "syscalls:*"};
+  cr_assert_eq(perf_request_check(&request, SONDE_RIGHT_TRACE, pmu_exists, &error), -EACCES);
+  cr_assert_gt(
+      perf_request_check(&request, SONDE_RIGHT_TRACE | SONDE_RIGHT_DEBUG, pmu_exists, &error), 0);
+  request.tool = sonde_PerfTool_PERF_TOOL_STAT;
+  cr_assert_gt(perf_request_check(&request, SONDE_RIGHT_TRACE, pmu_exists, &error), 0);
 }
 
 Test(request, values_out_of_range_are_refused) {
@@ -79,7 +93,7 @@ Test(request, values_out_of_range_are_refused) {
 static void expect_command_line(const sonde_PerfRequest *request, const struct target *target,
                                 const char *expected) {
   AUTO_BUFFER struct buffer line = {0};
-  perf_command_line(request, target, "-a b", &line);
+  perf_command_line(request, target, "-a b", true, &line);
   for (size_t i = 0; i < line.size; i++)
     line.data[i] = line.data[i] ? line.data[i] : '|';
   cr_assert_str_eq(buffer_text(&line), expected);
