@@ -117,6 +117,29 @@ static bool event_keeps_names(const struct event *event) {
          (strcmp(event->name, "task_newtask") == 0 || strcmp(event->name, "task_rename") == 0);
 }
 
+// Recent kernels copy what some arguments of a system call point to, into fields named __X_val.
+// Unless X is a name or a path, that is the program's own data, such as what it writes.
+static bool format_has_program_data(const char *format) {
+  static const char marker[] = "field:__data_loc char[] __";
+  for (const char *at = format; (at = strstr(at, marker));) {
+    at += strlen(marker);
+    size_t length = strcspn(at, ";");
+    if (!memmem(at, length, "name", strlen("name")) && !memmem(at, length, "path", strlen("path")))
+      return true;
+  }
+  return false;
+}
+
+// The kernel has one switch for all such copies. `text` holds the event's format.
+static int event_withhold_memory(struct control *control, const struct event *event) {
+  if (control->order->may_read_memory || control->started.omits_memory ||
+      strcmp(event->system, "syscalls") != 0 ||
+      !format_has_program_data(buffer_text(&control->text)))
+    return 0;
+  control->started.omits_memory = true;
+  return tracefs_write(control->main.fd, "0", "syscall_user_buf_size");
+}
+
 static int event_describe(struct control *control, const struct event *event) {
   int result = tracefs_read(control->root, &control->text, "events/%s/%s/format", event->system,
                             event->name);
@@ -155,6 +178,8 @@ static int events_enable(struct control *control) {
     if (result < 0)
       return result;
     result = event_describe(control, event);
+    if (result == 0)
+      result = event_withhold_memory(control, event);
     if (result == 0 && event->selector)
       result =
           tracefs_write(control->main.fd, "1", "events/%s/%s/enable", event->system, event->name);

@@ -11,6 +11,7 @@
 // A cgroup's descriptor comes with it.
 struct trace_order {
   bool is_listing;
+  bool may_read_memory;
   enum target_kind kind;
   bool at_exec, inherit;
   bool ids_are_threads;

@@ -214,9 +214,16 @@ static struct source *source_new(const struct sonde_host *host, struct sonde_cal
   return source;
 }
 
-static int request_check(const sonde_TraceRequest *request, struct error *error) {
+static int request_check(const sonde_TraceRequest *request, bool may_read_memory,
+                         struct error *error) {
   if (!request->events_count)
     return ERROR(error, -EINVAL, "a trace needs at least one event");
+  // Such a filter can guess at what any pointer argument points to.
+  for (size_t i = 0; !may_read_memory && i < request->events_count; i++)
+    if (strstr(request->events[i].filter, ".ustring"))
+      return ERROR(error, -EACCES,
+                   "a filter with .ustring reads the target's memory, which needs the right "
+                   "'debug'; start the agent with --allow debug");
   if (!request->target.all_processes && !tracefs_shares_our_pids())
     return ERROR(error, -EOPNOTSUPP,
                  "the agent is in a pid namespace, and tracefs knows only the host's pids; run it "
@@ -233,8 +240,10 @@ void trace_source_start(const struct sonde_host *host, struct sonde_call *call,
     return;
   source->order.buffer_bytes = request->buffer_bytes;
   source->order.has_cpus = request->target.cpus[0];
+  source->order.may_read_memory =
+      host->session_rights(host->call_session(call)) & SONDE_RIGHT_DEBUG;
   struct error error;
-  int result = request_check(request, &error);
+  int result = request_check(request, source->order.may_read_memory, &error);
   if (result < 0 || (result = target_new(&request->target, &source->target, &error)) < 0) {
     source_release(source);
     host->fail(call, result, "%s", error.message);

@@ -275,6 +275,9 @@ static int start(struct trace *trace) {
                                        .received = trace->spool.path ? spool : decode,
                                        .context = trace};
   int status = driver_capture_start(capture);
+  if (!status && !capture->is_quiet && trace->started.omits_memory)
+    log_info("buffers and file names in system calls are left empty: some of these events copy a "
+             "program's data, which needs the right 'debug' (sonded --allow debug)");
   if (!status && !capture->is_quiet && !capture->launch)
     log_info("tracing %s (%u kind%s of event)%s", buffer_text(&title), trace->started.event_count,
              trace->started.event_count == 1 ? "" : "s",

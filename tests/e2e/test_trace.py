@@ -348,6 +348,22 @@ def test_a_bad_request_names_its_cause_and_runs_nothing(argv, status, complaint)
     assert os.listdir() == ["out.jsonl"] and Path("out.jsonl").read_text() == "precious"
 
 
+def test_a_programs_data_needs_the_debug_right_and_file_names_do_not(start):
+    plain = Agent(start, "--allow", "execute").client
+    command = ("--", "sh", "-c", "echo hush >some-file")
+    done = run(*plain, "trace", "-e", "sys_enter_write", "--filter", 'buf.ustring ~ "h*"', *command,
+               check=False)
+    assert done.returncode == 1 and "--allow debug" in done.stderr
+    if "syscall_user_buf_size" not in in_tracefs("ls"):
+        pytest.skip("this kernel copies nothing from a system call's arguments")
+    assert "hush" in str(trace("-e", "sys_enter_write", *command)[0])
+    events, _, done = trace("-e", "sys_enter_write", *command, program=plain)
+    assert [event["fields"]["count"] for event in events] == [5] and "hush" not in str(events)
+    assert "--allow debug" in done.stderr
+    events, _, done = trace("-e", "sys_enter_openat", *command, program=plain)
+    assert "some-file" in str(events) and "--allow debug" not in done.stderr
+
+
 def test_an_empty_cgroup_is_not_taken_for_the_whole_machine(cgroup):
     done = sonde("trace", *SEEKS, "--filter", "fd == 778", "--cgroup", cgroup, "--duration", "1ms",
                  check=False)
