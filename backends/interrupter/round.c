@@ -1,5 +1,6 @@
 #include "backends/interrupter/round.h"
 
+#include "backends/interrupter/idle_watch.h"
 #include "base/table.h"
 #include "process/roster.h"
 
@@ -7,6 +8,7 @@ struct listed_thread {
   struct list link; // least recently listed first
   uint32_t pid, tid;
   uint64_t round;
+  struct idle_watch idle;
 };
 
 struct rounds {
@@ -36,11 +38,16 @@ struct rounds *rounds_new(struct target *target, struct snapshots *snapshots) {
   return rounds;
 }
 
+static void listed_free(struct listed_thread *listed) {
+  idle_watch_end(&listed->idle);
+  free(listed);
+}
+
 void rounds_free(struct rounds *rounds) {
   if (!rounds)
     return;
   TABLE_FOR_EACH (entry, &rounds->by_tid)
-    free(entry->value);
+    listed_free(entry->value);
   table_free(&rounds->by_tid);
   roster_free(rounds->roster);
   free(rounds);
@@ -57,7 +64,7 @@ static void forget(struct rounds *rounds, struct listed_thread *listed) {
   target_thread_exited(rounds->target, listed->tid);
   table_remove(&rounds->by_tid, listed->tid);
   list_remove(&listed->link);
-  free(listed);
+  listed_free(listed);
 }
 
 // NULL for a thread that is gone, or is not to be followed.
@@ -81,7 +88,7 @@ static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, ui
     profile_stream_trouble(rounds->snapshots->stream, "threads_dropped", 1);
     return NULL;
   }
-  *listed = (struct listed_thread){.pid = (uint32_t)owner, .tid = tid};
+  *listed = (struct listed_thread){.pid = (uint32_t)owner, .tid = tid, .idle = IDLE_WATCH_NONE};
   return listed;
 }
 
@@ -104,12 +111,17 @@ static void visit(struct rounds *rounds, struct listed_thread *listed) {
   struct tracker *tracker = rounds->snapshots->tracker;
   struct proc_stat stat;
   rounds->unfinished = NULL;
+  if (idle_watch_holds(&listed->idle)) {
+    mark_listed(rounds, listed);
+    return;
+  }
   if (proc_thread_stat_read(listed->pid, listed->tid, &stat) < 0 ||
       (stat.state == 'Z' && rounds->target->tid_count)) {
     forget(rounds, listed);
     return;
   }
   mark_listed(rounds, listed);
+  idle_watch_learn(&listed->idle, listed->pid, listed->tid, stat.state != 'R');
   if (!is_wanted(rounds, listed->pid, &stat))
     return;
   struct thread *thread = tracker_thread(tracker, listed->pid, listed->tid);

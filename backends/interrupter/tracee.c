@@ -2,12 +2,13 @@
 
 #include "backends/interrupter/arch.h"
 #include "base/bounds.h"
-#include "base/file.h"
 #include "process/line_reader.h"
 #include <elf.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
@@ -184,12 +185,23 @@ int tracee_code_fingerprint(uint32_t tid, uint64_t *fingerprint) {
   return result;
 }
 
-struct tracee_usage tracee_read_usage(uint32_t pid, uint32_t tid) {
-  char text[96], *at = text;
-  if (file_read_text(text, sizeof text, "/proc/%u/task/%u/schedstat", pid, tid) <= 0)
+int tracee_open_usage(uint32_t pid, uint32_t tid) {
+  char path[64];
+  snprintf(path, sizeof path, "/proc/%u/task/%u/schedstat", pid, tid);
+  return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+struct tracee_usage tracee_reread_usage(int fd) {
+  char text[96] = "", *at = text;
+  if (fd < 0 || pread(fd, text, sizeof text - 1, 0) <= 0)
     return (struct tracee_usage){0};
   uint64_t fields[3];
   for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
     fields[i] = strtoull(at, &at, 10);
   return (struct tracee_usage){fields[0], fields[2]};
+}
+
+struct tracee_usage tracee_read_usage(uint32_t pid, uint32_t tid) {
+  AUTO_CLOSE int fd = tracee_open_usage(pid, tid);
+  return tracee_reread_usage(fd);
 }

@@ -29,3 +29,6 @@ struct tracee_usage {
 
 // Zeroes if the kernel keeps no such figures.
 struct tracee_usage tracee_read_usage(uint32_t pid, uint32_t tid);
+// The same, through a descriptor that is kept. -1 if it cannot be opened.
+int tracee_open_usage(uint32_t pid, uint32_t tid);
+struct tracee_usage tracee_reread_usage(int fd);

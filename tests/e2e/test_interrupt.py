@@ -121,6 +121,21 @@ def test_threads_that_are_not_running_are_left_alone(start):
     assert Path(f"/proc/{process.pid}/schedstat").read_text() == before
 
 
+def test_a_thread_that_was_idle_is_sampled_once_it_runs(start, agent, chain):
+    process = start("sh", "-c", 'read line; exec "$0"', chain, stdin=subprocess.PIPE)
+
+    def is_watched():
+        return f"/task/{process.pid}/schedstat" in run("ls", "-l", f"/proc/{agent.pid}/fd",
+                                                       check=False).stdout
+
+    recording = Recording(start, *FAST, "-p", process.pid, program=agent.client)
+    wait_until(is_watched)
+    process.stdin.close()
+    wait_for_cpu(process.pid, 0.1)
+    recording.stop().expect(CHAIN, low=70)
+    assert not is_watched()
+
+
 def test_a_thread_that_cannot_stop_is_counted_and_resumed_later(start, agent, antics):
     process = start(antics, "vforks")
     session = Session(agent.address)

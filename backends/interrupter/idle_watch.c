@@ -1,0 +1,46 @@
+#include "backends/interrupter/idle_watch.h"
+
+#include "backends/interrupter/bounds.h"
+#include <sys/resource.h>
+
+static size_t watch_count;
+
+// Sessions and modules need descriptors more than this does.
+static size_t watch_limit(void) {
+  static size_t limit;
+  struct rlimit files;
+  if (!limit && getrlimit(RLIMIT_NOFILE, &files) == 0)
+    limit = MIN(files.rlim_cur / 4, (rlim_t)LIMIT_INTERRUPT_IDLE_THREADS);
+  return limit;
+}
+
+// The CPU time counts too: a thread can be woken before it has left its CPU, and so gain no turn.
+bool idle_watch_holds(struct idle_watch *watch) {
+  if (watch->fd < 0)
+    return false;
+  struct tracee_usage before = watch->usage;
+  watch->usage = tracee_reread_usage(watch->fd);
+  if (!watch->usage.turns) // gone, and its id may be another's
+    idle_watch_end(watch);
+  return watch->is_blocked && watch->usage.turns == before.turns &&
+         watch->usage.cpu_ns == before.cpu_ns;
+}
+
+void idle_watch_learn(struct idle_watch *watch, uint32_t pid, uint32_t tid, bool is_blocked) {
+  static bool kernel_has_no_usage, has_asked;
+  watch->is_blocked = is_blocked;
+  if (!has_asked) {
+    has_asked = true;
+    kernel_has_no_usage = !tracee_read_usage((uint32_t)getpid(), (uint32_t)getpid()).turns;
+  }
+  if (!is_blocked || watch->fd >= 0 || kernel_has_no_usage || watch_count >= watch_limit())
+    return;
+  watch->fd = tracee_open_usage(pid, tid);
+  watch_count += watch->fd >= 0;
+}
+
+void idle_watch_end(struct idle_watch *watch) {
+  watch_count -= watch->fd >= 0;
+  fd_close(&watch->fd);
+  *watch = IDLE_WATCH_NONE;
+}
