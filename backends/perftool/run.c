@@ -275,6 +275,11 @@ static void run_judge(struct run *run) {
   else if (exit->signal && exit->signal != SIGINT)
     RUN_FAIL(run, -EIO, "perf was killed by signal %u (%s)%s%s", exit->signal,
              strsignal((int)exit->signal), colon, text);
+  else if (exit->code && strstr(text, "Access to performance monitoring"))
+    RUN_FAIL(run, -EACCES,
+             "perf failed with status %u: it may not watch this target or these events; run the "
+             "agent as root, or see `sonde doctor`. perf says: %.*s",
+             exit->code, (int)strcspn(text, "."), text);
   else if (exit->code || !run->has_replied)
     RUN_FAIL(run, -EIO, "perf %s with status %u%s%s%s", exit->code ? "failed" : "ended early",
              exit->code, colon, text, run_hint(run, text));

@@ -1,4 +1,5 @@
 // What supervision adds to perf: the same recording by perf alone, and in each form of sonde perf.
+#include "bench/bare_sample.h"
 #include "bench/suite.h"
 #include <errno.h>
 #include <signal.h>
@@ -40,11 +41,12 @@ static int spin(void *context UNUSED) {
 // The options are those that the agent gives it, so that both write the same data.
 static int run_perf_alone(struct bench *bench, struct comparison *comparison,
                           struct bench_process *process, struct error *error) {
+  const char *last = bare_may_sample_kernel() ? "--inherit" /* the default */ : "--user-callchains";
   return bench_run(bench, process,
                    BENCH_COMMAND("perf", "record", "-o", "-", "--no-bpf-event",
                                  "--no-buildid-cache", "--buildid-mmap", "-F", comparison->hz,
                                  "--call-graph", comparison->call_graph, "-p", comparison->pid,
-                                 "--", "sleep", comparison->seconds),
+                                 last, "--", "sleep", comparison->seconds),
                    error);
 }
 

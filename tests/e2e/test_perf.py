@@ -196,6 +196,16 @@ def test_an_ordinary_user_can_record_its_own_command(ordinary, chain, argv, fram
     assert re.search(frames, run("perf", "script", "--no-inline", "-F", "ip,sym").stdout)
 
 
+@needs_root
+def test_an_ordinary_user_is_told_why_anothers_process_is_refused(ordinary, idle):
+    assert "run the agent as root" in refusal(*ordinary.sonde, "perf", "record", "-p", idle)
+
+
+def test_an_ordinary_user_can_run_the_benchmark(ordinary):
+    text = run(*ordinary.sonde, "bench", "perf", "-r", 1, "--duration", "10ms").stdout
+    assert re.search(r"sonde perf record --collect +\d", text), text
+
+
 def test_perfs_own_flags_choose_the_format_of_counts():
     count = ("-e", "page-faults", "--", "true")
     assert re.match(r"\d+,,page-faults", sonde("perf", "stat", "-x,", *count).stdout)

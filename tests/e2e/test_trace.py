@@ -354,14 +354,13 @@ def test_a_programs_data_needs_the_debug_right_and_file_names_do_not(start):
     done = run(*plain, "trace", "-e", "sys_enter_write", "--filter", 'buf.ustring ~ "h*"', *command,
                check=False)
     assert done.returncode == 1 and "--allow debug" in done.stderr
-    if "syscall_user_buf_size" not in in_tracefs("ls"):
-        pytest.skip("this kernel copies nothing from a system call's arguments")
-    assert "hush" in str(trace("-e", "sys_enter_write", *command)[0])
+    kernel_copies = "syscall_user_buf_size" in in_tracefs("ls")
+    assert ("hush" in str(trace("-e", "sys_enter_write", *command)[0])) == kernel_copies
     events, _, done = trace("-e", "sys_enter_write", *command, program=plain)
     assert [event["fields"]["count"] for event in events] == [5] and "hush" not in str(events)
-    assert "--allow debug" in done.stderr
+    assert ("--allow debug" in done.stderr) == kernel_copies
     events, _, done = trace("-e", "sys_enter_openat", *command, program=plain)
-    assert "some-file" in str(events) and "--allow debug" not in done.stderr
+    assert ("some-file" in str(events)) == kernel_copies and "--allow debug" not in done.stderr
 
 
 def test_an_empty_cgroup_is_not_taken_for_the_whole_machine(cgroup):
