@@ -1,5 +1,6 @@
 // EH frames from a client.
 #include "backends/jit/executor/eh_frame.h"
+#include "bridges/llvm/padding.h"
 #include "fuzz/harness.h"
 #include <assert.h>
 
@@ -11,5 +12,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   for (size_t i = 0; i < section.count; i++)
     assert(section.functions[i].entry - address < size);
   free(section.functions);
+  AUTO_FREE uint8_t *copy = malloc(size + !size);
+  if (copy)
+    padding_absorb(memcpy(copy, data, size), size);
   return 0;
 }

@@ -39,6 +39,11 @@ int jit_write_mem(struct jit *jit UNUSED, uint64_t address UNUSED, const void *d
   return outcome(data, size);
 }
 
+int jit_read_mem(struct jit *jit UNUSED, uint64_t address, void *out, size_t size) {
+  memset(out, 0, size);
+  return outcome(&address, sizeof address);
+}
+
 int jit_call_main(struct jit *jit UNUSED, uint64_t address, const char *const *arguments,
                   int32_t *value) {
   for (; *arguments; arguments++)
@@ -69,5 +74,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     bridge_call(&bridge, message.tag, message.body, &reply);
   }
   table_free(&bridge.allocators);
+  buffer_free(&bridge.segments);
   return 0;
 }

@@ -1,6 +1,7 @@
 harnesses += {
   'jit-eh-frame': {
-    'sources': files('eh_frame.c', '../../backends/jit/executor/eh_frame.c'),
+    'sources': files('eh_frame.c', '../../backends/jit/executor/eh_frame.c',
+      '../../clients/bridges/llvm/padding.c'),
     'dependencies': base,
   },
   'jit-linker': {'sources': [files('linker.c'), llvm_bridge_sources], 'dependencies': proto},

@@ -1,9 +1,16 @@
 #include "bridges/llvm/bridge.h"
 
+#include "base/clock.h"
 #include <errno.h>
+
+enum {
+  // EH frames are only guessed to be on their way, so the wait for them has an end.
+  FRAMES_PATIENCE_MS = 3000
+};
 
 void bridge_free(struct bridge *bridge) {
   table_free(&bridge->allocators);
+  buffer_free(&bridge->segments);
 }
 
 // Returns 1 to go on.
@@ -23,30 +30,53 @@ static int bridge_answer(struct bridge *bridge, const struct epc_message *messag
 }
 
 // Returns 1 to go on.
-static int bridge_read(struct bridge *bridge, struct buffer *input) {
+static int bridge_read(struct bridge *bridge, struct buffer *input, bool holds_call) {
   struct pollfd linker = {bridge->in_fd, POLLIN};
-  while (!linker.revents && !jit_has_ended(bridge->jit))
-    jit_poll(bridge->jit, &linker, -1);
+  bool awaits_frames = holds_call && !bridge->unwritten_count;
+  uint64_t end_ns = clock_now_ns() + FRAMES_PATIENCE_MS * NS_PER_MS;
+  while (!linker.revents && !jit_has_ended(bridge->jit)) {
+    if (awaits_frames && clock_now_ns() >= end_ns) {
+      bridge->unregistered_count = 0;
+      return 1;
+    }
+    jit_poll(bridge->jit, &linker, awaits_frames ? FRAMES_PATIENCE_MS / 10 : -1);
+  }
   int result = linker.revents ? epc_read_some(bridge->in_fd, input) : 0;
   if (result < 0)
     return ERROR(&bridge->error, result, "cannot read from the linker: %s", strerror(-result));
   return result;
 }
 
+// Answers one message, or puts it into `held` until its time has come. Returns 1 to go on.
+static int bridge_step(struct bridge *bridge, struct buffer *input, struct buffer *held) {
+  struct epc_message message;
+  if (epc_message_parse(held, &message) > 0 && !bridge_is_early(bridge, message.tag)) {
+    int result = bridge_answer(bridge, &message);
+    buffer_clear(held);
+    return result;
+  }
+  ssize_t size = epc_message_parse(input, &message);
+  if (size < 0)
+    return ERROR(&bridge->error, -EPROTO, "the linker sent a malformed message, or one over 1 GiB");
+  if (!size)
+    return bridge_read(bridge, input, held->size);
+  int result = 1;
+  if (!held->size && bridge_is_early(bridge, message.tag))
+    buffer_append(held, input->data, (size_t)size);
+  else
+    result = bridge_answer(bridge, &message);
+  buffer_consume(input, (size_t)size);
+  return held->failed ? ERROR(&bridge->error, -ENOMEM, "out of memory") : result;
+}
+
 int bridge_serve(struct bridge *bridge) {
-  AUTO_BUFFER struct buffer setup = {0}, input = {0};
+  AUTO_BUFFER struct buffer setup = {0}, input = {0}, held = {0};
   bridge_put_setup(bridge, &setup);
   int result = epc_message_write(bridge->out_fd, EPC_SETUP, 0, 0, &setup);
   if (result < 0)
     return ERROR(&bridge->error, result, "cannot greet the linker: %s", strerror(-result));
-  do {
-    struct epc_message message;
-    ssize_t size = epc_message_parse(&input, &message);
-    if (size < 0)
-      return ERROR(&bridge->error, -EPROTO,
-                   "the linker sent a malformed message, or one over 1 GiB");
-    result = size ? bridge_answer(bridge, &message) : bridge_read(bridge, &input);
-    buffer_consume(&input, (size_t)size);
-  } while (result > 0);
+  do
+    result = bridge_step(bridge, &input, &held);
+  while (result > 0);
   return result;
 }

@@ -22,7 +22,10 @@ struct bridge {
   uint64_t main_address;   // once it has stopped there
   struct table allocators; // by the address of their one block
   uint64_t last_allocator; // 0 is left to the caller
-  bool has_sought_runtime, has_run_main;
+  struct buffer segments;  // those that are finalized, oldest first
+  // Objects that have their memory but not yet their bytes, or not yet their EH frames.
+  size_t unwritten_count, unregistered_count;
+  bool has_lost_object, has_sought_runtime, has_run_main;
   struct error error;
 };
 
@@ -34,6 +37,8 @@ int bridge_serve(struct bridge *bridge);
 
 // The rest is for bridge.c.
 
+// The linker can ask for main while its other threads still work on objects that main needs.
+bool bridge_is_early(const struct bridge *bridge, uint64_t function);
 void bridge_put_setup(const struct bridge *bridge, struct buffer *out);
 // A failure that the protocol has a place for goes into `out`. Any other is returned.
 int bridge_call(struct bridge *bridge, uint64_t function, struct cursor arguments,

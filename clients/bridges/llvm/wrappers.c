@@ -1,6 +1,7 @@
 // The functions that LLVM's own executor offers a linker.
 #include "base/log.h"
 #include "bridges/llvm/bridge.h"
+#include "bridges/llvm/padding.h"
 #include <errno.h>
 #include <inttypes.h>
 
@@ -126,6 +127,7 @@ static int memory_reserve(struct bridge *bridge, struct cursor *in, struct buffe
   if (result < 0)
     return from_jit(bridge, result);
   sps_put_u64(out, address);
+  bridge->unwritten_count++;
   return table_put(&bridge->allocators, address, (void *)id) < 0 ? out_of_memory(bridge) : 0;
 }
 
@@ -133,6 +135,11 @@ struct segment {
   uint8_t protections;
   uint64_t address, size;
   struct cursor content;
+};
+
+struct finalized_segment {
+  uint64_t allocator, address, size; // without the zeros that follow its content
+  uint32_t protections;
 };
 
 static struct segment segment_read(struct cursor *in) {
@@ -153,6 +160,11 @@ static int segment_finalize(struct bridge *bridge, uint64_t allocator, struct se
   int result = jit_write_mem(bridge->jit, segment.address, segment.content.at, size)
                    ?: jit_set_protections(bridge->jit, allocator, segment.address, segment.size,
                                           segment.protections);
+  buffer_append(&bridge->segments,
+                &(struct finalized_segment){allocator, segment.address, size, segment.protections},
+                sizeof(struct finalized_segment));
+  if (bridge->segments.failed)
+    return out_of_memory(bridge);
   if (result == 0 && bridge->segment_written &&
       bridge->segment_written(bridge->context, segment.address, segment.content.at, size,
                               segment.protections & sonde_JitProtection_JIT_EXECUTE) < 0)
@@ -160,23 +172,48 @@ static int segment_finalize(struct bridge *bridge, uint64_t allocator, struct se
   return from_jit(bridge, result);
 }
 
-static int frames_change(struct bridge *bridge, struct cursor *in,
-                         int (*change)(struct jit *jit, uint64_t address, uint64_t size)) {
-  uint64_t start = cursor_u64(in), end = cursor_u64(in);
-  if (in->failed || end < start)
-    return malformed(bridge);
-  return from_jit(bridge, change(bridge->jit, start, end - start));
+static const struct finalized_segment *segment_holding(const struct bridge *bridge,
+                                                       uint64_t address, uint64_t size) {
+  const struct finalized_segment *segments = (const void *)bridge->segments.data;
+  for (size_t i = bridge->segments.size / sizeof *segments; i--;) {
+    uint64_t offset = address - segments[i].address;
+    if (offset < segments[i].size && size <= segments[i].size - offset)
+      return &segments[i];
+  }
+  return NULL;
+}
+
+static int frames_mend_and_register(struct bridge *bridge, uint64_t address, uint64_t size) {
+  struct jit *jit = bridge->jit;
+  const struct finalized_segment *segment = segment_holding(bridge, address, size);
+  AUTO_FREE uint8_t *frames = segment ? malloc(size + 1) : NULL;
+  if (segment && !frames)
+    return out_of_memory(bridge);
+  int result = segment ? jit_read_mem(jit, address, frames, size) : 0;
+  if (segment && result == 0 && padding_absorb(frames, size))
+    result = jit_set_protections(jit, segment->allocator, segment->address, segment->size,
+                                 sonde_JitProtection_JIT_WRITE)
+                 ?: jit_write_mem(jit, address, frames, size)
+                 ?: jit_set_protections(jit, segment->allocator, segment->address, segment->size,
+                                        segment->protections);
+  return from_jit(bridge, result ?: jit_register_eh_frames(jit, address, size));
 }
 
 static int frames_register(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
-  int result = frames_change(bridge, in, jit_register_eh_frames);
+  uint64_t start = cursor_u64(in), end = cursor_u64(in);
+  bridge->unregistered_count -= bridge->unregistered_count > 0;
+  int result = in->failed || end < start ? malformed(bridge)
+                                         : frames_mend_and_register(bridge, start, end - start);
   if (result < 0) // the linker ignores this function's result
     log_error("exceptions cannot pass through this code: %s", bridge->error.message);
   return result;
 }
 
 static int frames_deregister(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
-  return frames_change(bridge, in, jit_deregister_eh_frames);
+  uint64_t start = cursor_u64(in), end = cursor_u64(in);
+  if (in->failed || end < start)
+    return malformed(bridge);
+  return from_jit(bridge, jit_deregister_eh_frames(bridge->jit, start, end - start));
 }
 
 static int debugger_tell(struct bridge *bridge UNUSED, struct cursor *in UNUSED,
@@ -198,14 +235,25 @@ static int action_run(struct bridge *bridge, struct cursor *in) {
   return function ? ERROR(&bridge->error, -ENOSYS, "sonde does not support --orc-runtime") : 0;
 }
 
-static int memory_finalize(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
+// A CIE's id and version, and the first letter of its augmentation.
+static bool seems_to_have_frames(struct cursor bytes) {
+  return cursor_left(&bytes) && memmem(bytes.at, cursor_left(&bytes), "\0\0\0\0\1z", 6);
+}
+
+static int object_finalize(struct bridge *bridge, struct cursor *in) {
   cursor_u64(in);
   uint64_t count = sps_count(in, 25), base = UINT64_MAX;
   struct cursor segments = *in;
+  bool has_code = false, has_frames = false;
   for (uint64_t i = 0; i < count; i++) {
-    uint64_t address = segment_read(in).address;
-    base = MIN(base, address);
+    struct segment segment = segment_read(in);
+    base = MIN(base, segment.address);
+    if (segment.protections & sonde_JitProtection_JIT_EXECUTE)
+      has_code = true;
+    else
+      has_frames = has_frames || seems_to_have_frames(segment.content);
   }
+  bridge->unregistered_count += has_code && has_frames;
   uint64_t action_count = sps_count(in, 32);
   if (in->failed)
     return malformed(bridge);
@@ -220,10 +268,18 @@ static int memory_finalize(struct bridge *bridge, struct cursor *in, struct buff
   return result;
 }
 
+static int memory_finalize(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
+  int result = object_finalize(bridge, in);
+  bridge->unwritten_count -= bridge->unwritten_count > 0;
+  bridge->has_lost_object |= result < 0;
+  return result;
+}
+
 static int memory_deallocate(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
   // The linker is about to hang up, and exit handlers and other threads still need their code.
   if (bridge->has_run_main)
     return 0;
+  bridge->has_lost_object = true;
   cursor_u64(in);
   int result = 0;
   for (uint64_t count = sps_count(in, 8); result == 0 && count; count--) {
@@ -256,6 +312,11 @@ static int run_as_main(struct bridge *bridge, struct cursor *in, struct buffer *
   AUTO_FREE const char **arguments = texts_read(in, 0, &count);
   if (!arguments || in->failed)
     return arguments ? malformed(bridge) : out_of_memory(bridge);
+  // It would run into memory that is gone. The linker says why, before it hangs up.
+  if (bridge->has_lost_object) {
+    sps_put_u64(out, EXIT_FAILURE);
+    return 0;
+  }
   if (bridge->stops_at_main) {
     bridge->main_address = address;
     return 0;
@@ -311,6 +372,12 @@ static uint64_t wrapper_address(const char *name) {
 static const struct wrapper *wrapper_at(uint64_t address) {
   uint64_t index = address - FIRST_MADE_UP_ADDRESS;
   return index < ARRAY_SIZE(wrappers) ? &wrappers[index] : NULL;
+}
+
+bool bridge_is_early(const struct bridge *bridge, uint64_t function) {
+  const struct wrapper *wrapper = wrapper_at(function);
+  return wrapper && wrapper->run == run_as_main && !bridge->has_lost_object &&
+         (bridge->unwritten_count || bridge->unregistered_count);
 }
 
 void bridge_put_setup(const struct bridge *bridge, struct buffer *out) {
