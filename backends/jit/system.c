@@ -79,11 +79,25 @@ void jit_system_signal(const struct executor *executor, int signal) {
     tgkill((pid_t)executor->pid, (pid_t)executor->pid, signal);
 }
 
+// Once the first thread has left, only the others show the process's memory.
+static uint64_t resident_bytes_of_threads(uint32_t pid) {
+  struct proc_ids threads;
+  struct proc_stat stat;
+  uint64_t bytes = 0;
+  if (proc_ids_open(&threads, pid) < 0)
+    return 0;
+  for (uint32_t tid; !bytes && (tid = proc_ids_next(&threads));)
+    bytes = proc_thread_stat_read(pid, tid, &stat) < 0 ? 0 : stat.rss_bytes;
+  proc_ids_close(&threads);
+  return bytes;
+}
+
 struct executor_usage jit_system_usage(const struct executor *executor) {
   struct proc_stat stat;
   if (proc_stat_read(executor->pid, &stat) < 0)
     return (struct executor_usage){0};
-  return (struct executor_usage){stat.rss_bytes, stat.threads};
+  return (struct executor_usage){stat.rss_bytes ?: resident_bytes_of_threads(executor->pid),
+                                 stat.threads};
 }
 
 static ssize_t size_or_error(ssize_t result) {
