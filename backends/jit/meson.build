@@ -14,7 +14,10 @@ jit_executor = {
     '../../core/base/file.c', '../../core/base/table.c', '../../core/base/text.c',
     '../../core/process/confine.c')],
   'include_directories': includes,
-  'c_args': ['-fasynchronous-unwind-tables', get_option('fuzz') ? '-fno-sanitize=all' : []],
+  # Without -fPIC, `stderr` and its like are copied into the program, which is further from the
+  # code's blocks than an object compiled with gcc's defaults can reach.
+  'c_args': ['-fPIC', '-fasynchronous-unwind-tables',
+    get_option('fuzz') ? '-fno-sanitize=all' : []],
   # C++ code looks for its frames in the shared unwinder, so they must be registered there.
   'link_args': '-shared-libgcc',
   'dependencies': [nanopb, dependency('dl'), dependency('threads')],

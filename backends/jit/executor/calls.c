@@ -5,6 +5,7 @@
 #include "backends/jit/executor/server.h"
 #include <dlfcn.h>
 #include <errno.h>
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdio.h>
 #include <string.h>
@@ -103,11 +104,18 @@ int serve_call_main(const void *message, union jit_reply *reply, struct error *e
                   reply);
 }
 
+// The C library keeps these in its static part.
+static uint64_t static_symbol(const char *name) {
+  if (strcmp(name, "atexit") == 0)
+    return (uint64_t)atexit;
+  if (strcmp(name, "at_quick_exit") == 0)
+    return (uint64_t)at_quick_exit;
+  return strcmp(name, "pthread_atfork") == 0 ? (uint64_t)pthread_atfork : 0;
+}
+
 int serve_get_symbol_address(const void *message, union jit_reply *reply, struct error *error) {
   const char *name = ((const sonde_JitName *)message)->name;
-  // The C library keeps atexit in its static part.
-  reply->address.address =
-      strcmp(name, "atexit") == 0 ? (uint64_t)atexit : (uint64_t)dlsym(RTLD_DEFAULT, name);
+  reply->address.address = static_symbol(name) ?: (uint64_t)dlsym(RTLD_DEFAULT, name);
   if (!reply->address.address)
     return ERROR(error, -ENOENT, "no loaded library has the symbol '%s'", name);
   return 0;

@@ -180,12 +180,18 @@ static int filter_install(const sonde_JitLimits *limits) {
   return result;
 }
 
-// Any Landlock domain shuts /proc/PID/mem, fd and environ of the processes outside it.
+// Any Landlock domain shuts /proc/PID/mem, fd and environ of the processes outside it. It also
+// refuses to move or link a file into another folder, unless a rule allows that.
 static bool landlock_enter(void) {
   struct landlock_ruleset_attr rules = {LANDLOCK_ACCESS_FS_MAKE_BLOCK |
-                                        LANDLOCK_ACCESS_FS_MAKE_CHAR};
+                                        LANDLOCK_ACCESS_FS_MAKE_CHAR | LANDLOCK_ACCESS_FS_REFER};
   AUTO_CLOSE int fd = (int)syscall(SYS_landlock_create_ruleset, &rules, sizeof rules, 0);
-  return fd >= 0 && syscall(SYS_landlock_restrict_self, fd, 0) == 0;
+  if (fd < 0)
+    return false;
+  AUTO_CLOSE int root = open("/", O_PATH | O_CLOEXEC);
+  syscall(SYS_landlock_add_rule, fd, LANDLOCK_RULE_PATH_BENEATH,
+          &(struct landlock_path_beneath_attr){LANDLOCK_ACCESS_FS_REFER, root}, 0);
+  return syscall(SYS_landlock_restrict_self, fd, 0) == 0;
 }
 
 // The kernel counts all of a user's tasks against RLIMIT_NPROC, so it is set above all there are.
