@@ -10,6 +10,7 @@ struct jit {
   sonde_JitInfo info;
   sonde_JitEnd end;
   struct buffer pending; // the start of a record
+  int output_result;     // once it is below 0, output is dropped
   struct error error;
 };
 

@@ -22,17 +22,24 @@ void jit_cancel(struct jit *jit) {
 }
 
 static int record_received(void *context, uint64_t type, struct cursor payload) {
-  const struct jit_options *options = context;
-  if (type != sonde_JitRecord_JIT_RECORD_STDOUT && type != sonde_JitRecord_JIT_RECORD_STDERR)
+  struct jit *jit = context;
+  const struct jit_options *options = &jit->options;
+  if (jit->output_result < 0 ||
+      (type != sonde_JitRecord_JIT_RECORD_STDOUT && type != sonde_JitRecord_JIT_RECORD_STDERR))
     return 0;
   int fd = type == sonde_JitRecord_JIT_RECORD_STDOUT ? STDOUT_FILENO : STDERR_FILENO;
-  return options->output ? options->output(options->context, fd, payload.at, cursor_left(&payload))
-                         : file_write_all(fd, payload.at, cursor_left(&payload));
+  size_t size = cursor_left(&payload);
+  jit->output_result = options->output ? options->output(options->context, fd, payload.at, size)
+                                       : file_write_all(fd, payload.at, size);
+  // The stream goes on being read, as the agent keeps the session until its end is taken.
+  if (jit->output_result < 0)
+    jit_cancel(jit);
+  return 0;
 }
 
 static int stream_received(void *context, const uint8_t *data, size_t size) {
   struct jit *jit = context;
-  return record_feed(&jit->pending, data, size, record_received, &jit->options);
+  return record_feed(&jit->pending, data, size, record_received, jit);
 }
 
 static void request_received(void *context, const char *service, const struct frame *frame) {
@@ -139,14 +146,22 @@ int jit_terminate_session(struct jit *jit, const sonde_JitEnd **end) {
   int result = jit_wait(jit, &jit->open);
   text_make_printable(jit->end.message);
   *end = &jit->end;
+  if (jit->output_result < 0)
+    return ERROR(&jit->error, jit->output_result, "cannot write the code's output: %s",
+                 strerror(-jit->output_result));
   return result;
 }
 
 void jit_free(struct jit *jit) {
   if (!jit)
     return;
-  client_abandon(jit->client, &jit->open);
   client_on_request(jit->client, NULL, NULL);
+  // The connection can have another session only once this one's stream has ended.
+  jit->output_result = -ECANCELED;
+  if (!jit->open.is_done) {
+    jit_cancel(jit);
+    client_wait(jit->client, &jit->open);
+  }
   buffer_free(&jit->pending);
   free(jit);
 }

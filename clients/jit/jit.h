@@ -24,7 +24,7 @@ struct jit_options {
 // Takes over the client's handler of requests.
 int jit_open(struct client *client, const struct jit_options *options, struct jit **opened,
              struct error *error);
-// Kills the executor if it still runs. Accepts NULL.
+// Kills the executor if it still runs, and waits for that. Accepts NULL.
 void jit_free(struct jit *jit);
 
 const char *jit_error(const struct jit *jit);

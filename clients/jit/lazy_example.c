@@ -48,12 +48,17 @@ static int run(struct example *example) {
   return result;
 }
 
+static const char *variable(const char *name) {
+  const char *value = getenv(name);
+  return value && value[0] ? value : NULL;
+}
+
 int main(void) {
   struct client *client = NULL;
   struct example example = {0};
   struct jit_options options = {.compile = compile, .context = &example};
   struct error error;
-  int result = client_connect(getenv("SONDE_HOST"), getenv("SONDE_TOKEN_FILE"), &client, &error)
+  int result = client_connect(variable("SONDE_HOST"), variable("SONDE_TOKEN_FILE"), &client, &error)
                    ?: jit_open(client, &options, &example.jit, &error)
                    ?: run(&example);
   if (result < 0)
