@@ -75,13 +75,30 @@ static void claim_make(struct search *search, const struct piece *piece, size_t 
     search->claim_at[offset + i] = (uint32_t)search->claim_count;
 }
 
+// The longest run of bytes that the linker leaves alone. Returns its size.
+static size_t piece_anchor(const struct piece *piece, size_t *start) {
+  size_t longest = 0;
+  for (size_t end = 0, size = 0; end < piece->size; end++) {
+    size = piece->is_open[end] ? 0 : size + 1;
+    if (size > longest) {
+      longest = size;
+      *start = end + 1 - size;
+    }
+  }
+  return longest;
+}
+
 static void piece_seek(struct search *search, const struct piece *piece) {
-  if (piece->size > search->size || piece->alignment > search->size + search->address ||
-      !memchr(piece->is_open, false, piece->size))
+  size_t anchor = 0, anchor_size = piece->size > search->size ? 0 : piece_anchor(piece, &anchor);
+  if (!anchor_size)
     return;
-  size_t first_claim = search->claim_count;
-  for (uint64_t offset = (piece->alignment - search->address % piece->alignment) % piece->alignment;
-       offset <= search->size - piece->size; offset += piece->alignment) {
+  size_t first_claim = search->claim_count, last = search->size - piece->size;
+  for (size_t offset = 0; offset <= last; offset++) {
+    const uint8_t *found = memmem(search->code + offset + anchor, last - offset + anchor_size,
+                                  piece->bytes + anchor, anchor_size);
+    if (!found)
+      break;
+    offset = (size_t)(found - search->code) - anchor;
     uint32_t holder = search->claims ? search->claim_at[offset] : 0;
     if ((!holder || search->claims[holder - 1].piece->size == piece->size) &&
         piece_fits(search, piece, offset))
