@@ -95,6 +95,8 @@ static int functions_read(struct reader *reader) {
     const char *name = elf_strptr(reader->elf, reader->strings, symbol.st_name);
     if (name && GELF_ST_TYPE(symbol.st_info) == STT_TLS)
       reader->objects->tls_name = interner_text(&reader->objects->names, name);
+    if (name && strcmp(name, "__gnu_lto_slim") == 0)
+      reader->objects->lacks_machine_code = true;
     if (!piece || !name || !name[0] || !symbol.st_size || symbol.st_value > piece->size ||
         symbol.st_size > piece->size - symbol.st_value)
       continue;
@@ -140,6 +142,9 @@ static int relocations_read(struct reader *reader, struct piece *piece, Elf_Data
   for (int i = 0; gelf_getrela(data, i, &entry); i++) {
     struct relocation_kind kind =
         relocation_kind(reader->objects->machine, GELF_R_TYPE(entry.r_info));
+    reader->objects->has_short_addresses |=
+        reader->objects->machine == EM_X86_64 &&
+        (GELF_R_TYPE(entry.r_info) == R_X86_64_32 || GELF_R_TYPE(entry.r_info) == R_X86_64_32S);
     if (entry.r_offset > piece->size || kind.size > piece->size - entry.r_offset)
       continue;
     uint64_t before = MIN(kind.before, entry.r_offset);
@@ -196,7 +201,16 @@ static int archive_read(struct objects *objects, Elf *archive) {
   return result == -ENOMEM ? result : 0;
 }
 
+static bool bytes_start_with(const void *bytes, size_t size, const char *magic) {
+  return size >= strlen(magic) && memcmp(bytes, magic, strlen(magic)) == 0;
+}
+
 int objects_add(struct objects *objects, void *bytes, size_t size, struct error *error) {
+  if (bytes_start_with(bytes, size, "BC\xc0\xde"))
+    return ERROR(error, -ENOEXEC, "it is LLVM bitcode; compile it without -flto or -emit-llvm");
+  if (bytes_start_with(bytes, size, "!<thin>\n"))
+    return ERROR(error, -ENOEXEC, "it is a thin archive; name its objects instead");
+  objects->has_short_addresses = objects->lacks_machine_code = false;
   elf_version(EV_CURRENT);
   Elf *elf = elf_memory(bytes, size);
   int result =

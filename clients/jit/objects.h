@@ -35,7 +35,10 @@ struct objects {
   struct piece *pieces;
   size_t count, capacity, object_count;
   struct interner names;
-  uint16_t machine; // of the latest
+  // Of the latest object or archive.
+  uint16_t machine;
+  bool has_short_addresses; // some code is compiled for the lowest 2 GiB
+  bool lacks_machine_code;  // an object holds only gcc's form for link-time optimization
 
   const char *tls_name; // the name of such a variable outside archives, or NULL
 };

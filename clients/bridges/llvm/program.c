@@ -13,7 +13,8 @@
 
 struct program_input {
   uint16_t machine;
-  int copy_fd; // what the linker is to read instead, or 0
+  const char *advice; // for when the link fails, or NULL
+  int copy_fd;        // what the linker is to read instead, or 0
   char copy_path[32];
 };
 
@@ -29,10 +30,11 @@ void program_free(struct program *program) {
   free(program->inputs);
 }
 
-static int input_keep_constructors(struct program_input *input, struct buffer *bytes,
-                                   struct constructors *constructors) {
+// The linker gets a copy if the object has constructors, or came from a pipe that is now empty.
+static int input_prepare(struct program_input *input, struct buffer *bytes, bool is_pipe,
+                         struct constructors *constructors) {
   int result = constructors_mark(constructors, bytes);
-  if (result <= 0)
+  if (result < 0 || (!result && !is_pipe))
     return result;
   AUTO_CLOSE int fd = memfd_create("object", MFD_CLOEXEC);
   // The linker inherits this one.
@@ -52,8 +54,10 @@ int program_read(struct program *program) {
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
     AUTO_BUFFER struct buffer bytes = {0};
     int result = fd < 0 ? -errno : file_read_all(fd, &bytes, LIMIT_EPC_MESSAGE_BYTES);
-    if (result < 0 ||
-        (result = input_keep_constructors(&program->inputs[i], &bytes, &program->constructors)) < 0)
+    if (result == 0)
+      result = input_prepare(&program->inputs[i], &bytes, lseek(fd, 0, SEEK_CUR) < 0,
+                             &program->constructors);
+    if (result < 0)
       return ERROR(error, result, "cannot read %s: %s", path, strerror(-result));
     result = objects_add(&program->objects, bytes.data, bytes.size, error);
     if (result < 0)
@@ -65,6 +69,9 @@ int program_read(struct program *program) {
                    "pthread_getspecific, or build that part as a shared library for -l",
                    path, program->objects.tls_name);
     program->inputs[i].machine = program->objects.machine;
+    program->inputs[i].advice = program->objects.lacks_machine_code    ? "without -flto"
+                                : program->objects.has_short_addresses ? "with -fPIC"
+                                                                       : NULL;
   }
   return linker_find(&program->linker, error);
 }
@@ -131,6 +138,22 @@ static int name_functions(struct program *program) {
                            ?: jit_call_void_void(jit, harmless));
 }
 
+static int library_load(struct program *program, const char *name) {
+  int result = from_jit(program, jit_load_library(program->bridge.jit, name));
+  if (result < 0 && !strpbrk(name, "./"))
+    return ERROR(&program->error, result, "%s; -l takes a file's whole name, such as libz.so.1",
+                 program->error.message);
+  return result;
+}
+
+static int link_failed(struct program *program) {
+  for (size_t i = 0; i < program->path_count; i++)
+    if (program->inputs[i].advice)
+      return ERROR(&program->error, -ENOEXEC, "%s could not link the objects; compile %s %s",
+                   program->linker.path, program->paths[i], program->inputs[i].advice);
+  return ERROR(&program->error, -ENOEXEC, "%s could not link the objects", program->linker.path);
+}
+
 int program_link(struct program *program, struct jit *jit) {
   program->bridge.jit = jit;
   struct bridge *bridge = &program->bridge;
@@ -139,7 +162,7 @@ int program_link(struct program *program, struct jit *jit) {
                                             ?: jit_reserve_mem(jit, 0, sizeof(uint64_t), 0,
                                                                &bridge->dso_handle));
   for (size_t i = 0; result == 0 && i < program->library_count; i++)
-    result = from_jit(program, jit_load_library(bridge->jit, program->libraries[i]));
+    result = library_load(program, program->libraries[i]);
   if (result < 0 || (result = program_start_linker(program)) < 0)
     return result;
   bridge->version = program->linker.version;
@@ -152,9 +175,7 @@ int program_link(struct program *program, struct jit *jit) {
   linker_stop(&program->linker, bridge->main_address || result < 0);
   if (result < 0)
     return ERROR(&program->error, result, "%s", bridge->error.message);
-  if (!bridge->main_address)
-    return ERROR(&program->error, -ENOEXEC, "%s could not link the objects", program->linker.path);
-  return name_functions(program);
+  return bridge->main_address ? name_functions(program) : link_failed(program);
 }
 
 static void warn_of_lost_constructors(const struct program *program, size_t found) {
