@@ -256,6 +256,16 @@ def test_a_connection_has_one_session_at_a_time(jit, at):
     assert jit.call_int(jit.code(RETURN_7)) == 7
 
 
+def test_the_number_of_sessions_is_bounded(agent):
+    sessions = [Jit(agent.address) for _ in range(64)]
+    extra = wire.Session(agent.address)
+    assert extra.refusal("jit", pb.JIT_OPEN) == (
+        pb.BUSY, "the agent already has 64 JIT sessions, its limit")
+    sessions[0].terminate()
+    for session in [*sessions, extra, Jit(agent.address)]:
+        session.close()
+
+
 @pytest.mark.parametrize("way", ["terminate", "cancel", "disconnect", "shutdown", "kill"])
 def test_running_code_does_not_outlive_its_session(agent, routines, way):
     fds = agent.fd_count()
@@ -284,6 +294,7 @@ def test_symbols_and_libraries(jit, work):
     refused(pb.FAILED, "cannot load .*absent.so", jit.ask, "LOAD_LIBRARY",
             pb.JitName(name="absent.so"))
     refused(pb.INVALID, "needs a name", jit.ask, "LOAD_LIBRARY")
+    assert len({jit.symbol(name) for name in ("atexit", "at_quick_exit", "pthread_atfork")}) == 3
     library = build("jit/helper.c", work / "helper.so", "-shared -fPIC")
     jit.ask("LOAD_LIBRARY", pb.JitName(name=str(library)))
     # helper(getpid, ...)
@@ -546,7 +557,8 @@ def test_threads_compile_lazily_too(jit, at):
             jit.call_int, at["calls_callee_in_threads"])
 
 
-def test_the_example_compiles_once():
+def test_the_example_compiles_once(monkeypatch):
+    monkeypatch.setenv("SONDE_HOST", "")
     assert run(BUILD / "jit-lazy-example").stdout == "compiling answer\n" + "answer() = 42\n" * 2
 
 
@@ -604,6 +616,7 @@ ENDINGS = [
     ("exits", "EXITED", "FAILED", "exited with status 9", False),
     ("spins", "DEADLINE", "DEADLINE", "deadline of 0.3 s for CallIntVoid", True),
     ("eats_memory", "MEMORY_LIMIT", "EXHAUSTED", "memory limit of 48 MiB", False),
+    ("leaves_a_hungry_thread", "MEMORY_LIMIT", "EXHAUSTED", "memory limit of 48 MiB", False),
     ("forks", "PROCESS_LIMIT", "EXHAUSTED", "tried to start a process", True),
     ("runs_a_shell", "PROCESS_LIMIT", "EXHAUSTED", "tried to start a process", False),
     ("starts_threads", "PROCESS_LIMIT", "EXHAUSTED", "limit of 4 threads", False),
@@ -681,15 +694,27 @@ def test_the_executor_is_confined(any_agent, routines):
     at = routines.load(jit)
     for pid in (any_agent.pid, other.info.pid):
         jit.write_ptr(at["parameter"], pid)
-        for attempt in ("kill", "tgkill", "pidfd", "setown", "ptrace", "prlimit"):
+        for attempt in ("kill", "tgkill", "pidfd", "setown", "ptrace", "prlimit", "sched_setparam",
+                        "setpriority"):
             assert jit.call_int(at[f"tries_{attempt}"]) == errno.EPERM, attempt
-        assert jit.call_int(at["tries_proc_mem"]) == errno.EACCES
-    for attempt in ("inet_socket", "unix_socket", "io_uring", "exec", "writable_code"):
+        for file in ("mem", "environ", "fd"):
+            assert jit.call_int(at[f"tries_proc_{file}"]) == errno.EACCES, file
+    assert jit.call_int(at["tries_a_newer_call"]) == errno.ENOSYS
+    for attempt in ("inet_socket", "unix_socket", "io_uring", "exec", "writable_code", "bpf",
+                    "perf_event_open", "unshare", "keyctl", "shmctl"):
         assert jit.call_int(at[f"tries_{attempt}"]) == errno.EPERM, attempt
     jit.write_ptr(at["parameter"], jit.info.pid)
     assert jit.call_int(at["tries_kill"]) == jit.call_int(at["tries_prlimit"]) == 0
     jit.close()
     other.close()
+
+
+def test_the_code_moves_files_as_its_user_can(jit, at):
+    for folder in (Path("from"), Path("to")):
+        folder.mkdir()
+        folder.chmod(0o777)
+    Path("from/file").touch()
+    assert jit.call_int(at["moves_a_file"]) == 0 and Path("to/file").exists()
 
 
 @pytest.mark.parametrize("allowed, results", [("Network", [0, errno.EPERM, errno.EPERM]),

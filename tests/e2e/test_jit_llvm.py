@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import struct
 import subprocess
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def objects(tmp_path_factory):
     made["unused"] = folder / "unused.o"
     run("objcopy", "--redefine-sym", "main=unused", made["constructs"], made["unused"])
     made["sections"] = build("jit/hot.c", folder / "sections.o", f"{FLAGS} -ffunction-sections")
+    made["catches"] = build("jit/templates.cc", folder / "catches.o", "-c -fPIC -O0 -DMAIN", "g++")
+    made["element"] = build("jit/templates.cc", folder / "element.o", "-c -fPIC -O0", "g++")
     return made
 
 
@@ -79,6 +82,57 @@ def test_the_bridge_says_why_it_cannot_serve(llvm, objects, start, monkeypatch):
 def test_the_bridge_reports_a_crash(llvm, objects):
     status, _, errors = link(llvm, EPC, objects["hot"], objects["helper"], "--args", "hot", "crash")
     assert status != 0 and "SIGSEGV" in errors and "#2" in errors
+
+
+class Linker:
+    """Calls sonde-epc as llvm-jitlink does, but in an order of the test's choosing."""
+
+    def __init__(self, start):
+        self.process = start(EPC, "filedescs=0,1", stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                             env=os.environ | {"SONDE_LLVM": "19"})
+        self.setup = self.receive()[1]
+
+    def receive(self):
+        size, _, sequence, _ = struct.unpack("<4Q", self.process.stdout.read(32))
+        return sequence, self.process.stdout.read(size - 32)
+
+    def send(self, sequence, function, *parts):
+        tag, = struct.unpack_from("<Q", self.setup.split(function.encode())[1])
+        body = b"".join(struct.pack("<Q", p) if isinstance(p, int) else p for p in parts)
+        self.process.stdin.write(struct.pack("<4Q", 32 + len(body), 3, sequence, tag) + body)
+        self.process.stdin.flush()
+
+
+@pytest.mark.parametrize("fate", ["linked", "abandoned"])
+def test_main_waits_for_objects_that_are_still_being_linked(start, fate):
+    linker = Linker(start)
+    linker.send(1, "reserve_wrapper", 0, 8192)
+    base, = struct.unpack("<xQ", linker.receive()[1])
+    linker.send(2, "run_as_main_wrapper", base, 0)
+    if fate == "linked":
+        code = bytes.fromhex("b807000000c3")  # mov $7, %eax; ret
+        frames = bytes.fromhex("10000000 00000000 017a5200 01781001 1b000000 00000000")  # a CIE
+        linker.send(3, "finalize_wrapper", 0, 2, b"\5", base, len(code), len(code), code,
+                    b"\1", base + 4096, len(frames), len(frames), frames, 0)
+        linker.send(4, "_registerEHFrameSectionWrapper", base + 4096, base + 4096 + len(frames))
+        expected = [(3, b"\0"), (4, b"\0"), (2, struct.pack("<Q", 7))]
+    else:
+        linker.send(3, "deallocate_wrapper", 0, 1, base)
+        expected = [(3, b"\0"), (2, struct.pack("<Q", 1))]
+    assert [linker.receive() for _ in expected] == expected
+    linker.process.communicate(timeout=TIMEOUT_S)
+    assert linker.process.returncode == 0
+
+
+def test_exceptions_cross_objects_that_share_templates(chosen, objects):
+    done = sonde("jit", "run", objects["catches"], objects["element"], check=False)
+    assert (done.returncode, done.stderr) == (4, "caught\n")
+
+
+def test_an_object_needs_no_flags_and_may_come_from_a_pipe(chosen):
+    build("jit/prints.c", "plain.o", "-c -fPIE")  # what gcc does by default, in most distributions
+    done = run("bash", "-c", '"$0" jit run <(cat plain.o)', SONDE, check=False)
+    assert (done.returncode, done.stderr) == (41, "1.913 0.000\n")
 
 
 def test_run_passes_arguments_input_and_status(chosen, objects):
@@ -168,7 +222,15 @@ def test_bad_input_is_named(objects):
     other[18] = 183  # EM_AARCH64
     Path("other.o").write_bytes(other)
     run("gcc", "-c", "-xc", "-", "-o", "tls.o", input="__thread int n; int main() { return n; }")
+    build("jit/prints.c", "fixed.o", "-c -fno-pic")
+    build("jit/prints.c", "lto.o", "-c -fPIC -flto")
+    Path("bitcode.o").write_bytes(b"BC\xc0\xde")
+    run("ar", "rcsT", "thin.a", "fixed.o")
     for argv, status, words in [
+        (("run", "fixed.o"), 1, "compile fixed.o with -fPIC"),
+        (("run", "lto.o"), 1, "compile lto.o without -flto"),
+        (("run", "bitcode.o"), 1, "LLVM bitcode"), (("run", "thin.a"), 1, "thin archive"),
+        (("run", "-lm", objects["prints"]), 1, "such as libz.so.1"),
         ((), 2, "run or info"), (("walk",), 2, "neither"), (("run",), 2, "at least one object"),
         (("run", "-F", "99", "a.o"), 2, "needs --profile"),
         (("run", "--profile", "p.xyz", "a.o"), 2, "p.xyz"),
