@@ -110,6 +110,12 @@ static bool breakpoint_wants(const struct debuggee *debuggee, const struct break
                              const struct image *image) {
   if (!breakpoint->owner)
     return image_is_loader(debuggee, image);
+  // In another build, the same address may be in the middle of an instruction.
+  const struct module_file *first = &breakpoint->file, *file = &image->module->file;
+  if (breakpoint->module_address && first->size &&
+      (file->size != first->size || file->modified_ns != first->modified_ns ||
+       file->inode != first->inode || file->device != first->device))
+    return false;
   const char *path = image->module->path, *name = basename(path), *wanted = breakpoint->module;
   return !wanted[0] || strcmp(path, wanted) == 0 ||
          (text_starts_with(name, wanted) && strchr(".", name[strlen(wanted)]));
@@ -121,18 +127,24 @@ static int breakpoint_resolve(struct debuggee *debuggee, struct breakpoint *brea
       continue;
     struct function function;
     function.address = breakpoint->module_address;
+    function.is_local = false;
     int found = breakpoint_wants(debuggee, breakpoint, image);
     if (found && breakpoint->function[0])
       found = functions_find(image->module, &breakpoint->search_position, breakpoint->function, 0,
                              &function);
     if (found == -EAGAIN)
       return found;
+    // The dynamic loader has private copies of mmap and the like, and is there before libc is.
+    if (found > 0 && breakpoint->owner && !breakpoint->module[0] && function.is_local &&
+        debuggee->loader_bias && image_is_loader(debuggee, image))
+      found = 0;
     breakpoint->searched_serial = image->serial;
     breakpoint->search_position = 0;
     uint64_t address = function.address + image->bias;
     if (found > 0 && images_at(debuggee, address) == image &&
         !images_is_shared_code(debuggee, address) &&
         sites_acquire(&debuggee->sites, address) == 0) {
+      breakpoint->file = image->module->file;
       breakpoint_placed(debuggee, breakpoint, address);
       break;
     }

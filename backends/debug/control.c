@@ -44,7 +44,9 @@ static void threads_apply(struct task *task, const uint32_t *tids, size_t count,
 
 static void thread_suspend(struct task *task, struct invocation *thread) {
   thread->holders |= task->watcher->bit;
-  invocation_cancel_step(thread);
+  // Another session would never hear that its step had ended, so that one only waits.
+  if (thread->step.owner == task->watcher->bit)
+    invocation_cancel_step(thread);
 }
 
 int control_suspend(struct task *task, struct error *error) {
@@ -130,7 +132,8 @@ static int step_plan(struct invocation *thread, const sonde_DebugStep *request,
 int control_step(struct task *task, struct error *error) {
   const sonde_DebugStep *request = (const void *)task->request;
   struct invocation *thread;
-  struct step_plan plan = {.owner = task->watcher->bit};
+  struct step_plan plan = {.owner = task->watcher->bit,
+                           .takes_signals = request->resume_others || request->end_address};
   int result = invocation_find_stopped(task->debuggee, request->tid, &thread, error);
   if (result == 0 && task->debuggee->is_held)
     return ERROR(error, -EBUSY, "process %u is held until every session has called MakeReady",

@@ -63,6 +63,7 @@ int functions_visit(const struct module *module, uint64_t *position,
       struct function function;
       function.address = symbol->st_value;
       function.size = symbol->st_size;
+      function.is_local = ELF64_ST_BIND(symbol->st_info) == STB_LOCAL;
       ++*position;
       if (ELF64_ST_TYPE(symbol->st_info) == STT_FUNC && symbol->st_shndx != SHN_UNDEF &&
           name_read(cache, &symbols, symbol->st_name, function.name) && !visit(context, &function))

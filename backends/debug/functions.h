@@ -9,6 +9,7 @@ enum {
 
 struct function {
   uint64_t address, size; // the module's own
+  bool is_local;
   char name[FUNCTION_NAME_BYTES];
 };
 

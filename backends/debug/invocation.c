@@ -1,6 +1,7 @@
 #include "backends/debug/invocation.h"
 
 #include "backends/debug/debug_system.h"
+#include "backends/debug/images.h"
 #include "backends/debug/stops.h"
 #include "backends/debug/watcher.h"
 #include "base/clock.h"
@@ -174,7 +175,8 @@ void invocation_plan_step(struct invocation *thread) {
   const struct cpu_registers *registers = invocation_registers(thread);
   struct cpu_instruction next = invocation_next_instruction(thread);
   uint64_t after = cpu_pc(registers) + next.length;
-  if (next.kind == INSTRUCTION_CALL && sites_acquire(&thread->debuggee->sites, after) == 0) {
+  if (next.kind == INSTRUCTION_CALL && !images_is_shared_code(thread->debuggee, after) &&
+      sites_acquire(&thread->debuggee->sites, after) == 0) {
     thread->step.goal = after;
     thread->step.goal_sp = cpu_sp(registers);
   }
@@ -184,6 +186,7 @@ void invocation_drop_goal(struct invocation *thread) {
   if (thread->step.goal)
     sites_release(&thread->debuggee->sites, thread->step.goal);
   thread->step.goal = 0;
+  thread->step.awaits_handler = false;
 }
 
 void invocation_cancel_step(struct invocation *thread) {

@@ -15,6 +15,8 @@ enum invocation_role {
 struct step_plan {
   uint32_t owner; // a watcher's bit
   bool over_calls;
+  bool takes_signals;  // or else they wait, as the thread is to run one instruction and no more
+  bool awaits_handler; // the goal is where a signal broke into the step
   uint64_t range_start, range_end;
   uint64_t goal, goal_sp; // run freely until this address, with at least this stack pointer
 };

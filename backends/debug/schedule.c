@@ -1,6 +1,7 @@
 #include "backends/debug/schedule.h"
 
 #include "backends/debug/debug_system.h"
+#include "backends/debug/images.h"
 #include "base/clock.h"
 #include <errno.h>
 
@@ -52,6 +53,30 @@ static bool thread_is_untidy(const struct invocation *thread) {
   return (thread->has_step_flag && !thread->report.reason) || thread->stop == STOP_IN_CALL;
 }
 
+static bool thread_is_single_stepping(const struct invocation *thread) {
+  return thread->step.owner && !thread->step.goal;
+}
+
+static bool thread_has_signal_to_skip(const struct invocation *thread) {
+  return thread_is_single_stepping(thread) && thread->step.takes_signals && thread->signal &&
+         thread->signal_is_quiet;
+}
+
+// The handler of a signal that no session stopped for runs at full speed, and the step goes on
+// once it has returned.
+static void thread_skip_handler(struct invocation *thread) {
+  if (!thread_has_signal_to_skip(thread))
+    return;
+  const struct cpu_registers *registers = invocation_registers(thread);
+  struct debuggee *debuggee = thread->debuggee;
+  if (images_is_shared_code(debuggee, cpu_pc(registers)) ||
+      sites_acquire(&debuggee->sites, cpu_pc(registers)) < 0)
+    return;
+  thread->step.goal = cpu_pc(registers);
+  thread->step.goal_sp = cpu_sp(registers);
+  thread->step.awaits_handler = true;
+}
+
 // Returns whether there is something to wait for. The thread may be freed.
 static bool thread_bring_to_rest(struct invocation *thread) {
   if (thread->state != INVOCATION_STOPPED) {
@@ -67,6 +92,7 @@ static bool thread_bring_to_rest(struct invocation *thread) {
   invocation_update_watches(thread);
   if (thread_may_run(thread) || !thread_is_untidy(thread))
     return false;
+  thread_skip_handler(thread);
   invocation_stop_again(thread);
   return thread->state == INVOCATION_STOPPING;
 }
@@ -101,10 +127,6 @@ static bool thread_is_ready(const struct invocation *thread) {
   return thread->state == INVOCATION_STOPPED && thread_may_run(thread);
 }
 
-static bool thread_is_single_stepping(const struct invocation *thread) {
-  return thread->step.owner && !thread->step.goal;
-}
-
 static bool thread_must_pass(struct invocation *thread) {
   return thread_is_ready(thread) && !thread->is_job_stopped && thread->passed_pc &&
          sites_find(&thread->debuggee->sites, thread->passed_pc) &&
@@ -117,8 +139,9 @@ static void thread_step(struct invocation *thread, bool is_pass) {
   struct cpu_instruction next = invocation_next_instruction(thread);
   bool is_call =
       next.kind == INSTRUCTION_SYSTEM_CALL || (thread->stop == STOP_IN_CALL && !thread->passed_pc);
-  bool enters_handler = thread_is_single_stepping(thread) && thread->signal;
-  if (!enters_handler && (is_pass || !is_call))
+  bool enters_handler = thread_is_single_stepping(thread) && thread->signal &&
+                        !(is_pass && thread_has_signal_to_skip(thread));
+  if (!enters_handler && (is_pass || (!is_call && !thread->step.takes_signals)))
     invocation_defer_signals(thread);
   thread->step_may_repeat = next.kind == INSTRUCTION_REPEATED;
   invocation_run(thread,
@@ -147,6 +170,7 @@ static int thread_pass(struct invocation *passer) {
 }
 
 static void thread_resume(struct invocation *thread) {
+  thread_skip_handler(thread);
   if (thread->is_job_stopped && thread->stop == STOP_PLAIN) {
     // It stays stopped, as it would with no debugger, and reports when it is continued.
     invocation_run(thread, PTRACE_LISTEN);

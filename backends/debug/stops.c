@@ -67,14 +67,19 @@ static void thread_arrived(struct invocation *thread, bool has_stepped) {
   uint64_t pc = cpu_pc(registers);
   struct step_plan *step = &thread->step;
   // One stop at a time: this thread will trap again when it is resumed.
-  if (invocation_is_suspended(thread))
+  if (invocation_is_suspended(thread) && !has_stepped)
     return;
   thread->passed_pc = pc;
-  if (thread->role != ROLE_THREAD || hit_breakpoints(thread, pc, 0) || !step->owner ||
-      (step->goal ? pc != step->goal || cpu_sp(registers) < step->goal_sp : !has_stepped))
+  bool has_arrived =
+      step->owner &&
+      (step->goal ? pc == step->goal && cpu_sp(registers) >= step->goal_sp : has_stepped);
+  // A breakpoint that a handler returns to has had its hit.
+  bool is_back = has_arrived && step->awaits_handler;
+  if (thread->role != ROLE_THREAD || (!is_back && hit_breakpoints(thread, pc, 0)) || !has_arrived)
     return;
+  bool goes_on = is_back || (pc >= step->range_start && pc < step->range_end);
   invocation_drop_goal(thread);
-  if (pc >= step->range_start && pc < step->range_end)
+  if (goes_on)
     invocation_plan_step(thread);
   else
     suspend_for(thread, sonde_DebugStopReason_DEBUG_STOP_STEP, step->owner, false);

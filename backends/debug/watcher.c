@@ -171,7 +171,6 @@ static bool watcher_suspend_all(struct watcher *watcher) {
     if (thread->role == ROLE_THREAD) {
       is_any_running |= !invocation_is_suspended(thread);
       thread->holders |= watcher->bit;
-      invocation_cancel_step(thread);
     }
   return is_any_running;
 }

@@ -31,6 +31,17 @@ def test_detach_while_many_threads_hit_one_breakpoint(agent, start, debuggees):
     target.finish()
 
 
+def test_detach_in_the_middle_of_a_step_leaves_no_trap_queued(agent, start, debuggees):
+    target = Crowd(start, debuggees, "count")
+    wait_until(lambda: target.statuses("State") == {"S"})
+    debugger = Debugger(agent, target.pid, suspend=True)
+    debugger.ask("STEP", tid=target.pid)
+    # Breaking into the system call ends the step, and our stop is reported ahead of its trap.
+    wait_until(lambda: target.statuses("State") == {"S"})
+    debugger.ask("DETACH")
+    target.finish()
+
+
 def test_a_killed_client_leaves_no_breakpoint(agent, start, debuggees):
     target = Crowd(start, debuggees, "count")
     client = start(*agent.client, "debug", "-p", target.pid, "-ex", "break work", "-ex", "watch last_input",

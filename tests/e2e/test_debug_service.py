@@ -1,6 +1,7 @@
 """Each request and event of the debug service, spoken with stock protobuf."""
 import os
 import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -138,6 +139,59 @@ def test_a_pending_breakpoint_follows_its_module_in_and_out(agent, start, debugg
     assert [name for name, _ in debugger.seen if name.startswith(("MODULE", "BREAK", "STOP"))] == [
         "MODULE_LOADED", "BREAKPOINT_RESOLVED", "STOPPED", "MODULE_UNLOADED"] * 2
     target.finish()
+
+
+def test_an_address_in_a_module_is_not_placed_in_another_build_of_it(agent, start, debuggees, work):
+    plugin = Path(shutil.copy(debuggees.plugin, work))
+    target = Crowd(start, debuggees, "load", plugin)
+    debugger = Debugger(agent, target.pid)
+    debugger.ask("ADD_BREAKPOINT", module="plugin", module_address=symbols(plugin)["plugin_twice"][0])
+    target.go()
+    debugger.event("STOPPED")
+    os.replace(shutil.copy(plugin, work / "rebuilt"), plugin)
+    debugger.ask("RESUME")
+    debugger.event("MODULE_LOADED")
+    assert [found.address for found in debugger.listing("LIST_BREAKPOINTS", pb.DebugBreakpoint)] == [0]
+    target.finish()
+
+
+def test_a_step_outlasts_a_suspension_by_another_session(agent, start, debuggees):
+    target = Crowd(start, debuggees, "count")
+    wait_until(lambda: target.statuses("State") == {"S"})
+    debugger = Debugger(agent, target.pid, suspend=True)
+    back = debugger.register(target.pid, PC, frame=1)
+    debugger.ask("STEP", tid=target.pid, kind=pb.DEBUG_STEP_OUT)
+    run(*agent.client, "stacks", "-p", target.pid)
+    other = Debugger(agent, target.pid)
+    other.ask("SUSPEND")
+    other.ask("DETACH")
+    target.go()
+    assert debugger.event("STOPPED").reason == pb.DEBUG_STOP_STEP
+    assert debugger.register(target.pid, PC) == back
+    debugger.ask("DETACH")
+    target.finish()
+
+
+def test_a_step_keeps_out_of_handlers_and_loses_no_signal(agent, start, debuggees):
+    target = Crowd(start, debuggees, "busy", threads=5)
+    debugger, other = Debugger(agent, target.pid), Debugger(agent, target.pid)
+    debugger.ask("ADD_BREAKPOINT", function="check_work")
+    tid = debugger.event("STOPPED").invocation.tid
+    debugger.ask("REMOVE_BREAKPOINT", id=1)
+    # The range holds the thread's loop and not the handler, so only going into that would end the step.
+    handler = debugger.function("count_signal").function
+    assert handler.address < min(debugger.function(name).function.address for name in ("busy", "check_work"))
+    debugger.ask("STEP", tid=tid, kind=pb.DEBUG_STEP_OVER, address=handler.address + handler.size,
+                 end_address=2**63)
+    for _ in range(50):
+        other.request(*other.message("SEND_SIGNAL", {"tid": tid, "signal": signal.SIGRTMIN}))
+        other.ask("SUSPEND", tids=[tid])
+        other.ask("RESUME", tids=[tid])
+    for _ in range(50):
+        assert not hasattr(debugger.event("SIGNAL_RECEIVED", "STOPPED"), "reason")
+    other.close()
+    debugger.ask("DETACH")
+    assert target.finish() == 50
 
 
 def test_each_kind_of_step(agent, start, debuggees):
