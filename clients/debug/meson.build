@@ -4,6 +4,6 @@ debugger = declare_dependency(
   link_with: static_library('debugger',
     'backtrace.c', 'choice.c', 'debugger.c', 'line_editor.c', 'location.c', 'modules.c', 'places.c',
     'profiling.c', 'prompt.c', 'prompt_breakpoints.c', 'prompt_data.c', 'prompt_run.c', 'scalar.c',
-    'variables.c', 'x86_64_registers.c',
+    'scoped_name.c', 'variable_search.c', 'variables.c', 'x86_64_registers.c',
     dependencies: debugger_dependencies))
 sonde_dependencies += debugger

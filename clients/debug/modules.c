@@ -30,7 +30,13 @@ void debug_module_free(struct debug_module *module) {
   source_free(module->source);
   dwarf_copy_free(&module->own);
   dwarf_copy_free(&module->shared);
+  symbol_table_free(&module->symbols);
+  symbol_table_free(&module->exports);
   free(module);
+}
+
+bool debug_module_is_loader(const struct debug_module *module) {
+  return text_starts_with(basename(module->described.file.path), "ld-linux");
 }
 
 struct room {
@@ -112,18 +118,47 @@ static void dwarf_copy_open(struct dwarf_copy *copy, struct elf_image *image) {
   copy->dwarf = copy->elf ? dwarf_begin_elf(copy->elf, DWARF_C_READ, NULL) : NULL;
 }
 
-Dwarf *debug_module_dwarf(struct debug_module *module) {
+static bool files_open(struct debug_module *module, struct module_files *files) {
   const sonde_Module *file = &module->described.file;
-  if (module->has_sought_dwarf || file->kind != sonde_ModuleKind_MODULE_FILE)
-    return module->own.dwarf;
-  module->has_sought_dwarf = true;
-  CLEANUP(module_files_free) struct module_files files = {0};
   struct module_source source = {file->path,
                                  module->build_id,
                                  -1,
                                  {file->size, read_file, module},
                                  {file->debug_size, read_debug_file, module}};
-  if (module_files_open(&files, &source, NULL) < 0)
+  return file->kind == sonde_ModuleKind_MODULE_FILE && module_files_open(files, &source, NULL) == 0;
+}
+
+const struct symbol_table *debug_module_symbols(struct debug_module *module) {
+  CLEANUP(module_files_free) struct module_files files = {0};
+  if (!module->has_sought_symbols && files_open(module, &files)) {
+    bool is_stripped = !elf_image_section_of_type(files.binary, SHT_SYMTAB);
+    if (is_stripped)
+      module_files_find_debug(&files);
+    symbol_table_load(&module->symbols, is_stripped ? files.debug : files.binary, SHT_SYMTAB);
+    symbol_table_load(&module->exports, files.binary, SHT_DYNSYM);
+  }
+  module->has_sought_symbols = true;
+  return symbol_table_count(&module->symbols) ? &module->symbols : &module->exports;
+}
+
+uint64_t debug_module_export(struct debug_module *module, const char *name) {
+  if (!module || !module->is_loaded)
+    return 0;
+  debug_module_symbols(module);
+  for (size_t i = 0; i < symbol_table_count(&module->exports); i++) {
+    struct symbol symbol = symbol_table_get(&module->exports, i);
+    if (symbol.type == STT_OBJECT && symbol.section != SHN_UNDEF && strcmp(symbol.name, name) == 0)
+      return symbol.start + module->described.bias;
+  }
+  return 0;
+}
+
+Dwarf *debug_module_dwarf(struct debug_module *module) {
+  if (module->has_sought_dwarf)
+    return module->own.dwarf;
+  module->has_sought_dwarf = true;
+  CLEANUP(module_files_free) struct module_files files = {0};
+  if (!files_open(module, &files))
     return NULL;
   struct elf_image *image = files.binary;
   if (!debug_section_exists(image, "info")) {

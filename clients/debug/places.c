@@ -1,6 +1,7 @@
 #include "debug/places.h"
 
 #include "base/text.h"
+#include "debug/scoped_name.h"
 #include "symbols/demangle.h"
 #include <dwarf.h>
 #include <limits.h>
@@ -99,22 +100,21 @@ static void places_add(struct places *places, uint64_t address) {
   places->count++;
 }
 
-// `scope::name` matches by its last part, as a definition need not be inside its scope.
 static bool function_matches(Dwarf_Die *function, const char *name) {
   Dwarf_Attribute attribute;
   const char *linkage =
       dwarf_formstring(dwarf_attr_integrate(function, DW_AT_linkage_name, &attribute));
-  const char *last = strrchr(name, ':');
-  if (!last)
-    return dwarf_is_named(function, name) || (linkage && strcmp(linkage, name) == 0);
-  if (!linkage || !dwarf_is_named(function, last + 1))
+  const char *own = dwarf_diename(function), *last = scoped_name_last(name);
+  if (linkage && strcmp(linkage, name) == 0)
+    return true;
+  if (!own || !scoped_name_matches(own, last))
     return false;
+  if (last == name)
+    return true;
   AUTO_BUFFER struct buffer full = {0};
-  buffer_append_text(&full, "::");
-  demangle_symbol(&full, linkage, false);
-  const char *text = buffer_text(&full);
-  return text_ends_with(text, name) && full.size > strlen(name) &&
-         text[full.size - strlen(name) - 1] == ':';
+  scoped_name_write_scope(function, &full);
+  buffer_append_text(&full, own);
+  return scoped_name_matches(buffer_text(&full), name);
 }
 
 static void functions_search(Dwarf_Die *parent, const char *name, unsigned depth,
@@ -135,6 +135,38 @@ void places_of_function(struct debug_module *module, const char *name, struct pl
   Dwarf_Die root;
   for (Dwarf_CU *unit = NULL; dwarf_next_root(debug_module_dwarf(module), &unit, &root);)
     functions_search(&root, name, 0, places);
+}
+
+static bool symbol_matches(const char *symbol, const char *name) {
+  size_t length = strcspn(symbol, "@");
+  if (length == strlen(name) && memcmp(symbol, name, length) == 0)
+    return true;
+  // Thunks and cold parts are not the function's entry. Demangling is slow, and the last part of a
+  // name is in its symbol as it is.
+  const char *last = scoped_name_last(name);
+  last += *last == '~';
+  if ((!text_starts_with(symbol, "_Z") && !text_starts_with(symbol, "_R")) ||
+      text_starts_with(symbol, "_ZT") || text_ends_with(symbol, ".cold") ||
+      (!text_starts_with(last, "operator") && !memmem(symbol, length, last, strcspn(last, "<"))))
+    return false;
+  AUTO_BUFFER struct buffer full = {0};
+  demangle_symbol(&full, symbol, false);
+  return scoped_name_matches(buffer_text(&full), name);
+}
+
+bool places_of_symbol(struct debug_module *module, const char *name, struct places *places) {
+  const struct symbol_table *table = debug_module_symbols(module);
+  bool is_indirect = false;
+  for (size_t i = 0; i < symbol_table_count(table); i++) {
+    struct symbol symbol = symbol_table_get(table, i);
+    if ((symbol.type != STT_FUNC && symbol.type != STT_GNU_IFUNC) || symbol.section == SHN_UNDEF ||
+        !symbol_matches(symbol.name, name))
+      continue;
+    is_indirect |= symbol.type == STT_GNU_IFUNC;
+    if (symbol.type == STT_FUNC)
+      places_add(places, place_after_prologue(module, symbol.start));
+  }
+  return !is_indirect;
 }
 
 // False for the row that only marks where a run of code ends.

@@ -12,6 +12,9 @@ struct places {
 
 // Where each copy of the function, inlined ones too, has its arguments in place.
 void places_of_function(struct debug_module *module, const char *name, struct places *places);
+// The same by the symbol table, which also has aliases. False for an indirect function, whose
+// symbol is only the code that chooses among its variants.
+bool places_of_symbol(struct debug_module *module, const char *name, struct places *places);
 // The start of the line, or of the next that has code, in each function that has some of it.
 // `file` is the end of a path.
 void places_of_line(struct debug_module *module, const char *file, int line, struct places *places);

@@ -121,6 +121,9 @@ int prompt_execute(struct prompt *prompt, char *line) {
       continue;
     if (rest[0] ? !arguments[0] : arguments[0] && arguments[0] != '[')
       return ERROR(error, -EINVAL, "usage: %s %s", commands[i].name, arguments);
+    int result = prompt_catch_up(prompt);
+    if (result < 0 || (result && commands[i].run == prompt_continue))
+      return MIN(result, 0);
     if (prompt->debugger.is_over && !commands[i].outlasts_process)
       return ERROR(error, -ESRCH, "process %u is no longer being debugged", prompt->debugger.pid);
     return commands[i].run(prompt, rest);

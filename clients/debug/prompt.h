@@ -27,6 +27,10 @@ int prompt_execute(struct prompt *prompt, char *line);
 // Whether Ctrl-C was pressed since the last call.
 bool prompt_take_interrupt(struct prompt *prompt);
 
+// Takes in what happened while the prompt waited: the process may have been killed, or run by
+// another session. Returns 1 after saying that it has ended.
+int prompt_catch_up(struct prompt *prompt);
+
 // For the commands.
 int prompt_choose_thread(struct prompt *prompt, uint32_t tid);
 struct viewer prompt_viewer(struct prompt *prompt);
@@ -46,6 +50,6 @@ prompt_command prompt_continue, prompt_step, prompt_next, prompt_step_instructio
 prompt_command prompt_threads, prompt_thread, prompt_backtrace, prompt_frame, prompt_registers,
     prompt_examine, prompt_print, prompt_set, prompt_modules, prompt_profile;
 
-// Addresses in memory for FUNCTION, FILE:LINE or *ADDRESS. None for a function with no DWARF.
+// Addresses in memory for FUNCTION, FILE:LINE or *ADDRESS. None for a function not yet loaded.
 struct places;
 int prompt_places(struct prompt *prompt, char *text, struct places *places);

@@ -3,21 +3,71 @@
 
 #include "base/text.h"
 #include "debug/places.h"
+#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
 
-static void places_search(struct debug_module *module, const char *name, uint64_t line,
-                          struct places *places) {
-  if (places->count || !module || !module->is_loaded)
+struct search {
+  const char *name; // of a function, or of the line's file
+  uint64_t line;
+  struct places *places;
+  bool is_indirect;
+};
+
+static void module_search(struct search *search, struct debug_module *module) {
+  struct places own = {0}, *all = search->places;
+  if (!module || !module->is_loaded)
     return;
-  if (line)
-    places_of_line(module, name, (int)line, places);
-  else
-    places_of_function(module, name, places);
-  for (size_t i = 0; i < MIN(places->count, LIMIT_DEBUG_PLACES); i++)
-    places->addresses[i] += module->described.bias;
+  if (search->line) {
+    places_of_line(module, search->name, (int)search->line, &own);
+  } else {
+    search->is_indirect |= !places_of_symbol(module, search->name, &own);
+    places_of_function(module, search->name, &own);
+  }
+  for (size_t i = 0; i < own.count; i++, all->count++)
+    if (all->count < LIMIT_DEBUG_PLACES)
+      all->addresses[all->count] = own.addresses[i] + module->described.bias;
+}
+
+// Any library may be the one whose function is called, so they all count.
+static void modules_search(struct search *search, const struct debugger *debugger) {
+  module_search(search, debugger_program(debugger));
+  if (search->places->count)
+    return;
+  for (size_t i = 0; i < debugger->module_count; i++)
+    if (!debugger->modules[i]->described.is_program &&
+        !debug_module_is_loader(debugger->modules[i]))
+      module_search(search, debugger->modules[i]);
+  // Before the libraries are loaded, only the loader's own names can be told from theirs.
+  bool is_meant = search->line || text_starts_with(search->name, "_dl_");
+  for (size_t i = 0; is_meant && !search->places->count && i < debugger->module_count; i++)
+    if (debug_module_is_loader(debugger->modules[i]))
+      module_search(search, debugger->modules[i]);
+}
+
+// Takes FILE:LINE or LINE apart, and leaves the name of a function alone.
+static int line_parse(struct prompt *prompt, char *text, struct search *search) {
+  struct error *error = &prompt->debugger.error;
+  char *colon = strrchr(text, ':');
+  if (colon ? colon > text && colon[-1] == ':' : !isdigit((unsigned char)text[0]))
+    return 0;
+  char *number = colon ? text_trim(colon + 1) : text;
+  if (text_to_u64(number, INT_MAX, &search->line) < 0 || !search->line)
+    return ERROR(error, -EINVAL, "'%s' is not a line number; give FUNCTION, FILE:LINE or *ADDRESS",
+                 number);
+  if (colon) {
+    *colon = 0;
+    search->name = text_trim(text);
+    return 0;
+  }
+  struct debug_frame frame = prompt_viewer(prompt).frame;
+  struct line_span here;
+  if (!line_span_at(frame.module, frame.address, &here))
+    return ERROR(error, -ENOENT, "there is no source file here; give FILE:%s", number);
+  search->name = here.file;
+  return 0;
 }
 
 int prompt_places(struct prompt *prompt, char *text, struct places *places) {
@@ -25,25 +75,27 @@ int prompt_places(struct prompt *prompt, char *text, struct places *places) {
   places->count = text[0] == '*';
   if (places->count)
     return prompt_address(prompt, text + 1, &places->addresses[0]);
-  char *colon = strrchr(text, ':');
-  uint64_t line = 0;
-  if (colon && text_to_u64(colon + 1, INT_MAX, &line) == 0 && line)
-    *colon = 0;
-  places_search(debugger_program(debugger), text, line, places);
-  for (size_t i = 0; i < debugger->module_count; i++)
-    if (!debugger->modules[i]->described.is_program)
-      places_search(debugger->modules[i], text, line, places);
+  struct search search = {text, .places = places};
+  int result = line_parse(prompt, text, &search);
+  if (result < 0)
+    return result;
+  modules_search(&search, debugger);
+  if (search.is_indirect)
+    return ERROR(&debugger->error, -ENOTSUP,
+                 "'%s' is an indirect function; name the variant that this CPU runs", text);
   if (places->count > LIMIT_DEBUG_PLACES)
-    return ERROR(&debugger->error, -E2BIG, "'%s' has code in more than %u places", text,
+    return ERROR(&debugger->error, -E2BIG, "'%s' has code in more than %u places", search.name,
                  LIMIT_DEBUG_PLACES);
-  if (line && !places->count)
+  if (search.line && !places->count)
     return ERROR(&debugger->error, -ENOENT,
-                 "no loaded module has debug info with code at or after %s:%" PRIu64, text, line);
+                 "no loaded module has debug info with code at or after %s:%" PRIu64, search.name,
+                 search.line);
   return 0;
 }
 
 static void breakpoint_print(struct prompt *prompt, sonde_DebugBreakpoint *breakpoint) {
   text_make_printable(breakpoint->function);
+  text_make_printable(breakpoint->module);
   printf("%s %u", breakpoint->size ? "watchpoint" : "breakpoint", breakpoint->id);
   if (breakpoint->hits)
     printf(", hit %" PRIu64 " time%s", breakpoint->hits, breakpoint->hits == 1 ? "" : "s");
@@ -52,9 +104,10 @@ static void breakpoint_print(struct prompt *prompt, sonde_DebugBreakpoint *break
     printf("%u bytes at 0x%" PRIx64 "\n", breakpoint->size, breakpoint->address);
   else if (breakpoint->address)
     prompt_print_place(prompt, breakpoint->address);
+  else if (breakpoint->function[0])
+    printf("%s is pending until a module has it\n", breakpoint->function);
   else
-    printf("%s is pending until a module has it\n",
-           breakpoint->function[0] ? breakpoint->function : "its address");
+    printf("pending until the same build of %s is loaded again\n", breakpoint->module);
 }
 
 static int breakpoint_add(struct prompt *prompt, sonde_DebugBreakpoint *request) {
@@ -66,6 +119,34 @@ static int breakpoint_add(struct prompt *prompt, sonde_DebugBreakpoint *request)
   return result;
 }
 
+// Given by its module, a breakpoint comes back when that is loaded again. But the agent takes the
+// first module of that path, which may be another.
+static int breakpoint_add_at(struct prompt *prompt, uint64_t address) {
+  struct debugger *debugger = &prompt->debugger;
+  const struct debug_module *module = debugger_module_at(debugger, address);
+  sonde_DebugBreakpoint request = {0}, added;
+  if (module) {
+    TEXT_COPY(request.module, module->described.file.path);
+    request.module_address = address - module->described.bias;
+  }
+  if (module &&
+      debugger_call(debugger, sonde_DebugMethod_DEBUG_ADD_BREAKPOINT, &request, &added) == 0) {
+    if (added.address == address) {
+      breakpoint_print(prompt, &added);
+      return 0;
+    }
+    debugger_call(debugger, sonde_DebugMethod_DEBUG_REMOVE_BREAKPOINT, &added, NULL);
+  }
+  return breakpoint_add(prompt, &(sonde_DebugBreakpoint){.address = address});
+}
+
+static bool is_symbol(const char *text) {
+  while (isalnum((unsigned char)*text) || (unsigned char)*text > SCHAR_MAX ||
+         (*text && strchr("_.$", *text)))
+    text++;
+  return !*text;
+}
+
 int prompt_break(struct prompt *prompt, char *arguments) {
   struct places places;
   sonde_DebugBreakpoint request = {0};
@@ -73,14 +154,17 @@ int prompt_break(struct prompt *prompt, char *arguments) {
     return ERROR(&prompt->debugger.error, -E2BIG, "a name can have at most %zu bytes",
                  sizeof request.function - 1);
   int result = prompt_places(prompt, arguments, &places);
+  if (result == 0 && !places.count && !is_symbol(arguments))
+    return ERROR(&prompt->debugger.error, -ENOENT,
+                 "no loaded module has a function '%s'; give no parameters or condition, and for "
+                 "one that is yet to load, its name in the symbol table",
+                 arguments);
   if (result == 0 && !places.count) {
     TEXT_COPY(request.function, arguments);
     return breakpoint_add(prompt, &request);
   }
-  for (size_t i = 0; result == 0 && i < places.count; i++) {
-    request.address = places.addresses[i];
-    result = breakpoint_add(prompt, &request);
-  }
+  for (size_t i = 0; result == 0 && i < places.count; i++)
+    result = breakpoint_add_at(prompt, places.addresses[i]);
   return result;
 }
 

@@ -51,7 +51,8 @@ struct run {
 
 static void run_take_stop(struct prompt *prompt, struct run *run, const sonde_DebugStop *stop) {
   bool is_step = stop->reason == sonde_DebugStopReason_DEBUG_STOP_STEP;
-  run->needs_suspend |= stop->is_followed;
+  // A stop of another session's making lasts only as long as that session wants.
+  run->needs_suspend |= stop->is_followed || !is_step || stop->invocation.tid != run->stepping_tid;
   // Ctrl-C also goes to a program on our terminal, but was meant for us. If the program was
   // suspended before it got there, it turns up in a later run.
   if (stop->signal == SIGINT && stop->signal_code == SI_KERNEL && prompt->debugger.launch) {
@@ -120,6 +121,21 @@ static int run_wait(struct prompt *prompt, uint32_t stepping_tid, uint64_t durat
   printf("thread %u is suspended in ", prompt->stack.tid);
   prompt_print_frame(prompt);
   return RUN_STOPPED;
+}
+
+int prompt_catch_up(struct prompt *prompt) {
+  struct debugger *debugger = &prompt->debugger;
+  if (debugger->is_over)
+    return 0;
+  debugger_poll(debugger, NULL, 0);
+  bool has_run = false;
+  for (struct debug_event event; debugger_next_event(debugger, &event);)
+    has_run |= event.type == sonde_DebugRecord_DEBUG_RECORD_STOPPED ||
+               event.type == sonde_DebugRecord_DEBUG_RECORD_MISSED;
+  if (debugger->is_over)
+    return end_print(prompt);
+  int result = has_run ? debugger_suspend(debugger) : 0;
+  return has_run && result == 0 ? prompt_choose_thread(prompt, prompt->stack.tid) : result;
 }
 
 static pb_size_t delivery_take(struct prompt *prompt, sonde_DebugDelivery *delivery) {
@@ -257,7 +273,7 @@ int prompt_until(struct prompt *prompt, char *arguments) {
   int result = prompt_places(prompt, arguments, &places);
   if (result == 0 && places.count != 1)
     return ERROR(&prompt->debugger.error, -EINVAL,
-                 "debug info gives %zu places for that, and not one; use `break`", places.count);
+                 "that has %zu places in the loaded code, and not one; use `break`", places.count);
   return result < 0 ? result : run_finish(prompt, run_to(prompt, places.addresses[0]));
 }
 

@@ -1,6 +1,6 @@
 #include "debug/variables.h"
 
-#include "debug/places.h"
+#include "debug/variable_search.h"
 #include <dwarf.h>
 #include <errno.h>
 
@@ -71,74 +71,49 @@ static int lookup_locate(struct lookup *lookup, Dwarf_Die *die, unsigned name,
                            &lookup->viewer->debugger->error);
 }
 
-static bool scope_find(Dwarf_Die *scope, const char *name, unsigned depth, Dwarf_Die *found) {
-  Dwarf_Die child;
-  for (DWARF_CHILDREN(child, scope)) {
-    int tag = dwarf_tag(&child);
-    if ((tag == DW_TAG_variable || tag == DW_TAG_formal_parameter) &&
-        !dwarf_hasattr(&child, DW_AT_declaration) && dwarf_is_named(&child, name)) {
-      *found = child;
-      return true;
-    }
-    if (tag == DW_TAG_namespace && depth < LIMIT_DEBUG_SCOPES &&
-        scope_find(&child, name, depth + 1, found))
-      return true;
-  }
-  return false;
-}
-
-// An inlined copy leaves out what was optimized away, which still hides an outer namesake.
-static bool local_find(struct scopes *scopes, const char *name, Dwarf_Die *found) {
-  for (size_t i = scopes->count; i-- > 0;) {
-    Dwarf_Attribute attribute;
-    Dwarf_Die origin;
-    if (scope_find(&scopes->dies[i], name, 0, found) ||
-        (dwarf_formref_die(dwarf_attr(&scopes->dies[i], DW_AT_abstract_origin, &attribute),
-                           &origin) &&
-         scope_find(&origin, name, 0, found)))
-      return true;
-  }
-  return false;
-}
-
-static bool global_find(struct lookup *lookup, struct debug_module *module, const char *name,
-                        Dwarf_Die *found) {
-  Dwarf_Die root;
-  Dwarf *dwarf = module && module->is_loaded ? debug_module_dwarf(module) : NULL;
-  lookup->module = module;
-  for (Dwarf_CU *unit = NULL; dwarf_next_root(dwarf, &unit, &root);)
-    if (scope_find(&root, name, 0, found))
-      return true;
-  return false;
-}
-
-static bool lookup_find(struct lookup *lookup, const char *name, Dwarf_Die *found) {
-  const struct debugger *debugger = lookup->viewer->debugger;
-  const struct debug_frame *frame = &lookup->viewer->frame;
-  scopes_at(frame->module, frame->address, &lookup->scopes);
-  lookup->module = frame->module;
-  if (local_find(&lookup->scopes, name, found) ||
-      global_find(lookup, debugger_program(debugger), name, found) ||
-      global_find(lookup, frame->module, name, found))
-    return true;
-  for (size_t i = 0; i < debugger->module_count; i++)
-    if (global_find(lookup, debugger->modules[i], name, found))
-      return true;
-  return false;
-}
-
-static bool type_of(Dwarf_Die *die, Dwarf_Die *type) {
+// A program that uses a library's variable has its own copy, which the library then uses too.
+static uint64_t exported_address(const struct debugger *debugger, struct found_variable *found) {
   Dwarf_Attribute attribute;
-  return dwarf_formref_die(dwarf_attr_integrate(die, DW_AT_type, &attribute), type) &&
-         dwarf_peel_type(type, type) == 0;
+  const char *symbol =
+      dwarf_formstring(dwarf_attr_integrate(&found->die, DW_AT_linkage_name, &attribute));
+  symbol = symbol ? symbol : dwarf_diename(&found->die);
+  uint64_t own = dwarf_hasattr_integrate(&found->die, DW_AT_external)
+                     ? debug_module_export(found->module, symbol)
+                     : 0;
+  uint64_t copy = own ? debug_module_export(debugger_program(debugger), symbol) : 0;
+  return copy ? copy : own;
+}
+
+static int member_locate(struct lookup *lookup, struct found_variable *found,
+                         struct location *location) {
+  struct location object;
+  int result = lookup_locate(lookup, &found->object, DW_AT_location, &object);
+  if (result != 0)
+    return result;
+  uint64_t address = object.number;
+  if (object.kind == LOCATION_REGISTER)
+    result = read_register(lookup, object.number, &address);
+  else if (object.kind == LOCATION_MEMORY)
+    result = read_memory(lookup, object.number, &address, sizeof address);
+  *location = (struct location){LOCATION_MEMORY, address + found->offset};
+  return result;
+}
+
+static int found_locate(struct lookup *lookup, struct found_variable *found,
+                        struct location *location) {
+  lookup->module = found->module;
+  if (found->is_member)
+    return member_locate(lookup, found, location);
+  *location = (struct location){LOCATION_MEMORY, exported_address(lookup->viewer->debugger, found)};
+  return location->number ? 0 : lookup_locate(lookup, &found->die, DW_AT_location, location);
 }
 
 static bool scalar_type_of(Dwarf_Die *variable, struct scalar_type *scalar) {
   Dwarf_Die type;
   Dwarf_Attribute attribute;
   Dwarf_Word encoding = 0;
-  if (!type_of(variable, &type) ||
-      (dwarf_tag(&type) == DW_TAG_enumeration_type && !type_of(&type, &type)))
+  if (!dwarf_type_of(variable, &type) ||
+      (dwarf_tag(&type) == DW_TAG_enumeration_type && !dwarf_type_of(&type, &type)))
     return false;
   int tag = dwarf_tag(&type), size = dwarf_bytesize(&type);
   if (tag == DW_TAG_pointer_type || tag == DW_TAG_reference_type) {
@@ -171,13 +146,17 @@ int variable_find(const struct viewer *viewer, const char *name, struct variable
   bool wants_address = name[0] == '&';
   name += wants_address;
   struct lookup lookup = {viewer};
-  Dwarf_Die die;
-  if (!lookup_find(&lookup, name, &die))
-    return ERROR(error, -ENOENT, "there is no variable '%s' here, or no debug info for it", name);
-  if (!wants_address && !scalar_type_of(&die, &variable->type))
+  struct found_variable found;
+  scopes_at(viewer->frame.module, viewer->frame.address, &lookup.scopes);
+  int result = variable_search(viewer->debugger, &viewer->frame, &lookup.scopes, name, &found);
+  if (result != 0)
+    return result;
+  if (dwarf_hasattr(&found.die, DW_AT_bit_size))
+    return ERROR(error, -ENOTSUP, "'%s' is a bit-field; try `sonde gdb`", name);
+  if (!wants_address && !scalar_type_of(&found.die, &variable->type))
     return ERROR(error, -ENOTSUP,
                  "'%s' is not a number or pointer of up to 8 bytes; try `sonde gdb`", name);
-  int result = lookup_locate(&lookup, &die, DW_AT_location, &variable->location);
+  result = found_locate(&lookup, &found, &variable->location);
   if (result != 0)
     return ERROR(error, result, "cannot find '%s': %s", name, error->message);
   if (wants_address) {

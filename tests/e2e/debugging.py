@@ -20,14 +20,16 @@ class Debuggees:
 
     RECIPES = {"crowd": ("crowd.c", "-g -pthread"), "story": ("story.c", "-g -O0 -fno-omit-frame-pointer -pthread"),
                "optimized": ("story.c", "-g -pthread -fno-ipa-cp"),
-               "plugin": ("plugin.c", "-g -O0 -fno-omit-frame-pointer -shared -fPIC")}
+               "plugin": ("plugin.c", "-g -O0 -fno-omit-frame-pointer -shared -fPIC"),
+               "scopes": ("scopes.cc", "-g -O0 -pthread {0.plugin} -lstdc++"),
+               "bare_scopes": ("scopes.cc", "-O0 -pthread {0.plugin} -lstdc++")}
 
     def __init__(self, folder):
         self.folder = folder
 
     def __getattr__(self, name):
         source, flags = self.RECIPES[name]
-        setattr(self, name, build(f"debug/{source}", self.folder / name, flags))
+        setattr(self, name, build(f"debug/{source}", self.folder / name, flags.format(self)))
         return getattr(self, name)
 
 
@@ -39,8 +41,8 @@ def debuggees():
     shutil.rmtree(folder)
 
 
-def story_line(mark):
-    lines = (FIXTURES / "debug/story.c").read_text().splitlines()
+def story_line(mark, source="story.c"):
+    lines = (FIXTURES / "debug" / source).read_text().splitlines()
     return next(number for number, line in enumerate(lines, 1) if line.endswith(f"// {mark}"))
 
 

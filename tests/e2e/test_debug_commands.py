@@ -6,6 +6,7 @@ import pty
 import re
 import select
 import signal
+import subprocess
 import termios
 from pathlib import Path
 
@@ -70,6 +71,53 @@ def test_variables_of_optimized_code_are_found_in_registers(debuggees):
     expect_in_order(done.stdout, "left = 20", "right = 100", "kept = -7", "^total 238$")
 
 
+def test_names_mean_what_they_do_in_the_source(debuggees):
+    done = sonde(*script(
+        "break Box::grow", "break bump", "break second::peek", "break twice", "continue", "print size",
+        "print inherited", "print ::size", "print made", "print level", "print second::level",
+        "print plugin_setting", "set plugin_setting = 43", "continue", "print count", "print given", "continue",
+        "print level", "continue", "print value", "continue", "print value", "continue"), "--", debuggees.scopes)
+    expect_in_order(done.stdout, "^size = 7$", "^inherited = 8$", "^::size = -1$", "^made = 2$", "^level = 3$",
+                    "^second::level = 9$", "^plugin_setting = 42$", "^count = 100$", "^given = 1$",
+                    "^level = 9$", "^value = 2$", "^value = 1.5$", "^setting 43, count 41$")
+    for place, name, complaint in (("main", "level", "several scopes"), ("grow", "bits", "bit-field")):
+        assert complaint in sonde(*script(f"break {place}", "continue", f"print {name}"), "--",
+                                  debuggees.scopes, check=False).stderr
+
+
+def test_functions_are_found_without_debug_info_and_never_in_the_loader(debuggees):
+    done = sonde(*script("break first::Box::grow", "break peek", "break mmap", "break main", "continue",
+                         "continue", "delete 3", "continue", "continue", "break malloc", "break strlen"),
+                 "--", debuggees.bare_scopes, check=False)
+    expect_in_order(done.stdout, r"hit breakpoint 3 in .*\(libc", "hit breakpoint 1 in first::Box::grow",
+                    "hit breakpoint 2 in second::peek", r"^breakpoint 5: .*\(libc")
+    assert "ld-linux" not in done.stdout and "'strlen' is an indirect function" in done.stderr
+
+
+def test_a_line_that_waits_for_a_signal_can_be_stepped_over(debuggees):
+    done = sonde(*script("break main", "continue", f"until {story_line('spins', 'scopes.cc')}", "next"),
+                 "--", debuggees.scopes)
+    assert f"spin at scopes.cc:{story_line('has spun', 'scopes.cc')} " in done.stdout
+
+
+def test_a_breakpoint_on_a_line_returns_with_its_library(debuggees):
+    done = sonde(*script("break plugin_twice", "continue", "delete", "break plugin.c: 8", "continue",
+                         "print doubled", "continue", "print doubled"),
+                 "--", debuggees.crowd, "load", debuggees.plugin, input="g")
+    expect_in_order(done.stdout, "^doubled = 0$", "^doubled = 2$")
+
+
+def test_a_process_that_is_killed_at_the_prompt_is_said_to_be(agent, start):
+    target = start("sleep", 1000)
+    client = start(*agent.client, "debug", "-p", target.pid, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                   text=True)
+    assert "attached" in client.stdout.readline()
+    target.kill()
+    target.wait()
+    run(*agent.client, "status")  # answered after the end has been sent
+    assert "ended by signal 9" in client.communicate("backtrace\n", timeout=TIMEOUT_S)[0]
+
+
 def test_a_launched_program_has_the_callers_folder_environment_and_input():
     done = sonde(*script("continue"), "--", "sh", "-c", 'read line; echo "$PWD $GIVEN $line"; exit 3',
                  env={**os.environ, "GIVEN": "given"}, input="typed\n", check=False)
@@ -86,7 +134,8 @@ def test_a_crash_stops_first_and_is_then_delivered():
 @pytest.mark.parametrize("command, complaint", [
     ("frobnicate", "not a command"), ("print", "usage: print NAME"), ("print pair", "not a number or pointer"),
     ("set small = 256", "does not fit"), ("break story.c:9999", "no loaded module"),
-    ("x 8", "cannot read memory at 0x8"), ("frame 50", "too large"), ("thread 1", "no thread 1")])
+    ("x 8", "cannot read memory at 0x8"), ("frame 50", "too large"), ("thread 1", "no thread 1"),
+    ("break story.c:x", "not a line number"), ("break add if left", "no parameters or condition")])
 def test_a_mistake_ends_a_script_and_is_named(debuggees, command, complaint):
     done = sonde(*script(command, "continue"), "--", debuggees.story, debuggees.plugin, check=False)
     assert done.returncode == 1 and complaint in done.stderr and "exited" not in done.stdout
