@@ -23,6 +23,10 @@ ssize_t debug_module_read(const struct debug_module *module UNUSED, bool debug_f
   return contents_read(offset, out, size);
 }
 
+uint64_t debug_module_export(struct debug_module *module UNUSED, const char *name UNUSED) {
+  return 1;
+}
+
 ssize_t debugger_get(struct debugger *debugger UNUSED, struct local local, void *out, size_t size) {
   return contents_read(local.address, out, size);
 }

@@ -4,7 +4,9 @@ import signal
 import subprocess
 from pathlib import Path
 
-from debugging import Crowd, debuggees  # noqa: F401
+import pytest
+
+from debugging import Crowd, debuggees, story_line  # noqa: F401
 from support import SONDE, TIMEOUT_S, run, wait_until, words
 
 
@@ -44,6 +46,24 @@ def test_gdb_gives_the_same_answers_as_through_gdbserver(debuggees):
     assert "total 198" in errors
 
 
+def test_gdb_reads_thread_local_variables_and_steps_over_a_wait_for_a_signal(debuggees):
+    lines, errors = answers(
+        [SONDE, "gdb", "--", debuggees.scopes], "break grow", "continue", "print mine", "print (int) errno",
+        "thread 1", "print mine", f"break {story_line('spins', 'scopes.cc')}", "continue", "delete", "next",
+        setup=LOCAL_FILES)
+    assert [line for line in lines if line.startswith("$")] == ["$1 = 6", "$2 = 77", "$3 = 5"], errors
+    assert lines[-1].endswith("// has spun")
+
+
+@pytest.mark.parametrize("name, handled", [("INT", 0), ("USR1", 1)])
+def test_a_detach_delivers_only_the_signals_that_gdb_passes(start, debuggees, name, handled):
+    target = Crowd(start, debuggees, "count")
+    lines, errors = answers([SONDE, "gdb", "-p", target.pid], f"shell kill -{name} {target.pid}", "continue",
+                            "detach", setup=LOCAL_FILES)
+    assert any(f"received signal SIG{name}" in line for line in lines), errors
+    assert target.finish() == handled
+
+
 def test_gdb_has_every_register_that_gdbserver_has(debuggees):
     def names(stub):
         lines, _ = answers([*stub, debuggees.story], "info all-registers", setup=LOCAL_FILES)
@@ -57,11 +77,11 @@ def test_gdb_attaches_through_an_agent_reads_its_files_and_detaches(agent, start
     target = Crowd(start, debuggees, "wait", threads=5)
     wait_until(lambda: target.statuses("State") == {"S"})
     lines, errors = answers([*agent.client, "gdb", "-p", target.pid], "info threads", "thread 2", "backtrace",
-                            "info sharedlibrary", "detach")
+                            "info sharedlibrary", "gcore core", "detach")
     text = "\n".join(lines)
     assert text.count('"a<b>&\'?[1m"') == 4, text + errors
     assert re.search(r"#1 .* waiting \(", text) and re.search(r"Yes .*target:\S*/libc.so.6", text)
-    assert "warning: Could not" not in errors
+    assert "warning: Could not" not in errors and "gcore does not work" in errors
     assert target.is_free()
     target.finish()
 

@@ -23,7 +23,7 @@ static int supported(struct bridge *bridge, struct cursor *body) {
   buffer_printf(&bridge->reply,
                 "PacketSize=%x;QStartNoAckMode+;QPassSignals+;vContSupported+;swbreak+;"
                 "qXfer:features:read+;qXfer:auxv:read+;qXfer:exec-file:read+;qXfer:threads:read+;"
-                "qXfer:siginfo:read+%s%s",
+                "qXfer:siginfo:read+;QProgramSignals+%s%s",
                 LIMIT_GDB_PACKET_BYTES, bridge->has_processes ? ";multiprocess+" : "",
                 bridge->has_exec_events ? ";exec-events+" : "");
   return 0;
@@ -98,6 +98,8 @@ static const struct {
     {"qAttached", was_attached},
     {"qC", current_thread},
     {"QPassSignals:", gdb_pass_signals},
+    {"QProgramSignals:", gdb_program_signals},
+    {"qGetTLSAddr:", gdb_thread_local_address},
     {"QStartNoAckMode", skip_acks},
 };
 
@@ -143,14 +145,17 @@ static void link_exchange(struct link *link, struct bridge *bridge) {
   link->is_closed |= file_write_all(link->output_fd, link->output.data, link->output.size) < 0;
   buffer_clear(&link->output);
   struct pollfd input = {link->input_fd, POLLIN};
+  if (link->is_closed)
+    return;
+  // gdb's pipe is a socket, on which a blocked read also wakes whenever gdb takes a reply.
   if (bridge->is_running)
     debugger_poll(bridge->debugger, &input, -1);
-  if (link->is_closed || (bridge->is_running && !input.revents))
+  else
+    poll(&input, 1, -1);
+  if (!input.revents)
     return;
   uint8_t *room = buffer_reserve(&link->input, LIMIT_GDB_PACKET_BYTES);
   ssize_t got = room ? read(link->input_fd, room, LIMIT_GDB_PACKET_BYTES) : 0;
-  if (got < 0 && errno == EAGAIN)
-    poll(&input, 1, -1);
   link->input.size += (size_t)MAX(got, 0);
   link->is_closed = got == 0 || (got < 0 && errno != EINTR && errno != EAGAIN);
 }

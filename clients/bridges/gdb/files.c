@@ -4,6 +4,7 @@
 
 #include "base/array.h"
 #include "base/bounds.h"
+#include "base/log.h"
 #include "base/text.h"
 #include <endian.h>
 #include <errno.h>
@@ -125,6 +126,10 @@ static int file_open(struct bridge *bridge, struct cursor *body) {
   packet_expect(body, ",");
   if (packet_number(body))
     return file_fail(bridge, FILE_READ_ONLY);
+  // Only gcore looks here. It then goes by the list of code below, and reports success.
+  if (text_starts_with(buffer_text(&path), "/proc/") &&
+      text_ends_with(buffer_text(&path), "/smaps"))
+    log_error("gcore does not work through sonde: the file will lack the stacks and data");
   struct open_file file = file_find(bridge, buffer_text(&path));
   if (!file.module)
     return file_fail(bridge, FILE_NOT_FOUND);

@@ -258,19 +258,55 @@ int gdb_resume(struct bridge *bridge, struct cursor *body) {
   return result;
 }
 
-int gdb_pass_signals(struct bridge *bridge, struct cursor *body) {
-  bridge->stop_signals = UINT64_MAX;
+static uint64_t signal_bit(uint32_t signal) {
+  return signal - 1 < 64 ? UINT64_C(1) << (signal - 1) : 0;
+}
+
+static uint64_t signals_parse(struct cursor *body) {
+  uint64_t signals = 0;
   while (cursor_left(body)) {
-    uint32_t signal = signal_from_gdb(packet_number(body));
-    if (signal)
-      bridge->stop_signals &= ~(UINT64_C(1) << (signal - 1));
+    signals |= signal_bit(signal_from_gdb(packet_number(body)));
     packet_accept(body, ";");
   }
+  return signals;
+}
+
+int gdb_pass_signals(struct bridge *bridge, struct cursor *body) {
+  bridge->stop_signals = ~signals_parse(body);
   return 0;
+}
+
+int gdb_program_signals(struct bridge *bridge, struct cursor *body) {
+  bridge->withheld_signals = ~signals_parse(body);
+  return 0;
+}
+
+// A detach would deliver every signal that a thread is stopped for, even the SIGINT with which the
+// user broke in. So the threads whose signal is to be dropped or replaced are resumed first.
+static void signals_settle(struct bridge *bridge) {
+  const struct stop *last = &bridge->last_stop;
+  if (last->reason == sonde_DebugStopReason_DEBUG_STOP_SIGNAL &&
+      !(bridge->withheld_signals & signal_bit(last->signal)))
+    delivery_owe(bridge, last->tid, last->signal);
+  for (size_t i = 0; i < bridge->stop_count; i++)
+    if (bridge->withheld_signals & signal_bit(bridge->stops[i].signal))
+      delivery_owe(bridge, bridge->stops[i].tid, 0);
+  gdb_flush_points(bridge);
+  for (size_t i = 0; i < bridge->resumed.deliveries_count; i++) {
+    sonde_DebugDelivery delivery = bridge->resumed.deliveries[i];
+    debugger_call(bridge->debugger, sonde_DebugMethod_DEBUG_RESUME,
+                  &(sonde_DebugThreads){.tids_count = 1,
+                                        .tids = {delivery.tid},
+                                        .deliveries_count = 1,
+                                        .deliveries = {delivery}},
+                  NULL);
+  }
+  bridge->resumed.deliveries_count = 0;
 }
 
 int gdb_detach(struct bridge *bridge, struct cursor *body UNUSED) {
   bridge->has_detached = true;
+  signals_settle(bridge);
   return debugger_detach(bridge->debugger);
 }
 

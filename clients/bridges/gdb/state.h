@@ -73,6 +73,7 @@ struct bridge {
   sonde_DebugThreads resumed; // with the deliveries that the next resumption owes
   uint32_t stepping_tid;
   uint64_t stop_signals, agent_stop_signals;
+  uint64_t withheld_signals;     // that gdb does not let the program have
   struct stop last_stop, *stops; // and those that gdb has yet to hear of
   size_t stop_count, stop_capacity;
 
@@ -104,9 +105,10 @@ void gdb_flush_points(struct bridge *bridge);
 // The one that gdb wants, among those that a stop names; or NULL.
 const struct point *gdb_point_of(const struct bridge *bridge, const struct stop *stop);
 
-gdb_handler gdb_last_stop, gdb_resume, gdb_pass_signals, gdb_detach, gdb_kill;
+gdb_handler gdb_last_stop, gdb_resume, gdb_pass_signals, gdb_program_signals, gdb_detach, gdb_kill;
 // Takes the events that have come. Returns true after writing a stop reply.
 bool gdb_check_stop(struct bridge *bridge, bool is_interrupted);
 
+gdb_handler gdb_thread_local_address;
 gdb_handler gdb_transfer;
 gdb_handler gdb_file;

@@ -1,0 +1,65 @@
+// qGetTLSAddr: where one thread has a thread-local variable, such as errno.
+//
+// On x86-64 the blocks of the modules that were loaded at the start lie just below the thread
+// pointer. Those of later modules are allocated lazily, and are not found here.
+#include "bridges/gdb/state.h"
+
+#include <errno.h>
+#include <inttypes.h>
+
+enum {
+  PROGRAM_HEADERS = 64
+};
+
+// The ABI puts the program's own block first.
+static int program_distance(struct bridge *bridge, uint64_t *distance) {
+  const struct debug_module *program = debugger_program(bridge->debugger);
+  Elf64_Ehdr file;
+  Elf64_Phdr headers[PROGRAM_HEADERS];
+  if (!program || debug_module_read(program, false, 0, &file, sizeof file) != sizeof file)
+    return -ENOENT;
+  ssize_t size = debug_module_read(program, false, file.e_phoff, headers,
+                                   MIN(file.e_phnum, PROGRAM_HEADERS) * sizeof *headers);
+  for (ssize_t i = 0; i < size / (ssize_t)sizeof *headers; i++)
+    if (headers[i].p_type == PT_TLS) {
+      uint64_t end = headers[i].p_vaddr + headers[i].p_memsz;
+      *distance = headers[i].p_memsz + (-end & (MAX(headers[i].p_align, 1) - 1));
+      return 0;
+    }
+  return -ENOENT;
+}
+
+// glibc tells debuggers where its `struct link_map` keeps the distance.
+static int library_distance(struct bridge *bridge, uint64_t link_map, uint64_t *distance) {
+  const struct debugger *debugger = bridge->debugger;
+  uint64_t address = 0;
+  for (size_t i = 0; !address && i < debugger->module_count; i++)
+    if (strstr(debugger->modules[i]->described.file.path, "/libc.so"))
+      address = debug_module_export(debugger->modules[i], "_thread_db_link_map_l_tls_offset");
+  struct {
+    uint32_t bits, count, offset;
+  } field;
+  if (!address || gdb_read(bridge, address, &field, sizeof field) < 0 ||
+      gdb_read(bridge, link_map + field.offset, distance, sizeof *distance) < 0)
+    return -ENOENT;
+  return (int64_t)*distance > 0 ? 0 : -ENOENT;
+}
+
+int gdb_thread_local_address(struct bridge *bridge, struct cursor *body) {
+  uint32_t tid = packet_thread(body);
+  packet_expect(body, ",");
+  uint64_t offset = packet_number(body);
+  packet_expect(body, ",");
+  uint64_t link_map = packet_number(body), distance = 0, pointer = 0;
+  uint8_t set[REGISTER_SET_BYTES] = {0};
+  struct local general = {sonde_DebugLocalKind_DEBUG_REGISTER_SET, tid};
+  if (body->failed || debugger_get(bridge->debugger, general, set, sizeof set) < 0)
+    return -EINVAL;
+  register_load(register_by_name(&bridge->registers, "fs_base"), set, (uint8_t *)&pointer);
+  int result = !pointer   ? -ENOENT
+               : link_map ? library_distance(bridge, link_map, &distance)
+                          : program_distance(bridge, &distance);
+  if (result == 0)
+    buffer_printf(&bridge->reply, "%" PRIx64, pointer - distance + offset);
+  return result;
+}
