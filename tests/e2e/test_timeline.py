@@ -9,7 +9,7 @@ import test_browser
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select
-from support import sonde
+from support import build, sonde
 
 browser, page = test_browser.browser, test_browser.page
 
@@ -125,6 +125,18 @@ class Strip:
             return [...new Uint32Array(data.buffer)].reverse()""", self.page["bars"], across)
         return [column.count(colour) / len(column) for colour in dict.fromkeys(column) if colour]
 
+    def highlighted_span(self):
+        """Where the highlight starts and ends, as fractions of the width."""
+        self.page.settle()
+        return self.page.browser.execute_script(
+            """const [canvas, swatch] = arguments, {width, height} = canvas;
+            const {data} = canvas.getContext('2d').getImageData(0, height - 1, width, 1);
+            const colours = Array.from(
+                {length: width}, (_, x) => `rgb(${data.slice(4 * x, 4 * x + 3).join(', ')})`);
+            const wanted = swatch.style.backgroundColor;
+            return [colours.indexOf(wanted) / width, colours.lastIndexOf(wanted) / width]""",
+            self.page["bars"], self.page["marked-swatch"])
+
 
 @pytest.fixture
 def strip(page):
@@ -154,6 +166,25 @@ def test_dragging_shows_one_phase_and_hides_the_other(page, strip):
     assert strip.range() == "Drag to select a range"
     assert [page.name(2, across) for across in (0.1, 0.9)] == ["load", "serve"]
     assert page["summary"].text.startswith("1,000 samples, 10.0 s of CPU time · recorded for 20 s")
+
+
+def test_the_phases_of_a_real_recording_can_be_told_apart(page, strip):
+    sonde("record", "-o", "page.html", "--", build("programs/two_phases.c", "app"))
+    strip.visit("page.html")
+
+    def search(name):
+        page["search"].send_keys(Keys.CONTROL, "a", Keys.NULL, f"/^{name}$/")
+        return page["matched"].text
+
+    search("early")
+    early = strip.highlighted_span()
+    search("late")
+    late = strip.highlighted_span()
+    for (start, end), shown, gone in [((early[0] + 0.002, late[0] - 0.01), "early", "late"),
+                                      ((late[1] - 0.002, early[1] + 0.01), "late", "early")]:
+        strip.drag(start, end)
+        assert search(gone) == "no match"
+        assert float(search(shown).split("%")[0]) > 80
 
 
 def test_search_filter_and_inversion_follow_the_range(page, strip):
