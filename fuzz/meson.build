@@ -1,5 +1,6 @@
 # Each folder adds {name: {'sources': ..., 'dependencies': ...}}; its corpus is corpus/NAME.
 harnesses = {}
+subdir('config')
 subdir('debug')
 subdir('formats')
 subdir('jit')

@@ -87,8 +87,12 @@ int token_read(const char *path, char token[static LIMIT_TOKEN_BYTES + 1], struc
     return ERROR(error, (int)length, "cannot read the token file %s: %s", path,
                  strerror((int)-length));
   if (strlen(text) != (size_t)length)
-    return ERROR(error, -EINVAL, "the token file %s is not plain text; save it as ASCII or UTF-8",
-                 path);
+    return ERROR(
+        error, -EINVAL,
+        "the token file %s is not plain text, and may be UTF-16; save it as ASCII or UTF-8", path);
+  if ((size_t)length == sizeof text - 1)
+    return ERROR(error, -EFBIG, "the token file %s is too large; a token has at most %u bytes",
+                 path, LIMIT_TOKEN_BYTES);
   const char *trimmed = text_trim(text);
   if (!trimmed[0])
     return ERROR(error, -EINVAL,

@@ -28,18 +28,25 @@ static bool is_comment_or_end(const char *text) {
   return !*text || *text == '#' || *text == ';';
 }
 
-// Cuts the spaces around `text`, and a comment that follows a space.
+// Cuts the spaces around `text` and a comment that follows a space, and makes the other spaces
+// plain.
 static char *bare_take(char *text) {
-  char *start = spaces_skip(text), *end = start;
-  for (char *at = text; *at;) {
-    char *next = spaces_skip(at);
-    if (next == at)
-      end = ++at;
-    else if (is_comment_or_end(at = next))
+  char *out = text, *end = text;
+  for (const char *at = text; *at;) {
+    size_t length = space_length(at);
+    if (!length) {
+      *out++ = *at++;
+      end = out;
+      continue;
+    }
+    at += length;
+    if (is_comment_or_end(at))
       break;
+    if (out > text)
+      *out++ = ' ';
   }
   *end = 0;
-  return start;
+  return text;
 }
 
 static int value_take(char *text, const char **value, struct error *error) {

@@ -2,6 +2,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "daemon/backends.h"
+#include "daemon/capabilities.h"
 #include "daemon/connection.h"
 #include "daemon/listener.h"
 #include "daemon/systemd.h"
@@ -114,9 +115,13 @@ static int agent_start(struct error *error) {
   int result = signals_watch();
   if (result < 0 || (result = reaper_init()) < 0)
     return ERROR(error, result, "cannot watch for signals: %s", strerror(-result));
-  result = backends_register(&agent.registry, &agent.options, error);
+  result = capabilities_drop(&agent.options, error);
+  if (result == 0)
+    result = backends_register(&agent.registry, &agent.options, error);
   if (result == 0)
     result = agent.options.stdio ? stdio_open(error) : listeners_open(error);
+  if (result == 0)
+    result = capabilities_finish_dropping(error);
   if (result == 0 && !agent.options.stdio)
     systemd_notify("READY=1");
   return result;

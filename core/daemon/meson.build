@@ -9,11 +9,15 @@ config_sources = files(
 sonded_sources = config_sources + files(
   'agent_service.c',
   'backends.c',
+  'capabilities.c',
   'connection.c',
   'listener.c',
   'main.c',
   'modules.c',
+  'needs.c',
   'options.c',
   'preflight.c',
   'systemd.c',
 )
+
+subdir('service')

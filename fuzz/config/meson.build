@@ -1,0 +1,1 @@
+harnesses += {'config': {'sources': files('config_fuzz.c') + config_sources, 'dependencies': process}}
