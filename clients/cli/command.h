@@ -19,7 +19,11 @@ struct command {
   const char *help;    // the whole of `sonde NAME --help`
   // `argv[0]` is the command's name, and getopt is ready for a fresh scan. Returns the exit status.
   int (*run)(const struct global_options *global, int argc, char **argv);
+  const char *program; // instead of `help` and `run`: the sibling that takes the whole command line
 };
+
+// The whole of a program that has these commands. Returns the exit status.
+int command_main(const struct command *const *known, size_t count, int argc, char **argv);
 
 // Reports wrong usage of the running command, and points to its help. Returns EXIT_USAGE.
 int command_usage_error(const char *format, ...) PRINTF_LIKE(1);

@@ -1,4 +1,6 @@
-sonde_sources = files(
+command_sources = files('command.c', 'sibling.c')
+sonde_http_sources = command_sources + files('push.c', 'serve.c')
+sonde_sources = command_sources + files(
   'bench.c',
   'call.c',
   'debug.c',

@@ -1,0 +1,22 @@
+# The page's sources become lists of bytes that home.c includes.
+home_bytes = []
+foreach language : ['html', 'css', 'js']
+  home_bytes += custom_target(input: 'page/home.' + language,
+    output: 'home_@0@.inc'.format(language), capture: true,
+    command: ['sh', '-c', 'od -An -v -tu1 "$1" | sed -E "s/[0-9]+/&,/g"', 'sh', '@INPUT@'])
+endforeach
+
+http_dependencies = [
+  recorder_client,
+  dependency('libmicrohttpd', version: '>= 0.9.71', include_type: 'system'),
+  dependency('libcurl', version: '>= 7.85', include_type: 'system'),
+  dependency('gnutls', include_type: 'system'),
+]
+http_bridge = declare_dependency(
+  dependencies: http_dependencies,
+  link_with: static_library('http-bridge',
+    'guard.c', 'home.c', 'ingest.c', 'job.c', 'ledger.c', 'listener.c', 'metrics.c', 'overview.c',
+    'own_agent.c', 'parameters.c', 'profiles.c', 'pusher.c', 'question.c', 'reply.c', 'server.c',
+    home_bytes,
+    dependencies: http_dependencies))
+sonde_http_sources += files('main.c')

@@ -1,0 +1,152 @@
+#include "base/log.h"
+#include "base/text.h"
+#include "bridges/http/bounds.h"
+#include "bridges/http/parameters.h"
+#include "bridges/http/server.h"
+#include "capture/arguments.h"
+#include "cli/command.h"
+#include "proto/address.h"
+#include <errno.h>
+
+enum {
+  OPTION_LISTEN = OPTION_FIRST_OWN,
+  OPTION_BEARER_FILE,
+  OPTION_TLS_CERT,
+  OPTION_TLS_KEY,
+  OPTION_MAX_PROFILES,
+  OPTION_NO_INLINE,
+
+  DEFAULT_HZ = 99,
+  DEFAULT_MAX_PROFILES = 8,
+};
+
+struct serve {
+  struct server_options server;
+  const char *listen, *bearer_file;
+};
+
+// Returns 1 if the option is not one of ours.
+static int parse_option(struct serve *serve, int option, struct error *error) {
+  struct server_options *server = &serve->server;
+  switch (option) {
+  case OPTION_LISTEN:
+    if (serve->listen)
+      return ERROR(error, -EINVAL, "give --listen once");
+    serve->listen = optarg;
+    return 0;
+  case OPTION_BEARER_FILE:
+    serve->bearer_file = optarg;
+    return 0;
+  case OPTION_TLS_CERT:
+    server->certificate_file = optarg;
+    return 0;
+  case OPTION_TLS_KEY:
+    server->key_file = optarg;
+    return 0;
+  case OPTION_MAX_PROFILES:
+    if (text_to_u64(optarg, LIMIT_HTTP_PROFILES, &server->max_profiles) < 0 ||
+        !server->max_profiles)
+      return ERROR(error, -EINVAL, "--max-profiles takes a number from 1 to %u",
+                   LIMIT_HTTP_PROFILES);
+    return 0;
+  case OPTION_NO_INLINE:
+    server->defaults.naming.source_lines = false;
+    return 0;
+  case 'F':
+    return parameters_parse_rate(optarg, &server->defaults.capture.hz, error);
+  default: {
+    int taken = target_option_parse(option, optarg, &server->defaults.capture.target, error);
+    return taken < 0 ? taken : !taken;
+  }
+  }
+}
+
+static int check(struct serve *serve, char **rest, struct error *error) {
+  struct server_options *server = &serve->server;
+  sonde_Target *target = &server->defaults.capture.target;
+  if (rest[0])
+    return ERROR(error, -EINVAL, "unexpected argument '%s'; an address goes after --listen",
+                 rest[0]);
+  target->all_processes |= !target_is_set(target);
+  if (!server->certificate_file != !server->key_file)
+    return ERROR(error, -EINVAL, "give both --tls-cert and --tls-key");
+  if (target_check(target, rest, error) < 0 ||
+      listener_resolve(&server->listener, serve->listen ? serve->listen : ":7117", error) < 0)
+    return -EINVAL;
+  if (!server->listener.is_loopback && !serve->bearer_file)
+    return ERROR(error, -EINVAL,
+                 "%s is not a loopback address, so clients need a token: give --bearer-file FILE, "
+                 "made with: head -c 24 /dev/urandom | base64",
+                 server->listener.host);
+  return 0;
+}
+
+static int run(const struct global_options *global, int argc, char **argv) {
+  static const struct option known[] = {
+      TARGET_LONG_OPTIONS,
+      {"listen", required_argument, NULL, OPTION_LISTEN},
+      {"bearer-file", required_argument, NULL, OPTION_BEARER_FILE},
+      {"tls-cert", required_argument, NULL, OPTION_TLS_CERT},
+      {"tls-key", required_argument, NULL, OPTION_TLS_KEY},
+      {"max-profiles", required_argument, NULL, OPTION_MAX_PROFILES},
+      {"freq", required_argument, NULL, 'F'},
+      {"no-inline", no_argument, NULL, OPTION_NO_INLINE},
+      {"help", no_argument, NULL, 'h'},
+      {0},
+  };
+  struct serve serve = {{.defaults = {global->address,
+                                      global->token_file,
+                                      {.source_lines = true},
+                                      .capture.hz = DEFAULT_HZ},
+                         .max_profiles = DEFAULT_MAX_PROFILES}};
+  struct server_options *server = &serve.server;
+  struct error error;
+  for (int option;
+       (option = getopt_long(argc, argv, "+:hF:" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
+    int result = parse_option(&serve, option, &error);
+    if (result)
+      return result < 0 ? command_usage_error("%s", error.message)
+                        : command_other_option(option, argv);
+  }
+  if (check(&serve, argv + optind, &error) < 0)
+    return command_usage_error("%s", error.message);
+  if (serve.bearer_file && token_read(serve.bearer_file, server->guard.token, &error) < 0)
+    return command_fail("%s", error.message);
+  server->guard.listen_host = server->listener.host;
+  if (!global->address && access(SYSTEM_SOCKET_PATH, F_OK) == 0)
+    server->defaults.address = "unix:" SYSTEM_SOCKET_PATH;
+
+  if (!serve.bearer_file)
+    log_info("with no --bearer-file, every user of this machine can take profiles here");
+  else if (!server->listener.is_loopback && !server->certificate_file)
+    log_info("with no --tls-cert, the token and the profiles cross the network unencrypted");
+  return server_run(server, &error) < 0 ? command_fail("%s", error.message) : EXIT_SUCCESS;
+}
+
+const struct command serve_command = {
+    .name = "serve",
+    .summary = "serve profiles, metrics and a page over HTTP",
+    .help =
+        "Usage: sonde [-H ADDRESS] serve [OPTIONS] [TARGET]\n"
+        "\n"
+        "Serves these until SIGTERM or Ctrl-C. With no -H, the agent is the system service if\n"
+        "its socket exists, and otherwise a private one.\n"
+        "\n"
+        "  /                      the processes by CPU use, and a flame graph on a click\n"
+        "  /debug/pprof/profile   a new capture: seconds, pid, name, cgroup, unit, hz, mode, "
+        "format\n"
+        "  /debug/pprof/history   a recorder's window: id, last, from, to, format\n"
+        "  /metrics, /healthz     for Prometheus, and for probes\n"
+        "\n"
+        "      --listen HOST:PORT  default: 127.0.0.1:7117; port 0 picks a free one\n"
+        "      --bearer-file FILE  the token that clients must send; needed beyond loopback\n"
+        "      --tls-cert FILE     serve HTTPS with this PEM certificate chain\n"
+        "      --tls-key FILE      and this PEM key\n"
+        "      --max-profiles N    how many may be under way at once (default: 8)\n"
+        "  -F, --freq HZ           the rate of a request that gives none (default: 99)\n"
+        "      --no-inline         skip source lines and inlined frames\n"
+        "\n"
+        "TARGET is what a request that names none profiles: -p PID, --name COMM, --cgroup PATH or\n"
+        "--unit NAME, as for `sonde record`. The default is -a, the whole machine.\n",
+    .run = run,
+};
