@@ -16,8 +16,7 @@ static const struct command *const commands[] = {
     &record_command, &recorder_command, &report_command, &diff_command, &ps_command,
     &status_command, &doctor_command,   &top_command,    &perf_command, &trace_command,
     &gator_command,  &debug_command,    &stacks_command, &gdb_command,  &jit_command,
-    &call_command,   &bench_command,
-&serve_command, &push_command,
+    &call_command,   &bench_command,    &serve_command,  &push_command,
 };
 
 int main(int argc, char **argv) {

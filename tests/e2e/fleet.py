@@ -1,5 +1,4 @@
 """What the tests of `sonde serve` and `sonde push` share."""
-import json
 import re
 from pathlib import Path
 
@@ -26,10 +25,6 @@ def make_certificate(name="tls"):
     run("openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes",
         "-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1",
         "-keyout", f"{name}.key", "-out", f"{name}.crt")
-
-
-def recorders(agent):
-    return json.loads(run(*agent.client, "recorder", "list", "--json").stdout)
 
 
 def start_recorder(agent, pid, *options):

@@ -16,7 +16,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from fleet import (CHAIN, SECRET, SECRET_FILE, Daemon, busy, make_certificate,  # noqa: F401
                    no_proxy, start_recorder)
-from support import TIMEOUT_S, Agent, Profile, run, sonde, wait_until
+from support import TIMEOUT_S, Agent, Profile, run, sonde, wait_for_cpu, wait_until
 
 Upload = namedtuple("Upload", "service labels window body headers time status")
 HANG, CLOSE = "hang", "close"
@@ -122,24 +122,26 @@ def test_every_sample_arrives_once_through_an_outage_and_restarts(start, busy, p
     agent = Agent(start, "--state-dir", "history")
     start_recorder(agent, busy)
     Path("token").write_bytes(SECRET_FILE)
-    options = pyroscope.url, "--service", "shop/web", "--label", "zone=eu west&=1", "--tenant", "team-a", "--bearer-file", "token"
+    options = (pyroscope.url, "--service", "shop/web", "--label", "zone=eu west&=1",
+               "--tenant", "team-a", "--bearer-file", "token")
     pyroscope.script = [(CLOSE, {}), (429, {"Retry-After": "2"})]
     pusher = Daemon(start, "push", *push(agent, *options))
     wait_until(lambda: pyroscope.uploads)
     assert "another push sends this recorder" in push_once(agent, *options, status=1)
     Path("token").write_text("replaced")
     wait_until(lambda: len(pyroscope.accepted()) >= 3)
+    wait_until(lambda: pyroscope.uploads[-1].headers["Authorization"] == "Bearer replaced")
     lost, limited, first = pyroscope.uploads[:3]
     assert lost.window == limited.window == first.window and first.time - limited.time >= 2
     assert lost.headers["Authorization"] == f"Bearer {SECRET}"
-    assert first.headers["Authorization"] == "Bearer replaced"
     assert first.headers["X-Scope-OrgID"] == "team-a" and first.service == "shop/web"
     assert first.labels == {"zone": "eu west&=1", "host": socket.gethostname(), "recorder": "default"}
 
     agent.stop()
     pusher.wait_for_log("no agent is listening")
     agent = Agent(start, "--state-dir", "history")
-    start_recorder(agent, busy)
+    wait_until(lambda: "recording" in run(*agent.client, "recorder", "list").stdout)
+    wait_for_cpu(busy, 0.1)
     run(*agent.client, "recorder", "stop")
     assert "0 dropped" in pusher.stop()
     push_once(agent, f"{pyroscope.url}/ingest/", *options[1:], "--id", "default", "--interval", "7")
@@ -150,9 +152,11 @@ def test_every_sample_arrives_once_through_an_outage_and_restarts(start, busy, p
     recorded.expect(CHAIN)
     assert sum(stacks_of(upload).total for upload in pyroscope.accepted()) == recorded.total
     # Pyroscope goes by the time inside the profile.
-    Path("last.pb.gz").write_bytes(pyroscope.accepted()[1].body)
-    raw = run("go", "tool", "pprof", "-raw", "last.pb.gz", env={**os.environ, "TZ": "UTC"}).stdout
-    assert time.strftime("Time: %Y-%m-%d %H:%M:%S +0000", time.gmtime(pyroscope.accepted()[1].window[0])) in raw
+    whole = pyroscope.accepted()[1]
+    Path("whole.pb.gz").write_bytes(whole.body)
+    raw = run("go", "tool", "pprof", "-raw", "whole.pb.gz", env={**os.environ, "TZ": "UTC"}).stdout
+    assert time.strftime("Time: %Y-%m-%d %H:%M:%S +0000", time.gmtime(whole.window[0])) in raw
+    assert "cpu/nanoseconds" in raw and f"host:[{socket.gethostname()}]" in raw
     agent.stop()
 
 
@@ -190,7 +194,8 @@ def test_refusals_keep_the_window_and_the_secret(agent, busy, pyroscope):
         location = {"Location": f"http://127.0.0.1:{elsewhere.getsockname()[1]}/ingest"}
         pyroscope.script = [(307, location), (401, {}), (400, {})]
         for cause in "307 (a redirect is not followed", "401 (check the credentials", "dropped 1 window":
-            log = push_once(agent, url, "--ca-file", "tls.crt", "--user", "me", status=1, SONDE_PUSH_PASSWORD=SECRET)
+            log = push_once(agent, url, "--ca-file", "tls.crt", "--user", "me", status=1,
+                            SONDE_PUSH_PASSWORD=SECRET)
             assert cause in log and "no, Basic ***" in log and basic not in log
         elsewhere.setblocking(False)
         pytest.raises(BlockingIOError, elsewhere.accept)

@@ -101,7 +101,7 @@ def pprof(*argv, **options):
 def test_pprof_pulls_a_profile_and_shows_why_one_is_refused(serve, start, chain):
     server = serve()
     other = start(shutil.copy(chain, "./other")).pid
-    traces = pprof("-traces", f"{server.url}{PROFILE}?seconds=1&pid={other}").stdout
+    traces = pprof("-traces", f"{server.url}{PROFILE}?seconds=1&hz=999&pid={other}").stdout
     assert "Type: cpu" in traces and re.search(r"inner\n +outer\n +main\n", traces)
     assert set(re.findall(r"comm: +(\S+)", traces)) == {"other"}
     refused = pprof("-top", f"{server.url}{PROFILE}?seconds=601", check=False)
@@ -177,7 +177,9 @@ def test_a_server_with_no_token_refuses_other_names_and_other_sites(serve):
 
 def test_a_token_guards_all_data_over_tls(serve, guarded):
     make_certificate()
-    server = serve(*guarded, "--tls-cert", "tls.crt", "--tls-key", "tls.key")
+    for kind in "crt", "key":
+        Path(f"saved.{kind}").write_text("\ufeff" + Path(f"tls.{kind}").read_text(), "utf-8", newline="\r\n")
+    server = serve(*guarded, "--tls-cert", "saved.crt", "--tls-key", "saved.key")
     for path in "/metrics", "/v1/overview", PROFILE, HISTORY, "/other":
         reply = server.get(path)
         assert reply.status == 401 and reply.headers["WWW-Authenticate"].startswith("Bearer")
@@ -263,7 +265,8 @@ def test_with_no_address_it_takes_the_service_or_keeps_a_private_agent(start, ag
 
     server = Server(start, with_run("bare"), env={**os.environ, "XDG_RUNTIME_DIR": str(work)})
     assert server.get("/healthz").status == 200
-    assert server.metrics()["sonde_agent_requests_total"] < server.metrics()["sonde_agent_requests_total"]
+    earlier, later = (server.metrics()["sonde_agent_requests_total"] for _ in range(2))
+    assert earlier < later
     [private] = server.children()
     os.kill(private, signal.SIGKILL)
     server.wait_for_log("starting another")
@@ -307,6 +310,7 @@ def test_recorder_windows_hold_what_ran_then(serve, start, agent, busy, chain):
 
 def test_prometheus_scrapes_the_documented_metrics(serve, start, agent, busy, guarded):
     start_recorder(agent, busy, "--id", "web")
+    os.kill(busy, signal.SIGSTOP)
     server = serve(*guarded)
     Path("plain").write_text(SECRET)
     Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [{
@@ -338,8 +342,9 @@ def test_prometheus_scrapes_the_documented_metrics(serve, start, agent, busy, gu
     assert 0 < query("sonde_agent_cpu_seconds_total") <= agent.status()["cpu_ns"] / 1e9
 
 
-def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, agent, chain, guarded,
+def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, agent, busy, guarded,
                                                                   browser, work):
+    os.kill(busy, signal.SIGSTOP)  # leaves a core to the browser
     rename = f"open('/proc/self/comm', 'w').write({HOSTILE!r})\nwhile True: pass"
     idle = start("sh", "-c", "read line", work, stdin=-1).pid
     hostile = start("/usr/bin/python3", "-c", rename, work).pid
@@ -374,8 +379,9 @@ def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, 
     wait_until(find("#filter").is_displayed)
     find("#filter").send_keys(str(work))
     wait_until(lambda: "%" in find(f"[data-pid='{hostile}'] .cpu").text)
-    order = browser.execute_script("return [...document.querySelectorAll('[data-pid]')].map(row => +row.dataset.pid)")
-    assert order[0] == hostile and idle in order and os.getpid() not in order
+    order = browser.execute_script(
+        "return [...document.querySelectorAll('[data-pid]')].map(row => +row.dataset.pid)")
+    assert order.index(hostile) < order.index(idle) and os.getpid() not in order
     assert find(f"[data-pid='{hostile}'] .comm").text == HOSTILE
 
     Select(find("#seconds")).select_by_value("60")

@@ -104,7 +104,7 @@ static struct task *task_start(struct server *server, const struct route *route,
 }
 
 static struct task *task_find_running(struct server *server, const struct route *route) {
-  LIST_FOR_EACH(at, &server->tasks) {
+  LIST_FOR_EACH (at, &server->tasks) {
     struct task *task = CONTAINER_OF(at, struct task, link);
     if (task->route == route && task->job.fd >= 0)
       return task;
@@ -241,9 +241,9 @@ static void wait_for_work(struct server *server, uint64_t until_ns) {
       {server->signal_fd, POLLIN},
       {MHD_get_daemon_info(server->daemon, MHD_DAEMON_INFO_EPOLL_FD)->epoll_fd, POLLIN}};
   nfds_t count = 2;
-  LIST_FOR_EACH(at, &server->waiting)
+  LIST_FOR_EACH (at, &server->waiting)
     fds[count++] = hang_up_pollfd(CONTAINER_OF(at, struct request, link));
-  LIST_FOR_EACH(at, &server->tasks) {
+  LIST_FOR_EACH (at, &server->tasks) {
     const struct job *job = &CONTAINER_OF(at, struct task, link)->job;
     if (job->fd >= 0) {
       fds[count++] = (struct pollfd){job->fd, POLLIN};
@@ -259,7 +259,7 @@ static void wait_for_work(struct server *server, uint64_t until_ns) {
 static void advance(struct server *server) {
   for (struct signalfd_siginfo signal; read(server->signal_fd, &signal, sizeof signal) > 0;)
     server->is_stopping |= signal.ssi_signo != SIGCHLD;
-  LIST_FOR_EACH(at, &server->tasks) {
+  LIST_FOR_EACH (at, &server->tasks) {
     struct task *task = CONTAINER_OF(at, struct task, link);
     if (task->job.fd < 0)
       continue;
@@ -268,7 +268,7 @@ static void advance(struct server *server) {
     if (job_advance(&task->job))
       task_finish(server, task);
   }
-  LIST_FOR_EACH(at, &server->waiting) {
+  LIST_FOR_EACH (at, &server->waiting) {
     struct request *request = CONTAINER_OF(at, struct request, link);
     if (request->task->job.fd >= 0) {
       struct pollfd peer = hang_up_pollfd(request);
@@ -363,8 +363,10 @@ int server_run(struct server_options *options, struct error *error) {
   int result = catch_signals(&server, error);
   if (result < 0 || (result = start_daemon(&server, error)) < 0)
     return result;
-  log_info("listening on http%s://%s", options->certificate_file ? "s" : "", options->listener.bound);
-  log_info("the agent is %s", options->defaults.address ? options->defaults.address : "a private one");
+  log_info("listening on http%s://%s", options->certificate_file ? "s" : "",
+           options->listener.bound);
+  log_info("the agent is %s",
+           options->defaults.address ? options->defaults.address : "a private one");
   if (!options->defaults.address) {
     if ((result = own_agent_start(&server.own_agent, error)) < 0)
       return result;
