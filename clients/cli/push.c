@@ -20,7 +20,7 @@ enum {
   OPTION_CATCH_UP,
   OPTION_STATE_DIR,
   OPTION_ONCE,
-  OPTION_NO_INLINE,
+  OPTION_INLINE,
 
   DEFAULT_INTERVAL_S = 15,
   DEFAULT_CATCH_UP_S = 55 * 60, // Pyroscope refuses what is over an hour old
@@ -74,8 +74,8 @@ static int parse_option(struct pusher_options *push, struct ingest_options *inge
   case OPTION_ONCE:
     push->is_once = true;
     return 0;
-  case OPTION_NO_INLINE:
-    push->naming.source_lines = false;
+  case OPTION_INLINE:
+    push->naming.source_lines = true;
     return 0;
   default:
     return 1;
@@ -100,7 +100,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"catch-up", required_argument, NULL, OPTION_CATCH_UP},
       {"state-dir", required_argument, NULL, OPTION_STATE_DIR},
       {"once", no_argument, NULL, OPTION_ONCE},
-      {"no-inline", no_argument, NULL, OPTION_NO_INLINE},
+      {"inline", no_argument, NULL, OPTION_INLINE},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -109,7 +109,6 @@ static int run(const struct global_options *global, int argc, char **argv) {
                                 global->token_file,
                                 .recorder_id = "",
                                 .state_folder = default_folder,
-                                .naming.source_lines = true,
                                 .interval_s = DEFAULT_INTERVAL_S,
                                 .catch_up_s = DEFAULT_CATCH_UP_S};
   struct ingest_options destination = {.service = "sonde"};
@@ -156,6 +155,6 @@ const struct command push_command = {
             "      --catch-up TIME       drop windows that are older than this (default: 55m)\n"
             "      --state-dir DIR       where progress is kept (default: ~/.local/state/sonde)\n"
             "      --once                send what has been recorded so far, and exit\n"
-            "      --no-inline           skip source lines and inlined frames\n",
+            "      --inline              add source lines and inlined frames, at a cost in CPU\n",
     .run = run,
 };

@@ -93,7 +93,7 @@ def environment(monkeypatch, work):
 
 
 def push(agent, url, *options):
-    return (*agent.client, "push", url, "--interval", "1", "--no-inline", *options)
+    return (*agent.client, "push", url, "--interval", "1", *options)
 
 
 def push_once(*arguments, status=0, **environment):
@@ -144,7 +144,8 @@ def test_every_sample_arrives_once_through_an_outage_and_restarts(start, busy, p
     wait_for_cpu(busy, 0.1)
     run(*agent.client, "recorder", "stop")
     assert "0 dropped" in pusher.stop()
-    push_once(agent, f"{pyroscope.url}/ingest/", *options[1:], "--id", "default", "--interval", "7")
+    push_once(agent, f"{pyroscope.url}/ingest/", *options[1:], "--id", "default", "--interval", "7",
+              "--inline")
 
     pyroscope.check_nothing_came_twice()
     run(*agent.client, "recorder", "dump", "--last", "10m", "-o", "all.folded")
