@@ -80,6 +80,12 @@ static int open_child(const char *const *arguments, struct transport *transport,
     return ERROR(error, -errno, "cannot start %s: %m", arguments[0]);
   AUTO_CLOSE int report_in = report[0];
   pid_t pid = fork();
+  // A private agent asks for no password, and must outlive a kill of the caller's whole job, in
+  // order to free the processes that it debugs.
+  if (pid == 0 && transport->is_private) {
+    setpgid(0, 0);
+    signal(SIGTTOU, SIG_IGN);
+  }
   if (pid == 0)
     child_run(arguments, theirs, report[1]);
   int failure = pid < 0 ? errno : 0;
