@@ -50,6 +50,7 @@ struct bench_suite {
   // Returns 0 or a negative errno. What cannot be measured on this machine is no failure: say why
   // with bench_note, and measure the rest.
   int (*run)(struct bench *bench, struct error *error);
+  bool is_long; // and so not part of `all`
 };
 
 // Adds a table, which the harness owns. `key` names it in JSON. Both texts are copied.

@@ -1,11 +1,12 @@
 #include "bench/harness.h"
 
 extern const struct bench_suite sampling_suite, targets_suite, requests_suite, scaling_suite,
-    modes_suite, perf_suite, trace_suite, gator_suite, debug_suite, jit_suite;
+    modes_suite, perf_suite, trace_suite, gator_suite, debug_suite, jit_suite, recorder_suite,
+    soak_suite;
 
 static const struct bench_suite *const suites[] = {
-    &sampling_suite, &targets_suite, &requests_suite, &scaling_suite, &modes_suite,
-    &perf_suite,     &trace_suite,   &gator_suite,    &debug_suite,   &jit_suite,
+    &sampling_suite, &targets_suite, &requests_suite, &scaling_suite, &modes_suite,    &perf_suite,
+    &trace_suite,    &gator_suite,   &debug_suite,    &jit_suite,     &recorder_suite, &soak_suite,
 };
 
 const struct bench_suite *bench_suite_at(size_t index) {

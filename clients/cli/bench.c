@@ -64,7 +64,7 @@ static int choose_suite(struct invocation *invocation, const char *name, struct 
   AUTO_BUFFER struct buffer names = {0};
   const struct bench_suite *suite;
   for (size_t i = 0; (suite = bench_suite_at(i)); i++) {
-    if (strcasecmp(name, suite->name) == 0 || strcasecmp(name, "all") == 0)
+    if (strcasecmp(name, suite->name) == 0 || (strcasecmp(name, "all") == 0 && !suite->is_long))
       chosen |= UINT64_C(1) << i;
     buffer_printf(&names, "%s, ", suite->name);
   }
@@ -225,7 +225,7 @@ const struct command bench_command = {
             "\n"
             "Runs each case several times, interleaved, and prints medians with their spread.\n"
             "With no SUITE, it compares the cost of sampling with perf's, in half a minute for\n"
-            "each rate. `all` runs every suite. Use a quiet machine.\n"
+            "each rate. `all` runs every suite but soak. Use a quiet machine.\n"
             "\n"
             "      --list           show the suites\n"
             "  -r, --rounds N       runs of each case (default: 3)\n"

@@ -78,8 +78,8 @@ class Profile:
         self.stats = json.loads(Path(stats).read_text()) if stats else None
         self.stderr = stderr
         if self.stats:
-            assert self.stats["samples"] == self.total
-            assert self.stats["seen"] == self.total + self.stats["lost"]
+            assert self.stats["weighted_samples"] == self.total
+            assert self.stats["seen"] == self.stats["samples"] + self.stats["lost"]
 
     def count(self, pattern):
         return sum(count for stack, count in self.stacks.items() if re.search(pattern, stack))

@@ -1,0 +1,88 @@
+"""The CPU and memory budgets. How closely the CPU budget is kept is for `sonde bench recorder`."""
+import re
+
+import pytest
+
+from recorders import FIRST, SECOND, Phases, Recorder, phases  # noqa: F401
+from support import BUILD, Recording, record, run, wait_until
+
+TIGHT = "0.1%"
+# A sanitizer's own memory is far more than any budget here.
+IS_SANITIZED = "__asan_init" in run("nm", BUILD / "sonded").stdout
+
+
+def milliseconds(profile, pattern):
+    return profile.count(pattern) * 1000 / profile.stats["requested_hz"]
+
+
+def test_a_lowered_rate_keeps_the_totals_and_rises_again(start, phases):
+    recorder = Recorder(start)
+    target = Phases(start, phases)
+    recorder.ask("start", "-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "-p", target.pid)
+    total_ms = 0
+    while total_ms < 1000 or recorder.info()["current_hz"] == 9999:
+        target.do("varied", 100)
+        total_ms += 100
+    assert "by a CPU budget" in recorder.ask("list").stdout
+    wait_until(lambda: recorder.info()["current_hz"] == 9999)
+    target.do("first", 20)  # whose samples make up for any that the last rest dropped
+    found = recorder.dump()
+    assert milliseconds(found, "") == pytest.approx(total_ms + 20, rel=0.1)
+    assert found.stats["samples"] < found.total and found.stats["slowed_ns"]
+    assert re.search(r"held back for .* to keep the CPU budget, with the rate lowered to \d+ Hz", found.stderr)
+    recorder.stop()
+
+
+def test_threads_that_inherited_the_full_rate_are_weighed_like_the_rest(start, phases):
+    """The shell's children are born before and after the kernel's period is changed."""
+    script = f"echo first 700 | {phases} & echo varied 300 | {phases}; echo second 700 | {phases}; wait"
+    found = record("-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "--", "sh", "-c", script)
+    assert found.stats["lowest_hz"] < 9999
+    assert found.total + found.stats["lost"] >= 0.5 * 17000
+    assert milliseconds(found, "") <= 1.15 * 1700
+    assert found.count(FIRST) and found.count(SECOND)
+
+
+@pytest.mark.parametrize("mode", ["cpu", "wall", "interrupt"])
+def test_the_agents_own_budget_holds_every_capture_back(start, phases, mode):
+    agent = Recorder(start, "--cpu-budget", TIGHT, "--allow", "debug")
+    assert agent.status()["cpu_budget_ppm"] == 1000
+    target = Phases(start, phases)
+    recording = Recording(start, "--mode", mode, "-F", 4999, "-p", target.pid, program=agent.client)
+    target.do("varied", 300)
+    found = recording.stop()
+    assert found.stats["slowed_ns"] and "to keep the CPU budget" in found.stderr
+    assert found.count(";main;varied")
+    agent.stop()
+
+
+def test_a_recorder_drops_its_oldest_history_for_its_memory_budget(start, phases):
+    recorder = Recorder(start)
+    target = Phases(start, phases)
+    recorder.ask("start", "-F", 4999, "--cpu-budget", "100%", "--memory-budget", "8M", "-p", target.pid)
+    target.do("first", 20)
+    wait_until(lambda: target.do("varied", 50) and recorder.info()["evicted_segments"] >= 3)
+    assert recorder.info()["memory_bytes"] <= 3 << 20
+    found = recorder.dump("--last", "1h")
+    found.expect(";main;varied", 95)
+    assert not found.count(FIRST)
+    assert "older history was evicted to keep the memory budget" in found.stderr
+    recorder.stop()
+
+
+def test_near_the_agents_memory_budget_history_goes_and_captures_are_refused(start, phases):
+    budget = 12 << 20
+    if IS_SANITIZED:
+        budget += (unbudgeted := Recorder(start, name="unbudgeted")).status()["rss_bytes"] + (8 << 20)
+        unbudgeted.stop()
+    agent = Recorder(start, "--memory-budget", budget)
+    target = Phases(start, phases)
+    agent.ask("start", "-F", 4999, "--cpu-budget", "100%", "--memory-budget", "1G", "-p", target.pid)
+    wait_until(lambda: target.do("varied", 50) and agent.info()["evicted_segments"])
+    status = agent.status()
+    assert status["memory_evictions"] and (IS_SANITIZED or status["budgeted_memory_bytes"] <= budget)
+    done = run(*agent.client, "record", "-p", target.pid, "--duration", 0.1, check=False)
+    assert done.returncode == 1 and "too near its memory budget" in done.stderr
+    assert agent.status()["memory_refusals"] == 1
+    agent.dump(*target.do("second", 20)).expect(SECOND)
+    agent.stop()
