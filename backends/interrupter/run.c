@@ -3,6 +3,7 @@
 #include "backends/interrupter/round.h"
 #include "base/bounds.h"
 #include "base/clock.h"
+#include "budget/cpu_budget.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <linux/capability.h>
@@ -28,6 +29,8 @@ struct run {
   uint64_t duration_ns, end_ns;
   uint64_t tick_ns;  // when the next round is due; always a whole number of periods on
   uint64_t round_ns; // when the last one began
+  struct cpu_budget budget;
+  uint64_t charged_cpu_ns;
   struct target *target;
   struct rounds *rounds;
   struct snapshots snapshots; // the run owns what this points to
@@ -130,12 +133,31 @@ static int run_begin(struct run *run) {
   return 0;
 }
 
+// A sample's weight is the time that its thread ran since the last, so resting keeps the totals.
+static uint64_t budgets_rest_until_ns(struct run *run, uint64_t now_ns) {
+  const struct cpu_budget *agent = agent_cpu_budget_settle(0);
+  uint64_t until_ns = agent ? cpu_budget_rest_until_ns(agent) : 0;
+  if (!run->budget.ppm)
+    return until_ns;
+  // The reactor's time for the stops counts too, but not that of other work.
+  uint64_t cpu_ns = clock_cpu_ns();
+  cpu_budget_charge(&run->budget, MIN(cpu_ns - run->charged_cpu_ns, 3 * run->snapshots.cost_ns), 0,
+                    now_ns);
+  run->charged_cpu_ns = cpu_ns;
+  return MAX(until_ns, cpu_budget_rest_until_ns(&run->budget));
+}
+
 // Ticks keep to their times however long a round takes. Those that are past are left out, and so
 // are those that would give the capture more than its share of a CPU.
 static void run_end_round(struct run *run) {
   uint64_t period_ns = run->snapshots.period_ns;
   uint64_t rested_ns = run->round_ns + run->snapshots.cost_ns * 100 / LIMIT_INTERRUPT_CPU_PERCENT;
-  uint64_t earliest_ns = MAX(clock_now_ns(), rested_ns);
+  uint64_t now_ns = clock_now_ns(), earliest_ns = MAX(now_ns, rested_ns);
+  uint64_t budgeted_ns = budgets_rest_until_ns(run, now_ns);
+  if (budgeted_ns > MAX(earliest_ns, run->tick_ns + period_ns)) {
+    profile_stream_slowed(run->snapshots.stream, budgeted_ns - now_ns, 0);
+    earliest_ns = budgeted_ns;
+  }
   uint64_t missed = earliest_ns > run->tick_ns ? (earliest_ns - run->tick_ns) / period_ns : 0;
   run->tick_ns += (missed + 1) * period_ns;
   run->snapshots.cost_ns = 0;
@@ -222,7 +244,11 @@ void run_start(const struct sonde_host *host, struct sonde_call *call,
     return;
   }
   last_id = last_id % UINT32_MAX + 1;
-  *run = (struct run){.host = host, call, .id = last_id, .duration_ns = request->duration_ns};
+  *run = (struct run){.host = host,
+                      call,
+                      .id = last_id,
+                      .duration_ns = request->duration_ns,
+                      .budget.ppm = request->cpu_budget_ppm};
   list_append(&runs, &run->link);
   int result = run_prepare(run, request);
   if (result < 0) {

@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 
 enum {
-  WHOLE_FILE_BYTES = 512 * KIB,
+  SMALL_FILE_BYTES = 512 * KIB,
   PIECE_BYTES = 64 * KIB,
 };
 
@@ -43,13 +43,14 @@ static const char *section_name(struct cursor names, const Elf64_Shdr *section) 
 }
 
 // A Go program that a C linker has linked has its table of functions among its relocated data.
-static bool gives_names(const Elf64_Shdr *section, const char *name, bool is_go) {
+static bool gives_names(const Elf64_Shdr *section, const char *name, bool is_go, bool is_small) {
   if (section->sh_flags & SHF_EXECINSTR)
     return text_starts_with(name, ".plt") || strcmp(name, ".iplt") == 0;
   if (section->sh_type != SHT_PROGBITS)
     return section->sh_type != SHT_NOBITS;
   return text_starts_with(name, ".eh_frame") || text_starts_with(name, ".gnu_debug") ||
-         text_starts_with(name, ".go") || (is_go && text_starts_with(name, ".data.rel.ro"));
+         text_starts_with(name, ".go") || (is_go && text_starts_with(name, ".data.rel.ro")) ||
+         (is_small && (text_starts_with(name, ".debug_") || text_starts_with(name, ".zdebug_")));
 }
 
 // False for a file that has no usable section headers.
@@ -61,7 +62,8 @@ static bool plan_sections(struct keepsake_plan *plan, uint64_t size) {
       header.e_shnum > LIMIT_ELF_SECTION_COUNT)
     return false;
   AUTO_FREE Elf64_Shdr *sections = malloc(header.e_shnum * sizeof *sections);
-  if (!sections || file_read_at(plan->fd, sections, header.e_shnum * sizeof *sections, header.e_shoff) < 0)
+  if (!sections ||
+      file_read_at(plan->fd, sections, header.e_shnum * sizeof *sections, header.e_shoff) < 0)
     return false;
   size_t text_size = MIN(sections[header.e_shstrndx].sh_size, LIMIT_ELF_SECTION_NAMES_BYTES);
   AUTO_FREE char *text = malloc(text_size + 1);
@@ -76,7 +78,7 @@ static bool plan_sections(struct keepsake_plan *plan, uint64_t size) {
   plan_add(plan, 0, sizeof header, size);
   plan_add(plan, header.e_phoff, (uint64_t)header.e_phnum * header.e_phentsize, size);
   for (Elf64_Shdr *section = sections + 1; section < sections + header.e_shnum; section++)
-    if (gives_names(section, section_name(names, section), is_go))
+    if (gives_names(section, section_name(names, section), is_go, size <= SMALL_FILE_BYTES))
       plan_add(plan, section->sh_offset, section->sh_size, size);
     else
       section->sh_type = SHT_NOBITS;
@@ -88,9 +90,14 @@ static bool plan_sections(struct keepsake_plan *plan, uint64_t size) {
   return true;
 }
 
-int keepsake_plan(struct keepsake_plan *plan, int fd, uint64_t offset, uint64_t size) {
+int keepsake_plan(struct keepsake_plan *plan, int fd, const sonde_Module *description,
+                  bool is_debug_file, uint64_t offset) {
   *plan = (struct keepsake_plan){.fd = fd};
-  if (!offset && size > WHOLE_FILE_BYTES && plan_sections(plan, size))
+  uint64_t size = is_debug_file ? description->debug_size : description->size;
+  // A debug link has the checksum of the whole debug file, and the vDSO's code gives it names.
+  bool stays_whole = description->kind != sonde_ModuleKind_MODULE_FILE ||
+                     description->path[0] == '[' || (is_debug_file && size <= SMALL_FILE_BYTES);
+  if (!stays_whole && plan_sections(plan, size))
     return 0;
   if (!(plan->ranges = calloc(1, sizeof *plan->ranges)))
     return -ENOMEM;
@@ -112,7 +119,8 @@ int keepsake_next(struct keepsake_plan *plan, struct buffer *out) {
     range->size -= size;
     plan->range_count -= !range->size;
   } else if (plan->section_count) {
-    blocks_append(out, plan->sections_offset, plan->sections, plan->section_count * sizeof *plan->sections);
+    blocks_append(out, plan->sections_offset, plan->sections,
+                  plan->section_count * sizeof *plan->sections);
     plan->section_count = 0;
   } else {
     return 0;
@@ -123,7 +131,8 @@ int keepsake_next(struct keepsake_plan *plan, struct buffer *out) {
 // A device's number can change with a reboot.
 static int open_original(const sonde_Module *description) {
   AUTO_CLOSE int root_fd = locate_root(&(struct viewpoint){0});
-  AUTO_CLOSE int fd = description->path[0] == '/' ? locate_file(root_fd, description->path, false) : -1;
+  AUTO_CLOSE int fd =
+      description->path[0] == '/' ? locate_file(root_fd, description->path, false) : -1;
   struct stat status;
   if (fd < 0 || fstat(fd, &status) < 0 || status.st_ino != description->inode ||
       description->kind != sonde_ModuleKind_MODULE_FILE ||

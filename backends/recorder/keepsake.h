@@ -1,6 +1,6 @@
 // What is kept of a module so that its frames can be named once the file is gone or rewritten: its
 // description, then the parts of the file that names come from, each in a block tagged with its
-// offset. A small ELF file is kept whole, and a large one without its code, data and DWARF.
+// offset. Code and data are left out, and so is the DWARF of all but a small file.
 #pragma once
 
 #include "backends/recorder/blocks.h"
@@ -25,8 +25,9 @@ struct keepsake_plan {
 // Appends the header and the description, which alone are also a keepsake.
 void keepsake_begin(struct buffer *out, const sonde_Module *description);
 
-// For the file's bytes from `offset` up to `size`. Only an offset of 0 is taken for ELF.
-int keepsake_plan(struct keepsake_plan *plan, int fd, uint64_t offset, uint64_t size);
+// An `offset` is for a perf map that is kept up to there.
+int keepsake_plan(struct keepsake_plan *plan, int fd, const sonde_Module *description,
+                  bool is_debug_file, uint64_t offset);
 // Appends one block. Returns 1, 0 when there are no more, or a negative errno.
 int keepsake_next(struct keepsake_plan *plan, struct buffer *out);
 void keepsake_plan_free(struct keepsake_plan *plan);

@@ -34,6 +34,7 @@ static void let_go(struct shelf *shelf, struct shelved *shelved) {
     finish_keepsake(shelf);
   list_remove(&shelved->pending_link);
   shelf->held_count -= shelved->module != NULL;
+  shelf->idle_bytes += shelved->module ? shelved->keepsake.capacity : 0;
   module_unref(shelved->module);
   shelved->module = NULL;
 }
@@ -48,6 +49,7 @@ static void forget(struct shelf *shelf, struct shelved *shelved) {
   let_go(shelf, shelved);
   unlink_shelved(shelf, shelved);
   table_remove(&shelf->by_key, shelved->key);
+  shelf->idle_bytes -= shelved->keepsake.capacity;
   shelf->bytes -= sizeof *shelved + shelved->keepsake.capacity;
   buffer_free(&shelved->keepsake);
   free(shelved);
@@ -128,6 +130,8 @@ int shelf_add(struct shelf *shelf, struct module *module, sonde_Module *descript
     return 0;
   description->key = key_of(module, description);
   struct shelved *shelved = shelf_find(shelf, description->key);
+  if (shelved && !shelved->module)
+    shelf->idle_bytes -= shelved->keepsake.capacity;
   if (!shelved && !(shelved = shelve(shelf, description)))
     return -ENOMEM;
   unlink_shelved(shelf, shelved);
@@ -200,9 +204,11 @@ static bool might_be_overwritten(const char *path) {
 
 static bool begin_copy(struct shelf *shelf, struct shelved *shelved) {
   const struct module *module = shelved->module;
+  sonde_Module description;
+  module_describe(module, &description);
   if (module->kind != sonde_ModuleKind_MODULE_FILE || !might_be_overwritten(module->path) ||
-      keepsake_plan(&shelf->plan, module->file.fd, 0, module->file.size) < 0 ||
-      shelf->plan.bytes > LIMIT_RECORDER_COPY_BYTES ||
+      keepsake_plan(&shelf->plan, module->file.fd, &description, false, 0) < 0 ||
+      shelf->plan.bytes > MIN(LIMIT_RECORDER_COPY_BYTES, shelf->most_copied_bytes / 4) ||
       shelf->bytes + shelf->plan.bytes > shelf->most_copied_bytes)
     return false;
   buffer_append(&shelf->copy, shelved->keepsake.data, shelved->keepsake.size);
@@ -252,8 +258,8 @@ static void tidy_next(struct shelf *shelf) {
     make_due(shelf, shelved);
   if (list_is_linked(&shelved->pending_link) || shelf->busy == shelved)
     return;
-  bool is_unused =
-      module && module->references == 1 && shelved->used_sequence + 1 < shelf->sequence;
+  bool is_unused = module && module->references == 1 &&
+                   (shelved->used_sequence + 1 < shelf->sequence || module_is_gone(module));
   bool has_nothing_to_keep =
       module && module->kind == sonde_ModuleKind_MODULE_JIT && module->file.fd < 0;
   if (shelved->used_sequence < shelf->oldest_sequence ||

@@ -30,6 +30,7 @@ struct shelf {
   struct list pending; // whose keepsakes are due
   size_t held_count;
   uint64_t bytes, most_copied_bytes;
+  uint64_t idle_bytes;    // of the keepsakes of modules that have been let go
   uint64_t helper_cpu_ns; // for the owner to take
 
   struct shelved *busy; // whose keepsake is being made
@@ -47,7 +48,7 @@ void shelf_free(struct shelf *shelf);
 int shelf_add(struct shelf *shelf, struct module *module, sonde_Module *description,
               uint64_t sequence);
 struct shelved *shelf_find(const struct shelf *shelf, uint64_t key);
-// After a segment has ended or been dropped, with the range that the history now has.
+// Every few seconds, and after a segment has been dropped, with the range that the history now has.
 void shelf_tidy(struct shelf *shelf, uint64_t oldest_sequence, uint64_t sequence);
 // Frees the unwind tables of the modules that nothing maps.
 void shelf_drop_caches(struct shelf *shelf);

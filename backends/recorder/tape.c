@@ -12,7 +12,7 @@ enum {
   // time.
   LEAST_SEGMENTS = 8,
   LEAST_SEGMENT_BYTES = 16 * KIB,
-  COPIES_SHARE = 3,
+  TIDY_INTERVAL_MS = 5000,
   ACCOUNT_INTERVAL_MS = 900,
   // A larger change is the clock being set, or a suspend.
   CLOCK_JUMP_MS = 100,
@@ -87,6 +87,7 @@ static void append_accounts(struct tape *tape) {
 static void tidy_shelf(struct tape *tape) {
   const struct segment *oldest = history_oldest(&tape->history);
   uint64_t next = tape->history.next_sequence;
+  tape->tidied_ns = clock_now_ns();
   // With no capture, everything is out of use.
   shelf_tidy(&tape->shelf, oldest ? oldest->sequence : next, tape->stream ? next - 1 : next + 1);
 }
@@ -105,7 +106,14 @@ static void tape_trim(struct tape *tape) {
          history_oldest(&tape->history)->last_unix_ns + tape->settings->keep_ns <
              newest->last_unix_ns)
     history_drop_oldest(&tape->history);
-  while (tape->history.bytes + tape->shelf.bytes > tape->most_bytes && tape_evict(tape))
+  // The names that only a segment needed go in a later turn, and may then have made room enough.
+  // Among ever new programs it is those that fill the memory.
+  const struct shelf *shelf = &tape->shelf;
+  if (shelf_is_idle(shelf) && (tape->history.bytes + shelf->bytes > tape->most_bytes ||
+                               shelf->idle_bytes > tape->most_bytes / 2))
+    tape_evict(tape);
+  while (tape->history.bytes + shelf->bytes - shelf->idle_bytes > tape->most_bytes &&
+         tape_evict(tape))
     continue;
 }
 
@@ -115,7 +123,7 @@ void tape_open(struct tape *tape, struct profile_stream *stream,
   tape->most_bytes = usable_bytes - MIN(usable_bytes, ring_bytes);
   // Freed segments leave holes in the heap.
   tape->most_bytes -= tape->most_bytes / LEAST_SEGMENTS;
-  tape->shelf.most_copied_bytes = tape->most_bytes / COPIES_SHARE;
+  tape->shelf.most_copied_bytes = tape->most_bytes / 4 * 3;
   tape->stream = stream;
   tape->started = *started;
   tape->started.notice[0] = 0;
@@ -161,7 +169,7 @@ void tape_take(struct tape *tape, struct buffer *backlog) {
     begin_segment(tape);
   }
   tape_trim(tape);
-  if (is_over)
+  if (is_over || clock_now_ns() - tape->tidied_ns >= TIDY_INTERVAL_MS * NS_PER_MS)
     tidy_shelf(tape);
   archive_advance(&tape->archive);
 }

@@ -13,6 +13,7 @@ struct tape {
   struct archive archive;
   uint64_t most_bytes; // of the history and the shelf
   uint64_t samples, lost, truncated, cpu_ns, appended_bytes, evicted_segments;
+  uint64_t tidied_ns;
   bool is_awaited; // a dump wants the accounts of all that has been taken
 
   // While there is a capture.

@@ -13,12 +13,7 @@ enum {
   DRAIN_INTERVAL_MS = 250,
   // A new stack is looked at soon, and then ever later, in case it needs stack_touch.
   FIRST_DRAIN_MS = 4,
-  // A target that maps code all the time must not wake the agent all the time.
-  HISTORY_PAUSE_MS = 2,
-  // The same two where nobody is waiting, or a budget is tight. The second grows with the slowdown.
-  UNHURRIED_DRAIN_MS = 1000,
-  UNHURRIED_PAUSE_MS = 40,
-  LONGEST_PAUSE_MS = 160,
+  UNHURRIED_DRAIN_MS = 1000, // where nobody is waiting, or a budget is tight
   TARGET_CHECK_MS = 2000,
   SWEEP_MS = 60000,
   // About what the tables and caches of a capture come to.
@@ -145,11 +140,7 @@ static void capture_writable(void *context) {
 }
 
 static uint64_t history_pause_end_ns(const struct capture *capture) {
-  uint64_t pause_ms =
-      is_unhurried(capture)
-          ? MIN((uint64_t)UNHURRIED_PAUSE_MS * capture->pace.slowdown, LONGEST_PAUSE_MS)
-          : HISTORY_PAUSE_MS;
-  return MAX(clock_now_ns() + pause_ms * NS_PER_MS, capture->pace.rest_until_ns);
+  return MAX(clock_now_ns() + capture->pace.pause_ms * NS_PER_MS, capture->pace.rest_until_ns);
 }
 
 static void ring_signalled(void *context) {

@@ -15,11 +15,23 @@ enum {
   LOSS_REPORT_MS = 3000,
   // What a rest has left owing is spread over about this many samples.
   CATCH_UP_SAMPLES = 4,
+  // A target that maps code all the time must not wake the agent all the time. But a program that
+  // is deleted within a pause cannot be unwound, so a pause is as short as the budgets allow.
+  SHORTEST_PAUSE_MS = 2,
+  LONGEST_PAUSE_MS = 128,
+  PAUSE_CHOICE_MS = 500,
 };
+
+// Shares of a budget.
+#define USE_THAT_LENGTHENS_PAUSES 0.7
+#define USE_THAT_SHORTENS_PAUSES 0.4
 
 int pace_init(struct pace *pace, uint32_t own_ppm, struct event *event, size_t cpu_count,
               bool is_inherited) {
-  *pace = (struct pace){.own.ppm = own_ppm, .hz = MAX(event->expected_hz, 1U), .slowdown = 1};
+  *pace = (struct pace){.own.ppm = own_ppm,
+                        .hz = MAX(event->expected_hz, 1U),
+                        .slowdown = 1,
+                        .pause_ms = SHORTEST_PAUSE_MS};
   if (!own_ppm && !agent_cpu_budget_ppm())
     return 0;
   pace->kernel_multiple = pace->earlier_kernel_multiple = pace->most_kernel_multiple = 1;
@@ -55,6 +67,16 @@ static void pace_obey(struct pace *pace, const struct cpu_budget *budget) {
     pace->slowdown = MAX(pace->slowdown, (pace->hz + budget->hz_limit - 1) / budget->hz_limit);
 }
 
+static void choose_pause(struct pace *pace, double used, uint64_t now_ns) {
+  if (now_ns - pace->pause_chosen_ns < PAUSE_CHOICE_MS * NS_PER_MS)
+    return;
+  pace->pause_chosen_ns = now_ns;
+  if (used > USE_THAT_LENGTHENS_PAUSES)
+    pace->pause_ms = MIN(2 * pace->pause_ms, LONGEST_PAUSE_MS);
+  else if (used < USE_THAT_SHORTENS_PAUSES)
+    pace->pause_ms = MAX(pace->pause_ms / 2, SHORTEST_PAUSE_MS);
+}
+
 struct pace_turn pace_end_turn(struct pace *pace, uint64_t now_ns) {
   if (!pace->lanes)
     return (struct pace_turn){0};
@@ -70,7 +92,9 @@ struct pace_turn pace_end_turn(struct pace *pace, uint64_t now_ns) {
     pace->settled_cpu_ns = cpu_ns;
     pace_obey(pace, &pace->own);
   }
-  pace_obey(pace, agent_cpu_budget_settle(pace->hz));
+  const struct cpu_budget *agent = agent_cpu_budget_settle(pace->hz);
+  pace_obey(pace, agent);
+  choose_pause(pace, MAX(pace->own.used, agent ? agent->used : 0), now_ns);
   pace->slowdown = MIN(pace->slowdown, pace->most_slowdown);
   return turn;
 }

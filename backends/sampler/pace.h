@@ -26,6 +26,8 @@ struct pace {
   uint32_t kernel_multiple, earlier_kernel_multiple, most_kernel_multiple;
   uint64_t kernel_changed_ns;
   uint64_t rest_until_ns, settled_ns, settled_cpu_ns, pending_cost_ns;
+  uint32_t pause_ms; // between wake-ups for new mappings
+  uint64_t pause_chosen_ns;
   uint64_t random;
 };
 

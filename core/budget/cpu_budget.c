@@ -26,7 +26,8 @@ static void choose_limit(struct cpu_budget *budget, uint64_t now_ns) {
     return;
   double used = (double)budget->window_cost_ns * PPM_PER_WHOLE / budget->ppm / window_ns;
   double hz = budget->hz_limit ? MIN(budget->hz_limit, budget->window_hz) : budget->window_hz;
-  if (used > TOO_MUCH && budget->debt_ns > LOWERING_DEBT_NS) {
+  budget->used = used;
+  if (budget->window_hz && used > TOO_MUCH && budget->debt_ns > LOWERING_DEBT_NS) {
     budget->hz_limit = (uint32_t)MAX(hz * AIM / used, 1.0);
   } else if (window_ns < RAISING_WINDOW_NS) {
     return;

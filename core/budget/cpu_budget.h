@@ -9,13 +9,14 @@ struct cpu_budget {
   uint32_t ppm;      // millionths of a core
   uint32_t hz_limit; // 0 for none
   double debt_ns;    // as the time that the budget needs to pay it off
+  double used;       // the share of the budget that has been spent of late
   uint64_t charged_ns;
   // Since the limit was last looked at.
   uint64_t window_start_ns, window_cost_ns;
   uint32_t window_hz; // the highest rate that anyone wanted
 };
 
-// `wanted_hz` is the payer's rate, were there no limit.
+// `wanted_hz` is the payer's rate, were there no limit; 0 for one that can only rest.
 void cpu_budget_charge(struct cpu_budget *budget, uint64_t cost_ns, uint32_t wanted_hz,
                        uint64_t now_ns);
 // The time before which nothing should be spent; it may be past.

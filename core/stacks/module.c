@@ -293,6 +293,12 @@ void module_prepare(struct module *module, const struct viewpoint *viewpoint) {
   module->table = unwind_table_new(module->file.elf, module->debug_file.elf);
 }
 
+bool module_is_gone(const struct module *module) {
+  if (module->kind == sonde_ModuleKind_MODULE_JIT)
+    return module->folder_fd < 0;
+  return module->path[0] == '/' && !file_has_name(&module->file);
+}
+
 void module_rest(struct module *module) {
   if (module->references > 1 || !module->table)
     return;

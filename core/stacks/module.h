@@ -48,6 +48,8 @@ uint32_t module_count(void);
 
 // Parses the file and finds its separate debug file. A module that fails becomes missing.
 void module_prepare(struct module *module, const struct viewpoint *viewpoint);
+// Whether it can never be mapped again: its file is deleted, or its JIT's process has ended.
+bool module_is_gone(const struct module *module);
 // Frees its unwind tables if the caller has the only reference. They come back when next needed.
 void module_rest(struct module *module);
 void module_describe(const struct module *module, sonde_Module *description);

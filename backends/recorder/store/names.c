@@ -25,7 +25,8 @@ struct names_name {
 
 static struct names_name names_name(uint64_t key, bool is_debug_file) {
   struct names_name name;
-  snprintf(name.text, sizeof name.text, "%016" PRIx64 ".%s", key, is_debug_file ? "debug" : "names");
+  snprintf(name.text, sizeof name.text, "%016" PRIx64 ".%s", key,
+           is_debug_file ? "debug" : "names");
   return name;
 }
 
@@ -44,7 +45,8 @@ static void note_file(void *context, const char *name) {
   found.used_unix_ms = timespec_ns(status.st_mtim) / NS_PER_MS;
   uint64_t key = table_key_of(found.key, found.is_debug_file);
   struct stored_names *names = table_get(&folder->names, key);
-  if (!names && (!(names = calloc(1, sizeof *names)) || table_put(&folder->names, key, names) < 0)) {
+  if (!names &&
+      (!(names = calloc(1, sizeof *names)) || table_put(&folder->names, key, names) < 0)) {
     free(names);
     return;
   }
@@ -80,7 +82,9 @@ void names_drop_unused(struct folder *folder) {
   for (size_t i = 0; i < ARRAY_SIZE(folder->recorders); i++) {
     const struct stored_recorder *recorder = &folder->recorders[i];
     if (recorder->id[0])
-      needed_ms = MIN(needed_ms, recorder->segment_count ? recorder->segments[0].first_unix_ms : clock_read_ns(CLOCK_REALTIME) / NS_PER_MS);
+      needed_ms =
+          MIN(needed_ms, recorder->segment_count ? recorder->segments[0].first_unix_ms
+                                                 : clock_read_ns(CLOCK_REALTIME) / NS_PER_MS);
   }
   while (drop_oldest_before(folder, needed_ms - MIN(needed_ms, 2 * STORE_USE_INTERVAL_MS)))
     continue;
@@ -151,11 +155,15 @@ static int write_keepsake(struct folder *folder, const struct store_request *req
   bool is_file = description->kind == sonde_ModuleKind_MODULE_FILE;
   uint64_t size = request->is_debug_file ? description->debug_size : description->size;
   struct stat status = {0};
-  if (is_file && (fstat(fd, &status) < 0 || (uint64_t)status.st_size != size ||
-                  (!request->is_debug_file && timespec_ns(status.st_mtim) != description->modified_ns)))
+  if (is_file &&
+      (fstat(fd, &status) < 0 || (uint64_t)status.st_size != size ||
+       (!request->is_debug_file && timespec_ns(status.st_mtim) != description->modified_ns)))
     return -ESTALE;
-  int result = fd < 0 ? read_kernel(&out) : keepsake_plan(&plan, fd, request->offset, size);
-  if (result < 0 || (result = make_room(folder, request->offset + out.size + plan.bytes, out.size + plan.bytes)) < 0)
+  int result = fd < 0
+                   ? read_kernel(&out)
+                   : keepsake_plan(&plan, fd, description, request->is_debug_file, request->offset);
+  if (result < 0 || (result = make_room(folder, request->offset + out.size + plan.bytes,
+                                        out.size + plan.bytes)) < 0)
     return result;
   if (request->offset)
     return add_to(folder, name, &plan);
@@ -183,7 +191,9 @@ int names_keep(struct folder *folder, const struct store_request *request,
 
 int names_recall(const struct folder *folder, const struct store_request *request,
                  sonde_Module *description) {
-  AUTO_CLOSE int fd = openat(folder->names_fd, names_name(request->key, request->is_debug_file).text, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+  AUTO_CLOSE int fd =
+      openat(folder->names_fd, names_name(request->key, request->is_debug_file).text,
+             O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
   struct stat status;
   if (fd < 0 || fstat(fd, &status) < 0)
     return -errno;
@@ -191,7 +201,8 @@ int names_recall(const struct folder *folder, const struct store_request *reques
   void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
   if (bytes == MAP_FAILED)
     return -ENOENT;
-  int result = keepsake_open(cursor_make(bytes, (size_t)status.st_size), request->is_debug_file, description);
+  int result = keepsake_open(cursor_make(bytes, (size_t)status.st_size), request->is_debug_file,
+                             description);
   munmap(bytes, (size_t)status.st_size);
   return result;
 }
