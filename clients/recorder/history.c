@@ -11,6 +11,7 @@
 #include "recorder/replay.h"
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 
 enum {
   SHORT_WINDOW_S = 20,
@@ -308,5 +309,15 @@ void history_free(struct history *history) {
 }
 
 const char *recorder_address(const char *address) {
-  return address ? address : "unix:" SYSTEM_SOCKET_PATH;
+  static char relayed[1024];
+  struct address parsed;
+  struct error ignored;
+  if (!address)
+    return "unix:" SYSTEM_SOCKET_PATH;
+  if (address_parse(address, &parsed, &ignored) < 0 || parsed.kind != ADDRESS_SSH ||
+      strchr(parsed.rest, '\'') || strlen(parsed.rest) > sizeof relayed / 2)
+    return address;
+  snprintf(relayed, sizeof relayed, "exec:exec ssh -T -- '%s' sonded --relay unix:%s", parsed.rest,
+           SYSTEM_SOCKET_PATH);
+  return relayed;
 }

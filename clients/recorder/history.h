@@ -39,5 +39,6 @@ int history_fetch(struct client *client, const struct history_request *request,
                   struct history *history, struct error *error);
 void history_free(struct history *history);
 
-// The agent that has recorders: `address` if there is one, or else the system service.
+// The agent that has recorders: the system service, here for NULL or on the host of an ssh address.
+// Any other address stands as it is. The result lasts until the next call.
 const char *recorder_address(const char *address);

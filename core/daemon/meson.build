@@ -3,6 +3,7 @@ config_sources = files(
   'config_line.c',
   'problems.c',
   'recorder_settings.c',
+  'relay.c',
   'settings.c',
 )
 

@@ -4,6 +4,7 @@
 #include "daemon/config.h"
 #include "daemon/listener.h"
 #include "daemon/preflight.h"
+#include "daemon/relay.h"
 #include "daemon/settings.h"
 #include "daemon/systemd.h"
 #include "sonde/backend.h"
@@ -26,6 +27,7 @@ static const char help[] =
     "\n"
     "  --listen ADDRESS      unix:PATH or tcp:HOST:PORT; sockets from systemd are served too\n"
     "  --stdio               serve one session, with every right, on the standard streams\n"
+    "  --relay unix:PATH     only join the standard streams to the agent that listens there\n"
     "  --config FILE         read options and recorders from FILE; the command line wins\n"
     "  --check-config        check the options and the file, and exit. Alone, it checks\n"
     "                        " SYSTEM_CONFIG_PATH "\n"
@@ -46,7 +48,7 @@ static const char help[] =
 
 // What the command line says besides the settings.
 struct command_line {
-  const char *config_path;
+  const char *config_path, *relayed_address;
   bool only_checks;
   uint32_t given;     // a bit for each of `settings`
   const char *answer; // to print, instead of running
@@ -61,8 +63,9 @@ static int setting_give(size_t index, const char *text, struct command_line *com
 
 static int command_line_parse(int argc, char **argv, struct command_line *command,
                               struct agent_options *options, struct error *error) {
-  struct option known[SETTING_COUNT + 6] = {
+  struct option known[SETTING_COUNT + 7] = {
       [SETTING_COUNT] = {"stdio", no_argument, NULL, 's'},
+      {"relay", required_argument, NULL, 'r'},
       {"config", required_argument, NULL, 'c'},
       {"check-config", no_argument, NULL, 'k'},
       {"help", no_argument, NULL, 'h'},
@@ -82,6 +85,9 @@ static int command_line_parse(int argc, char **argv, struct command_line *comman
       if (command->config_path)
         return ERROR(error, -EINVAL, "--config can be given only once");
       command->config_path = optarg;
+      break;
+    case 'r':
+      command->relayed_address = optarg;
       break;
     case 'k':
       command->only_checks = true;
@@ -103,6 +109,9 @@ static int command_line_parse(int argc, char **argv, struct command_line *comman
     }
   if (result == 0 && optind < argc)
     return ERROR(error, -EINVAL, "unexpected argument '%s'", argv[optind]);
+  if (result == 0 && command->relayed_address &&
+      (command->given || command->config_path || command->only_checks || options->stdio))
+    return ERROR(error, -EINVAL, "--relay goes with no other option");
   return result;
 }
 
@@ -158,6 +167,8 @@ int options_parse(int argc, char **argv, const struct handover *handover,
     fputs(command.answer, stdout);
     return EXIT_SUCCESS;
   }
+  if (command.relayed_address)
+    return relay_run(command.relayed_address);
   struct problems problems = {command.config_path};
   if (command.only_checks && !problems.path && !command.given && !options->stdio)
     problems.path = SYSTEM_CONFIG_PATH;

@@ -119,7 +119,8 @@ def test_a_stream_arrives_byte_for_byte_while_other_sessions_are_answered(start,
 def test_a_stalled_client_holds_the_driver_back_and_loses_nothing(start, mount):
     driver = mount(supply=-1)
     agent = Agent(start)
-    client = begin(start, "--fifo-size", "256K", program=agent.client, output="-",
+    # It may fill the pipe before it has said that it is reading.
+    client = start(*agent.client, "gator", "-o", "-", "--stats", "stats.json", "--fifo-size", "256K",
                    stdout=subprocess.PIPE)
     driver.wait_for_sent(MIB)
     for _ in range(10):

@@ -74,6 +74,20 @@ def test_through_a_real_sshd(start, sshd, chain):
     assert missing.returncode == 1 and "sonded is not in the PATH on bare" in missing.stderr
 
 
+def test_recorder_commands_reach_the_system_service_through_ssh(start, sshd, agent, chain):
+    """Our `ssh` puts the test's own agent in the service's place."""
+    Path("bin/ssh").write_text(Path("bin/ssh").read_text().replace("/bin/sh", "/bin/bash").replace(
+        '"$@"', f'"${{@/#unix:\\/run\\/sonde.sock/{agent.address}}}"'))
+    client = (SONDE, "-H", "ssh:box", "recorder")
+    target = start(chain)
+    run(*client, "start", "-F", 499, "-p", target.pid)
+    wait_for_cpu(target.pid, 0.05)
+    assert ";main;outer;inner " in run(*client, "dump", "-o", "-").stdout
+    agent.stop()
+    gone = run(*client, "list", check=False)
+    assert gone.returncode == 1 and f"cannot reach the lasting agent on {agent.address}" in gone.stderr
+
+
 @needs_root
 def test_a_client_that_has_none_of_the_targets_files(start, agent, work):
     """The client sees other files at the target's paths, no debug files, and another boot."""

@@ -87,3 +87,9 @@ def test_an_ordinary_user_who_is_denied_perf_events_gets_the_interrupter(out):
 
 def test_the_whole_machine_by_wall_clock_shows_waits(out):
     assert profile(out, "wall").count(r"^sleep;.*;\[sleeping\]$") >= 100
+
+
+def test_a_recorder_of_the_whole_machine_takes_in_a_cpu_that_comes_online(out):
+    found = profile(out, "recorder")
+    assert_chain_is_whole(found)
+    assert found.count(r"^swapper;.*;do_idle_\[k\]")

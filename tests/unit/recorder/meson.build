@@ -1,0 +1,4 @@
+unit_tests += {'recorder': {
+  'sources': files('budget_test.c', 'labels_test.c', 'moment_test.c', 'pace_test.c'),
+  'dependencies': [recorder_client, sampler],
+}}
