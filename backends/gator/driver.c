@@ -22,7 +22,6 @@ enum {
   RESPONSE_TYPE_NONE = 0,
   RESPONSE_TYPE_DATA = 3,
   DEVELOPMENT_VERSIONS_ABOVE = 1000,
-  PIPE_BYTES = MIB,
 };
 
 static const char in_use[] = "; another capture has the buffer open";
@@ -180,10 +179,10 @@ static int relay_start(struct driver *driver) {
     return ERROR(driver->error, -errno, "cannot make a pipe: %m");
   AUTO_CLOSE int in = ends[0];
   driver->pipe = ends[1];
-  fcntl(in, F_SETPIPE_SZ, PIPE_BYTES); // a smaller one is only slower
+  fcntl(in, F_SETPIPE_SZ, GATOR_PIPE_BYTES); // a smaller one is only slower
   int result = fcntl(in, F_SETFL, O_NONBLOCK) < 0 ? -errno : 0;
   if (result == 0)
-    result = helper_tell(HELPER_DESCRIPTOR, NULL, 0, in);
+    result = helper_tell(HELPER_DESCRIPTOR, &driver->started, sizeof driver->started, in);
   fd_close(&in);
   pid_t helper = getpid(), relay = result < 0 ? 0 : fork();
   if (result == 0 && relay == 0)
@@ -249,7 +248,7 @@ static int driver_run(const void *request, int fd UNUSED, sonde_DriverTotals *to
   }
   if (result == 0 && (result = relay_start(&driver)) == 0)
     result = driver_serve(&driver);
-  totals->agent_peak_rss_bytes = driver.started.buffer_bytes + PIPE_BYTES;
+  totals->agent_peak_rss_bytes = driver.started.buffer_bytes + GATOR_PIPE_BYTES;
 
   struct error later;
   driver.error = result < 0 ? &later : error;

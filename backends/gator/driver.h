@@ -6,6 +6,11 @@
 
 #include "proto/gator.pb.h"
 
+enum {
+  // The pipe comes to the agent with a sonde_GatorStarted.
+  GATOR_PIPE_BYTES = 1024 * 1024
+};
+
 // Its request is a sonde_GatorRequest with every default filled in. Referring to this links the
 // helper into the program.
 extern const char gator_helper_name[];

@@ -28,18 +28,24 @@ static int source_prepare(void *context, struct driver_pump *pump, struct error 
   struct source *source = context;
   source->pump = pump;
   source->request.options.flush_interval_ns = driver_pump_flush_interval_ns(pump);
-  return driver_pump_spawn(pump, &source->request, sizeof source->request, -1, error);
+  int result = driver_pump_admit(pump, GATOR_PIPE_BYTES, error);
+  return result < 0 ? result
+                    : driver_pump_spawn(pump, &source->request, sizeof source->request, -1, error);
 }
 
 static void pipe_readable(void *context) {
   driver_pump_wake(((struct source *)context)->pump);
 }
 
-static int source_adopt(void *context, int fd, const void *description UNUSED) {
+static int source_adopt(void *context, int fd, const void *description, struct error *error) {
+  const sonde_GatorStarted *started = description;
   struct source *source = context;
   source->pipe = fd;
   source->job = host->job_new(pipe_readable, source);
-  return source->job ? 0 : -ENOMEM;
+  if (!source->job)
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
+  // Only now is it known how much the helper reads at a time.
+  return driver_pump_admit(source->pump, GATOR_PIPE_BYTES + started->buffer_bytes, error);
 }
 
 static int source_read(void *context, bool is_stopped UNUSED, struct error *error) {

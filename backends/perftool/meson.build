@@ -1,5 +1,5 @@
 perftool = declare_dependency(
-  dependencies: process,
+  dependencies: [budget, process],
   link_with: static_library('perftool',
     'command_line.c', 'complaint.c', 'event_list.c', 'perftool.c', 'pipe_format.c', 'run.c',
     'system.c',

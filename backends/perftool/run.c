@@ -10,6 +10,8 @@
 #include "base/list.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "budget/cpu_budget.h"
+#include "budget/memory_budget.h"
 #include <errno.h>
 #include <limits.h>
 #include <poll.h>
@@ -19,6 +21,7 @@
 enum {
   DEFAULT_GRACE_MS = 5000,
   READ_BYTES = 64 * KIB,
+  SMALLEST_DEFAULT_HELD_BYTES = MIB,
 };
 
 enum run_state {
@@ -56,6 +59,8 @@ struct run {
   sonde_PerfStarted started;
   bool has_replied;
   struct buffer output;
+  size_t held_limit; // of `output`
+  uint64_t reserved_bytes;
   size_t whole_size; // of collected data, up to the end of a record
   bool is_full;      // so further output is dropped
   struct complaint complaint;
@@ -89,6 +94,7 @@ static void run_finish(struct run *run) {
   fd_close(&run->passed_fd);
   target_free(run->target);
   buffer_free(&run->output);
+  memory_budget_release(run->reserved_bytes);
   list_remove(&run->link);
   run_count--;
   free(run->stop_calls);
@@ -190,7 +196,7 @@ static void run_await_attachment(struct run *run) {
 
 // Past its limit, collected data is cut after a whole record, so that perf can still read it.
 static void run_limit_collection(struct run *run) {
-  size_t limit = run->request.max_bytes ? run->request.max_bytes : LIMIT_PERF_HELD_BYTES;
+  size_t limit = run->held_limit;
   bool is_text = run->request.tool == sonde_PerfTool_PERF_TOOL_STAT;
   if (!is_text)
     run->whole_size =
@@ -207,14 +213,16 @@ static void run_limit_collection(struct run *run) {
 }
 
 static void run_read_output(struct run *run) {
+  if (run->perf.output_fd < 0)
+    return;
   // A slow client holds perf back, and perf counts the samples that it then loses. But perf has to
   // write its headers before it is attached, and its last data before the grace period is over.
   if (run->form == PERF_FORM_STREAM && run->state == RUN_RUNNING && run->output.size)
     return;
-  if (run->form == PERF_FORM_STREAM && run->output.size >= LIMIT_PERF_HELD_BYTES) {
+  if (run->form == PERF_FORM_STREAM && run->output.size >= run->held_limit) {
     if (!run->has_replied)
-      RUN_FAIL(run, -ENOSPC, "perf's headers are over %u MiB; have it write to a descriptor",
-               LIMIT_PERF_HELD_BYTES / MIB);
+      RUN_FAIL(run, -ENOSPC, "perf's headers are over %zu MiB; have it write to a descriptor",
+               run->held_limit / MIB);
     return;
   }
   uint8_t *room = buffer_reserve(&run->output, READ_BYTES);
@@ -293,6 +301,7 @@ static void run_status_changed(void *context, uint32_t pid UNUSED, int status) {
   if (!WIFEXITED(status) && !WIFSIGNALED(status))
     return;
   run->state = RUN_REAPED;
+  agent_cpu_budget_add(reaper_child_cpu_ns());
   run->exit.code = WIFEXITED(status) ? (uint32_t)WEXITSTATUS(status) : 0;
   run->exit.signal = WIFSIGNALED(status) ? (uint32_t)WTERMSIG(status) : 0;
   host->job_stop(run->jobs[JOB_TIMER]);
@@ -334,6 +343,27 @@ static void run_search(struct run *run) {
   }
 }
 
+// What is held already is resident, and so counted.
+static void run_update_reservation(struct run *run) {
+  size_t coming = run->held_limit - MIN(run->held_limit, run->output.size);
+  memory_budget_release(run->reserved_bytes);
+  run->reserved_bytes = run->state == RUN_REAPED ? 0 : coming;
+  memory_budget_reserve(run->reserved_bytes);
+}
+
+static int run_reserve(struct run *run) {
+  if (run->request.to_descriptor)
+    return 0;
+  // Half, so that a default leaves room for the next capture.
+  uint64_t share = MAX(memory_budget_room() / 2, (uint64_t)SMALLEST_DEFAULT_HELD_BYTES);
+  run->held_limit =
+      run->request.max_bytes ? run->request.max_bytes : (size_t)MIN(share, LIMIT_PERF_HELD_BYTES);
+  int result = memory_budget_admit(run->held_limit, &run->error);
+  if (result == 0)
+    run_update_reservation(run);
+  return result;
+}
+
 static void run_advance(void *context) {
   struct run *run = context;
   if (run->state == RUN_SEARCHING) {
@@ -352,6 +382,7 @@ static void run_advance(void *context) {
     run_read_output(run);
   if (is_live)
     run_send(run);
+  run_update_reservation(run);
 
   if (run->state != RUN_REAPED || run->perf.complaints_fd >= 0)
     return;
@@ -394,7 +425,8 @@ static int run_prepare(struct run *run) {
   if (run->started.id.size && perf_random(run->started.id.bytes, run->started.id.size) < 0)
     return ERROR(&run->error, -EAGAIN,
                  "the kernel has no random numbers for an id yet; try again, or use --collect");
-  return target_new(&run->request.target, &run->target, &run->error);
+  int result = target_new(&run->request.target, &run->target, &run->error);
+  return result < 0 ? result : run_reserve(run);
 }
 
 void perf_run_start(struct sonde_call *call, const sonde_PerfRequest *request,

@@ -15,12 +15,6 @@
 
 const char trace_helper_name[] = "sonde-tracefs";
 
-enum {
-  DEFAULT_BUFFER_BYTES = 4 * MIB,
-  DEFAULT_TOTAL_BYTES = 128 * MIB,
-  NAMES_BUFFER_BYTES = 256 * KIB,
-};
-
 struct event {
   const char *system, *name;
   const sonde_TraceSelector *selector; // NULL unless it was asked for
@@ -299,20 +293,13 @@ static int instances_prepare(struct control *control, sonde_DriverTotals *totals
   if (result < 0)
     return result;
   uint64_t cpus = (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
-  uint64_t bytes = control->order->buffer_bytes;
-  if (!bytes)
-    bytes = MIN((uint64_t)DEFAULT_BUFFER_BYTES, DEFAULT_TOTAL_BYTES / cpus);
-  if (bytes < LIMIT_TRACE_BUFFER_MIN_BYTES || bytes > LIMIT_TRACE_BUFFER_BYTES / cpus)
-    return ERROR(control->error, -EINVAL,
-                 "on this machine each CPU's buffer must be from %u to %" PRIu64 " KiB",
-                 LIMIT_TRACE_BUFFER_MIN_BYTES / KIB, LIMIT_TRACE_BUFFER_BYTES / cpus / KIB);
   tracefs_sweep(control->root);
-  if ((result = instance_prepare(control, &control->main, bytes)) < 0 ||
-      (result = instance_prepare(control, &control->names, NAMES_BUFFER_BYTES)) < 0)
+  if ((result = instance_prepare(control, &control->main, control->order->buffer_bytes)) < 0 ||
+      (result = instance_prepare(control, &control->names, TRACE_NAMES_BUFFER_BYTES)) < 0)
     return result;
   tracefs_read(control->main.fd, &control->text, "buffer_size_kb");
   control->started.buffer_bytes = number_after(buffer_text(&control->text), "") * KIB;
-  totals->agent_peak_rss_bytes = (control->started.buffer_bytes + NAMES_BUFFER_BYTES) * cpus;
+  totals->agent_peak_rss_bytes = (control->started.buffer_bytes + TRACE_NAMES_BUFFER_BYTES) * cpus;
   return control->order->has_cpus ? cpus_choose(control) : 0;
 }
 

@@ -8,6 +8,10 @@
 #include "process/target.h"
 #include "proto/trace.pb.h"
 
+enum {
+  TRACE_NAMES_BUFFER_BYTES = 256 * KIB // for each CPU
+};
+
 // A cgroup's descriptor comes with it.
 struct trace_order {
   bool is_listing;

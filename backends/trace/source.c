@@ -3,10 +3,12 @@
 #include "backends/trace/control.h"
 #include "backends/trace/tracefs.h"
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/cursor.h"
 #include "stream/driver_pump.h"
 #include <errno.h>
+#include <inttypes.h>
 #include <pb_encode.h>
 #include <poll.h>
 
@@ -15,7 +17,9 @@
 
 enum {
   // An event gets its time a moment before it can be read.
-  WATERMARK_LAG_MS = 2
+  WATERMARK_LAG_MS = 2,
+  DEFAULT_BUFFER_BYTES = 4 * MIB,
+  DEFAULT_TOTAL_BYTES = 128 * MIB,
 };
 
 struct cpu_buffer {
@@ -67,13 +71,30 @@ static void order_take_target(struct trace_order *order, const struct target *ta
     order->ids[i] = target->tid_count ? target->tids[i] : target->processes[i].pid;
 }
 
+static int buffers_admit(struct trace_order *order, struct driver_pump *pump, struct error *error) {
+  uint64_t cpus = (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+  if (!order->buffer_bytes) {
+    // A third leaves as much for the FIFO, and for the next capture.
+    uint64_t room = driver_pump_room(pump) / cpus;
+    uint64_t share = (room - MIN(room, (uint64_t)TRACE_NAMES_BUFFER_BYTES)) / 3;
+    uint64_t usual = MIN((uint64_t)DEFAULT_BUFFER_BYTES, DEFAULT_TOTAL_BYTES / cpus);
+    order->buffer_bytes = MAX(MIN(share, usual), LIMIT_TRACE_BUFFER_MIN_BYTES);
+  }
+  if (order->buffer_bytes < LIMIT_TRACE_BUFFER_MIN_BYTES ||
+      order->buffer_bytes > LIMIT_TRACE_BUFFER_BYTES / cpus)
+    return ERROR(error, -EINVAL,
+                 "on this machine each CPU's buffer must be from %u to %" PRIu64 " KiB",
+                 LIMIT_TRACE_BUFFER_MIN_BYTES / KIB, LIMIT_TRACE_BUFFER_BYTES / cpus / KIB);
+  return driver_pump_admit(pump, (order->buffer_bytes + TRACE_NAMES_BUFFER_BYTES) * cpus, error);
+}
+
 static int source_prepare(void *context, struct driver_pump *pump, struct error *error) {
   struct source *source = context;
   struct target *target = source->target;
   source->pump = pump;
   if (target) {
     int result = target_search(target, error);
-    if (result < 0)
+    if (result < 0 || (result = buffers_admit(&source->order, pump, error)) < 0)
       return result;
     if (target_watch(target, target_exited, source) < 0)
       return ERROR(error, -ENOMEM, "the agent ran out of memory");
@@ -89,14 +110,14 @@ static void buffer_signalled(void *context) {
   driver_pump_wake(source->pump);
 }
 
-static int source_adopt(void *context, int fd, const void *description) {
+static int source_adopt(void *context, int fd, const void *description, struct error *error) {
   struct source *source = context;
   struct sonde_job *job = source->host->job_new(buffer_signalled, source);
   if (!job ||
       ARRAY_RESERVE(source->buffers, source->buffer_capacity, source->buffer_count + 1) < 0) {
     source->host->job_free(job);
     close(fd);
-    return -ENOMEM;
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
   }
   source->buffers[source->buffer_count++] =
       (struct cpu_buffer){fd, job, *(const struct trace_buffer_description *)description};

@@ -1,11 +1,13 @@
 #include "process/reaper.h"
 
+#include "base/clock.h"
 #include "base/table.h"
 #include "loop/job.h"
 #include "loop/loop.h"
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
 
@@ -17,6 +19,12 @@ struct watcher {
 static struct table watchers, tracers;
 static struct sonde_job *job;
 static int signal_fd = -1;
+static struct rusage usage; // of the status that is being routed
+
+uint64_t reaper_child_cpu_ns(void) {
+  return (uint64_t)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * NS_PER_S +
+         (uint64_t)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) * NS_PER_US;
+}
 
 static bool notify(struct table *table, uint32_t pid, int status, bool is_last) {
   const struct watcher *found = table_get(table, pid);
@@ -35,7 +43,7 @@ static void reaper_run(void *context UNUSED) {
   while (read(signal_fd, &signal, sizeof signal) > 0)
     continue;
   int status;
-  for (pid_t pid; (pid = waitpid(-1, &status, __WALL | WNOHANG)) > 0;) {
+  for (pid_t pid; (pid = wait4(-1, &status, __WALL | WNOHANG, &usage)) > 0;) {
     bool has_ended = WIFEXITED(status) || WIFSIGNALED(status);
     if (!notify(&tracers, (uint32_t)pid, status, has_ended) || has_ended)
       notify(&watchers, (uint32_t)pid, status, has_ended);

@@ -11,6 +11,9 @@ typedef void reaper_handler(void *context, uint32_t pid, int status);
 int reaper_init(void);
 void reaper_deinit(void);
 
+// For a handler that is told of a child's end: the CPU time of it and of the children it reaped.
+uint64_t reaper_child_cpu_ns(void);
+
 // Returns -EEXIST if the pid already has a watcher or a tracer.
 int reaper_watch(uint32_t pid, reaper_handler *handler, void *context);
 void reaper_forget(uint32_t pid);

@@ -4,6 +4,8 @@
 #include "base/buffer.h"
 #include "base/clock.h"
 #include "base/text.h"
+#include "budget/cpu_budget.h"
+#include "budget/memory_budget.h"
 #include "loop/loop.h"
 #include "process/procfs.h"
 #include "process/spawn.h"
@@ -48,6 +50,8 @@ struct driver_pump {
   uint32_t helper_pid; // 0 once reaped
   int helper_fd;       // -1 once it has said everything
   bool has_replied, has_totals;
+  bool is_admitted, has_default_fifo;
+  uint64_t driver_bytes, reserved_bytes;
 
   struct fifo fifo;
   size_t preamble_bytes; // at the front of the FIFO, and not counted against its limit
@@ -67,6 +71,39 @@ void driver_pump_wake(struct driver_pump *pump) {
 
 uint64_t driver_pump_flush_interval_ns(const struct driver_pump *pump) {
   return pump->options.flush_interval_ns;
+}
+
+// What the FIFO already holds is resident, and so counted.
+static void pump_update_reservation(struct driver_pump *pump) {
+  uint64_t bytes = 0, fifo_bytes = pump->options.fifo_bytes;
+  if (pump->is_admitted && pump->state < PUMP_ENDING)
+    bytes =
+        pump->driver_bytes + fifo_bytes - MIN(fifo_bytes, pump->fifo.size - pump->preamble_bytes);
+  memory_budget_release(pump->reserved_bytes);
+  memory_budget_reserve(bytes);
+  pump->reserved_bytes = bytes;
+}
+
+uint64_t driver_pump_room(const struct driver_pump *pump) {
+  uint64_t room = memory_budget_room();
+  return room -
+         MIN(room, pump->has_default_fifo ? LIMIT_DRIVER_FIFO_MIN_BYTES : pump->options.fifo_bytes);
+}
+
+int driver_pump_admit(struct driver_pump *pump, uint64_t driver_bytes, struct error *error) {
+  pump->is_admitted = false;
+  pump_update_reservation(pump);
+  if (pump->has_default_fifo) {
+    // Half, so that a default leaves room for the next capture.
+    uint64_t room = memory_budget_room(), share = (room - MIN(room, driver_bytes)) / 2;
+    pump->options.fifo_bytes =
+        MAX(MIN(share, (uint64_t)DEFAULT_FIFO_BYTES), LIMIT_DRIVER_FIFO_MIN_BYTES);
+  }
+  int result = memory_budget_admit(driver_bytes + pump->options.fifo_bytes, error);
+  pump->is_admitted = result == 0;
+  pump->driver_bytes = driver_bytes;
+  pump_update_reservation(pump);
+  return result;
 }
 
 static void pump_renew_deadline(struct driver_pump *pump) {
@@ -124,8 +161,10 @@ static void pump_hear_setup(struct driver_pump *pump, struct helper_packet *pack
     if (pump->preamble_bytes > LIMIT_DRIVER_PREAMBLE_BYTES)
       pump_fail(pump, -E2BIG, "there are too many events and threads to describe; choose fewer");
   } else if (packet->type == HELPER_DESCRIPTOR) {
-    if (pump->source->adopt(pump->context, fd_take(&packet->fd), packet->bytes) < 0)
-      pump_fail(pump, -ENOMEM, "the agent ran out of memory");
+    struct error error;
+    int result = pump->source->adopt(pump->context, fd_take(&packet->fd), packet->bytes, &error);
+    if (result < 0)
+      pump_fail(pump, result, error.message);
   } else if (packet->type == HELPER_STARTED) {
     pump_begin(pump, packet->size ? packet->bytes : NULL);
   }
@@ -181,6 +220,7 @@ static void helper_readable(void *context) {
 static void helper_exited(void *context, uint32_t pid UNUSED, int status UNUSED) {
   struct driver_pump *pump = context;
   pump->helper_pid = 0;
+  agent_cpu_budget_add(reaper_child_cpu_ns());
   driver_pump_wake(pump);
 }
 
@@ -341,6 +381,7 @@ static void pump_free(struct driver_pump *pump) {
   loop_stall_meter_stop(&pump->stall_meter);
   pump->host->job_free(pump->job);
   pump->host->job_free(pump->helper_job);
+  memory_budget_release(pump->reserved_bytes);
   fifo_free(&pump->fifo);
   free(pump);
   pump_count--;
@@ -373,6 +414,7 @@ static void pump_run(void *context) {
   }
   bool was_full = pump_is_full(pump);
   pump_send(pump);
+  pump_update_reservation(pump);
   if (pump->state == PUMP_ENDING && (!pump->has_replied || !pump->fifo.size))
     pump_end(pump);
   else if (was_full && !pump_is_full(pump))
@@ -421,6 +463,7 @@ void driver_pump_start(const struct sonde_host *host, struct sonde_call *call,
   struct driver_pump *pump = malloc(sizeof *pump);
   if (pump) {
     *pump = (struct driver_pump){host, call, source, context, *options, .helper_fd = -1};
+    pump->has_default_fifo = !options->fifo_bytes;
     pump_count++;
     pump->job = host->job_new(pump_run, pump);
     pump->helper_job = host->job_new(helper_readable, pump);

@@ -27,8 +27,8 @@ struct driver_source {
   const char *helper_name;
   // Calls driver_pump_spawn, or returns -EAGAIN to be called again in a later turn.
   int (*prepare)(void *context, struct driver_pump *pump, struct error *error);
-  // Takes over a descriptor from the helper. Only a lack of memory may make it fail.
-  int (*adopt)(void *context, int fd, const void *description);
+  // Takes over a descriptor from the helper, even if it fails.
+  int (*adopt)(void *context, int fd, const void *description, struct error *error);
   // Does one bounded, non-blocking step. Once `is_stopped`, the driver produces no more.
   // NULL for a query, whose helper sends the whole answer.
   int (*read)(void *context, bool is_stopped, struct error *error);
@@ -44,6 +44,11 @@ void driver_pump_start(const struct sonde_host *host, struct sonde_call *call,
 // For the source. None of these calls back into it before returning.
 int driver_pump_spawn(struct driver_pump *pump, const void *request, size_t size, int fd,
                       struct error *error);
+// What the memory budget leaves for the driver, beside the FIFO at the least that it may be.
+uint64_t driver_pump_room(const struct driver_pump *pump);
+// Reserves the FIFO, and what the driver and the helper will hold, in place of any earlier claim.
+// A FIFO of the default size shrinks to fit.
+int driver_pump_admit(struct driver_pump *pump, uint64_t driver_bytes, struct error *error);
 void driver_pump_put(struct driver_pump *pump, unsigned type, const void *payload, size_t size);
 void driver_pump_wake(struct driver_pump *pump);
 void driver_pump_stop(struct driver_pump *pump, const char *reason);
