@@ -23,8 +23,8 @@ enum {
 };
 
 // Shares of a budget.
-#define USE_THAT_LENGTHENS_PAUSES 0.7
-#define USE_THAT_SHORTENS_PAUSES 0.4
+#define USE_THAT_LENGTHENS_PAUSES 0.85
+#define USE_THAT_SHORTENS_PAUSES 0.65
 
 int pace_init(struct pace *pace, uint32_t own_ppm, struct event *event, size_t cpu_count,
               bool is_inherited) {

@@ -17,7 +17,7 @@ enum {
   REMOVE_ATTEMPTS = 200,
 };
 
-// Every program is new, and is gone a moment after it has run.
+// Every program is new, and is deleted once the next has run.
 static const char churn[] =
     "echo $$ >\"$1/cgroup.procs\" && cd \"$2\" || exit 1\n"
     "export TMPDIR=$2\n"
@@ -27,7 +27,7 @@ static const char churn[] =
     "__attribute__((noinline)) double work_%d(void) { double x = 0; char text[32];\\n"
     "for (int i = 0; i < 100000; i++) { sprintf(text, \"%%d\", i); x += sqrt(atof(text)); }\\n"
     "return x; }\\nint main(void) { return work_%d() < 0; }\\n' $n $n >p$n.c\n"
-    "  cc -O2 -o p$n p$n.c -lm && ./p$n && rm p$n p$n.c && echo >>count || exit 1\n"
+    "  cc -O2 -o p$n p$n.c -lm && ./p$n && rm -f p$((n - 1)) p$n.c && echo >>count || exit 1\n"
     "done\n";
 
 static const struct variant {

@@ -151,6 +151,19 @@ static bool stop_choose(struct bridge *bridge, bool is_fresh) {
   return false;
 }
 
+// A thread that ends the whole process is seen to end first. The others have been killed by then,
+// and although the agent still has their general registers, it cannot read any others.
+static bool is_dying(struct debugger *debugger) {
+  uint8_t byte;
+  for (size_t i = 0; i < debugger->tid_count; i++)
+    if (debugger_get(debugger,
+                     (struct local){sonde_DebugLocalKind_DEBUG_REGISTER_SET, debugger->tids[i],
+                                    .number = REGISTER_SET_FLOATING},
+                     &byte, 1) >= 0)
+      return false;
+  return !debugger->is_over;
+}
+
 bool gdb_check_stop(struct bridge *bridge, bool is_interrupted) {
   struct debugger *debugger = bridge->debugger;
   size_t waiting = bridge->stop_count;
@@ -161,6 +174,8 @@ bool gdb_check_stop(struct bridge *bridge, bool is_interrupted) {
       client_wait(debugger->client, &debugger->call);
     events_take(bridge);
   }
+  if (!is_interrupted && !is_any_resumed_alive(bridge) && is_dying(debugger))
+    return false;
   if (!must_stop && bridge->stop_count == waiting && !debugger->is_over)
     return false;
   // The new stops go before those of threads that gdb left stopped.
