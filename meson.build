@@ -55,7 +55,7 @@ subdir('clients/bridges/llvm')
 sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
 sonde = executable('sonde', sonde_sources, dependencies: sonde_dependencies, install: true)
 executable('sonde-http', sonde_http_sources, dependencies: http_bridge, install: true)
-executable('sonde-executor', kwargs: jit_executor, install: true)
+sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: true)
 executable('sonde-epc', sonde_epc_sources, dependencies: llvm_bridge, install: true)
 executable('jit-lazy-example', jit_example_sources, dependencies: libsonde_jit)
 

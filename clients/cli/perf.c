@@ -57,7 +57,7 @@ static void perf_free(struct perf *perf) {
 
 static int small_size_parse(const char *text, uint32_t *bytes, struct error *error) {
   uint64_t size = 0;
-  int result = size_parse(text, &size, error);
+  int result = bytes_parse(text, &size, error);
   *bytes = (uint32_t)MIN(size, UINT32_MAX); // the agent names its limit
   return result;
 }

@@ -74,6 +74,12 @@ static int parse_options(struct report *report, int argc, char **argv, bool is_c
   return KEEP_GOING;
 }
 
+// "" if the file does not say, as folded stacks do not.
+static const char *sampled_kind(const struct profile *profile) {
+  const struct profile_info *info = profile_info(profile);
+  return info->time_name[0] ? info->time_name : info->event_name;
+}
+
 static int read_inputs(struct report *report, char **paths, bool is_comparison) {
   struct error error;
   if (is_comparison && profile_read(*paths++, report->value, &report->old, &error) < 0)
@@ -84,7 +90,11 @@ static int read_inputs(struct report *report, char **paths, bool is_comparison) 
     return KEEP_GOING;
   const char *before = profile_info(report->old)->count_name;
   const char *now = profile_info(report->profile)->count_name;
-  if (strcmp(before, now) != 0)
+  if (strcmp(before, now) == 0) {
+    before = sampled_kind(report->old);
+    now = sampled_kind(report->profile);
+  }
+  if (before[0] && now[0] && strcmp(before, now) != 0)
     return command_fail("cannot compare %s with %s; give two profiles of one kind", before, now);
   return KEEP_GOING;
 }

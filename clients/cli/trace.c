@@ -85,7 +85,7 @@ static int parse_option(struct trace *trace, int option, struct error *error) {
   case OPTION_FILTER:
     return add_filter(trace, optarg, error);
   case OPTION_BUFFER_SIZE:
-    return size_parse(optarg, &trace->request.buffer_bytes, error);
+    return bytes_parse(optarg, &trace->request.buffer_bytes, error);
   case 'o':
     if (trace->path_count == LIMIT_TRACE_OUTPUTS)
       return ERROR(error, -EINVAL, "a trace has at most %u outputs", LIMIT_TRACE_OUTPUTS);

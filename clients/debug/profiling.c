@@ -72,27 +72,13 @@ int debug_profiling_stop(struct debugger *debugger, struct debug_profiling **pro
   capture_stop(capture);
   client_wait(capture->client, &capture->call);
 
-  struct quality quality = {capture};
-  AUTO_PROFILE struct profile *profile =
-      namer_build(&capture->namer, &capture->started, &quality.naming);
+  struct quality quality;
+  AUTO_PROFILE struct profile *profile = capture_build_profile(capture, &quality);
   if (!profile)
     return ERROR(error, -ENOMEM, "out of memory");
-  AUTO_BUFFER struct buffer line = {0};
-  quality_write_line(&quality, &line);
-  char title[32];
-  snprintf(title, sizeof title, "pid %u", debugger->pid);
-  profile_set_info(profile, &(struct profile_info){.title = title,
-                                                   .quality = buffer_text(&line),
-                                                   .time_name = "cpu",
-                                                   .event_name = capture->started.weight_is_time
-                                                                     ? ""
-                                                                     : capture->started.event,
-                                                   .period_ns = capture->started.period_ns,
-                                                   .start_unix_ns = capture->started.start_unix_ns,
-                                                   .duration_ns = capture_duration_ns(capture)});
   if (capture->recording.sample_count)
     profile_print_hottest(profile, 10, stdout);
-  puts(buffer_text(&line));
+  puts(profile_info(profile)->quality);
   int result = format ? profile_write(profile, format, file, error) : 0;
   if (result == 0) {
     debug_profiling_free(*profiling);

@@ -85,22 +85,14 @@ int profiling_write(struct profiling *profiling, const char *title) {
   struct capture *capture = &profiling->capture;
   if (capture->call.result < 0)
     log_error("%s; keeping what was captured", capture->call.error.message);
-  struct quality quality = {capture};
-  AUTO_PROFILE struct profile *profile =
-      namer_build(&capture->namer, &capture->started, &quality.naming);
+  struct quality quality;
+  AUTO_PROFILE struct profile *profile = capture_build_profile(capture, &quality);
   struct error error = {"out of memory"};
-  AUTO_BUFFER struct buffer line = {0};
-  quality_write_line(&quality, &line);
-  if (profile)
-    profile_set_info(
-        profile, &(struct profile_info){
-                     .title = title,
-                     .quality = buffer_text(&line),
-                     .time_name = "cpu",
-                     .event_name = capture->started.weight_is_time ? "" : capture->started.event,
-                     .period_ns = capture->started.period_ns,
-                     .start_unix_ns = capture->started.start_unix_ns,
-                     .duration_ns = capture_duration_ns(capture)});
+  if (profile) {
+    struct profile_info info = *profile_info(profile);
+    info.title = title;
+    profile_set_info(profile, &info);
+  }
   if (!profile || profile_write(profile, profiling->format, profiling->file, &error) < 0) {
     log_error("%s", error.message);
     return EXIT_FAILURE;
@@ -109,7 +101,7 @@ int profiling_write(struct profiling *profiling, const char *title) {
     profile_print_hottest(profile, HOTTEST_ROWS, stderr);
   quality_advise(&quality);
   log_info("wrote %s", profiling->path);
-  log_info("%s", buffer_text(&line));
+  log_info("%s", profile_info(profile)->quality);
   return capture->call.result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 

@@ -3,30 +3,12 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include <ctype.h>
 #include <errno.h>
 
 enum {
   STATS_VERSION = 1,
   CHECK_INTERVAL_MS = 1000,
 };
-
-int size_parse(const char *text, uint64_t *bytes, struct error *error) {
-  static const char units[] = "KMG";
-  char copy[32];
-  TEXT_COPY(copy, text);
-  char *number = text_trim(copy), *end = number + strspn(number, "0123456789");
-  const char *rest = end + strspn(end, " ");
-  const char *unit = *rest ? strchr(units, toupper((unsigned char)*rest)) : NULL;
-  unsigned shift = unit ? 10 * (unsigned)(unit - units + 1) : 0;
-  rest += unit != NULL;
-  bool is_known = !*rest || strcasecmp(rest, "B") == 0 || (unit && strcasecmp(rest, "iB") == 0);
-  *end = 0;
-  if (!is_known || text_to_u64(number, UINT64_MAX >> shift, bytes) < 0 || !*bytes)
-    return ERROR(error, -EINVAL, "'%s' is not a size above zero, such as 4096, 64K or 8M", text);
-  *bytes <<= shift;
-  return 0;
-}
 
 int driver_option_parse(struct driver_capture *capture, int option, const char *value,
                         struct error *error) {
@@ -36,7 +18,7 @@ int driver_option_parse(struct driver_capture *capture, int option, const char *
   else if (option == OPTION_FLUSH_INTERVAL)
     result = duration_parse(value, &capture->options.flush_interval_ns, error);
   else if (option == OPTION_FIFO_SIZE)
-    result = size_parse(value, &capture->options.fifo_bytes, error);
+    result = bytes_parse(value, &capture->options.fifo_bytes, error);
   else if (option == OPTION_ONE_SHOT)
     capture->options.one_shot = true;
   else if (option == OPTION_STATS)

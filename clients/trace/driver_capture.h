@@ -54,8 +54,6 @@ struct driver_capture {
 // Returns 1 if `option` was one of the above or -q, 0 if not, or -EINVAL.
 int driver_option_parse(struct driver_capture *capture, int option, const char *value,
                         struct error *error);
-// Bytes, or a number with K, M or G. Never 0.
-int size_parse(const char *text, uint64_t *bytes, struct error *error);
 
 // These two return 0, or else the exit status after saying why.
 // Connects, and prepares `command` if that is not empty.

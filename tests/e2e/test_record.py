@@ -153,6 +153,8 @@ def test_another_event_with_a_period(history):
     profile = record("-e", "page-faults", "-c", 100, "-o", "out.pb.gz", "--", history, "faults")
     assert 48 <= profile.count(";main;faults$") + profile.stats["lost"] <= 52
     assert "page-faults/count" in run("go", "tool", "pprof", "-raw", "out.pb.gz").stdout
+    record("-o", "cpu.pb.gz", "--", history, "faults")
+    assert "cannot compare cpu with page-faults" in sonde("diff", "cpu.pb.gz", "out.pb.gz", check=False).stderr
 
 
 @needs_root
