@@ -8,6 +8,8 @@ static const char *const names[RIGHT_COUNT] = {"status", "profile", "trace", "de
 
 int rights_parse(const char *list, uint32_t *rights, struct error *error) {
   char copy[256], *rest = copy;
+  if (strlen(list) >= sizeof copy)
+    return ERROR(error, -EINVAL, "a list of rights can have at most %zu bytes", sizeof copy - 1);
   TEXT_COPY(copy, list);
   for (char *word; (word = strsep(&rest, ","));) {
     word = text_trim(word);
