@@ -16,21 +16,25 @@ void spawn_raise_fd_limit(void) {
               &(struct rlimit){original_fd_limit.rlim_max, original_fd_limit.rlim_max});
 }
 
-// Leaves the named descriptors from 0 up, then the gate, and nothing else.
+// Leaves the named descriptors from 0 up, then the gate, and nothing else. The agent's table may be
+// full, so a descriptor is copied only if it sits where another belongs.
 static int child_arrange_fds(const struct spawn_options *options, int *gate_fd) {
   int count = (int)options->fd_count;
   int moved[SPAWN_MAX_FDS + 1];
-  // All move out of the way first, as one may sit where another belongs.
   for (int i = 0; i <= count; i++) {
     int fd = i == count ? *gate_fd : options->fds[i];
-    moved[i] = fcntl(fd < 0 ? open("/dev/null", O_RDWR) : fd, F_DUPFD, count + 1);
-    if (moved[i] < 0)
+    moved[i] = fd < 0 || fd > count ? fd : fcntl(fd, F_DUPFD, count + 1);
+    if (fd >= 0 && moved[i] < 0)
       return -errno;
   }
   *gate_fd = moved[count];
-  for (int i = 0; i <= count; i++)
-    if (dup3(moved[i], i, i == count ? O_CLOEXEC : 0) < 0)
+  for (int i = 0; i <= count; i++) {
+    if (moved[i] < 0)
+      close(i); // which makes it the lowest free number
+    if ((moved[i] < 0 ? open("/dev/null", O_RDWR) : dup3(moved[i], i, i == count ? O_CLOEXEC : 0)) <
+        0)
       return -errno;
+  }
   *gate_fd = count;
   return close_range((unsigned)count + 1, ~0U, 0) < 0 ? -errno : 0;
 }
