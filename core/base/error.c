@@ -14,3 +14,7 @@ void error_format(struct error *error, const char *format, ...) {
   *error = formatted;
   errno = saved_errno;
 }
+
+bool error_is_shortage(int result) {
+  return result == -ENOMEM || result == -EMFILE || result == -ENFILE;
+}

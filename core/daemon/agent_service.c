@@ -71,11 +71,12 @@ static void get_status(struct sonde_call *call, const void *request UNUSED) {
   host->reply(call, &status);
 }
 
-static void process_describe(uint32_t pid, struct buffer *out) {
+static int process_describe(uint32_t pid, struct buffer *out) {
   struct proc_stat stat;
   uint64_t uid;
-  if (proc_stat_read(pid, &stat) < 0 || proc_status_number(pid, "Uid", false, &uid) < 0)
-    return;
+  int result = proc_stat_read(pid, &stat);
+  if (result < 0 || (result = proc_status_number(pid, "Uid", false, &uid)) < 0)
+    return result;
   sonde_Process process = {.pid = pid,
                            .parent_pid = stat.parent_pid,
                            .uid = (uint32_t)uid,
@@ -89,6 +90,8 @@ static void process_describe(uint32_t pid, struct buffer *out) {
   ssize_t length = stat.state == 'D' ? 0
                                      : file_read_text(process.command, sizeof process.command,
                                                       "/proc/%u/cmdline", pid);
+  if (error_is_shortage((int)length))
+    return (int)length;
   for (ssize_t i = 0; i < length; i++)
     if (!process.command[i])
       process.command[i] = ' ';
@@ -97,12 +100,15 @@ static void process_describe(uint32_t pid, struct buffer *out) {
   text_make_printable(process.command);
   record_append_message(out, sonde_ProcessRecord_PROCESS_RECORD_PROCESS, sonde_Process_fields,
                         &process);
+  return 0;
 }
 
-static int processes_produce(void *context, struct buffer *out, struct error *error UNUSED) {
+static int processes_produce(void *context, struct buffer *out, struct error *error) {
   uint32_t pid = proc_ids_next(context);
-  if (pid)
-    process_describe(pid, out);
+  // Any other failure is of a process that has gone, or is hidden from the agent.
+  int result = pid ? process_describe(pid, out) : 0;
+  if (error_is_shortage(result))
+    return ERROR(error, result, "cannot list processes: %s", strerror(-result));
   return pid ? PUMP_MORE : PUMP_DONE;
 }
 
