@@ -14,6 +14,7 @@
 #include <string.h>
 
 const char trace_helper_name[] = "sonde-tracefs";
+const char trace_sweeper_name[] = "sonde-sweeper";
 
 struct event {
   const char *system, *name;
@@ -99,6 +100,8 @@ static int events_list(struct control *control) {
     const struct event *event = &control->events[i];
     buffer_clear(&control->text);
     buffer_printf(&control->text, "%s:%s", event->system, event->name);
+    if (control->text.failed)
+      return explain(control, -ENOMEM, "list the kernel's events");
     if (event->selector || !control->order->event_count)
       helper_record(sonde_TraceRecord_TRACE_RECORD_EVENT_NAME, control->text.data,
                     control->text.size);
@@ -284,7 +287,9 @@ static int cpus_choose(struct control *control) {
     if (bits || mask->size)
       buffer_printf(mask, "%s%x", mask->size ? "," : "", bits);
   }
-  return explain(control, tracefs_write(control->main.fd, buffer_text(mask), "tracing_cpumask"),
+  const char *text = buffer_text(mask);
+  return explain(control,
+                 mask->failed ? -ENOMEM : tracefs_write(control->main.fd, text, "tracing_cpumask"),
                  "choose the CPUs");
 }
 
@@ -297,7 +302,8 @@ static int instances_prepare(struct control *control, sonde_DriverTotals *totals
   if ((result = instance_prepare(control, &control->main, control->order->buffer_bytes)) < 0 ||
       (result = instance_prepare(control, &control->names, TRACE_NAMES_BUFFER_BYTES)) < 0)
     return result;
-  tracefs_read(control->main.fd, &control->text, "buffer_size_kb");
+  if ((result = tracefs_read(control->main.fd, &control->text, "buffer_size_kb")) < 0)
+    return explain(control, result, "read the size of the trace buffers");
   control->started.buffer_bytes = number_after(buffer_text(&control->text), "") * KIB;
   totals->agent_peak_rss_bytes = (control->started.buffer_bytes + TRACE_NAMES_BUFFER_BYTES) * cpus;
   return control->order->has_cpus ? cpus_choose(control) : 0;
@@ -373,10 +379,11 @@ static int control_run(const void *request, int cgroup_fd, sonde_DriverTotals *t
     result = control.order->is_listing ? events_list(&control)
                                        : capture_run(&control, cgroup_fd, totals);
 
-  // The agent closes its copies of the buffers only when it hears of the failure.
+  // The agent closes its copies of the buffers only when it hears of the failure. That must not
+  // wait behind records, which may be what failed.
   if (result < 0 && control.buffer_count) {
     struct helper_failure failure = {result, *error};
-    helper_tell(HELPER_FAILED, &failure, sizeof failure, -1);
+    helper_send(HELPER_SOCKET_FD, HELPER_FAILED, &failure, sizeof failure, -1);
     while (helper_wait_for_stop())
       continue;
   }
@@ -392,3 +399,13 @@ static int control_run(const void *request, int cgroup_fd, sonde_DriverTotals *t
 }
 
 HELPER_DEFINE(trace_helper_name, control_run, struct trace_order)
+
+static int sweeper_run(const void *request UNUSED, int fd UNUSED, sonde_DriverTotals *totals UNUSED,
+                       struct error *error) {
+  AUTO_CLOSE int root = tracefs_open(error);
+  if (root >= 0)
+    tracefs_sweep(root);
+  return MIN(root, 0);
+}
+
+HELPER_DEFINE(trace_sweeper_name, sweeper_run, char)

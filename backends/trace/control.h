@@ -36,3 +36,5 @@ struct trace_buffer_description {
 
 // Referring to this links the helper into the program.
 extern const char trace_helper_name[];
+// Removes the instances of a helper that was killed, which would otherwise go on recording.
+extern const char trace_sweeper_name[];

@@ -27,7 +27,9 @@ static void add_thread(struct buffer *fresh, uint64_t tid) {
 
 static void add_process(struct buffer *fresh, uint32_t pid) {
   struct proc_ids threads;
-  if (proc_ids_open(&threads, pid) < 0)
+  int result = proc_ids_open(&threads, pid);
+  fresh->failed |= error_is_shortage(result);
+  if (result < 0)
     return;
   for (uint32_t tid; (tid = proc_ids_next(&threads));)
     add_thread(fresh, tid);
@@ -38,13 +40,16 @@ static void add_cgroup(struct buffer *fresh, int parent, const char *name, unsig
   int folder = tracefs_open_file(parent, O_RDONLY | O_DIRECTORY, "%s", name);
   DIR *listing = folder < 0 ? NULL : fdopendir(folder);
   if (!listing) {
+    fresh->failed |= error_is_shortage(folder < 0 ? folder : -errno);
     fd_close(&folder);
     return;
   }
   AUTO_BUFFER struct buffer text = {0};
-  if (tracefs_read(folder, &text, "cgroup.threads") < 0)
-    tracefs_read(folder, &text, "tasks");
+  int result = tracefs_read(folder, &text, "cgroup.threads");
+  if (result < 0 && !error_is_shortage(result))
+    result = tracefs_read(folder, &text, "tasks");
   AUTO_FREE char *lines = strdup(buffer_text(&text));
+  fresh->failed |= error_is_shortage(result) || !lines;
   uint64_t tid;
   for (char *rest = lines, *line; (line = strsep(&rest, "\n"));)
     if (text_to_u64(line, INT32_MAX, &tid) == 0)

@@ -255,7 +255,7 @@ static int request_check(const sonde_TraceRequest *request, bool may_read_memory
 void trace_source_start(const struct sonde_host *host, struct sonde_call *call,
                         const sonde_TraceRequest *request) {
   static const struct driver_source kind = {trace_helper_name, source_prepare, source_adopt,
-                                            source_read, source_release};
+                                            source_read,       source_release, trace_sweeper_name};
   struct source *source = source_new(host, call, request->events, request->events_count);
   if (!source)
     return;

@@ -15,6 +15,7 @@
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 
 enum {
   DEFAULT_FIFO_BYTES = 8 * MIB,
@@ -49,7 +50,7 @@ struct driver_pump {
   struct sonde_job *job, *helper_job;
   uint32_t helper_pid; // 0 once reaped
   int helper_fd;       // -1 once it has said everything
-  bool has_replied, has_totals;
+  bool has_replied, has_totals, was_helper_killed, has_swept;
   bool is_admitted, has_default_fifo;
   uint64_t driver_bytes, reserved_bytes;
 
@@ -157,8 +158,10 @@ static void pump_begin(struct driver_pump *pump, const void *reply) {
 static void pump_hear_setup(struct driver_pump *pump, struct helper_packet *packet) {
   if (packet->type == HELPER_RECORDS) {
     fifo_append(&pump->fifo, packet->bytes, packet->size);
-    pump->preamble_bytes += packet->size;
-    if (pump->preamble_bytes > LIMIT_DRIVER_PREAMBLE_BYTES)
+    pump->preamble_bytes = pump->fifo.size;
+    if (pump->fifo.failed)
+      pump_fail(pump, -ENOMEM, "the agent ran out of memory");
+    else if (pump->preamble_bytes > LIMIT_DRIVER_PREAMBLE_BYTES)
       pump_fail(pump, -E2BIG, "there are too many events and threads to describe; choose fewer");
   } else if (packet->type == HELPER_DESCRIPTOR) {
     struct error error;
@@ -217,21 +220,22 @@ static void helper_readable(void *context) {
     pump_fail(pump, -EIO, "the agent's helper process ended unexpectedly");
 }
 
-static void helper_exited(void *context, uint32_t pid UNUSED, int status UNUSED) {
+static void helper_exited(void *context, uint32_t pid UNUSED, int status) {
   struct driver_pump *pump = context;
   pump->helper_pid = 0;
+  pump->was_helper_killed = WIFSIGNALED(status);
   agent_cpu_budget_add(reaper_child_cpu_ns());
   driver_pump_wake(pump);
 }
 
-int driver_pump_spawn(struct driver_pump *pump, const void *request, size_t size, int fd,
-                      struct error *error) {
+static int pump_spawn(struct driver_pump *pump, const char *name, const void *request, size_t size,
+                      int fd, struct error *error) {
   int ends[2];
   if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
     return ERROR(error, -errno, "cannot start a helper process: %m");
   pump->helper_fd = ends[0];
   AUTO_CLOSE int theirs = ends[1];
-  const char *arguments[] = {"/proc/self/exe", pump->source->helper_name, NULL};
+  const char *arguments[] = {"/proc/self/exe", name, NULL};
   const int fds[] = {-1, -1, -1, [HELPER_SOCKET_FD] = theirs};
   struct child child = {0, -1};
   int result = fcntl(pump->helper_fd, F_SETFL, O_NONBLOCK) < 0
@@ -248,7 +252,14 @@ int driver_pump_spawn(struct driver_pump *pump, const void *request, size_t size
   if (result == 0)
     return 0;
   pump_hang_up(pump);
-  return ERROR(error, result, "cannot start a helper process: %s", strerror(-result));
+  // A fork past a limit on processes gives EAGAIN, which would ask for another turn without end.
+  return ERROR(error, result == -EAGAIN ? -ENOSPC : result, "cannot start a helper process: %s",
+               strerror(-result));
+}
+
+int driver_pump_spawn(struct driver_pump *pump, const void *request, size_t size, int fd,
+                      struct error *error) {
+  return pump_spawn(pump, pump->source->helper_name, request, size, fd, error);
 }
 
 static bool pump_is_full(const struct driver_pump *pump) {
@@ -372,6 +383,12 @@ static uint64_t step_reap(struct driver_pump *pump) {
     if (pump->helper_pid)
       reaper_forget(pump->helper_pid);
     pump_hang_up(pump);
+  } else if (pump->was_helper_killed && pump->source->sweeper_name && !pump->has_swept) {
+    // Should this fail too, the next capture sweeps.
+    pump->has_swept = true;
+    pump_spawn(pump, pump->source->sweeper_name, "", 1, -1, &(struct error){0});
+    pump_renew_deadline(pump);
+    return 0;
   }
   pump->state = PUMP_ENDING;
   return 0;

@@ -34,6 +34,8 @@ struct driver_source {
   int (*read)(void *context, bool is_stopped, struct error *error);
   // Closes the descriptors and frees the context. Runs exactly once.
   void (*release)(void *context);
+  // May be NULL. A helper, with a request of one byte, that undoes what a killed one has left.
+  const char *sweeper_name;
 };
 
 // Completes the call and releases the source, whatever happens.
