@@ -1,5 +1,6 @@
 #include "daemon/connection.h"
 
+#include "base/clock.h"
 #include "base/log.h"
 #include "loop/loop.h"
 #include "loop/timer.h"
@@ -24,6 +25,7 @@ struct connection {
   struct list link;
   enum connection_state state;
   bool is_stranger, is_tcp, input_ended;
+  uint64_t opened_ns;
   struct sonde_session *session;
   struct loop_scope scope;
   struct loop_channel in, out;
@@ -225,6 +227,7 @@ int connection_open(const struct connection_options *options) {
   memset(connection, 0, offsetof(struct connection, received));
   connection->session = session;
   connection->is_stranger = true;
+  connection->opened_ns = clock_now_ns();
   connection->is_tcp = options->is_tcp;
   connection->in = channel_for(options->read_fd);
   connection->out = channel_for(options->write_fd);
@@ -256,6 +259,16 @@ void connections_evict_stranger(void) {
     return;
   counters.refused++;
   connection_drop(CONTAINER_OF(strangers.next, struct connection, link));
+}
+
+bool connections_evict_silent(uint32_t silence_ms) {
+  size_t before = stranger_count;
+  uint64_t now_ns = clock_now_ns();
+  while (stranger_count &&
+         now_ns - CONTAINER_OF(strangers.next, struct connection, link)->opened_ns >=
+             silence_ms * NS_PER_MS)
+    connections_evict_stranger();
+  return stranger_count < before;
 }
 
 static void connections_for_each(void (*visit)(struct connection *connection)) {

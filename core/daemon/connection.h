@@ -22,6 +22,8 @@ const struct connection_counters *connection_counters(void);
 
 // Frees a descriptor by dropping the peer that has gone longest without a valid hello, if any.
 void connections_evict_stranger(void);
+// Drops all that have been open for this long without a hello. Returns whether there were any.
+bool connections_evict_silent(uint32_t silence_ms);
 void connections_shut_down(void);
 // Drops every connection at once.
 void connections_abort(void);
