@@ -1,0 +1,44 @@
+#include "fuzz/protocol/accounts.h"
+
+#include "fuzz/protocol/messages.h"
+#include "proto/profile.pb.h"
+#include "proto/record.h"
+#include <inttypes.h>
+
+static void check_totals(struct accounts *accounts, struct cursor payload) {
+  sonde_ProfileTotals totals;
+  REQUIRE(record_decode(payload, sonde_ProfileTotals_fields, &totals), "totals are malformed");
+  uint64_t lost = 0;
+  for (size_t i = 0; i < totals.lost_count; i++)
+    lost += totals.lost[i].count;
+  REQUIRE(totals.seen == totals.delivered + lost && totals.seen >= accounts->seen,
+          "%" PRIu64 " samples were seen, %" PRIu64 " delivered and %" PRIu64 " lost", totals.seen,
+          totals.delivered, lost);
+  REQUIRE(accounts->has_waits ? totals.delivered >= accounts->samples
+                              : totals.delivered == accounts->samples,
+          "%" PRIu64 " samples count as delivered, and %" PRIu64 " came", totals.delivered,
+          accounts->samples);
+  accounts->seen = totals.seen;
+}
+
+static int take_record(void *context, uint64_t type, struct cursor payload) {
+  struct accounts *accounts = context;
+  accounts->samples += type == sonde_ProfileRecord_PROFILE_RECORD_SAMPLE;
+  accounts->has_waits |= type == sonde_ProfileRecord_PROFILE_RECORD_SPAN ||
+                         type == sonde_ProfileRecord_PROFILE_RECORD_WAIT;
+  if (type == sonde_ProfileRecord_PROFILE_RECORD_TOTALS)
+    check_totals(accounts, payload);
+  else if (type == sonde_ProfileRecord_PROFILE_RECORD_MODULE)
+    message_remember(payload.at, cursor_left(&payload));
+  return 0;
+}
+
+void accounts_take_data(struct accounts *accounts, const uint8_t *bytes, size_t size) {
+  REQUIRE(record_feed(&accounts->pending, bytes, size, take_record, accounts) == 0,
+          "a profile stream has a malformed record");
+}
+
+void accounts_close(struct accounts *accounts, const uint8_t *bytes, size_t size) {
+  REQUIRE(!accounts->pending.size, "a profile stream ends within a record");
+  check_totals(accounts, cursor_make(bytes, size));
+}
