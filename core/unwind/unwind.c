@@ -14,6 +14,7 @@ struct walk {
   bool tracks_all;         // compact rules are not used
   bool has_dropped_values; // a compact rule was used, so other registers are unknown
   bool wants_all;          // and one of them was needed
+  bool lacks_answer;       // a guess was judged before the rules that bear on it were found
   enum unwind_end end;
   struct unwind_frame *frames;
   size_t count, capacity;
@@ -188,9 +189,10 @@ static enum compact_kind walk_rule_kind(struct walk *walk, enum question questio
   const struct unwind_region *region = walk_region(walk, address);
   if (!region)
     return COMPACT_NO_RULE;
-  return (enum compact_kind)unwinder_rule(walk->unwinder, region->table, question,
-                                          address - region->bias)
-      .kind;
+  struct compact_rule rule =
+      unwinder_rule(walk->unwinder, region->table, question, address - region->bias);
+  walk->lacks_answer |= rule.kind == COMPACT_MISSING;
+  return (enum compact_kind)rule.kind;
 }
 
 // Compiled code reaches JIT code by an indirect call. If the frame pointer leads to such a call,
@@ -394,7 +396,7 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
   walk.stack =
       (struct stack_copy){input->stack, input->registers.value[ARCH_SP], input->stack_size};
   prefetch_stack(unwinder, &walk.stack);
-  walk.tracks_all = false;
+  walk.tracks_all = walk.lacks_answer = false;
   walk.frames = frames;
   walk.capacity = capacity;
   walk.recent_count = 0;
@@ -409,5 +411,5 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
       walk_began_at_root(&walk))
     walk.end = UNWIND_WHOLE;
   *count = walk.count;
-  return walk.end;
+  return walk.lacks_answer ? UNWIND_AGAIN : walk.end;
 }
