@@ -180,9 +180,10 @@ uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping) {
 
 int cpu_list_parse(const char *text, struct cpu_list *list) {
   *list = (struct cpu_list){0};
-  char copy[4 * KIB], *rest = copy;
-  TEXT_COPY(copy, text);
-  for (char *range; (range = strsep(&rest, ","));) {
+  AUTO_FREE char *copy = strdup(text);
+  if (!copy)
+    return -ENOMEM;
+  for (char *rest = copy, *range; (range = strsep(&rest, ","));) {
     char *from = text_trim(strsep(&range, "-"));
     uint64_t first, last;
     if (text_to_u64(from, LIMIT_CPUS - 1, &first) < 0 ||
@@ -195,7 +196,7 @@ int cpu_list_parse(const char *text, struct cpu_list *list) {
 }
 
 int cpu_list_read(const char *which, struct cpu_list *list) {
-  char text[4 * KIB];
+  char text[LIMIT_CPUS * sizeof "9999"]; // room to list every CPU by itself
   if (file_read_text(text, sizeof text, "/sys/devices/system/cpu/%s", which) <= 0)
     snprintf(text, sizeof text, "0-%ld", sysconf(_SC_NPROCESSORS_CONF) - 1);
   return cpu_list_parse(text, list);
