@@ -30,7 +30,9 @@ static _Thread_local sigjmp_buf way_out;
 static void write_piece(const char *piece, size_t size, void *context) {
   struct attempt *attempt = context;
   size_t kept = MIN(size, sizeof attempt->text - attempt->size);
-  memcpy(attempt->text + attempt->size, piece, kept);
+  // An empty Rust identifier comes as a null pointer.
+  if (kept)
+    memcpy(attempt->text + attempt->size, piece, kept);
   attempt->size += kept;
   if (kept < size)
     siglongjmp(way_out, ATTEMPT_TOO_LONG);
