@@ -1,17 +1,24 @@
 # Each folder adds {name: {'sources': ..., 'dependencies': ...}}; its corpus is corpus/NAME.
 harnesses = {}
+subdir('client')
 subdir('config')
 subdir('debug')
 subdir('formats')
 subdir('jit')
+subdir('process')
+subdir('proto')
+subdir('recorder')
+subdir('sampler')
 subdir('session')
 subdir('symbols')
 subdir('trace')
 subdir('unwind')
 
+fuzz_input = static_library('fuzz-input', 'input.c', dependencies: base)
+fuzz_script = find_program('run')
+
 foreach name, harness : harnesses
-  program = executable('fuzz-' + name, harness['sources'],
-    dependencies: harness['dependencies'], link_args: '-fsanitize=fuzzer')
-  test('corpus-' + name, program, timeout: 300,
-    args: ['-runs=0', meson.current_source_dir() / 'corpus' / name])
+  program = executable('fuzz-' + name, harness['sources'], dependencies: harness['dependencies'],
+    link_with: fuzz_input, link_args: '-fsanitize=fuzzer')
+  test('fuzz-' + name, fuzz_script, args: ['check', program], suite: 'fuzz', timeout: 300)
 endforeach

@@ -1,10 +1,10 @@
 // EH frames from a client.
 #include "backends/jit/executor/eh_frame.h"
 #include "bridges/llvm/padding.h"
-#include "fuzz/harness.h"
+#include "fuzz/jit/parts.h"
 #include <assert.h>
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+void run_eh_frame(const uint8_t *data, size_t size) {
   const uint64_t address = 0x10000;
   struct eh_frame section = {0};
   struct error error;
@@ -15,5 +15,4 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   AUTO_FREE uint8_t *copy = malloc(size + !size);
   if (copy)
     padding_absorb(memcpy(copy, data, size), size);
-  return 0;
 }

@@ -2,7 +2,7 @@
 // given.
 #include "base/hash.h"
 #include "bridges/llvm/bridge.h"
-#include "fuzz/harness.h"
+#include "fuzz/jit/parts.h"
 #include <errno.h>
 
 static int outcome(const void *data, size_t size) {
@@ -63,7 +63,7 @@ STAND_IN(jit_register_eh_frames, uint64_t address UNUSED, uint64_t size UNUSED)
 STAND_IN(jit_deregister_eh_frames, uint64_t address UNUSED, uint64_t size UNUSED)
 STAND_IN(jit_call_int_void, uint64_t address UNUSED, int32_t *value UNUSED)
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+void run_linker(const uint8_t *data, size_t size) {
   struct bridge bridge = {.version = size % 2 ? 14 : 19};
   AUTO_BUFFER struct buffer input = {0};
   buffer_append(&input, data, size);
@@ -75,5 +75,4 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   }
   table_free(&bridge.allocators);
   buffer_free(&bridge.segments);
-  return 0;
 }

@@ -1,10 +1,6 @@
-harnesses += {
-  'jit-eh-frame': {
-    'sources': files('eh_frame.c', '../../backends/jit/executor/eh_frame.c',
-      '../../clients/bridges/llvm/padding.c'),
-    'dependencies': base,
-  },
-  'jit-linker': {'sources': [files('linker.c'), llvm_bridge_sources], 'dependencies': proto},
-  'jit-objects': {'sources': files('objects.c'), 'dependencies': jit_tools},
-  'jit-relay': {'sources': [files('relay.c'), jit_relay_sources], 'dependencies': [proto, stream]},
-}
+harnesses += {'jit': {
+  'sources': [llvm_bridge_sources, jit_relay_sources, files(
+    'eh_frame.c', 'jit.c', 'linker.c', 'objects.c', 'relay.c',
+    '../../backends/jit/executor/eh_frame.c')],
+  'dependencies': [jit_tools, stream],
+}}

@@ -1,11 +1,11 @@
 // An object to link, whose own bytes then stand in for the linked code.
-#include "fuzz/harness.h"
+#include "fuzz/jit/parts.h"
 #include "jit/constructors.h"
 #include "jit/placement.h"
 #include <assert.h>
 #include <string.h>
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+void run_objects(const uint8_t *data, size_t size) {
   const uint64_t address = 0x10000;
   AUTO_FREE uint8_t *copy = malloc(size + 1);
   CLEANUP(objects_free) struct objects objects = {0};
@@ -23,5 +23,4 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   for (size_t i = 0; i < placed.size / sizeof *functions; i++)
     assert(functions[i].address >= address &&
            functions[i].address + functions[i].size <= address + size);
-  return 0;
 }

@@ -5,7 +5,7 @@
 #include "backends/jit/session.h"
 #include "base/cursor.h"
 #include "base/log.h"
-#include "fuzz/harness.h"
+#include "fuzz/jit/parts.h"
 #include "proto/frame.h"
 #include <assert.h>
 #include <errno.h>
@@ -275,7 +275,7 @@ static void step(uint8_t choice) {
   }
 }
 
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+void run_relay(const uint8_t *data, size_t size) {
   static const struct sonde_host host = {.reply = reply,
                                          .fail = fail,
                                          .observe = observe,
@@ -307,5 +307,4 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     grant(world.calls[i], 0);
   for (size_t i = 0; i < SLOTS; i++)
     assert(!world.calls[i] && !world.jobs[i] && !world.session);
-  return 0;
 }

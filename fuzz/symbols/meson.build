@@ -1,5 +1,4 @@
 harnesses += {
-  'demangle': {'sources': files('demangle_fuzz.c'), 'dependencies': symbols},
-  'module-names': {'sources': files('module_names_fuzz.c'), 'dependencies': symbols},
-  'perf-map': {'sources': files('perf_map_fuzz.c'), 'dependencies': symbols},
+  'elf': {'sources': files('elf.c'), 'dependencies': [elf, symbols]},
+  'names': {'sources': files('names.c'), 'dependencies': capture},
 }

@@ -1,4 +1,4 @@
-harnesses += {'trace_stream': {
+harnesses += {'trace': {
   'sources': files('trace_stream.c', '../../tests/unit/trace/example.c'),
   'dependencies': trace_decoder,
 }}

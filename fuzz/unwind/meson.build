@@ -1,4 +1,4 @@
 harnesses += {
-  'elf-file': {'sources': files('elf_file.c'), 'dependencies': elf},
-  'unwind': {'sources': files('walk.c'), 'dependencies': unwind},
+  'call-frames': {'sources': files('call_frames.c', 'module.c'), 'dependencies': unwind},
+  'stack-walk': {'sources': files('walk.c', 'module.c'), 'dependencies': unwind},
 }

@@ -1,0 +1,1 @@
+harnesses += {'frames': {'sources': files('frames.c'), 'dependencies': proto}}

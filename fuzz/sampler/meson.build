@@ -1,0 +1,1 @@
+harnesses += {'perf-records': {'sources': files('perf_records.c'), 'dependencies': sampler}}
