@@ -40,8 +40,9 @@ const char *cgroup_path_parse(char *text) {
   for (char *line; (line = strsep(&text, "\n")) && text;) {
     char *controllers = strchr(line, ':'),
          *path = controllers ? strchr(controllers + 1, ':') : NULL;
-    if (!path++ || path[0] != '/' || !path[1])
+    if (!path || path[1] != '/' || !path[2])
       continue;
+    path++;
     if (text_ends_with(path, " (deleted)"))
       path[strlen(path) - strlen(" (deleted)")] = 0;
     if (text_starts_with(controllers, "::"))
