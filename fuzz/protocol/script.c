@@ -294,6 +294,22 @@ static void collect_answers(void) {
   }
 }
 
+// Puts our defaults ahead of the user's flags. With this many edges, libFuzzer's entropic schedule
+// takes more time than the inputs do.
+int LLVMFuzzerInitialize(int *argc, char ***argv);
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+  static char defaults[][16] = {"-entropic=0", "-len_control=0", "-max_len=1024"};
+  static char **words;
+  words = zeroed(((size_t)*argc + ARRAY_SIZE(defaults) + 1) * sizeof *words);
+  words[0] = (*argv)[0];
+  for (size_t i = 0; i < ARRAY_SIZE(defaults); i++)
+    words[i + 1] = defaults[i];
+  memcpy(words + 1 + ARRAY_SIZE(defaults), *argv + 1, (size_t)(*argc - 1) * sizeof *words);
+  *argc += (int)ARRAY_SIZE(defaults);
+  *argv = words;
+  return 0;
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct cursor script = cursor_make(data, size);
   messages_forget();
