@@ -134,6 +134,8 @@ static int breakpoint_resolve(struct debuggee *debuggee, struct breakpoint *brea
                              &function);
     if (found == -EAGAIN)
       return found;
+    if (found == -ENOMEM)
+      breakpoint->failure = found;
     // The dynamic loader has private copies of mmap and the like, and is there before libc is.
     if (found > 0 && breakpoint->owner && !breakpoint->module[0] && function.is_local &&
         debuggee->loader_bias && image_is_loader(debuggee, image))
@@ -143,7 +145,7 @@ static int breakpoint_resolve(struct debuggee *debuggee, struct breakpoint *brea
     uint64_t address = function.address + image->bias;
     if (found > 0 && images_at(debuggee, address) == image &&
         !images_is_shared_code(debuggee, address) &&
-        sites_acquire(&debuggee->sites, address) == 0) {
+        (breakpoint->failure = sites_acquire(&debuggee->sites, address)) == 0) {
       breakpoint->file = image->module->file;
       breakpoint_placed(debuggee, breakpoint, address);
       break;
@@ -245,6 +247,8 @@ static int breakpoint_create(struct task *task, struct error *error) {
     result = watchpoint_place(debuggee, request, breakpoint->id, error);
   else if (!is_named)
     result = breakpoints_take_site(debuggee, request->address, request->anywhere, error);
+  else if (debuggee->scan_failure)
+    debuggee->is_stale = true;
   else if (task->watcher->options.leave_loader)
     images_doubt(debuggee);
   if (result < 0) {
@@ -276,6 +280,12 @@ int breakpoints_add_task(struct task *task, struct error *error) {
     breakpoint_remove(debuggee, breakpoint);
     return ERROR(error, debuggee->watch_failure, "the kernel refused the watchpoint: %s",
                  strerror(-debuggee->watch_failure));
+  }
+  // Pending would say that the place is not loaded yet, and the program would run past it.
+  int failure = breakpoint->failure ? breakpoint->failure : debuggee->scan_failure;
+  if (!breakpoint->address && failure) {
+    breakpoint_remove(debuggee, breakpoint);
+    return ERROR(error, -ENOSPC, "cannot place the breakpoint: %s", strerror(-failure));
   }
   sonde_DebugBreakpoint reply;
   breakpoint_describe(debuggee, breakpoint, &reply);

@@ -17,6 +17,7 @@ struct breakpoint {
   uint64_t hits;
   uint32_t searched_serial; // the images up to this one do not have it
   uint64_t search_position; // in the next
+  int failure;              // why a search or a placing could not be done, or 0
 };
 
 // Looks for the pending ones in the images that are new. Returns 0 or -EAGAIN.

@@ -171,6 +171,7 @@ static enum turn debuggee_serve(struct debuggee *debuggee) {
 static void debuggee_advance(void *context) {
   struct debuggee *debuggee = context;
   enum turn turn = TURN_GO_ON;
+  watchers_drop_deaf(debuggee);
   if (debuggee->phase == DEBUGGEE_ATTACHING)
     turn = turn_of(attach_continue(debuggee));
   if (debuggee->phase == DEBUGGEE_ATTACHED && !debuggee->thread_count)

@@ -54,6 +54,7 @@ struct debuggee {
   struct image_scan *scan; // NULL unless the mappings are being read
   struct code_map *code;   // what the last reading found
   bool is_stale, has_run_since_scan;
+  int scan_failure; // why `images` may lack some, or 0
   uint64_t loader_bias, entry;
 };
 

@@ -14,17 +14,18 @@ struct symbols {
 };
 
 // The fullest table that the target has.
-static struct symbols symbols_choose(const struct module *module) {
+static int symbols_choose(const struct module *module, struct symbols *symbols) {
   static const char *const names[] = {".symtab", ".strtab", ".dynsym", ".dynstr"};
   struct elf_part own[ARRAY_SIZE(names)] = {0}, separate[2] = {0};
-  if (module->file.elf)
-    elf_file_sections(module->file.elf, names, ARRAY_SIZE(own), own);
-  if (!own[0].bytes.size && module->debug_file.elf)
-    elf_file_sections(module->debug_file.elf, names, ARRAY_SIZE(separate), separate);
+  int result =
+      module->file.elf ? elf_file_sections(module->file.elf, names, ARRAY_SIZE(own), own) : 0;
+  if (result == 0 && !own[0].bytes.size && module->debug_file.elf)
+    result = elf_file_sections(module->debug_file.elf, names, ARRAY_SIZE(separate), separate);
   const struct elf_part *best = own[0].bytes.size        ? own
                                 : separate[0].bytes.size ? separate
                                                          : own + 2;
-  return (struct symbols){best[0], best[1]};
+  *symbols = (struct symbols){best[0], best[1]};
+  return result;
 }
 
 static bool name_read(struct block_cache *cache, const struct symbols *symbols, uint32_t offset,
@@ -48,9 +49,9 @@ static void cache_free(struct block_cache **cache) {
 
 int functions_visit(const struct module *module, uint64_t *position,
                     bool (*visit)(void *context, const struct function *function), void *context) {
-  struct symbols symbols = symbols_choose(module);
+  struct symbols symbols;
   CLEANUP(cache_free) struct block_cache *cache = block_cache_new();
-  if (!cache)
+  if (!cache || symbols_choose(module, &symbols) < 0)
     return -ENOMEM;
   while (*position < symbols.entries.bytes.size / sizeof(Elf64_Sym)) {
     Elf64_Sym batch[SYMBOLS_PER_READ];

@@ -51,15 +51,17 @@ static void read_auxiliary_vector(struct debuggee *debuggee, uint32_t tid) {
   }
 }
 
-static bool scan_start(struct debuggee *debuggee) {
+static int scan_start(struct debuggee *debuggee) {
   uint32_t tid = debuggee_live_tid(debuggee);
   struct image_scan *scan = debuggee->scan = malloc(sizeof *scan);
   if (!scan)
-    return false;
+    return -ENOMEM;
   struct code_map *code = scan->code = calloc(1, sizeof *code);
-  if (line_reader_open(&scan->lines, "/proc/%u/maps", tid) < 0 || !code ||
-      !(code->tracker = tracker_new()))
-    return false;
+  int result = line_reader_open(&scan->lines, "/proc/%u/maps", tid);
+  if (result < 0)
+    return result;
+  if (!code || !(code->tracker = tracker_new()))
+    return -ENOMEM;
   // As after an exec, the tracker starts with no mappings, and waits to be told of them.
   tracker_rename(code->tracker, debuggee->pid, tid, "", true);
   code->thread = tracker_find_thread(code->tracker, tid);
@@ -67,7 +69,7 @@ static bool scan_start(struct debuggee *debuggee) {
     read_auxiliary_vector(debuggee, tid);
   for (EACH(struct image, image, &debuggee->images))
     image->is_seen = false;
-  return code->thread;
+  return code->thread ? 0 : -ENOMEM;
 }
 
 static void image_note(struct debuggee *debuggee, struct module *module, uint64_t bias,
@@ -79,8 +81,10 @@ static void image_note(struct debuggee *debuggee, struct module *module, uint64_
       return;
     }
   struct image *image = malloc(sizeof *image);
-  if (!image)
+  if (!image) {
+    debuggee->scan_failure = -ENOMEM;
     return;
+  }
   *image = (struct image){.module = module_ref(module),
                           .serial = ++debuggee->last_image_serial,
                           .bias = bias,
@@ -97,10 +101,17 @@ static void scan_line(struct debuggee *debuggee, char *line) {
   struct proc_mapping mapping;
   if (!proc_mapping_parse(line, &mapping) || !mapping.executable)
     return;
-  if (is_shared && ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) == 0)
+  // Left out, or it would pass for private code, which a breakpoint may be written to.
+  if (is_shared && ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) < 0) {
+    debuggee->scan_failure = -ENOMEM;
+    return;
+  }
+  if (is_shared)
     code->shared[code->shared_count++] = (struct shared_range){mapping.start, mapping.end};
   tracker_map(code->tracker, debuggee->pid, code->thread->tid, &mapping);
   const struct region *region = address_space_find(code->thread->process->space, mapping.start);
+  if (tracker_dropped_mappings(code->tracker))
+    debuggee->scan_failure = -ENOMEM;
   if (!region || !region->module)
     return;
   struct viewpoint viewpoint = thread_viewpoint(code->thread);
@@ -147,7 +158,7 @@ static void scan_finish(struct debuggee *debuggee) {
   debuggee->code = debuggee->scan->code;
   debuggee->scan->code = NULL;
   for (EACH(struct image, image, &debuggee->images))
-    if (!image->is_seen)
+    if (!image->is_seen && !debuggee->scan_failure)
       image_unload(debuggee, image);
   for (EACH(struct image, image, &debuggee->images))
     if (!image->is_announced) {
@@ -163,7 +174,8 @@ int images_update(struct debuggee *debuggee) {
     return 0;
   if (!debuggee->scan && debuggee->is_stale) {
     debuggee->is_stale = debuggee->has_run_since_scan = false;
-    if (!scan_start(debuggee))
+    debuggee->scan_failure = scan_start(debuggee);
+    if (debuggee->scan_failure)
       scan_stop(debuggee);
   }
   if (!debuggee->scan)

@@ -2,12 +2,18 @@
 
 #include "backends/debug/attach.h"
 #include "backends/debug/debug_system.h"
+#include "base/clock.h"
 #include "base/log.h"
 #include "process/spawn.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
+
+enum {
+  // How often to look for output while there is no memory to watch for it.
+  UNWATCHED_POLL_MS = 10
+};
 
 struct launched {
   struct list link;
@@ -42,6 +48,11 @@ static ssize_t output_relay(struct launched *launched) {
   return got < 0 ? -errno : got;
 }
 
+static void output_await(struct launched *launched) {
+  if (debug_host->job_watch(launched->job, launched->output_fd, POLLIN, false) < 0)
+    debug_host->job_at(launched->job, clock_now_ns() + UNWATCHED_POLL_MS * NS_PER_MS);
+}
+
 // Output is read only while the session keeps up, and so never crowds out an event.
 static void output_ready(void *context) {
   struct launched *launched = context;
@@ -52,7 +63,7 @@ static void output_ready(void *context) {
   if (got > 0)
     debug_host->job_at(launched->job, 0);
   else if (got == -EAGAIN)
-    debug_host->job_watch(launched->job, launched->output_fd, POLLIN, false);
+    output_await(launched);
   else if (launched->is_orphan)
     launched_free(launched);
 }

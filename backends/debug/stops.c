@@ -175,6 +175,23 @@ static enum invocation_role child_role(struct invocation *parent, int event) {
                                                             : ROLE_GUEST;
 }
 
+// With no memory to follow a thread, the sessions end: it would die of their breakpoints, and a
+// process with no thread left would seem to have exited.
+static struct invocation *thread_follow(struct debuggee *debuggee, uint32_t tid,
+                                        enum invocation_role role) {
+  struct invocation *thread;
+  int result = invocation_new(debuggee, tid, role, &thread);
+  if (result == 0)
+    return thread;
+  if (result == -ENOMEM && role != ROLE_LEAVER) {
+    if (debuggee->sites.table)
+      site_table_restore(debuggee->sites.table, debuggee->sites.memory_fd);
+    watchers_run_out_of_memory(debuggee);
+  }
+  debug_ptrace(PTRACE_DETACH, tid, 0, 0);
+  return NULL;
+}
+
 static void thread_made_child(struct invocation *parent, int event) {
   struct debuggee *debuggee = parent->debuggee;
   unsigned long message = 0;
@@ -188,11 +205,9 @@ static void thread_made_child(struct invocation *parent, int event) {
     AUTO_CLOSE int memory_fd = debug_memory_open(tid);
     site_table_restore(debuggee->sites.table, memory_fd);
   }
-  struct invocation *child;
-  if (invocation_new(debuggee, tid, role, &child) < 0) {
-    debug_ptrace(PTRACE_DETACH, tid, 0, 0);
+  struct invocation *child = thread_follow(debuggee, tid, role);
+  if (!child)
     return;
-  }
   child->holders = role == ROLE_THREAD ? parent->holders : 0;
   invocation_announce(child, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_REGISTERED);
   // The child's first stop may have been reaped before anyone was watching for it.
@@ -218,11 +233,9 @@ static void process_execed(struct debuggee *debuggee) {
   breakpoints_forget_program(debuggee);
   images_clear(debuggee);
   sites_close(&debuggee->sites);
-  struct invocation *thread;
-  if (invocation_new(debuggee, debuggee->pid, ROLE_THREAD, &thread) < 0) {
-    debug_ptrace(PTRACE_DETACH, debuggee->pid, 0, 0);
+  struct invocation *thread = thread_follow(debuggee, debuggee->pid, ROLE_THREAD);
+  if (!thread)
     return;
-  }
   thread->state = INVOCATION_STOPPED;
   thread->stop = STOP_IN_CALL;
   if (debuggee->phase != DEBUGGEE_ATTACHED)

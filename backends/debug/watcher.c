@@ -42,6 +42,8 @@ static void watcher_flush(struct watcher *watcher) {
     watcher_admit_loss(watcher);
     stream_flush(debug_host, watcher->call, &watcher->backlog);
   }
+  if (watcher->backlog.failed && watcher->debuggee)
+    debuggee_wake(watcher->debuggee);
 }
 
 static void watcher_writable(void *context) {
@@ -49,8 +51,6 @@ static void watcher_writable(void *context) {
   watcher_flush(watcher);
   if (watcher->debuggee) {
     launched_wake(watcher->debuggee->launched);
-    if (watcher->backlog.failed)
-      watcher_leave(watcher);
   } else if (watcher->backlog.failed) {
     debug_host->fail(watcher->call, -ENOMEM, "the agent ran out of memory for events");
     watcher_free(watcher);
@@ -66,6 +66,18 @@ static void watcher_cancelled(void *context) {
     launched_abandon(watcher);
     watcher_leave(watcher);
   }
+}
+
+void watchers_run_out_of_memory(struct debuggee *debuggee) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers))
+    watcher->backlog.failed = true;
+  debuggee_wake(debuggee);
+}
+
+void watchers_drop_deaf(struct debuggee *debuggee) {
+  for (EACH(struct watcher, watcher, &debuggee->watchers))
+    if (watcher->backlog.failed)
+      watcher_cancelled(watcher);
 }
 
 int watcher_new(struct debuggee *debuggee, struct sonde_call *call,

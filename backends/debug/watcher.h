@@ -42,3 +42,7 @@ void watcher_tell_output(struct watcher *watcher, const void *bytes, size_t size
 // Lets them read the module's file.
 void watchers_grant(struct debuggee *debuggee, struct module *module);
 uint64_t watchers_missed_events(void);
+// Makes those leave that have lost an event for lack of memory, and so might wait for it for ever.
+void watchers_drop_deaf(struct debuggee *debuggee);
+// Ends every session with that error, as if it had lost an event.
+void watchers_run_out_of_memory(struct debuggee *debuggee);

@@ -215,25 +215,27 @@ static bool read_sections(const struct elf_file *file, uint64_t first, uint64_t 
                       file->header.e_shoff + first * sizeof *out) == 0;
 }
 
-void elf_file_sections(const struct elf_file *file, const char *const *names, size_t count,
-                       struct elf_part *parts) {
+int elf_file_sections(const struct elf_file *file, const char *const *names, size_t count,
+                      struct elf_part *parts) {
   memset(parts, 0, count * sizeof *parts);
   const Elf64_Ehdr *header = &file->header;
   Elf64_Shdr first, strings;
   if (!header->e_shoff || header->e_shentsize != sizeof first || !read_sections(file, 0, 1, &first))
-    return;
+    return 0;
   // Numbers too large for the file header are kept in the first section header.
   uint64_t section_count =
       MIN(header->e_shnum ? header->e_shnum : first.sh_size, LIMIT_ELF_SECTION_COUNT);
   uint32_t strings_index = header->e_shstrndx == SHN_XINDEX ? first.sh_link : header->e_shstrndx;
   if (!section_count || !read_sections(file, strings_index, 1, &strings) || !strings.sh_size)
-    return;
+    return 0;
   size_t text_size = MIN(strings.sh_size, LIMIT_ELF_SECTION_NAMES_BYTES);
   AUTO_FREE Elf64_Shdr *sections = malloc(section_count * sizeof *sections);
   AUTO_FREE char *text = malloc(text_size);
-  if (!sections || !text || !read_sections(file, 0, section_count, sections) ||
+  if (!sections || !text)
+    return -ENOMEM;
+  if (!read_sections(file, 0, section_count, sections) ||
       file_read_at(file->bytes.fd, text, text_size, strings.sh_offset) < 0)
-    return;
+    return 0;
   for (const Elf64_Shdr *section = sections; section < sections + section_count; section++) {
     struct cursor cursor = cursor_make(text, text_size);
     cursor_take(&cursor, section->sh_name);
@@ -245,4 +247,5 @@ void elf_file_sections(const struct elf_file *file, const char *const *names, si
       parts[i].is_compressed = section->sh_flags & SHF_COMPRESSED;
     }
   }
+  return 0;
 }

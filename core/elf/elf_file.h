@@ -51,6 +51,6 @@ bool elf_file_part_at(const struct elf_file *file, uint64_t address, struct elf_
 bool elf_file_segment(const struct elf_file *file, uint32_t type, struct elf_part *part);
 
 // Sets `parts[i]` to the section called `names[i]`, or to zeros if the file has no bytes for it.
-// Each call reads the section headers.
-void elf_file_sections(const struct elf_file *file, const char *const *names, size_t count,
-                       struct elf_part *parts);
+// Each call reads the section headers. Returns 0, or -ENOMEM with every part set to zeros.
+int elf_file_sections(const struct elf_file *file, const char *const *names, size_t count,
+                      struct elf_part *parts);
