@@ -61,6 +61,9 @@ executable('jit-lazy-example', jit_example_sources, dependencies: libsonde_jit)
 
 if get_option('tests')
   subdir('tests')
+  # The agent's own objects, with an allocator that tests can make fail.
+  executable('sonded-faulty', 'tests/fixtures/faults/allocator.c', c_args: '-fno-builtin',
+    objects: sonded.extract_all_objects(recursive: false), dependencies: [session, stacks, backends])
 endif
 if get_option('fuzz')
   subdir('fuzz')
