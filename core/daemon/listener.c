@@ -12,6 +12,7 @@
 
 enum {
   PAUSE_MS = 50,
+  CLOSING_MS = 1, // for dropped connections to give their descriptors back
   BIND_ATTEMPTS = 20,
 };
 
@@ -105,11 +106,10 @@ static void accept_completed(struct loop_operation *operation, int result) {
     listener->is_paused = true;
     pause_count++;
     log_info("%s: accepting is paused: %s", listener->address->text, strerror(-result));
-  } else {
-    // Not at once: the newest stranger may be a real client whose hello is on its way.
-    connections_evict_stranger();
   }
-  loop_timer_set_in_ms(&listener->resume, PAUSE_MS, listener_accept);
+  // Not the newest: one may be a real client whose hello is on its way.
+  bool has_made_room = connections_evict_silent(PAUSE_MS);
+  loop_timer_set_in_ms(&listener->resume, has_made_room ? CLOSING_MS : PAUSE_MS, listener_accept);
 }
 
 // A socket file outlives its agent. It is stale if nothing answers there.
