@@ -78,7 +78,8 @@ def seal(build: Path, output: Path, objects: Sequence[Path], stand_ins: Sequence
         if "sonde_backend" not in symbols([plugin], "--defined-only"):
             raise Refusal("the plug-in does not define sonde_backend")
         check_instructions(plugin)
-        run("objcopy", "--keep-global-symbol=sonde_backend", plugin)
+        # In a coverage build, every object must share the counters' settings.
+        run("objcopy", "--wildcard", "-G", "sonde_backend", "-G", "__llvm_profile_*", plugin)
         script.write_text(LINKER_SCRIPT)
         spied = [name.removeprefix("__wrap_") for name in provided if name.startswith("__wrap_")]
         roots = wanted - {f"__real_{name}" for name in spied}
