@@ -86,10 +86,6 @@ int token_read(const char *path, char token[static LIMIT_TOKEN_BYTES + 1], struc
   if (length < 0)
     return ERROR(error, (int)length, "cannot read the token file %s: %s", path,
                  strerror((int)-length));
-  if ((size_t)length == sizeof text - 1)
-    return ERROR(error, -EINVAL,
-                 "the token file %s is too long; it must hold one line of at most %u bytes", path,
-                 LIMIT_TOKEN_BYTES);
   if (strlen(text) != (size_t)length)
     return ERROR(
         error, -EINVAL,
