@@ -10,7 +10,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 // One of several small parsers in a harness. An input begins with the letter of its part, so that
 // a new part leaves the meaning of the corpus alone.
 struct harness_part {
-  char letter;
+  uint8_t letter;
   void (*run)(const uint8_t *data, size_t size);
 };
 
