@@ -42,3 +42,8 @@ harnesses += {'protocol': {
   'sources': sealed_agent,
   'dependencies': declare_dependency(link_whole: protocol_harness, dependencies: zlib),
 }}
+
+if get_option('b_sanitize') == 'address,undefined'
+  test('protocol-harness', find_program('test/harness_test.py'),
+    args: meson.project_build_root(), suite: 'fuzz', timeout: 300)
+endif
