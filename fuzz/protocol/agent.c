@@ -53,6 +53,7 @@ SPY(struct sonde_call *, call_new, struct sonde_session *session, const struct s
           backend->name, method->name, rights);
   kernel.rights |= rights;
   may_be_recording |= strcmp(backend->name, "recorder") == 0;
+  kernel.capture_count += strcmp(method->name, "Start") == 0;
   kernel.may_leave_traces |= strcmp(method->name, "SetLocal") == 0;
   return __real_call_new(session, method, request);
 }

@@ -1,5 +1,7 @@
 // An input is one byte of setup and then steps. A step's first byte has the step in its low five
-// bits and the client in the next two. With its top bit, the agent gets no turn before the next.
+// bits and the client in the next two.
+#include "fuzz/protocol/script.h"
+
 #include "base/clock.h"
 #include "fuzz/harness.h"
 #include "fuzz/protocol/agent.h"
@@ -13,17 +15,19 @@
 
 enum {
   PEERS = 4,
-  STEPS = 256,
   SCRIPT_TURNS = 2000,
   STEP_TURNS = 64,
   LAST_ROUNDS = 2000,
   LAST_WAIT_S = 120,
+  // For a step that does nothing to a closed client, and so can be taken to learn its size.
+  CLIENT_ONLY = -1,
 };
 
 typedef void step_function(struct peer *peer, struct cursor *script);
 
 static struct peer peers[PEERS];
 static unsigned turn_count;
+static size_t backend_count;
 
 static bool turn(void) {
   bool has_moved = false;
@@ -53,8 +57,7 @@ static uint32_t choose_id(const struct peer *peer, struct cursor *script) {
 // The modules are counted from the end, so that a new built-in backend changes few inputs.
 static size_t choose_backend(struct cursor *script) {
   uint8_t choice = cursor_u8(script);
-  size_t count = agent_registry.count;
-  return choice >= 0xe0 ? count - 1 - choice % 2 : choice % 16U % count;
+  return choice >= 0xe0 ? backend_count - 1 - choice % 2 : choice % 16U % backend_count;
 }
 
 static void queue_request(struct peer *peer, struct cursor *script, uint8_t flags, unsigned times) {
@@ -236,15 +239,52 @@ static void step_register(struct peer *peer UNUSED, struct cursor *script) {
 }
 
 // The corpus depends on these places. A new step takes one of the repeats at the end.
-static step_function *const steps[32] = {
-    step_request,   step_request_many, step_pass_fd,         step_cancel,    step_credit,
-    step_upload,    step_answer,       step_any_frame,       step_mutate,    step_send_some,
-    step_read_some, step_connect,      step_disconnect,      step_wait,      step_turn,
-    step_task,      step_trace_pages,  step_fail_allocation, step_fail_call, step_shorten_transfers,
-    step_shuffle,   step_set_pace,     step_shut_down,       step_register,  step_request,
-    step_request,   step_request,      step_request,         step_task,      step_task,
-    step_task,      step_wait,
+static const struct {
+  step_function *take;
+  int argument_bytes;
+} steps[SCRIPT_STEP_KINDS] = {
+    {step_request, CLIENT_ONLY},
+    {step_request_many, CLIENT_ONLY},
+    {step_pass_fd, CLIENT_ONLY},
+    {step_cancel, CLIENT_ONLY},
+    {step_credit, CLIENT_ONLY},
+    {step_upload, CLIENT_ONLY},
+    {step_answer, CLIENT_ONLY},
+    {step_any_frame, CLIENT_ONLY},
+    {step_mutate, CLIENT_ONLY},
+    {step_send_some, CLIENT_ONLY},
+    {step_read_some, CLIENT_ONLY},
+    {step_connect, 1},
+    {step_disconnect, 1},
+    {step_wait, 1},
+    {step_turn, 0},
+    {step_task, 3},
+    {step_trace_pages, 1},
+    [SCRIPT_FAIL_ALLOCATION] = {step_fail_allocation, 1},
+    [SCRIPT_FAIL_CALL] = {step_fail_call, 2},
+    {step_shorten_transfers, 1},
+    {step_shuffle, 1},
+    {step_set_pace, 1},
+    {step_shut_down, 0},
+    {step_register, 1},
+    {step_request, CLIENT_ONLY},
+    {step_request, CLIENT_ONLY},
+    {step_request, CLIENT_ONLY},
+    {step_request, CLIENT_ONLY},
+    {step_task, 3},
+    {step_task, 3},
+    {step_task, 3},
+    {step_wait, 1},
 };
+
+void script_skip_step(struct cursor *script) {
+  static struct peer nobody;
+  size_t kind = cursor_u8(script) % SCRIPT_STEP_KINDS;
+  if (steps[kind].argument_bytes == CLIENT_ONLY)
+    steps[kind].take(&nobody, script);
+  else
+    cursor_take(script, (size_t)steps[kind].argument_bytes);
+}
 
 static void faults_end(void) {
   kernel.allocation_fault = kernel.call_fault = (struct fault){0};
@@ -294,26 +334,11 @@ static void collect_answers(void) {
   }
 }
 
-// Puts our defaults ahead of the user's flags. With this many edges, libFuzzer's entropic schedule
-// takes more time than the inputs do.
-int LLVMFuzzerInitialize(int *argc, char ***argv);
-int LLVMFuzzerInitialize(int *argc, char ***argv) {
-  static char defaults[][16] = {"-entropic=0", "-len_control=0", "-max_len=1024"};
-  static char **words;
-  words = zeroed(((size_t)*argc + ARRAY_SIZE(defaults) + 1) * sizeof *words);
-  words[0] = (*argv)[0];
-  for (size_t i = 0; i < ARRAY_SIZE(defaults); i++)
-    words[i + 1] = defaults[i];
-  memcpy(words + 1 + ARRAY_SIZE(defaults), *argv + 1, (size_t)(*argc - 1) * sizeof *words);
-  *argc += (int)ARRAY_SIZE(defaults);
-  *argv = words;
-  return 0;
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct cursor script = cursor_make(data, size);
   messages_forget();
   agent_start(cursor_u8(&script));
+  backend_count = agent_registry.count;
   turn_count = 0;
   for (struct peer *peer = peers; peer < peers + PEERS; peer++)
     *peer = (struct peer){0};
@@ -323,10 +348,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                SONDE_RIGHT_STATUS | SONDE_RIGHT_PROFILE | SONDE_RIGHT_TRACE);
   peer_queue_hello(&peers[0]);
   peer_queue_hello(&peers[1]);
-  for (int step = 0; step < STEPS && turn_count < SCRIPT_TURNS && cursor_left(&script); step++) {
+  for (int step = 0; step < SCRIPT_STEPS && turn_count < SCRIPT_TURNS && cursor_left(&script);
+       step++) {
     uint8_t choice = cursor_u8(&script);
-    steps[choice % ARRAY_SIZE(steps)](&peers[choice >> 5 & 3], &script);
-    if (!(choice & 0x80))
+    steps[choice % SCRIPT_STEP_KINDS].take(&peers[choice >> 5 & 3], &script);
+    if (!(choice & SCRIPT_HURRY))
       settle();
   }
   trace("the script is over");

@@ -161,6 +161,9 @@ extern struct kernel {
   uint32_t rights;       // of every session whose request has reached a handler
   // A failed call, a killed helper or a client's own write can leave things changed.
   bool may_leave_traces;
+  uint64_t sample_count;  // taken or lost
+  unsigned capture_count; // requests that could have started one
+  bool has_inherited_samples;
 } kernel;
 
 static inline int refuse(int error) {

@@ -207,6 +207,8 @@ static void event_sample(struct perf_event *event, const struct task *task, uint
     put_word(&record, 0);
   else
     put_user_state(&record, event, task, detail & 0x80);
+  kernel.sample_count++;
+  kernel.has_inherited_samples |= event->task && event->task != task;
   event_emit(event, task, PERF_RECORD_SAMPLE, 0, &record);
 }
 
