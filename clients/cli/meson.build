@@ -3,6 +3,7 @@ sonde_http_sources = command_sources + files('push.c', 'serve.c')
 sonde_sources = command_sources + files(
   'bench.c',
   'call.c',
+  'check.c',
   'debug.c',
   'diff.c',
   'doctor.c',

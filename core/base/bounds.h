@@ -271,5 +271,11 @@
 // The wait for a process to become ready, or to end after it was told to.
 #define LIMIT_BENCH_PATIENCE_MS 60000
 
+// == `sonde check`
+#define LIMIT_CHECK_CALLS 64U                 // the highest limit of calls that it tries to reach
+#define LIMIT_CHECK_LOGIN_MS 120000U          // for the first byte through ssh or a command
+#define LIMIT_CHECK_SETTLE_MS 1000U           // for the agent to let go of something
+#define LIMIT_CHECK_RECEIVED_BYTES (64 * MIB) // on one connection
+
 // == `sonde call`
 #define LIMIT_DUMP_LEVELS 16 // of nested messages; deeper ones are shown as bytes

@@ -14,6 +14,7 @@ from support import ROOT, TIMEOUT_S, run
 REQUEST, REPLY, EVENT, DATA, CREDIT, CANCEL, END = range(1, 8)
 HEADER = struct.Struct("<IBBHHHI")
 WINDOW = 256 * 1024
+MAX_BODY = 65536
 Frame = namedtuple("Frame", "kind flags status service method id body")
 
 
@@ -47,6 +48,10 @@ pb = Schemas()
 def encode(kind, id, body=b"", service=0, method=0, status=0, flags=0):
     body = body if isinstance(body, bytes) else body.SerializeToString()
     return HEADER.pack(len(body), kind, flags, status, service, method, id) + body
+
+
+def pack(frame):
+    return HEADER.pack(len(frame.body), *frame[:-1]) + frame.body
 
 
 def reason(frame):
