@@ -21,12 +21,6 @@ def launch(session, *argv):
     return stream, launched.pid
 
 
-def last_status(session):
-    frame = session.receive(lambda frame: frame.kind == wire.END and frame.id == 0)
-    assert session.read() is None
-    return frame.status, wire.reason(frame)
-
-
 @pytest.fixture
 def tcp_agent(start):
     Path("token").write_text("open sesame\n")
@@ -73,14 +67,15 @@ def test_pipelined_requests_split_anywhere_are_answered_in_order(agent):
 def test_broken_framing_closes_the_session_with_a_last_status(agent, data):
     session = Session(agent.address)
     session.socket.sendall(data)
-    assert last_status(session)[0] == pb.PROTOCOL
+    assert session.last_status()[0] == pb.PROTOCOL
     Session(agent.address).call(None, pb.SESSION_PING)
 
 
 def test_a_client_of_another_version_is_told_so(agent):
     session = Session(agent.address, hello=False)
     session.request(None, pb.SESSION_HELLO, pb.HelloRequest(min_version=7, max_version=9))
-    assert "version 1 and the client 7 to 9" in last_status(session)[1]
+    status, sentence = session.last_status()
+    assert status == pb.UNAVAILABLE and "version 1 and the client 7 to 9" in sentence and not session.held
 
 
 def test_a_stream_stops_at_its_credit_and_loses_nothing(agent):
@@ -186,10 +181,10 @@ def test_tcp_needs_the_right_token(tcp_agent):
     for token in (b"", b"open", b"open sesame\0", b"open sesamE"):
         session = Session(tcp_agent.address, hello=False)
         session.request(None, pb.SESSION_HELLO, pb.HelloRequest(min_version=1, max_version=1, token=token))
-        assert last_status(session)[0] == pb.UNAUTHENTICATED
+        assert session.last_status()[0] == pb.UNAUTHENTICATED
     session = Session(tcp_agent.address, hello=False)
     session.request(1, pb.AGENT_GET_STATUS)
-    assert last_status(session)[0] == pb.PROTOCOL
+    assert session.last_status()[0] == pb.PROTOCOL
     assert "--token-file" in run(*tcp_agent.client, "status", check=False).stderr
     Session(tcp_agent.address, b"open sesame").call(None, pb.SESSION_PING)
 
@@ -315,13 +310,19 @@ def test_shutdown_tells_sessions_and_drains_captures(start, chain):
 
     for session in (idle, busy):
         assert session.receive(lambda frame: frame.kind == wire.EVENT).method == pb.SESSION_EVENT_SHUTDOWN
-    assert last_status(idle)[0] == pb.SHUTDOWN
+    assert idle.last_status()[0] == pb.SHUTDOWN
     data, end = busy.drain(stream)
     samples = sum(kind == pb.PROFILE_RECORD_SAMPLE for kind, _ in wire.records(data))
     assert 0 < samples == pb.ProfileTotals.FromString(end.body).delivered
     with pytest.raises(FileNotFoundError):
         Session(agent.address)
     assert busy.refusal("agent", pb.AGENT_GET_STATUS)[0] == pb.SHUTDOWN
+    assert busy.refusal("launcher", pb.LAUNCHER_LAUNCH)[0] == pb.DENIED
+    busy.call(None, pb.SESSION_PING)
+    module = next(pb.Module.FromString(payload) for kind, payload in wire.records(data) if kind == pb.PROFILE_RECORD_MODULE)
+    assert len(busy.read_module(module.id, 4)) == 4
+    for service, method in (("recorder", pb.RECORDER_OPEN_MODULE), ("perftool", pb.PERF_METHOD_STOP)):
+        assert busy.refusal(service, method, b"\xff")[0] == pb.INVALID
     assert "stopping the backends" not in agent.log.read_text()
     busy.close()
 

@@ -67,14 +67,105 @@ def varint(data, at):
             return value, at
 
 
-def records(data):
-    """The (type, payload) pairs of a structured stream."""
+def varints(data):
     at = 0
     while at < len(data):
-        kind, at = varint(data, at)
-        size, at = varint(data, at)
-        yield kind, data[at:at + size]
+        value, at = varint(data, at)
+        yield value
+
+
+def records(data):
+    """The (type, payload) pairs of a structured stream, without a last one that is cut short."""
+    at = 0
+    while at < len(data):
+        try:
+            kind, at = varint(data, at)
+            size, at = varint(data, at)
+        except IndexError:
+            return
+        assert size <= MAX_BODY
+        if at + size <= len(data):
+            yield kind, data[at:at + size]
         at += size
+
+
+def segments(data):
+    """The profile streams in a recorder's dump."""
+    found = []
+    for kind, payload in records(data):
+        if kind == 2:
+            found.append(b"")
+        elif kind == 3:
+            found[-1] += payload
+    return found
+
+
+# `stack` is (module, address) pairs from the root inwards. `count` is how many samples it stands
+# for, and `delivered` how many the totals count for it.
+Sample = namedtuple("Sample", "thread cgroup stack is_truncated state count delivered weight unix_ns")
+
+
+class ProfileStream:
+    """A decoded profile stream. A number that is used before it is defined is an error."""
+
+    def __init__(self, data, started=None):
+        self.started, self.modules, self.samples, self.totals, self.intervals, self.kinds = started, {}, [], [], [], []
+        self.cgroup, self.weight, self.multiple, self.elapsed_us = "", 0, 1, 0
+        self.reset()
+        for kind, payload in records(data):
+            self.kinds.append(kind)
+            self.read(kind, payload)
+
+    def reset(self):
+        self.stacks = [(None, None, False), (None, None, True)]  # caller, frame, is truncated
+        self.threads, self.waits = [], {}
+
+    def sample(self, thread, stack, *rest):
+        frames, node = [], self.stacks[stack]
+        while node[0]:
+            frames.append(node[1])
+            node = node[0]
+        return Sample(*self.threads[thread], tuple(reversed(frames)), node[2], *rest)
+
+    def read(self, kind, payload):
+        if kind == 1:
+            thread, stack, microseconds, *rest = varints(payload)
+            self.elapsed_us += microseconds
+            self.weight, self.multiple, *_ = rest + [self.weight, self.multiple][len(rest):]
+            self.samples.append(self.sample(thread, stack, pb.THREAD_RUNNING, self.multiple, 1, self.weight,
+                                            self.started.start_unix_ns + 1000 * self.elapsed_us))
+        elif kind == 2:
+            caller, *rest = varints(payload)
+            node = self.stacks[caller]
+            for module, address in zip(rest[::2], rest[1::2], strict=True):
+                assert module == 0 or module in self.modules
+                node = (node, (module, address), None)
+                self.stacks.append(node)
+        elif kind == 3:
+            self.threads.append((pb.ProfileThread.FromString(payload), self.cgroup))
+        elif kind == 4:
+            module = pb.Module.FromString(payload)
+            self.modules[module.id] = module
+        elif kind == 5:
+            self.totals.append((pb.ProfileTotals.FromString(payload), len(self.samples)))
+        elif kind == 6:
+            self.reset()
+        elif kind in (7, 8):
+            thread, stack, state, count, weight, *_ = varints(payload)
+            self.samples.append(self.sample(thread, stack, state, count, count, weight, None))
+            if kind == 8:
+                self.waits[thread] = self.samples[-1]
+        elif kind == 9:
+            count, weight, *_ = varints(payload)
+            self.samples += [wait._replace(count=count, delivered=count, weight=weight) for wait in self.waits.values()]
+        elif kind == 10:
+            del self.waits[next(varints(payload))]
+        elif kind == 11:
+            self.cgroup = payload.decode()
+        elif kind == 12:
+            self.started = pb.ProfileStarted.FromString(payload)
+        elif kind == 13:
+            self.intervals.append((pb.ProfileInterval.FromString(payload), len(self.samples)))
 
 
 class Session:
@@ -158,3 +249,15 @@ class Session:
             data += frame.body
             self.send(CREDIT, id, struct.pack("<I", len(frame.body)))
         return bytes(data), frame
+
+    def read_module(self, id, size=1 << 32):
+        self.call("symbols", pb.SYMBOLS_READ_MODULE, pb.ReadModuleRequest(module=id, size=size))
+        data, end = self.drain(self.last_id)
+        assert end.status == 0, reason(end)
+        return data
+
+    def last_status(self):
+        """The status and sentence that the session ends with. Nothing may follow them."""
+        frame = self.receive(lambda frame: frame.kind == END and frame.id == 0)
+        assert self.read() is None
+        return frame.status, reason(frame)
