@@ -1,6 +1,6 @@
 #include "backends/interrupter/idle_watch.h"
 
-#include "backends/interrupter/bounds.h"
+#include "base/bounds.h"
 #include <sys/resource.h>
 
 static size_t watch_count;

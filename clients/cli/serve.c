@@ -1,6 +1,6 @@
+#include "base/bounds.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "bridges/http/bounds.h"
 #include "bridges/http/parameters.h"
 #include "bridges/http/server.h"
 #include "capture/arguments.h"

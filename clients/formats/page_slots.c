@@ -1,6 +1,6 @@
 #include "formats/page_slots.h"
 
-#include "formats/bounds.h"
+#include "base/bounds.h"
 #include "formats/input.h"
 #include <string.h>
 

@@ -23,6 +23,10 @@
 // == The reactor
 #define LIMIT_SLICE_US 500U // work in one callback before it gives way
 
+// == The configuration file
+#define LIMIT_CONFIG_BYTES (256 * KIB) // the whole file
+#define LIMIT_CONFIG_PROBLEMS 100U     // that are shown; the rest are counted
+
 // == Launched commands
 #define LIMIT_COMMAND_BYTES 60000U // all arguments of a command launched through an agent
 #define LIMIT_COMMANDS 256U        // at once
@@ -133,6 +137,7 @@
 #define LIMIT_INTERRUPT_ATTACH_US 2000U    // for an exec to let a tracer attach
 #define LIMIT_INTERRUPT_THREADS 256U       // of one capture, that are awaited or not yet unwound
 #define LIMIT_INTERRUPT_CPU_PERCENT 50U    // of one CPU, past which a capture leaves ticks out
+#define LIMIT_INTERRUPT_IDLE_THREADS 4096U // in one agent, that each hold a descriptor
 
 // == Supervised perf
 #define LIMIT_PERF_RUNS 8U                   // of both forms, at once
@@ -169,8 +174,8 @@
 // == The debug service
 #define LIMIT_DEBUG_PROCESSES 64U           // debugged at once
 #define LIMIT_DEBUG_WATCHERS 32U            // sessions attached to one process
-#define LIMIT_DEBUG_BREAKPOINTS 256U        // in one process, over all sessions
-#define LIMIT_DEBUG_SITES 512U              // addresses of those, of steps and of removed ones
+#define LIMIT_DEBUG_BREAKPOINTS 1024U       // in one process, over all sessions
+#define LIMIT_DEBUG_SITES 2048U             // addresses of those, of steps and of removed ones
 #define LIMIT_DEBUG_BACKLOG_BYTES (1 * MIB) // events that wait for one slow session
 #define LIMIT_DEBUG_STACK_BYTES (8 * MIB)   // read to unwind one thread
 #define LIMIT_DEBUG_SEIZE_US 2000U          // one wait for a thread that is inside an exec
@@ -182,7 +187,7 @@
 // == The debugger's clients
 #define LIMIT_DEBUG_FILE_BYTES (UINT64_C(4) << 30) // a file read whole for its DWARF
 #define LIMIT_DEBUG_SCOPES 64U                     // nested blocks and inlined calls
-#define LIMIT_DEBUG_PLACES 64U                     // addresses of one function or line
+#define LIMIT_DEBUG_PLACES 1024U                   // addresses of one function or line
 #define LIMIT_DEBUG_DUMP_BYTES (1 * MIB)           // shown by one `x`
 #define LIMIT_GDB_PACKET_BYTES (32 * KIB)          // one packet of GDB's protocol
 #define LIMIT_GDB_LIBRARIES 4096U                  // entries followed in the loader's list
@@ -244,6 +249,8 @@
 #define LIMIT_PPROF_SAMPLE_TYPES 64
 // The JSON values in a page that is read, where an array or an object counts as several.
 #define LIMIT_PAGE_VALUES 16000000U
+// The slots of a page's timeline. More are merged, 2, 5, 10, 20... into one.
+#define LIMIT_PAGE_SLOTS 2000U
 // Distinct call paths, with inlined frames expanded.
 #define LIMIT_CALL_TREE_NODES 16000000U
 // The work of merging one profile's call paths: a frame, or 16 bytes of a name, is one step.
@@ -270,6 +277,32 @@
 #define LIMIT_BENCH_DURATION_S 600
 // The wait for a process to become ready, or to end after it was told to.
 #define LIMIT_BENCH_PATIENCE_MS 60000
+
+// == `sonde serve`
+#define LIMIT_HTTP_CONNECTIONS 512U         // at once; more wait to be accepted
+#define LIMIT_HTTP_PEER_CONNECTIONS 128U    // from one address; more are closed
+#define LIMIT_HTTP_IDLE_S 20U               // for a peer to send or take a byte
+#define LIMIT_HTTP_REQUEST_BYTES (32 * KIB) // the request line and headers
+#define LIMIT_HTTP_REPLY_BYTES (64 * MIB)   // one profile
+#define LIMIT_HTTP_PROFILES 64U             // the most that --max-profiles can be
+#define LIMIT_HTTP_PROFILE_S 600U           // the length of a capture
+#define LIMIT_HTTP_RATE_HZ 10000U           // its rate
+#define LIMIT_HTTP_NAMING_MS 120000U        // past that length, to name and write a profile
+#define LIMIT_HTTP_QUERY_MS 5000U           // for the agent's counters or processes
+#define LIMIT_HTTP_PEM_BYTES (1 * MIB)      // a certificate chain or a key
+#define LIMIT_HTTP_AGENT_WAIT_MS 10000U     // for a private agent to start or stop
+
+// == `sonde push`
+#define LIMIT_PUSH_LABELS 16U             // given with --label
+#define LIMIT_PUSH_TEXT_BYTES 1024U       // a name, a label or a tenant
+#define LIMIT_PUSH_SECRET_BYTES (8 * KIB) // a token or a password
+#define LIMIT_PUSH_INTERVAL_S 3600U       // a window's length
+#define LIMIT_PUSH_CONNECT_MS 10000U      // to connect
+#define LIMIT_PUSH_REQUEST_MS 60000U      // for a whole request
+#define LIMIT_PUSH_PARTING_MS 5000U       // for the request in flight at a signal
+#define LIMIT_PUSH_BACKOFF_MS 60000U      // between two attempts
+#define LIMIT_PUSH_RETRY_AFTER_S 600U     // the longest wait that a server can ask for
+#define LIMIT_PUSH_ONCE_ATTEMPTS 4U       // failures in a row, with --once
 
 // == `sonde check`
 #define LIMIT_CHECK_CALLS 64U                 // the highest limit of calls that it tries to reach

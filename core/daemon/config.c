@@ -1,8 +1,8 @@
 #include "daemon/config.h"
 
+#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/bounds.h"
 #include "daemon/config_line.h"
 #include "daemon/recorder_settings.h"
 #include "daemon/settings.h"

@@ -1,7 +1,7 @@
 #include "daemon/problems.h"
 
+#include "base/bounds.h"
 #include "base/log.h"
-#include "daemon/bounds.h"
 #include <stdarg.h>
 #include <stdio.h>
 

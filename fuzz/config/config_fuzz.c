@@ -1,6 +1,6 @@
 // Any bytes as a configuration file. What is accepted must be within the limits that the rest of
 // the agent relies on.
-#include "daemon/bounds.h"
+#include "base/bounds.h"
 #include "daemon/config.h"
 #include "daemon/recorder_settings.h"
 #include "daemon/settings.h"

@@ -1,9 +1,9 @@
 // Pyroscope's POST /ingest: one attempt to deliver one profile.
 #pragma once
 
+#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/error.h"
-#include "bridges/http/bounds.h"
 #include "capture/interrupts.h"
 
 struct ingest_options {

@@ -1,8 +1,8 @@
 #include "bridges/http/job.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
-#include "bridges/http/bounds.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <microhttpd.h>

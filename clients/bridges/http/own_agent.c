@@ -1,8 +1,8 @@
 #include "bridges/http/own_agent.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
-#include "bridges/http/bounds.h"
 #include "bridges/http/job.h"
 #include "cli/sibling.h"
 #include <errno.h>

@@ -1,8 +1,8 @@
 #include "bridges/http/parameters.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/text.h"
-#include "bridges/http/bounds.h"
 #include "capture/arguments.h"
 #include "formats/folded.h"
 #include "formats/page.h"

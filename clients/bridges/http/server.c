@@ -1,10 +1,10 @@
 #include "bridges/http/server.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "bridges/http/bounds.h"
 #include "bridges/http/home.h"
 #include "bridges/http/job.h"
 #include "bridges/http/metrics.h"

@@ -1,5 +1,5 @@
+#include "base/bounds.h"
 #include "example.h"
-#include "formats/bounds.h"
 #include "formats/folded.h"
 #include "formats/listing.h"
 #include "formats/output.h"
