@@ -31,6 +31,14 @@ def rules(report, verdict):
     return {row["rule"]: row["detail"] for row in report["rules"] if row["verdict"] == verdict}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def whole_run():
+    """A run with no options. It waits out the agent's timeout while the other tests go on."""
+    with subprocess.Popen([SONDE, "check"], stdout=subprocess.PIPE, text=True, env={}) as process:
+        yield process
+        process.kill()
+
+
 def test_the_real_agent_passes_over_every_transport(start, sshd):  # noqa: F811
     Path("token").write_text("secret\n")
     local = Agent(start)
@@ -45,15 +53,15 @@ def test_the_real_agent_passes_over_every_transport(start, sshd):  # noqa: F811
         # Each connection is a login, so only one group goes through sshd.
         (["check", "ssh:box", "--rule", "hello"], own_agent),
     ]
-    running = [start(SONDE, *argv, "--json", stdin=subprocess.PIPE, stdout=subprocess.PIPE) for argv, _ in cases]
+    running = [start(SONDE, *argv, "--json", "--quick", stdin=subprocess.PIPE, stdout=subprocess.PIPE) for argv, _ in cases]
     for process in running:
         process.stdin.write(b"secret\n")
         process.stdin.close()
     for process, (argv, excused) in zip(running, cases):
         report = json.load(process.stdout)
         assert (rules(report, "fail"), process.wait(TIMEOUT_S)) == ({}, 0), (argv, report["seed"])
-        assert set(rules(report, "skip")) <= excused | NEVER_TRIED | NEED_A_LONG_LIST, argv
-        assert "hello.deadline" in rules(report, "pass")
+        assert set(rules(report, "skip")) <= excused | NEVER_TRIED | NEED_A_LONG_LIST | {"hello.deadline"}, argv
+        assert report["passed"] >= 5
     local.stop()
     remote.stop()
 
@@ -251,3 +259,12 @@ def test_a_failure_is_one_printable_line_and_a_dead_agent_ends_the_run(agent):
 def test_wrong_usage_names_the_cause(argv, status, complaint):
     done = sonde("check", *argv, check=False)
     assert (done.returncode, done.stdout) == (status, "") and complaint in done.stderr
+
+
+def test_a_whole_run_prints_a_line_for_each_rule(whole_run):
+    *lines, summary = whole_run.stdout.read().splitlines()
+    assert whole_run.wait(TIMEOUT_S) == 0, lines
+    assert "pass  hello.deadline         a silent peer is closed after 10 s" in lines
+    assert "skip  hello.token            only TCP has a token" in lines
+    passed = sum(line.startswith("pass") for line in lines)
+    assert summary.startswith(f"{passed} passed, 0 failed, {len(lines) - passed} skipped; replay with --seed ")

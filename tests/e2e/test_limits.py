@@ -14,11 +14,12 @@ import pytest
 
 import wire
 from meddler import Fault, Meddler
-from support import ROOT, SONDE, SONDED, Agent, needs_root, record_running, run, wait_until
+from support import ROOT, SONDE, SONDED, TIMEOUT_S, Agent, needs_root, record_running, run, wait_until
 from wire import Session, pb
 
 HEADER = (ROOT / "core/base/bounds.h").read_text()
 MIB = 1 << 20
+IS_SANITIZED = b"__asan_init" in SONDED.read_bytes()
 SCALE_OF_SUFFIX = {"BYTES": ("size", 1), "MIB": ("size", MIB), "S": ("time", 10**9), "MS": ("time", 10**6),
                    "US": ("time", 1000), "NS": ("time", 1), "HZ": ("rate", 1), "PERCENT": ("share", 10000),
                    "PPM": ("share", 1)}
@@ -67,10 +68,10 @@ def test_every_limit_is_defined_in_the_one_header_and_is_used(limit):
     assert used == set(limit)
 
 
-def capped(program):
+def capped(program, memory_mib=256):
     """A command that is killed, or runs out of memory, if its refusal is not cheap."""
-    memory_mib, cpu_s = 256, 10
-    if b"__asan_init" not in SONDED.read_bytes():
+    cpu_s = 10
+    if not IS_SANITIZED:
         return "prlimit", f"--cpu={cpu_s}", f"--data={memory_mib * MIB}", program
     # The sanitizer's shadow needs terabytes of addresses, so it has to keep the cap itself.
     options = f"{os.environ['ASAN_OPTIONS']}:hard_rss_limit_mb={512 + 3 * memory_mib}"
@@ -82,7 +83,7 @@ def agent(start):
     running = Agent(start, "--allow", "debug,execute", program=capped(SONDED))
     yield running
     Session(running.address).call(None, pb.SESSION_PING)
-    running.process.kill()  # the test's sessions are still open, and a shutdown would wait for them
+    running.stop()
 
 
 def test_a_request_past_a_limit_is_refused_with_the_limit(start, agent, limit):
@@ -131,6 +132,47 @@ def test_trace_buffers_past_their_limits_are_refused(start, agent, limit):
         id = session.request("trace", pb.TRACE_METHOD_START, request)
         reply = session.reply(id)
         assert reply.status == pb.INVALID and "8 KiB" in wire.reason(reply)
+
+
+def test_one_driver_capture_too_many(agent, limit):
+    session = Session(agent.address)
+    request = pb.GatorRequest(root=os.getcwd())
+    os.mkfifo("version")
+    for _ in range(limit["DRIVER_CAPTURES"]):  # each waits to open it
+        session.request("gator", pb.GATOR_METHOD_START, request)
+    status, sentence = session.refusal("gator", pb.GATOR_METHOD_START, request)
+    with open("version", "r+b", buffering=0):
+        os.unlink("version")
+    assert status == pb.BUSY and "16" in sentence
+
+
+def test_too_many_stubs(agent, limit):
+    session = Session(agent.address)
+    session.call("jit", pb.JIT_OPEN)
+    session.call("jit", pb.JIT_CREATE_STUBS_OWNER, pb.JitId(id=1))
+    assert session.refusal("jit", pb.JIT_EMIT_INDIRECT_STUBS, pb.JitStubsRequest(owner=1, count=limit["JIT_STUBS"] + 1)) == (
+        pb.INVALID, "ask for 1 to 1048576 stubs at a time")
+
+
+def test_an_http_peer_past_a_limit_is_refused(start, agent, limit):
+    with open("serve.log", "w") as log:
+        start(*capped(SONDE), "-H", agent.address, "serve", "--listen", "127.0.0.1:0", stderr=log)
+    port = int(wait_until(lambda: re.search(r"listening on .*:(\d+)\n", Path("serve.log").read_text()))[1])
+
+    def connect():
+        return socket.create_connection(("127.0.0.1", port), TIMEOUT_S)
+
+    def status_line(peer, header_bytes=0):
+        try:
+            peer.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\nX: " + b"x" * header_bytes + b"\r\n\r\n")
+            return peer.recv(12)
+        except ConnectionError:
+            return b""
+
+    peers = [connect() for _ in range(limit["HTTP_PEER_CONNECTIONS"] + 1)]
+    assert status_line(peers[-1]) == b""
+    assert status_line(peers[-2], limit["HTTP_REQUEST_BYTES"] // 2) == b"HTTP/1.1 200"
+    assert status_line(peers[0], limit["HTTP_REQUEST_BYTES"]) == b"HTTP/1.1 431"
 
 
 def fill(agent, count, call):
@@ -210,6 +252,7 @@ def test_a_function_that_is_inlined_all_over_takes_a_breakpoint_up_to_the_limit(
         return run(*capped(SONDE), "debug", "--", "./a", input="".join(f"{line}\n" for line in commands), check=False)
 
     most = limit["DEBUG_PLACES"]
+    assert debug(200, "break add", "continue", "continue", "print sum").stdout.split()[-1] == "1"
     assert f"at most {limit['DEBUG_BREAKPOINTS']} breakpoints" in debug(most, "break add", "break main").stderr
     assert f"more than {most} places" in debug(most + 1, "break add").stderr
 
@@ -231,7 +274,7 @@ def test_mappings_past_the_limit_are_counted(start, agent, limit):
     target = start("/usr/bin/python3", "-c", script, stdout=subprocess.PIPE)
     target.stdout.readline()
     profile = record_running(start, target.pid, "--no-inline", "-p", target.pid, program=agent.client, seconds=0.1)
-    assert "mappings" in profile.stderr and profile.total
+    assert "mappings_dropped" in str(profile.stats) and profile.total
 
 
 SERVE = "-H", "unix:no-agent", "serve", "--listen", "127.0.0.1:0"
@@ -249,7 +292,7 @@ PUSH = "-H", "unix:no-agent", "push", "--state-dir", ".", "http://127.0.0.1:PORT
     (SONDE, [*SERVE, "--tls-cert", "/dev/zero", "--tls-key", "/dev/zero"], "too large"),
     (SONDE, [*PUSH, *(f"--label=l{number}=v" for number in range(17))], "at most 16 labels"),
     (SONDE, [*PUSH, "--interval", "3601"], "3600"),
-    (SONDE, [*PUSH, "--label", "a=" + "x" * 1024], "1024"),
+    (SONDE, [*PUSH, "--label", "a=" + "x" * 1025], "1024"),
     (SONDE, [*PUSH, "--bearer-file", "/dev/zero"], "/dev/zero"),
 ], ids=lambda value: value if isinstance(value, str) else "")
 def test_an_option_past_a_limit_is_refused_with_the_limit(program, argv, words):
@@ -266,21 +309,24 @@ def field(number, payload):
 
 
 def test_a_file_past_a_limit_is_refused_with_the_limit(limit):
-    def complaint():
-        done = run(*capped(SONDE), "report", "file", check=False)
+    def complaint(memory_mib=256):
+        done = run(*capped(SONDE, memory_mib), "report", "file", "-o", "a.svg", check=False)
         assert done.returncode == 1, done.stderr
         return done.stderr
 
-    def pprof(*parts):
+    def pprof(*parts, **cap):
         Path("file").write_bytes(gzip.compress(b"".join([field(1, b"\x08\x01\x10\x01"), field(6, b""), *parts]), 1))
-        return complaint()
+        return complaint(**cap)
 
     name = field(6, b"x" * 16000)
     assert "more than 64 sample types" in pprof(name, field(1, b"") * limit["PPROF_SAMPLE_TYPES"])
-    assert "8000000" in pprof(field(6, b"") * limit["INPUT_TABLE_ROWS"])
-    functions = (field(5, b"\x08" + bytes([id & 127 | 128, id >> 7 & 127 | 128, id >> 14]) + b"\x10\x01")
-                 for id in range(1, limit["PPROF_TEXT_USE_BYTES"] // 16000 + 2))
-    assert "512 MiB" in pprof(name, *functions)
+    if not IS_SANITIZED:  # these do all the work up to their limit, which a sanitizer multiplies
+        assert "8000000" in pprof(field(6, b"") * limit["INPUT_TABLE_ROWS"])
+        functions = (field(5, b"\x08" + bytes([id & 127 | 128, id >> 7 & 127 | 128, id >> 14]) + b"\x10\x01")
+                     for id in range(1, limit["PPROF_TEXT_USE_BYTES"] // 16000 + 2))
+        assert "512 MiB" in pprof(name, *functions)
+        inlined = field(5, b"\x08\x01") + field(4, b"\x08\x01" + field(4, b"\x08\x01") * 4100)
+        assert "16000000 distinct" in pprof(field(6, b"f"), inlined, field(2, field(1, b"\x01" * 4100) + b"\x10\x01"), memory_mib=1280)
     os.truncate("file", limit["PROFILE_FILE_BYTES"] + 1)
     assert "512 MiB" in complaint()
 
