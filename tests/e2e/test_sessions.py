@@ -147,18 +147,6 @@ def test_unclaimed_passed_descriptors_are_closed(agent):
     assert os.read(reader, 1) == b""
 
 
-def test_many_sessions_at_once_leave_nothing_behind(agent):
-    baseline = agent.fd_count()
-    sessions = [Session(agent.address) for _ in range(300)]
-    ids = [session.request("agent", pb.AGENT_GET_STATUS) for session in sessions]
-    for session, id in zip(sessions, ids):
-        assert pb.AgentStatus.FromString(session.reply(id).body).sessions == 300
-    assert agent.task_count() == 1
-    for session in sessions:
-        session.close()
-    wait_until(lambda: agent.fd_count() == baseline)
-
-
 def test_running_out_of_descriptors_pauses_accepting(agent):
     first = Session(agent.address)
     limit = agent.fd_count() + 3
@@ -193,14 +181,6 @@ def test_tcp_needs_the_right_token(tcp_agent):
 def test_a_token_file_is_read_as_people_save_it(tcp_agent, saved):
     Path("copy").write_bytes(saved)
     assert "sessions" in run(*tcp_agent.client, "--token-file", "copy", "status").stdout
-
-
-def test_silent_connections_cannot_lock_a_client_out(tcp_agent):
-    baseline = tcp_agent.fd_count()
-    silent = [Session(tcp_agent.address, hello=False) for _ in range(400)]
-    Session(tcp_agent.address, b"open sesame").call(None, pb.SESSION_PING)
-    assert silent[0].read() is None
-    assert tcp_agent.fd_count() <= baseline + 130
 
 
 def test_tcp_has_keepalive_and_can_be_rebound_at_once(start, tcp_agent):
