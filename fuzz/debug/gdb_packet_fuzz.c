@@ -1,8 +1,11 @@
 // Each line of the input is one of gdb's packets, given to the real bridge. The debugger behind it
-// is a stand-in: its memory and its one file are the input too, and each resumption stops at once.
+// is a stand-in, in which each resumption stops at once. The target's memory, registers, files and
+// thread names are what follows a form feed in the input, or else the whole input.
+#include "base/text.h"
 #include "bridges/gdb/bridge.h"
 #include "bridges/gdb/packet.h"
 #include "fuzz/harness.h"
+#include "fuzz/input.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -50,7 +53,13 @@ int debugger_call(struct debugger *debugger UNUSED, sonde_DebugMethod method, vo
 
 int debugger_list(struct debugger *debugger UNUSED, sonde_DebugMethod method UNUSED,
                   void *request UNUSED, record_handler *handler, void *context) {
-  return handler(context, sonde_DebugRecord_DEBUG_RECORD_INVOCATION, contents);
+  sonde_DebugInvocation thread = {.tid = 1};
+  AUTO_FREE char *name = input_text(contents.at, cursor_left(&contents));
+  TEXT_COPY(thread.name, name);
+  AUTO_BUFFER struct buffer record = {0};
+  message_append(&record, sonde_DebugInvocation_fields, &thread);
+  return handler(context, sonde_DebugRecord_DEBUG_RECORD_INVOCATION,
+                 cursor_make(record.data, record.size));
 }
 
 bool debugger_next_event(struct debugger *debugger UNUSED, struct debug_event *event) {
@@ -91,7 +100,13 @@ struct debug_module *debugger_program(const struct debugger *debugger) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  const uint8_t *form_feed = memchr(data, '\f', size);
   contents = cursor_make(data, size);
+  if (form_feed) {
+    size = (size_t)(form_feed - data);
+    cursor_take(&contents, size + 1);
+  }
+  owes_stop = false;
   AUTO_BUFFER struct buffer packets = {0};
   AUTO_BUFFER struct buffer line = {0};
   for (size_t i = 0; i < size; i++) {
@@ -108,9 +123,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   if (pwrite(input_fd, packets.data, packets.size, 0) < 0)
     abort();
   static struct debug_module program = {.described.file.path = "/a", .is_loaded = true};
+  static struct debug_module library = {.described = {.file.path = "/libc.so.6", .bias = 0x1000},
+                                        .is_loaded = true};
   struct debugger debugger = {.pid = 1,
-                              .modules = (struct debug_module *[]){&program},
-                              .module_count = 1,
+                              .modules = (struct debug_module *[]){&program, &library},
+                              .module_count = 2,
                               .tids = (uint32_t[]){1, 2},
                               .tid_count = 2};
   gdb_serve(&debugger, input_fd, output_fd);
