@@ -44,6 +44,10 @@ harnesses += {'protocol': {
   'dependencies': declare_dependency(link_whole: protocol_harness, dependencies: zlib),
 }}
 
+# The test compiles these itself. They are here for the compiler's warnings and for clang-tidy.
+static_library('protocol-faulty', 'test/faulty.c', 'test/stand_ins.c',
+  dependencies: protocol_headers)
+
 if get_option('b_sanitize') == 'address,undefined'
   test('protocol-harness', find_program('test/harness_test.py'),
     args: meson.project_build_root(), suite: 'fuzz', timeout: 300)

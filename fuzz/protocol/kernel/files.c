@@ -18,7 +18,7 @@ static uint64_t last_inode;
 
 static bool is_within(const char *path, const char *folder) {
   size_t length = strlen(folder);
-  return strncmp(path, folder, length) == 0 && (!path[length] || path[length] == '/');
+  return strncmp(path, folder, length) == 0 && strcspn(path + length, "/") == 0;
 }
 
 static struct node *node_new(const char *path) {

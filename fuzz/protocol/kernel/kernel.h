@@ -256,7 +256,7 @@ long tracee_request(long request, int tid, uintptr_t address, uintptr_t data);
 // programs.c
 void program_run(struct task *process);
 // What the script makes a task do.
-void task_act(struct task *task, uint8_t action, uint8_t detail);
+void task_act(struct task *task, uint8_t choice, uint8_t detail);
 
 // executor.c
 void executor_run(struct task *process);

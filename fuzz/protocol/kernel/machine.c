@@ -85,7 +85,7 @@ void machine_populate(void) {
   task_new(IDLE_PID, NULL, PROGRAM_TARGET, "idle")->is_sleeping = true;
 }
 
-static char task_state(const struct task *task) {
+static int task_state(const struct task *task) {
   return task->life == TASK_ZOMBIE ? 'Z'
          : task->is_stopped        ? 't'
          : task->is_stalled        ? 'D'

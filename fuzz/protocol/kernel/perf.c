@@ -108,7 +108,7 @@ static bool event_covers(const struct perf_event *event, const struct task *task
                  task >= kernel.tasks + event->tasks_before;
   return !event->attributes.disabled && event->output && event->output->page &&
          (event->cpu < 0 || event->cpu == task_cpu(task)) &&
-         (event->task ? event->task == task || (is_heir && event->task->tid == BUSY_PID)
+         (event->task ? event->task->tid == task->tid || (is_heir && event->task->tid == BUSY_PID)
                       : !event->is_for_cgroup || task->leader->tid == BUSY_PID);
 }
 
@@ -260,7 +260,7 @@ void events_note(const struct task *task, uint32_t type, const struct task *chil
 
 void events_exec(const struct task *task) {
   for (struct perf_event *event = events; event; event = event->next)
-    if (event->task == task && event->attributes.enable_on_exec)
+    if (event->task && event->task->tid == task->tid && event->attributes.enable_on_exec)
       event->attributes.disabled = event->attributes.enable_on_exec = 0;
   events_note(task, PERF_RECORD_COMM, task);
   events_note(task, PERF_RECORD_MMAP2, task);

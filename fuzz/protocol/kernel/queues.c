@@ -191,8 +191,9 @@ STAND_IN(ssize_t, sendmsg, int fd, const struct msghdr *message, int flags) {
   if (!file || call_fails())
     return -1;
   int passed = -1;
-  if (message->msg_controllen)
-    memcpy(&passed, CMSG_DATA(CMSG_FIRSTHDR(message)), sizeof passed);
+  const struct cmsghdr *header = CMSG_FIRSTHDR(message);
+  if (header)
+    memcpy(&passed, CMSG_DATA(header), sizeof passed);
   struct bytes bytes = {0};
   for (size_t i = 0; i < message->msg_iovlen; i++)
     bytes_append(&bytes, message->msg_iov[i].iov_base, message->msg_iov[i].iov_len);
