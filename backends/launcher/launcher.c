@@ -20,7 +20,6 @@ _Static_assert(pb_membersize(sonde_LaunchRequest_arguments_t, bytes) == LIMIT_CO
 
 enum {
   STREAM_COUNT = 3,
-  KILL_GRACE_MS = 1000,
 };
 
 // The agent's end of one of the command's standard streams.
@@ -179,7 +178,7 @@ static void command_kill(void *context) {
 static void command_cancelled(void *context) {
   struct command *command = context;
   command_signal(command, command->is_released ? SIGTERM : SIGKILL);
-  host->job_at(command->kill_job, clock_now_ns() + KILL_GRACE_MS * NS_PER_MS);
+  host->job_at(command->kill_job, clock_now_ns() + LIMIT_COMMAND_GRACE_MS * NS_PER_MS);
 }
 
 static int command_spawn(struct command *command, char *const *arguments) {

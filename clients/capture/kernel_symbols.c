@@ -1,15 +1,10 @@
 #include "capture/kernel_symbols.h"
 
+#include "base/bounds.h"
 #include <ctype.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
-
-enum {
-  // The file gives no sizes. An address further than this from its symbol is in unlisted code.
-  LONGEST_FUNCTION_BYTES = 256 * KIB,
-  LONGEST_LINE_BYTES = 1 * KIB,
-};
 
 void kernel_symbols_free(struct kernel_symbols *symbols) {
   buffer_free(&symbols->symbol_bytes);
@@ -62,7 +57,7 @@ int kernel_symbols_feed(struct kernel_symbols *symbols, const uint8_t *bytes, si
   while (size) {
     const uint8_t *newline = memchr(bytes, '\n', size);
     size_t length = newline ? (size_t)(newline - bytes) : size;
-    buffer_append(&symbols->line, bytes, MIN(length, LONGEST_LINE_BYTES - symbols->line.size));
+    buffer_append(&symbols->line, bytes, MIN(length, LIMIT_KERNEL_LINE_BYTES - symbols->line.size));
     if (!newline || symbols->line.failed)
       break;
     add_line(symbols, buffer_text(&symbols->line));
@@ -100,7 +95,8 @@ const char *kernel_symbols_lookup(const struct kernel_symbols *symbols, uint64_t
       high = middle;
   }
   const struct kernel_symbol *symbol = low ? &symbols->symbols[low - 1] : NULL;
-  if (!symbol || address - symbol->start >= LONGEST_FUNCTION_BYTES ||
+  // The file gives no sizes. An address further than this from its symbol is in unlisted code.
+  if (!symbol || address - symbol->start >= LIMIT_KERNEL_FUNCTION_BYTES ||
       symbol->name >= symbols->names_size)
     return NULL;
   return symbols->names[symbol->name] ? symbols->names + symbol->name : NULL;

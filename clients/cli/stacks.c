@@ -1,3 +1,4 @@
+#include "base/bounds.h"
 #include "base/text.h"
 #include "cli/command.h"
 #include "debug/backtrace.h"
@@ -70,7 +71,7 @@ static void json_add_printable(struct json_builder *json, json_object *object, c
 
 static void frame_add_json(struct json_builder *json, json_object *frames,
                            const struct debug_frame *frame) {
-  struct frame_name names[BACKTRACE_INLINE_DEPTH];
+  struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
   size_t count = debug_module_name(frame->module, frame->address, names, ARRAY_SIZE(names));
   for (size_t i = 0; i < count; i++) {
     json_object *added = json_add(json, frames, NULL, json_object_new_object());

@@ -19,7 +19,6 @@ enum {
 
   KEEP_GOING = -1, // in place of an exit status
   DEFAULT_WINDOW_S = 5,
-  SHORTEST_DELAY_MS = 100,
   RESIZE_CHECK_MS = 100,
   PRINTED_ROWS = 20,
   PRINTED_COLUMNS = 160,
@@ -116,8 +115,8 @@ static int parse_options(struct top *top, int argc, char **argv) {
   if (optind < argc && target_is_set(&capture->request.target) &&
       strcmp(argv[optind - 1], "--") != 0)
     return command_usage_error("unexpected argument '%s'; separate ids with commas", argv[optind]);
-  if (top->delay_ns < SHORTEST_DELAY_MS * NS_PER_MS)
-    return command_usage_error("--delay must be at least %d ms", SHORTEST_DELAY_MS);
+  if (top->delay_ns < LIMIT_TOP_DELAY_MIN_MS * NS_PER_MS)
+    return command_usage_error("--delay must be at least %d ms", LIMIT_TOP_DELAY_MIN_MS);
   uint64_t updates = (top->window_ns - 1) / top->delay_ns + 1;
   if (updates > LIMIT_TOP_WINDOW_UPDATES)
     return command_usage_error("--window can be at most %d times --delay",

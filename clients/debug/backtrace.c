@@ -1,6 +1,7 @@
 #include "debug/backtrace.h"
 
 #include "base/array.h"
+#include "base/bounds.h"
 #include "base/text.h"
 #include <errno.h>
 #include <inttypes.h>
@@ -77,7 +78,7 @@ void frame_write_name(const struct debug_frame *frame, const struct frame_name *
 }
 
 void frame_write(const struct debug_frame *frame, struct buffer *out) {
-  struct frame_name names[BACKTRACE_INLINE_DEPTH];
+  struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
   debug_module_name(frame->module, frame->address, names, ARRAY_SIZE(names));
   frame_write_name(frame, names, out);
 }
@@ -85,7 +86,7 @@ void frame_write(const struct debug_frame *frame, struct buffer *out) {
 void backtrace_write(const struct backtrace *trace, struct buffer *out) {
   for (size_t number = 0; number < trace->count; number++) {
     const struct debug_frame *frame = &trace->frames[number];
-    struct frame_name names[BACKTRACE_INLINE_DEPTH];
+    struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
     size_t count = debug_module_name(frame->module, frame->address, names, ARRAY_SIZE(names));
     uint64_t pc = frame->address + (frame->module ? frame->module->described.bias : 0) + !!number;
     for (size_t i = 0; i < count; i++) {

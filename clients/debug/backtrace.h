@@ -3,10 +3,6 @@
 
 #include "debug/debugger.h"
 
-enum {
-  BACKTRACE_INLINE_DEPTH = 32
-};
-
 struct debug_frame {
   struct debug_module *module; // NULL for an address in none
   uint64_t address;            // the module's own; in a caller, inside the call

@@ -1,23 +1,20 @@
 #include "debug/location.h"
 
+#include "base/bounds.h"
 #include "base/cursor.h"
 #include <dwarf.h>
 #include <errno.h>
 
-enum {
-  STACK_DEPTH = 64
-};
-
 struct machine {
   const struct location_frame *frame;
   Dwarf_Attribute *attribute;
-  uint64_t stack[STACK_DEPTH];
+  uint64_t stack[LIMIT_DEBUG_LOCATION_VALUES];
   size_t depth;
   bool is_broken;
 };
 
 static void push(struct machine *machine, uint64_t value) {
-  if (machine->depth < STACK_DEPTH)
+  if (machine->depth < LIMIT_DEBUG_LOCATION_VALUES)
     machine->stack[machine->depth++] = value;
   else
     machine->is_broken = true;

@@ -1,6 +1,7 @@
 // The commands that let the process run.
 #include "debug/prompt.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include "capture/arguments.h"
 #include "debug/places.h"
@@ -199,7 +200,7 @@ static struct debug_frame innermost(const struct prompt *prompt) {
 }
 
 static size_t inline_depth(struct debug_frame frame) {
-  struct frame_name names[BACKTRACE_INLINE_DEPTH];
+  struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
   return debug_module_name(frame.module, frame.address, names, ARRAY_SIZE(names));
 }
 

@@ -318,8 +318,8 @@ void client_poll(struct client *client, struct pollfd *others, size_t other_coun
     timeout_ms = 0;
   client_write(client);
   // An agent that asks without reading our answers must not fill our memory.
-  short events =
-      (short)((client->output.size < 16 * MIB ? POLLIN : 0) | (client->output.size ? POLLOUT : 0));
+  short events = (short)((client->output.size < LIMIT_CLIENT_OUTPUT_BYTES ? POLLIN : 0) |
+                         (client->output.size ? POLLOUT : 0));
   struct pollfd all[1 + CLIENT_POLL_OTHERS] = {{client->lost ? -1 : client->transport.fd, events}};
   for (size_t i = 0; i < other_count; i++)
     all[1 + i] = (struct pollfd){others[i].fd, others[i].events};

@@ -1,5 +1,6 @@
 #include "lib/transport.h"
 
+#include "base/bounds.h"
 #include "base/text.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -12,16 +13,11 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-enum {
-  CONNECT_TIMEOUT_S = 10,
-  EXIT_WAIT_MS = 3000,
-};
-
 static int connect_socket(int family, const void *address, socklen_t size) {
   AUTO_CLOSE int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (fd < 0)
     return -errno;
-  setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){CONNECT_TIMEOUT_S},
+  setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){LIMIT_CONNECT_S},
              sizeof(struct timeval));
   if (connect(fd, address, size) < 0)
     return errno == EINPROGRESS || errno == EAGAIN ? -ETIMEDOUT : -errno;
@@ -139,7 +135,7 @@ int transport_close(struct transport *transport) {
   struct pollfd exited = {.fd = pidfd, .events = POLLIN};
   // A child that we may not signal, such as sudo, is left to finish by itself.
   int options = 0, status = -1;
-  if (pidfd >= 0 && TEMP_FAILURE_RETRY(poll(&exited, 1, EXIT_WAIT_MS)) == 0 &&
+  if (pidfd >= 0 && TEMP_FAILURE_RETRY(poll(&exited, 1, LIMIT_TRANSPORT_EXIT_MS)) == 0 &&
       kill(transport->child, SIGKILL) < 0)
     options = WNOHANG;
   TEMP_FAILURE_RETRY(waitpid(transport->child, &status, options));

@@ -8,7 +8,6 @@
 enum {
   COMPRESS_ZSTD = 2,     // ELFCOMPRESS_ZSTD, which older elf.h lacks
   GNU_HEADER_BYTES = 12, // "ZLIB" and a big-endian size
-  MAX_EXPANSION = 1032,  // of deflate; real debug info is far below it in any format
 };
 
 static const Elf64_Shdr *find_header(const struct elf_image *image, const char *prefix,
@@ -43,7 +42,7 @@ static int read_compression_header(struct elf_image *image, bool is_gnu,
     section->compression = SECTION_ZSTD;
   else
     return -EBADMSG;
-  return section->size / MAX_EXPANSION > section->stored_size ? -EBADMSG : 0;
+  return section->size / LIMIT_MODULE_EXPANSION > section->stored_size ? -EBADMSG : 0;
 }
 
 int debug_section_find(struct elf_image *image, const char *name, struct debug_section *section) {

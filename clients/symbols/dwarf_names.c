@@ -4,12 +4,6 @@
 #include "symbols/demangle.h"
 #include <dwarf.h>
 
-enum {
-  MAX_LINKS = 8,   // real chains have three entries: a copy, a definition, a declaration
-  MAX_NESTING = 4, // functions within functions, as lambdas are
-  MAX_SCOPES = 32, // around one function
-};
-
 struct declaration {
   Dwarf_Die die; // the end of the chain, which sits in the function's scope
   const char *name, *mangled;
@@ -18,7 +12,7 @@ struct declaration {
 static struct declaration find_declaration(struct dwarf_file *file, const Dwarf_Die *start) {
   struct declaration found = {*start};
   Dwarf_Die *die = &found.die;
-  for (int links = 0; links < MAX_LINKS; links++) {
+  for (int links = 0; links < LIMIT_DWARF_LINKS; links++) {
     const char *linkage = dwarf_file_string(file, die, DW_AT_linkage_name);
     if (!linkage)
       linkage = dwarf_file_string(file, die, DW_AT_MIPS_linkage_name);
@@ -79,11 +73,11 @@ static bool append_scope(struct buffer *out, struct dwarf_file *file, Dwarf_Die 
 
 static void append_scopes(struct buffer *out, struct dwarf_file *file, Dwarf_Die *die,
                           int nesting) {
-  Dwarf_Die scope, path[MAX_SCOPES];
+  Dwarf_Die scope, path[LIMIT_DWARF_SCOPES];
   size_t count = 0;
   if (!dwarf_diecu(die, &scope, NULL, NULL))
     return;
-  for (size_t depth = 0; depth < MAX_SCOPES && step_toward(&scope, die); depth++) {
+  for (size_t depth = 0; depth < LIMIT_DWARF_SCOPES && step_toward(&scope, die); depth++) {
     if (dwarf_tag(&scope) == DW_TAG_subprogram)
       count = 0; // a function's name has the outer scopes in it
     path[count++] = scope;
@@ -110,5 +104,5 @@ const char *dwarf_names_append(struct buffer *out, struct dwarf_file *file, Dwar
                                int language) {
   bool is_flat = language == DW_LANG_C || language == DW_LANG_C89 || language == DW_LANG_C99 ||
                  language == DW_LANG_C11 || language == DW_LANG_Go;
-  return append_name(out, file, function, is_flat ? 0 : MAX_NESTING);
+  return append_name(out, file, function, is_flat ? 0 : LIMIT_DWARF_NESTED_FUNCTIONS);
 }

@@ -3,10 +3,6 @@
 #include "base/text.h"
 #include <errno.h>
 
-enum {
-  NOTES_READ_BYTES = 16 * KIB
-};
-
 struct header_table {
   uint64_t offset, entry_bytes, count;
 };
@@ -122,7 +118,8 @@ static void skip_padding(struct cursor *cursor, const struct blob *notes, size_t
 
 static void read_notes(struct elf_image *image, uint64_t offset, uint64_t size, uint64_t align) {
   AUTO_BLOB struct blob notes = {0};
-  if (image->build_id[0] || elf_image_load(image, offset, MIN(size, NOTES_READ_BYTES), &notes) < 0)
+  if (image->build_id[0] ||
+      elf_image_load(image, offset, MIN(size, LIMIT_MODULE_NOTE_BYTES), &notes) < 0)
     return;
   for (struct cursor cursor = blob_cursor(&notes, 0); cursor_left(&cursor);) {
     uint32_t name_size = cursor_u32(&cursor);

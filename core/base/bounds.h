@@ -19,6 +19,9 @@
 #define LIMIT_TOKEN_BYTES 255U                 // a token's length
 #define LIMIT_SHUTDOWN_MS 5000U                // for clients to finish at shutdown
 #define LIMIT_AGENT_SILENCE_MS 20000U          // before a client that awaits an answer gives up
+#define LIMIT_CONNECT_S 10U                    // for a client to connect to a socket
+#define LIMIT_TRANSPORT_EXIT_MS 3000           // for ssh or a private agent to exit
+#define LIMIT_CLIENT_OUTPUT_BYTES (16 * MIB)   // unsent, past which a client stops reading
 
 // == The reactor
 #define LIMIT_SLICE_US 500U // work in one callback before it gives way
@@ -28,28 +31,32 @@
 #define LIMIT_CONFIG_PROBLEMS 100U     // that are shown; the rest are counted
 
 // == Launched commands
-#define LIMIT_COMMAND_BYTES 60000U // all arguments of a command launched through an agent
-#define LIMIT_COMMANDS 256U        // at once
+#define LIMIT_COMMAND_BYTES 60000U   // all arguments of a command launched through an agent
+#define LIMIT_COMMANDS 256U          // at once
+#define LIMIT_COMMAND_GRACE_MS 1000U // from SIGTERM to SIGKILL
 
 // == Captures
-#define LIMIT_CAPTURES 64U                    // at once
-#define LIMIT_TARGET_IDS 1024U                // processes or threads named in one target
-#define LIMIT_CPUS 4096U                      // the highest CPU number plus one
-#define LIMIT_SAMPLE_RATE_HZ 100000U          // the kernel's own limit also applies
-#define LIMIT_STACK_COPY_BYTES 65528U         // the kernel's maximum
-#define LIMIT_STACK_FRAMES 4608U              // a full copy of 16-byte frames, and the kernel's
-#define LIMIT_CAPTURE_RING_BYTES (128 * MIB)  // sample rings of one capture, over all CPUs
-#define LIMIT_CAPTURE_BACKLOG_BYTES (1 * MIB) // encoded samples that wait for a slow client
-#define LIMIT_CAPTURE_STACK_NODES (96 * KIB)  // interned frames, before the table starts over
-#define LIMIT_CAPTURE_THREADS (128 * KIB)     // live threads followed by one capture
-#define LIMIT_PROCESS_MAPPINGS (16 * KIB)     // executable mappings of one process
-#define LIMIT_RESCUED_BYTES (4 * MIB)         // of a deleted file, copied from memory
-#define LIMIT_RESCUE_MAPS_LINES 4096U         // searched for that file
-#define LIMIT_MODULES (16 * KIB)              // files that the agent holds open
-#define LIMIT_KERNEL_SYMBOL_BYTES (256 * MIB) // of /proc/kallsyms, as the client reads it
-#define LIMIT_RECORDING_SLOTS 1200U           // of a timeline, past which the client merges pairs
-#define LIMIT_KERNEL_CACHE_FILES 8U           // kernel symbol tables that the client keeps
-#define LIMIT_UNIT_SEARCH_FOLDERS 512U        // slices in which a unit is looked for
+#define LIMIT_CAPTURES 64U                      // at once
+#define LIMIT_TARGET_IDS 1024U                  // processes or threads named in one target
+#define LIMIT_CPUS 4096U                        // the highest CPU number plus one
+#define LIMIT_SAMPLE_RATE_HZ 100000U            // the kernel's own limit also applies
+#define LIMIT_STACK_COPY_BYTES 65528U           // the kernel's maximum
+#define LIMIT_STACK_FRAMES 4608U                // a full copy of 16-byte frames, and the kernel's
+#define LIMIT_CAPTURE_RING_BYTES (128 * MIB)    // sample rings of one capture, over all CPUs
+#define LIMIT_CAPTURE_BACKLOG_BYTES (1 * MIB)   // encoded samples that wait for a slow client
+#define LIMIT_CAPTURE_STACK_NODES (96 * KIB)    // interned frames, before the table starts over
+#define LIMIT_CAPTURE_THREADS (128 * KIB)       // live threads followed by one capture
+#define LIMIT_PROCESS_MAPPINGS (16 * KIB)       // executable mappings of one process
+#define LIMIT_RESCUED_BYTES (4 * MIB)           // of a deleted file, copied from memory
+#define LIMIT_RESCUE_MAPS_LINES 4096U           // searched for that file
+#define LIMIT_RESCUE_FDS 128                    // of a target, searched for a deleted file
+#define LIMIT_MODULES (16 * KIB)                // files that the agent holds open
+#define LIMIT_KERNEL_SYMBOL_BYTES (256 * MIB)   // of /proc/kallsyms, as the client reads it
+#define LIMIT_KERNEL_FUNCTION_BYTES (256 * KIB) // from a symbol to an address that it names
+#define LIMIT_KERNEL_LINE_BYTES (1 * KIB)       // one line of it
+#define LIMIT_RECORDING_SLOTS 1200U             // of a timeline, past which the client merges pairs
+#define LIMIT_KERNEL_CACHE_FILES 8U             // kernel symbol tables that the client keeps
+#define LIMIT_UNIT_SEARCH_FOLDERS 512U          // slices in which a unit is looked for
 #define LIMIT_CGROUP_DEPTH 32U // levels below a target cgroup whose threads are listed
 
 // == Budgets
@@ -71,6 +78,7 @@
 #define LIMIT_STORED_NAMES_BYTES (256 * MIB)  // the names of one of them
 #define LIMIT_STORE_CALLS 512U                // that wait for the disk
 #define LIMIT_STORE_WAIT_MS 5000U // for the disk, before a dump or a shutdown goes on without it
+#define LIMIT_STORE_LOCK_MS 3000  // for a killed agent's store to finish a write
 #define LIMIT_STATE_MIN_BYTES (1 * MIB) // the smallest cap on the state folder
 
 // == The ELF reader
@@ -187,10 +195,13 @@
 // == The debugger's clients
 #define LIMIT_DEBUG_FILE_BYTES (UINT64_C(4) << 30) // a file read whole for its DWARF
 #define LIMIT_DEBUG_SCOPES 64U                     // nested blocks and inlined calls
+#define LIMIT_DEBUG_INLINED_CALLS 32U              // shown for one frame
+#define LIMIT_DEBUG_LOCATION_VALUES 64U            // on the stack of a variable's expression
 #define LIMIT_DEBUG_PLACES 1024U                   // addresses of one function or line
 #define LIMIT_DEBUG_DUMP_BYTES (1 * MIB)           // shown by one `x`
 #define LIMIT_GDB_PACKET_BYTES (32 * KIB)          // one packet of GDB's protocol
 #define LIMIT_GDB_LIBRARIES 4096U                  // entries followed in the loader's list
+#define LIMIT_GDB_DYNAMIC_ENTRIES 1024U            // searched for that list
 
 // == JIT sessions. The first four are defaults, which SONDE_JIT_* variables replace.
 #define LIMIT_JIT_MEMORY_MIB 1024U // resident in one executor
@@ -209,12 +220,17 @@
 #define LIMIT_JIT_IMAGES 64U                    // ELF images held open, before small ones merge
 #define LIMIT_JIT_IMAGE_SPAN_BYTES (1024 * MIB) // of the blocks that share an image
 #define LIMIT_EPC_MESSAGE_BYTES (1024 * MIB)    // one message of LLVM's, with a whole object
+#define LIMIT_EPC_FRAMES_MS 3000                // for objects that are still being linked
 
 // == Naming
 // The largest table or section of a module that is loaded, after decompression.
 #define LIMIT_MODULE_SECTION_BYTES (UINT64_C(2048) * MIB)
+// Deflate's best ratio; real debug info is far below it.
+#define LIMIT_MODULE_EXPANSION 1032U
 // Section or program headers in one file.
 #define LIMIT_MODULE_HEADERS 65535U
+// The start of a note section that is searched for a build id.
+#define LIMIT_MODULE_NOTE_BYTES (16 * KIB)
 // Descriptors kept for reading debug info later. Further files are opened again by path.
 #define LIMIT_MODULE_HELD_FILES 64U
 // The size of .gnu_debugdata after decompression, and the memory to decompress it.
@@ -229,6 +245,12 @@
 #define LIMIT_SYMBOL_ALIASES 256U
 // Nesting of DWARF entries, and so of inlined calls.
 #define LIMIT_DWARF_DEPTH_LEVELS 256U
+// Links followed for a name; real chains have three entries.
+#define LIMIT_DWARF_LINKS 8
+// Functions within functions in one name, as with lambdas.
+#define LIMIT_DWARF_NESTED_FUNCTIONS 4
+// Scopes around one function.
+#define LIMIT_DWARF_SCOPES 32U
 // Address ranges of all units, of one unit's functions, or of one function's inlined calls.
 #define LIMIT_DWARF_RANGES (4 << 20)
 // Longer lines of a perf map have their names cut.
@@ -261,6 +283,8 @@
 // == `sonde top`
 // Updates that one window spans.
 #define LIMIT_TOP_WINDOW_UPDATES 600
+// The least time between updates.
+#define LIMIT_TOP_DELAY_MIN_MS 100
 // Remembered stack nodes or threads, past which those that the agent has forgotten are dropped.
 #define LIMIT_TOP_TABLE_ROWS (256 * 1024)
 // Modules whose names are loaded, past which those with no recent sample are unloaded.

@@ -1,5 +1,6 @@
 #include "stacks/locate.h"
 
+#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include <elf.h>
@@ -19,10 +20,6 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/vfs.h>
-
-enum {
-  SEARCHED_FDS = 128
-};
 
 // Takes over `path_fd`. O_NONBLOCK keeps another process's lease from holding the open.
 static int reopen_regular(int path_fd) {
@@ -98,7 +95,7 @@ int locate_mapped_file(const struct viewpoint *viewpoint, const struct proc_mapp
   if (try_path(&result, mapping, "%s", mapping->path))
     return result;
   for (size_t i = 0; !has_name && i < 2; i++)
-    for (int fd = 0; viewpoint->ids[i] && fd < SEARCHED_FDS; fd++)
+    for (int fd = 0; viewpoint->ids[i] && fd < LIMIT_RESCUE_FDS; fd++)
       if (try_path(&result, mapping, "/proc/%u/fd/%d", viewpoint->ids[i], fd))
         return result;
   return result;

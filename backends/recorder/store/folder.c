@@ -1,15 +1,14 @@
 #include "backends/recorder/store/folder.h"
 
+#include "base/bounds.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <stdio.h>
 
 enum {
-  // The store of an agent that was killed may still be finishing a write.
-  LOCK_WAIT_MS = 3000,
   LOCK_RETRY_MS = 20,
   // For the folders themselves, and the settings.
   OVERHEAD_BYTES = 128 * KIB,
@@ -33,7 +32,8 @@ void folder_list(int fd, void (*visit)(void *context, const char *name), void *c
 int folder_enter(int parent_fd, const char *name) {
   if (mkdirat(parent_fd, name, 0700) < 0 && errno != EEXIST)
     return -errno;
-  int fd = openat(parent_fd, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC | (parent_fd == AT_FDCWD ? 0 : O_NOFOLLOW));
+  int fd = openat(parent_fd, name,
+                  O_RDONLY | O_DIRECTORY | O_CLOEXEC | (parent_fd == AT_FDCWD ? 0 : O_NOFOLLOW));
   return fd < 0 ? -errno : fd;
 }
 
@@ -55,7 +55,7 @@ int folder_end_file(int fd, int file_fd, const char *name, int result) {
 // The descriptor, and so the lock, lasts as long as the process.
 static int folder_lock(int fd) {
   for (int waited_ms = 0; flock(fd, LOCK_EX | LOCK_NB) < 0; waited_ms += LOCK_RETRY_MS) {
-    if (errno != EWOULDBLOCK || waited_ms >= LOCK_WAIT_MS)
+    if (errno != EWOULDBLOCK || waited_ms >= LIMIT_STORE_LOCK_MS)
       return -errno;
     usleep(LOCK_RETRY_MS * 1000);
   }
@@ -72,7 +72,8 @@ int folder_open(struct folder *folder, const struct store_settings *settings, st
   if (result >= 0)
     result = folder->names_fd = folder_enter(fd, "names");
   if (result < 0)
-    return ERROR(error, result, "cannot use %s as the state folder: %s", settings->path, strerror(-result));
+    return ERROR(error, result, "cannot use %s as the state folder: %s", settings->path,
+                 strerror(-result));
   segments_load(folder);
   names_load(folder);
   folder_make_room(folder, 0);
@@ -116,5 +117,6 @@ bool folder_yield_to_disk(struct folder *folder) {
     SPARED_SEGMENTS = 4
   };
   folder->full_bytes = MAX(folder->full_bytes, folder_bytes(folder));
-  return folder_bytes(folder) > folder->full_bytes / 2 && drop_oldest_segment(folder, SPARED_SEGMENTS);
+  return folder_bytes(folder) > folder->full_bytes / 2 &&
+         drop_oldest_segment(folder, SPARED_SEGMENTS);
 }

@@ -21,7 +21,6 @@ enum {
   FILE_REGULAR_READABLE = 0100444,
 
   PROGRAM_HEADERS = 64,
-  DYNAMIC_ENTRIES = 1024,
 };
 
 // The start of the loader's `struct link_map`.
@@ -51,7 +50,7 @@ static bool library_bias(struct bridge *bridge, uint64_t dynamic, const char *pa
                          uint64_t *bias) {
   Elf64_Dyn entry = {DT_NEEDED};
   for (size_t i = 0; entry.d_tag != DT_DEBUG; i++)
-    if (entry.d_tag == DT_NULL || i == DYNAMIC_ENTRIES ||
+    if (entry.d_tag == DT_NULL || i == LIMIT_GDB_DYNAMIC_ENTRIES ||
         gdb_read(bridge, dynamic + i * sizeof entry, &entry, sizeof entry) < 0)
       return false;
   struct library library = {0};

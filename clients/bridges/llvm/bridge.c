@@ -1,12 +1,8 @@
 #include "bridges/llvm/bridge.h"
 
+#include "base/bounds.h"
 #include "base/clock.h"
 #include <errno.h>
-
-enum {
-  // EH frames are only guessed to be on their way, so the wait for them has an end.
-  FRAMES_PATIENCE_MS = 3000
-};
 
 void bridge_free(struct bridge *bridge) {
   table_free(&bridge->allocators);
@@ -33,13 +29,14 @@ static int bridge_answer(struct bridge *bridge, const struct epc_message *messag
 static int bridge_read(struct bridge *bridge, struct buffer *input, bool holds_call) {
   struct pollfd linker = {bridge->in_fd, POLLIN};
   bool awaits_frames = holds_call && !bridge->unwritten_count;
-  uint64_t end_ns = clock_now_ns() + FRAMES_PATIENCE_MS * NS_PER_MS;
+  // EH frames are only guessed to be on their way, so the wait for them has an end.
+  uint64_t end_ns = clock_now_ns() + LIMIT_EPC_FRAMES_MS * NS_PER_MS;
   while (!linker.revents && !jit_has_ended(bridge->jit)) {
     if (awaits_frames && clock_now_ns() >= end_ns) {
       bridge->unregistered_count = 0;
       return 1;
     }
-    jit_poll(bridge->jit, &linker, awaits_frames ? FRAMES_PATIENCE_MS / 10 : -1);
+    jit_poll(bridge->jit, &linker, awaits_frames ? LIMIT_EPC_FRAMES_MS / 10 : -1);
   }
   int result = linker.revents ? epc_read_some(bridge->in_fd, input) : 0;
   if (result < 0)
