@@ -187,7 +187,8 @@ static bool read_status(struct trial *trial, sonde_AgentStatus *status) {
 }
 
 // The counters are the whole agent's, so they tell only while it has no other client.
-static bool await_idle(struct trial *trial) {
+// Open calls are a failure only if there were none before.
+static bool await_idle(struct trial *trial, bool was_idle) {
   sonde_AgentStatus status = {0};
   for (unsigned i = 0; i < LIMIT_CHECK_SETTLE_MS / POLL_MS; i++) {
     if (!read_status(trial, &status))
@@ -196,7 +197,7 @@ static bool await_idle(struct trial *trial) {
       return true;
     usleep(POLL_MS * 1000);
   }
-  if (status.sessions != 1)
+  if (status.sessions != 1 || !was_idle)
     return trial_skip(trial, "the agent has other clients, whose calls count too");
   return trial_fail(trial, "%u calls of closed sessions are still open", status.open_calls);
 }
@@ -205,13 +206,13 @@ static void streams_disconnect(struct trial *trial) {
   AUTO_PEER struct peer peer = {0};
   struct frame list;
   sonde_AgentStatus status = {0};
-  if (!list_start(&peer, trial, &list) || !read_status(trial, &status))
+  if (!await_idle(trial, false) || !list_start(&peer, trial, &list) || !read_status(trial, &status))
     return;
   peer_close(&peer);
   if (status.sessions == 1)
     trial_skip(trial, "each connection has an agent of its own");
   else
-    await_idle(trial);
+    await_idle(trial, true);
 }
 
 static void streams_profile(struct trial *trial) {

@@ -157,6 +157,7 @@ def faults():
     good_hello = Fault(up=when(is_hello, lambda frame: [hello]))
     twice = lambda frame: [frame, frame]  # noqa: E731
     seen = lambda frame, link: any((sent.kind, sent.id) == (frame.kind, frame.id) for sent in link.sent[1:])  # noqa: E731
+    leak = edit(pb.AgentStatus, lambda frame: frame.service, lambda m: setattr(m, "open_calls", 1))
     went_on = "the session went on"
     return {
         "hello.reply": (Fault(down=edit(pb.HelloReply, is_hello, lambda m: setattr(m.services[1], "id", m.services[0].id))),
@@ -205,8 +206,8 @@ def faults():
         "streams.overrun": (Fault(up=drop(lambda frame: frame.kind == DATA), down=drop(is_end)), went_on),
         "streams.after-end": (Fault(up=drop(is_end), down=drop(is_end)), went_on),
         "streams.short-credit": (Fault(up=drop(lambda frame: frame.kind == CREDIT), down=drop(is_end)), went_on),
-        "streams.disconnect": (Fault(down=edit(pb.AgentStatus, lambda frame: frame.service, lambda m: setattr(
-            m, "open_calls", 1)), on_first_link=True), "1 calls of closed sessions"),
+        "streams.disconnect": (Fault(down=lambda frame, link: leak(frame, link) if link.meddler.links[1:] else None,
+                                     on_first_link=True), "1 calls of closed sessions"),
         "stress.requests": (Fault(down=when(lambda frame: frame.status, lambda frame: [frame._replace(method=7)])),
                             "names method 7"),
         "stress.garbage": (Fault(down=drop(lambda frame: frame.kind == END)), "closed with no last status"),

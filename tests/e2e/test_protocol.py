@@ -3,6 +3,7 @@ towards the client and shutdown; test_rights.py the table of services; test_jit.
 import bisect
 import os
 import re
+import resource
 import socket
 import struct
 import subprocess
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import ROOT, Agent, run, wait_for_cpu, wait_until
+from support import ROOT, SONDED, Agent, run, wait_for_cpu, wait_until
 from wire import CANCEL, CREDIT, DATA, END, EVENT, REPLY, REQUEST, ProfileStream, Session, pb
 
 PAGE = (ROOT / "docs/protocol.md").read_text()
@@ -34,6 +35,13 @@ def hold(session, *argv):
 
 def enum(name):
     return {value.number: value.name for value in wire.pool().FindEnumTypeByName(f"sonde.{name}").values if value.number}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def silence():
+    """An agent that hears nothing. It waits out its timeout while the other tests go on."""
+    with subprocess.Popen([SONDED, "--stdio"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield process
 
 
 def test_the_pages_numbers_are_the_schemas():
@@ -156,6 +164,15 @@ def test_a_request_takes_the_oldest_descriptor_and_nine_that_wait_are_too_many(a
     assert [os.read(reader, 1) for reader, _ in pipes] == [b""] * 8
 
 
+def test_a_descriptor_that_the_agent_has_no_room_for_closes_the_session(agent):
+    session = Session(agent.address)
+    limits = resource.prlimit(agent.pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, (0, limits[1]))
+    session.request(None, pb.SESSION_PING, fd=session.socket.fileno())
+    assert session.last_status()[0] == pb.EXHAUSTED
+    resource.prlimit(agent.pid, resource.RLIMIT_NOFILE, limits)
+
+
 def test_closing_the_sending_side_cancels_calls_after_the_answers(agent):
     session = Session(agent.address)
     _, launched = hold(session, "true")
@@ -244,8 +261,24 @@ def test_a_launched_commands_stream_decodes_into_named_stacks_with_times(agent, 
     # A copy is not drained: this one, of the C library, waits at its credit.
     libc = next(module for module in stream.modules.values() if "libc" in module.path)
     session.call("symbols", pb.SYMBOLS_READ_MODULE, pb.ReadModuleRequest(module=libc.id, size=libc.size))
+    session.send(DATA, session.last_id, b"unwanted")
     session.send(CANCEL, session.last_id)
     assert session.drain(session.last_id)[1].status == pb.CANCELLED
+    assert not [frame for frame in session.held if frame.kind == CREDIT]
+
+
+def test_a_renamed_thread_is_defined_again_and_a_cut_stack_goes_back_to_stack_1(start, agent):
+    script = ("import time\ndef spin(depth):\n  if depth: return list(map(spin, [depth - 1]))\n"
+              "  end = time.process_time() + 0.1\n  while time.process_time() < end: pass\n"
+              "for name, depth in (('deep', 400), ('shallow', 0)):\n"
+              "  with open('/proc/self/comm', 'w') as comm: comm.write(name)\n  spin(depth)")
+    session = Session(agent.address)
+    _, launched = hold(session, "/usr/bin/python3", "-c", script)
+    capture = Capture(session, target=pb.Target(pids=[launched.pid], at_exec=True), hz=499)
+    session.call("launcher", pb.LAUNCHER_RELEASE, launched)
+    stream, _ = capture.finish(cancel=False)
+    seen = Counter((sample.thread.tid, sample.thread.comm, sample.is_truncated) for sample in stream.samples)
+    assert seen[launched.pid, "deep", True] > 10 and seen[launched.pid, "shallow", False] > 10
 
 
 def test_the_interrupter_gives_the_same_stream(start, agent, chain):
@@ -337,3 +370,8 @@ def test_a_recorders_segments_decode_alone_and_their_modules_open_by_key(start, 
         assert all(window.from_unix_ns <= sample.unix_ns < window.to_unix_ns for sample in stream.samples)
     busiest = max(streams, key=lambda stream: len(stream.samples))
     assert Namer(busiest, chain, read).share(busiest.samples, "_start;main;outer;inner") > 0.8
+
+
+def test_a_peer_that_says_nothing_gets_a_deadline(silence):
+    output = silence.stdout.read()
+    assert wire.HEADER.unpack_from(output) == (len(output) - wire.HEADER.size, END, 0, pb.DEADLINE, 0, 0, 0)
