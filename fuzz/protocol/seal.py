@@ -86,10 +86,10 @@ def seal(build: Path, output: Path, objects: Sequence[Path], stand_ins: Sequence
         libraries = agent_libraries(build)
         roots = (roots & symbols(libraries, "--defined-only")) | set(spied)
         run(
-            *("ld", "-r", "-T", script, "-o", agent, plugin),
+            *("ld", "-r", "-T", str(script), "-o", str(agent), str(plugin)),
             *(f"--wrap={name}" for name in sorted(spied)),
             *(f"--undefined={name}" for name in sorted(roots)),
-            *("--start-group", *libraries, "--end-group", "--whole-archive", nanopb),
+            *("--start-group", *map(str, libraries), "--end-group", "--whole-archive", str(nanopb)),
         )
         needed = imports([agent])
         faked = {name for name in needed if f"fake_{name}" in provided}

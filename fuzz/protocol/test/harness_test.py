@@ -28,10 +28,9 @@ class HarnessTest(unittest.TestCase):
         )
 
     def build_faulty(self, *flags: str) -> subprocess.CompletedProcess[str]:
-        return self.execute(
-            *(HERE.parent / "with_plugin.py", "--build", BUILD, "-o", self.fuzzer, *flags),
-            *("--stand-ins", HERE / "stand_ins.c", HERE / "faulty.c"),
-        )
+        options: list[str | Path] = ["--build", BUILD, "-o", self.fuzzer, *flags]
+        options += ["--stand-ins", HERE / "stand_ins.c", HERE / "faulty.c"]
+        return self.execute(HERE.parent / "with_plugin.py", *options)
 
     def test_a_way_to_the_real_kernel_fails_the_build(self) -> None:
         for flag, complaint in [
