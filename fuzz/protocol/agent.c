@@ -144,18 +144,32 @@ static bool has_calls(void) {
   return connection_counters()->open || agent_registry.counters.open_calls;
 }
 
-// A recorder outlives its session, and so does the output of a program that was let go.
-static bool holds_something(void) {
-  bool has_free_child = false;
-  for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++) {
-    bool is_child = task->parent == kernel.agent && task->life != TASK_GONE;
-    bool is_free = is_child && task->execs && task->program == PROGRAM_TARGET &&
-                   kernel.rights & SONDE_RIGHT_DEBUG;
-    has_free_child |= is_free;
-    if (task->is_traced || (is_child && !is_free && strcmp(task->name, "sonde-store") != 0))
+static bool has_tracees(void) {
+  for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
+    if (task->is_traced)
       return true;
-  }
-  return !may_be_recording && !has_free_child && fd_count(kernel.agent) > idle_fd_count;
+  return false;
+}
+
+// A debugger may let go of a program that it launched, and the agent then discards its output.
+static bool may_be_let_go(const struct task *task) {
+  return task->parent == kernel.agent && task->life == TASK_ALIVE && task->execs &&
+         task->program == PROGRAM_TARGET && kernel.rights & SONDE_RIGHT_DEBUG;
+}
+
+static bool has_children(void) {
+  for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
+    if (task->parent == kernel.agent && task->life != TASK_GONE && !may_be_let_go(task) &&
+        strcmp(task->name, "sonde-store") != 0)
+      return true;
+  return false;
+}
+
+static bool has_descriptors(void) {
+  size_t allowed = idle_fd_count;
+  for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
+    allowed += may_be_let_go(task);
+  return !may_be_recording && fd_count(kernel.agent) > allowed;
 }
 
 static void run_while(bool (*is_busy)(void), const char *complaint) {
@@ -169,7 +183,9 @@ static void run_while(bool (*is_busy)(void), const char *complaint) {
 
 void agent_stop(void) {
   run_while(has_calls, "a call is still unfinished, long after its session closed");
-  run_while(holds_something, "a descriptor, a child or a tracee outlives every session");
+  run_while(has_tracees, "a tracee outlives every session");
+  run_while(has_children, "a child outlives every session");
+  run_while(has_descriptors, "a descriptor outlives every session");
   backends_shut_down();
   run_while(backends_are_busy, "the backends do not shut down");
   loop_timer_stop(&shutdown_deadline);

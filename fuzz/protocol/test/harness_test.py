@@ -49,7 +49,7 @@ class HarnessTest(unittest.TestCase):
             None,
             "call 3 never ends",
             "1 blocks of memory are left, 1 bytes in all",
-            "a descriptor, a child or a tracee outlives every session",
+            "a descriptor outlives every session",
             "the agent made a call that blocks",
             "faulty.Erase ran with only the rights 0x7",
         ]
