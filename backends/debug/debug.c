@@ -5,6 +5,7 @@
 #include "backends/debug/launch.h"
 #include "backends/debug/requests.h"
 #include "backends/debug/stops.h"
+#include "backends/debug/strays.h"
 #include <linux/capability.h>
 
 _Static_assert(pb_arraysize(sonde_DebugContexts, contexts) == LIMIT_DEBUG_PROCESSES, "schema");
@@ -13,7 +14,7 @@ const struct sonde_host *debug_host;
 
 static int debug_init(const struct sonde_host *given) {
   debug_host = given;
-  return 0;
+  return strays_init(given);
 }
 
 // What is left waits for a thread that is blocked in the kernel, which our exit lets go.
@@ -21,6 +22,7 @@ static void debug_deinit(void) {
   for (EACH(struct debuggee, debuggee, debuggee_list()))
     debuggee_free(debuggee);
   launched_free_all();
+  strays_deinit();
 }
 
 static void debug_probe(struct sonde_probe *probe) {

@@ -3,6 +3,7 @@
 #include "backends/debug/debug_system.h"
 #include "backends/debug/images.h"
 #include "backends/debug/stops.h"
+#include "backends/debug/strays.h"
 #include "backends/debug/watcher.h"
 #include "base/clock.h"
 #include "process/reaper.h"
@@ -31,6 +32,7 @@ int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role
     return result;
   }
   *thread = (struct invocation){.debuggee = debuggee, .tid = tid, .role = role};
+  stray_forget(tid);
   invocation_expect_stop(thread);
   list_append(&debuggee->invocations, &thread->link);
   debuggee->thread_count += role == ROLE_THREAD;

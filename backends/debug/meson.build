@@ -4,6 +4,6 @@ debug_backend = declare_dependency(
   link_with: static_library('debug-backend',
     'attach.c', 'breakpoints.c', 'control.c', 'debug.c', 'debug_system.c', 'debuggee.c', 'frames.c',
     'functions.c', 'guardian.c', 'images.c', 'inspect.c', 'invocation.c', 'launch.c', 'locals.c',
-    'schedule.c', 'sites.c', 'stops.c', 'watcher.c', host_machine.cpu_family() + '.c',
+    'schedule.c', 'sites.c', 'stops.c', 'strays.c', 'watcher.c', host_machine.cpu_family() + '.c',
     dependencies: debug_backend_dependencies))
 backends += debug_backend

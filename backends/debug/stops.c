@@ -4,6 +4,7 @@
 #include "backends/debug/debug_system.h"
 #include "backends/debug/frames.h"
 #include "backends/debug/images.h"
+#include "backends/debug/strays.h"
 #include "backends/debug/watcher.h"
 #include "base/clock.h"
 #include <errno.h>
@@ -188,7 +189,7 @@ static struct invocation *thread_follow(struct debuggee *debuggee, uint32_t tid,
       site_table_restore(debuggee->sites.table, debuggee->sites.memory_fd);
     watchers_run_out_of_memory(debuggee);
   }
-  debug_ptrace(PTRACE_DETACH, tid, 0, 0);
+  stray_release(tid);
   return NULL;
 }
 
@@ -303,7 +304,7 @@ void stops_handle_status(void *context, uint32_t tid, int status) {
     }
   } else if (tid == debuggee->pid && status >> 16 == PTRACE_EVENT_EXEC) {
     process_execed(debuggee);
-  } else if (thread || invocation_new(debuggee, tid, ROLE_THREAD, &thread) == 0) {
+  } else if (thread || (thread = thread_follow(debuggee, tid, ROLE_THREAD))) {
     thread_stopped(thread, status >> 16, WSTOPSIG(status));
   }
 }

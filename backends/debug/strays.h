@@ -1,0 +1,13 @@
+// Threads that were traced from birth, and that there was no memory to follow. One can be detached
+// only once it has stopped, and nothing here allocates while it waits for that.
+#pragma once
+
+#include "sonde/backend.h"
+
+int strays_init(const struct sonde_host *given);
+void strays_deinit(void);
+
+// Detaches the thread, now or at its first stop.
+void stray_release(uint32_t tid);
+// The thread is followed after all.
+void stray_forget(uint32_t tid);
