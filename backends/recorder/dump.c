@@ -114,12 +114,13 @@ static void fetch(struct dump *dump) {
     give_up_on_disk(dump, "too much is waiting for the disk");
 }
 
-// The history moves on meanwhile, so each segment is looked for afresh.
+// The history moves on meanwhile, so each segment is looked for afresh. One that was ended in the
+// middle of a pass has samples from after the start of the next.
 static void choose(struct dump *dump, const struct history *history) {
   const struct segment *oldest = history_oldest(history);
   if (store_is_open() && !dump->is_past_disk &&
-      (!oldest ||
-       (oldest->sequence > dump->sequence && oldest->first_unix_ns > dump->from_unix_ns))) {
+      (!oldest || (oldest->sequence > dump->sequence &&
+                   MAX(oldest->first_unix_ns, history->dropped_unix_ns) > dump->from_unix_ns))) {
     fetch(dump);
     return;
   }

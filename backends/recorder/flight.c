@@ -2,13 +2,16 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/quantity.h"
 #include "base/text.h"
+#include "budget/cpu_budget.h"
 #include <errno.h>
 
 enum {
   // A service that restarts is back within moments. One that is not may be away for good.
   FIRST_RETRY_MS = 250,
   LAST_RETRY_DOUBLINGS = 5,
+  LONGEST_WAIT_S = 60,
   RINGS_SHARE = 2,
 };
 
@@ -84,6 +87,12 @@ static void flight_reply(struct flight *flight) {
   flight->call = NULL;
 }
 
+static void history_discarded(void *context UNUSED, struct store_answer *answer) {
+  if (answer->reply.result < 0 && answer->reply.result != -ENOENT)
+    log_error("a discarded recorder could not be deleted from the state folder: %s",
+              answer->reply.error.message);
+}
+
 static void flight_halt(struct flight *flight) {
   flight->state = FLIGHT_STOPPED;
   host->job_stop(flight->job);
@@ -94,9 +103,18 @@ static void flight_halt(struct flight *flight) {
     return;
   struct store_request request = {STORE_DISCARD};
   TEXT_COPY(request.id, flight_id(flight));
-  if (store_is_open() && store_ask(&request, NULL, 0, -1, NULL, NULL) < 0)
+  if (store_is_open() && store_ask(&request, NULL, 0, -1, history_discarded, NULL) < 0)
     log_error("the history of recorder %s could not be deleted from the state folder", request.id);
   flight_free(flight);
+}
+
+// Searching and attaching cost the same at any rate, so a target that keeps restarting is followed
+// only as often as the budgets allow.
+static uint64_t time_to_pay_ns(const struct flight *flight, uint64_t now_ns) {
+  uint64_t ppm = cpu_budget_tightest_ppm(flight->stored.settings.cpu_budget_ppm);
+  uint64_t paid_ns = flight->attempt_ns +
+                     (flight->tape.cpu_ns - flight->attempt_cpu_ns) / MAX(ppm, 1U) * PPM_PER_WHOLE;
+  return MIN(paid_ns - MIN(paid_ns, now_ns), LONGEST_WAIT_S * NS_PER_S);
 }
 
 // A process id never comes back.
@@ -111,7 +129,8 @@ static void flight_wait_or_halt(struct flight *flight) {
   flight->state = FLIGHT_WAITING;
   uint64_t wait_ms = (uint64_t)FIRST_RETRY_MS << MIN(flight->failed_attempts, LAST_RETRY_DOUBLINGS);
   flight->failed_attempts++;
-  host->job_at(flight->job, clock_now_ns() + wait_ms * NS_PER_MS);
+  uint64_t now_ns = clock_now_ns();
+  host->job_at(flight->job, now_ns + MAX(wait_ms * NS_PER_MS, time_to_pay_ns(flight, now_ns)));
 }
 
 static void flight_fail(struct flight *flight, int error, const char *sentence) {
@@ -161,8 +180,8 @@ static bool sink_take(struct profile_sink *sink, struct buffer *backlog) {
   struct flight *flight = flight_of(sink);
   struct tape *tape = &flight->tape;
   tape_take(tape, backlog);
-  source->charge(flight->capture, tape->archive.helper_cpu_ns + tape->shelf.helper_cpu_ns);
-  tape->archive.helper_cpu_ns = tape->shelf.helper_cpu_ns = 0;
+  source->charge(flight->capture, tape->archive.helper_cpu_ns + tape->shelf.cpu_ns);
+  tape->archive.helper_cpu_ns = tape->shelf.cpu_ns = 0;
   return true;
 }
 
@@ -194,10 +213,18 @@ static int flight_attach(struct flight *flight, struct error *error) {
 static void flight_run(void *context) {
   struct flight *flight = context;
   struct error error;
+  if (flight->state != FLIGHT_SEARCHING) {
+    flight->attempt_ns = clock_now_ns();
+    flight->attempt_cpu_ns = flight->tape.cpu_ns;
+  }
   flight->state = FLIGHT_SEARCHING;
+  uint64_t cpu_ns = clock_cpu_ns();
   int result =
       flight->probe ? 0 : target_new(&flight->stored.settings.target, &flight->probe, &error);
-  if (result == 0 && (result = target_search(flight->probe, &error)) == -EAGAIN) {
+  if (result == 0)
+    result = target_search(flight->probe, &error);
+  flight->tape.cpu_ns += clock_cpu_ns() - cpu_ns;
+  if (result == -EAGAIN) {
     host->job_at(flight->job, 0);
     return;
   }

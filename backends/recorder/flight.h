@@ -23,6 +23,7 @@ struct flight {
   struct sonde_job *job;
   struct target *probe;
   unsigned failed_attempts;
+  uint64_t attempt_ns, attempt_cpu_ns; // when the latest began, and the tape's `cpu_ns` then
   struct capture *capture;
   struct profile_sink sink;
   struct sonde_call *call;       // a Start or a Stop that awaits the outcome

@@ -108,6 +108,7 @@ bool history_drop_oldest(struct history *history) {
   if (!segment || segment->is_open)
     return false;
   list_remove(&segment->link);
+  history->dropped_unix_ns = segment->last_unix_ns;
   history->bytes -= sizeof *segment + segment->capacity;
   segment_unref(segment);
   return true;

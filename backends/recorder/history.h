@@ -19,6 +19,7 @@ struct history {
   struct list segments;
   uint64_t next_sequence;
   uint64_t bytes;
+  uint64_t dropped_unix_ns; // how far the segments that have been dropped reached
 };
 
 void history_init(struct history *history, uint64_t next_sequence);

@@ -140,6 +140,15 @@ static void evict(uint64_t bytes) {
   }
 }
 
+static uint64_t evictable(void) {
+  uint64_t bytes = 0;
+  for (const struct flight *flight = NULL; (flight = flights_next(flight));) {
+    const struct segment *open = history_open_segment(&flight->tape.history);
+    bytes += flight->tape.history.bytes - (open ? open->capacity : 0);
+  }
+  return bytes;
+}
+
 static bool processes_are_the_same(const sonde_StoredRecorder *stored, const uint32_t *ids,
                                    size_t count) {
   for (size_t i = 0; i < count; i++) {
@@ -202,6 +211,10 @@ int recorder_configure(const struct recorder_settings *settings, struct error *e
         (result = choose_flight(&stored, &flight, error)) == 0) {
       stored.is_configured = true;
       flight_start(flight, &stored, NULL);
+    } else if (result == -EBUSY) {
+      // Stored ones have taken the places, and only a running agent can discard those.
+      log_error("recorder %s is not started: %s", stored.settings.id, error->message);
+      result = 0;
     }
   }
   for (struct flight *flight = NULL; result == 0 && (flight = flights_next(flight));)
@@ -232,7 +245,7 @@ bool recorder_is_busy(void) {
 
 static int recorder_init(const struct sonde_host *given) {
   host = given;
-  memory_budget_on_pressure(evict);
+  memory_budget_on_pressure(evict, evictable);
   shutdown_deadline = host->job_new(give_up, NULL);
   return shutdown_deadline ? 0 : -ENOMEM;
 }

@@ -174,7 +174,7 @@ static void ask_store(struct shelf *shelf, bool is_debug_file, store_handler *ha
 
 static void debug_file_stored(void *context, struct store_answer *answer) {
   struct shelf *shelf = context;
-  shelf->helper_cpu_ns += answer->reply.cpu_ns;
+  shelf->cpu_ns += answer->reply.cpu_ns;
   shelf->busy->is_kept = answer->reply.result == 0;
   // What is too large, or has been rewritten, will be no better at the next segment.
   if (!shelf->busy->is_kept && answer->reply.result != -EFBIG && answer->reply.result != -ESTALE)
@@ -188,7 +188,7 @@ static void file_stored(void *context, struct store_answer *answer) {
     debug_file_stored(shelf, answer);
     return;
   }
-  shelf->helper_cpu_ns += answer->reply.cpu_ns;
+  shelf->cpu_ns += answer->reply.cpu_ns;
   ask_store(shelf, true, debug_file_stored);
 }
 
@@ -230,7 +230,9 @@ static void begin_keepsake(struct shelf *shelf) {
 }
 
 static void copy_next(struct shelf *shelf) {
+  uint64_t cpu_ns = clock_cpu_ns();
   int result = keepsake_next(&shelf->plan, &shelf->copy);
+  shelf->cpu_ns += clock_cpu_ns() - cpu_ns;
   if (result > 0)
     return;
   struct shelved *shelved = shelf->busy;

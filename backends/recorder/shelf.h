@@ -30,8 +30,8 @@ struct shelf {
   struct list pending; // whose keepsakes are due
   size_t held_count;
   uint64_t bytes, most_copied_bytes;
-  uint64_t idle_bytes;    // of the keepsakes of modules that have been let go
-  uint64_t helper_cpu_ns; // for the owner to take
+  uint64_t idle_bytes; // of the keepsakes of modules that have been let go
+  uint64_t cpu_ns;     // spent on keepsakes, for the owner to take
 
   struct shelved *busy; // whose keepsake is being made
   struct keepsake_plan plan;

@@ -12,8 +12,16 @@ enum {
   LISTING_ROUNDS = 4
 };
 
+// What reading an event gives, after its value.
+enum {
+  COUNT_RUNNING_NS = 1,
+  COUNT_LOST,
+  COUNT_WORDS,
+};
+
 struct attached_event {
   int fd;
+  uint32_t cpu_index;
   bool takes_samples, times_target;
 };
 
@@ -45,9 +53,9 @@ static int open_event(struct attachment *attachment, struct perf_event_attr attr
                                        target->kind == TARGET_CGROUP ? PERF_FLAG_PID_CGROUP : 0);
   int result = fd < 0 ? fd : perf_system_redirect(fd, ring->fd);
   if (result == 0)
-    attachment->events[attachment->event_count++] =
-        (struct attached_event){fd_take(&fd), attributes.sample_stack_user != 0,
-                                attributes.sample_stack_user == LIMIT_STACK_COPY_BYTES};
+    attachment->events[attachment->event_count++] = (struct attached_event){
+        fd_take(&fd), (uint32_t)attachment->cpu_index, attributes.sample_stack_user != 0,
+        attributes.sample_stack_user == LIMIT_STACK_COPY_BYTES};
   return result;
 }
 
@@ -60,6 +68,13 @@ static int open_on_cpu(struct attachment *attachment, int pid, bool is_sampled) 
   struct perf_event_attr samples = attachment->event->attributes, history = event_dummy();
   samples.inherit = is_task && attachment->target->inherit;
   history.inherit = is_task;
+  // If a child has copies of all of a thread's events, the kernel swaps the two sets at a switch.
+  // The originals then end with the child, and no longer take a new period. This one is not copied.
+  if (attachment->must_reach_children && is_sampled && !attachment->cpu_index) {
+    int result = open_event(attachment, event_dummy(), pid, ring);
+    if (result < 0)
+      return result;
+  }
   if (is_sampled && !rings_have_history(rings) && samples.inherit == history.inherit) {
     event_add_history(&samples);
     return open_event(attachment, samples, pid, ring);
@@ -188,14 +203,25 @@ bool attachment_disable_next(struct attachment *attachment) {
   return true;
 }
 
+bool attachment_count_losses_next(struct attachment *attachment, uint64_t *losses) {
+  if (attachment->counted_count >= attachment->event_count)
+    return false;
+  const struct attached_event *event = &attachment->events[attachment->counted_count++];
+  uint64_t counts[COUNT_WORDS];
+  if (event->takes_samples && perf_system_read(event->fd, counts, COUNT_WORDS) == 0)
+    losses[event->cpu_index] += counts[COUNT_LOST];
+  return true;
+}
+
 bool attachment_close_next(struct attachment *attachment) {
   if (!attachment->event_count)
     return false;
   const struct attached_event *event = &attachment->events[--attachment->event_count];
-  uint64_t counts[3]; // the count, the time running and the records lost
+  uint64_t counts[COUNT_WORDS];
   if (perf_system_read(event->fd, counts, ARRAY_SIZE(counts)) == 0) {
-    *(event->takes_samples ? &attachment->lost_samples : &attachment->lost_history) += counts[2];
-    attachment->running_ns += event->times_target ? counts[1] : 0;
+    *(event->takes_samples ? &attachment->lost_samples : &attachment->lost_history) +=
+        counts[COUNT_LOST];
+    attachment->running_ns += event->times_target ? counts[COUNT_RUNNING_NS] : 0;
   }
   close(event->fd);
   return true;

@@ -13,10 +13,11 @@ struct attachment {
   const struct rings *rings;
   struct target *target;
   struct tracker *tracker;
-  struct wall *wall; // NULL unless the capture is by wall clock
+  struct wall *wall;        // NULL unless the capture is by wall clock
+  bool must_reach_children; // with a new period
 
   struct attached_event *events;
-  size_t event_count, event_capacity, disabled_count;
+  size_t event_count, event_capacity, disabled_count, counted_count;
   uint64_t new_period; // 0, or one that the events from `retimed_count` on have yet to get
   size_t retimed_count;
 
@@ -41,5 +42,7 @@ int attachment_open_next(struct attachment *attachment, struct error *error);
 // Each is false when nothing is left.
 bool attachment_retime_next(struct attachment *attachment);
 bool attachment_disable_next(struct attachment *attachment);
+// Adds one event's dropped samples to those of its CPU, in `losses`.
+bool attachment_count_losses_next(struct attachment *attachment, uint64_t *losses);
 bool attachment_close_next(struct attachment *attachment);
 void attachment_free(struct attachment *attachment);

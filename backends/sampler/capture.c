@@ -49,6 +49,7 @@ struct capture {
   uint64_t checked_ns, swept_ns;
   uint32_t cpu_budget_ppm;
   struct pace pace;
+  uint64_t *last_losses; // for each CPU, if it was stopped during a rest
   struct event event;
   struct rings rings;
   struct ring_watch *watches;
@@ -76,6 +77,8 @@ static void capture_free(struct capture *capture) {
   attachment_free(&capture->attachment);
   rings_free(&capture->rings);
   pace_free(&capture->pace);
+  free(capture->last_losses);
+  free(capture->reader.told_losses);
   wall_free(capture->reader.wall);
   target_free(capture->reader.target);
   tracker_free(capture->reader.tracker);
@@ -94,6 +97,10 @@ static void capture_stop(struct capture *capture, const char *reason) {
     capture_fail(capture,
                  ERROR(&capture->error, -ECANCELED, "the capture was stopped before it began"));
   } else if (capture->state == CAPTURE_RUNNING) {
+    uint64_t now_ns = clock_now_ns();
+    profile_stream_slowed(capture->reader.stream, pace_held_ns(&capture->pace, now_ns), 0);
+    if (capture->reader.told_losses && capture->pace.rest_until_ns > capture->reader.complete_ns)
+      capture->last_losses = calloc(capture->rings.cpu_count, sizeof *capture->last_losses);
     profile_stream_stop(capture->reader.stream, reason);
     if (capture->reader.wall)
       wall_stop(capture->reader.wall);
@@ -179,9 +186,7 @@ static int out_of_memory(struct capture *capture) {
 static int step_search(struct capture *capture) {
   struct target *target = capture->reader.target;
   int result = target_search(target, &capture->error);
-  if (result < 0 ||
-      (result = memory_budget_admit(rings_least_bytes(&target->usable_cpus) + TABLES_BYTES,
-                                    &capture->error)) < 0)
+  if (result < 0)
     return result;
   if (capture->unhurried_ring_bytes &&
       capture->unhurried_ring_bytes < rings_least_bytes(&target->usable_cpus))
@@ -189,6 +194,13 @@ static int step_search(struct capture *capture) {
                  "the memory budget is too small: the buffers for this machine's CPUs take %.1f "
                  "MiB, and may have at most half of it",
                  (double)rings_least_bytes(&target->usable_cpus) / MIB);
+  uint64_t least_bytes = rings_least_bytes(&target->usable_cpus) + TABLES_BYTES;
+  // History fills whatever room there is, and would keep a recorder whose target restarts out for
+  // good.
+  if (capture->unhurried_ring_bytes)
+    memory_budget_make_room(least_bytes);
+  if ((result = memory_budget_admit(least_bytes, &capture->error)) < 0)
+    return result;
   uint64_t room = memory_budget_room();
   struct ring_wishes wishes = {capture->event.expected_hz, attach_can_afford_history(target),
                                is_unhurried(capture), room - MIN(room, TABLES_BYTES)};
@@ -206,6 +218,12 @@ static int step_map(struct capture *capture) {
   if (pace_init(&capture->pace, capture->cpu_budget_ppm, &capture->event, capture->rings.cpu_count,
                 target->kind == TARGET_TASKS && target->inherit) < 0)
     return out_of_memory(capture);
+  if (capture->pace.lanes && !capture->reader.wall &&
+      !(capture->reader.told_losses = calloc(capture->rings.cpu_count, sizeof(uint64_t))))
+    return out_of_memory(capture);
+  capture->attachment.must_reach_children = capture->unhurried_ring_bytes &&
+                                            rings_have_history(&capture->rings) &&
+                                            pace_allow_short_periods(&capture->pace);
   const struct perf_event_attr *attributes = &capture->event.attributes;
   capture->reader.fixed_period =
       attributes->sample_type & PERF_SAMPLE_PERIOD ? 0 : attributes->sample_period;
@@ -223,6 +241,7 @@ static int step_attach(struct capture *capture) {
     return result;
   if (target_watch(capture->reader.target, capture_target_exited, capture) < 0)
     return out_of_memory(capture);
+  pace_attached(&capture->pace, capture->attachment.event_count);
   profile_stream_open(capture->reader.stream, &capture->event.description,
                       rings_size(&capture->rings));
   if (capture->reader.wall)
@@ -235,11 +254,17 @@ static int step_attach(struct capture *capture) {
 }
 
 static int step_disable(struct capture *capture) {
-  reader_drain(&capture->reader, capture->host);
+  if (!capture->last_losses)
+    reader_drain(&capture->reader, capture->host);
   // The switch records must go on until the last stack has been read, to vouch for it.
   if ((capture->reader.wall && wall_read_next(capture->reader.wall)) ||
       attachment_disable_next(&capture->attachment))
     return -EAGAIN;
+  if (capture->last_losses &&
+      attachment_count_losses_next(&capture->attachment, capture->last_losses))
+    return -EAGAIN;
+  if (capture->last_losses)
+    reader_make_up_last_losses(&capture->reader, capture->last_losses);
   // A pass that began earlier would miss the last samples.
   capture->reader.is_in_pass = false;
   return 0;
@@ -303,8 +328,11 @@ static uint64_t capture_sample(struct capture *capture) {
              now_ns + (is_unhurried(capture) ? UNHURRIED_DRAIN_MS * NS_PER_MS : interval_ns));
 }
 
+// Samples are weighed as if a new period had reached all events at once.
 static uint64_t rest_until_ns(const struct capture *capture) {
-  return capture->hurried_ns > capture->reader.complete_ns ? 0 : capture->pace.rest_until_ns;
+  return capture->hurried_ns > capture->reader.complete_ns || capture->attachment.new_period
+             ? 0
+             : capture->pace.rest_until_ns;
 }
 
 static void capture_take_turn(struct capture *capture) {
@@ -348,7 +376,10 @@ static void capture_run(void *context) {
   };
   struct capture *capture = context;
   while (capture->state != CAPTURE_RUNNING && capture->state != CAPTURE_ENDING) {
+    uint64_t cpu_ns = capture->unhurried_ring_bytes ? clock_cpu_ns() : 0;
     int result = steps[capture->state](capture);
+    if (capture->unhurried_ring_bytes)
+      profile_stream_spent(capture->reader.stream, clock_cpu_ns() - cpu_ns);
     if (result == 0)
       capture->state++;
     else if (result != -EAGAIN)

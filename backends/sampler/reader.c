@@ -91,6 +91,22 @@ static void count_lost(struct reader *reader, uint64_t samples, uint64_t history
   profile_stream_trouble(reader->stream, "history_records_lost", history);
 }
 
+static void read_lost_samples(struct reader *reader, size_t cpu_index, uint64_t count) {
+  if (reader->told_losses)
+    reader->told_losses[cpu_index] += count;
+  if (reader->told_losses && pace_make_up(reader->pace, cpu_index, count, reader->pass_ns))
+    reader->lost_samples += count;
+  else
+    count_lost(reader, count, 0);
+}
+
+void reader_make_up_last_losses(struct reader *reader, const uint64_t *losses) {
+  reader->knows_all_losses = true;
+  for (size_t i = 0; i < reader->rings->cpu_count; i++)
+    if (losses[i] > reader->told_losses[i] && ring_has_unread(&reader->rings->all[i]))
+      read_lost_samples(reader, i, losses[i] - reader->told_losses[i]);
+}
+
 void reader_settle_losses(struct reader *reader, uint64_t lost_samples, uint64_t lost_history) {
   count_lost(reader, lost_samples - MIN(lost_samples, reader->lost_samples),
              lost_history - MIN(lost_history, reader->lost_history));
@@ -114,16 +130,15 @@ static int read_record(struct reader *reader, const struct ring *ring, struct pe
                    record->comm.is_exec);
     return 0;
   case PERF_RECORD_EXIT:
+    reader->pace->exits++;
     tracker_exit(reader->tracker, record->tid);
     target_thread_exited(reader->target, record->tid);
     return 0;
   case PERF_RECORD_LOST:
-    if (!ring->is_history && !reader->wall &&
-        pace_make_up(reader->pace, (size_t)(ring - reader->rings->all), record->lost,
-                     reader->pass_ns))
-      reader->lost_samples += record->lost;
-    else
-      count_lost(reader, ring->is_history ? 0 : record->lost, ring->is_history ? record->lost : 0);
+    if (ring->is_history)
+      count_lost(reader, 0, record->lost);
+    else if (!reader->knows_all_losses)
+      read_lost_samples(reader, (size_t)(ring - reader->rings->all), record->lost);
     if (ring->is_history || !rings_have_history(reader->rings))
       tracker_forget_mappings(reader->tracker);
     return 0;

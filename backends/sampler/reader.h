@@ -26,10 +26,16 @@ struct reader {
   uint64_t new_stack_ns; // when a thread or a program was last seen to start
   uint64_t samples, second_sightings;
   uint64_t lost_samples, lost_history; // as far as lost records have told
+  uint64_t *told_losses; // of samples, for each CPU; NULL unless they can be made up for
+  bool knows_all_losses; // so lost records tell nothing new
 };
 
 // Reads all that had been written when the pass began. -EAGAIN: go on in a later turn.
 int reader_drain(struct reader *reader, const struct sonde_host *host);
+
+// Lets the unread samples make up for those that were dropped in a last rest. `losses` has all that
+// each CPU has dropped, and there will be no more.
+void reader_make_up_last_losses(struct reader *reader, const uint64_t *losses);
 
 // The kernel writes a lost record only once it has another record to write, so the last losses
 // are known only from the events' own counts.

@@ -214,6 +214,10 @@ static uint64_t ring_head(const struct ring *ring) {
   return __atomic_load_n(&ring->page->data_head, __ATOMIC_ACQUIRE);
 }
 
+bool ring_has_unread(const struct ring *ring) {
+  return ring->tail < ring_head(ring);
+}
+
 // Every head is read twice. Whatever led to a record seen the first time, such as the mapping of
 // the code that it samples, was written earlier and so is seen the second time, on whichever CPU.
 // A pass that merges up to the second heads and stops at the first ones thus needs no delay.

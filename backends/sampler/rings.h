@@ -63,3 +63,4 @@ void rings_begin_pass(struct rings *rings);
 struct ring *rings_peek(struct rings *rings, struct cursor *record);
 // Gives that record's space back to the kernel.
 void rings_pop(struct rings *rings);
+bool ring_has_unread(const struct ring *ring);

@@ -213,7 +213,8 @@ static int dump_write(struct dump *dump) {
   if (!dump->outputs.is_quiet) {
     sentences_log(&history->warnings);
     if (!profile_total(history->profile))
-      log_info("no samples: the target was idle throughout");
+      log_info("no samples: the target was idle throughout, or ran too little for %u Hz",
+               recorder->settings.hz);
   }
   destinations_sum_up(&dump->outputs, history->profile);
   return is_written ? EXIT_SUCCESS : EXIT_FAILURE;

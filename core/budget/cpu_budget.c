@@ -16,6 +16,10 @@
 #define TOO_MUCH 0.9
 #define TOO_LITTLE 0.6
 #define LARGEST_RAISE 4.0
+// Where the cost lies elsewhere, as in a storm of new processes, a lower rate would save nothing
+// and ruin the profile. So samples always get this share, at a generous price.
+#define LEAST_FOR_SAMPLES 0.2
+#define SAMPLE_COST_NS 20e3
 
 static struct cpu_budget agent;
 static uint64_t agent_settled_cpu_ns, agent_helper_cpu_ns;
@@ -26,17 +30,22 @@ static void choose_limit(struct cpu_budget *budget, uint64_t now_ns) {
     return;
   double used = (double)budget->window_cost_ns * PPM_PER_WHOLE / budget->ppm / window_ns;
   double hz = budget->hz_limit ? MIN(budget->hz_limit, budget->window_hz) : budget->window_hz;
+  double for_samples =
+      (double)budget->window_samples * SAMPLE_COST_NS * PPM_PER_WHOLE / budget->ppm / window_ns;
+  double change = MAX(AIM / MAX(used, AIM / LARGEST_RAISE),
+                      LEAST_FOR_SAMPLES / MAX(for_samples, LEAST_FOR_SAMPLES / LARGEST_RAISE));
   budget->used = used;
-  if (budget->window_hz && used > TOO_MUCH && budget->debt_ns > LOWERING_DEBT_NS) {
-    budget->hz_limit = (uint32_t)MAX(hz * AIM / used, 1.0);
+  if (budget->window_hz && used > TOO_MUCH && budget->debt_ns > LOWERING_DEBT_NS && change < 1) {
+    budget->hz_limit = (uint32_t)MAX(hz * change, 1.0);
   } else if (window_ns < RAISING_WINDOW_NS) {
     return;
-  } else if (budget->hz_limit && used < TOO_LITTLE && budget->debt_ns < LOWERING_DEBT_NS) {
-    hz = MAX(hz * AIM / MAX(used, AIM / LARGEST_RAISE), hz + 1);
+  } else if (budget->hz_limit && (for_samples < LEAST_FOR_SAMPLES / 2 ||
+                                  (used < TOO_LITTLE && budget->debt_ns < LOWERING_DEBT_NS))) {
+    hz = MAX(hz * change, hz + 1);
     budget->hz_limit = hz < budget->window_hz ? (uint32_t)hz : 0;
   }
   budget->window_start_ns = now_ns;
-  budget->window_cost_ns = budget->window_hz = 0;
+  budget->window_cost_ns = budget->window_samples = budget->window_hz = 0;
 }
 
 void cpu_budget_charge(struct cpu_budget *budget, uint64_t cost_ns, uint32_t wanted_hz,
@@ -64,6 +73,10 @@ uint32_t agent_cpu_budget_ppm(void) {
   return agent.ppm;
 }
 
+uint32_t cpu_budget_tightest_ppm(uint32_t own_ppm) {
+  return own_ppm && agent.ppm ? MIN(own_ppm, agent.ppm) : MAX(own_ppm, agent.ppm);
+}
+
 const struct cpu_budget *agent_cpu_budget_settle(uint32_t wanted_hz) {
   if (!agent.ppm)
     return NULL;
@@ -76,6 +89,10 @@ const struct cpu_budget *agent_cpu_budget_settle(uint32_t wanted_hz) {
   cpu_budget_charge(&agent, cpu_ns - agent_settled_cpu_ns, wanted_hz, now_ns);
   agent_settled_cpu_ns = cpu_ns;
   return &agent;
+}
+
+void agent_cpu_budget_count(uint64_t samples) {
+  agent.window_samples += samples;
 }
 
 void agent_cpu_budget_add(uint64_t cost_ns) {

@@ -16,6 +16,7 @@ enum {
 static struct memory_budget_state state;
 static uint64_t resident_bytes, reserved_bytes, looked_ns;
 static void (*evictor)(uint64_t bytes);
+static uint64_t (*evictable_bytes)(void);
 
 static uint64_t used_bytes(void) {
   char text[128];
@@ -48,8 +49,9 @@ void memory_budget_release(uint64_t bytes) {
   reserved_bytes -= bytes;
 }
 
-void memory_budget_on_pressure(void (*evict)(uint64_t bytes)) {
+void memory_budget_on_pressure(void (*evict)(uint64_t bytes), uint64_t (*evictable)(void)) {
   evictor = evict;
+  evictable_bytes = evictable;
 }
 
 // What is free in the heap goes back to the kernel before anything of value does.
@@ -60,15 +62,24 @@ static bool is_near_after_trimming(uint64_t wanted_bytes) {
   return used_bytes() + wanted_bytes > budget_share(NEAR_PERCENT);
 }
 
+static void relieve(uint64_t wanted_bytes) {
+  state.evictions++;
+  evictor(state.used_bytes + wanted_bytes - budget_share(RELIEVED_PERCENT));
+  malloc_trim(0);
+}
+
 void memory_budget_enforce(void) {
   if (!state.budget_bytes || clock_now_ns() - looked_ns < LOOK_INTERVAL_MS * NS_PER_MS)
     return;
   looked_ns = clock_now_ns();
-  if (!is_near_after_trimming(0) || !evictor)
-    return;
-  state.evictions++;
-  evictor(state.used_bytes - budget_share(RELIEVED_PERCENT));
-  malloc_trim(0);
+  if (is_near_after_trimming(0) && evictor)
+    relieve(0);
+}
+
+void memory_budget_make_room(uint64_t bytes) {
+  if (state.budget_bytes && evictor && is_near_after_trimming(bytes) &&
+      state.used_bytes + bytes <= budget_share(NEAR_PERCENT) + evictable_bytes())
+    relieve(bytes);
 }
 
 uint64_t memory_budget_room(void) {

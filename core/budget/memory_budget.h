@@ -18,11 +18,13 @@ struct memory_budget_state memory_budget_state(void);
 void memory_budget_reserve(uint64_t bytes);
 void memory_budget_release(uint64_t bytes);
 
-// `evict` frees about so many bytes if it can, the least missed first.
-void memory_budget_on_pressure(void (*evict)(uint64_t bytes));
+// `evict` frees about so many bytes if it can, the least missed first, and up to `evictable()`.
+void memory_budget_on_pressure(void (*evict)(uint64_t bytes), uint64_t (*evictable)(void));
 // Cheap enough to call after any batch of work.
 void memory_budget_enforce(void);
 
+// Evicts until a capture that needs `bytes` would be admitted, unless that cannot be enough.
+void memory_budget_make_room(uint64_t bytes);
 // How much a new capture may take; UINT64_MAX with no budget.
 uint64_t memory_budget_room(void);
 // Returns 0, or -ENOSPC with the reason if a capture that needs `bytes` does not fit.

@@ -1,5 +1,9 @@
 """The CPU and memory budgets. How closely the CPU budget is kept is for `sonde bench recorder`."""
+import os
 import re
+import shutil
+import time
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +17,10 @@ IS_SANITIZED = "__asan_init" in run("nm", BUILD / "sonded").stdout
 
 def milliseconds(profile, pattern):
     return profile.count(pattern) * 1000 / profile.stats["requested_hz"]
+
+
+def run_time_ns(pid):
+    return int(Path(f"/proc/{pid}/schedstat").read_text().split()[0])
 
 
 def test_a_lowered_rate_keeps_the_totals_and_rises_again(start, phases):
@@ -38,9 +46,34 @@ def test_threads_that_inherited_the_full_rate_are_weighed_like_the_rest(start, p
     script = f"echo first 700 | {phases} & echo varied 300 | {phases}; echo second 700 | {phases}; wait"
     found = record("-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "--", "sh", "-c", script)
     assert found.stats["lowest_hz"] < 9999
-    assert found.total + found.stats["lost"] >= 0.5 * 17000
-    assert milliseconds(found, "") <= 1.15 * 1700
+    assert milliseconds(found, "") == pytest.approx(1700, rel=0.1)
     assert found.count(FIRST) and found.count(SECOND)
+
+
+def test_a_capture_that_ends_during_a_rest_keeps_its_total(start, phases):
+    target = Phases(start, phases)
+    recording = Recording(start, "-F", 9999, "--cpu-budget", "0.02%", "-p", target.pid)
+    target.do("varied", 300)
+    found = recording.stop()
+    assert milliseconds(found, "") == pytest.approx(300, rel=0.1)
+    assert found.stats["slowed_ns"] and found.stats["samples"] < found.total
+
+
+def test_a_target_that_keeps_restarting_is_followed_only_as_the_budget_allows(start, phases):
+    recorder = Recorder(start)
+    program = shutil.copy(phases, Path(f"r{os.getpid()}").resolve())
+    target = Phases(start, program)
+    began, before_ns = time.monotonic(), run_time_ns(recorder.pid)
+    recorder.ask("start", "-F", 999, "--cpu-budget", "1%", "--name", program.name)
+    starting_ns = run_time_ns(recorder.pid) - before_ns
+    target.exit()
+    recorder.wait_for("waiting")
+    first = recorder.info()
+    Phases(start, program)
+    recorder.wait_for("recording")
+    assert first["cpu_ns"] > starting_ns / 4
+    assert time.monotonic() - began >= min(first["cpu_ns"] / first["cpu_budget_ppm"] / 1000, 60) * 0.99
+    recorder.stop()
 
 
 @pytest.mark.parametrize("mode", ["cpu", "wall", "interrupt"])
@@ -85,4 +118,7 @@ def test_near_the_agents_memory_budget_history_goes_and_captures_are_refused(sta
     assert done.returncode == 1 and "too near its memory budget" in done.stderr
     assert agent.status()["memory_refusals"] == 1
     agent.dump(*target.do("second", 20)).expect(SECOND)
+    if not IS_SANITIZED:  # history makes room for a recorder, once enough of it is in ended segments
+        wait_until(lambda: agent.ask("start", "--id", "other", "-p", target.pid, check=False).returncode == 0
+                   or not target.do("varied", 20))
     agent.stop()

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -54,6 +55,22 @@ def test_the_defaults(start, recorder, phases):
     assert (found["hz"], found["cpu_budget_ppm"], found["keep_ns"]) == (19, 10000, 86400 * 10**9)
     assert "default: recording\n  target   pid " in recorder.ask("list").stdout
     assert "idle throughout" in recorder.dump().stderr
+
+
+@pytest.mark.parametrize("kind", ["threads", "children"])
+def test_those_that_live_for_less_than_a_period_are_counted(start, recorder, kind):
+    program = build("programs/brief.c", "brief", "-pthread")
+    target = start(program, kind, 30, 15, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+    recorder.ask("start", "-F", 49, "--cpu-budget", "100%", "-p", target.pid)
+
+    def run_once():
+        target.stdin.write("\n")
+        return int(target.stdout.readline())
+
+    run_once()
+    before = recorder.dump().total
+    truth_ms = run_once()
+    assert (recorder.dump().total - before) * 1000 / 49 == pytest.approx(truth_ms, rel=0.25)
 
 
 @pytest.mark.parametrize("flags", ["", "-DLARGE"])

@@ -80,6 +80,19 @@ def test_the_configuration_starts_recorders_and_decides_whether_they_go_on(start
     recorder.stop()
 
 
+def test_stored_recorders_that_take_every_place_do_not_keep_the_agent_from_starting(start):
+    for id in range(16):
+        Path(f"state/recorders/{id}").mkdir(parents=True)
+    Path("sonded.conf").write_text("[recorder new]\nname = nothing\n")
+    recorder = Recorder(start, *STATE, "--config", "sonded.conf")
+    assert "recorder new is not started: the agent already has 16" in recorder.log.read_text()
+    recorder.ask("stop", "--id", 0, "--discard")
+    recorder.stop()
+    recorder = Recorder(start, *STATE, "--config", "sonded.conf")
+    recorder.wait_for("waiting", "new")
+    recorder.stop()
+
+
 def test_damage_costs_only_what_follows_it_in_one_segment(start, phases):
     recorder = Recorder(start, *STATE)
     target = Phases(start, phases)

@@ -5,7 +5,7 @@
 
 struct simulation {
   struct cpu_budget budget;
-  uint64_t now_ns;
+  uint64_t now_ns, turns;
 };
 
 enum {
@@ -21,6 +21,7 @@ static double simulate(struct simulation *simulation, unsigned seconds, uint64_t
   while (simulation->now_ns < start_ns + seconds * NS_PER_S) {
     uint64_t hz = budget->hz_limit ? budget->hz_limit : HZ;
     uint64_t cost_ns = turn_ns + hz * sample_ns * TURN_MS / 1000;
+    budget->window_samples += (hz * TURN_MS + simulation->turns++ % 200 * 5) / 1000;
     cpu_budget_charge(budget, cost_ns, HZ, simulation->now_ns);
     spent_ns += cost_ns;
     simulation->now_ns =
@@ -49,4 +50,11 @@ Test(cpu_budget, a_cost_that_no_rate_lowers_is_met_by_resting) {
   struct simulation simulation = {{.ppm = 1000}, NS_PER_S};
   cr_assert_leq(simulate(&simulation, 10, 0, 200000), 1.15);
   cr_assert_float_eq(simulate(&simulation, 10, 0, 200000), 1, 0.03);
+}
+
+Test(cpu_budget, such_a_cost_leaves_the_samples_a_fifth_of_the_budget) {
+  struct simulation simulation = {{.ppm = 10000}, NS_PER_S};
+  cr_assert_leq(simulate(&simulation, 20, 5000, 48000), 1.1);
+  cr_assert(simulation.budget.hz_limit >= 50 && simulation.budget.hz_limit <= 400, "%u Hz",
+            simulation.budget.hz_limit);
 }
