@@ -144,8 +144,8 @@ int shelf_add(struct shelf *shelf, struct module *module, sonde_Module *descript
   for (struct list *link = shelf->all.next; shelf->held_count > LIMIT_RECORDER_OPEN_MODULES;
        link = link->next)
     let_go(shelf, shelved_at(shelf, link));
-  if (!shelved->kept_ns ||
-      (store_is_open() && clock_now_ns() - shelved->kept_ns > STORE_USE_INTERVAL_MS * NS_PER_MS))
+  if (!shelved->kept_ns || (store_is_open() && !shelved->is_too_large &&
+                            clock_now_ns() - shelved->kept_ns > STORE_USE_INTERVAL_MS * NS_PER_MS))
     make_due(shelf, shelved);
   return 0;
 }
@@ -176,8 +176,12 @@ static void debug_file_stored(void *context, struct store_answer *answer) {
   struct shelf *shelf = context;
   shelf->cpu_ns += answer->reply.cpu_ns;
   shelf->busy->is_kept = answer->reply.result == 0;
-  // What is too large, or has been rewritten, will be no better at the next segment.
-  if (!shelf->busy->is_kept && answer->reply.result != -EFBIG && answer->reply.result != -ESTALE)
+  // What is too large, or has been rewritten, will be no better at the next segment. And the
+  // kernel's symbols cost too much to read for each refusal of a disk.
+  int result = answer->reply.result;
+  bool is_kernel = shelf->busy->module->kind == sonde_ModuleKind_MODULE_KERNEL;
+  shelf->busy->is_too_large = is_kernel && result == -EFBIG;
+  if (result < 0 && result != -EFBIG && result != -ESTALE && (!is_kernel || result == -EPIPE))
     shelf->busy->kept_ns = 0;
   finish_keepsake(shelf);
 }

@@ -19,7 +19,7 @@ struct shelved {
   uint64_t used_sequence;         // of the last segment that refers to it
   uint64_t kept_ns;               // when the keepsake was last seen to; 0 for never
   uint64_t kept_inode, kept_size; // of a perf map, as far as it is stored
-  bool is_kept;
+  bool is_kept, is_too_large;
 };
 
 struct shelf {

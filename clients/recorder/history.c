@@ -191,6 +191,8 @@ static void write_warnings(const struct fetch *fetch, struct buffer *out) {
                   " bytes after it were not\n",
                   damaged_segments(fetch), damaged_segments(fetch) == 1 ? " is" : "s are",
                   fetch->dumped.damaged_bytes);
+  if (replay->started.period_ns && !replay->started.kernel_frames)
+    buffer_append_text(out, "time in the kernel is left out; sampling it needs root\n");
   if (fetch->dumped.problem[0])
     buffer_printf(out, "stored history could not be read: %s\n", fetch->dumped.problem);
   if (recorder->storage_problem[0])

@@ -118,7 +118,16 @@ def test_near_the_agents_memory_budget_history_goes_and_captures_are_refused(sta
     assert done.returncode == 1 and "too near its memory budget" in done.stderr
     assert agent.status()["memory_refusals"] == 1
     agent.dump(*target.do("second", 20)).expect(SECOND)
-    if not IS_SANITIZED:  # history makes room for a recorder, once enough of it is in ended segments
-        wait_until(lambda: agent.ask("start", "--id", "other", "-p", target.pid, check=False).returncode == 0
-                   or not target.do("varied", 20))
+    agent.stop()
+
+
+@pytest.mark.skipif(IS_SANITIZED, reason="a sanitizer keeps what is freed")
+def test_history_makes_room_for_a_recorder(start, phases):
+    """As it must for one whose target has restarted."""
+    agent = Recorder(start, "--memory-budget", "16M")
+    target = Phases(start, phases)
+    agent.ask("start", "-F", 9999, "--cpu-budget", "100%", "--memory-budget", "16M", "-p", target.pid)
+    wait_until(lambda: target.do("varied", 50) and agent.info()["memory_bytes"] > 9 << 20)
+    agent.ask("start", "--id", "other", "-p", target.pid)
+    assert agent.status()["memory_evictions"] and agent.info()["memory_bytes"] < 9 << 20
     agent.stop()

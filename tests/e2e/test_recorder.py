@@ -181,7 +181,9 @@ def test_an_ordinary_user(start, ordinary, phases):
     recorder = Recorder(start, "--state-dir", "state", program=ordinary.sonded)
     target = Phases(start, *ordinary.user, phases)
     recorder.ask("start", "-F", 499, "-p", target.pid)
-    recorder.dump(*target.do("first", 100)).expect(FIRST)
+    found = recorder.dump(*target.do("first", 100))
+    found.expect(FIRST)
+    assert ("kernel is left out" in found.stderr) == ("kernel is left out" in recorder.log.read_text())
     recorder.stop()
 
 
