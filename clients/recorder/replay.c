@@ -32,8 +32,10 @@ static void add_tallies(sonde_Tally *sums, pb_size_t *used, const sonde_Tally *m
     while (index < *used && strcmp(sums[index].reason, more[i].reason) != 0)
       index++;
     index = MIN(index, pb_arraysize(sonde_ProfileTotals, lost) - 1);
-    if (index == *used)
-      TEXT_COPY(sums[(*used)++].reason, more[i].reason);
+    if (index == *used) {
+      TEXT_COPY(sums[index].reason, more[i].reason);
+      ++*used;
+    }
     sums[index].count += more[i].count;
   }
 }

@@ -59,7 +59,8 @@ static int serve(struct folder *folder, struct exchange *exchange) {
     return serve_list(folder, exchange);
   if (request->verb == STORE_KEEP || request->verb == STORE_RECALL)
     return serve_names(folder, exchange);
-  struct stored_recorder *recorder = segments_recorder(folder, request->id, request->verb == STORE_SAVE_SETTINGS || request->verb == STORE_APPEND);
+  struct stored_recorder *recorder = segments_recorder(
+      folder, request->id, request->verb == STORE_SAVE_SETTINGS || request->verb == STORE_APPEND);
   if (!recorder)
     return -errno;
   switch (request->verb) {
@@ -77,7 +78,8 @@ static int serve(struct folder *folder, struct exchange *exchange) {
 
 static int answer(struct folder *folder, struct helper_packet *packet) {
   static uint64_t answered_cpu_ns;
-  struct exchange exchange = {.payload = cursor_make(packet->bytes, packet->size), .given_fd = packet->fd};
+  struct exchange exchange = {.payload = cursor_make(packet->bytes, packet->size),
+                              .given_fd = packet->fd};
   if (!cursor_take(&exchange.payload, sizeof exchange.request))
     return -EPROTO;
   memcpy(&exchange.request, packet->bytes, sizeof exchange.request);
@@ -89,13 +91,14 @@ static int answer(struct folder *folder, struct helper_packet *packet) {
   struct store_reply *reply = &exchange.reply;
   reply->result = MIN(result, 0);
   if (result < 0)
-    error_format(&reply->error, "the state folder %s: %s", folder->path, result == -EFBIG ? "it is at its size limit" : strerror(-result));
+    error_format(&reply->error, "the state folder %s: %s", folder->path,
+                 result == -EFBIG ? "it is at its size limit" : strerror(-result));
   reply->summary = segments_summarize(segments_recorder(folder, exchange.request.id, false));
   uint64_t cpu_ns = clock_cpu_ns();
   reply->cpu_ns = exchange.is_free || !answered_cpu_ns ? 0 : cpu_ns - answered_cpu_ns;
   answered_cpu_ns = cpu_ns;
   AUTO_BUFFER struct buffer message = exchange.message;
-  if (message.failed)
+  if (message.failed || !message.data)
     return -ENOMEM;
   memcpy(message.data, reply, sizeof *reply);
   return helper_send(HELPER_SOCKET_FD, HELPER_RECORDS, message.data, message.size, fd);
@@ -109,8 +112,11 @@ int store_serve(const void *settings, int fd UNUSED, sonde_DriverTotals *totals 
   int result = folder_open(&folder, settings, error);
   if (result < 0)
     return result;
-  result = helper_send(HELPER_SOCKET_FD, HELPER_RECORDS, &(struct store_reply){0}, sizeof(struct store_reply), -1);
+  result = helper_send(HELPER_SOCKET_FD, HELPER_RECORDS, &(struct store_reply){0},
+                       sizeof(struct store_reply), -1);
   while (result == 0 && (result = helper_receive(HELPER_SOCKET_FD, &packet)) > 0)
     result = answer(&folder, &packet);
-  return result < 0 ? ERROR(error, result, "the state folder's helper failed: %s", strerror(-result)) : 0;
+  return result < 0
+             ? ERROR(error, result, "the state folder's helper failed: %s", strerror(-result))
+             : 0;
 }
