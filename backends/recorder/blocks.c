@@ -20,7 +20,8 @@ static uint32_t checksum(uint32_t size, uint64_t tag, const void *payload) {
 }
 
 void blocks_append(struct buffer *out, uint64_t tag, const void *payload, size_t size) {
-  buffer_append(out, (uint32_t[]){checksum((uint32_t)size, tag, payload), (uint32_t)size}, 2 * sizeof(uint32_t));
+  buffer_append(out, (uint32_t[]){checksum((uint32_t)size, tag, payload), (uint32_t)size},
+                2 * sizeof(uint32_t));
   buffer_append(out, &tag, sizeof tag);
   buffer_append(out, payload, size);
 }

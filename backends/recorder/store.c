@@ -46,8 +46,7 @@ static struct {
 
 static struct helper_packet packet;
 
-static void helper_exited(void *context UNUSED, uint32_t pid UNUSED, int status UNUSED) {
-}
+static void helper_exited(void *context UNUSED, uint32_t pid UNUSED, int status UNUSED) {}
 
 static int store_spawn(void) {
   store.spawned_ns = clock_now_ns();
@@ -62,10 +61,13 @@ static int store_spawn(void) {
   struct child child = {0, -1};
   int result = helper_send(ours, HELPER_REQUEST, store.settings, sizeof *store.settings, -1);
   if (result == 0)
-    result = spawn_child(&(struct spawn_options){(char *const *)arguments, fds, ARRAY_SIZE(fds), .status_changed = helper_exited}, &child);
+    result = spawn_child(&(struct spawn_options){(char *const *)arguments, fds, ARRAY_SIZE(fds),
+                                                 .status_changed = helper_exited},
+                         &child);
   fd_close(&child.gate_fd);
   if (result < 0)
-    return ERROR(&store.failure, result, "cannot start the state folder's helper: %s", strerror(-result));
+    return ERROR(&store.failure, result, "cannot start the state folder's helper: %s",
+                 strerror(-result));
   store.socket = fd_take(&ours);
   return 0;
 }
@@ -86,7 +88,8 @@ static bool store_receive(struct store_answer *answer) {
     return false;
   if (result > 0 && packet.type == HELPER_RECORDS && packet.size >= sizeof answer->reply) {
     memcpy(&answer->reply, packet.bytes, sizeof answer->reply);
-    answer->payload = cursor_make(packet.bytes + sizeof answer->reply, packet.size - sizeof answer->reply);
+    answer->payload =
+        cursor_make(packet.bytes + sizeof answer->reply, packet.size - sizeof answer->reply);
     answer->fd = packet.fd;
     agent_cpu_budget_add(answer->reply.cpu_ns);
     if (answer->reply.result == 0 && answer->reply.error.message[0])
@@ -97,7 +100,8 @@ static bool store_receive(struct store_answer *answer) {
   if (result > 0 && packet.type == HELPER_FAILED)
     store.failure = ((const struct helper_failure *)(const void *)packet.bytes)->error;
   else
-    error_format(&store.failure, "the state folder's helper has stopped%s%s", result < 0 ? ": " : "", result < 0 ? strerror(-result) : "");
+    error_format(&store.failure, "the state folder's helper has stopped%s%s",
+                 result < 0 ? ": " : "", result < 0 ? strerror(-result) : "");
   store_hang_up();
   answer_failure(answer);
   return true;
@@ -136,8 +140,9 @@ static void store_run(void *context UNUSED) {
     if (was_asked)
       queue_answer_first(&answer);
   }
-  if (store.socket < 0 && queue_first() && clock_now_ns() - store.spawned_ns > RESPAWN_MS * NS_PER_MS &&
-      store.state == STORE_READY && store_spawn() == 0)
+  if (store.socket < 0 && queue_first() &&
+      clock_now_ns() - store.spawned_ns > RESPAWN_MS * NS_PER_MS && store.state == STORE_READY &&
+      store_spawn() == 0)
     fcntl(store.socket, F_SETFL, O_NONBLOCK);
   if (store.socket >= 0 && store.state == STORE_READY && queue_first())
     store_send_first();
@@ -216,7 +221,12 @@ int store_ask(const struct store_request *request, const void *payload, size_t s
   struct queued *queued = fd < 0 || copy >= 0 ? malloc(sizeof *queued + size) : NULL;
   if (!queued)
     return -errno;
-  *queued = (struct queued){.handler = handler, context, clock_now_ns(), fd_take(&copy), sizeof *request + size, *request};
+  *queued = (struct queued){.handler = handler,
+                            context,
+                            clock_now_ns(),
+                            fd_take(&copy),
+                            sizeof *request + size,
+                            *request};
   if (size)
     memcpy(queued + 1, payload, size);
   list_append(&store.queue, &queued->link);

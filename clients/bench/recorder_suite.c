@@ -57,7 +57,9 @@ static int take_reading(struct recorder_run *run, const struct bench_process *ta
 // Past the start, when each file's names and the kernel's are stored once.
 static int settle(struct bench *bench, const struct recorder_run *run, struct error *error) {
   int result = bench_sleep(bench, SETTLING_S * bench->seconds, error);
-  for (uint64_t cpu_ns = 0, tries = 0; result == 0 && tries < SETTLING_TRIES && recorder_run_cpu_ns(run) - cpu_ns > QUIET_MS * NS_PER_MS; tries++) {
+  for (uint64_t cpu_ns = 0, tries = 0; result == 0 && tries < SETTLING_TRIES &&
+                                       recorder_run_cpu_ns(run) - cpu_ns > QUIET_MS * NS_PER_MS;
+       tries++) {
     cpu_ns = recorder_run_cpu_ns(run);
     result = bench_sleep(bench, bench->seconds / 2, error);
   }

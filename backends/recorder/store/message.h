@@ -47,8 +47,8 @@ struct store_summary {
 
 struct store_reply {
   int result;
-  struct error error; // also on success, for something that the log should have
-  uint64_t cpu_ns;    // spent since the last reply
+  struct error error;           // also on success, for something that the log should have
+  uint64_t cpu_ns;              // spent since the last reply
   struct store_summary summary; // of the request's recorder
   uint64_t sequence, size, damaged_bytes;
   bool is_damaged;

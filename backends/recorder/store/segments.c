@@ -26,8 +26,10 @@ struct segment_name {
 
 static struct segment_name segment_name(const struct stored_segment *segment) {
   struct segment_name name;
-  int length = snprintf(name.text, sizeof name.text, "%010" PRIu64 "-%" PRIu64, segment->sequence, segment->first_unix_ms);
-  snprintf(name.text + length, sizeof name.text - (size_t)length, "-%" PRIu64 ".seg", segment->last_unix_ms);
+  int length = snprintf(name.text, sizeof name.text, "%010" PRIu64 "-%" PRIu64, segment->sequence,
+                        segment->first_unix_ms);
+  snprintf(name.text + length, sizeof name.text - (size_t)length, "-%" PRIu64 ".seg",
+           segment->last_unix_ms);
   if (segment->is_open)
     text_copy(name.text + length, sizeof name.text - (size_t)length, "-open.seg");
   return name;
@@ -38,13 +40,16 @@ static int read_whole(int folder_fd, const char *name, struct buffer *out) {
   return fd < 0 ? -errno : file_read_all(fd, out, LIMIT_STORED_SEGMENT_BYTES);
 }
 
-static void set_size(struct stored_recorder *recorder, struct stored_segment *segment, uint64_t bytes) {
+static void set_size(struct stored_recorder *recorder, struct stored_segment *segment,
+                     uint64_t bytes) {
   recorder->bytes += disk_bytes(bytes) - disk_bytes(segment->bytes);
   segment->bytes = bytes;
 }
 
-static struct stored_segment *add_segment(struct stored_recorder *recorder, struct stored_segment segment) {
-  if (ARRAY_RESERVE(recorder->segments, recorder->segment_capacity, recorder->segment_count + 1) < 0)
+static struct stored_segment *add_segment(struct stored_recorder *recorder,
+                                          struct stored_segment segment) {
+  if (ARRAY_RESERVE(recorder->segments, recorder->segment_capacity, recorder->segment_count + 1) <
+      0)
     return NULL;
   recorder->segments[recorder->segment_count] = segment;
   return &recorder->segments[recorder->segment_count++];
@@ -53,7 +58,8 @@ static struct stored_segment *add_segment(struct stored_recorder *recorder, stru
 static void seal(const struct stored_recorder *recorder, struct stored_segment *segment) {
   struct segment_name open_name = segment_name(segment);
   segment->is_open = false;
-  segment->is_open = renameat(recorder->fd, open_name.text, recorder->fd, segment_name(segment).text) < 0;
+  segment->is_open =
+      renameat(recorder->fd, open_name.text, recorder->fd, segment_name(segment).text) < 0;
 }
 
 static void recover(struct stored_recorder *recorder, struct stored_segment *segment) {
@@ -98,7 +104,8 @@ struct stored_recorder *segments_recorder(struct folder *folder, const char *id,
       unused = &folder->recorders[i];
     else if (strcmp(folder->recorders[i].id, id) == 0)
       return &folder->recorders[i];
-  int fd = create && unused && store_id_is_valid(id) ? folder_enter(folder->recorders_fd, id) : -ENOENT;
+  int fd =
+      create && unused && store_id_is_valid(id) ? folder_enter(folder->recorders_fd, id) : -ENOENT;
   if (fd < 0) {
     errno = -fd;
     return NULL;
@@ -114,7 +121,8 @@ static void load_recorder(void *context, const char *id) {
     return;
   folder_list(recorder->fd, load_segment, recorder);
   if (recorder->segment_count)
-    qsort(recorder->segments, recorder->segment_count, sizeof *recorder->segments, compare_segments);
+    qsort(recorder->segments, recorder->segment_count, sizeof *recorder->segments,
+          compare_segments);
   for (size_t i = 0; i < recorder->segment_count; i++)
     if (recorder->segments[i].is_open)
       recover(recorder, &recorder->segments[i]);
@@ -130,7 +138,9 @@ struct store_summary segments_summarize(const struct stored_recorder *recorder) 
   if (!recorder || !recorder->segment_count)
     return (struct store_summary){.next_sequence = 1};
   const struct stored_segment *last = &recorder->segments[recorder->segment_count - 1];
-  return (struct store_summary){recorder->bytes, last->sequence + 1, recorder->segments[0].first_unix_ms * NS_PER_MS, last->last_unix_ms * NS_PER_MS};
+  return (struct store_summary){recorder->bytes, last->sequence + 1,
+                                recorder->segments[0].first_unix_ms * NS_PER_MS,
+                                last->last_unix_ms * NS_PER_MS};
 }
 
 static bool decode_settings(struct stored_recorder *recorder, struct cursor encoded,
@@ -147,10 +157,15 @@ void segments_read_settings(struct stored_recorder *recorder, sonde_StoredRecord
   struct cursor file = cursor_make(bytes.data, bytes.size);
   struct block block;
   int result = blocks_read_header(&file, BLOCKS_SETTINGS);
-  if (result < 0 || !blocks_read(&file, &block) || !decode_settings(recorder, block.payload, settings)) {
-    *settings = (sonde_StoredRecorder){.has_settings = true, .settings.keep_ns = INT64_MAX, .is_stopped = true};
-    error_format(&recorder->finding, "the settings of recorder %s %s; it is stopped, and its history is kept", recorder->id,
-                 result == -EPROTONOSUPPORT ? "are from a later version of sonde" : "are missing or damaged");
+  if (result < 0 || !blocks_read(&file, &block) ||
+      !decode_settings(recorder, block.payload, settings)) {
+    *settings = (sonde_StoredRecorder){
+        .has_settings = true, .settings.keep_ns = INT64_MAX, .is_stopped = true};
+    error_format(&recorder->finding,
+                 "the settings of recorder %s %s; it is stopped, and its history is kept",
+                 recorder->id,
+                 result == -EPROTONOSUPPORT ? "are from a later version of sonde"
+                                            : "are missing or damaged");
   }
   TEXT_COPY(settings->settings.id, recorder->id);
 }
@@ -160,8 +175,12 @@ int segments_save_settings(struct stored_recorder *recorder, struct cursor encod
   AUTO_BUFFER struct buffer file = {0};
   blocks_append_header(&file, BLOCKS_SETTINGS);
   blocks_append(&file, 0, encoded.at, cursor_left(&encoded));
-  int fd = file.failed || !decode_settings(recorder, encoded, &settings) ? -ENOMEM : folder_begin_file(recorder->fd);
-  return fd < 0 ? fd : folder_end_file(recorder->fd, fd, settings_name, file_write_all(fd, file.data, file.size));
+  int fd = file.failed || !decode_settings(recorder, encoded, &settings)
+               ? -ENOMEM
+               : folder_begin_file(recorder->fd);
+  return fd < 0 ? fd
+                : folder_end_file(recorder->fd, fd, settings_name,
+                                  file_write_all(fd, file.data, file.size));
 }
 
 bool segments_drop_oldest(struct stored_recorder *recorder) {
@@ -169,7 +188,8 @@ bool segments_drop_oldest(struct stored_recorder *recorder) {
     return false;
   unlinkat(recorder->fd, segment_name(recorder->segments).text, 0);
   set_size(recorder, recorder->segments, 0);
-  memmove(recorder->segments, recorder->segments + 1, --recorder->segment_count * sizeof *recorder->segments);
+  memmove(recorder->segments, recorder->segments + 1,
+          --recorder->segment_count * sizeof *recorder->segments);
   return true;
 }
 
@@ -195,7 +215,8 @@ static void end_segment(struct folder *folder, struct stored_recorder *recorder)
   fd_close(&recorder->open_fd);
   seal(recorder, last);
   uint64_t oldest_ms = last->last_unix_ms - MIN(last->last_unix_ms, recorder->keep_ms);
-  while (recorder->segment_count > 1 && (recorder->segments[0].last_unix_ms < oldest_ms || recorder->segment_count >= LIMIT_STORED_SEGMENTS))
+  while (recorder->segment_count > 1 && (recorder->segments[0].last_unix_ms < oldest_ms ||
+                                         recorder->segment_count >= LIMIT_STORED_SEGMENTS))
     segments_drop_oldest(recorder);
   names_drop_unused(folder);
 }
@@ -213,7 +234,8 @@ static int begin_segment(struct folder *folder, struct stored_recorder *recorder
   }
   uint64_t first_ms = request->first_unix_ns / NS_PER_MS;
   struct stored_segment segment = {request->sequence, first_ms, first_ms, .is_open = true};
-  AUTO_CLOSE int fd = openat(recorder->fd, segment_name(&segment).text, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
+  AUTO_CLOSE int fd = openat(recorder->fd, segment_name(&segment).text,
+                             O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
   if (fd < 0 || !add_segment(recorder, segment))
     return -errno;
   recorder->open_fd = fd_take(&fd);
@@ -223,12 +245,15 @@ static int begin_segment(struct folder *folder, struct stored_recorder *recorder
 }
 
 // A write that fails is taken back, so that the file ends with a sound block.
-static int write_block(struct folder *folder, struct stored_recorder *recorder, const struct buffer *block) {
+static int write_block(struct folder *folder, struct stored_recorder *recorder,
+                       const struct buffer *block) {
   uint64_t size = last_segment(recorder)->bytes;
   if (!folder_make_room(folder, disk_bytes(size + block->size) - disk_bytes(size)))
     return -EFBIG;
   for (;;) {
-    int result = lseek(recorder->open_fd, (off_t)size, SEEK_SET) < 0 ? -errno : file_write_all(recorder->open_fd, block->data, block->size);
+    int result = lseek(recorder->open_fd, (off_t)size, SEEK_SET) < 0
+                     ? -errno
+                     : file_write_all(recorder->open_fd, block->data, block->size);
     if (result == 0)
       set_size(recorder, last_segment(recorder), size + block->size);
     if (result == 0 || ftruncate(recorder->open_fd, (off_t)size) < 0 ||
@@ -242,7 +267,8 @@ int segments_append(struct folder *folder, struct stored_recorder *recorder,
   int result = request->offset ? 0 : begin_segment(folder, recorder, request);
   if (result < 0)
     return result;
-  if (recorder->open_fd < 0 || last_segment(recorder)->sequence != request->sequence || recorder->open_offset != request->offset)
+  if (recorder->open_fd < 0 || last_segment(recorder)->sequence != request->sequence ||
+      recorder->open_offset != request->offset)
     return -ESPIPE;
   AUTO_BUFFER struct buffer block = {0};
   if (!request->offset)
@@ -278,12 +304,15 @@ int segments_read(const struct stored_recorder *recorder, const struct store_req
   struct cursor header = cursor_make(file.data, file.size);
   struct segment_contents contents = blocks_read_segment(header, &sound);
   if (blocks_read_header(&header, BLOCKS_SEGMENT) == -EPROTONOSUPPORT)
-    error_format(&reply->error, "%s/%s is from a later version of sonde", recorder->id, segment_name(segment).text);
+    error_format(&reply->error, "%s/%s is from a later version of sonde", recorder->id,
+                 segment_name(segment).text);
   reply->sequence = segment->sequence;
   reply->size = sound.size;
   reply->is_damaged = !contents.is_whole;
   reply->damaged_bytes = contents.damaged_bytes;
   AUTO_CLOSE int fd = memfd_create("segment", MFD_CLOEXEC);
-  int result = fd < 0 ? -errno : sound.failed ? -ENOMEM : file_write_all(fd, sound.data, sound.size);
+  int result = fd < 0         ? -errno
+               : sound.failed ? -ENOMEM
+                              : file_write_all(fd, sound.data, sound.size);
   return result < 0 ? result : fd_take(&fd);
 }
