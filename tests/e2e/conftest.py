@@ -13,7 +13,9 @@ import support  # noqa: E402
 
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("SONDE_FAIL_ON_SKIP") and reporter and reporter.stats.get("skipped"):
+    skipped = reporter.stats.get("skipped", []) if reporter else []
+    if os.environ.get("SONDE_FAIL_ON_SKIP") and any(
+            support.RUNS_IN_RELEASE not in str(report.longrepr) for report in skipped):
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 

@@ -18,6 +18,7 @@ SONDE = BUILD / "sonde"
 SONDED = BUILD / "sonded"
 TIMEOUT_S = 120  # only ever reached by a test that has failed
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+RUNS_IN_RELEASE = "runs only in the release build"  # the one reason to skip that CI accepts
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 

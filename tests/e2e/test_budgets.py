@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from recorders import FIRST, SECOND, Phases, Recorder, phases  # noqa: F401
-from support import BUILD, Recording, record, run, wait_until
+from support import BUILD, RUNS_IN_RELEASE, Recording, record, run, wait_until
 
 TIGHT = "0.1%"
 # A sanitizer's own memory is far more than any budget here.
@@ -121,7 +121,7 @@ def test_near_the_agents_memory_budget_history_goes_and_captures_are_refused(sta
     agent.stop()
 
 
-@pytest.mark.skipif(IS_SANITIZED, reason="a sanitizer keeps what is freed")
+@pytest.mark.skipif(IS_SANITIZED, reason=f"{RUNS_IN_RELEASE}: a sanitizer keeps what is freed")
 def test_history_makes_room_for_a_recorder(start, phases):
     """As it must for one whose target has restarted."""
     agent = Recorder(start, "--memory-budget", "16M")

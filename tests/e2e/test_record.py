@@ -52,7 +52,7 @@ def test_stock_programs_give_whole_stacks(name):
 def test_a_compile_gives_whole_stacks():
     Path("a.cc").write_text("#include <map>\n#include <string>\n#include <vector>\n"
                             "int f(std::map<std::string, std::vector<int>> m) { m[\"a\"].push_back(1); return m.size(); }")
-    profile = record("--no-inline", "--", "g++", "-O2", "-c", "a.cc")
+    profile = record("--no-inline", "--", "/usr/bin/g++", "-O2", "-c", "a.cc")
     profile.expect(WHOLE, 95)
     profile.expect("^cc1plus;.*;main;toplev::main;", 70)
 
