@@ -8,8 +8,8 @@
 #include <errno.h>
 
 enum {
-  // With the sampler's second, this is what a kill of the agent can cost.
-  WRITE_INTERVAL_MS = 1400,
+  // With the time between two drains, this is what a kill of the agent can cost.
+  WRITE_INTERVAL_MS = 2000,
   RETRY_MS = 2000,
 };
 

@@ -132,6 +132,15 @@ void tape_open(struct tape *tape, struct profile_stream *stream,
   tape->accounted_ns =
       MIN(started->start_unix_ns - tape->clock_offset_ns, profile_stream_complete_ns(stream));
   begin_segment(tape);
+  // Storing the kernel's names is costly, and belongs with the start and not with some later
+  // sample.
+  struct module *kernel = store_is_open() && started->kernel_frames ? module_for_kernel() : NULL;
+  if (kernel) {
+    sonde_Module description;
+    module_describe(kernel, &description);
+    tape_announce(tape, kernel, &description);
+  }
+  module_unref(kernel);
 }
 
 int tape_announce(struct tape *tape, struct module *module, sonde_Module *description) {

@@ -13,7 +13,7 @@ enum {
   DRAIN_INTERVAL_MS = 250,
   // A new stack is looked at soon, and then ever later, in case it needs stack_touch.
   FIRST_DRAIN_MS = 4,
-  UNHURRIED_DRAIN_MS = 1000, // where nobody is waiting, or a budget is tight
+  UNHURRIED_DRAIN_MS = 1500, // where nobody is waiting, or a budget is tight
   TARGET_CHECK_MS = 2000,
   SWEEP_MS = 60000,
   // About what the tables and caches of a capture come to.
@@ -338,8 +338,9 @@ static uint64_t rest_until_ns(const struct capture *capture) {
 static void capture_take_turn(struct capture *capture) {
   struct pace *pace = &capture->pace;
   uint64_t next_ns = 0;
+  // A wake-up that finds the capture resting has its cost too.
+  pace_begin_turn(pace);
   if (clock_now_ns() >= rest_until_ns(capture)) {
-    pace_begin_turn(pace);
     next_ns = capture_sample(capture);
     uint32_t hz = pace->slowdown > 1 ? pace_hz(pace) : 0;
     struct pace_turn turn = pace_end_turn(pace, clock_now_ns());

@@ -7,10 +7,10 @@
 
 enum {
   // A capture's own budget pays for the agent's time between its turns up to the cost of a wake-up.
-  WAKE_COST_US = 150,
+  WAKE_COST_US = 250,
   // A process that runs for less than its own event's period is never sampled, and each change of
   // a period forgets the part of it that had passed.
-  LONGEST_INHERITED_PERIOD_MS = 2,
+  LONGEST_INHERITED_PERIOD_MS = 8,
   LONGEST_PERIOD_MS = 20,
   // An exit loses half a period on average, which is then a twentieth of the time.
   SAMPLES_FOR_EACH_EXIT = 10,

@@ -35,7 +35,7 @@ static const struct variant {
   uint32_t hz, memory_mib;
 } variants[] = {
     {"19 Hz in 12 MiB", NULL, 19, 12},
-    {"99 Hz in 16 MiB, 32 MiB stored", "32M", 99, 16},
+    {"199 Hz in 12 MiB, 48 MiB stored", "48M", 199, 12},
 };
 
 struct watch {

@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -140,6 +141,20 @@ def test_history_that_memory_has_dropped_comes_from_the_disk_which_has_a_limit_t
     assert int(run("du", "-s", "-B1", "state", check=False).stdout.split()[0]) <= 3 << 20
     recorder.dump().expect(";main;varied", 95)
     recorder.stop()
+
+
+def test_where_names_fill_the_folder_the_history_that_stays_keeps_its_own(start):
+    """As after ten hours of ever new programs."""
+    shutil.copytree(FIXTURES / "recorder/state-1", "state", ignore=shutil.ignore_patterns("*.seg", "*.names"))
+    for hour in range(10):
+        began_s = int(time.time()) - (10 - hour) * 3600
+        Path(f"state/recorders/default/{hour + 1:010}-{began_s}000-{began_s + 60}000.seg").write_bytes(bytes(4096))
+        names = Path(f"state/names/{hour + 1:016x}.names")
+        names.write_bytes(bytes(200 << 10))
+        os.utime(names, (began_s + 1, began_s + 1))
+    Recorder(start, "--state-dir", "state", "--state-size", "1M").stop()
+    assert [int(path.name[:10]) for path in segments()] == [7, 8, 9, 10]
+    assert sorted(int(path.stem, 16) for path in Path("state/names").iterdir()) == [7, 8, 9, 10]
 
 
 def test_a_disk_that_does_not_answer_holds_up_nothing_and_catches_up(start, phases):

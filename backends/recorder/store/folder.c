@@ -1,6 +1,7 @@
 #include "backends/recorder/store/folder.h"
 
 #include "base/bounds.h"
+#include "base/clock.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -102,10 +103,40 @@ static bool drop_oldest_segment(struct folder *folder, size_t spared) {
   return true;
 }
 
+static uint64_t now_unix_ms(void) {
+  return clock_read_ns(CLOCK_REALTIME) / NS_PER_MS;
+}
+
+uint64_t folder_oldest_unix_ms(const struct folder *folder) {
+  uint64_t oldest_ms = UINT64_MAX;
+  for (size_t i = 0; i < ARRAY_SIZE(folder->recorders); i++) {
+    const struct stored_recorder *recorder = &folder->recorders[i];
+    if (recorder->id[0])
+      oldest_ms = MIN(oldest_ms, recorder->segment_count ? recorder->segments[0].first_unix_ms
+                                                         : now_unix_ms());
+  }
+  return oldest_ms;
+}
+
+// Segments and names go in the order of their age, so that the history that stays keeps its names.
+// But names that are still in use would never go, so those may not take all of the room.
+static bool drop_oldest(struct folder *folder) {
+  uint64_t in_use_ms = now_unix_ms() - STORE_USE_INTERVAL_MS - LIMIT_SEGMENT_S * 1000;
+  uint64_t in_use_bytes = 0;
+  TABLE_FOR_EACH (entry, &folder->names) {
+    const struct stored_names *names = entry->value;
+    in_use_bytes += names->used_unix_ms >= in_use_ms ? names->bytes : 0;
+  }
+  uint64_t before_ms = in_use_bytes > folder->most_bytes / 4 * 3
+                           ? UINT64_MAX
+                           : MIN(folder_oldest_unix_ms(folder), in_use_ms);
+  return names_drop_oldest(folder, before_ms) || drop_oldest_segment(folder, 0) ||
+         names_drop_oldest(folder, UINT64_MAX);
+}
+
 bool folder_make_room(struct folder *folder, uint64_t bytes) {
   while (folder_bytes(folder) + bytes > folder->most_bytes)
-    if (!(folder->names_bytes > folder->most_bytes / 2 && names_drop_oldest(folder)) &&
-        !drop_oldest_segment(folder, 0) && !names_drop_oldest(folder))
+    if (!drop_oldest(folder))
       return false;
   return true;
 }

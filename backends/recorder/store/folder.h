@@ -45,6 +45,8 @@ struct folder {
 int folder_open(struct folder *folder, const struct store_settings *settings, struct error *error);
 // Deletes the oldest of what is stored until `bytes` more fit. False if they cannot.
 bool folder_make_room(struct folder *folder, uint64_t bytes);
+// When the stored history begins; UINT64_MAX with no recorder.
+uint64_t folder_oldest_unix_ms(const struct folder *folder);
 // After a write that the disk had no space for. True if some was made.
 bool folder_yield_to_disk(struct folder *folder);
 
@@ -87,6 +89,7 @@ int names_keep(struct folder *folder, const struct store_request *request,
 // Returns a descriptor.
 int names_recall(const struct folder *folder, const struct store_request *request,
                  sonde_Module *description);
-bool names_drop_oldest(struct folder *folder);
+// False if none was last used before this.
+bool names_drop_oldest(struct folder *folder, uint64_t before_unix_ms);
 // Those that no stored segment can refer to.
 void names_drop_unused(struct folder *folder);

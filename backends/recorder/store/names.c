@@ -58,11 +58,11 @@ void names_load(struct folder *folder) {
   folder_list(folder->names_fd, note_file, folder);
 }
 
-static bool drop_oldest_before(struct folder *folder, uint64_t unix_ms) {
+bool names_drop_oldest(struct folder *folder, uint64_t before_unix_ms) {
   struct stored_names *oldest = NULL;
   TABLE_FOR_EACH (entry, &folder->names) {
     struct stored_names *names = entry->value;
-    if (names->used_unix_ms < (oldest ? oldest->used_unix_ms : unix_ms))
+    if (names->used_unix_ms < (oldest ? oldest->used_unix_ms : before_unix_ms))
       oldest = names;
   }
   if (!oldest)
@@ -73,20 +73,9 @@ static bool drop_oldest_before(struct folder *folder, uint64_t unix_ms) {
   return true;
 }
 
-bool names_drop_oldest(struct folder *folder) {
-  return drop_oldest_before(folder, UINT64_MAX);
-}
-
 void names_drop_unused(struct folder *folder) {
-  uint64_t needed_ms = UINT64_MAX;
-  for (size_t i = 0; i < ARRAY_SIZE(folder->recorders); i++) {
-    const struct stored_recorder *recorder = &folder->recorders[i];
-    if (recorder->id[0])
-      needed_ms =
-          MIN(needed_ms, recorder->segment_count ? recorder->segments[0].first_unix_ms
-                                                 : clock_read_ns(CLOCK_REALTIME) / NS_PER_MS);
-  }
-  while (drop_oldest_before(folder, needed_ms - MIN(needed_ms, 2 * STORE_USE_INTERVAL_MS)))
+  uint64_t needed_ms = folder_oldest_unix_ms(folder);
+  while (names_drop_oldest(folder, needed_ms - MIN(needed_ms, 2 * STORE_USE_INTERVAL_MS)))
     continue;
 }
 
@@ -94,7 +83,7 @@ static int make_room(struct folder *folder, uint64_t size, uint64_t more_bytes) 
   if (size > MIN(folder->most_bytes / LARGEST_SHARE, LIMIT_STORED_NAMES_BYTES))
     return -EFBIG;
   if (folder->names.count >= LIMIT_STORED_NAMES)
-    names_drop_oldest(folder);
+    names_drop_oldest(folder, UINT64_MAX);
   return folder_make_room(folder, disk_bytes(more_bytes)) ? 0 : -EFBIG;
 }
 

@@ -31,11 +31,11 @@ Test(pace, threads_that_take_turns_keep_their_shares_and_their_sum) {
 
 Test(pace, each_sample_is_weighed_by_its_own_events_period) {
   pace.slowdown = 100;
-  cr_assert_eq(pace_take_kernel_period(&pace, 1000), 16 * PERIOD_NS, "at most 2 ms");
+  cr_assert_eq(pace_take_kernel_period(&pace, 1000), 64 * PERIOD_NS, "at most 8 ms");
   cr_assert_eq(pace_take_kernel_period(&pace, 2000), 0);
   pace.slowdown = 1;
   cr_assert_eq(pace_choose(&pace, 0, 999, 0), 1);
-  cr_assert_eq(pace_choose(&pace, 0, 1001, 0), 16);
+  cr_assert_eq(pace_choose(&pace, 0, 1001, 0), 64);
   cr_assert_eq(pace_choose(&pace, 0, 1001, PERIOD_NS), 1);
   cr_assert_eq(pace_choose(&pace, 0, 1001, 4 * PERIOD_NS), 4);
   cr_assert_eq(pace_take_kernel_period(&pace, 3000), PERIOD_NS);
