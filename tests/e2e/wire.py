@@ -224,7 +224,8 @@ class Session:
         if fd is not None:
             passed = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))]
             data = data[self.socket.sendmsg([data], passed):]
-        self.socket.sendall(data)
+        if data:  # even an empty send fails once the agent has closed
+            self.socket.sendall(data)
         return self.last_id
 
     def reply(self, id):
