@@ -33,17 +33,44 @@ bool arch_registers_from_user_regs(struct unwind_registers *registers, const voi
 // For a blocked thread, of which /proc tells no more than this.
 void arch_registers_from_sp_pc(struct unwind_registers *registers, uint64_t sp, uint64_t pc);
 
-// DWARF register numbers, and the EM_ value of the files that run here.
+// DWARF register numbers, and the EM_ value of the files that run here. ARCH_RETURN_ADDRESS is the
+// column of the rules that gives the caller's pc.
 #if defined(__x86_64__)
 enum {
   ARCH_RESULT = 0,
   ARCH_FP = 6,
   ARCH_SP = 7,
   ARCH_RETURN_ADDRESS = 16,
+  ARCH_PC = 16,
   ARCH_REGISTER_COUNT = 17,
   ARCH_ELF_MACHINE = 62,
   ARCH_RED_ZONE_BYTES = 128, // below the stack pointer, and free for a function to use
+  ARCH_HAS_LINK_REGISTER = false,
 };
+
+static inline uint64_t arch_code_address(uint64_t return_address) {
+  return return_address;
+}
+#elif defined(__aarch64__)
+enum {
+  ARCH_RESULT = 0,
+  ARCH_FP = 29,
+  ARCH_RETURN_ADDRESS = 30,
+  ARCH_SP = 31,
+  ARCH_PC = 32,
+  ARCH_REGISTER_COUNT = 33,
+  ARCH_ELF_MACHINE = 183,
+  ARCH_RED_ZONE_BYTES = 0,
+  ARCH_HAS_LINK_REGISTER = true, // a call leaves its return address in a register
+};
+
+// Without the bits of pointer authentication. Only the CPU knows how many there are, and one that
+// has none takes xpaclri for a hint.
+static inline uint64_t arch_code_address(uint64_t return_address) {
+  register uint64_t link __asm__("x30") = return_address;
+  __asm__("hint #7" : "+r"(link));
+  return link;
+}
 #else
 #error "sonde cannot unwind stacks on this architecture"
 #endif
