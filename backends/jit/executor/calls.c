@@ -1,5 +1,6 @@
 #include "backends/jit/executor/calls.h"
 
+#include "backends/jit/executor/arch.h"
 #include "backends/jit/executor/crash.h"
 #include "backends/jit/executor/memory.h"
 #include "backends/jit/executor/server.h"
@@ -110,7 +111,7 @@ static uint64_t static_symbol(const char *name) {
     return (uint64_t)atexit;
   if (strcmp(name, "at_quick_exit") == 0)
     return (uint64_t)at_quick_exit;
-  return strcmp(name, "pthread_atfork") == 0 ? (uint64_t)pthread_atfork : 0;
+  return strcmp(name, "pthread_atfork") == 0 ? (uint64_t)pthread_atfork : arch_static_symbol(name);
 }
 
 int serve_get_symbol_address(const void *message, union jit_reply *reply, struct error *error) {

@@ -1,5 +1,6 @@
 #include "backends/jit/executor/memory.h"
 
+#include "backends/jit/executor/arch.h"
 #include "backends/jit/executor/frames.h"
 #include "backends/jit/executor/image.h"
 #include "backends/jit/executor/names.h"
@@ -129,7 +130,7 @@ int block_protect(struct block *block, uint64_t offset, uint64_t size, int prote
   memset(block->protections + offset / server_info.page_size, protections,
          size / server_info.page_size);
   if (protections & PROT_EXEC) {
-    __builtin___clear_cache(start, start + size);
+    arch_flush_code(start, size);
     image_mark_stale(block);
     image_publish();
   }

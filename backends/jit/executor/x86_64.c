@@ -123,3 +123,10 @@ bool arch_undo_wild_call(ucontext_t *context, uint64_t address) {
   registers[REG_RSP] += 8;
   return true;
 }
+
+// The CPU keeps its instruction cache coherent.
+void arch_flush_code(char *start UNUSED, uint64_t size UNUSED) {}
+
+uint64_t arch_static_symbol(const char *name UNUSED) {
+  return 0;
+}
