@@ -17,11 +17,18 @@ struct example {
 
 static int compile(void *context, uint64_t trampoline UNUSED, uint64_t *address,
                    struct error *error) {
-  static const uint8_t code[] = {0xb8, 42, 0, 0, 0, 0xc3}; // mov $42, %eax; ret
+  static const uint8_t x86_64[8] = {0xb8, 42, 0, 0, 0, 0xc3};  // mov $42, %eax; ret
+  static const uint32_t aarch64[2] = {0x52800540, 0xd65f03c0}; // mov w0, 42; ret
   const struct example *example = context;
   struct jit *jit = example->jit;
-  if (strncmp(jit_info(jit)->triple, "x86_64", strlen("x86_64")) != 0)
-    return ERROR(error, -EOPNOTSUPP, "this example has no code for %s", jit_info(jit)->triple);
+  const char *triple = jit_info(jit)->triple;
+  uint8_t code[8];
+  if (strstr(triple, "x86_64") == triple)
+    memcpy(code, x86_64, sizeof code);
+  else if (strstr(triple, "aarch64") == triple)
+    memcpy(code, aarch64, sizeof code);
+  else
+    return ERROR(error, -EOPNOTSUPP, "this example has no code for %s", triple);
   puts("compiling answer");
   return jit_reserve_mem(jit, OWNER, sizeof code, 16, address)
              ?: jit_write_mem(jit, *address, code, sizeof code)
