@@ -1,7 +1,7 @@
 #include "backends/debug/cpu.h"
 
 #include "backends/debug/debug_system.h"
-#include "unwind/x86_64_decode.h"
+#include "unwind/instruction.h"
 #include <cpuid.h>
 #include <elf.h>
 #include <errno.h>
@@ -130,7 +130,7 @@ static bool is_restarting(const struct user_regs_struct *r) {
 
 struct cpu_instruction cpu_next_instruction(const struct cpu_registers *registers,
                                             struct cursor code) {
-  struct instruction decoded = x86_decode(code);
+  struct instruction decoded = arch_decode(code);
   uint8_t first = cursor_u8(&code), second = cursor_u8(&code);
   if (is_restarting(&registers->general) || (first == 0x0f && second == 0x05) ||
       (first == 0xcd && second == 0x80))

@@ -46,6 +46,7 @@ enum {
   ARCH_ELF_MACHINE = 62,
   ARCH_RED_ZONE_BYTES = 128, // below the stack pointer, and free for a function to use
   ARCH_HAS_LINK_REGISTER = false,
+  ARCH_INSTRUCTION_ALIGNMENT = 1,
 };
 
 static inline uint64_t arch_code_address(uint64_t return_address) {
@@ -62,6 +63,7 @@ enum {
   ARCH_ELF_MACHINE = 183,
   ARCH_RED_ZONE_BYTES = 0,
   ARCH_HAS_LINK_REGISTER = true, // a call leaves its return address in a register
+  ARCH_INSTRUCTION_ALIGNMENT = 4,
 };
 
 // Without the bits of pointer authentication. Only the CPU knows how many there are, and one that
@@ -75,5 +77,6 @@ static inline uint64_t arch_code_address(uint64_t return_address) {
 #error "sonde cannot unwind stacks on this architecture"
 #endif
 
-// The registers that a call leaves as they were, as a mask like `known`.
+// The registers that a call leaves as they were, as a mask like `known`. A link register is among
+// them: a function must return with the value that it was entered with.
 extern const uint64_t arch_preserved_registers;

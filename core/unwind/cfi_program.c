@@ -26,7 +26,9 @@ enum {
   DW_CFA_VAL_OFFSET,
   DW_CFA_VAL_OFFSET_SF,
   DW_CFA_VAL_EXPRESSION,
-  DW_CFA_GNU_ARGS_SIZE = 0x2e,
+  DW_CFA_AARCH64_NEGATE_RA_STATE_WITH_PC = 0x2c,
+  DW_CFA_AARCH64_NEGATE_RA_STATE,
+  DW_CFA_GNU_ARGS_SIZE,
   DW_CFA_GNU_NEGATIVE_OFFSET_EXTENDED,
   // These three have an operand in their low bits.
   DW_CFA_ADVANCE_LOC = 0x40,
@@ -221,6 +223,11 @@ static void execute(struct program *program, uint8_t operation) {
     return;
   case DW_CFA_GNU_ARGS_SIZE:
     cursor_varint(code);
+    return;
+  case DW_CFA_AARCH64_NEGATE_RA_STATE_WITH_PC:
+  case DW_CFA_AARCH64_NEGATE_RA_STATE: // every return address is stripped, signed or not
+    if (!ARCH_HAS_LINK_REGISTER)
+      cursor_fail(code);
     return;
   case DW_CFA_NOP:
     return;

@@ -25,13 +25,12 @@ struct cursor code_at(struct code *code, uint64_t address);
 bool code_matches(struct code *code, uint64_t address, const void *bytes, size_t size);
 
 // The row for a thread that will go on at `pc`, in code that has no rules. It is a deduction: check
-// the return address that it leads to.
+// the return address that it leads to. `row` comes empty, with a range of that one address.
 bool arch_deduce_row(struct code *code, uint64_t pc, bool is_return, struct row *row);
 
-// How far the frame pointer is above the stack pointer at `pc`, in the function that spans
-// [start, end). False unless that is the same on every path.
-bool arch_deduce_frame_size(struct code *code, uint64_t start, uint64_t end, uint64_t pc,
-                            uint32_t *size);
+// Whether the row that a module states for `address` has kept up with the code. Narrows the row's
+// range to addresses that have the same answer.
+bool arch_row_is_current(struct code *code, uint64_t address, struct row *row);
 
 // What makes an address fit to be returned to.
 enum return_site {
@@ -44,8 +43,16 @@ enum return_site {
 
 enum return_site arch_return_site(struct code *code, uint64_t pc);
 
+enum go_frame {
+  GO_FRAME_PLAIN,
+  GO_FRAME_WRITES_SP,
+  // A signal handler makes it look as if the interrupted instruction had called these two.
+  GO_FRAME_PREEMPTS,
+  GO_FRAME_PANICS,
+};
+
 // The row of a Go function that has claimed `size` bytes of stack.
-void arch_go_frame(struct row *row, int32_t size, bool writes_sp);
+void arch_go_frame(struct row *row, int32_t size, enum go_frame kind);
 
 // The row of a function that keeps a frame pointer, once it has set it up.
 void arch_frame_pointer_row(struct row *row);

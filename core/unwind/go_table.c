@@ -110,6 +110,14 @@ static enum lookup frame_size_find(const struct go_table *table, struct block_ca
   return LOOKUP_NONE;
 }
 
+static enum go_frame function_kind(const struct function *function) {
+  if (strcmp(function->name, "runtime.asyncPreempt") == 0)
+    return GO_FRAME_PREEMPTS;
+  if (strcmp(function->name, "runtime.sigpanic") == 0)
+    return GO_FRAME_PANICS;
+  return function->flags & FLAG_WRITES_SP ? GO_FRAME_WRITES_SP : GO_FRAME_PLAIN;
+}
+
 enum lookup go_table_find(const struct go_table *table, struct block_cache *blocks,
                           uint64_t address, struct row *row, size_t *work) {
   if (!table->function_count)
@@ -124,12 +132,10 @@ enum lookup go_table_find(const struct go_table *table, struct block_cache *bloc
   if (found != LOOKUP_FOUND)
     return found;
   row_clear(row);
-  arch_go_frame(row, (int32_t)size, function.flags & FLAG_WRITES_SP);
+  arch_go_frame(row, (int32_t)size, function_kind(&function));
   // mcall abandons its goroutine to run the scheduler. sigtramp ends only Go's own tracebacks.
   if (strcmp(function.name, "runtime.mcall") == 0 ||
       ((function.flags & FLAG_TOP_FRAME) && strcmp(function.name, "runtime.sigtramp") != 0))
     row_set_root(row);
-  // A signal handler makes it look as if the interrupted instruction had called this.
-  row->is_signal_frame = strcmp(function.name, "runtime.asyncPreempt") == 0;
   return LOOKUP_FOUND;
 }

@@ -1,7 +1,9 @@
+unwind_cpu = host_machine.cpu_family()
 unwind = declare_dependency(
   dependencies: [elf, zlib],
   link_with: static_library('unwinder',
-    'cfi_entry.c', 'cfi_index.c', 'cfi_program.c', 'cfi_scan.c', 'code.c', 'expression.c',
-    'go_table.c', 'inflater.c', 'row.c', 'rule_cache.c', 'table.c', 'unwind.c', 'unwinder.c',
-    'x86_64.c', 'x86_64_decode.c', 'x86_64_flow.c',
+    'attempt.c', 'cfi_entry.c', 'cfi_index.c', 'cfi_program.c', 'cfi_scan.c', 'code.c',
+    'expression.c', 'flow.c', 'go_table.c', 'inflater.c', 'link.c', 'path.c', 'row.c',
+    'rule_cache.c', 'slow_step.c', 'table.c', 'unwind.c', 'unwinder.c',
+    unwind_cpu + '.c', unwind_cpu + '_decode.c', unwind_cpu + '_flow.c',
     dependencies: [elf, zlib]))

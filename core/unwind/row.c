@@ -75,7 +75,10 @@ enum step row_apply(const struct row *row, const struct stack_copy *stack, uint6
     if (number == row->return_register)
       pc = values[number];
   }
-  registers->pc = pc;
+  // The caller's own call overwrote its link register.
+  if (ARCH_HAS_LINK_REGISTER && !row->is_signal_frame)
+    known &= ~register_bit(ARCH_RETURN_ADDRESS);
+  registers->pc = arch_code_address(pc);
   registers->known = known;
   memcpy(registers->value, values, sizeof values);
   return STEP_DONE;

@@ -34,6 +34,7 @@ struct row {
   bool is_signal_frame; // the caller's pc is the next instruction to run, not a return address
   bool is_clone_return; // a new thread, for which the system call returned 0, has no caller here
   bool has_left_stack;  // the code has switched stacks, so its caller is not in the copy
+  bool has_loose_cfa;   // the caller's stack pointer may be above the CFA
   uint8_t expressions[LIMIT_UNWIND_EXPRESSION_BYTES];
 };
 

@@ -8,21 +8,29 @@ static unsigned rule_slot(const struct rule *rule) {
   return (unsigned)(-rule->offset / 8);
 }
 
+static bool rule_keeps_value(const struct rule *rule) {
+  return rule->kind == RULE_UNSET || rule->kind == RULE_SAME;
+}
+
 struct compact_rule compact_rule_from_row(const struct row *row) {
   const struct rule *cfa = &row->cfa, *fp = &row->registers[ARCH_FP];
   const struct rule *return_address = &row->registers[row->return_register];
   if (return_address->kind == RULE_UNDEFINED)
     return (struct compact_rule){.kind = COMPACT_ROOT};
   unsigned return_slot = rule_slot(return_address), fp_slot = rule_slot(fp);
+  bool is_leaf = ARCH_HAS_LINK_REGISTER && row->return_register == ARCH_RETURN_ADDRESS &&
+                 rule_keeps_value(return_address) && cfa->base == ARCH_SP;
   if (cfa->kind != RULE_REGISTER || cfa->is_address ||
-      (cfa->base != ARCH_SP && cfa->base != ARCH_FP) || cfa->offset <= 0 ||
-      cfa->offset > CFA_OFFSET_MASK || !return_slot ||
-      (!fp_slot && fp->kind != RULE_UNSET && fp->kind != RULE_SAME) ||
-      row->registers[ARCH_SP].kind != RULE_UNSET || row->is_signal_frame || row->is_clone_return ||
-      row->has_left_stack || (row->in_red_zone & register_bit(ARCH_FP)))
+      (cfa->base != ARCH_SP && cfa->base != ARCH_FP) || cfa->offset < (is_leaf ? 0 : 1) ||
+      cfa->offset > CFA_OFFSET_MASK || (!return_slot && !is_leaf) ||
+      (!fp_slot && !rule_keeps_value(fp)) || row->registers[ARCH_SP].kind != RULE_UNSET ||
+      row->is_signal_frame || row->is_clone_return || row->has_left_stack || row->has_loose_cfa ||
+      (row->in_red_zone & register_bit(ARCH_FP)))
     return (struct compact_rule){.kind = COMPACT_NEEDS_ROW};
   return (struct compact_rule){
-      .kind = cfa->base == ARCH_SP ? COMPACT_FROM_SP : COMPACT_FROM_FP,
+      .kind = is_leaf                ? COMPACT_LEAF
+              : cfa->base == ARCH_SP ? COMPACT_FROM_SP
+                                     : COMPACT_FROM_FP,
       .return_slot = return_slot & SLOT_MASK,
       .fp_slot = fp_slot & SLOT_MASK,
       .cfa_offset = (unsigned)cfa->offset & CFA_OFFSET_MASK,

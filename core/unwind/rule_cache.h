@@ -8,6 +8,7 @@ enum compact_kind {
   COMPACT_MISSING, // not known yet
   COMPACT_FROM_SP,
   COMPACT_FROM_FP,
+  COMPACT_LEAF, // from sp, with the return address still in the link register
   COMPACT_ROOT,
   COMPACT_NEEDS_ROW,
   COMPACT_NO_RULE,

@@ -1,7 +1,7 @@
 #include "unwind/table.h"
 
 #include "unwind/cfi_program.h"
-#include "unwind/code.h"
+#include "unwind/flow.h"
 #include <elf.h>
 
 enum {
@@ -160,7 +160,19 @@ static enum lookup find_stated_row(struct unwind_table *table, struct cfi_reader
     row->start = address;
     return LOOKUP_NONE;
   }
-  return LOOKUP_FOUND;
+  return arch_row_is_current(code, address, row) ? LOOKUP_FOUND : LOOKUP_NONE;
+}
+
+static bool deduce_row(struct code *code, enum question question, uint64_t address,
+                       struct row *row) {
+  row->start = address;
+  row->end = address + 1;
+  row_clear(row);
+  if (address % ARCH_INSTRUCTION_ALIGNMENT)
+    return false;
+  return question == QUESTION_CALLING_RULE
+             ? flow_deduce_calling_row(code, address, row)
+             : arch_deduce_row(code, address, question == QUESTION_DEDUCED_CALLER_RULE, row);
 }
 
 enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
@@ -174,9 +186,7 @@ enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader
   if (question == QUESTION_RULE)
     found = find_stated_row(table, reader, &code, address, row);
   else
-    found = arch_deduce_row(&code, address, question == QUESTION_DEDUCED_CALLER_RULE, row)
-                ? LOOKUP_FOUND
-                : LOOKUP_NONE;
+    found = deduce_row(&code, question, address, row) ? LOOKUP_FOUND : LOOKUP_NONE;
   if (found == LOOKUP_BAD || address < row->start || address >= row->end) {
     row->start = address;
     row->end = address + 1;
@@ -184,6 +194,15 @@ enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader
   row->start = MAX(row->start, table->code_start);
   row->end = MIN(row->end, code_end);
   return found;
+}
+
+bool table_find_callee(struct unwind_table *table, struct cfi_reader *reader, uint64_t pc,
+                       uint64_t *callee) {
+  struct code code;
+  code_open(&code, table, reader);
+  struct instruction call = arch_decode(code_at(&code, pc - ARCH_INSTRUCTION_ALIGNMENT));
+  *callee = pc + (uint64_t)call.offset;
+  return call.operation == OPERATION_CALL && call.length == ARCH_INSTRUCTION_ALIGNMENT;
 }
 
 uint32_t table_find_number(struct unwind_table *table, struct cfi_reader *reader,
@@ -198,7 +217,7 @@ uint32_t table_find_number(struct unwind_table *table, struct cfi_reader *reader
   uint32_t size = 0;
   // A function has no frame at its first byte, and the address after its last call is still its.
   if (find_fde(table, reader, pc - 1, &section, &fde, &row) != LOOKUP_FOUND ||
-      !arch_deduce_frame_size(&code, fde.start, fde.end, pc, &size))
+      !flow_deduce_frame_size(&code, fde.start, fde.end, pc, &size))
     return 0;
   return size + 1;
 }

@@ -11,6 +11,7 @@ enum question {
   QUESTION_RULE,
   QUESTION_DEDUCED_RULE,        // at an instruction that was about to run
   QUESTION_DEDUCED_CALLER_RULE, // at a return address
+  QUESTION_CALLING_RULE,        // of the function that starts there, once it has made a call
   QUESTION_RETURN_SITE,
   QUESTION_FRAME_SIZE,
   QUESTION_COUNT,
@@ -43,6 +44,11 @@ static inline uint64_t table_key(const struct unwind_table *table, enum question
 // range to addresses that have the same outcome.
 enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
                            enum question question, uint64_t address, struct row *row);
+
+// Where the call that returns to `pc` leads, if it is direct. For CPUs whose instructions all have
+// one length.
+bool table_find_callee(struct unwind_table *table, struct cfi_reader *reader, uint64_t pc,
+                       uint64_t *callee);
 
 // Answers QUESTION_RETURN_SITE with an enum return_site, or QUESTION_FRAME_SIZE with one more than
 // the distance from the stack pointer to the frame pointer. 0 means none, or unknown.

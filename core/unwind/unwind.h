@@ -32,7 +32,7 @@ struct unwind_input {
 };
 
 struct unwind_frame {
-  void *module; // NULL if the innermost address is in no mapping
+  void *module; // NULL if the innermost address is in no mapping, or for callers that are not known
   // The module's own address. In a caller it is the return address minus one, which lies inside
   // the call instruction, so that naming needs no adjustment.
   uint64_t address;

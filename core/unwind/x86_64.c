@@ -1,5 +1,5 @@
 // The registers and frames of x86-64, and the pieces of its C libraries that have no rules.
-#include "unwind/x86_64_decode.h"
+#include "unwind/flow.h"
 
 #include <asm/perf_regs.h>
 #include <sys/ucontext.h>
@@ -63,7 +63,7 @@ static void row_set_frame(struct row *row, unsigned base, int32_t offset, bool h
   row_clear(row);
   row->cfa = rule_register(base, offset);
   row->registers[ARCH_RETURN_ADDRESS] = rule_saved_at(-8);
-  for (unsigned number = 0; has_saved_fp && number < X86_REGISTER_COUNT; number++)
+  for (unsigned number = 0; has_saved_fp && number < GENERAL_REGISTER_COUNT; number++)
     if (number != ARCH_SP)
       row->registers[number].kind = RULE_UNDEFINED;
   if (has_saved_fp)
@@ -83,9 +83,11 @@ void arch_frameless_row(const struct unwind_registers *registers, const struct s
   row_set_frame(row, ARCH_SP, has_pushed_fp ? 16 : 8, false);
 }
 
-void arch_go_frame(struct row *row, int32_t size, bool writes_sp) {
+void arch_go_frame(struct row *row, int32_t size, enum go_frame kind) {
+  bool writes_sp = kind == GO_FRAME_WRITES_SP;
   row_set_frame(row, writes_sp ? ARCH_FP : ARCH_SP, writes_sp ? 16 : size + 8, size > 0);
   row->has_left_stack = writes_sp && size == 0;
+  row->is_signal_frame = kind == GO_FRAME_PREEMPTS;
 }
 
 #define CODE_IS(code, address, text) code_matches(code, address, text, sizeof(text) - 1)
@@ -98,7 +100,7 @@ static bool is_signal_return(struct code *code, uint64_t pc) {
 
 // A thread in the kernel is seen after its system call, even one that never returns.
 static bool is_in_signal_return(struct code *code, uint64_t pc) {
-  enum operation next = x86_decode(code_at(code, pc)).operation;
+  enum operation next = arch_decode(code_at(code, pc)).operation;
   uint64_t call = next == OPERATION_NOP || next == OPERATION_TRAP ? pc - 2 : pc;
   return is_signal_return(code, pc) ||
          (CODE_IS(code, call, "\x0f\x05") &&
@@ -136,7 +138,7 @@ enum return_site arch_return_site(struct code *code, uint64_t pc) {
   uint64_t start, end;
   elf_file_code_range(code->file, &start, &end);
   for (uint8_t length = 2; length <= 7; length++) {
-    struct instruction call = x86_decode(code_at(code, pc - length));
+    struct instruction call = arch_decode(code_at(code, pc - length));
     if (call.length != length)
       continue;
     if (call.operation == OPERATION_CALL && pc + (uint64_t)call.offset - start < end - start)
@@ -155,7 +157,7 @@ static bool is_process_start(struct code *code, uint64_t address) {
   if (!entry || address - entry >= START_MAX_BYTES)
     return false;
   while (at - entry < START_MAX_BYTES && !(is_start && at > address)) {
-    struct instruction instruction = x86_decode(code_at(code, at));
+    struct instruction instruction = arch_decode(code_at(code, at));
     enum operation operation = instruction.operation;
     bool claims_stack = operation == OPERATION_PUSH ||
                         (operation == OPERATION_MOVE && instruction.destination == ARCH_SP &&
@@ -192,7 +194,7 @@ static enum clone_part clone_part_at(struct code *code, uint64_t pc) {
     for (unsigned count = 0; count < 16; count++) {
       if (!child && CODE_IS(code, at, "\x31\xed"))
         child = at;
-      struct instruction instruction = x86_decode(code_at(code, at));
+      struct instruction instruction = arch_decode(code_at(code, at));
       if (child && pc < child)
         return pc < parent_end ? CLONE_BOTH : CLONE_NONE;
       if (child && pc == at)
@@ -209,10 +211,12 @@ static enum clone_part clone_part_at(struct code *code, uint64_t pc) {
   return CLONE_NONE;
 }
 
+bool arch_row_is_current(struct code *code, uint64_t address, struct row *row) {
+  (void)code, (void)address, (void)row;
+  return true;
+}
+
 bool arch_deduce_row(struct code *code, uint64_t pc, bool is_return, struct row *row) {
-  row->start = pc;
-  row->end = pc + 1;
-  row_clear(row);
   enum clone_part clone = clone_part_at(code, pc);
   if (is_in_signal_return(code, pc)) {
     row_set_signal_frame(row);
@@ -223,7 +227,7 @@ bool arch_deduce_row(struct code *code, uint64_t pc, bool is_return, struct row 
     row_set_root(row);
     return true;
   }
-  if (!x86_follow_flow(code, pc, is_return, row))
+  if (!flow_deduce_row(code, pc, is_return, row))
     return false;
   row->is_clone_return = clone == CLONE_BOTH;
   return true;

@@ -1,4 +1,4 @@
-#include "unwind/x86_64_decode.h"
+#include "unwind/instruction.h"
 
 enum {
   INSTRUCTION_MAX_BYTES = 15,
@@ -55,7 +55,7 @@ struct fields {
   bool is_16_bit, has_32_bit_address, has_segment, is_vector;
   uint8_t vector_register;
   uint8_t reg, extension;
-  uint8_t rm;   // X86_NO_REGISTER if the operand is in memory
+  uint8_t rm;   // NO_REGISTER if the operand is in memory
   uint8_t base; // set if the address is no more than a register plus the displacement
   bool is_pc_relative;
   int32_t displacement, immediate;
@@ -168,7 +168,7 @@ static void read_operands(struct cursor *bytes, struct fields *fields) {
 }
 
 static unsigned bit(uint8_t number) {
-  return number == X86_NO_REGISTER ? 0 : 1U << dwarf_number(number);
+  return number == NO_REGISTER ? 0 : 1U << dwarf_number(number);
 }
 
 // Without REX, byte registers 4 to 7 are the second bytes of registers 0 to 3.
@@ -263,15 +263,15 @@ static struct instruction make(enum operation operation, uint8_t destination, ui
 }
 
 static struct instruction make_control(enum operation operation, const struct fields *fields) {
-  return make(operation, X86_NO_REGISTER, X86_NO_REGISTER, fields->immediate);
+  return make(operation, NO_REGISTER, NO_REGISTER, fields->immediate);
 }
 
 // The moves and additions of whole registers, by which frames are built and taken down.
 static struct instruction classify_data(const struct fields *fields) {
   unsigned opcode = fields->opcode;
   bool is_whole = fields->rex & REX_W;
-  bool has_rm = is_whole && fields->rm != X86_NO_REGISTER;
-  bool has_base = is_whole && fields->base != X86_NO_REGISTER;
+  bool has_rm = is_whole && fields->rm != NO_REGISTER;
+  bool has_base = is_whole && fields->base != NO_REGISTER;
   if (opcode == 0x89 && has_rm)
     return make(OPERATION_MOVE, fields->rm, fields->reg, 0);
   if (opcode == 0x8b && has_rm)
@@ -293,9 +293,9 @@ static struct instruction classify_data(const struct fields *fields) {
 static struct instruction classify(const struct fields *fields) {
   switch (fields->opcode) {
   case 0x50 ... 0x57:
-    return make(OPERATION_PUSH, X86_NO_REGISTER, opcode_register(fields), 0);
+    return make(OPERATION_PUSH, NO_REGISTER, opcode_register(fields), 0);
   case 0x58 ... 0x5f:
-    return make(OPERATION_POP, opcode_register(fields), X86_NO_REGISTER, 0);
+    return make(OPERATION_POP, opcode_register(fields), NO_REGISTER, 0);
   case 0x68:
   case 0x6a:
   case 0x9c:
@@ -334,17 +334,17 @@ static struct instruction classify(const struct fields *fields) {
       return make_control(
           fields->is_pc_relative ? OPERATION_JUMP_IMPORTED : OPERATION_JUMP_INDIRECT, fields);
     if (fields->extension == 6)
-      return make(OPERATION_PUSH, X86_NO_REGISTER, fields->rm, 0);
+      return make(OPERATION_PUSH, NO_REGISTER, fields->rm, 0);
     return fields->extension < 2 ? classify_data(fields) : make_control(OPERATION_TRAP, fields);
   default:
     return classify_data(fields);
   }
 }
 
-struct instruction x86_decode(struct cursor bytes) {
+struct instruction arch_decode(struct cursor bytes) {
   bytes = cursor_slice(&bytes, MIN(cursor_left(&bytes), INSTRUCTION_MAX_BYTES));
   const uint8_t *start = bytes.at;
-  struct fields fields = {.rm = X86_NO_REGISTER, .base = X86_NO_REGISTER};
+  struct fields fields = {.rm = NO_REGISTER, .base = NO_REGISTER};
   read_opcode(&bytes, &fields);
   read_operands(&bytes, &fields);
   if (bytes.failed)

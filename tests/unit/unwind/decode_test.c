@@ -1,4 +1,4 @@
-#include "unwind/x86_64_decode.h"
+#include "unwind/instruction.h"
 #include <criterion/criterion.h>
 #include <stdio.h>
 
@@ -17,7 +17,7 @@ Test(decode, lengths_agree_with_objdump_on_the_c_library) {
     // objdump joins fwait to the instruction after it.
     if (length == 0 || bytes[0] == 0x9b || !strchr(line, ':'))
       continue;
-    struct instruction instruction = x86_decode(cursor_make(bytes, sizeof bytes));
+    struct instruction instruction = arch_decode(cursor_make(bytes, sizeof bytes));
     if (instruction.length != length || instruction.operation == OPERATION_INVALID)
       cr_assert_fail("length %u for %s", instruction.length, line);
     count++;
@@ -28,9 +28,9 @@ Test(decode, lengths_agree_with_objdump_on_the_c_library) {
 
 Test(decode, a_cut_instruction_is_invalid) {
   const uint8_t subtract[] = {0x48, 0x81, 0xec, 0x00, 0x10, 0x00, 0x00};
-  struct instruction whole = x86_decode(cursor_make(subtract, sizeof subtract));
+  struct instruction whole = arch_decode(cursor_make(subtract, sizeof subtract));
   cr_assert(whole.operation == OPERATION_MOVE && whole.destination == ARCH_SP);
   cr_assert_eq(whole.offset, -4096);
   for (size_t size = 0; size < sizeof subtract; size++)
-    cr_assert_eq(x86_decode(cursor_make(subtract, size)).operation, OPERATION_INVALID);
+    cr_assert_eq(arch_decode(cursor_make(subtract, size)).operation, OPERATION_INVALID);
 }
