@@ -41,6 +41,6 @@ struct confine_calls {
 extern const struct confine_calls confine_network_calls;
 extern const struct confine_calls confine_io_uring_calls;
 
-// These calls fail with EPERM from now on, and every call through a foreign ABI (x32, i386) with
-// ENOSYS. Lists add up. Implies confine_no_new_privileges.
+// These calls fail with EPERM from now on, and every call through a foreign ABI (x32, i386, 32-bit
+// Arm) with ENOSYS. Lists add up. Implies confine_no_new_privileges.
 int confine_refuse(const struct confine_calls *calls);

@@ -1,5 +1,6 @@
 # An example that has not been run on a cluster. It needs an image of your own with sonded and
-# sonde, and seccomp.json on each node as /var/lib/kubelet/seccomp/sonde.json.
+# sonde for each node's CPU, and seccomp.json on each node as
+# /var/lib/kubelet/seccomp/sonde.json.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -42,7 +43,12 @@ spec:
       automountServiceAccountToken: false
       nodeSelector:
         kubernetes.io/os: linux
-        kubernetes.io/arch: amd64
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: kubernetes.io/arch, operator: In, values: [amd64, arm64]}
       tolerations:
         - operator: Exists
       containers:
