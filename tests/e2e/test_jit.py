@@ -18,7 +18,18 @@ from wire import pb
 READ, WRITE, EXECUTE = 1, 2, 4
 PAGE = os.sysconf("SC_PAGESIZE")
 FLAGS = "-D_GNU_SOURCE -shared -fPIC -fno-plt -fvisibility=hidden -Wl,-z,separate-code"
-RETURN_7 = bytes.fromhex("b807000000c3")  # mov $7, %eax; ret
+MACHINE = os.uname().machine
+IS_ARM = MACHINE == "aarch64"
+
+
+def returning(value):
+    """A function: a move into the result's register, and a return."""
+    if IS_ARM:
+        return struct.pack("<2I", 0x52800000 | value << 5, 0xd65f03c0)
+    return struct.pack("<BIB", 0xb8, value, 0xc3)
+
+
+RETURN_7 = returning(7)
 
 
 class Refused(Exception):
@@ -161,7 +172,7 @@ class Library:
         self.relocations = re.findall(r"^(\w{16}) +\w+ R_\w+ +(\w+)(?: +([^@ ]+)\S* \+ (\w+))?",
                                       text, re.M)
         self.symbols = {name: (int(value, 16), int(size), kind) for value, size, kind, name in
-                        re.findall(r": (\w{16}) +(\d+) (FUNC|OBJECT) +\w+ +\w+ +\d+ (\S+)", text)}
+                        re.findall(r": (\w{16}) +(\d+) (FUNC|OBJECT) .* \d+ (\S+)", text)}
 
     def load(self, jit, allocator=1, with_frames=True):
         base = jit.reserve(self.segments[-1][1] + self.segments[-1][3], allocator=allocator)
@@ -232,7 +243,7 @@ def is_gone(pid):
 def test_remote_info_describes_the_executor(jit):
     info = jit.ask("GET_REMOTE_INFO", reply_type=pb.JitInfo)
     assert info == jit.info
-    assert (info.triple, info.pointer_size, info.page_size) == ("x86_64-unknown-linux-gnu", 8, PAGE)
+    assert (info.triple, info.pointer_size, info.page_size) == (f"{MACHINE}-unknown-linux-gnu", 8, PAGE)
     assert jit.call_int(jit.symbol("getpid")) == info.pid
     assert jit.call_int(jit.symbol("getuid")) == info.uid != 0
 
@@ -289,7 +300,7 @@ def test_running_code_does_not_outlive_its_session(agent, routines, way):
         wait_until(lambda: agent.fd_count() == fds)
 
 
-def test_symbols_and_libraries(jit, work):
+def test_symbols_and_libraries(jit, at, work):
     refused(pb.NOT_FOUND, "symbol 'helper'", jit.symbol, "helper")
     refused(pb.FAILED, "cannot load .*absent.so", jit.ask, "LOAD_LIBRARY",
             pb.JitName(name="absent.so"))
@@ -297,10 +308,8 @@ def test_symbols_and_libraries(jit, work):
     assert len({jit.symbol(name) for name in ("atexit", "at_quick_exit", "pthread_atfork")}) == 3
     library = build("jit/helper.c", work / "helper.so", "-shared -fPIC")
     jit.ask("LOAD_LIBRARY", pb.JitName(name=str(library)))
-    # helper(getpid, ...)
-    code = b"\x48\xbf%b\x48\xb8%b\xff\xe0" % tuple(
-        struct.pack("<Q", jit.symbol(name)) for name in ("getpid", "helper"))
-    assert jit.call_int(jit.code(code)) == 3 * jit.info.pid
+    jit.write_ptr(at["callee"], jit.symbol("helper"))
+    assert jit.call_int(at["passes_getpid_to_callee"]) == 3 * jit.info.pid
 
 
 def test_bad_settings_and_a_missing_executor_are_named(start, monkeypatch, ordinary):
@@ -382,7 +391,7 @@ def test_protections(jit):
     refused(pb.DENIED, "not writable", jit.write_mem, block, b"x")
     refused(pb.DENIED, "not writable", jit.write_ptr, block + PAGE - 4, 1)
     jit.protect(block, READ | WRITE)
-    jit.write_mem(block + 1, b"\x09")
+    jit.write_mem(block, returning(9))
     jit.protect(block, EXECUTE)
     assert jit.call_int(block) == 9
     jit.protect(block, 0)
@@ -520,10 +529,11 @@ def test_a_trampoline_asks_the_client_which_makes_nested_requests(jit, at):
 
 def test_arguments_survive_a_compile(jit, at):
     flags = Path("/proc/cpuinfo").read_text().split()
-    widths = [bits for bits, flag in ((128, "sse2"), (256, "avx"), (512, "avx512f"))
-              if flag in flags]
+    widths = [128] + [bits for bits, flag in ((256, "avx"), (512, "avx512f")) if flag in flags]
+    kinds = [("scalars", 20)] + [(f"vectors{bits}", bits // 4) for bits in widths]
+    kinds += [("large", 2)] * IS_ARM + [("scalable", 12)] * ("sve" in flags)
     jit.write_ptr(at["callee"], jit.trampolines().base)
-    for kind, right in [("scalars", 18)] + [(f"vectors{bits}", bits // 4) for bits in widths]:
+    for kind, right in kinds:
         def compile(_):
             jit.ask("CALL_VOID_VOID", pb.JitCall(address=at[f"clobbers_vectors{widths[-1]}"]))
             return at[f"counts_{kind}"]
@@ -610,7 +620,7 @@ def test_renamed_code_keeps_its_old_name_in_old_samples(agent, jit, at, routines
 ENDINGS = [
     # routine, reason, status, words, the innermost of the JIT code's frames
     ("faults", "CRASHED", "FAILED", r"signal 11 \(SIGSEGV.*at address 0x8$", True),
-    ("traps", "CRASHED", "FAILED", "SIGILL", True),
+    ("traps", "CRASHED", "FAILED", "SIGTRAP" if IS_ARM else "SIGILL", True),
     ("aborts", "CRASHED", "FAILED", "SIGABRT", True),
     ("trusts_malloc", "CRASHED", "FAILED", "allocation failed; its memory limit is 48 MiB", True),
     ("exits", "EXITED", "FAILED", "exited with status 9", False),
