@@ -7,5 +7,6 @@ jit_example_sources = files('lazy_example.c')
 jit_tools = declare_dependency(
   dependencies: [libsonde_jit, capture],
   link_with: static_library('jit-tools',
-    'constructors.c', 'objects.c', 'placement.c', 'profiling.c', 'report.c',
+    'constructors.c', 'object_file.c', 'objects.c', 'placement.c', 'profiling.c', 'report.c',
+    'small_got.c',
     dependencies: [libsonde_jit, capture]))

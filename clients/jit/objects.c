@@ -5,6 +5,10 @@
 #include <gelf.h>
 #include <string.h>
 
+enum {
+  PAGE_SEARCH_REFERENCES = 64
+};
+
 struct reader {
   struct objects *objects;
   Elf *elf;
@@ -93,7 +97,9 @@ static int functions_read(struct reader *reader) {
   struct piece *piece;
   for (size_t i = 0; symbol_read(reader, i, &symbol, &piece); i++) {
     const char *name = elf_strptr(reader->elf, reader->strings, symbol.st_name);
-    if (name && GELF_ST_TYPE(symbol.st_info) == STT_TLS)
+    // One with a place but no size is the assembler's label for a variable.
+    if (name && GELF_ST_TYPE(symbol.st_info) == STT_TLS &&
+        (symbol.st_size || symbol.st_shndx == SHN_UNDEF))
       reader->objects->tls_name = interner_text(&reader->objects->names, name);
     if (name && strcmp(name, "__gnu_lto_slim") == 0)
       reader->objects->lacks_machine_code = true;
@@ -111,15 +117,18 @@ static int functions_read(struct reader *reader) {
 
 struct relocation_kind {
   uint8_t before, size; // the bytes that may change
-  bool is_distance;
+  enum reference_form form;
+  bool needs_pic;
 };
 
-// The object's CPU need not be this program's. Elsewhere a relocation is one 4-byte instruction.
-static struct relocation_kind relocation_kind(uint16_t machine, uint64_t type) {
-  switch (machine == EM_X86_64 ? type : R_X86_64_32) {
+static struct relocation_kind x86_64_kind(uint64_t type) {
+  switch (type) {
   case R_X86_64_PC32:
   case R_X86_64_PLT32:
-    return (struct relocation_kind){0, 4, true};
+    return (struct relocation_kind){0, 4, REFERENCE_DISTANCE};
+  case R_X86_64_32:
+  case R_X86_64_32S:
+    return (struct relocation_kind){0, 4, .needs_pic = true};
   case R_X86_64_GOTPCREL:
   case R_X86_64_GOTPCRELX:
   case R_X86_64_REX_GOTPCRELX: // the instruction may be replaced by one that needs no GOT
@@ -137,28 +146,62 @@ static struct relocation_kind relocation_kind(uint16_t machine, uint64_t type) {
   }
 }
 
+static struct relocation_kind aarch64_kind(uint64_t type) {
+  switch (type) {
+  case R_AARCH64_CALL26:
+  case R_AARCH64_JUMP26:
+    return (struct relocation_kind){0, 4, REFERENCE_BRANCH};
+  case R_AARCH64_ADR_PREL_PG_HI21:
+    return (struct relocation_kind){0, 4, REFERENCE_PAGE};
+  case R_AARCH64_ADD_ABS_LO12_NC:
+    return (struct relocation_kind){0, 4, REFERENCE_ADD};
+  case R_AARCH64_LD64_GOTPAGE_LO15:
+  case R_AARCH64_GOT_LD_PREL19:
+    return (struct relocation_kind){0, 4, .needs_pic = true};
+  case R_AARCH64_ABS64:
+  case R_AARCH64_PREL64:
+    return (struct relocation_kind){0, 8};
+  default:
+    return (struct relocation_kind){0, 4};
+  }
+}
+
+// Any adrp for the same address will do, and a compiler keeps one close by.
+static bool reference_find_page(const struct piece *piece, struct piece_reference *add) {
+  for (size_t i = piece->reference_count, steps = 0; i-- && steps++ < PAGE_SEARCH_REFERENCES;) {
+    const struct piece_reference *page = &piece->references[i];
+    if (page->form == REFERENCE_PAGE && page->target == add->target &&
+        page->distance == add->distance) {
+      add->page_offset = page->offset;
+      return true;
+    }
+  }
+  return false;
+}
+
 static int relocations_read(struct reader *reader, struct piece *piece, Elf_Data *data) {
+  struct objects *objects = reader->objects;
   GElf_Rela entry;
   for (int i = 0; gelf_getrela(data, i, &entry); i++) {
     struct relocation_kind kind =
-        relocation_kind(reader->objects->machine, GELF_R_TYPE(entry.r_info));
-    reader->objects->has_short_addresses |=
-        reader->objects->machine == EM_X86_64 &&
-        (GELF_R_TYPE(entry.r_info) == R_X86_64_32 || GELF_R_TYPE(entry.r_info) == R_X86_64_32S);
+        (objects->machine == EM_AARCH64 ? aarch64_kind : x86_64_kind)(GELF_R_TYPE(entry.r_info));
+    objects->needs_pic |= kind.needs_pic;
     if (entry.r_offset > piece->size || kind.size > piece->size - entry.r_offset)
       continue;
     uint64_t before = MIN(kind.before, entry.r_offset);
     memset(piece->is_open + entry.r_offset - before, true, before + kind.size);
     GElf_Sym symbol;
     struct piece *target;
-    if (!kind.is_distance || !symbol_read(reader, GELF_R_SYM(entry.r_info), &symbol, &target) ||
-        !target)
+    if (!kind.form || !symbol_read(reader, GELF_R_SYM(entry.r_info), &symbol, &target) || !target)
+      continue;
+    struct piece_reference reference = {kind.form, entry.r_offset,
+                                        .target = (size_t)(target - objects->pieces),
+                                        (int64_t)(symbol.st_value + (uint64_t)entry.r_addend)};
+    if (kind.form == REFERENCE_ADD && !reference_find_page(piece, &reference))
       continue;
     if (ARRAY_RESERVE(piece->references, piece->reference_capacity, piece->reference_count + 1) < 0)
       return -ENOMEM;
-    piece->references[piece->reference_count++] =
-        (struct piece_reference){entry.r_offset, (size_t)(target - reader->objects->pieces),
-                                 (int64_t)(symbol.st_value + (uint64_t)entry.r_addend)};
+    piece->references[piece->reference_count++] = reference;
   }
   return 0;
 }
@@ -169,6 +212,8 @@ static int object_read(struct objects *objects, Elf *elf, bool is_member) {
   struct reader reader = {objects, elf};
   if (!gelf_getehdr(elf, &file) || file.e_type != ET_REL)
     return -ENOEXEC;
+  if (file.e_ident[EI_CLASS] != ELFCLASS64 || file.e_ident[EI_DATA] != ELFDATA2LSB)
+    return -ENOTSUP;
   if (elf_getshdrnum(elf, &reader.section_count) < 0)
     return -EBADMSG;
   objects->machine = file.e_machine;
@@ -210,7 +255,8 @@ int objects_add(struct objects *objects, void *bytes, size_t size, struct error 
     return ERROR(error, -ENOEXEC, "it is LLVM bitcode; compile it without -flto or -emit-llvm");
   if (bytes_start_with(bytes, size, "!<thin>\n"))
     return ERROR(error, -ENOEXEC, "it is a thin archive; name its objects instead");
-  objects->has_short_addresses = objects->lacks_machine_code = false;
+  objects->machine = EM_NONE;
+  objects->needs_pic = objects->lacks_machine_code = false;
   elf_version(EV_CURRENT);
   Elf *elf = elf_memory(bytes, size);
   int result =
@@ -218,6 +264,10 @@ int objects_add(struct objects *objects, void *bytes, size_t size, struct error 
   elf_end(elf);
   if (result == -ENOEXEC)
     return ERROR(error, result, "it is not an ELF object or archive; make one with `cc -c -fPIC`");
+  if (result == -ENOTSUP)
+    return ERROR(
+        error, result,
+        "it is not 64-bit, little-endian code; `sonde jit info` shows what to compile for");
   if (result == -EBADMSG)
     return ERROR(error, result, "it is malformed, cut short or stripped of its symbols");
   return result < 0 ? ERROR(error, result, "out of memory") : 0;

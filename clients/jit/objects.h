@@ -10,11 +10,22 @@ struct piece_function {
   bool is_global;
 };
 
-// A 32-bit distance, which once linked gives away where another piece of the same object is.
+enum reference_form {
+  REFERENCE_NONE,
+  REFERENCE_DISTANCE, // 32 bits, from the field itself
+  // AArch64's instructions.
+  REFERENCE_BRANCH,
+  REFERENCE_PAGE, // an adrp, which says too little by itself
+  REFERENCE_ADD,  // the add that completes it
+};
+
+// A field that, once linked, gives away where another piece of the same object is.
 struct piece_reference {
+  enum reference_form form;
   uint64_t offset;
-  size_t target;    // an index into `pieces`
-  int64_t distance; // from the target's start to what the field holds, plus the field's address
+  uint64_t page_offset; // of the adrp, for REFERENCE_ADD
+  size_t target;        // an index into `pieces`
+  int64_t distance;     // from the target's start to where the field leads
 };
 
 // One section of code. A linker places it whole, or drops it.
@@ -37,8 +48,8 @@ struct objects {
   struct interner names;
   // Of the latest object or archive.
   uint16_t machine;
-  bool has_short_addresses; // some code is compiled for the lowest 2 GiB
-  bool lacks_machine_code;  // an object holds only gcc's form for link-time optimization
+  bool needs_pic;          // some code has a relocation that -fPIC would avoid
+  bool lacks_machine_code; // an object holds only gcc's form for link-time optimization
 
   const char *tls_name; // the name of such a variable outside archives, or NULL
 };

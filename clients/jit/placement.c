@@ -115,14 +115,35 @@ static void place(struct search *search, const struct piece *piece, size_t offse
   search->placed[search->placed_count++] = (struct claim){piece, offset};
 }
 
+static uint32_t field_at(const struct search *search, uint64_t offset) {
+  uint32_t field;
+  memcpy(&field, search->code + offset, sizeof field);
+  return field;
+}
+
+// Where a reference in the piece at `start` leads, as an offset in the code.
+static uint64_t reference_follow(const struct search *search, size_t start,
+                                 const struct piece_reference *reference) {
+  uint64_t at = start + reference->offset;
+  uint32_t field = field_at(search, at);
+  if (reference->form == REFERENCE_DISTANCE)
+    return at + (uint64_t)(int32_t)field;
+  if (reference->form == REFERENCE_BRANCH)
+    return at + (uint64_t)((int32_t)(field << 6) >> 4);
+  uint32_t adrp = field_at(search, start + reference->page_offset);
+  int32_t pages = (int32_t)((adrp >> 5 << 2 | (adrp >> 29 & 3)) << 11) >> 11;
+  uint64_t page = ((search->address + start + reference->page_offset) >> 12) + (uint64_t)pages;
+  return (page << 12 | (field >> 10 & 0xfff)) - search->address;
+}
+
 static void references_follow(struct search *search, struct claim from) {
   for (size_t i = 0; i < from.piece->reference_count; i++) {
     const struct piece_reference *reference = &from.piece->references[i];
+    if (reference->form == REFERENCE_PAGE)
+      continue;
     const struct piece *target = &search->objects->pieces[reference->target];
-    int32_t field;
-    memcpy(&field, search->code + from.offset + reference->offset, sizeof field);
     uint64_t offset =
-        from.offset + reference->offset + (uint64_t)field - (uint64_t)reference->distance;
+        reference_follow(search, from.offset, reference) - (uint64_t)reference->distance;
     if (!search->is_placed[reference->target] && piece_fits(search, target, offset))
       place(search, target, offset);
   }

@@ -14,7 +14,7 @@ const char *jit_error(const struct jit *jit UNUSED) {
 }
 
 const sonde_JitInfo *jit_info(const struct jit *jit UNUSED) {
-  static const sonde_JitInfo info = {"triple"};
+  static const sonde_JitInfo info = {"x86_64-unknown-linux-gnu"};
   return &info;
 }
 

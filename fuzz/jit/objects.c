@@ -2,6 +2,7 @@
 #include "fuzz/jit/parts.h"
 #include "jit/constructors.h"
 #include "jit/placement.h"
+#include "jit/small_got.h"
 #include <assert.h>
 #include <string.h>
 
@@ -16,6 +17,7 @@ void run_objects(const uint8_t *data, size_t size) {
   buffer_append(&changed, data, size);
   struct constructors constructors = {0};
   constructors_mark(&constructors, &changed);
+  small_got_add(&changed);
   constructors_find(&constructors, changed.data, changed.size);
   buffer_free(&constructors.found);
   placement_find(&objects, address, data, size, &placed);

@@ -2,6 +2,7 @@
 
 #include "base/bounds.h"
 #include "base/clock.h"
+#include "bridges/llvm/cpu.h"
 #include <errno.h>
 
 void bridge_free(struct bridge *bridge) {
@@ -67,6 +68,12 @@ static int bridge_step(struct bridge *bridge, struct buffer *input, struct buffe
 }
 
 int bridge_serve(struct bridge *bridge) {
+  const struct cpu *cpu = cpu_of_triple(jit_info(bridge->jit)->triple);
+  if (cpu && bridge->version < cpu->first_llvm)
+    return ERROR(&bridge->error, -ENOTSUP,
+                 "the agent's machine is %s, for which LLVM %u cannot link; use the llvm-jitlink "
+                 "of the package llvm-%u",
+                 cpu->name, bridge->version, cpu->first_llvm);
   AUTO_BUFFER struct buffer setup = {0}, input = {0}, held = {0};
   bridge_put_setup(bridge, &setup);
   int result = epc_message_write(bridge->out_fd, EPC_SETUP, 0, 0, &setup);

@@ -1,4 +1,4 @@
-llvm_bridge_sources = files('padding.c', 'wire.c', 'wrappers.c')
+llvm_bridge_sources = files('cpu.c', 'padding.c', 'wire.c', 'wrappers.c')
 llvm_bridge = declare_dependency(
   dependencies: jit_tools,
   link_with: static_library('llvm-bridge', llvm_bridge_sources, 'bridge.c', 'linker.c', 'program.c',

@@ -2,10 +2,10 @@
 
 #include "base/file.h"
 #include "base/log.h"
-#include "base/text.h"
+#include "bridges/llvm/cpu.h"
 #include "jit/placement.h"
+#include "jit/small_got.h"
 #include "symbols/demangle.h"
-#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -30,12 +30,12 @@ void program_free(struct program *program) {
   free(program->inputs);
 }
 
-// The linker gets a copy if the object has constructors, or came from a pipe that is now empty.
+// The linker gets a copy if the object has to be changed, or came from a pipe that is now empty.
 static int input_prepare(struct program_input *input, struct buffer *bytes, bool is_pipe,
                          struct constructors *constructors) {
-  int result = constructors_mark(constructors, bytes);
-  if (result < 0 || (!result && !is_pipe))
-    return result;
+  int marked = constructors_mark(constructors, bytes), extended = small_got_add(bytes);
+  if (marked < 0 || extended < 0 || (!marked && !extended && !is_pipe))
+    return MIN(marked, extended);
   AUTO_CLOSE int fd = memfd_create("object", MFD_CLOEXEC);
   // The linker inherits this one.
   if (fd < 0 || (input->copy_fd = fcntl(fd, F_DUPFD, STDERR_FILENO + 1)) < 0)
@@ -69,9 +69,9 @@ int program_read(struct program *program) {
                    "pthread_getspecific, or build that part as a shared library for -l",
                    path, program->objects.tls_name);
     program->inputs[i].machine = program->objects.machine;
-    program->inputs[i].advice = program->objects.lacks_machine_code    ? "without -flto"
-                                : program->objects.has_short_addresses ? "with -fPIC"
-                                                                       : NULL;
+    program->inputs[i].advice = program->objects.lacks_machine_code ? "without -flto"
+                                : program->objects.needs_pic        ? "with -fPIC"
+                                                                    : NULL;
   }
   return linker_find(&program->linker, error);
 }
@@ -87,13 +87,15 @@ static int program_start_linker(struct program *program) {
 
 static int check_machines(struct program *program) {
   const char *triple = jit_info(program->bridge.jit)->triple;
-  uint16_t wanted = text_starts_with(triple, "x86_64")    ? EM_X86_64
-                    : text_starts_with(triple, "aarch64") ? EM_AARCH64
-                                                          : EM_NONE;
-  for (size_t i = 0; i < program->path_count; i++)
-    if (wanted && program->inputs[i].machine && program->inputs[i].machine != wanted)
-      return ERROR(&program->error, -ENOEXEC, "%s is for another CPU; compile it for %s",
-                   program->paths[i], triple);
+  const struct cpu *wanted = cpu_of_triple(triple);
+  for (size_t i = 0; wanted && i < program->path_count; i++) {
+    uint16_t machine = program->inputs[i].machine;
+    const struct cpu *found = cpu_of_machine(machine);
+    if (machine && found != wanted)
+      return ERROR(&program->error, -ENOEXEC,
+                   "%s is for %s, and the agent's machine is %s; compile it for %s",
+                   program->paths[i], found ? found->name : "another CPU", wanted->name, triple);
+  }
   return 0;
 }
 

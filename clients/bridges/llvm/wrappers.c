@@ -1,6 +1,7 @@
 // The functions that LLVM's own executor offers a linker.
 #include "base/log.h"
 #include "bridges/llvm/bridge.h"
+#include "bridges/llvm/cpu.h"
 #include "bridges/llvm/padding.h"
 #include <errno.h>
 #include <inttypes.h>
@@ -183,6 +184,18 @@ static const struct finalized_segment *segment_holding(const struct bridge *brid
   return NULL;
 }
 
+// The linker takes objects for any CPU, and only their EH frames tell which.
+static int frames_check_cpu(struct bridge *bridge, const uint8_t *frames, size_t size) {
+  const char *triple = jit_info(bridge->jit)->triple;
+  const struct cpu *wanted = cpu_of_triple(triple), *found = cpu_of_frames(frames, size);
+  if (!wanted || !found || found == wanted)
+    return 0;
+  bridge->has_lost_object = true;
+  return ERROR(&bridge->error, -ENOEXEC,
+               "an object is for %s, and the agent's machine is %s; compile it for %s", found->name,
+               wanted->name, triple);
+}
+
 static int frames_mend_and_register(struct bridge *bridge, uint64_t address, uint64_t size) {
   struct jit *jit = bridge->jit;
   const struct finalized_segment *segment = segment_holding(bridge, address, size);
@@ -190,6 +203,8 @@ static int frames_mend_and_register(struct bridge *bridge, uint64_t address, uin
   if (segment && !frames)
     return out_of_memory(bridge);
   int result = segment ? jit_read_mem(jit, address, frames, size) : 0;
+  if (segment && result == 0 && frames_check_cpu(bridge, frames, size) < 0)
+    return -ENOEXEC;
   if (segment && result == 0 && padding_absorb(frames, size))
     result = jit_set_protections(jit, segment->allocator, segment->address, segment->size,
                                  sonde_JitProtection_JIT_WRITE)
@@ -205,7 +220,8 @@ static int frames_register(struct bridge *bridge, struct cursor *in, struct buff
   int result = in->failed || end < start ? malformed(bridge)
                                          : frames_mend_and_register(bridge, start, end - start);
   if (result < 0) // the linker ignores this function's result
-    log_error("exceptions cannot pass through this code: %s", bridge->error.message);
+    log_error("%s%s", result == -ENOEXEC ? "" : "exceptions cannot pass through this code: ",
+              bridge->error.message);
   return result;
 }
 

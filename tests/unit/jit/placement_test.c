@@ -59,10 +59,33 @@ Test(placement, a_call_tells_look_alikes_apart) {
   add(0, "one", "jm??");
   add(0, "other", "jm??");
   struct piece *caller = add(0, "caller", "call????");
-  caller->references = &(struct piece_reference){.offset = 4, .target = 1, .distance = -4};
+  caller->references =
+      &(struct piece_reference){REFERENCE_DISTANCE, 4, .target = 1, .distance = -4};
   caller->reference_count = 1;
   EXPECT("call\x04\0\0\0jm12jm34", "caller@1000 other@1012 ");
   EXPECT("call\x08\0\0\0jm12jm34stub", "caller@1000 ");
+}
+
+Test(placement, an_aarch64_branch_tells_look_alikes_apart) {
+  add(0, "one", "jm??");
+  add(0, "other", "jm??");
+  struct piece *caller = add(0, "caller", "call????");
+  caller->references = &(struct piece_reference){REFERENCE_BRANCH, 4, .target = 1};
+  caller->reference_count = 1;
+  EXPECT("call\x02\0\0\x94jm12jm34", "caller@1000 other@1012 ");
+  EXPECT("jm12jm34call\xfd\xff\xff\x97", "other@1000 caller@1008 ");
+}
+
+Test(placement, an_aarch64_address_tells_look_alikes_apart) {
+  add(0, "one", "jm??");
+  add(0, "other", "jm??");
+  struct piece *caller = add(0, "caller", "take????????");
+  caller->references = (struct piece_reference[]){{REFERENCE_PAGE, 4, .target = 1},
+                                                  {REFERENCE_ADD, 8, 4, .target = 1}};
+  caller->reference_count = 2;
+  // adrp x0 with this page or the next, then add x0, x0, 1016
+  EXPECT("take\0\0\0\x90\0\xe0\x0f\x91jm12jm34", "caller@1000 other@1016 ");
+  EXPECT("take\0\0\0\xb0\0\xe0\x0f\x91jm12jm34", "caller@1000 ");
 }
 
 Test(placement, look_alikes_in_another_object_do_not_count) {
