@@ -114,22 +114,21 @@ static bool is_safe_to_repeat(long call) {
 }
 
 // A thread that was seen running may have begun to wait before our request reached it.
-static void undo_interruption(uint32_t tid) {
+static void undo_interruption(uint32_t tid, int signal) {
   struct user_regs_struct registers;
   if (read_registers(tid, &registers) != sizeof registers ||
-      !is_safe_to_repeat(arch_interrupted_call(&registers)))
+      !is_safe_to_repeat(arch_interrupted_call(&registers)) ||
+      !arch_repeat_call(tid, signal, &registers))
     return;
-  arch_repeat_call(&registers);
   ptrace(PTRACE_SETREGSET, (pid_t)tid, (void *)NT_PRSTATUS,
          &(struct iovec){&registers, sizeof registers});
 }
 
 // A stop for job control needs nothing: the kernel puts a detached thread back into it.
 int tracee_resume(uint32_t tid, int status) {
-  bool is_signal = status >> 16 == 0;
-  if (is_signal || WSTOPSIG(status) == SIGTRAP)
-    undo_interruption(tid);
-  uintptr_t signal = is_signal ? (uintptr_t)WSTOPSIG(status) : 0;
+  uintptr_t signal = status >> 16 == 0 ? (uintptr_t)WSTOPSIG(status) : 0;
+  if (signal || WSTOPSIG(status) == SIGTRAP)
+    undo_interruption(tid, (int)signal);
   return ptrace(PTRACE_DETACH, (pid_t)tid, NULL, (void *)signal) < 0 ? -errno : 0;
 }
 
