@@ -190,6 +190,10 @@ int breakpoints_take_site(struct debuggee *debuggee, uint64_t address, bool anyw
     return ERROR(error, -EINVAL,
                  "the code at 0x%" PRIx64 " is shared, so a breakpoint would harm others", address);
   int result = sites_acquire(&debuggee->sites, address);
+  if (result == -EINVAL)
+    return ERROR(error, result, "no instruction begins at 0x%" PRIx64, address);
+  if (result == -ENOEXEC)
+    return ERROR(error, -EOPNOTSUPP, "a 32-bit process can have no breakpoints on this CPU");
   if (result == -EFAULT)
     return ERROR(error, -EINVAL, "cannot write a breakpoint at 0x%" PRIx64, address);
   if (result < 0)
@@ -212,9 +216,9 @@ static int watchpoint_place(struct debuggee *debuggee, const sonde_DebugBreakpoi
     if (!debuggee->watches[slot].id) {
       debuggee->sites.table->has_watchpoints = true;
       debuggee->watch_failure = 0;
-      debuggee->watches[slot] =
-          (struct cpu_watch){request->address, id, (uint8_t)size,
-                             request->kind == sonde_DebugBreakpointKind_DEBUG_WATCH_ACCESS};
+      debuggee->watches[slot] = (struct cpu_watch){
+          request->address, id, (uint8_t)size,
+          request->kind == sonde_DebugBreakpointKind_DEBUG_WATCH_ACCESS, request->stops_early};
       return 0;
     }
   return ERROR(error, -ENOSPC, "the CPU has only %d watchpoints", CPU_WATCH_SLOTS);

@@ -1,19 +1,32 @@
 // What the debugger needs to know about the CPU. One file per architecture implements it.
 #pragma once
 
+#include "backends/debug/sequence.h"
 #include "base/cursor.h"
 #include "unwind/arch.h"
+#include <signal.h>
 #include <sys/user.h>
 
+// cpu_code is as much code as a trap replaces, and is aligned to its size.
 #if defined(__x86_64__)
+typedef uint8_t cpu_code;
+#define CPU_TRAP_CODE 0xccU
 enum {
-  CPU_TRAP_BYTE = 0xcc,
   CPU_WATCH_SLOTS = 4,
+  CPU_WATCH_IS_EARLY = false,
   CPU_INSTRUCTION_BYTES = 15,
 };
-#else
-#error "sonde cannot debug on this architecture"
+#elif defined(__aarch64__)
+typedef uint32_t cpu_code;
+#define CPU_TRAP_CODE 0xd4200000U
+enum {
+  CPU_WATCH_SLOTS = 4,
+  CPU_WATCH_IS_EARLY = true, // it traps before the access
+  CPU_INSTRUCTION_BYTES = 4,
+};
 #endif
+
+struct sites;
 
 struct cpu_registers {
   struct user_regs_struct general;
@@ -24,13 +37,26 @@ int cpu_registers_write(uint32_t tid, const struct cpu_registers *registers);
 uint64_t cpu_pc(const struct cpu_registers *registers);
 uint64_t cpu_sp(const struct cpu_registers *registers);
 bool cpu_is_native(const struct cpu_registers *registers);
-// By DWARF number, ARCH_RETURN_ADDRESS being the pc. False if there is no such register.
+// By DWARF number, ARCH_PC being the pc. False if there is no such register.
 bool cpu_register_set(struct cpu_registers *registers, uint32_t number, uint64_t value);
 
 // The sets other than the general one, which is 0. Reading returns the set's size.
 int cpu_set_read(uint32_t tid, uint32_t set, void *out, size_t size);
 int cpu_set_write(uint32_t tid, uint32_t set, const void *data, size_t size);
 
+// Whether the thread's process runs the kind of code that our trap is.
+bool cpu_can_trap(uint32_t tid);
+bool cpu_is_trap(cpu_code code);
+
+enum cpu_trap {
+  CPU_TRAP_NONE,
+  CPU_TRAP_BREAKPOINT,
+  CPU_TRAP_STEP,
+  CPU_TRAP_WATCH,
+};
+
+// What raised a SIGTRAP.
+enum cpu_trap cpu_trap_of(const siginfo_t *info);
 // Where the breakpoint instruction is that has just trapped.
 uint64_t cpu_trap_address(const struct cpu_registers *registers);
 // Whether the code there is a trap of the program's own.
@@ -50,9 +76,14 @@ struct cpu_instruction {
 struct cpu_instruction cpu_next_instruction(const struct cpu_registers *registers,
                                             struct cursor code);
 
+struct sequence cpu_sequence_at(const struct sites *sites, uint64_t pc);
+
 // Some waits fail with EINTR after any stop. For those with no timeout, changes the registers so
 // that the wait goes on, and returns true.
-bool cpu_resume_wait(struct cpu_registers *registers);
+bool cpu_resume_wait(uint32_t tid, struct cpu_registers *registers);
+// Such a wait must still fail if a handler is to run, for `signal` or for one that is pending.
+// Returns whether that took another change of the registers.
+bool cpu_end_wait_for_handler(uint32_t tid, int signal, struct cpu_registers *registers);
 
 // The CLONE_ flags of the call that is making a child. False if they cannot be told.
 bool cpu_clone_flags(uint32_t tid, const struct cpu_registers *registers, uint64_t *flags);
@@ -63,8 +94,11 @@ struct cpu_watch {
   uint32_t id;
   uint8_t size;
   bool on_read;
+  bool stops_early; // its hit is reported where the CPU traps, even if that is before the access
 };
 
 int cpu_watches_write(uint32_t tid, const struct cpu_watch watches[CPU_WATCH_SLOTS]);
-// A bit for each slot that has fired since the last call.
-unsigned cpu_watches_take_hits(uint32_t tid);
+// A bit for each slot that has fired in this trap. An early trap names one, and comes again for any
+// other once that one is cleared.
+unsigned cpu_watches_take_hits(uint32_t tid, const siginfo_t *info,
+                               const struct cpu_watch watches[CPU_WATCH_SLOTS]);

@@ -1,5 +1,6 @@
 #include "backends/debug/debug_system.h"
 
+#include "backends/debug/cpu.h"
 #include "base/bounds.h"
 #include "base/file.h"
 #include "process/procfs.h"
@@ -65,7 +66,7 @@ bool debug_trap_is_queued(uint32_t tid) {
     int count = debug_ptrace(PTRACE_PEEKSIGINFO, tid, (uintptr_t)&range, (uintptr_t)queued);
     for (int i = 0; i < count; i++) {
       uint64_t blocked = 0;
-      if (queued[i].si_signo == SIGTRAP && queued[i].si_code > 0)
+      if (queued[i].si_signo == SIGTRAP && cpu_trap_of(&queued[i]) != CPU_TRAP_NONE)
         return debug_ptrace(PTRACE_GETSIGMASK, tid, sizeof blocked, (uintptr_t)&blocked) == 0 &&
                !(blocked >> (SIGTRAP - 1) & 1);
     }

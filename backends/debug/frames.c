@@ -174,7 +174,10 @@ int frames_registers(struct invocation *thread, uint32_t frame, struct frame_reg
     if (result < 0)
       return ERROR(error, result, "the registers of frame %u cannot be recovered", i + 1);
   }
-  registers->values.value[ARCH_RETURN_ADDRESS] = registers->values.pc;
-  registers->values.known |= register_bit(ARCH_RETURN_ADDRESS);
+  registers->values.value[ARCH_PC] = registers->values.pc;
+  registers->values.known |= register_bit(ARCH_PC);
+  // A caller's pc is kept as its callee's link register, and may be signed.
+  if (frame && ARCH_HAS_LINK_REGISTER)
+    registers->homes[ARCH_PC] = HOME_UNKNOWN;
   return 0;
 }

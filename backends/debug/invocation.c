@@ -49,6 +49,7 @@ void invocation_announce(const struct invocation *thread, sonde_DebugRecord reco
 void invocation_free(struct invocation *thread) {
   struct debuggee *debuggee = thread->debuggee;
   invocation_cancel_step(thread);
+  invocation_end_sequence(thread);
   if (debuggee->passer == thread)
     debuggee->passer = NULL;
   if (thread->tid != debuggee->pid)
@@ -93,10 +94,15 @@ struct cpu_instruction invocation_next_instruction(struct invocation *thread) {
   return cpu_next_instruction(registers, cursor_make(code, size));
 }
 
+static struct cpu_watch wanted_watch(const struct invocation *thread, size_t slot) {
+  const struct cpu_watch *watch = &thread->debuggee->watches[slot];
+  return thread->role == ROLE_THREAD && watch->id != thread->touched[slot] ? *watch
+                                                                           : (struct cpu_watch){0};
+}
+
 bool invocation_has_current_watches(const struct invocation *thread) {
   for (size_t i = 0; i < CPU_WATCH_SLOTS; i++)
-    if (thread->watches[i].id !=
-        (thread->role == ROLE_THREAD ? thread->debuggee->watches[i].id : 0))
+    if (thread->watches[i].id != wanted_watch(thread, i).id)
       return false;
   return true;
 }
@@ -104,11 +110,36 @@ bool invocation_has_current_watches(const struct invocation *thread) {
 void invocation_update_watches(struct invocation *thread) {
   if (invocation_has_current_watches(thread))
     return;
-  memcpy(thread->watches, thread->debuggee->watches, sizeof thread->watches);
+  for (size_t i = 0; i < CPU_WATCH_SLOTS; i++)
+    thread->watches[i] = wanted_watch(thread, i);
   thread->has_had_watches = true;
   int result = cpu_watches_write(thread->tid, thread->watches);
   if (result < 0 && result != -ESRCH)
     thread->debuggee->watch_failure = result;
+}
+
+bool invocation_has_touched(const struct invocation *thread) {
+  for (size_t i = 0; i < CPU_WATCH_SLOTS; i++)
+    if (thread->touched[i])
+      return true;
+  return false;
+}
+
+void invocation_forget_touches(struct invocation *thread) {
+  memset(thread->touched, 0, sizeof thread->touched);
+}
+
+void invocation_resume_wait(struct invocation *thread) {
+  if (!cpu_resume_wait(thread->tid, invocation_registers(thread)))
+    return;
+  cpu_registers_write(thread->tid, &thread->registers);
+  thread->resumed_wait_pc = cpu_pc(&thread->registers);
+}
+
+static void invocation_end_wait_for_handler(struct invocation *thread) {
+  if (thread->resumed_wait_pc && cpu_pc(invocation_registers(thread)) == thread->resumed_wait_pc &&
+      cpu_end_wait_for_handler(thread->tid, thread->signal, &thread->registers))
+    cpu_registers_write(thread->tid, &thread->registers);
 }
 
 void invocation_interrupt(struct invocation *thread) {
@@ -135,6 +166,8 @@ static uintptr_t invocation_take_signal(struct invocation *thread) {
 
 // If the request fails, the thread has been killed, and its exit is on the way.
 void invocation_run(struct invocation *thread, int request) {
+  if (thread->signal)
+    invocation_end_wait_for_handler(thread);
   debug_ptrace(request, thread->tid, 0, invocation_take_signal(thread));
   thread->has_step_flag = request == PTRACE_SINGLESTEP;
   thread->state = thread->is_in_vfork ? INVOCATION_BLOCKED : INVOCATION_RUNNING;
@@ -163,12 +196,34 @@ void invocation_restore_mask(struct invocation *thread) {
 }
 
 void invocation_detach(struct invocation *thread) {
+  invocation_end_wait_for_handler(thread);
   if (thread->has_had_watches)
     cpu_watches_write(thread->tid, (struct cpu_watch[CPU_WATCH_SLOTS]){0});
   if (debug_ptrace(PTRACE_DETACH, thread->tid, 0, invocation_take_signal(thread)) == 0)
     invocation_free(thread);
   else
     invocation_expect_stop(thread);
+}
+
+bool invocation_begin_sequence(struct invocation *thread) {
+  struct debuggee *debuggee = thread->debuggee;
+  struct sequence found = cpu_sequence_at(&debuggee->sites, cpu_pc(invocation_registers(thread)));
+  thread->sequence = found;
+  for (size_t i = 0; i < found.exit_count; i++)
+    if (images_is_shared_code(debuggee, found.exits[i]) ||
+        sites_acquire(&debuggee->sites, found.exits[i]) < 0) {
+      thread->sequence.exit_count = i;
+      invocation_end_sequence(thread);
+      return false;
+    }
+  thread->sequence_since_ns = clock_now_ns();
+  return found.exit_count;
+}
+
+void invocation_end_sequence(struct invocation *thread) {
+  for (size_t i = 0; i < thread->sequence.exit_count; i++)
+    sites_release(&thread->debuggee->sites, thread->sequence.exits[i]);
+  thread->sequence = (struct sequence){0};
 }
 
 void invocation_plan_step(struct invocation *thread) {

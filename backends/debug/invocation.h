@@ -50,12 +50,18 @@ struct invocation {
   struct step_plan step;
   bool has_step_flag; // it was last resumed for one instruction
   bool step_may_repeat;
-  uint64_t passed_pc; // a breakpoint here has had its hit
+  uint64_t passed_pc;       // a breakpoint here has had its hit
+  struct sequence sequence; // that it is running through, in place of one instruction
+  uint64_t sequence_since_ns;
+  uint64_t resumed_wait_pc; // where it was left by cpu_resume_wait, or 0
 
   struct cpu_registers registers;
   bool has_registers;
   struct cpu_watch watches[CPU_WATCH_SLOTS]; // as the thread has them
   bool has_had_watches;
+  // The ids of those that have trapped before an access. They are off until it has been made.
+  uint32_t touched[CPU_WATCH_SLOTS];
+  bool is_before_access; // this stop is such a trap
 
   struct {
     sonde_DebugStopReason reason; // of a stop that sessions have yet to hear of
@@ -87,6 +93,11 @@ struct cpu_registers *invocation_registers(struct invocation *thread);
 struct cpu_instruction invocation_next_instruction(struct invocation *thread);
 bool invocation_has_current_watches(const struct invocation *thread);
 void invocation_update_watches(struct invocation *thread);
+bool invocation_has_touched(const struct invocation *thread);
+// The thread will trap again if it comes back to the access.
+void invocation_forget_touches(struct invocation *thread);
+// Undoes what the stop has done to a wait with no timeout.
+void invocation_resume_wait(struct invocation *thread);
 
 void invocation_interrupt(struct invocation *thread);
 // `request` is PTRACE_CONT, PTRACE_SINGLESTEP or PTRACE_SYSCALL.
@@ -98,6 +109,10 @@ void invocation_stop_again(struct invocation *thread);
 void invocation_defer_signals(struct invocation *thread);
 void invocation_restore_mask(struct invocation *thread);
 void invocation_detach(struct invocation *thread);
+
+// Puts traps at the exits of the sequence at the thread's pc. False if there is none to be had.
+bool invocation_begin_sequence(struct invocation *thread);
+void invocation_end_sequence(struct invocation *thread);
 
 // Plans the next part of a step, from where the thread is now.
 void invocation_plan_step(struct invocation *thread);

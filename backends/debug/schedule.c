@@ -89,6 +89,8 @@ static bool thread_bring_to_rest(struct invocation *thread) {
     invocation_detach(thread);
     return false;
   }
+  if (!thread_may_run(thread))
+    invocation_forget_touches(thread);
   invocation_update_watches(thread);
   if (thread_may_run(thread) || !thread_is_untidy(thread))
     return false;
@@ -127,10 +129,23 @@ static bool thread_is_ready(const struct invocation *thread) {
   return thread->state == INVOCATION_STOPPED && thread_may_run(thread);
 }
 
+// Over a breakpoint that has had its hit, or an access that a watchpoint has trapped ahead of.
 static bool thread_must_pass(struct invocation *thread) {
-  return thread_is_ready(thread) && !thread->is_job_stopped && thread->passed_pc &&
-         sites_find(&thread->debuggee->sites, thread->passed_pc) &&
-         cpu_pc(invocation_registers(thread)) == thread->passed_pc;
+  return thread_is_ready(thread) && !thread->is_job_stopped &&
+         (invocation_has_touched(thread) ||
+          (thread->passed_pc && sites_find(&thread->debuggee->sites, thread->passed_pc) &&
+           cpu_pc(invocation_registers(thread)) == thread->passed_pc));
+}
+
+static void thread_lift_traps(struct invocation *thread) {
+  struct sites *sites = &thread->debuggee->sites;
+  uint64_t pc = cpu_pc(invocation_registers(thread));
+  if (!thread->sequence.exit_count) {
+    sites_lift(sites, pc, pc + 1);
+    return;
+  }
+  sites_arm(sites);
+  sites_lift(sites, thread->sequence.start, thread->sequence.end);
 }
 
 // A signal handler that ran before the instruction would come back to the same breakpoint, so
@@ -144,8 +159,13 @@ static void thread_step(struct invocation *thread, bool is_pass) {
   if (!enters_handler && (is_pass || (!is_call && !thread->step.takes_signals)))
     invocation_defer_signals(thread);
   thread->step_may_repeat = next.kind == INSTRUCTION_REPEATED;
-  invocation_run(thread,
-                 is_pass && is_call && !enters_handler ? PTRACE_SYSCALL : PTRACE_SINGLESTEP);
+  int request = enters_handler                      ? PTRACE_SINGLESTEP
+                : is_pass && is_call                ? PTRACE_SYSCALL
+                : invocation_begin_sequence(thread) ? PTRACE_CONT
+                                                    : PTRACE_SINGLESTEP;
+  if (is_pass)
+    thread_lift_traps(thread);
+  invocation_run(thread, request);
 }
 
 // While the trap is out of the code, no other thread may run.
@@ -161,7 +181,6 @@ static int thread_pass(struct invocation *passer) {
       return -EAGAIN;
   }
   if (result == 0) {
-    sites_lift(&debuggee->sites, passer->passed_pc);
     debuggee->passer = passer;
     debuggee->has_run_since_scan = true;
     thread_step(passer, true);
@@ -184,9 +203,20 @@ static void thread_resume(struct invocation *thread) {
   }
 }
 
+// A sequence may spin on a lock that one of the stopped threads holds.
+static int pass_await(struct invocation *passer) {
+  if (!passer->sequence.exit_count)
+    return 0;
+  if (clock_now_ns() - passer->sequence_since_ns >= LIMIT_DEBUG_SEQUENCE_MS * NS_PER_MS) {
+    passer->passed_pc = 0;
+    invocation_interrupt(passer);
+  }
+  return -EINPROGRESS;
+}
+
 int schedule_resume(struct debuggee *debuggee) {
   if (debuggee->passer)
-    return 0;
+    return pass_await(debuggee->passer);
   bool is_any_ready = false;
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
     if (thread_must_pass(thread))

@@ -1,6 +1,5 @@
 #include "backends/debug/sites.h"
 
-#include "backends/debug/cpu.h"
 #include "backends/debug/debug_system.h"
 #include "backends/debug/guardian.h"
 #include <errno.h>
@@ -18,7 +17,7 @@ int sites_open(struct sites *sites, uint32_t pid, uint32_t tid) {
       mmap(NULL, sizeof *table, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (table == MAP_FAILED)
     return -ENOMEM;
-  *sites = (struct sites){table, pid, fd_take(&fd), -1};
+  *sites = (struct sites){table, pid, fd_take(&fd), -1, .can_trap = cpu_can_trap(tid)};
   return 0;
 }
 
@@ -42,11 +41,21 @@ int sites_guard(struct sites *sites) {
   return MIN(sites->guardian_fd, 0);
 }
 
+static const cpu_code trap = CPU_TRAP_CODE;
+
+static bool code_read(int fd, uint64_t address, cpu_code *code) {
+  return debug_memory_read(fd, address, code, sizeof *code) == sizeof *code;
+}
+
+static bool code_write(int fd, uint64_t address, cpu_code code) {
+  return debug_memory_write(fd, address, &code, sizeof code) == sizeof code;
+}
+
 // The program may have rewritten or unmapped the code, so only a trap is ever replaced.
 static void site_restore(const struct site *site, int fd) {
-  uint8_t byte;
-  if (debug_memory_read(fd, site->address, &byte, 1) && byte == CPU_TRAP_BYTE)
-    debug_memory_write(fd, site->address, &site->original, 1);
+  cpu_code code;
+  if (code_read(fd, site->address, &code) && code == trap)
+    code_write(fd, site->address, site->original);
 }
 
 static void site_lift(struct site *site, int fd) {
@@ -56,8 +65,8 @@ static void site_lift(struct site *site, int fd) {
 }
 
 static void site_insert(struct site *site, int fd) {
-  if (!site->is_inserted && debug_memory_read(fd, site->address, &site->original, 1))
-    site->is_inserted = debug_memory_write(fd, site->address, &(uint8_t){CPU_TRAP_BYTE}, 1);
+  if (!site->is_inserted && code_read(fd, site->address, &site->original))
+    site->is_inserted = code_write(fd, site->address, trap);
 }
 
 void site_table_restore(const struct site_table *table, int memory_fd) {
@@ -86,21 +95,22 @@ int sites_acquire(struct sites *sites, uint64_t address) {
   int result = sites_guard(sites);
   if (result < 0)
     return result;
+  if (!sites->can_trap || address % sizeof trap)
+    return sites->can_trap ? -EINVAL : -ENOEXEC;
   struct site_table *table = sites->table;
   struct site *site = site_place(table, address);
   if (!site)
     return -ENOSPC;
   bool is_new = site == table->sites + table->count;
   if (is_new || !site->users) {
-    uint8_t original;
-    if (!debug_memory_read(sites->memory_fd, address, &original, 1))
+    cpu_code original;
+    if (!code_read(sites->memory_fd, address, &original))
       return -EFAULT;
     *site = (struct site){.address = address, .original = original};
     table->count += is_new;
     if (sites->is_armed)
       site_insert(site, sites->memory_fd);
-    if (sites->is_armed ? !site->is_inserted
-                        : !debug_memory_write(sites->memory_fd, address, &original, 1))
+    if (sites->is_armed ? !site->is_inserted : !code_write(sites->memory_fd, address, original))
       return -EFAULT;
   }
   site->users++;
@@ -130,10 +140,10 @@ void sites_disarm(struct sites *sites) {
   SITES_FOR_EACH(site, sites->table) site_lift(site, sites->memory_fd);
 }
 
-void sites_lift(struct sites *sites, uint64_t address) {
-  struct site *site = sites_find(sites, address);
-  if (site)
-    site_lift(site, sites->memory_fd);
+void sites_lift(struct sites *sites, uint64_t start, uint64_t end) {
+  for (uint32_t i = 0; sites->table && i < sites->table->count; i++)
+    if (sites->table->sites[i].address - start < end - start)
+      site_lift(&sites->table->sites[i], sites->memory_fd);
 }
 
 void sites_collect(struct sites *sites) {
@@ -145,15 +155,29 @@ void sites_collect(struct sites *sites) {
     }
 }
 
+// The bytes that a site and a range of memory have in common.
+struct overlap {
+  size_t in_site, in_range, size;
+};
+
+static struct overlap site_overlap(const struct site *site, uint64_t address, size_t size) {
+  uint64_t start = MAX(site->address, address);
+  uint64_t in_site = start - site->address, in_range = start - address;
+  if (in_site >= sizeof trap || in_range >= size)
+    return (struct overlap){0};
+  return (struct overlap){in_site, in_range, MIN(sizeof trap - in_site, size - in_range)};
+}
+
 size_t sites_read(const struct sites *sites, uint64_t address, void *out, size_t size) {
   if (!sites->table)
     return 0;
   uint8_t *bytes = out;
   size_t got = debug_memory_read(sites->memory_fd, address, bytes, size);
   SITES_FOR_EACH(site, sites->table) {
-    uint64_t offset = site->address - address;
-    if (site->is_inserted && offset < got && bytes[offset] == CPU_TRAP_BYTE)
-      bytes[offset] = site->original;
+    struct overlap part = site_overlap(site, address, got);
+    if (part.size && site->is_inserted &&
+        memcmp(bytes + part.in_range, (const uint8_t *)&trap + part.in_site, part.size) == 0)
+      memcpy(bytes + part.in_range, (const uint8_t *)&site->original + part.in_site, part.size);
   }
   return got;
 }
@@ -162,12 +186,10 @@ size_t sites_write(struct sites *sites, uint64_t address, uint8_t *data, size_t 
   if (!sites->table)
     return 0;
   SITES_FOR_EACH(site, sites->table) {
-    uint64_t offset = site->address - address;
-    if (offset >= size)
-      continue;
-    site->original = data[offset];
+    struct overlap part = site_overlap(site, address, size);
+    memcpy((uint8_t *)&site->original + part.in_site, data + part.in_range, part.size);
     if (site->is_inserted)
-      data[offset] = CPU_TRAP_BYTE;
+      memcpy(data + part.in_range, (const uint8_t *)&trap + part.in_site, part.size);
   }
   return debug_memory_write(sites->memory_fd, address, data, size);
 }

@@ -4,12 +4,13 @@
 // whatever happens to the agent, a process that is wholly stopped has its own code.
 #pragma once
 
+#include "backends/debug/cpu.h"
 #include "base/bounds.h"
 
 struct site {
   uint64_t address;
   uint32_t users; // 0 for one that is kept only because a child may have inherited its trap
-  uint8_t original;
+  cpu_code original;
   bool is_inserted;
 };
 
@@ -25,7 +26,7 @@ struct sites {
   struct site_table *table;
   uint32_t pid;
   int memory_fd, guardian_fd;
-  bool is_armed;
+  bool is_armed, can_trap;
 };
 
 // `tid` is any live thread of the process.
@@ -35,7 +36,8 @@ void sites_close(struct sites *sites);
 // Starts the guardian, if it is not running yet.
 int sites_guard(struct sites *sites);
 
-// Returns 0, -EFAULT for memory that cannot be changed, -ENOSPC, or why there is no guardian.
+// Returns 0, -EFAULT for memory that cannot be changed, -EINVAL where no instruction can begin,
+// -ENOEXEC for a process of another instruction set, -ENOSPC, or why there is no guardian.
 int sites_acquire(struct sites *sites, uint64_t address);
 void sites_release(struct sites *sites, uint64_t address);
 // NULL unless it has users.
@@ -43,8 +45,8 @@ struct site *sites_find(const struct sites *sites, uint64_t address);
 
 void sites_arm(struct sites *sites);
 void sites_disarm(struct sites *sites);
-// Takes out one trap until the next sites_arm.
-void sites_lift(struct sites *sites, uint64_t address);
+// Takes out the traps in [start, end) until the next sites_arm.
+void sites_lift(struct sites *sites, uint64_t start, uint64_t end);
 // Forgets the sites with no users. No thread may be in the middle of a fork.
 void sites_collect(struct sites *sites);
 // Takes the traps out of the process, or out of a copy of it.

@@ -33,15 +33,15 @@ static void suspend_for(struct invocation *cause, sonde_DebugStopReason reason, 
     }
 }
 
-// `slots` has a bit for each watchpoint that fired; with none, the breakpoints at `pc` are hit.
-static bool hit_breakpoints(struct invocation *thread, uint64_t pc, unsigned slots) {
+// With no `watch_ids`, which has one for each slot, the breakpoints at `pc` are hit.
+static bool hit_breakpoints(struct invocation *thread, uint64_t pc, const uint32_t *watch_ids) {
   uint32_t holders = 0;
   bool thread_only = true;
   for (EACH(struct breakpoint, breakpoint, &thread->debuggee->breakpoints)) {
-    bool is_hit = !slots && breakpoint->kind == sonde_DebugBreakpointKind_DEBUG_BREAK &&
+    bool is_hit = !watch_ids && breakpoint->kind == sonde_DebugBreakpointKind_DEBUG_BREAK &&
                   breakpoint->address == pc;
-    for (unsigned slot = 0; slot < CPU_WATCH_SLOTS; slot++)
-      is_hit |= (slots >> slot & 1) && thread->watches[slot].id == breakpoint->id;
+    for (unsigned slot = 0; watch_ids && slot < CPU_WATCH_SLOTS; slot++)
+      is_hit |= watch_ids[slot] == breakpoint->id;
     if (!is_hit)
       continue;
     if (!breakpoint->owner) {
@@ -56,8 +56,8 @@ static bool hit_breakpoints(struct invocation *thread, uint64_t pc, unsigned slo
   }
   if (holders)
     suspend_for(thread,
-                slots ? sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT
-                      : sonde_DebugStopReason_DEBUG_STOP_BREAKPOINT,
+                watch_ids ? sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT
+                          : sonde_DebugStopReason_DEBUG_STOP_BREAKPOINT,
                 holders | thread->step.owner, thread_only && !thread->step.owner);
   return holders;
 }
@@ -76,7 +76,8 @@ static void thread_arrived(struct invocation *thread, bool has_stepped) {
       (step->goal ? pc == step->goal && cpu_sp(registers) >= step->goal_sp : has_stepped);
   // A breakpoint that a handler returns to has had its hit.
   bool is_back = has_arrived && step->awaits_handler;
-  if (thread->role != ROLE_THREAD || (!is_back && hit_breakpoints(thread, pc, 0)) || !has_arrived)
+  if (thread->role != ROLE_THREAD || (!is_back && hit_breakpoints(thread, pc, NULL)) ||
+      !has_arrived)
     return;
   bool goes_on = is_back || (pc >= step->range_start && pc < step->range_end);
   invocation_drop_goal(thread);
@@ -86,6 +87,18 @@ static void thread_arrived(struct invocation *thread, bool has_stepped) {
     suspend_for(thread, sonde_DebugStopReason_DEBUG_STOP_STEP, step->owner, false);
 }
 
+// The thread has run an instruction, or a whole sequence, and so made any access that it was at.
+static void thread_advanced(struct invocation *thread, bool is_step) {
+  bool is_unfinished = is_step && thread->step_may_repeat &&
+                       cpu_pc(invocation_registers(thread)) == thread->passed_pc;
+  if (!is_unfinished)
+    thread->passed_pc = 0;
+  if (invocation_has_touched(thread) && hit_breakpoints(thread, 0, thread->touched))
+    return;
+  if (is_step && !is_unfinished && thread->step.owner && !thread->step.goal)
+    thread_arrived(thread, true);
+}
+
 // A breakpoint can be removed between its trap and our hearing of it. That trap is known by the
 // lack of any trap instruction where it came from.
 static bool take_breakpoint_trap(struct invocation *thread) {
@@ -93,36 +106,59 @@ static bool take_breakpoint_trap(struct invocation *thread) {
   uint64_t address = cpu_trap_address(registers);
   const struct site *site =
       thread->role == ROLE_LEAVER ? NULL : sites_find(&thread->debuggee->sites, address);
-  bool is_ours = site && !(site->original == CPU_TRAP_BYTE && thread->passed_pc == address);
+  bool is_ours = site && !(cpu_is_trap(site->original) && thread->passed_pc == address);
   if (!is_ours && cpu_has_trap_at(thread->tid, address))
     return false;
-  cpu_register_set(registers, ARCH_RETURN_ADDRESS, address);
-  cpu_registers_write(thread->tid, registers);
-  if (is_ours)
+  if (cpu_pc(registers) != address) {
+    cpu_register_set(registers, ARCH_PC, address);
+    cpu_registers_write(thread->tid, registers);
+  }
+  if (sequence_has_exit(&thread->sequence, address))
+    thread_advanced(thread, true);
+  else if (is_ours)
     thread_arrived(thread, false);
   return true;
 }
 
+// Returns the slots that it has noted.
+static unsigned touches_note(struct invocation *thread, const siginfo_t *info) {
+  unsigned slots =
+      thread->has_had_watches ? cpu_watches_take_hits(thread->tid, info, thread->watches) : 0;
+  for (unsigned slot = 0; slot < CPU_WATCH_SLOTS; slot++)
+    if (slots >> slot & 1)
+      thread->touched[slot] = thread->watches[slot].id;
+  return slots;
+}
+
+// The access is yet to be made. Most sessions hear of it once the thread has been taken past it.
+static void take_early_watch_trap(struct invocation *thread, unsigned slots) {
+  for (unsigned slot = 0; slot < CPU_WATCH_SLOTS; slot++)
+    if ((slots >> slot & 1) && thread->watches[slot].stops_early &&
+        !invocation_is_suspended(thread)) {
+      thread->passed_pc = cpu_pc(invocation_registers(thread));
+      hit_breakpoints(thread, 0, (uint32_t[CPU_WATCH_SLOTS]){thread->touched[slot]});
+    }
+}
+
 // Returns false for a SIGTRAP that is the program's own business.
-static bool take_trap(struct invocation *thread, int code) {
-  if (code == SI_KERNEL)
+static bool take_trap(struct invocation *thread, const siginfo_t *info) {
+  enum cpu_trap trap = cpu_trap_of(info);
+  if (trap == CPU_TRAP_BREAKPOINT)
     return take_breakpoint_trap(thread);
-  bool is_step = thread->has_step_flag &&
-                 (code == TRAP_TRACE || code == TRAP_BRKPT || code == TRAP_HANDLER_ENTERED);
-  bool may_be_watch = thread->has_had_watches && (code == TRAP_HWBKPT || code == TRAP_TRACE);
-  if (!is_step && !(may_be_watch && code == TRAP_HWBKPT))
+  bool is_in_handler = info->si_code == TRAP_HANDLER_ENTERED;
+  bool is_step = thread->has_step_flag && (trap == CPU_TRAP_STEP || is_in_handler);
+  if (!is_step && !(trap == CPU_TRAP_WATCH && thread->has_had_watches))
     return false;
-  if (code == TRAP_HANDLER_ENTERED)
+  if (is_in_handler) {
     thread->stop = STOP_IN_CALL;
-  bool is_unfinished = is_step && thread->step_may_repeat &&
-                       cpu_pc(invocation_registers(thread)) == thread->passed_pc;
-  if (!is_unfinished)
-    thread->passed_pc = 0;
-  unsigned slots = may_be_watch ? cpu_watches_take_hits(thread->tid) : 0;
-  if (slots && hit_breakpoints(thread, 0, slots))
-    return true;
-  if (is_step && !is_unfinished && thread->step.owner && !thread->step.goal)
-    thread_arrived(thread, true);
+    invocation_forget_touches(thread);
+  }
+  unsigned slots = touches_note(thread, info);
+  thread->is_before_access = CPU_WATCH_IS_EARLY && !is_step;
+  if (thread->is_before_access)
+    take_early_watch_trap(thread, slots);
+  else
+    thread_advanced(thread, is_step);
   return true;
 }
 
@@ -130,7 +166,7 @@ static void thread_signalled(struct invocation *thread, int signal) {
   struct debuggee *debuggee = thread->debuggee;
   siginfo_t info;
   if (debug_ptrace(PTRACE_GETSIGINFO, thread->tid, 0, (uintptr_t)&info) < 0 ||
-      (signal == SIGTRAP && take_trap(thread, info.si_code)))
+      (signal == SIGTRAP && take_trap(thread, &info)))
     return;
   thread->signal = signal;
   thread->signal_is_quiet = true;
@@ -160,8 +196,8 @@ static void thread_interrupted(struct invocation *thread, int signal) {
     debug_ptrace(PTRACE_CONT, thread->tid, 0, 0);
     thread->state = INVOCATION_STOPPING;
     thread->stopping_since_ns = clock_now_ns();
-  } else if (!thread->is_job_stopped && cpu_resume_wait(invocation_registers(thread))) {
-    cpu_registers_write(thread->tid, &thread->registers);
+  } else if (!thread->is_job_stopped) {
+    invocation_resume_wait(thread);
   }
 }
 
@@ -263,7 +299,7 @@ static void thread_stopped(struct invocation *thread, int event, int signal) {
   thread->stop = event == PTRACE_EVENT_STOP            ? STOP_PLAIN
                  : event || signal == SYSTEM_CALL_STOP ? STOP_IN_CALL
                                                        : STOP_DELIVERY;
-  thread->has_registers = thread->is_in_vfork = false;
+  thread->has_registers = thread->is_in_vfork = thread->is_before_access = false;
   invocation_restore_mask(thread);
   if (thread->debuggee->passer == thread)
     thread->debuggee->passer = NULL;
@@ -288,6 +324,11 @@ static void thread_stopped(struct invocation *thread, int event, int signal) {
   default:
     break;
   }
+  if (thread->state != INVOCATION_STOPPED)
+    return;
+  invocation_end_sequence(thread);
+  if (!thread->is_before_access)
+    invocation_forget_touches(thread);
 }
 
 void stops_handle_status(void *context, uint32_t tid, int status) {

@@ -53,7 +53,7 @@ bool cpu_register_set(struct cpu_registers *registers, uint32_t number, uint64_t
   if (number >= ARRAY_SIZE(places))
     return false;
   // Restarting a system call would move the new pc back.
-  if (number == ARCH_RETURN_ADDRESS && value != r->rip)
+  if (number == ARCH_PC && value != r->rip)
     r->orig_rax = UINT64_MAX;
   *places[number] = value;
   return true;
@@ -109,6 +109,23 @@ int cpu_set_write(uint32_t tid, uint32_t set, const void *data, size_t size) {
   return debug_ptrace(PTRACE_SETREGSET, tid, xsave.note, (uintptr_t)&xsave.all);
 }
 
+bool cpu_can_trap(uint32_t tid UNUSED) {
+  return true;
+}
+
+bool cpu_is_trap(cpu_code code) {
+  return code == CPU_TRAP_CODE;
+}
+
+// TRAP_BRKPT is the end of a step over a system call.
+enum cpu_trap cpu_trap_of(const siginfo_t *info) {
+  if (info->si_code == TRAP_TRACE || info->si_code == TRAP_BRKPT)
+    return CPU_TRAP_STEP;
+  return info->si_code == SI_KERNEL     ? CPU_TRAP_BREAKPOINT
+         : info->si_code == TRAP_HWBKPT ? CPU_TRAP_WATCH
+                                        : CPU_TRAP_NONE;
+}
+
 uint64_t cpu_trap_address(const struct cpu_registers *registers) {
   return registers->general.rip - 1;
 }
@@ -121,7 +138,7 @@ static uint8_t peek_byte(uint32_t tid, uint64_t address) {
 
 bool cpu_has_trap_at(uint32_t tid, uint64_t address) {
   uint8_t byte = peek_byte(tid, address);
-  return byte == CPU_TRAP_BYTE || (byte == 3 && peek_byte(tid, address - 1) == 0xcd);
+  return cpu_is_trap(byte) || (byte == 3 && peek_byte(tid, address - 1) == 0xcd);
 }
 
 static bool is_restarting(const struct user_regs_struct *r) {
@@ -139,6 +156,10 @@ struct cpu_instruction cpu_next_instruction(const struct cpu_registers *register
     return (struct cpu_instruction){INSTRUCTION_CALL, decoded.length};
   bool repeats = first == 0xf2 || first == 0xf3 || (first == 0x66 && second == 0xf3);
   return (struct cpu_instruction){repeats ? INSTRUCTION_REPEATED : INSTRUCTION_PLAIN};
+}
+
+struct sequence cpu_sequence_at(const struct sites *sites UNUSED, uint64_t pc UNUSED) {
+  return (struct sequence){0};
 }
 
 static bool is_endless_wait(const struct user_regs_struct *r) {
@@ -160,12 +181,18 @@ static bool is_endless_wait(const struct user_regs_struct *r) {
   }
 }
 
-bool cpu_resume_wait(struct cpu_registers *registers) {
+bool cpu_resume_wait(uint32_t tid UNUSED, struct cpu_registers *registers) {
   struct user_regs_struct *r = &registers->general;
   if (!cpu_is_native(registers) || -r->rax != EINTR || !is_endless_wait(r))
     return false;
   r->rax = -(uint64_t)RESTART_UNLESS_HANDLED;
   return true;
+}
+
+// The kernel does that by itself.
+bool cpu_end_wait_for_handler(uint32_t tid UNUSED, int signal UNUSED,
+                              struct cpu_registers *registers UNUSED) {
+  return false;
 }
 
 bool cpu_clone_flags(uint32_t tid, const struct cpu_registers *registers, uint64_t *flags) {
@@ -199,8 +226,11 @@ int cpu_watches_write(uint32_t tid, const struct cpu_watch watches[CPU_WATCH_SLO
              : debug_ptrace(PTRACE_POKEUSER, tid, debug_register(DEBUG_CONTROL), control);
 }
 
-unsigned cpu_watches_take_hits(uint32_t tid) {
+unsigned cpu_watches_take_hits(uint32_t tid, const siginfo_t *info,
+                               const struct cpu_watch watches[CPU_WATCH_SLOTS] UNUSED) {
   uint64_t status = 0;
+  if (info->si_code != TRAP_HWBKPT && info->si_code != TRAP_TRACE)
+    return 0;
   debug_ptrace(PTRACE_PEEKUSER, tid, debug_register(DEBUG_STATUS), (uintptr_t)&status);
   unsigned hits = status & ((1U << CPU_WATCH_SLOTS) - 1);
   if (hits)

@@ -10,7 +10,6 @@
 
 enum {
   HITS_PER_SECOND = 2000,
-  TRAP_BYTE = 0xcc,
   POLL_MS = 100,
 };
 
@@ -29,6 +28,7 @@ static const struct bench_measure ratio = {"ratio", "time over gdbserver's", BEN
 // Shared with the target.
 struct trial {
   unsigned hits;
+  uint32_t code; // the start of stop_here, until it has a breakpoint
   uint64_t elapsed_ns;
 };
 
@@ -39,14 +39,18 @@ struct suite {
   double round_trips_us[DRIVER_COUNT];
 };
 
-static __attribute__((noinline)) void stop_here(void) {
+static __attribute__((noinline, aligned(4))) void stop_here(void) {
   __asm__ volatile("nop");
+}
+
+static uint32_t first_code(void) {
+  return *(const volatile uint32_t *)stop_here;
 }
 
 static int target_run(void *context) {
   struct trial *trial = context;
   prctl(PR_SET_PTRACER, getppid());
-  while (*(const volatile uint8_t *)stop_here != TRAP_BYTE)
+  while (first_code() == trial->code)
     usleep(1000);
   stop_here();
   uint64_t start_ns = clock_now_ns();
@@ -102,7 +106,7 @@ static int run_gdb(struct bench *bench, enum driver driver, pid_t pid, struct er
 static int run_case(struct bench *bench, size_t driver, void *context, struct error *error) {
   struct suite *suite = context;
   struct trial *trial = suite->trial;
-  *trial = (struct trial){(unsigned)(bench->seconds * HITS_PER_SECOND) + 1};
+  *trial = (struct trial){(unsigned)(bench->seconds * HITS_PER_SECOND) + 1, first_code()};
   AUTO_BENCH_PROCESS struct bench_process target = {.function = target_run, .context = trial};
   int result = bench_start(bench, &target, BENCH_COMMAND("target"), error);
   if (result == 0)

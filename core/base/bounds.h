@@ -189,6 +189,7 @@
 #define LIMIT_DEBUG_SEIZE_US 2000U          // one wait for a thread that is inside an exec
 #define LIMIT_DEBUG_BLOCKED_MS 200U         // before a thread in an unbreakable wait counts as held
 #define LIMIT_DEBUG_STOP_MS 5000U           // before any thread that was told to stop does
+#define LIMIT_DEBUG_SEQUENCE_MS 500U        // that one thread runs alone in an exclusive sequence
 #define LIMIT_DEBUG_SHARE_MS 2000U          // for a capture to let go of a thread
 #define LIMIT_DEBUG_ATTACH_MS 10000U        // to get hold of every thread
 
