@@ -258,8 +258,9 @@ static int debugger_launch(struct debugger *debugger, char *const *command) {
 
 int debugger_start(struct debugger *debugger, sonde_Target *target, char *const *command) {
   const char *architecture = client_hello(debugger->client)->architecture;
-  if (strcmp(architecture, "x86_64") != 0)
-    return ERROR(&debugger->error, -ENOTSUP, "this client can debug only x86_64 targets");
+  if (!(debugger->cpu = target_cpu_find(architecture)))
+    return ERROR(&debugger->error, -ENOTSUP, "this client cannot debug a target whose CPU is %s",
+                 architecture);
   if (command[0])
     return debugger_launch(debugger, command);
   int result = choice_resolve(debugger->client, target, &debugger->error);

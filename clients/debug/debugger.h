@@ -4,6 +4,7 @@
 
 #include "capture/launch.h"
 #include "debug/modules.h"
+#include "debug/registers.h"
 #include "proto/record.h"
 #include "proto/target.pb.h"
 
@@ -13,6 +14,7 @@ struct debugger {
   sonde_DebugAttach options;
 
   uint32_t pid;
+  const struct target_cpu *cpu; // once debugger_start has succeeded
   struct error error;
   sonde_DebugContext context; // as it was at the attach
   sonde_DebugEnd end;

@@ -84,7 +84,7 @@ int prompt_begin(struct prompt *prompt) {
     return ERROR(&debugger->error, -errno, "cannot make a pipe: %m");
   prompt->interrupt_fd = interrupt_pipe[0];
   sigaction(SIGINT, &(struct sigaction){.sa_handler = interrupt_arrived}, NULL);
-  register_file_init(&prompt->registers, NULL);
+  register_file_init(&prompt->registers, debugger->cpu, NULL);
   int result = prompt_choose_thread(prompt, debugger->is_launched ? 0 : debugger->options.pid);
   if (result < 0)
     return result;

@@ -181,11 +181,12 @@ static int register_access(const struct viewer *viewer, const struct variable *v
   size_t size = variable->type.size;
   struct local local = {sonde_DebugLocalKind_DEBUG_REGISTER, viewer->tid, viewer->frame_number,
                         cpu_register->dwarf};
-  if (cpu_register->dwarf <= REGISTER_PC)
+  if (cpu_register->dwarf <= debugger->cpu->pc)
     return is_write ? debugger_set(debugger, local, bits, size)
                     : debugger_register(debugger, local.tid, local.frame, local.number, bits);
   if (viewer->frame_number)
-    return ERROR(&debugger->error, -ENOENT, "%s is not saved across calls", cpu_register->name);
+    return ERROR(&debugger->error, -ENOENT, "%s is known only in the innermost frame",
+                 cpu_register->name);
   local.kind = sonde_DebugLocalKind_DEBUG_REGISTER_SET;
   local.number = cpu_register->set;
   uint8_t set[REGISTER_SET_BYTES] = {0}, value[UINT8_MAX];

@@ -1,6 +1,5 @@
 #include "debug/registers.h"
 
-#include <stdio.h>
 #include <string.h>
 
 enum {
@@ -20,6 +19,40 @@ enum {
   DWARF_XMM0 = 17,
   NONE = REGISTER_NO_DWARF,
 };
+
+enum tag {
+  TAG_VALID,
+  TAG_ZERO,
+  TAG_SPECIAL,
+  TAG_EMPTY,
+};
+
+// FXSAVE keeps only whether each register is empty. The rest of its tag follows from its value.
+static enum tag tag_of(const uint8_t *set, unsigned number) {
+  if (!(set[TAG_OFFSET] >> number & 1))
+    return TAG_EMPTY;
+  unsigned top = set[STATUS_OFFSET + 1] >> 3 & 7;
+  const uint8_t *value = set + STACK_OFFSET + 16 * ((number - top) % 8);
+  uint64_t significand;
+  memcpy(&significand, value, sizeof significand);
+  unsigned exponent = (value[8] | value[9] << 8) & 0x7fff;
+  if (!exponent && !significand)
+    return TAG_ZERO;
+  return exponent && exponent != 0x7fff && significand >> 63 ? TAG_VALID : TAG_SPECIAL;
+}
+
+static void tags_load(const uint8_t *set, uint8_t *value) {
+  for (unsigned i = 0; i < 8; i++)
+    value[i / 4] |= (uint8_t)(tag_of(set, i) << i % 4 * 2);
+}
+
+static void tags_store(uint8_t *set, const uint8_t *value) {
+  set[TAG_OFFSET] = 0;
+  for (unsigned i = 0; i < 8; i++)
+    set[TAG_OFFSET] |= (uint8_t)(((value[i / 4] >> i % 4 * 2 & 3) != TAG_EMPTY) << i);
+}
+
+static const struct register_packing tags = {tags_load, tags_store};
 
 // GENERAL's `slot` is the place in the kernel's user_regs_struct.
 #define GENERAL(name, type, dwarf, size, slot)                                                     \
@@ -60,7 +93,7 @@ static const struct cpu_register general[] = {
 static const struct cpu_register control[] = {
     CONTROL("fctrl", 2, 0),
     CONTROL("fstat", 2, STATUS_OFFSET),
-    CONTROL("ftag", 1, TAG_OFFSET),
+    {"ftag", "core", "int", 1, NONE, 4, .packing = &tags},
     CONTROL("fiseg", 4, 12),
     CONTROL("fioff", 4, 8),
     CONTROL("foseg", 4, 20),
@@ -69,12 +102,7 @@ static const struct cpu_register control[] = {
     {"mxcsr", "sse", "mxcsr", 1, NONE, 4, 4, 24},
 };
 
-// Each stands for `count` registers, `stride` bytes apart, whose names have a number.
-static const struct {
-  struct cpu_register first;
-  const char *suffix;
-  unsigned number, count, stride;
-} families[] = {
+static const struct register_family families[] = {
     {{"st", "core", "i387_ext", 1, NONE, 10, 10, STACK_OFFSET}, "", 0, 8, 16},
     {{"xmm", "sse", "vec128", 1, DWARF_XMM0, 16, 16, XMM_OFFSET}, "", 0, 16, 16},
     {{"ymm", "avx", "uint128", SET_YMM_HIGH, NONE, 16, 16, 0}, "h", 0, 16, 16},
@@ -85,100 +113,23 @@ static const struct {
     {{"zmm", "avx512", "v2ui128", SET_ZMM_UPPER_16, NONE, 32, 32, 32}, "h", 16, 16, 64},
 };
 
-void register_file_init(struct register_file *file, const uint8_t *floating) {
-  uint64_t sets = 0;
-  if (floating)
-    memcpy(&sets, floating + FEATURES_OFFSET, sizeof sets);
+static void list_registers(struct register_file *file, const uint8_t *floating) {
+  uint64_t sets;
+  memcpy(&sets, floating + FEATURES_OFFSET, sizeof sets);
   sets |= 1 << REGISTER_SET_FLOATING;
-  memcpy(mempcpy(file->all, general, sizeof general), control, sizeof control);
-  file->general_count = ARRAY_SIZE(general);
-  file->count = ARRAY_SIZE(general) + ARRAY_SIZE(control);
-  for (size_t family = 0; family < ARRAY_SIZE(families); family++) {
-    const struct cpu_register *first = &families[family].first;
-    for (unsigned i = 0; (sets >> first->set & 1) && i < families[family].count; i++) {
-      struct cpu_register *added = &file->all[file->count++];
-      *added = *first;
-      snprintf(added->name, sizeof added->name, "%s%u%s", first->name, families[family].number + i,
-               families[family].suffix);
-      added->offset += (uint16_t)(i * families[family].stride);
-      added->dwarf = (uint8_t)MIN(first->dwarf + i, NONE);
-    }
-  }
+  register_file_add(file, general, ARRAY_SIZE(general));
+  register_file_add(file, control, ARRAY_SIZE(control));
+  for (size_t i = 0; i < ARRAY_SIZE(families); i++)
+    if (sets >> families[i].first.set & 1)
+      register_file_add_family(file, &families[i]);
   if (sets >> SET_KEYS & 1)
-    file->all[file->count++] =
-        (struct cpu_register){"pkru", "pkeys", "uint32", SET_KEYS, NONE, 4, 4};
-}
-
-const struct cpu_register *register_by_name(const struct register_file *file, const char *name) {
-  name = strcasecmp(name, "pc") == 0 ? "rip" : strcasecmp(name, "sp") == 0 ? "rsp" : name;
-  for (size_t i = 0; i < file->count; i++)
-    if (strcasecmp(file->all[i].name, name) == 0)
-      return &file->all[i];
-  return NULL;
-}
-
-const struct cpu_register *register_by_dwarf(const struct register_file *file, uint64_t number) {
-  for (size_t i = 0; number != NONE && i < file->count; i++)
-    if (file->all[i].dwarf == number)
-      return &file->all[i];
-  return NULL;
-}
-
-static bool is_tag_word(const struct cpu_register *cpu_register) {
-  return cpu_register->set == REGISTER_SET_FLOATING && cpu_register->offset == TAG_OFFSET;
-}
-
-enum tag {
-  TAG_VALID,
-  TAG_ZERO,
-  TAG_SPECIAL,
-  TAG_EMPTY,
-};
-
-// FXSAVE keeps only whether each register is empty. The rest of its tag follows from its value.
-static enum tag tag_of(const uint8_t *set, unsigned number) {
-  if (!(set[TAG_OFFSET] >> number & 1))
-    return TAG_EMPTY;
-  unsigned top = set[STATUS_OFFSET + 1] >> 3 & 7;
-  const uint8_t *value = set + STACK_OFFSET + 16 * ((number - top) % 8);
-  uint64_t significand;
-  memcpy(&significand, value, sizeof significand);
-  unsigned exponent = (value[8] | value[9] << 8) & 0x7fff;
-  if (!exponent && !significand)
-    return TAG_ZERO;
-  return exponent && exponent != 0x7fff && significand >> 63 ? TAG_VALID : TAG_SPECIAL;
-}
-
-void register_load(const struct cpu_register *cpu_register, const uint8_t *set, uint8_t *value) {
-  memset(value, 0, cpu_register->size);
-  if (!is_tag_word(cpu_register))
-    memcpy(value, set + cpu_register->offset, cpu_register->stored_size);
-  for (unsigned i = 0; is_tag_word(cpu_register) && i < 8; i++)
-    value[i / 4] |= (uint8_t)(tag_of(set, i) << i % 4 * 2);
-}
-
-void register_store(const struct cpu_register *cpu_register, uint8_t *set, const uint8_t *value) {
-  uint8_t in_use = 0;
-  for (unsigned i = 0; is_tag_word(cpu_register) && i < 8; i++)
-    in_use |= (uint8_t)(((value[i / 4] >> i % 4 * 2 & 3) != TAG_EMPTY) << i);
-  memcpy(set + cpu_register->offset, is_tag_word(cpu_register) ? &in_use : value,
-         cpu_register->stored_size);
-}
-
-// `names` has one for each bit, each followed by a comma.
-static void describe_flags(struct buffer *xml, const char *type, const char *names) {
-  buffer_printf(xml, "<flags id='%s' size='4'>", type);
-  for (unsigned bit = 0; *names; bit++) {
-    int length = (int)strcspn(names, ",");
-    if (length)
-      buffer_printf(xml, "<field name='%.*s' start='%u' end='%u'/>", length, names, bit, bit);
-    names += length + 1;
-  }
-  buffer_append_text(xml, "</flags>");
+    register_file_add(file, &(struct cpu_register){"pkru", "pkeys", "uint32", SET_KEYS, NONE, 4, 4},
+                      1);
 }
 
 static void describe_core_types(struct buffer *xml) {
-  describe_flags(xml, "eflags", "CF,,PF,,AF,,ZF,SF,TF,IF,DF,OF,,,NT,,RF,VM,AC,VIF,VIP,ID,");
+  register_describe_flags(xml, "eflags",
+                          "CF,,PF,,AF,,ZF,SF,TF,IF,DF,OF,,,NT,,RF,VM,AC,VIF,VIP,ID,");
 }
 
 static void describe_vectors(struct buffer *xml) {
@@ -188,7 +139,7 @@ static void describe_vectors(struct buffer *xml) {
   } views[] = {{"v4_float", "ieee_single", 4}, {"v2_double", "ieee_double", 2},
                {"v16_int8", "int8", 16},       {"v8_int16", "int16", 8},
                {"v4_int32", "int32", 4},       {"v2_int64", "int64", 2}};
-  describe_flags(xml, "mxcsr", "IE,DE,ZE,OE,UE,PE,DAZ,IM,DM,ZM,OM,UM,PM,,,FZ,");
+  register_describe_flags(xml, "mxcsr", "IE,DE,ZE,OE,UE,PE,DAZ,IM,DM,ZM,OM,UM,PM,,,FZ,");
   buffer_append_text(xml, "<vector id='v2ui128' type='uint128' count='2'/>");
   for (size_t i = 0; i < ARRAY_SIZE(views); i++)
     buffer_printf(xml, "<vector id='%s' type='%s' count='%u'/>", views[i].name, views[i].element,
@@ -199,33 +150,27 @@ static void describe_vectors(struct buffer *xml) {
   buffer_append_text(xml, "<field name='uint128' type='uint128'/></union>");
 }
 
-static void describe_feature(const struct register_file *file, const char *feature,
-                             void (*describe_types)(struct buffer *xml), struct buffer *xml) {
-  bool is_open = false;
-  for (size_t i = 0; i < file->count; i++) {
-    const struct cpu_register *described = &file->all[i];
-    if (strcmp(described->feature, feature) != 0)
-      continue;
-    if (!is_open)
-      buffer_printf(xml, "<feature name='org.gnu.gdb.i386.%s'>", feature);
-    if (!is_open && describe_types)
-      describe_types(xml);
-    is_open = true;
-    buffer_printf(xml, "<reg name='%s' bitsize='%u' type='%s' regnum='%zu'/>", described->name,
-                  described->size * 8U, described->type, i);
-  }
-  buffer_append_text(xml, is_open ? "</feature>" : "");
-}
+static const struct register_feature features[] = {
+    {"core", describe_core_types},
+    {"sse", describe_vectors},
+    {"linux"},
+    {"segments"},
+    {"avx"},
+    {"avx512", describe_vectors},
+    {"pkeys"},
+    {NULL},
+};
 
-void register_file_describe(const struct register_file *file, struct buffer *xml) {
-  buffer_append_text(xml, "<?xml version='1.0'?><!DOCTYPE target SYSTEM 'gdb-target.dtd'><target>"
-                          "<architecture>i386:x86-64</architecture><osabi>GNU/Linux</osabi>");
-  describe_feature(file, "core", describe_core_types, xml);
-  describe_feature(file, "sse", describe_vectors, xml);
-  describe_feature(file, "linux", NULL, xml);
-  describe_feature(file, "segments", NULL, xml);
-  describe_feature(file, "avx", NULL, xml);
-  describe_feature(file, "avx512", describe_vectors, xml);
-  describe_feature(file, "pkeys", NULL, xml);
-  buffer_append_text(xml, "</target>");
-}
+const struct target_cpu target_x86_64 = {
+    .name = "x86_64",
+    .gdb_name = "i386:x86-64",
+    .gdb_feature_prefix = "i386",
+    .features = features,
+    .fp = 6,
+    .sp = 7,
+    .pc = 16,
+    .link = NONE,
+    .telling_set = REGISTER_SET_FLOATING,
+    .list_registers = list_registers,
+    .thread_pointer = "fs_base",
+};

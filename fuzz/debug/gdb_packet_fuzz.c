@@ -1,6 +1,7 @@
 // Each line of the input is one of gdb's packets, given to the real bridge. The debugger behind it
 // is a stand-in, in which each resumption stops at once. The target's memory, registers, files and
-// thread names are what follows a form feed in the input, or else the whole input.
+// thread names are what follows a form feed in the input, or else the whole input. The target is
+// x86-64, unless the input begins with an empty line.
 #include "base/text.h"
 #include "bridges/gdb/bridge.h"
 #include "bridges/gdb/packet.h"
@@ -100,6 +101,7 @@ struct debug_module *debugger_program(const struct debugger *debugger) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  bool is_aarch64 = size && data[0] == '\n';
   const uint8_t *form_feed = memchr(data, '\f', size);
   contents = cursor_make(data, size);
   if (form_feed) {
@@ -126,6 +128,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   static struct debug_module library = {.described = {.file.path = "/libc.so.6", .bias = 0x1000},
                                         .is_loaded = true};
   struct debugger debugger = {.pid = 1,
+                              .cpu = is_aarch64 ? &target_aarch64 : &target_x86_64,
                               .modules = (struct debug_module *[]){&program, &library},
                               .module_count = 2,
                               .tids = (uint32_t[]){1, 2},

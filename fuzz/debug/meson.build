@@ -1,5 +1,5 @@
 # The bridge without the debugger that it drives: the harness stands in for that.
 harnesses += {'gdb': {
-  'sources': files('gdb_packet_fuzz.c', '../../clients/debug/x86_64_registers.c') + gdb_bridge_sources,
+  'sources': files('gdb_packet_fuzz.c') + target_cpu_sources + gdb_bridge_sources,
   'dependencies': capture,
 }}

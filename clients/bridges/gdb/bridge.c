@@ -211,13 +211,14 @@ int gdb_serve(struct debugger *debugger, int input_fd, int output_fd) {
   bridge->stop_signals = bridge->agent_stop_signals = debugger->options.stop_signals;
   bridge->tid = debugger_has_thread(debugger, debugger->pid) ? debugger->pid : debugger->tids[0];
   bridge->last_stop.tid = bridge->tid;
-  uint8_t floating[REGISTER_SET_BYTES] = {0};
-  struct local set = {sonde_DebugLocalKind_DEBUG_REGISTER_SET, .number = REGISTER_SET_FLOATING};
+  uint8_t telling[REGISTER_SET_BYTES] = {0};
+  struct local set = {sonde_DebugLocalKind_DEBUG_REGISTER_SET,
+                      .number = debugger->cpu->telling_set};
   for (size_t i = 0; i < debugger->tid_count; i++) {
     set.tid = debugger->tids[i];
-    if (debugger_get(debugger, set, floating, sizeof floating) > 0)
+    if (debugger_get(debugger, set, telling, sizeof telling) > 0)
       break;
   }
-  register_file_init(&bridge->registers, floating);
+  register_file_init(&bridge->registers, debugger->cpu, telling);
   return link_serve(&link, bridge);
 }

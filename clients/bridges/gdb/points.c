@@ -48,9 +48,12 @@ void gdb_flush_points(struct bridge *bridge) {
 }
 
 // A watched range is cut into the aligned pieces that the CPU can take. gdb's call of a function
-// returns to a breakpoint on the stack.
+// returns to a breakpoint on the stack. It expects a watchpoint to stop where the CPU traps.
 static int point_place(struct bridge *bridge, struct point *point) {
-  sonde_DebugBreakpoint request = {.address = point->address, .anywhere = true}, added;
+  sonde_DebugBreakpoint request = {.address = point->address,
+                                   .anywhere = true,
+                                   .stops_early = true},
+                        added;
   if (point->type != POINT_BREAK)
     request.kind = point->type == POINT_WRITE ? sonde_DebugBreakpointKind_DEBUG_WATCH_WRITE
                                               : sonde_DebugBreakpointKind_DEBUG_WATCH_ACCESS;

@@ -82,6 +82,7 @@ static void put_cause(struct bridge *bridge, const struct stop *stop) {
 
 int gdb_last_stop(struct bridge *bridge, struct cursor *body UNUSED) {
   const struct stop *stop = &bridge->last_stop;
+  const struct target_cpu *cpu = bridge->registers.cpu;
   if (bridge->debugger->is_over) {
     put_end(bridge);
     return 0;
@@ -95,7 +96,7 @@ int gdb_last_stop(struct bridge *bridge, struct cursor *body UNUSED) {
   for (size_t i = 0; has_registers && i < bridge->registers.general_count; i++) {
     // On a pipe gdb makes a system call for each byte, so it gets only what it always needs.
     uint8_t number = bridge->registers.all[i].dwarf;
-    if (number != REGISTER_PC && number != REGISTER_SP && number != REGISTER_FP)
+    if (number != cpu->pc && number != cpu->sp && number != cpu->fp)
       continue;
     buffer_printf(&bridge->reply, "%02zx:", i);
     gdb_put_register(bridge, i);
@@ -233,8 +234,10 @@ static int actions_parse(struct bridge *bridge, struct cursor *body, sonde_Debug
 static int resume_in_agent(struct bridge *bridge, sonde_DebugStep *step) {
   struct debugger *debugger = bridge->debugger;
   sonde_DebugThreads *resumed = &bridge->resumed;
-  // A lone step of one instruction, as past a breakpoint, meets no breakpoint and no signal.
-  if (!step->tid || step->resume_others || step->end_address) {
+  // A lone step of one instruction, as past a breakpoint, meets no breakpoint and no signal. But it
+  // may be how gdb gets past a watchpoint that trapped before the access.
+  if (!step->tid || step->resume_others || step->end_address ||
+      bridge->last_stop.reason == sonde_DebugStopReason_DEBUG_STOP_WATCHPOINT) {
     gdb_flush_points(bridge);
     if (bridge->agent_stop_signals != bridge->stop_signals)
       debugger_call(debugger, sonde_DebugMethod_DEBUG_SET_STOP_SIGNALS,

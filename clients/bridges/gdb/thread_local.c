@@ -1,6 +1,6 @@
 // qGetTLSAddr: where one thread has a thread-local variable, such as errno.
 //
-// On x86-64 the blocks of the modules that were loaded at the start lie just below the thread
+// The blocks of the modules that were loaded at the start lie at fixed distances from the thread
 // pointer. Those of later modules are allocated lazily, and are not found here.
 #include "bridges/gdb/state.h"
 
@@ -22,8 +22,9 @@ static int program_distance(struct bridge *bridge, uint64_t *distance) {
                                    MIN(file.e_phnum, PROGRAM_HEADERS) * sizeof *headers);
   for (ssize_t i = 0; i < size / (ssize_t)sizeof *headers; i++)
     if (headers[i].p_type == PT_TLS) {
-      uint64_t end = headers[i].p_vaddr + headers[i].p_memsz;
-      *distance = headers[i].p_memsz + (-end & (MAX(headers[i].p_align, 1) - 1));
+      uint64_t header = bridge->registers.cpu->thread_header_bytes, bytes = headers[i].p_memsz;
+      uint64_t start = headers[i].p_vaddr, mask = MAX(headers[i].p_align, 1) - 1;
+      *distance = header ? header + ((start - header) & mask) : bytes + (-(start + bytes) & mask);
       return 0;
     }
   return -ENOENT;
@@ -52,14 +53,17 @@ int gdb_thread_local_address(struct bridge *bridge, struct cursor *body) {
   packet_expect(body, ",");
   uint64_t link_map = packet_number(body), distance = 0, pointer = 0;
   uint8_t set[REGISTER_SET_BYTES] = {0};
-  struct local general = {sonde_DebugLocalKind_DEBUG_REGISTER_SET, tid};
-  if (body->failed || debugger_get(bridge->debugger, general, set, sizeof set) < 0)
+  const struct target_cpu *cpu = bridge->registers.cpu;
+  const struct cpu_register *holder = register_by_name(&bridge->registers, cpu->thread_pointer);
+  struct local local = {sonde_DebugLocalKind_DEBUG_REGISTER_SET, tid, .number = holder->set};
+  if (body->failed || debugger_get(bridge->debugger, local, set, sizeof set) < 0)
     return -EINVAL;
-  register_load(register_by_name(&bridge->registers, "fs_base"), set, (uint8_t *)&pointer);
+  register_load(holder, set, (uint8_t *)&pointer);
   int result = !pointer   ? -ENOENT
                : link_map ? library_distance(bridge, link_map, &distance)
                           : program_distance(bridge, &distance);
   if (result == 0)
-    buffer_printf(&bridge->reply, "%" PRIx64, pointer - distance + offset);
+    buffer_printf(&bridge->reply, "%" PRIx64,
+                  pointer + (cpu->thread_header_bytes ? distance : -distance) + offset);
   return result;
 }

@@ -71,7 +71,7 @@ Test(location, what_cannot_be_known_is_never_guessed) {
 
 Test(registers, the_tag_word_follows_the_top_of_the_stack) {
   struct register_file file;
-  register_file_init(&file, NULL);
+  register_file_init(&file, &target_x86_64, NULL);
   const struct cpu_register *tag = register_by_name(&file, "ftag");
   // After fld1 and fldz: the top is register 6, which is zero, and register 7 is one.
   uint8_t set[REGISTER_SET_BYTES] = {[3] = 6 << 3, [4] = 0xc0, [55] = 0x80, 0xff, 0x3f}, value[4];
@@ -86,7 +86,7 @@ Test(registers, a_cpu_with_every_feature_fits) {
   uint8_t floating[REGISTER_SET_BYTES];
   memset(floating, 0xff, sizeof floating);
   struct register_file file;
-  register_file_init(&file, floating);
+  register_file_init(&file, &target_x86_64, floating);
   cr_assert_leq(file.count, ARRAY_SIZE(file.all));
   const struct cpu_register *last = register_by_name(&file, "zmm31h");
   cr_assert_eq(last->offset + last->size, REGISTER_SET_BYTES);
