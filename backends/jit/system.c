@@ -1,5 +1,6 @@
 #include "backends/jit/system.h"
 
+#include "base/sibling.h"
 #include "process/procfs.h"
 #include "process/spawn.h"
 #include <errno.h>
@@ -14,13 +15,9 @@
 #include <sys/syscall.h>
 
 int jit_system_find(char *path, struct error *error) {
-  static const char name[] = "sonde-executor";
-  memset(path, 0, PATH_MAX);
-  char *slash =
-      readlink("/proc/self/exe", path, PATH_MAX - sizeof name) > 0 ? strrchr(path, '/') : NULL;
-  memcpy(slash ? slash + 1 : path, name, sizeof name);
-  if (!slash || access(path, X_OK) < 0)
-    return ERROR(error, -ENODEV, "cannot run %s: %m; it belongs next to sonded", path);
+  if (sibling_find("sonde-executor", path, error) < 0)
+    return ERROR(error, -ENODEV, "%s; it belongs next to sonded, and --deploy does not copy it",
+                 error->message);
   return 0;
 }
 

@@ -41,7 +41,9 @@ static int executor_start(const struct executor_settings *settings, struct error
   return result;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+  if (argc == 2 && strcmp(argv[1], "--version") == 0)
+    return puts("sonde-executor " SONDE_VERSION) < 0;
   struct {
     struct channel_header header;
     struct executor_settings settings;
