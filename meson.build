@@ -21,7 +21,10 @@ if get_option('fuzz')
 endif
 
 includes = include_directories('.', 'core', 'core/include', 'clients')
-zlib = dependency('zlib')
+# The agent's libraries are linked by name and not by path, so that its static link finds archives.
+zlib = [dependency('zlib').partial_dependency(compile_args: true), cc.find_library('z')]
+# Turns its inputs into a list of bytes for C to include.
+list_bytes = ['sh', '-c', 'od -An -v -tu1 "$@" | sed -E "s/[0-9]+/&,/g"', 'sh', '@INPUT@']
 
 subdir('core/base')
 subdir('proto')
@@ -55,10 +58,18 @@ subdir('clients/bridges/llvm')
 # Side by side, as when installed: the client looks for its private agent next to itself.
 sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
 sonde = executable('sonde', sonde_sources, dependencies: sonde_dependencies, install: true)
-executable('sonde-http', sonde_http_sources, dependencies: http_bridge, install: true)
+sonde_http = executable('sonde-http', sonde_http_sources, dependencies: http_bridge, install: true)
 sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: true)
-executable('sonde-epc', sonde_epc_sources, dependencies: llvm_bridge, install: true)
-executable('jit-lazy-example', jit_example_sources, dependencies: libsonde_jit)
+sonde_epc = executable('sonde-epc', sonde_epc_sources, dependencies: llvm_bridge, install: true)
+
+exports = meson.project_source_root() / 'clients/lib/libsonde.map'
+shared_library('sonde', link_whole: [client_library, jit_library], dependencies: proto,
+  link_args: '-Wl,--version-script=' + exports, link_depends: exports,
+  version: '1.0.0', install: true)
+executable('jit-lazy-example', 'examples/libsonde/lazy.c', dependencies: libsonde_jit)
+executable('call-example', 'examples/libsonde/call.c', dependencies: libsonde)
+
+subdir('packaging')
 
 if get_option('tests')
   subdir('tests')

@@ -33,12 +33,18 @@ int address_parse(const char *text, struct address *address, struct error *error
                                         [ADDRESS_TCP] = "tcp:",
                                         [ADDRESS_SSH] = "ssh:",
                                         [ADDRESS_EXEC] = "exec:"};
-  *address = (struct address){.text = text};
+  bool deploys = strncasecmp(text, DEPLOY_PREFIX, strlen(DEPLOY_PREFIX)) == 0;
+  const char *scheme = deploys ? text + strlen(DEPLOY_PREFIX) : text;
+  *address = (struct address){.deploys = deploys, .text = text};
   for (size_t kind = 0; kind < ARRAY_SIZE(schemes); kind++)
-    if (strncasecmp(text, schemes[kind], strlen(schemes[kind])) == 0) {
+    if (strncasecmp(scheme, schemes[kind], strlen(schemes[kind])) == 0) {
       address->kind = (enum address_kind)kind;
-      address->rest = text + strlen(schemes[kind]);
+      address->rest = scheme + strlen(schemes[kind]);
     }
+  if (deploys && address->kind != ADDRESS_SSH && address->kind != ADDRESS_EXEC)
+    return ERROR(error, -EINVAL,
+                 "deploying needs a shell: use ssh:[USER@]HOST or exec:COMMAND, and not '%s'",
+                 scheme);
   if (!address->rest || !address->rest[0])
     return ERROR(error, -EINVAL,
                  "'%s' is not an address; use unix:PATH, tcp:HOST:PORT, ssh:[USER@]HOST or "

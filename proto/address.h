@@ -9,6 +9,8 @@
 // Where the system service listens.
 #define SYSTEM_SOCKET_PATH "/run/sonde.sock"
 
+#define DEPLOY_PREFIX "deploy:"
+
 enum address_kind {
   ADDRESS_UNIX,
   ADDRESS_TCP,
@@ -18,6 +20,7 @@ enum address_kind {
 
 struct address {
   enum address_kind kind;
+  bool deploys;     // the ssh or exec address leads to a shell, which is given an agent
   const char *text; // the whole address; borrowed
   const char *rest; // after the scheme
   struct sockaddr_un unix_socket;

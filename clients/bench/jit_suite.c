@@ -25,7 +25,7 @@ struct peer {
   pid_t pids[4]; // that do the work; 0 for none
   uint64_t function;
   // Through libsonde.
-  struct jit *jit;
+  struct sonde_jit *jit;
   // Through LLVM's protocol.
   struct bench_process process;
   struct buffer input, request;
@@ -37,7 +37,7 @@ static void peer_free(struct peer *peer) {
   const sonde_JitEnd *end;
   if (peer->jit)
     jit_terminate_session(peer->jit, &end);
-  jit_free(peer->jit);
+  sonde_jit_close(peer->jit);
   bench_process_free(&peer->process);
   buffer_free(&peer->input);
   buffer_free(&peer->request);
@@ -67,25 +67,25 @@ static int time_calls(struct suite *suite, const char *row, struct peer *peer,
 }
 
 static int from_jit(const struct peer *peer, int result, struct error *error) {
-  return result < 0 ? ERROR(error, result, "%s", jit_error(peer->jit)) : 0;
+  return result < 0 ? ERROR(error, result, "%s", sonde_jit_error(peer->jit)) : 0;
 }
 
 static int library_call(struct peer *peer, struct error *error) {
   int32_t pid;
-  int result = from_jit(peer, jit_call_int_void(peer->jit, peer->function, &pid), error);
+  int result = from_jit(peer, sonde_jit_call_int_void(peer->jit, peer->function, &pid), error);
   return result == 0 && pid != peer->pids[1] ? ERROR(error, -EIO, "getpid gave %d", pid) : result;
 }
 
-static int time_transfers(struct suite *suite, struct jit *jit) {
+static int time_transfers(struct suite *suite, struct sonde_jit *jit) {
   static uint8_t bytes[TRANSFER_BYTES];
   uint64_t address;
-  int result = jit_create_allocator(jit, ALLOCATOR)
-                   ?: jit_reserve_mem(jit, ALLOCATOR, sizeof bytes, 0, &address);
+  int result = sonde_jit_create_allocator(jit, ALLOCATOR)
+                   ?: sonde_jit_reserve_mem(jit, ALLOCATOR, sizeof bytes, 0, &address);
   // The first two only fault the pages in.
   for (int i = 0; result == 0 && i < 4; i++) {
     uint64_t start_ns = clock_now_ns();
-    result = i % 2 ? jit_read_mem(jit, address, bytes, sizeof bytes)
-                   : jit_write_mem(jit, address, bytes, sizeof bytes);
+    result = i % 2 ? sonde_jit_read_mem(jit, address, bytes, sizeof bytes)
+                   : sonde_jit_write_mem(jit, address, bytes, sizeof bytes);
     if (result == 0 && i >= 2)
       bench_record(suite->transfers, i % 2 ? "ReadMem" : "WriteMem", &rate,
                    (double)TRANSFER_BYTES / MIB * 1e9 / (double)(clock_now_ns() - start_ns));
@@ -99,7 +99,7 @@ static int library_case(struct suite *suite, struct peer *peer, struct error *er
     return result;
   peer->pids[0] = suite->agent.process.pid;
   peer->pids[1] = (pid_t)jit_info(peer->jit)->pid;
-  return from_jit(peer, jit_get_symbol_address(peer->jit, "getpid", &peer->function), error)
+  return from_jit(peer, sonde_jit_get_symbol_address(peer->jit, "getpid", &peer->function), error)
              ?: time_calls(suite, "libsonde", peer, library_call, error)
              ?: from_jit(peer, time_transfers(suite, peer->jit), error);
 }

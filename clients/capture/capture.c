@@ -2,7 +2,6 @@
 
 #include "base/bounds.h"
 #include "base/clock.h"
-#include "base/log.h"
 #include "base/text.h"
 #include "capture/arguments.h"
 #include <errno.h>
@@ -80,26 +79,21 @@ static int fall_back_to_interrupts(struct capture *capture, struct error *error)
   return result;
 }
 
-int capture_start(struct capture *capture, const char *address, const char *token_file) {
-  struct error error;
-  int result = client_connect(address, token_file, &capture->client, &error);
+int capture_start(struct capture *capture, const char *address, const char *token_file,
+                  struct error *error) {
+  int result = client_connect(address, token_file, &capture->client, error);
   if (result == 0 && capture->command[0])
-    result = launch_prepare(capture->client, capture->command, &capture->launch, &error);
+    result = launch_prepare(capture->client, capture->command, &capture->launch, error);
   if (result == 0) {
     capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
     capture->interrupts = interrupts_catch();
     client_give_up_on(capture->client, &capture->interrupts->insisted);
-    result = start_sampling(capture, &error);
+    result = start_sampling(capture, error);
     if (result == -EACCES && capture->mode == CAPTURE_MODE_DEFAULT && !capture->request.event[0] &&
         !capture->request.wall_clock)
-      result = fall_back_to_interrupts(capture, &error);
+      result = fall_back_to_interrupts(capture, error);
   }
-  int status = result < 0 ? EXIT_FAILURE : EXIT_SUCCESS;
-  if (result == 0 && capture->launch && launch_release(capture->launch, &error) < 0)
-    status = MAX(launch_exit_status(capture->launch), EXIT_FAILURE);
-  if (status)
-    log_error("%s", error.message);
-  return status;
+  return result == 0 && capture->launch ? launch_release(capture->launch, error) : result;
 }
 
 void capture_free(struct capture *capture) {

@@ -36,8 +36,8 @@ struct capture {
 };
 
 // Connects and starts sampling. From then on, Ctrl-C stops the capture in order.
-// On failure, returns the exit status after saying why; otherwise 0.
-int capture_start(struct capture *capture, const char *address, const char *token_file);
+int capture_start(struct capture *capture, const char *address, const char *token_file,
+                  struct error *error);
 void capture_free(struct capture *capture);
 
 // Does what is due, waiting up to `timeout_ms`, or until `other` (which may be NULL) is ready.

@@ -15,8 +15,7 @@ enum {
   OPTION_LIST,
   OPTION_WORK,
 
-  KEEP_GOING = -1, // in place of an exit status
-  SUITE_NAME = 1,  // what getopt returns for a word that is no option
+  SUITE_NAME = 1, // what getopt returns for a word that is no option
 };
 
 typedef void results_writer(const struct bench_results *results, struct buffer *out);
@@ -233,7 +232,7 @@ const struct command bench_command = {
             "  -F, --freq HZ,...    the sampling suite's rates (default: 99,999,9999)\n"
             "      --json           print JSON, with the value of every round\n"
             "      --markdown       print Markdown\n"
-            "  -o, --plot FILE      also write a plot (.svg), or .json, .md or .txt; may be\n"
+            "  -o, --output FILE    also write a plot (.svg), or .json, .md or .txt; may be\n"
             "                       repeated\n"
             "  -- COMMAND...        the sampling suite's workload, which is run many times\n"
             "                       (default: sqlite3 on a heavy query, or a built-in program)\n",

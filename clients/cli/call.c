@@ -4,65 +4,24 @@
 #include "capture/interrupts.h"
 #include "cli/command.h"
 #include "lib/client.h"
+#include "lib/raw_message.h"
 #include "proto/record.h"
 #include <errno.h>
 #include <getopt.h>
 #include <inttypes.h>
-#include <pb_decode.h>
-#include <pb_encode.h>
 #include <stdio.h>
 
 enum {
-  KEEP_GOING = -1, // in place of an exit status
   HIGHEST_FIELD = (1 << 29) - 1,
-};
-
-// nanopb hands every field of this message to its extension, which keeps the bytes as they are.
-typedef struct {
-  pb_extension_t *extensions;
-} AnyMessage;
-#define AnyMessage_FIELDLIST(X, a) X(a, CALLBACK, OPTIONAL, EXTENSION, extensions, 1)
-#define AnyMessage_CALLBACK pb_default_field_callback
-#define AnyMessage_DEFAULT NULL
-PB_BIND(AnyMessage, AnyMessage, AUTO)
-
-struct body {
-  AnyMessage message;
-  pb_extension_t extension;
-  struct buffer bytes;
 };
 
 struct call {
   bool has_records, is_readable;
-  struct body request, reply, end;
+  struct raw_message request, reply, end;
   struct client *client;
   struct client_call call;
   struct buffer pending;
 };
-
-static bool body_encode(pb_ostream_t *stream, const pb_extension_t *extension) {
-  const struct buffer *bytes = extension->dest;
-  return pb_write(stream, bytes->data, bytes->size);
-}
-
-// Gets the first field, and takes the rest of the message with it.
-static bool body_decode(pb_istream_t *stream, pb_extension_t *extension, uint32_t field,
-                        pb_wire_type_t type) {
-  struct buffer *bytes = extension->dest;
-  buffer_append_varint(bytes, (uint64_t)field << 3 | type);
-  size_t size = stream->bytes_left;
-  uint8_t *room = buffer_reserve(bytes, size);
-  bytes->size += room ? size : 0;
-  return room && pb_read(stream, room, size);
-}
-
-static void body_init(struct body *body) {
-  static const uint32_t no_fields[] = {0};
-  static const pb_msgdesc_t nothing = {.field_info = no_fields};
-  static const pb_extension_type_t as_they_are = {body_decode, body_encode, &nothing};
-  body->extension = (pb_extension_t){&as_they_are, &body->bytes};
-  body->message.extensions = &body->extension;
-}
 
 static void call_free(struct call *call) {
   client_close(call->client);
@@ -159,7 +118,7 @@ static int dump_record(void *context UNUSED, uint64_t type, struct cursor payloa
 }
 
 // A stream has standard output to itself, so that it can be decoded.
-static void dump_aside(const char *name, struct body *body) {
+static void dump_aside(const char *name, struct raw_message *body) {
   if (!body->bytes.size)
     return;
   fprintf(stderr, "%s {\n", name);
@@ -185,10 +144,6 @@ static int data_received(void *context, const uint8_t *data, size_t size) {
   return write_out(call, data, size);
 }
 
-static void ping(struct client *client) {
-  client_call(client, &(struct client_call){.method = sonde_SessionMethod_SESSION_PING});
-}
-
 static int call_run(struct call *call) {
   const struct interrupts *interrupts = interrupts_catch();
   client_give_up_on(call->client, &interrupts->insisted);
@@ -197,8 +152,7 @@ static int call_run(struct call *call) {
     client_poll(call->client, &(struct pollfd){interrupts->fd, POLLIN}, 1, 1000);
     if (call->call.is_stream)
       dump_aside("reply", &call->reply);
-    if (client_silence_ms(call->client) >= LIMIT_AGENT_SILENCE_MS / 2)
-      ping(call->client);
+    client_probe_silence(call->client);
   }
   client_cancel(call->client, &call->call);
   if (client_wait(call->client, &call->call) < 0)
@@ -247,11 +201,11 @@ static int parse_options(struct call *call, int argc, char **argv) {
                                argv[optind + 1]);
   call->call = (struct client_call){.service = argv[optind],
                                     .method = (uint16_t)method,
-                                    .request_type = &AnyMessage_msg,
+                                    .request_type = raw_message_type,
                                     .request = &call->request.message,
-                                    .reply_type = &AnyMessage_msg,
+                                    .reply_type = raw_message_type,
                                     .reply = &call->reply.message,
-                                    .end_type = &AnyMessage_msg,
+                                    .end_type = raw_message_type,
                                     .end = &call->end.message,
                                     .received = data_received,
                                     .context = call};
@@ -260,9 +214,9 @@ static int parse_options(struct call *call, int argc, char **argv) {
 
 static int run(const struct global_options *global, int argc, char **argv) {
   CLEANUP(call_free) struct call call = {0};
-  body_init(&call.request);
-  body_init(&call.reply);
-  body_init(&call.end);
+  raw_message_init(&call.request);
+  raw_message_init(&call.reply);
+  raw_message_init(&call.end);
   int status = parse_options(&call, argc, argv);
   if (status != KEEP_GOING)
     return status;

@@ -1,12 +1,12 @@
 // The options before the command, and the choice of the command.
 #include "cli/command.h"
 
+#include "base/buffer.h"
 #include "base/log.h"
+#include "base/sibling.h"
 #include "base/text.h"
-#include "cli/sibling.h"
 #include "proto/address.h"
 #include <fcntl.h>
-#include <getopt.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -16,21 +16,24 @@ static size_t command_count;
 static const struct command *running;
 
 static void print_help(FILE *out) {
-  fputs("Usage: sonde [-H ADDRESS] [--token-file FILE] COMMAND ...\n\nCommands:\n", out);
+  fputs("Usage: sonde [-H ADDRESS] [--deploy] [--token-file FILE] COMMAND ...\n\nCommands:\n", out);
   for (size_t i = 0; i < command_count; i++)
     fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
-  fputs("\n"
-        "Options:\n"
-        "  -H, --host ADDRESS     the agent (or $SONDE_HOST); with none, a private one is started\n"
-        "                           ssh:[USER@]HOST   runs `sonded --stdio` there\n"
-        "                           exec:COMMAND      a command that runs `sonded --stdio`\n"
-        "                           unix:PATH, tcp:HOST:PORT\n"
-        "      --token-file FILE  the secret for a TCP agent (or $SONDE_TOKEN_FILE)\n"
-        "  -h, --help             show this help; `sonde COMMAND --help` shows a command's\n"
-        "      --version          show the version\n"
-        "\n"
-        "For a flame graph in sonde.html:  sonde record -- COMMAND   or   sonde record -p PID\n",
-        out);
+  fputs(
+      "\n"
+      "Options:\n"
+      "  -H, --host ADDRESS     the agent (or $SONDE_HOST); with none, a private one is started\n"
+      "                           ssh:[USER@]HOST   runs `sonded --stdio` there\n"
+      "                           exec:COMMAND      a command that runs `sonded --stdio`\n"
+      "                           unix:PATH, tcp:HOST:PORT\n"
+      "      --deploy           if the host has no sonded, copy one there for this run; the\n"
+      "                         COMMAND of exec: must then be a shell, as in 'ssh HOST sudo sh'\n"
+      "      --token-file FILE  the secret for a TCP agent (or $SONDE_TOKEN_FILE)\n"
+      "  -h, --help             show this help; `sonde COMMAND --help` shows a command's\n"
+      "      --version          show the version\n"
+      "\n"
+      "For a flame graph in sonde.html, run `sonde record -- COMMAND` or `sonde record -p PID`.\n",
+      out);
 }
 
 __attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments,
@@ -72,9 +75,21 @@ int command_other_option(int option, char **argv) {
   if (optopt && !text_starts_with(word, "--"))
     word = letter;
   if (running && (strcmp(word, "-H") == 0 || text_starts_with(word, "--host") ||
-                  text_starts_with(word, "--token-file")))
+                  text_starts_with(word, "--token-file") || strcmp(word, "--deploy") == 0))
     return command_usage_error("%s goes before the command's name", word);
   return command_usage_error(option == ':' ? "%s needs a value" : "%s is not an option", word);
+}
+
+int command_parse_options(int argc, char **argv, const char *letters, const struct option *known,
+                          option_parser *parse, void *context) {
+  for (int option; (option = getopt_long(argc, argv, letters, known, NULL)) != -1;) {
+    struct error error;
+    int result = parse(context, option, &error);
+    if (result)
+      return result < 0 ? command_usage_error("%s", error.message)
+                        : command_other_option(option, argv);
+  }
+  return KEEP_GOING;
 }
 
 static const char *setting(const char *name) {
@@ -84,16 +99,17 @@ static const char *setting(const char *name) {
 
 static int run(int argc, char **argv) {
   static const struct option known[] = {
-      {"host", required_argument, NULL, 'H'},
-      {"token-file", required_argument, NULL, 'T'},
-      {"help", no_argument, NULL, 'h'},
-      {"version", no_argument, NULL, 'V'},
-      {0},
+      {"host", required_argument, NULL, 'H'},       {"deploy", no_argument, NULL, 'D'},
+      {"token-file", required_argument, NULL, 'T'}, {"help", no_argument, NULL, 'h'},
+      {"version", no_argument, NULL, 'V'},          {0},
   };
   struct global_options global = {setting("SONDE_HOST"), setting("SONDE_TOKEN_FILE")};
+  bool deploys = false;
   for (int option; (option = getopt_long(argc, argv, "+:hH:", known, NULL)) != -1;) {
     if (option == 'H')
       global.address = optarg;
+    else if (option == 'D')
+      deploys = true;
     else if (option == 'T')
       global.token_file = optarg;
     else if (option == 'V')
@@ -105,7 +121,14 @@ static int run(int argc, char **argv) {
     print_help(stderr);
     return EXIT_USAGE;
   }
-  struct address address;
+  if (deploys && !global.address)
+    return command_usage_error("--deploy needs a host, as in -H ssh:HOST");
+  AUTO_BUFFER struct buffer deploying = {0};
+  if (deploys && strncasecmp(global.address, DEPLOY_PREFIX, strlen(DEPLOY_PREFIX)) != 0) {
+    buffer_printf(&deploying, DEPLOY_PREFIX "%s", global.address);
+    global.address = buffer_text(&deploying);
+  }
+  struct address address = {0};
   struct error error;
   if (global.address && address_parse(global.address, &address, &error) < 0)
     return command_usage_error("%s", error.message);
@@ -119,12 +142,16 @@ static int run(int argc, char **argv) {
     if (strcmp(commands[i]->name, argv[wants_help && argc > 1]) == 0)
       running = commands[i];
   if (running && running->program) {
-    sibling_exec(running->program, whole_line);
+    char path[PATH_MAX];
+    execvp(sibling_or_name(running->program, path), whole_line);
     return command_fail("cannot run %s: %m; it belongs next to sonde, or in PATH",
                         running->program);
   }
   if (wants_help)
     return command_other_option('h', argv);
+  if (running && running->needs_lasting_agent && address.deploys)
+    return command_usage_error("a deployed agent ends with this command, and a recorder needs one "
+                               "that lasts; install the service on that host, and drop --deploy");
   return running ? running->run(&global, argc, argv)
                  : command_usage_error("'%s' is not a command", argv[0]);
 }

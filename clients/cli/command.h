@@ -1,10 +1,12 @@
 // What every command of `sonde` has in common. One file defines each command.
 #pragma once
 
-#include "base/macros.h"
+#include "base/error.h"
+#include <getopt.h>
 
 enum {
-  EXIT_USAGE = 2
+  EXIT_USAGE = 2,
+  KEEP_GOING = -1, // in place of an exit status
 };
 
 // The options before the command's name, or their environment variables.
@@ -20,6 +22,7 @@ struct command {
   // `argv[0]` is the command's name, and getopt is ready for a fresh scan. Returns the exit status.
   int (*run)(const struct global_options *global, int argc, char **argv);
   const char *program; // instead of `help` and `run`: the sibling that takes the whole command line
+  bool needs_lasting_agent;
 };
 
 // The whole of a program that has these commands. Returns the exit status.
@@ -31,6 +34,13 @@ int command_usage_error(const char *format, ...) PRINTF_LIKE(1);
 // The default case of a getopt_long loop whose short options start with ":h" or "+:h" and whose
 // long options map "help" to 'h'. Prints the help or the complaint. Returns the exit status.
 int command_other_option(int option, char **argv);
+
+// Takes one option, with its value in `optarg`. Returns 0, 1 if the option is not its own, or a
+// negative errno.
+typedef int option_parser(void *context, int option, struct error *error);
+// Runs such a loop. Returns KEEP_GOING, or the exit status after the help or a complaint.
+int command_parse_options(int argc, char **argv, const char *letters, const struct option *known,
+                          option_parser *parse, void *context);
 
 // Reports a failure. Returns EXIT_FAILURE.
 int command_fail(const char *format, ...) PRINTF_LIKE(1);

@@ -16,7 +16,6 @@ enum {
   OPTION_STREAM,
   OPTION_NAMES,
 
-  KEEP_GOING = -1, // in place of an exit status
   DEFAULT_TICK_HZ = 1000,
   DEFAULT_DEPTH = 128,
 };
@@ -48,8 +47,8 @@ static int number_parse(const char *text, const char *what, uint64_t least, uint
   return 0;
 }
 
-// Returns 1 if the option is not one of ours.
-static int parse_option(struct gator *gator, int option, struct error *error) {
+static int parse_option(void *context, int option, struct error *error) {
+  struct gator *gator = context;
   sonde_GatorRequest *request = &gator->request;
   switch (option) {
   case 'o':
@@ -98,13 +97,9 @@ static int parse_options(struct gator *gator, int argc, char **argv) {
       {"names", required_argument, NULL, OPTION_NAMES},
       {0},
   };
-  struct error error;
-  for (int option; (option = getopt_long(argc, argv, "+:ho:F:q", known, NULL)) != -1;) {
-    int result = parse_option(gator, option, &error);
-    if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
-  }
+  int status = command_parse_options(argc, argv, "+:ho:F:q", known, parse_option, gator);
+  if (status != KEEP_GOING)
+    return status;
   const char *stats_path = gator->capture.stats_path;
   if (optind < argc)
     return command_usage_error("unexpected argument '%s'; the driver records the whole machine",

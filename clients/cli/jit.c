@@ -11,8 +11,7 @@ enum {
   OPTION_PROFILE = OPTION_FIRST_OWN,
   OPTION_DEADLINE,
 
-  KEEP_GOING = -1, // in place of an exit status
-  FAILED = -2,     // likewise: the program's error says why, unless the session's end does
+  FAILED = -2, // in place of an exit status: the program's error, or the session's end, says why
 };
 
 struct run {
@@ -20,7 +19,7 @@ struct run {
   const char **arguments;
   struct jit_options options;
   struct client *client;
-  struct jit *jit;
+  struct sonde_jit *jit;
   struct profiling profiling;
   const struct interrupts *interrupts; // once the objects are linked
   bool is_cancelled;
@@ -29,7 +28,7 @@ struct run {
 static void run_free(struct run *run) {
   program_free(&run->program);
   profiling_free(&run->profiling);
-  jit_free(run->jit);
+  sonde_jit_close(run->jit);
   client_close(run->client);
   free(run->program.paths);
   free(run->program.libraries);
@@ -175,7 +174,7 @@ static void describe_info(const sonde_JitInfo *info, struct json_builder *json) 
 }
 
 static int show_info(struct client *client, struct json_builder *json) {
-  struct jit *jit;
+  struct sonde_jit *jit;
   struct error error;
   if (jit_open(client, &(struct jit_options){0}, &jit, &error) < 0)
     return command_fail("%s", error.message);
@@ -184,7 +183,7 @@ static int show_info(struct client *client, struct json_builder *json) {
   else
     print_info(jit_info(jit));
   int status = jit_finish(jit, EXIT_SUCCESS);
-  jit_free(jit);
+  sonde_jit_close(jit);
   return status;
 }
 

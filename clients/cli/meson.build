@@ -1,4 +1,4 @@
-command_sources = files('command.c', 'sibling.c')
+command_sources = files('command.c')
 sonde_http_sources = command_sources + files('push.c', 'serve.c')
 sonde_sources = command_sources + files(
   'bench.c',
@@ -17,8 +17,10 @@ sonde_sources = command_sources + files(
   'record.c',
   'recorder.c',
   'report.c',
+  'sampling.c',
   'stacks.c',
   'status.c',
+  'target.c',
   'top.c',
   'trace.c',
 )

@@ -6,6 +6,7 @@
 #include "capture/arguments.h"
 #include "capture/launch.h"
 #include "cli/command.h"
+#include "cli/target.h"
 #include "formats/stream_file.h"
 #include "proto/perftool.pb.h"
 #include "trace/driver_capture.h"
@@ -22,8 +23,6 @@ enum {
   OPTION_MAX_SIZE,
   OPTION_DIRECT,
   OPTION_CONCURRENT,
-
-  KEEP_GOING = -1, // in place of an exit status
 };
 
 static const char *const tool_names[] = {"record", "stat", "mem"};
@@ -85,8 +84,8 @@ static int events_add(const char *text, sonde_PerfRequest *request, struct error
   return 0;
 }
 
-// Returns 1 if the option is not one of ours.
-static int parse_option(struct perf *perf, int option, struct error *error) {
+static int parse_option(void *context, int option, struct error *error) {
+  struct perf *perf = context;
   sonde_PerfRequest *request = &perf->request;
   uint64_t number = 0;
   int result;
@@ -171,21 +170,11 @@ static int parse_options(struct perf *perf, int argc, char **argv) {
       {0},
   };
   sonde_PerfRequest *request = &perf->request;
-  struct error error;
-  for (int option; (option = getopt_long(argc, argv, "+:he:F:c:gI:x:jo:q" TARGET_SHORT_OPTIONS,
-                                         known, NULL)) != -1;) {
-    int result = parse_option(perf, option, &error);
-    if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
-  }
+  int status = command_parse_options(argc, argv, "+:he:F:c:gI:x:jo:q" TARGET_SHORT_OPTIONS, known,
+                                     parse_option, perf);
+  if (status != KEEP_GOING || (status = command_check_target(&request->target, argv)) != KEEP_GOING)
+    return status;
   perf->command = argv + optind;
-  if (target_check(&request->target, perf->command, &error) < 0)
-    return command_usage_error("%s", error.message);
-  if (optind < argc && target_is_set(&request->target) && strcmp(argv[optind - 1], "--") != 0)
-    return command_usage_error(
-        "unexpected argument '%s'; separate ids with commas, and put -- before a command",
-        argv[optind]);
   bool is_stat = request->tool == sonde_PerfTool_PERF_TOOL_STAT;
   if (is_stat && (request->hz || request->period || request->call_graph))
     return command_usage_error("-F, -c, -g and --call-graph are not for perf stat");
@@ -218,8 +207,8 @@ static void perf_wait(struct perf *perf, const bool *condition) {
         (perf->launch && launch_has_exited(perf->launch) && target_is_set(&perf->request.target))) {
       client_cancel(perf->client, &perf->call);
       client_wait(perf->client, &perf->call);
-    } else if (!*condition && client_silence_ms(perf->client) >= LIMIT_AGENT_SILENCE_MS / 2) {
-      client_call(perf->client, &(struct client_call){.method = sonde_SessionMethod_SESSION_PING});
+    } else if (!*condition) {
+      client_probe_silence(perf->client);
     }
   }
 }
@@ -392,7 +381,8 @@ const struct command perf_command = {
             "For record and mem:\n"
             "  -F, --freq HZ        samples a second (default: perf's)\n"
             "  -c, --count N        instead of -F: one sample in every N events\n"
-            "  -g, --call-graph HOW fp (-g), lbr, or dwarf[,SIZE], which needs the debug right\n"
+            "      --call-graph HOW fp, lbr, or dwarf[,SIZE], which needs the debug right\n"
+            "  -g                   the same as --call-graph fp\n"
             "      --direct         perf writes the output itself; needs a Unix socket\n"
             "For stat:\n"
             "  -I, --interval-print MS  print the counts at this interval\n"

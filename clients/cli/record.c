@@ -1,18 +1,13 @@
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/text.h"
 #include "capture/destinations.h"
 #include "capture/quality.h"
-#include "cli/command.h"
-#include <errno.h>
+#include "cli/sampling.h"
 #include <inttypes.h>
 
 enum {
-  OPTION_DURATION = OPTION_AFTER_DESTINATIONS,
-  OPTION_MODE,
-  OPTION_CPU_BUDGET,
+  OPTION_MODE = OPTION_AFTER_DESTINATIONS,
 
-  KEEP_GOING = -1, // in place of an exit status
   PROGRESS_INTERVAL_MS = 250,
   IDLE_HINT_MS = 2000,
 };
@@ -27,77 +22,33 @@ static void record_free(struct record *record) {
   destinations_free(&record->outputs);
 }
 
-// Returns 1 if the option is not one of ours.
-static int parse_option(struct record *record, int option, struct error *error) {
-  sonde_ProfileRequest *request = &record->capture.request;
-  switch (option) {
-  case 'F':
-    return rate_parse(optarg, &request->hz, error);
-  case 'c':
-    if (text_to_u64(optarg, INT64_MAX, &request->period) < 0 || !request->period)
-      return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number of events above 0",
-                   optarg);
-    return 0;
-  case 'e':
-    if (request->event[0] || strchr(optarg, ',') || strlen(optarg) >= sizeof request->event)
-      return ERROR(error, -EINVAL, "a capture samples one event, such as -e page-faults");
-    TEXT_COPY(request->event, optarg);
-    return 0;
-  case OPTION_MODE:
+static int parse_option(void *context, int option, struct error *error) {
+  struct record *record = context;
+  if (option == OPTION_MODE)
     return capture_mode_parse(optarg, &record->capture.mode, error);
-  case OPTION_DURATION:
-    return duration_parse(optarg, &request->duration_ns, error);
-  case OPTION_CPU_BUDGET:
-    return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
-  case 'g': // perf's flag for what is always done
-    return 0;
-  default: {
-    int taken = target_option_parse(option, optarg, &request->target, error);
-    if (!taken)
-      taken = destinations_parse(&record->outputs, option, optarg, error);
-    return taken < 0 ? taken : !taken;
-  }
-  }
+  int taken = destinations_parse(&record->outputs, option, optarg, error);
+  return taken ? MIN(taken, 0) : sampling_option_parse(&record->capture, option, error);
 }
 
 static int parse_options(struct record *record, int argc, char **argv) {
   static const struct option known[] = {
-      TARGET_LONG_OPTIONS,
-      {"freq", required_argument, NULL, 'F'},
-      {"count", required_argument, NULL, 'c'},
-      {"event", required_argument, NULL, 'e'},
+      SAMPLING_LONG_OPTIONS,
       {"mode", required_argument, NULL, OPTION_MODE},
-      {"duration", required_argument, NULL, OPTION_DURATION},
-      {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET},
       DESTINATION_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };
   struct capture *capture = &record->capture;
-  struct error error;
-  for (int option; (option = getopt_long(
-                        argc, argv, "+:hF:c:e:g" DESTINATION_SHORT_OPTIONS TARGET_SHORT_OPTIONS,
-                        known, NULL)) != -1;) {
-    int result = parse_option(record, option, &error);
-    if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
-  }
-  capture->command = argv + optind;
-  if (target_check(&capture->request.target, capture->command, &error) < 0)
-    return command_usage_error("%s", error.message);
-  // Most likely `-p $(pidof NAME)` with several pids.
-  if (optind < argc && target_is_set(&capture->request.target) &&
-      strcmp(argv[optind - 1], "--") != 0)
-    return command_usage_error(
-        "unexpected argument '%s'; separate ids with commas, and put -- before a command",
-        argv[optind]);
-  if (capture->request.hz && capture->request.period)
-    return command_usage_error("give either -F or -c");
+  int status =
+      command_parse_options(argc, argv, "+:h" SAMPLING_SHORT_OPTIONS DESTINATION_SHORT_OPTIONS,
+                            known, parse_option, record);
+  if (status != KEEP_GOING || (status = sampling_check(capture, argv)) != KEEP_GOING)
+    return status;
   if (capture->mode > CAPTURE_MODE_CPU && capture->request.event[0])
     return command_usage_error("-e goes only with --mode cpu");
   if (capture->mode == CAPTURE_MODE_WALL && capture->request.target.cpus[0])
     return command_usage_error("-C does not go with --mode wall: a waiting thread is on no CPU");
+  struct error error;
   if (destinations_check(&record->outputs, &error) < 0)
     return command_usage_error("%s", error.message);
   capture->naming = record->outputs.naming;
@@ -169,8 +120,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
     return command_fail("%s", error.message);
 
   struct capture *capture = &record.capture;
-  status = capture_start(capture, global->address, global->token_file);
-  if (status)
+  status = sampling_start(capture, global);
+  if (status != KEEP_GOING)
     return status;
   AUTO_BUFFER struct buffer title = {0};
   target_describe(&capture->request.target, capture->command, &title);
@@ -194,17 +145,10 @@ const struct command record_command = {
         "\n"
         "Samples whole stacks until the duration is over, the target exits or Ctrl-C is\n"
         "pressed, and writes what it has.\n"
-        "\n"
-        "      --duration TIME  such as 10, 0.5, 500ms or 5m; a COMMAND then gets SIGTERM\n"
-        "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"
-        "  -c, --count N        instead of -F: one sample in every N events\n"
-        "  -e, --event EVENT    such as page-faults or cache-misses; add :u for user code only\n"
-        "                       (default: cycles, or cpu-clock where there are none)\n"
-        "      --mode MODE      cpu: sample threads while they run (default)\n"
+        "\n" SAMPLING_HELP "      --mode MODE      cpu: sample threads while they run (default)\n"
         "                       wall: also while they wait, by elapsed time\n"
         "                       interrupt: stop running threads briefly; needs no perf events,\n"
-        "                       and is the default where they are denied\n"
-        "      --cpu-budget N%  lower the rate to keep the agent's cost within this share of a "
-        "core\n" DESTINATION_HELP "\n" TARGET_HELP,
+        "                       and is the default where they are denied\n" DESTINATION_HELP
+        "\n" TARGET_HELP,
     .run = run,
 };

@@ -18,8 +18,6 @@ enum {
   OPTION_FROM,
   OPTION_TO,
   OPTION_DISCARD,
-
-  KEEP_GOING = -1, // in place of an exit status
 };
 
 #define COMMON_OPTIONS                                                                             \
@@ -54,13 +52,9 @@ static int taken(int result) {
   return result < 0 ? result : 1;
 }
 
-static void client_close_indirect(struct client **client) {
-  client_close(*client);
-}
-
 static int ask(const struct global_options *global, struct client_call *call,
                sonde_Recorder *recorder) {
-  CLEANUP(client_close_indirect) struct client *client = NULL;
+  AUTO_CLIENT struct client *client = NULL;
   struct error error;
   if (client_connect(global->address, global->token_file, &client, &error) < 0)
     return command_fail("%s", error.message);
@@ -271,6 +265,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
 
 const struct command recorder_command = {
     .name = "recorder",
+    .needs_lasting_agent = true,
     .summary = "keep a history of stacks in the agent, and look back at it",
     .help =
         "Usage: sonde [-H ADDRESS] recorder start [OPTIONS] TARGET\n"

@@ -10,7 +10,6 @@
 
 enum {
   DEFAULT_ROWS = 20,
-  KEEP_GOING = -1, // in place of an exit status
 };
 
 struct destination {

@@ -25,8 +25,8 @@ struct serve {
   const char *listen, *bearer_file;
 };
 
-// Returns 1 if the option is not one of ours.
-static int parse_option(struct serve *serve, int option, struct error *error) {
+static int parse_option(void *context, int option, struct error *error) {
+  struct serve *serve = context;
   struct server_options *server = &serve->server;
   switch (option) {
   case OPTION_LISTEN:
@@ -100,14 +100,11 @@ static int run(const struct global_options *global, int argc, char **argv) {
                                       .capture.hz = DEFAULT_HZ},
                          .max_profiles = DEFAULT_MAX_PROFILES}};
   struct server_options *server = &serve.server;
+  int status =
+      command_parse_options(argc, argv, "+:hF:" TARGET_SHORT_OPTIONS, known, parse_option, &serve);
+  if (status != KEEP_GOING)
+    return status;
   struct error error;
-  for (int option;
-       (option = getopt_long(argc, argv, "+:hF:" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
-    int result = parse_option(&serve, option, &error);
-    if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
-  }
   if (check(&serve, argv + optind, &error) < 0)
     return command_usage_error("%s", error.message);
   if (serve.bearer_file && token_read(serve.bearer_file, server->guard.token, &error) < 0)

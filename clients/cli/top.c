@@ -2,8 +2,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "capture/arguments.h"
-#include "cli/command.h"
+#include "cli/sampling.h"
 #include "top/table.h"
 #include "top/terminal.h"
 #include "top/upkeep.h"
@@ -12,12 +11,10 @@
 #include <stdio.h>
 
 enum {
-  OPTION_DURATION = OPTION_FIRST_OWN,
-  OPTION_WINDOW,
+  OPTION_WINDOW = OPTION_FIRST_OWN,
   OPTION_SORT,
   OPTION_NO_INLINE,
 
-  KEEP_GOING = -1, // in place of an exit status
   DEFAULT_WINDOW_S = 5,
   RESIZE_CHECK_MS = 100,
   PRINTED_ROWS = 20,
@@ -48,18 +45,10 @@ static void top_free(struct top *top) {
   buffer_free(&top->title);
 }
 
-// Returns 1 if the option is not one of ours.
-static int parse_option(struct top *top, int option, struct error *error) {
-  sonde_ProfileRequest *request = &top->capture.request;
+static int parse_option(void *context, int option, struct error *error) {
+  struct top *top = context;
   uint64_t rows;
   switch (option) {
-  case 'F':
-    return rate_parse(optarg, &request->hz, error);
-  case 'e':
-    if (request->event[0] || strchr(optarg, ',') || strlen(optarg) >= sizeof request->event)
-      return ERROR(error, -EINVAL, "top shows one event, such as -e page-faults");
-    TEXT_COPY(request->event, optarg);
-    return 0;
   case 'n':
     if (text_to_u64(optarg, INT32_MAX, &rows) < 0 || !rows)
       return ERROR(error, -EINVAL, "'%s' is not a number of rows above 0", optarg);
@@ -69,8 +58,6 @@ static int parse_option(struct top *top, int option, struct error *error) {
     return duration_parse(optarg, &top->delay_ns, error);
   case OPTION_WINDOW:
     return duration_parse(optarg, &top->window_ns, error);
-  case OPTION_DURATION:
-    return duration_parse(optarg, &request->duration_ns, error);
   case OPTION_SORT:
     top->order = strcasecmp(optarg, "total") == 0 ? BY_TOTAL : BY_SELF;
     return top->order == BY_TOTAL || strcasecmp(optarg, "self") == 0
@@ -79,42 +66,26 @@ static int parse_option(struct top *top, int option, struct error *error) {
   case OPTION_NO_INLINE:
     top->capture.naming.source_lines = false;
     return 0;
-  default: {
-    int taken = target_option_parse(option, optarg, &request->target, error);
-    return taken < 0 ? taken : !taken;
-  }
+  default:
+    return sampling_option_parse(&top->capture, option, error);
   }
 }
 
 static int parse_options(struct top *top, int argc, char **argv) {
   static const struct option known[] = {
-      TARGET_LONG_OPTIONS,
-      {"freq", required_argument, NULL, 'F'},
-      {"event", required_argument, NULL, 'e'},
+      SAMPLING_LONG_OPTIONS,
       {"rows", required_argument, NULL, 'n'},
       {"delay", required_argument, NULL, 'd'},
       {"window", required_argument, NULL, OPTION_WINDOW},
-      {"duration", required_argument, NULL, OPTION_DURATION},
       {"sort", required_argument, NULL, OPTION_SORT},
       {"no-inline", no_argument, NULL, OPTION_NO_INLINE},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
-  struct capture *capture = &top->capture;
-  struct error error;
-  for (int option;
-       (option = getopt_long(argc, argv, "+:hF:e:n:d:" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
-    int result = parse_option(top, option, &error);
-    if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
-  }
-  capture->command = argv + optind;
-  if (target_check(&capture->request.target, capture->command, &error) < 0)
-    return command_usage_error("%s", error.message);
-  if (optind < argc && target_is_set(&capture->request.target) &&
-      strcmp(argv[optind - 1], "--") != 0)
-    return command_usage_error("unexpected argument '%s'; separate ids with commas", argv[optind]);
+  int status =
+      command_parse_options(argc, argv, "+:hn:d:" SAMPLING_SHORT_OPTIONS, known, parse_option, top);
+  if (status != KEEP_GOING || (status = sampling_check(&top->capture, argv)) != KEEP_GOING)
+    return status;
   if (top->delay_ns < LIMIT_TOP_DELAY_MIN_MS * NS_PER_MS)
     return command_usage_error("--delay must be at least %d ms", LIMIT_TOP_DELAY_MIN_MS);
   uint64_t updates = (top->window_ns - 1) / top->delay_ns + 1;
@@ -249,9 +220,9 @@ static int start(struct top *top, const struct global_options *global) {
   if (top->has_screen)
     pthread_atfork(NULL, NULL, after_fork);
   starting = capture;
-  int status = capture_start(capture, global->address, global->token_file);
+  int status = sampling_start(capture, global);
   starting = NULL;
-  if (status)
+  if (status != KEEP_GOING)
     return status;
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&capture->request.target, capture->command, &target);
@@ -263,7 +234,7 @@ static int start(struct top *top, const struct global_options *global) {
   top->has_screen = top->has_screen && terminal_enter() == 0;
   if (!top->has_screen)
     log_info("sampling %s", buffer_text(&top->title));
-  return 0;
+  return KEEP_GOING;
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
@@ -277,7 +248,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       .has_screen = terminal_is_usable(),
   };
   int status = parse_options(&top, argc, argv);
-  if (status != KEEP_GOING || (status = start(&top, global)))
+  if (status != KEEP_GOING || (status = start(&top, global)) != KEEP_GOING)
     return status;
   int result = watch(&top);
   terminal_leave();
@@ -307,10 +278,7 @@ const struct command top_command = {
             "  -n, --rows N         show at most this many (default: a screenful, or 20)\n"
             "  -d, --delay TIME     between updates (default: 1)\n"
             "      --window TIME    how far back the shares reach (default: 5)\n"
-            "      --sort ORDER     self (the default) or total\n"
-            "      --duration TIME  end after this long; a COMMAND then gets SIGTERM\n"
-            "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"
-            "  -e, --event EVENT    such as page-faults (default: cycles, or cpu-clock)\n"
+            "      --sort ORDER     self (the default) or total\n" SAMPLING_HELP
             "      --no-inline      count inlined code as the function that holds it\n"
             "\n" TARGET_HELP,
     .run = run,

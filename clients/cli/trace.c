@@ -2,6 +2,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/command.h"
+#include "cli/target.h"
 #include "proto/record.h"
 #include "proto/trace.pb.h"
 #include "trace/driver_capture.h"
@@ -16,8 +17,6 @@ enum {
   OPTION_FORMAT,
   OPTION_LIST,
   OPTION_JSON,
-
-  KEEP_GOING = -1, // in place of an exit status
 };
 
 struct trace {
@@ -158,13 +157,10 @@ static int parse_options(struct trace *trace, int argc, char **argv) {
                : KEEP_GOING;
   if (!trace->request.events_count)
     return command_usage_error("name an event, such as -e sched:sched_switch; --list shows them");
-  if (target_check(target, trace->command, &error) < 0 || check_outputs(trace, &error) < 0)
+  int status = command_check_target(target, argv);
+  if (status == KEEP_GOING && check_outputs(trace, &error) < 0)
     return command_usage_error("%s", error.message);
-  if (optind < argc && target_is_set(target) && strcmp(argv[optind - 1], "--") != 0)
-    return command_usage_error(
-        "unexpected argument '%s'; separate ids with commas, and put -- before a command",
-        argv[optind]);
-  return KEEP_GOING;
+  return status;
 }
 
 struct listing {

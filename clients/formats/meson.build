@@ -9,8 +9,7 @@ page_sources = {
 page_bytes = []
 foreach language, sources : page_sources
   page_bytes += custom_target(input: sources, output: 'page_@0@.inc'.format(language),
-    capture: true,
-    command: ['sh', '-c', 'od -An -v -tu1 "$@" | sed -E "s/[0-9]+/&,/g"', 'sh', '@INPUT@'])
+    capture: true, command: list_bytes)
 endforeach
 
 formats_dependencies = [

@@ -3,11 +3,12 @@
 
 #include "jit/jit.h"
 
-struct jit {
+struct sonde_jit {
   struct client *client;
   struct jit_options options;
   struct client_call open;
   sonde_JitInfo info;
+  struct sonde_jit_target target;
   sonde_JitEnd end;
   struct buffer pending; // the start of a record
   int output_result;     // once it is below 0, output is dropped
@@ -15,6 +16,6 @@ struct jit {
 };
 
 // One step of a wait.
-void jit_turn(struct jit *jit);
+void jit_turn(struct sonde_jit *jit);
 // Waits until a started call is done, and keeps its error.
-int jit_wait(struct jit *jit, struct client_call *call);
+int jit_wait(struct sonde_jit *jit, struct client_call *call);

@@ -1,28 +1,27 @@
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "jit/internal.h"
 #include "proto/record.h"
 #include <errno.h>
 
-const char *jit_error(const struct jit *jit) {
+const char *sonde_jit_error(const struct sonde_jit *jit) {
   return jit->error.message;
 }
 
-const sonde_JitInfo *jit_info(const struct jit *jit) {
+const sonde_JitInfo *jit_info(const struct sonde_jit *jit) {
   return &jit->info;
 }
 
-bool jit_has_ended(const struct jit *jit) {
+bool jit_has_ended(const struct sonde_jit *jit) {
   return jit->open.is_done;
 }
 
-void jit_cancel(struct jit *jit) {
+void jit_cancel(struct sonde_jit *jit) {
   client_cancel(jit->client, &jit->open);
 }
 
 static int record_received(void *context, uint64_t type, struct cursor payload) {
-  struct jit *jit = context;
+  struct sonde_jit *jit = context;
   const struct jit_options *options = &jit->options;
   if (jit->output_result < 0 ||
       (type != sonde_JitRecord_JIT_RECORD_STDOUT && type != sonde_JitRecord_JIT_RECORD_STDERR))
@@ -38,19 +37,19 @@ static int record_received(void *context, uint64_t type, struct cursor payload) 
 }
 
 static int stream_received(void *context, const uint8_t *data, size_t size) {
-  struct jit *jit = context;
+  struct sonde_jit *jit = context;
   return record_feed(&jit->pending, data, size, record_received, jit);
 }
 
 static void request_received(void *context, const char *service, const struct frame *frame) {
-  struct jit *jit = context;
+  struct sonde_jit *jit = context;
   sonde_JitAddress request, reply = {0};
-  struct error error = {"this client does not compile lazily"};
+  struct sonde_error error = {"this client does not compile lazily"};
   int result = -ENOSYS;
   if (jit->options.compile && service && strcmp(service, "jit") == 0 &&
       frame->method == sonde_JitClientMethod_JIT_CLIENT_REQUEST_COMPILE &&
       frame_decode(frame, sonde_JitAddress_fields, &request, NULL)) {
-    error = jit->error = (struct error){""};
+    error.message[0] = jit->error.message[0] = 0;
     result = jit->options.compile(jit->options.context, request.address, &reply.address, &error);
   }
   if (result < 0)
@@ -61,14 +60,14 @@ static void request_received(void *context, const char *service, const struct fr
 }
 
 // Reading the terminal from the background would stop this process.
-static bool input_is_wanted(const struct jit *jit) {
+static bool input_is_wanted(const struct sonde_jit *jit) {
   if (!jit->options.relays_input || jit->open.is_done || !jit->open.upload_room)
     return false;
   pid_t foreground = tcgetpgrp(STDIN_FILENO);
   return foreground < 0 || foreground == getpgrp();
 }
 
-void jit_poll(struct jit *jit, struct pollfd *other, int timeout_ms) {
+void jit_poll(struct sonde_jit *jit, struct pollfd *other, int timeout_ms) {
   struct pollfd fds[] = {{input_is_wanted(jit) ? STDIN_FILENO : -1, POLLIN},
                          other ? *other : (struct pollfd){-1}};
   client_poll(jit->client, fds, ARRAY_SIZE(fds), timeout_ms);
@@ -85,15 +84,14 @@ void jit_poll(struct jit *jit, struct pollfd *other, int timeout_ms) {
   jit->options.relays_input = got > 0;
 }
 
-void jit_turn(struct jit *jit) {
+void jit_turn(struct sonde_jit *jit) {
   jit_poll(jit, NULL, 1000);
   if (jit->options.turn)
     jit->options.turn(jit->options.context);
-  if (client_silence_ms(jit->client) >= LIMIT_AGENT_SILENCE_MS / 4)
-    client_call(jit->client, &(struct client_call){.method = sonde_SessionMethod_SESSION_PING});
+  client_probe_silence(jit->client);
 }
 
-int jit_wait(struct jit *jit, struct client_call *call) {
+int jit_wait(struct sonde_jit *jit, struct client_call *call) {
   while (!call->is_done)
     jit_turn(jit);
   if (call->result < 0)
@@ -101,9 +99,9 @@ int jit_wait(struct jit *jit, struct client_call *call) {
   return call->result;
 }
 
-int jit_open(struct client *client, const struct jit_options *options, struct jit **opened,
+int jit_open(struct client *client, const struct jit_options *options, struct sonde_jit **opened,
              struct error *error) {
-  struct jit *jit = calloc(1, sizeof *jit);
+  struct sonde_jit *jit = calloc(1, sizeof *jit);
   if (!jit)
     return ERROR(error, -ENOMEM, "out of memory");
   sonde_JitOpen request = {options->deadline_ms, !options->output && isatty(STDOUT_FILENO)};
@@ -135,7 +133,7 @@ int jit_open(struct client *client, const struct jit_options *options, struct ji
   return 0;
 }
 
-int jit_terminate_session(struct jit *jit, const sonde_JitEnd **end) {
+int jit_terminate_session(struct sonde_jit *jit, const sonde_JitEnd **end) {
   struct client_call call = {.service = "jit", .method = sonde_JitMethod_JIT_TERMINATE_SESSION};
   if (!jit->open.is_done) {
     client_start(jit->client, &call);
@@ -152,7 +150,7 @@ int jit_terminate_session(struct jit *jit, const sonde_JitEnd **end) {
   return result;
 }
 
-void jit_free(struct jit *jit) {
+void sonde_jit_close(struct sonde_jit *jit) {
   if (!jit)
     return;
   client_on_request(jit->client, NULL, NULL);

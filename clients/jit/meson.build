@@ -1,8 +1,5 @@
-libsonde_jit = declare_dependency(
-  dependencies: libsonde,
-  link_with: static_library('sonde-jit', 'jit.c', 'requests.c',
-    dependencies: libsonde))
-jit_example_sources = files('lazy_example.c')
+jit_library = static_library('sonde-jit', 'jit.c', 'public.c', 'requests.c', dependencies: libsonde)
+libsonde_jit = declare_dependency(dependencies: libsonde, link_with: jit_library)
 
 jit_tools = declare_dependency(
   dependencies: [libsonde_jit, capture],

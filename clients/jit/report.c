@@ -14,10 +14,10 @@ static void stack_print(const sonde_JitEnd *end) {
     log_error("  [truncated]");
 }
 
-int jit_finish(struct jit *jit, int status) {
+int jit_finish(struct sonde_jit *jit, int status) {
   const sonde_JitEnd *end;
   if (jit_terminate_session(jit, &end) < 0) {
-    log_error("%s", jit_error(jit));
+    log_error("%s", sonde_jit_error(jit));
     return EXIT_FAILURE;
   }
   if (end->reason == sonde_JitEndReason_JIT_END_EXITED)

@@ -14,17 +14,17 @@ enum {
   }
 #define INTO(type, place) .reply_type = sonde_##type##_fields, .reply = (place)
 
-static int ask(struct jit *jit, struct client_call call) {
+static int ask(struct sonde_jit *jit, struct client_call call) {
   client_start(jit->client, &call);
   return jit_wait(jit, &call);
 }
 
-int jit_get_remote_info(struct jit *jit, sonde_JitInfo *info) {
+int jit_get_remote_info(struct sonde_jit *jit, sonde_JitInfo *info) {
   return ask(jit, (struct client_call){METHOD(GET_REMOTE_INFO), INTO(JitInfo, info)});
 }
 
 // Starts a call whose request is a name.
-static void start_named(struct jit *jit, struct client_call *call, const char *name) {
+static void start_named(struct sonde_jit *jit, struct client_call *call, const char *name) {
   sonde_JitName request;
   if (strlen(name) >= sizeof request.name) {
     call->is_done = true;
@@ -39,7 +39,7 @@ static void start_named(struct jit *jit, struct client_call *call, const char *n
   call->request = NULL;
 }
 
-int jit_get_symbol_address(struct jit *jit, const char *name, uint64_t *address) {
+int sonde_jit_get_symbol_address(struct sonde_jit *jit, const char *name, uint64_t *address) {
   sonde_JitAddress reply = {0};
   struct client_call call = {METHOD(GET_SYMBOL_ADDRESS), INTO(JitAddress, &reply)};
   start_named(jit, &call, name);
@@ -48,8 +48,8 @@ int jit_get_symbol_address(struct jit *jit, const char *name, uint64_t *address)
   return result;
 }
 
-int jit_get_symbol_addresses(struct jit *jit, const char *const *names, size_t count,
-                             uint64_t *addresses) {
+int sonde_jit_get_symbol_addresses(struct sonde_jit *jit, const char *const *names, size_t count,
+                                   uint64_t *addresses) {
   for (size_t first = 0; first < count; first += PIPELINED_LOOKUPS) {
     size_t batch = MIN(count - first, PIPELINED_LOOKUPS);
     struct {
@@ -73,22 +73,22 @@ int jit_get_symbol_addresses(struct jit *jit, const char *const *names, size_t c
   return 0;
 }
 
-int jit_load_library(struct jit *jit, const char *name) {
+int sonde_jit_load_library(struct sonde_jit *jit, const char *name) {
   struct client_call call = {METHOD(LOAD_LIBRARY)};
   start_named(jit, &call, name);
   return jit_wait(jit, &call);
 }
 
-int jit_create_allocator(struct jit *jit, uint64_t id) {
+int sonde_jit_create_allocator(struct sonde_jit *jit, uint64_t id) {
   return ask(jit, (struct client_call){METHOD(CREATE_ALLOCATOR), SENDING(JitId, id)});
 }
 
-int jit_destroy_allocator(struct jit *jit, uint64_t id) {
+int sonde_jit_destroy_allocator(struct sonde_jit *jit, uint64_t id) {
   return ask(jit, (struct client_call){METHOD(DESTROY_ALLOCATOR), SENDING(JitId, id)});
 }
 
-int jit_reserve_mem(struct jit *jit, uint64_t allocator, uint64_t size, uint64_t alignment,
-                    uint64_t *address) {
+int sonde_jit_reserve_mem(struct sonde_jit *jit, uint64_t allocator, uint64_t size,
+                          uint64_t alignment, uint64_t *address) {
   sonde_JitAddress reply = {0};
   int result = ask(jit, (struct client_call){METHOD(RESERVE_MEM),
                                              SENDING(JitReserve, allocator, size, alignment),
@@ -97,8 +97,8 @@ int jit_reserve_mem(struct jit *jit, uint64_t allocator, uint64_t size, uint64_t
   return result;
 }
 
-int jit_set_protections(struct jit *jit, uint64_t allocator, uint64_t address, uint64_t size,
-                        uint32_t protections) {
+int sonde_jit_set_protections(struct sonde_jit *jit, uint64_t allocator, uint64_t address,
+                              uint64_t size, uint32_t protections) {
   return ask(jit, (struct client_call){METHOD(SET_PROTECTIONS),
                                        SENDING(JitProtect, allocator, address, size, protections)});
 }
@@ -117,7 +117,7 @@ static int destination_take(void *context, const uint8_t *data, size_t size) {
   return 0;
 }
 
-int jit_read_mem(struct jit *jit, uint64_t address, void *out, size_t size) {
+int sonde_jit_read_mem(struct sonde_jit *jit, uint64_t address, void *out, size_t size) {
   struct destination destination = {out, size};
   int result =
       ask(jit, (struct client_call){METHOD(READ_MEM), SENDING(JitRange, address, size),
@@ -127,7 +127,7 @@ int jit_read_mem(struct jit *jit, uint64_t address, void *out, size_t size) {
   return result;
 }
 
-int jit_write_mem(struct jit *jit, uint64_t address, const void *data, size_t size) {
+int sonde_jit_write_mem(struct sonde_jit *jit, uint64_t address, const void *data, size_t size) {
   struct client_call call = {METHOD(WRITE_MEM), SENDING(JitRange, address, size),
                              .received = destination_take, .context = &(struct destination){0}};
   client_start(jit->client, &call);
@@ -142,11 +142,11 @@ int jit_write_mem(struct jit *jit, uint64_t address, const void *data, size_t si
   return jit_wait(jit, &call);
 }
 
-int jit_write_ptr(struct jit *jit, uint64_t address, uint64_t value) {
+int sonde_jit_write_ptr(struct sonde_jit *jit, uint64_t address, uint64_t value) {
   return ask(jit, (struct client_call){METHOD(WRITE_PTR), SENDING(JitPointer, address, value)});
 }
 
-int jit_call_int_void(struct jit *jit, uint64_t address, int32_t *value) {
+int sonde_jit_call_int_void(struct sonde_jit *jit, uint64_t address, int32_t *value) {
   sonde_JitResult reply = {0};
   int result = ask(jit, (struct client_call){METHOD(CALL_INT_VOID), SENDING(JitCall, address),
                                              INTO(JitResult, &reply)});
@@ -154,11 +154,12 @@ int jit_call_int_void(struct jit *jit, uint64_t address, int32_t *value) {
   return result;
 }
 
-int jit_call_void_void(struct jit *jit, uint64_t address) {
+int sonde_jit_call_void_void(struct sonde_jit *jit, uint64_t address) {
   return ask(jit, (struct client_call){METHOD(CALL_VOID_VOID), SENDING(JitCall, address)});
 }
 
-int jit_call_main(struct jit *jit, uint64_t address, const char *const *arguments, int32_t *value) {
+int sonde_jit_call_main(struct sonde_jit *jit, uint64_t address, const char *const *arguments,
+                        int32_t *value) {
   sonde_JitMainCall request = {.has_call = true, .call = {address}};
   sonde_JitMainCall_arguments_t *packed = &request.arguments;
   for (; *arguments; arguments++) {
@@ -177,19 +178,19 @@ int jit_call_main(struct jit *jit, uint64_t address, const char *const *argument
   return result;
 }
 
-int jit_register_eh_frames(struct jit *jit, uint64_t address, uint64_t size) {
+int sonde_jit_register_eh_frames(struct sonde_jit *jit, uint64_t address, uint64_t size) {
   return ask(jit,
              (struct client_call){METHOD(REGISTER_EH_FRAMES), SENDING(JitRange, address, size)});
 }
 
-int jit_deregister_eh_frames(struct jit *jit, uint64_t address, uint64_t size) {
+int sonde_jit_deregister_eh_frames(struct sonde_jit *jit, uint64_t address, uint64_t size) {
   return ask(jit,
              (struct client_call){METHOD(DEREGISTER_EH_FRAMES), SENDING(JitRange, address, size)});
 }
 
-int jit_name_code(struct jit *jit, const struct jit_name *names, size_t count) {
+int sonde_jit_name_code(struct sonde_jit *jit, const struct sonde_jit_name *names, size_t count) {
   int result = 0;
-  for (const struct jit_name *end = names + count; result == 0 && names < end;) {
+  for (const struct sonde_jit_name *end = names + count; result == 0 && names < end;) {
     sonde_JitNames request;
     for (request.ranges_count = 0; names < end && request.ranges_count < ARRAY_SIZE(request.ranges);
          names++) {
@@ -205,26 +206,33 @@ int jit_name_code(struct jit *jit, const struct jit_name *names, size_t count) {
   return result;
 }
 
-int jit_create_stubs_owner(struct jit *jit, uint64_t id) {
+int sonde_jit_create_stubs_owner(struct sonde_jit *jit, uint64_t id) {
   return ask(jit, (struct client_call){METHOD(CREATE_STUBS_OWNER), SENDING(JitId, id)});
 }
 
-int jit_destroy_stubs_owner(struct jit *jit, uint64_t id) {
+int sonde_jit_destroy_stubs_owner(struct sonde_jit *jit, uint64_t id) {
   return ask(jit, (struct client_call){METHOD(DESTROY_STUBS_OWNER), SENDING(JitId, id)});
 }
 
-int jit_emit_indirect_stubs(struct jit *jit, uint64_t owner, uint32_t count,
-                            sonde_JitStubs *stubs) {
-  return ask(jit,
-             (struct client_call){METHOD(EMIT_INDIRECT_STUBS),
-                                  SENDING(JitStubsRequest, owner, count), INTO(JitStubs, stubs)});
+int sonde_jit_emit_indirect_stubs(struct sonde_jit *jit, uint64_t owner, uint32_t count,
+                                  struct sonde_jit_stubs *stubs) {
+  sonde_JitStubs reply = {0};
+  int result = ask(jit, (struct client_call){METHOD(EMIT_INDIRECT_STUBS),
+                                             SENDING(JitStubsRequest, owner, count),
+                                             INTO(JitStubs, &reply)});
+  *stubs = (struct sonde_jit_stubs){reply.stub_base, reply.pointer_base, reply.count};
+  return result;
 }
 
-int jit_emit_resolver_block(struct jit *jit) {
+int sonde_jit_emit_resolver_block(struct sonde_jit *jit) {
   return ask(jit, (struct client_call){METHOD(EMIT_RESOLVER_BLOCK)});
 }
 
-int jit_emit_trampoline_block(struct jit *jit, sonde_JitTrampolines *trampolines) {
-  return ask(
-      jit, (struct client_call){METHOD(EMIT_TRAMPOLINE_BLOCK), INTO(JitTrampolines, trampolines)});
+int sonde_jit_emit_trampoline_block(struct sonde_jit *jit,
+                                    struct sonde_jit_trampolines *trampolines) {
+  sonde_JitTrampolines reply = {0};
+  int result =
+      ask(jit, (struct client_call){METHOD(EMIT_TRAMPOLINE_BLOCK), INTO(JitTrampolines, &reply)});
+  *trampolines = (struct sonde_jit_trampolines){reply.base, reply.count};
+  return result;
 }

@@ -7,7 +7,6 @@
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <sys/wait.h>
 
 struct hook {
   client_handler *handle;
@@ -338,6 +337,11 @@ uint64_t client_silence_ms(const struct client *client) {
   return (clock_now_ns() - client->heard_ns) / NS_PER_MS;
 }
 
+void client_probe_silence(struct client *client) {
+  if (client_silence_ms(client) >= LIMIT_AGENT_SILENCE_MS / 4)
+    client_call(client, &(struct client_call){.method = sonde_SessionMethod_SESSION_PING});
+}
+
 static int wait_for(struct client *client, struct client_call *call, const bool *condition) {
   // Before hello, a person may be typing a password for ssh or sudo.
   bool is_patient = client->transport.child && !client->hello.version;
@@ -369,27 +373,6 @@ int client_call(struct client *client, struct client_call *call) {
   return client_wait(client, call);
 }
 
-static void explain_silent_child(struct client *client, const char *address, struct error *error) {
-  int status = transport_close(&client->transport);
-  int code = status >= 0 && WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-  if (client->transport.is_ssh && code == 127)
-    error_format(error,
-                 "sonded is not in the PATH on %s; copy it there, or give its path with "
-                 "-H 'exec:ssh HOST /path/to/sonded --stdio'",
-                 address + strlen("ssh:"));
-  else if (client->transport.is_ssh && code == 255)
-    error_format(error, "ssh could not log in to %s", address + strlen("ssh:"));
-  else if (status >= 0 && WIFSIGNALED(status))
-    error_format(error, "the agent was killed by signal %d (%s) before it answered%s",
-                 WTERMSIG(status), strsignal(WTERMSIG(status)),
-                 WTERMSIG(status) == SIGSYS ? "; its seccomp filter must allow the io_uring calls"
-                                            : "");
-  else
-    error_format(error, "%s exited with status %d before an agent answered%s",
-                 address ? address : "sonded", code,
-                 address ? "; the command must run `sonded --stdio`" : "");
-}
-
 static int client_open(struct client *client, const char *text, const char *token_file,
                        struct error *error) {
   struct address address;
@@ -411,7 +394,7 @@ static int client_open(struct client *client, const char *text, const char *toke
   result = client_call(client, &hello);
   *error = hello.error;
   if (result == -ECONNRESET && client->transport.child)
-    explain_silent_child(client, text, error);
+    transport_explain_silence(&client->transport, text ? &address : NULL, error);
   text_make_printable(client->hello.agent_version);
   text_make_printable(client->hello.architecture);
   for (size_t i = 0; result == 0 && i < client->hello.services_count; i++)

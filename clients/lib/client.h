@@ -40,6 +40,12 @@ int client_connect(const char *address, const char *token_file, struct client **
 // Ends all calls, and waits for the transport's process. Accepts NULL.
 void client_close(struct client *client);
 
+static inline void client_close_indirect(struct client **client) {
+  client_close(*client);
+}
+
+#define AUTO_CLIENT CLEANUP(client_close_indirect)
+
 const sonde_HelloReply *client_hello(const struct client *client);
 bool client_is_private(const struct client *client);
 bool client_is_lost(const struct client *client);
@@ -80,6 +86,9 @@ enum {
 void client_poll(struct client *client, struct pollfd *others, size_t other_count, int timeout_ms);
 // For how long nothing has come from the agent.
 uint64_t client_silence_ms(const struct client *client);
+// For a caller's own loop around client_poll: pings an agent that has been silent for a while, and
+// waits for the answer or gives up.
+void client_probe_silence(struct client *client);
 
 // These return the call's result. A call may take any time, but an agent that stays silent even
 // when pinged is given up on.

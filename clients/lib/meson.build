@@ -1,3 +1,9 @@
-libsonde = declare_dependency(
-  dependencies: proto,
-  link_with: static_library('sonde', 'client.c', 'transport.c', dependencies: proto))
+# Not in libdir: the client finds it from bin, and it holds other architectures' agents too.
+static_agent_folder = 'lib' / 'sonde'
+
+client_library = static_library('client',
+  'client.c', 'deploy.c', 'public.c', 'raw_message.c', 'static_agent.c', 'transport.c',
+  custom_target(input: 'deploy.sh', output: 'deploy_sh.inc', capture: true, command: list_bytes),
+  c_args: '-DSTATIC_AGENT_FOLDER="@0@"'.format(get_option('prefix') / static_agent_folder),
+  dependencies: proto)
+libsonde = declare_dependency(dependencies: proto, link_with: client_library)

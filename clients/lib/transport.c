@@ -1,10 +1,11 @@
 #include "lib/transport.h"
 
 #include "base/bounds.h"
+#include "base/sibling.h"
 #include "base/text.h"
+#include "lib/deploy.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdio.h>
@@ -94,34 +95,65 @@ static int open_child(const char *const *arguments, struct transport *transport,
 }
 
 static int open_private_agent(struct transport *transport, struct error *error) {
-  static const char name[] = "sonded";
-  char path[PATH_MAX + sizeof name] = "";
-  char *slash = readlink("/proc/self/exe", path, PATH_MAX) > 0 ? strrchr(path, '/') : NULL;
-  if (slash)
-    memcpy(slash + 1, name, sizeof name);
+  char path[PATH_MAX];
   transport->is_private = true;
-  return open_child(
-      (const char *[]){slash && access(path, X_OK) == 0 ? path : name, "--stdio", NULL}, transport,
-      error);
+  return open_child((const char *[]){sibling_or_name("sonded", path), "--stdio", NULL}, transport,
+                    error);
+}
+
+static int open_command(const struct address *address, struct transport *transport,
+                        struct error *error) {
+  const char *remote = address->deploys ? "sh" : "sonded --stdio";
+  int result = open_child(address->kind == ADDRESS_SSH
+                              ? (const char *[]){"ssh", "-T", "--", address->rest, remote, NULL}
+                              : (const char *[]){"/bin/sh", "-c", address->rest, NULL},
+                          transport, error);
+  if (result == 0 && address->deploys &&
+      (result = deploy_agent(transport->fd, address->rest, error)) == -ECONNRESET)
+    transport_explain_silence(transport, address, error);
+  return result;
 }
 
 int transport_open(const struct address *address, struct transport *transport,
                    struct error *error) {
-  *transport = (struct transport){.fd = -1, .is_ssh = address && address->kind == ADDRESS_SSH};
+  *transport = (struct transport){.fd = -1};
   int result;
   if (!address)
     result = open_private_agent(transport, error);
-  else if (address->kind == ADDRESS_SSH)
-    result =
-        open_child((const char *[]){"ssh", "-T", "--", address->rest, "sonded", "--stdio", NULL},
-                   transport, error);
-  else if (address->kind == ADDRESS_EXEC)
-    result = open_child((const char *[]){"/bin/sh", "-c", address->rest, NULL}, transport, error);
+  else if (address->kind == ADDRESS_SSH || address->kind == ADDRESS_EXEC)
+    result = open_command(address, transport, error);
   else
     result = open_socket(address, transport, error);
   if (result < 0)
     transport_close(transport);
   return result;
+}
+
+void transport_explain_silence(struct transport *transport, const struct address *address,
+                               struct error *error) {
+  int status = transport_close(transport);
+  int code = status >= 0 && WIFEXITED(status) ? WEXITSTATUS(status) : -1;
+  bool is_ssh = address && address->kind == ADDRESS_SSH;
+  if (is_ssh && code == 127 && !address->deploys)
+    error_format(error,
+                 "sonded is not in the PATH on %s; add --deploy before the command's name to copy "
+                 "it there for this run, or give its path with -H 'exec:ssh HOST /path/to/sonded "
+                 "--stdio'",
+                 address->rest);
+  else if (is_ssh && code == 255)
+    error_format(error, "ssh could not log in to %s", address->rest);
+  else if (status >= 0 && WIFSIGNALED(status))
+    error_format(error, "the agent was killed by signal %d (%s) before it answered%s",
+                 WTERMSIG(status), strsignal(WTERMSIG(status)),
+                 WTERMSIG(status) == SIGSYS ? "; its seccomp filter must allow the io_uring calls"
+                                            : "");
+  else
+    error_format(error, "%s exited with status %d before an agent answered%s",
+                 address ? address->text : "sonded", code,
+                 !address ? ""
+                 : address->deploys
+                     ? "; deploying needs a POSIX shell that reads its standard input"
+                     : "; the command must run `sonded --stdio`");
 }
 
 int transport_close(struct transport *transport) {

@@ -21,6 +21,8 @@
 #define LIMIT_AGENT_SILENCE_MS 20000U          // before a client that awaits an answer gives up
 #define LIMIT_CONNECT_S 10U                    // for a client to connect to a socket
 #define LIMIT_TRANSPORT_EXIT_MS 3000           // for ssh or a private agent to exit
+#define LIMIT_DEPLOY_AGENT_BYTES (64 * MIB)    // a static agent's file
+#define LIMIT_DEPLOY_TEXT_BYTES (1 * MIB)      // that a host's shell prints during a deployment
 #define LIMIT_CLIENT_OUTPUT_BYTES (16 * MIB)   // unsent, past which a client stops reading
 
 // == The reactor

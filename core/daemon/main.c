@@ -1,6 +1,7 @@
 // sonded: start-up, the main loop and the orderly shutdown.
 #include "base/file.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "daemon/backends.h"
 #include "daemon/capabilities.h"
 #include "daemon/connection.h"
@@ -16,6 +17,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/signalfd.h>
 
 static struct {
@@ -154,7 +156,17 @@ static int start_failed(int result, const struct error *error) {
   return EXIT_FAILURE;
 }
 
+// A deployed agent is run through a descriptor, and would be known by its number.
+static void name_restore(void) {
+  static char name[] = "sonded";
+  if (!text_starts_with(program_invocation_name, "/proc/self/fd/"))
+    return;
+  program_invocation_short_name = name;
+  prctl(PR_SET_NAME, name);
+}
+
 int main(int argc, char **argv) {
+  name_restore();
   // A closed standard stream would be handed out as some session's socket.
   for (int fd = 0; fd <= STDERR_FILENO; fd++)
     if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)

@@ -158,7 +158,7 @@ static void run_capture(const uint8_t *data, size_t size) {
   struct capture capture = {.request.target = {.pids_count = 1, .pids = {1}},
                             .command = (char *const[]){NULL},
                             .wants_timeline = size % 2};
-  if (capture_start(&capture, ADDRESS, NULL) == 0) {
+  if (capture_start(&capture, ADDRESS, NULL, &(struct error){0}) == 0) {
     while (capture_step(&capture, NULL, 1000))
       continue;
     check_ended(&capture.call);

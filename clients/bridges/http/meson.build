@@ -2,8 +2,7 @@
 home_bytes = []
 foreach language : ['html', 'css', 'js']
   home_bytes += custom_target(input: 'page/home.' + language,
-    output: 'home_@0@.inc'.format(language), capture: true,
-    command: ['sh', '-c', 'od -An -v -tu1 "$1" | sed -E "s/[0-9]+/&,/g"', 'sh', '@INPUT@'])
+    output: 'home_@0@.inc'.format(language), capture: true, command: list_bytes)
 endforeach
 
 http_dependencies = [

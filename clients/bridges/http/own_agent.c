@@ -3,8 +3,8 @@
 #include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/sibling.h"
 #include "bridges/http/job.h"
-#include "cli/sibling.h"
 #include <errno.h>
 #include <stdio.h>
 #include <sys/wait.h>
@@ -36,7 +36,8 @@ static int spawn(struct own_agent *agent, struct error *error) {
     setsid();
     unsetenv("NOTIFY_SOCKET");
     const char *arguments[] = {"sonded", "--listen", agent->address, NULL};
-    sibling_exec(arguments[0], (char *const *)arguments);
+    char path[PATH_MAX];
+    execvp(sibling_or_name(arguments[0], path), (char *const *)arguments);
     log_error("cannot run sonded: %m; it belongs next to sonde, or in PATH");
     _exit(EXIT_FAILURE);
   }

@@ -1,5 +1,6 @@
 // The answers that are profiles: a new capture, or a window of a recorder's history.
 #include "base/bounds.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "bridges/http/question.h"
 #include "capture/arguments.h"
@@ -30,11 +31,9 @@ static void set_warning(struct reply *reply, const char *text) {
 }
 
 static void explain_refusal(const struct question *question, const struct capture *capture,
-                            struct reply *reply) {
-  // The reason for a failed connection went to the log, and only trying again gives it here.
+                            const struct error *error, struct reply *reply) {
   if (!capture->client) {
-    reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "the agent is restarting");
-    client_close(question_connect(question, reply));
+    reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "%s", error->message);
     return;
   }
   AUTO_BUFFER struct buffer target = {0};
@@ -51,8 +50,10 @@ void answer_profile(const struct question *question, struct reply *reply) {
   CLEANUP(capture_free)
   struct capture capture = {question->capture, no_command, question->naming, question->mode};
   capture.wants_timeline = question->format->content == CONTENT_HTML;
-  if (capture_start(&capture, question->address, question->token_file) != 0) {
-    explain_refusal(question, &capture, reply);
+  struct error error;
+  if (capture_start(&capture, question->address, question->token_file, &error) < 0) {
+    log_error("%s", error.message);
+    explain_refusal(question, &capture, &error, reply);
     return;
   }
   while (capture_step(&capture, NULL, INT32_MAX)) {

@@ -30,9 +30,3 @@ answerer answer_profile, answer_history, answer_overview, answer_health, answer_
 // NULL, with a refusal in `reply`, if the agent cannot be reached.
 struct client *question_connect(const struct question *question, struct reply *reply);
 int agent_status_fetch(struct client *client, sonde_AgentStatus *status, struct error *error);
-
-static inline void client_close_indirect(struct client **client) {
-  client_close(*client);
-}
-
-#define AUTO_CLIENT CLEANUP(client_close_indirect)

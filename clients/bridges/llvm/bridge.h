@@ -8,7 +8,7 @@
 
 // The caller zeroes it and fills in the first part.
 struct bridge {
-  struct jit *jit;
+  struct sonde_jit *jit;
   unsigned version; // of LLVM
   int in_fd, out_fd;
   bool stops_at_main; // leave the call of main to the caller

@@ -1,6 +1,7 @@
 #include "bridges/llvm/linker.h"
 
 #include "base/file.h"
+#include "base/sibling.h"
 #include "base/text.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -143,13 +144,10 @@ static int linker_take_over(struct linker *linker, int socket_fd) {
 }
 
 static int executor_option(struct buffer *option, struct error *error) {
-  char path[PATH_MAX] = "";
-  const char *slash =
-      readlink("/proc/self/exe", path, sizeof path - 1) > 0 ? strrchr(path, '/') : NULL;
-  buffer_printf(option, "--oop-executor=%.*s/sonde-epc", slash ? (int)(slash - path) : 0, path);
-  const char *program = strchr(buffer_text(option), '=');
-  if (!program || access(program + 1, X_OK) < 0)
-    return ERROR(error, -ENOENT, "cannot run sonde-epc: %m; it belongs next to sonde");
+  char path[PATH_MAX];
+  if (sibling_find("sonde-epc", path, error) < 0)
+    return ERROR(error, -ENOENT, "%s; it belongs next to sonde", error->message);
+  buffer_printf(option, "--oop-executor=%s", path);
   return 0;
 }
 

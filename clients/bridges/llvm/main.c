@@ -54,7 +54,7 @@ static int serve(struct bridge *bridge) {
     if (status < 0)
       log_error("%s", bridge->error.message);
   }
-  jit_free(bridge->jit);
+  sonde_jit_close(bridge->jit);
   bridge_free(bridge);
   client_close(client);
   return status < 0 ? EXIT_FAILURE : status;

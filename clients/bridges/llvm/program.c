@@ -119,29 +119,30 @@ static const char *name_that_fits(struct objects *objects, const char *name) {
 }
 
 static int from_jit(struct program *program, int result) {
-  return result < 0 ? ERROR(&program->error, result, "%s", jit_error(program->bridge.jit)) : 0;
+  return result < 0 ? ERROR(&program->error, result, "%s", sonde_jit_error(program->bridge.jit))
+                    : 0;
 }
 
 static int name_functions(struct program *program) {
   const struct placed_function *functions = (const void *)program->functions.data;
   size_t count = program->functions.size / sizeof *functions;
-  AUTO_FREE struct jit_name *names = calloc(count + 1, sizeof *names);
+  AUTO_FREE struct sonde_jit_name *names = calloc(count + 1, sizeof *names);
   if (!names)
     return ERROR(&program->error, -ENOMEM, "out of memory");
   for (size_t i = 0; i < count; i++)
-    names[i] = (struct jit_name){functions[i].address, functions[i].size,
-                                 name_that_fits(&program->objects, functions[i].name)};
+    names[i] = (struct sonde_jit_name){functions[i].address, functions[i].size,
+                                       name_that_fits(&program->objects, functions[i].name)};
   // Any call makes the executor publish the names. A capture that starts after that holds them
   // even if main exits at once.
-  struct jit *jit = program->bridge.jit;
+  struct sonde_jit *jit = program->bridge.jit;
   uint64_t harmless;
-  return from_jit(program, jit_name_code(jit, names, count)
-                           ?: jit_get_symbol_address(jit, "getpid", &harmless)
-                           ?: jit_call_void_void(jit, harmless));
+  return from_jit(program, sonde_jit_name_code(jit, names, count)
+                           ?: sonde_jit_get_symbol_address(jit, "getpid", &harmless)
+                           ?: sonde_jit_call_void_void(jit, harmless));
 }
 
 static int library_load(struct program *program, const char *name) {
-  int result = from_jit(program, jit_load_library(program->bridge.jit, name));
+  int result = from_jit(program, sonde_jit_load_library(program->bridge.jit, name));
   if (result < 0 && !strpbrk(name, "./"))
     return ERROR(&program->error, result, "%s; -l takes a file's whole name, such as libz.so.1",
                  program->error.message);
@@ -156,13 +157,13 @@ static int link_failed(struct program *program) {
   return ERROR(&program->error, -ENOEXEC, "%s could not link the objects", program->linker.path);
 }
 
-int program_link(struct program *program, struct jit *jit) {
+int program_link(struct program *program, struct sonde_jit *jit) {
   program->bridge.jit = jit;
   struct bridge *bridge = &program->bridge;
   int result = check_machines(program)
-                   ?: from_jit(program, jit_create_allocator(jit, 0)
-                                            ?: jit_reserve_mem(jit, 0, sizeof(uint64_t), 0,
-                                                               &bridge->dso_handle));
+                   ?: from_jit(program, sonde_jit_create_allocator(jit, 0)
+                                            ?: sonde_jit_reserve_mem(jit, 0, sizeof(uint64_t), 0,
+                                                                     &bridge->dso_handle));
   for (size_t i = 0; result == 0 && i < program->library_count; i++)
     result = library_load(program, program->libraries[i]);
   if (result < 0 || (result = program_start_linker(program)) < 0)
@@ -197,13 +198,13 @@ static void warn_of_lost_constructors(const struct program *program, size_t foun
 }
 
 int program_run(struct program *program, const char *const *arguments, int32_t *value) {
-  struct jit *jit = program->bridge.jit;
+  struct sonde_jit *jit = program->bridge.jit;
   size_t count;
   const struct constructor *constructors = constructors_sorted(&program->constructors, &count);
   warn_of_lost_constructors(program, count);
   int result = 0;
   for (size_t i = 0; result == 0 && i < count; i++)
-    result = jit_call_main(jit, constructors[i].address, arguments, value);
-  return from_jit(program,
-                  result ?: jit_call_main(jit, program->bridge.main_address, arguments, value));
+    result = sonde_jit_call_main(jit, constructors[i].address, arguments, value);
+  return from_jit(
+      program, result ?: sonde_jit_call_main(jit, program->bridge.main_address, arguments, value));
 }

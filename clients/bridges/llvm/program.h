@@ -26,6 +26,6 @@ void program_free(struct program *program);
 
 // Checks all that needs no agent: the objects, and that there is a linker.
 int program_read(struct program *program);
-int program_link(struct program *program, struct jit *jit);
+int program_link(struct program *program, struct sonde_jit *jit);
 // Calls the static constructors, then main.
 int program_run(struct program *program, const char *const *arguments, int32_t *value);

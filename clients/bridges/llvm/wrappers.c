@@ -31,7 +31,7 @@ static uint64_t wrapper_address(const char *name);
 static const struct wrapper *wrapper_at(uint64_t address);
 
 static int from_jit(struct bridge *bridge, int result) {
-  return result < 0 ? ERROR(&bridge->error, result, "%s", jit_error(bridge->jit)) : 0;
+  return result < 0 ? ERROR(&bridge->error, result, "%s", sonde_jit_error(bridge->jit)) : 0;
 }
 
 static int malformed(struct bridge *bridge) {
@@ -71,20 +71,20 @@ static int dylib_open(struct bridge *bridge, struct cursor *in, struct buffer *o
   if (!name)
     return out_of_memory(bridge);
   sps_put_u64(out, FIRST_MADE_UP_ADDRESS);
-  return name[0] ? from_jit(bridge, jit_load_library(bridge->jit, name)) : 0;
+  return name[0] ? from_jit(bridge, sonde_jit_load_library(bridge->jit, name)) : 0;
 }
 
 // LLVM's executor is a C++ program, so objects expect its libraries. A target that lacks them
 // still runs plain C.
 static void runtime_load(struct bridge *bridge) {
   bridge->has_sought_runtime = true;
-  jit_load_library(bridge->jit, "libm.so.6");
-  jit_load_library(bridge->jit, "libstdc++.so.6");
+  sonde_jit_load_library(bridge->jit, "libm.so.6");
+  sonde_jit_load_library(bridge->jit, "libstdc++.so.6");
 }
 
 static int symbols_find(struct bridge *bridge, const char **names, size_t count,
                         uint64_t *addresses) {
-  int result = jit_get_symbol_addresses(bridge->jit, names, count, addresses);
+  int result = sonde_jit_get_symbol_addresses(bridge->jit, names, count, addresses);
   bool lacks_some = false;
   for (size_t i = 0; result == 0 && i < count; i++) {
     addresses[i] = addresses[i]
@@ -123,8 +123,8 @@ static int memory_reserve(struct bridge *bridge, struct cursor *in, struct buffe
   uint64_t size = cursor_u64(in), id = ++bridge->last_allocator, address = 0;
   if (in->failed)
     return malformed(bridge);
-  int result = jit_create_allocator(bridge->jit, id)
-                   ?: jit_reserve_mem(bridge->jit, id, MAX(size, 1), 0, &address);
+  int result = sonde_jit_create_allocator(bridge->jit, id)
+                   ?: sonde_jit_reserve_mem(bridge->jit, id, MAX(size, 1), 0, &address);
   if (result < 0)
     return from_jit(bridge, result);
   sps_put_u64(out, address);
@@ -158,9 +158,9 @@ static int segment_finalize(struct bridge *bridge, uint64_t allocator, struct se
   size_t size = cursor_left(&segment.content);
   if (!segment.size)
     return 0;
-  int result = jit_write_mem(bridge->jit, segment.address, segment.content.at, size)
-                   ?: jit_set_protections(bridge->jit, allocator, segment.address, segment.size,
-                                          segment.protections);
+  int result = sonde_jit_write_mem(bridge->jit, segment.address, segment.content.at, size)
+                   ?: sonde_jit_set_protections(bridge->jit, allocator, segment.address,
+                                                segment.size, segment.protections);
   buffer_append(&bridge->segments,
                 &(struct finalized_segment){allocator, segment.address, size, segment.protections},
                 sizeof(struct finalized_segment));
@@ -197,21 +197,21 @@ static int frames_check_cpu(struct bridge *bridge, const uint8_t *frames, size_t
 }
 
 static int frames_mend_and_register(struct bridge *bridge, uint64_t address, uint64_t size) {
-  struct jit *jit = bridge->jit;
+  struct sonde_jit *jit = bridge->jit;
   const struct finalized_segment *segment = segment_holding(bridge, address, size);
   AUTO_FREE uint8_t *frames = segment ? malloc(size + 1) : NULL;
   if (segment && !frames)
     return out_of_memory(bridge);
-  int result = segment ? jit_read_mem(jit, address, frames, size) : 0;
+  int result = segment ? sonde_jit_read_mem(jit, address, frames, size) : 0;
   if (segment && result == 0 && frames_check_cpu(bridge, frames, size) < 0)
     return -ENOEXEC;
   if (segment && result == 0 && padding_absorb(frames, size))
-    result = jit_set_protections(jit, segment->allocator, segment->address, segment->size,
+    result = sonde_jit_set_protections(jit, segment->allocator, segment->address, segment->size,
                                  sonde_JitProtection_JIT_WRITE)
-                 ?: jit_write_mem(jit, address, frames, size)
-                 ?: jit_set_protections(jit, segment->allocator, segment->address, segment->size,
+                 ?: sonde_jit_write_mem(jit, address, frames, size)
+                 ?: sonde_jit_set_protections(jit, segment->allocator, segment->address, segment->size,
                                         segment->protections);
-  return from_jit(bridge, result ?: jit_register_eh_frames(jit, address, size));
+  return from_jit(bridge, result ?: sonde_jit_register_eh_frames(jit, address, size));
 }
 
 static int frames_register(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
@@ -229,7 +229,7 @@ static int frames_deregister(struct bridge *bridge, struct cursor *in, struct bu
   uint64_t start = cursor_u64(in), end = cursor_u64(in);
   if (in->failed || end < start)
     return malformed(bridge);
-  return from_jit(bridge, jit_deregister_eh_frames(bridge->jit, start, end - start));
+  return from_jit(bridge, sonde_jit_deregister_eh_frames(bridge->jit, start, end - start));
 }
 
 static int debugger_tell(struct bridge *bridge UNUSED, struct cursor *in UNUSED,
@@ -300,7 +300,7 @@ static int memory_deallocate(struct bridge *bridge, struct cursor *in, struct bu
   int result = 0;
   for (uint64_t count = sps_count(in, 8); result == 0 && count; count--) {
     uint64_t base = cursor_u64(in), allocator = (uint64_t)table_remove(&bridge->allocators, base);
-    result = allocator ? from_jit(bridge, jit_destroy_allocator(bridge->jit, allocator))
+    result = allocator ? from_jit(bridge, sonde_jit_destroy_allocator(bridge->jit, allocator))
                        : ERROR(&bridge->error, -ENOENT, "nothing is reserved at 0x%" PRIx64, base);
   }
   return in->failed ? malformed(bridge) : result;
@@ -313,7 +313,7 @@ static int memory_write(struct bridge *bridge, struct cursor *in, size_t width) 
     uint64_t address = cursor_u64(in);
     struct cursor bytes = width ? cursor_slice(in, width) : sps_bytes(in);
     if (!in->failed)
-      result = jit_write_mem(bridge->jit, address, bytes.at, cursor_left(&bytes));
+      result = sonde_jit_write_mem(bridge->jit, address, bytes.at, cursor_left(&bytes));
   }
   return in->failed ? malformed(bridge) : from_jit(bridge, result);
 }
@@ -339,7 +339,7 @@ static int run_as_main(struct bridge *bridge, struct cursor *in, struct buffer *
   }
   bridge->has_run_main = true;
   int32_t value = 0;
-  int result = jit_call_main(bridge->jit, address, arguments, &value);
+  int result = sonde_jit_call_main(bridge->jit, address, arguments, &value);
   sps_put_u64(out, (uint64_t)value);
   return from_jit(bridge, result);
 }
@@ -348,7 +348,7 @@ static int run_as_void_function(struct bridge *bridge, struct cursor *in, struct
   uint64_t address = cursor_u64(in);
   int32_t value = 0;
   int result = in->failed ? malformed(bridge)
-                          : from_jit(bridge, jit_call_int_void(bridge->jit, address, &value));
+                          : from_jit(bridge, sonde_jit_call_int_void(bridge->jit, address, &value));
   buffer_append(out, &value, sizeof value);
   return result;
 }

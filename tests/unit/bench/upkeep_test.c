@@ -67,7 +67,9 @@ static void start_capture(void) {
   capture.command = no_command;
   capture.request = (sonde_ProfileRequest){.event = "cpu-clock:u",
                                            .target = {.pids_count = 1, .pids = {(uint32_t)target}}};
-  cr_assert_eq(capture_start(&capture, "exec:exec '" SONDED "' --stdio", NULL), 0);
+  struct error error;
+  cr_assert_eq(capture_start(&capture, "exec:exec '" SONDED "' --stdio", NULL, &error), 0, "%s",
+               error.message);
 }
 
 static void expect_named_samples(struct upkeep *upkeep) {

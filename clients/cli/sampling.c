@@ -1,0 +1,53 @@
+#include "cli/sampling.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "cli/target.h"
+#include <errno.h>
+
+int sampling_option_parse(struct capture *capture, int option, struct error *error) {
+  sonde_ProfileRequest *request = &capture->request;
+  switch (option) {
+  case 'F':
+    return rate_parse(optarg, &request->hz, error);
+  case 'c':
+    if (text_to_u64(optarg, INT64_MAX, &request->period) < 0 || !request->period)
+      return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number of events above 0",
+                   optarg);
+    return 0;
+  case 'e':
+    if (request->event[0] || strchr(optarg, ',') || strlen(optarg) >= sizeof request->event)
+      return ERROR(error, -EINVAL, "a capture samples one event, such as -e page-faults");
+    TEXT_COPY(request->event, optarg);
+    return 0;
+  case OPTION_DURATION:
+    return duration_parse(optarg, &request->duration_ns, error);
+  case OPTION_CPU_BUDGET:
+    return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
+  case 'g': // perf's flag for what is always done
+    return 0;
+  default: {
+    int taken = target_option_parse(option, optarg, &request->target, error);
+    return taken < 0 ? taken : !taken;
+  }
+  }
+}
+
+int sampling_check(struct capture *capture, char **argv) {
+  capture->command = argv + optind;
+  int status = command_check_target(&capture->request.target, argv);
+  if (status == KEEP_GOING && capture->request.hz && capture->request.period)
+    return command_usage_error("give either -F or -c");
+  return status;
+}
+
+int sampling_start(struct capture *capture, const struct global_options *global) {
+  struct error error;
+  if (capture_start(capture, global->address, global->token_file, &error) == 0)
+    return KEEP_GOING;
+  log_error("%s", error.message);
+  // As from a shell: 127 for a command that is not there.
+  return capture->call.has_replied && capture->launch
+             ? MAX(launch_exit_status(capture->launch), EXIT_FAILURE)
+             : EXIT_FAILURE;
+}

@@ -1,0 +1,31 @@
+// What `record` and `top` share: the options that choose what is sampled, and the start.
+#pragma once
+
+#include "capture/arguments.h"
+#include "capture/capture.h"
+#include "cli/command.h"
+
+enum {
+  OPTION_DURATION = 0x200, // past every command's own
+  OPTION_CPU_BUDGET,
+};
+
+#define SAMPLING_SHORT_OPTIONS "F:c:e:g" TARGET_SHORT_OPTIONS
+#define SAMPLING_LONG_OPTIONS                                                                      \
+  {"freq", required_argument, NULL, 'F'}, {"count", required_argument, NULL, 'c'},                 \
+      {"event", required_argument, NULL, 'e'},                                                     \
+      {"duration", required_argument, NULL, OPTION_DURATION},                                      \
+      {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET}, TARGET_LONG_OPTIONS
+#define SAMPLING_HELP                                                                              \
+  "      --duration TIME  such as 10, 0.5, 500ms or 5m; a COMMAND then gets SIGTERM\n"             \
+  "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"                    \
+  "  -c, --count N        instead of -F: one sample in every N events\n"                           \
+  "  -e, --event EVENT    such as page-faults or cache-misses; add :u for user code only\n"        \
+  "                       (default: cycles, or cpu-clock where there are none)\n"                  \
+  "      --cpu-budget N%  lower the rate to keep the agent within this share of a core\n"
+
+// As an option_parser.
+int sampling_option_parse(struct capture *capture, int option, struct error *error);
+// These return KEEP_GOING, or the exit status after saying why. The first follows the options.
+int sampling_check(struct capture *capture, char **argv);
+int sampling_start(struct capture *capture, const struct global_options *global);
