@@ -62,6 +62,19 @@ sonde_http = executable('sonde-http', sonde_http_sources, dependencies: http_bri
 sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: true)
 sonde_epc = executable('sonde-epc', sonde_epc_sources, dependencies: llvm_bridge, install: true)
 
+# What `sonde --deploy` copies: the same objects, with stand-ins for what needs shared libraries.
+static_link = ['-static-pie', '-luring', '-lz', '-lprotobuf-nanopb']
+if get_option('static_agent').require(
+    get_option('b_sanitize') == 'none' and not get_option('fuzz') and
+    cc.links('int main(void) { return 0; }', args: static_link, name: 'a static agent'),
+    error_message: 'it needs the archives of libc, liburing and zlib, and no sanitizer').allowed()
+  executable('sonded-' + host_machine.cpu_family(), static_agent_sources,
+    objects: sonded.extract_objects(agent_sources),
+    dependencies: [session, stacks, backends],
+    link_args: ['-static-pie', '-s', static_agent_wraps],
+    install: true, install_dir: static_agent_folder)
+endif
+
 exports = meson.project_source_root() / 'clients/lib/libsonde.map'
 shared_library('sonde', link_whole: [client_library, jit_library], dependencies: proto,
   link_args: '-Wl,--version-script=' + exports, link_depends: exports,

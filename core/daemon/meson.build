@@ -7,18 +7,24 @@ config_sources = files(
   'settings.c',
 )
 
-sonded_sources = config_sources + files(
+agent_sources = config_sources + files(
   'agent_service.c',
   'backends.c',
   'capabilities.c',
   'connection.c',
   'listener.c',
   'main.c',
-  'modules.c',
   'needs.c',
   'options.c',
   'preflight.c',
   'systemd.c',
 )
+
+sonded_sources = agent_sources + files('modules.c')
+static_agent_sources = files('static_lookups.c', 'static_modules.c')
+static_agent_wraps = []
+foreach function : ['freeaddrinfo', 'gai_strerror', 'getaddrinfo', 'getgrnam', 'getnameinfo']
+  static_agent_wraps += '-Wl,--wrap=' + function
+endforeach
 
 subdir('service')

@@ -146,7 +146,7 @@ static int set_group(struct agent_options *options, const struct setting_value *
   if (text_to_u64(value->text, UINT32_MAX - 1, &id) < 0) {
     const struct group *group = getgrnam(value->text);
     if (!group)
-      return ERROR(error, -ENOENT, "there is no group '%s'", value->text);
+      return ERROR(error, -ENOENT, "there is no group '%s'; its number also works", value->text);
     id = group->gr_gid;
   }
   options->has_group = true;

@@ -1,4 +1,5 @@
-liburing = dependency('liburing', version: '>= 2.3')
+liburing = [dependency('liburing', version: '>= 2.3').partial_dependency(compile_args: true),
+  cc.find_library('uring')]
 loop = declare_dependency(
   dependencies: [base, liburing],
   link_with: static_library('loop', 'job.c', 'loop.c', 'timer.c', dependencies: [base, liburing]))
