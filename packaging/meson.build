@@ -21,3 +21,22 @@ foreach name, parent : {'sonde': get_option('libdir'), 'sonde-backend': get_opti
       'version': meson.project_version(),
     })
 endforeach
+
+# The manual pages and the completions come from the programs' --help, so a cross build needs qemu.
+emulator = []
+if meson.is_cross_build()
+  emulator = [find_program('qemu-' + host_machine.cpu_family(), required: false),
+    '-L', meson.get_external_property('sys_root', '/')]
+endif
+if emulator.length() == 0 or emulator[0].found()
+  data = get_option('datadir')
+  custom_target('manual',
+    output: ['man1', 'man8', 'sonde', '_sonde', 'sonde.fish'],
+    command: [find_program('manual/generate.py'), '@OUTDIR@', meson.project_build_root(), emulator],
+    depends: [sonde, sonded, sonde_http, sonde_epc],
+    depend_files: files('manual/completions.py', 'manual/help_text.py', 'manual/pages.py',
+      'manual/sonde.bash.in'),
+    install: true,
+    install_dir: [get_option('mandir'), get_option('mandir'), data / 'bash-completion/completions',
+      data / 'zsh/site-functions', data / 'fish/vendor_completions.d'])
+endif
