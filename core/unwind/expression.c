@@ -88,7 +88,8 @@ static void dereference(struct machine *machine, size_t size) {
   uint64_t address = pop(machine), value = 0;
   if (size == 0 || size > sizeof value)
     machine_fail(machine, STEP_BAD);
-  else if (stack->red_zone_guess && stack->start - address - 1 < ARCH_RED_ZONE_BYTES)
+  else if (stack->red_zone_guess && address < stack->start &&
+           stack->start - address <= ARCH_RED_ZONE_BYTES)
     value = stack->red_zone_guess;
   else if (!stack_read(stack, address, size, &value))
     machine_fail(machine, STEP_OUTSIDE_COPY);
