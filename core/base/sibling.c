@@ -1,6 +1,7 @@
 #include "base/sibling.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -13,7 +14,7 @@ int sibling_find(const char *name, char path[static PATH_MAX], struct error *err
                  self);
   memcpy(slash + 1, name, strlen(name) + 1);
   struct stat sibling, ours;
-  if (lstat(path, &sibling) < 0 || access(path, X_OK) < 0)
+  if (fstatat(AT_FDCWD, path, &sibling, AT_SYMLINK_NOFOLLOW) < 0 || access(path, X_OK) < 0)
     return ERROR(error, -errno, "cannot run %s: %m", path);
   if (sibling.st_uid != 0 && sibling.st_uid != geteuid() &&
       (stat(self, &ours) < 0 || sibling.st_uid != ours.st_uid))
