@@ -6,7 +6,6 @@
 #include "base/log.h"
 #include "process/spawn.h"
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <sys/ioctl.h>
 
@@ -123,21 +122,16 @@ void launched_orphan(struct launched *launched) {
 }
 
 static int launched_spawn(struct launched *launched, const sonde_DebugLaunch_arguments_t *packed) {
-  AUTO_FREE char **arguments = calloc((size_t)packed->size + 1, sizeof(char *));
+  AUTO_FREE char **arguments = spawn_split_arguments(packed->bytes, packed->size);
   launched->job = debug_host->job_new(output_ready, launched);
   if (!arguments || !launched->job)
     return -ENOMEM;
-  for (size_t at = 0, count = 0; at < packed->size; at += strlen(arguments[count++]) + 1)
-    arguments[count] = (char *)packed->bytes + at;
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) < 0)
-    return -errno;
-  AUTO_CLOSE int theirs = ends[1];
-  launched->output_fd = ends[0];
-  fcntl(launched->output_fd, F_SETFL, O_NONBLOCK);
+  AUTO_CLOSE int theirs = -1;
+  int result = spawn_pipe(&launched->output_fd, &theirs, false);
   int fds[] = {-1, theirs, theirs};
-  int result =
-      spawn_child(&(struct spawn_options){arguments, fds, ARRAY_SIZE(fds), true}, &launched->child);
+  if (result == 0)
+    result = spawn_child(&(struct spawn_options){arguments, fds, ARRAY_SIZE(fds), true},
+                         &launched->child);
   // The debuggee hears of its end, as its tracer.
   if (result == 0)
     reaper_forget(launched->child.pid);

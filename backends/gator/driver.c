@@ -3,6 +3,7 @@
 #include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "process/spawn.h"
 #include "stream/driver_helper.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -174,15 +175,11 @@ static _Noreturn void relay_run(const struct driver *driver, pid_t helper) {
 
 // Not before the driver is enabled: until then, a read gives 0 as it does at the end.
 static int relay_start(struct driver *driver) {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) < 0)
-    return ERROR(driver->error, -errno, "cannot make a pipe: %m");
-  AUTO_CLOSE int in = ends[0];
-  driver->pipe = ends[1];
-  fcntl(in, F_SETPIPE_SZ, GATOR_PIPE_BYTES); // a smaller one is only slower
-  int result = fcntl(in, F_SETFL, O_NONBLOCK) < 0 ? -errno : 0;
-  if (result == 0)
+  int in = -1, result = spawn_pipe(&in, &driver->pipe, false);
+  if (result == 0) {
+    fcntl(in, F_SETPIPE_SZ, GATOR_PIPE_BYTES); // a smaller one is only slower
     result = helper_tell(HELPER_DESCRIPTOR, &driver->started, sizeof driver->started, in);
+  }
   fd_close(&in);
   pid_t helper = getpid(), relay = result < 0 ? 0 : fork();
   if (result == 0 && relay == 0)

@@ -21,13 +21,12 @@ int jit_system_find(char *path, struct error *error) {
   return 0;
 }
 
-static int ends_open(int number, int *ours, int *theirs) {
+static int channel_open(int *ours, int *theirs) {
   int ends[2];
-  if ((number == CHANNEL_FD ? socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends)
-                            : pipe2(ends, O_CLOEXEC)) < 0)
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
     return -errno;
-  *ours = ends[number == STDIN_FILENO];
-  *theirs = ends[number != STDIN_FILENO];
+  *ours = ends[0];
+  *theirs = ends[1];
   return fcntl(*ours, F_SETFL, O_NONBLOCK) < 0 ? -errno : 0;
 }
 
@@ -46,7 +45,8 @@ int jit_system_start(struct executor *executor, reaper_handler *status_changed, 
 
   int theirs[EXECUTOR_FD_COUNT] = {-1, -1, -1, -1};
   for (int i = 0; result == 0 && i < EXECUTOR_FD_COUNT; i++)
-    result = ends_open(i, &executor->fds[i], &theirs[i]);
+    result = i == CHANNEL_FD ? channel_open(&executor->fds[i], &theirs[i])
+                             : spawn_pipe(&executor->fds[i], &theirs[i], i == STDIN_FILENO);
   struct child child = {.gate_fd = -1};
   if (result == 0)
     result = spawn_child(&(struct spawn_options){.arguments = (char *[]){path, NULL},

@@ -9,7 +9,6 @@
 #include "proto/record.h"
 #include "stream/pump.h"
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/ioctl.h>
@@ -73,10 +72,9 @@ static void command_free(struct command *command) {
   free(command);
 }
 
-// Until the child has made its own session, it has no group.
 static void command_signal(const struct command *command, int signal) {
-  if (!command->has_exited && kill(-(pid_t)command->child.pid, signal) < 0)
-    kill((pid_t)command->child.pid, signal);
+  if (!command->has_exited)
+    spawn_signal(&command->child, signal);
 }
 
 static void command_answer_release(void *context) {
@@ -184,15 +182,9 @@ static void command_cancelled(void *context) {
 static int command_spawn(struct command *command, char *const *arguments) {
   int theirs[STREAM_COUNT] = {-1, -1, -1}, result = 0;
   for (int i = 0; result == 0 && i < STREAM_COUNT; i++) {
-    int ends[2];
-    command->relays[i].job =
-        host->job_new(i == STDIN_FILENO ? command_feed : command_relay, command);
-    result = !command->relays[i].job ? -ENOMEM : pipe2(ends, O_CLOEXEC) < 0 ? -errno : 0;
-    if (result < 0)
-      break;
-    command->relays[i].fd = ends[i == STDIN_FILENO];
-    theirs[i] = ends[i != STDIN_FILENO];
-    fcntl(command->relays[i].fd, F_SETFL, O_NONBLOCK);
+    struct relay *relay = &command->relays[i];
+    relay->job = host->job_new(i == STDIN_FILENO ? command_feed : command_relay, command);
+    result = relay->job ? spawn_pipe(&relay->fd, &theirs[i], i == STDIN_FILENO) : -ENOMEM;
   }
   command->name = strdup(arguments[0]);
   command->gate_job = host->job_new(command_answer_release, command);
@@ -208,14 +200,6 @@ static int command_spawn(struct command *command, char *const *arguments) {
   return result;
 }
 
-static char **arguments_split(const sonde_LaunchRequest_arguments_t *packed) {
-  char **arguments = calloc((size_t)packed->size + 1, sizeof(char *));
-  size_t count = 0;
-  for (size_t at = 0; arguments && at < packed->size; at += strlen(arguments[count++]) + 1)
-    arguments[count] = (char *)packed->bytes + at;
-  return arguments;
-}
-
 static void launch(struct sonde_call *call, const void *message) {
   static const struct sonde_call_observer observer = {command_cancelled, command_relay,
                                                       command_received};
@@ -229,7 +213,7 @@ static void launch(struct sonde_call *call, const void *message) {
     host->fail(call, -EBUSY, "the agent is already running %u commands, its limit", LIMIT_COMMANDS);
     return;
   }
-  AUTO_FREE char **arguments = arguments_split(packed);
+  AUTO_FREE char **arguments = spawn_split_arguments(packed->bytes, packed->size);
   struct command *command = arguments ? malloc(sizeof *command) : NULL;
   int result = -ENOMEM;
   if (command) {

@@ -108,7 +108,7 @@ static void run_wake(void *context) {
 static void run_kill(struct run *run) {
   if (run->state == RUN_SEARCHING || run->state >= RUN_KILLED)
     return;
-  perf_child_signal(&run->perf, SIGKILL);
+  spawn_signal(&run->perf.child, SIGKILL);
   run->state = RUN_KILLED;
 }
 
@@ -129,7 +129,7 @@ static void run_interrupt(struct run *run, const char *reason) {
     return;
   run->state = RUN_STOPPING;
   TEXT_COPY(run->exit.end_reason, reason);
-  perf_child_signal(&run->perf, SIGINT);
+  spawn_signal(&run->perf.child, SIGINT);
   host->job_at(run->jobs[JOB_TIMER], clock_now_ns() + run_grace_ms(run) * NS_PER_MS);
   run_wake(run);
 }

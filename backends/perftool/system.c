@@ -9,7 +9,6 @@
 #include <limits.h>
 #include <linux/perf_event.h>
 #include <sched.h>
-#include <signal.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
@@ -87,21 +86,12 @@ static int confine_perf_with_tracefs(void *context) {
   return confine_perf(context);
 }
 
-static int pipe_open(int *ours, int *theirs, bool we_write) {
-  int ends[2];
-  if (pipe2(ends, O_CLOEXEC) < 0)
-    return -errno;
-  *ours = ends[we_write];
-  *theirs = ends[!we_write];
-  return fcntl(*ours, F_SETFL, O_NONBLOCK) < 0 ? -errno : 0;
-}
-
 static int pipes_open(struct perf_child *perf, int *theirs, bool with_output) {
-  int result = with_output ? pipe_open(&perf->output_fd, &theirs[PERF_FD_OUTPUT], false) : 0;
+  int result = with_output ? spawn_pipe(&perf->output_fd, &theirs[PERF_FD_OUTPUT], false) : 0;
   if (result < 0 ||
-      (result = pipe_open(&perf->complaints_fd, &theirs[PERF_FD_COMPLAINTS], false)) < 0 ||
-      (result = pipe_open(&perf->control_fd, &theirs[PERF_FD_CONTROL], true)) < 0 ||
-      (result = pipe_open(&perf->acknowledge_fd, &theirs[PERF_FD_ACKNOWLEDGE], false)) < 0)
+      (result = spawn_pipe(&perf->complaints_fd, &theirs[PERF_FD_COMPLAINTS], false)) < 0 ||
+      (result = spawn_pipe(&perf->control_fd, &theirs[PERF_FD_CONTROL], true)) < 0 ||
+      (result = spawn_pipe(&perf->acknowledge_fd, &theirs[PERF_FD_ACKNOWLEDGE], false)) < 0)
     return result;
   if (with_output)
     fcntl(perf->output_fd, F_SETPIPE_SZ, OUTPUT_PIPE_BYTES);
@@ -119,12 +109,10 @@ int perf_child_start(const struct buffer *arguments, int output_fd, bool needs_t
       "PERF_CONFIG=/dev/null",
       NULL,
   };
-  AUTO_FREE char **words = arguments->failed ? NULL : calloc(arguments->size + 1, sizeof(char *));
+  AUTO_FREE char **words =
+      arguments->failed ? NULL : spawn_split_arguments(arguments->data, arguments->size);
   if (!words)
     return -ENOMEM;
-  for (size_t at = 0, count = 0; at < arguments->size; at += strlen(words[count++]) + 1)
-    words[count] = (char *)arguments->data + at;
-
   int theirs[PERF_FD_COUNT] = {-1, output_fd, -1, -1, -1};
   int result = pipes_open(perf, theirs, output_fd < 0);
   if (result == 0)
@@ -141,12 +129,6 @@ int perf_child_start(const struct buffer *arguments, int output_fd, bool needs_t
     if (theirs[i] != output_fd)
       fd_close(&theirs[i]);
   return result;
-}
-
-// To the group, as `perf` may be a wrapper script. Until the child has made one, to itself.
-void perf_child_signal(const struct perf_child *perf, int signal) {
-  if (kill(-(pid_t)perf->child.pid, signal) < 0)
-    kill((pid_t)perf->child.pid, signal);
 }
 
 void perf_child_close(struct perf_child *perf) {

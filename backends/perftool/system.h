@@ -1,4 +1,4 @@
-// The backend's system calls: starting perf confined, and the pipes and signals that reach it.
+// The backend's system calls: starting perf confined, and the pipes that reach it.
 #pragma once
 
 #include "base/buffer.h"
@@ -18,8 +18,6 @@ struct perf_child {
 // `arguments` each end with a NUL. With an `output_fd` other than -1, perf writes there.
 int perf_child_start(const struct buffer *arguments, int output_fd, bool needs_tracefs,
                      reaper_handler *status_changed, void *context, struct perf_child *perf);
-// Only for a child that has not been reaped.
-void perf_child_signal(const struct perf_child *perf, int signal);
 void perf_child_close(struct perf_child *perf);
 
 // Returns the size, 0 at the end, or -EAGAIN.

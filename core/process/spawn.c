@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -14,6 +15,22 @@ void spawn_raise_fd_limit(void) {
   if (getrlimit(RLIMIT_NOFILE, &original_fd_limit) == 0)
     setrlimit(RLIMIT_NOFILE,
               &(struct rlimit){original_fd_limit.rlim_max, original_fd_limit.rlim_max});
+}
+
+char **spawn_split_arguments(const void *packed, size_t size) {
+  char **arguments = calloc(size + 1, sizeof(char *));
+  for (size_t at = 0, count = 0; arguments && at < size; at += strlen(arguments[count++]) + 1)
+    arguments[count] = (char *)packed + at;
+  return arguments;
+}
+
+int spawn_pipe(int *ours, int *theirs, bool we_write) {
+  int ends[2];
+  if (pipe2(ends, O_CLOEXEC) < 0)
+    return -errno;
+  *ours = ends[we_write];
+  *theirs = ends[!we_write];
+  return fcntl(*ours, F_SETFL, O_NONBLOCK) < 0 ? -errno : 0;
 }
 
 // Leaves the named descriptors from 0 up, then the gate, and nothing else. The agent's table may be
@@ -98,4 +115,10 @@ int spawn_exec_result(const struct child *child) {
   if (recv(child->gate_fd, &result, sizeof result, MSG_DONTWAIT | MSG_PEEK) < 0)
     return errno == EAGAIN ? -EAGAIN : -ESRCH;
   return result;
+}
+
+// Until the child has made its own session, it has no group.
+void spawn_signal(const struct child *child, int signal) {
+  if (kill(-(pid_t)child->pid, signal) < 0)
+    kill((pid_t)child->pid, signal);
 }

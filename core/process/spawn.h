@@ -29,7 +29,16 @@ struct child {
 // Lifts the agent's own descriptor limit to its maximum. Children get the original one.
 void spawn_raise_fd_limit(void);
 
+// From `size` bytes in which a NUL follows each argument. The array points into them, and is the
+// caller's to free. NULL if there is no memory.
+char **spawn_split_arguments(const void *packed, size_t size);
+// A pipe to or from a child. Our end never blocks. Either end that is set is the caller's to close,
+// even after a failure.
+int spawn_pipe(int *ours, int *theirs, bool we_write);
+
 int spawn_child(const struct spawn_options *options, struct child *child);
 void spawn_release(const struct child *child);
 // 0 once the exec has succeeded, -EAGAIN before it, or the reason for its failure.
 int spawn_exec_result(const struct child *child);
+// To the child and whatever it has started. Only until it is reaped.
+void spawn_signal(const struct child *child, int signal);
