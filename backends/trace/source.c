@@ -71,12 +71,20 @@ static void order_take_target(struct trace_order *order, const struct target *ta
     order->ids[i] = target->tid_count ? target->tids[i] : target->processes[i].pid;
 }
 
+// The kernel makes a buffer of two or more whole pages, and a spare one for the reader. That counts
+// where a page has 64 KiB.
+static uint64_t kernel_bytes(uint64_t buffer_bytes) {
+  uint64_t page_bytes = (uint64_t)getpagesize();
+  return (MAX((buffer_bytes + page_bytes - 1) / page_bytes, 2U) + 1) * page_bytes;
+}
+
 static int buffers_admit(struct trace_order *order, struct driver_pump *pump, struct error *error) {
   uint64_t cpus = (uint64_t)MAX(sysconf(_SC_NPROCESSORS_ONLN), 1);
+  uint64_t names_bytes = kernel_bytes(TRACE_NAMES_BUFFER_BYTES);
   if (!order->buffer_bytes) {
     // A third leaves as much for the FIFO, and for the next capture.
     uint64_t room = driver_pump_room(pump) / cpus;
-    uint64_t share = (room - MIN(room, (uint64_t)TRACE_NAMES_BUFFER_BYTES)) / 3;
+    uint64_t share = (room - MIN(room, names_bytes)) / 3;
     uint64_t usual = MIN((uint64_t)DEFAULT_BUFFER_BYTES, DEFAULT_TOTAL_BYTES / cpus);
     order->buffer_bytes = MAX(MIN(share, usual), LIMIT_TRACE_BUFFER_MIN_BYTES);
   }
@@ -85,7 +93,7 @@ static int buffers_admit(struct trace_order *order, struct driver_pump *pump, st
     return ERROR(error, -EINVAL,
                  "on this machine each CPU's buffer must be from %u to %" PRIu64 " KiB",
                  LIMIT_TRACE_BUFFER_MIN_BYTES / KIB, LIMIT_TRACE_BUFFER_BYTES / cpus / KIB);
-  return driver_pump_admit(pump, (order->buffer_bytes + TRACE_NAMES_BUFFER_BYTES) * cpus, error);
+  return driver_pump_admit(pump, (kernel_bytes(order->buffer_bytes) + names_bytes) * cpus, error);
 }
 
 static int source_prepare(void *context, struct driver_pump *pump, struct error *error) {

@@ -101,6 +101,19 @@ Test(decoder, a_32_bit_kernels_page_has_a_shorter_header) {
   cr_assert(!page_next(&page) && !page.rest.failed);
 }
 
+Test(decoder, a_full_page_of_64_kib_is_taken) {
+  static const char header[] = "\tfield: char data;\toffset:16;\tsize:65520;\tsigned:0;\n";
+  static uint32_t events[4095][4];
+  for (size_t i = 0; i < ARRAY_SIZE(events); i++)
+    memcpy(events[i], WORDS(WAKING(1, 7, 0)));
+  buffer_clear(&stream);
+  record_append(&stream, sonde_TraceRecord_TRACE_RECORD_HEADER_PAGE, header, strlen(header));
+  put_page(0, 0, (const uint32_t *)events, sizeof events);
+  decoder.writer_count = 0;
+  cr_assert_eq(decoder_feed(&decoder, stream.data, stream.size), 0);
+  cr_assert(decoder.events == ARRAY_SIZE(events) && !decoder.malformed);
+}
+
 Test(decoder, fields_of_every_kind_are_json) {
   put_page(3, 5,
            WORDS(EVENT(0, EXAMPLE_MIXED, 7, 8), TEXT(0xfe, 0xff, 65, 200), 8 << 16 | 28, ~0U, ~0U,
