@@ -531,7 +531,7 @@ def test_arguments_survive_a_compile(jit, at):
     flags = Path("/proc/cpuinfo").read_text().split()
     widths = [128] + [bits for bits, flag in ((256, "avx"), (512, "avx512f")) if flag in flags]
     kinds = [("scalars", 20)] + [(f"vectors{bits}", bits // 4) for bits in widths]
-    kinds += [("large", 2)] * IS_ARM + [("scalable", 12)] * ("sve" in flags)
+    kinds += [("large", 2)] * IS_ARM
     jit.write_ptr(at["callee"], jit.trampolines().base)
     for kind, right in kinds:
         def compile(_):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import BUILD, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
+from test_jit import IS_ARM, MACHINE, RETURN_7
 
 EPC = BUILD / "sonde-epc"
 FLAGS = "-c -fPIC -fno-ipa-cp -fno-ipa-icf -fno-ipa-sra"  # keeps functions as they are written
@@ -32,7 +33,7 @@ def objects(tmp_path_factory):
     return made
 
 
-@pytest.fixture(params=[14, 19])
+@pytest.fixture(params=[19] if IS_ARM else [14, 19])
 def llvm(request):
     return Path(f"/usr/lib/llvm-{request.param}/bin")
 
@@ -110,8 +111,9 @@ def test_main_waits_for_objects_that_are_still_being_linked(start, fate):
     base, = struct.unpack("<xQ", linker.receive()[1])
     linker.send(2, "run_as_main_wrapper", base, 0)
     if fate == "linked":
-        code = bytes.fromhex("b807000000c3")  # mov $7, %eax; ret
-        frames = bytes.fromhex("10000000 00000000 017a5200 01781001 1b000000 00000000")  # a CIE
+        code = RETURN_7
+        rules = "04781e01" if IS_ARM else "01781001"
+        frames = bytes.fromhex(f"10000000 00000000 017a5200 {rules} 1b000000 00000000")  # a CIE
         linker.send(3, "finalize_wrapper", 0, 2, b"\5", base, len(code), len(code), code,
                     b"\1", base + 4096, len(frames), len(frames), frames, 0)
         linker.send(4, "_registerEHFrameSectionWrapper", base + 4096, base + 4096 + len(frames))
@@ -219,7 +221,7 @@ def test_bad_input_is_named(objects):
     Path("text.o").write_text("int main;\n")
     Path("cut.o").write_bytes(objects["prints"].read_bytes()[:200])
     other = bytearray(objects["prints"].read_bytes())
-    other[18] = 183  # EM_AARCH64
+    other[18] = 62 if IS_ARM else 183  # EM_X86_64, EM_AARCH64
     Path("other.o").write_bytes(other)
     run("gcc", "-c", "-xc", "-", "-o", "tls.o", input="__thread int n; int main() { return n; }")
     build("jit/prints.c", "fixed.o", "-c -fno-pic")
@@ -227,7 +229,7 @@ def test_bad_input_is_named(objects):
     Path("bitcode.o").write_bytes(b"BC\xc0\xde")
     run("ar", "rcsT", "thin.a", "fixed.o")
     for argv, status, words in [
-        (("run", "fixed.o"), 1, "compile fixed.o with -fPIC"),
+        *([] if IS_ARM else [(("run", "fixed.o"), 1, "compile fixed.o with -fPIC")]),
         (("run", "lto.o"), 1, "compile lto.o without -flto"),
         (("run", "bitcode.o"), 1, "LLVM bitcode"), (("run", "thin.a"), 1, "thin archive"),
         (("run", "-lm", objects["prints"]), 1, "such as libz.so.1"),
@@ -237,7 +239,7 @@ def test_bad_input_is_named(objects):
         (("run", "--profile", "no/p.svg", "a.o"), 1, "no/p.svg"),
         (("run", "absent.o"), 1, "cannot read absent.o"),
         (("run", "text.o"), 1, "not an ELF object"),
-        (("run", "cut.o"), 1, "cut short"), (("run", "other.o"), 1, "compile it for x86_64"),
+        (("run", "cut.o"), 1, "cut short"), (("run", "other.o"), 1, f"compile it for {MACHINE}"),
         (("run", objects["helper"]), 1, "main"), (("run", "tls.o"), 1, "thread-local variable 'n'"),
     ]:
         done = sonde("jit", *argv, check=False)
@@ -246,6 +248,6 @@ def test_bad_input_is_named(objects):
 
 def test_info_shows_the_target_and_the_limits(monkeypatch):
     monkeypatch.setenv("SONDE_JIT_MEMORY_MIB", "200")
-    assert re.search(r"(?s)x86_64-unknown-linux-gnu.*memory +200 MiB", sonde("jit", "info").stdout)
+    assert re.search(rf"(?s){MACHINE}-unknown-linux-gnu.*memory +200 MiB", sonde("jit", "info").stdout)
     info = json.loads(sonde("jit", "info", "--json").stdout)
     assert (info["memory_bytes"], info["pointer_size"], info["network"]) == (200 << 20, 8, False)

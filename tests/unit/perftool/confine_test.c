@@ -3,6 +3,7 @@
 #include "process/confine.h"
 #include <criterion/criterion.h>
 #include <errno.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
@@ -69,6 +70,8 @@ Test(confine, a_limit_is_lowered_and_never_raised) {
 }
 
 Test(confine, listed_calls_are_refused_and_lists_add_up) {
+  if (prctl(PR_GET_SECCOMP) < 0)
+    cr_skip_test("qemu-user has no seccomp");
   const struct confine_calls *lists[] = {&confine_network_calls, &confine_io_uring_calls};
   for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
     cr_assert_eq(confine_refuse(lists[i]), 0);
