@@ -252,7 +252,8 @@ static int listener_inherit(struct listener *listener, struct error *error) {
                  "ListenStream= with Accept=no",
                  fd);
   char *text = listener->inherited_text;
-  listener->inherited = (struct address){family == AF_UNIX ? ADDRESS_UNIX : ADDRESS_TCP, text};
+  listener->inherited =
+      (struct address){.kind = family == AF_UNIX ? ADDRESS_UNIX : ADDRESS_TCP, .text = text};
   listener->address = &listener->inherited;
   if (family == AF_UNIX) {
     if (!bound.local.sun_path[0])
