@@ -122,8 +122,8 @@ def test_a_coroutine_has_a_root(programs):
 
 def test_rules_in_other_registers_and_in_expressions(programs):
     profile = record_part(programs["glibc"], "rules")
-    for caller in ("cfa_in_rbx", "cfa_in_r12", "cfa_by_expression", "return_in_register",
-                   "remembers_state"):
+    for caller in ("cfa_in_low_register", "cfa_in_high_register", "cfa_by_expression",
+                   "return_in_register", "remembers_state"):
         profile.expect(MAIN + f"part_rules;{caller};busy;leaf$", 3, 60)
 
 

@@ -12,9 +12,7 @@ const char *program_build(const char *command) {
   has_folder = has_folder || mkdtemp(folder);
   cr_assert(has_folder);
   char line[1024];
-  snprintf(line, sizeof line,
-           "cd %s && ln -sf \"$FIXTURES\"/workout.c \"$FIXTURES\"/rules.S . && %s", folder,
-           command);
+  snprintf(line, sizeof line, "cd %s && ln -sf \"$FIXTURES\"/* . && %s", folder, command);
   setenv("FIXTURES", FIXTURES, 1);
   setenv("SOURCES", "workout.c rules.S -o program", 1);
   cr_assert_eq(system(line), 0, "cannot build with: %s", command);

@@ -10,7 +10,7 @@ enum {
   FUNCTION = TINY_CODE + 0x100,
   ROOT = TINY_CODE + 0x200,
   FUNCTION_BYTES = 0x80,
-  STACK_WORDS = 24,
+  STACK_WORDS = 40,
   USUAL_ENCODING = POINTER_FROM_HERE | POINTER_SIGNED | POINTER_U32,
   USUAL_TABLE_ENCODING = POINTER_FROM_DATA | POINTER_SIGNED | POINTER_U32,
 };
@@ -21,6 +21,24 @@ struct bytes {
 };
 
 #define BYTES(text) ((struct bytes){text, sizeof(text) - 1})
+
+// Register numbers, and instructions and operations that have one built in.
+#ifdef __x86_64__
+#define SP "\x07"
+#define RETURN "\x10"
+#define OFFSET_RETURN "\x90"
+#define RESTORE_RETURN "\xd0"
+#define BREG_SP "\x77"
+#define BREG_PC "\x80"
+#else
+#define SP "\x1f"
+#define RETURN "\x1e"
+#define OFFSET_RETURN "\x9e"
+#define RESTORE_RETURN "\xde"
+#define BREG_SP "\x8f"
+#define BREG_PC "\x92\x20"
+#endif
+
 // DW_CFA_def_cfa_offset 32, which puts the return address in word 3.
 #define WORD_3 BYTES("\x0e\x20")
 
@@ -105,13 +123,13 @@ static struct tiny_module module_make(struct form form, struct bytes program) {
   put(out, form.version, 1);
   buffer_append(out, form.is_debug_frame ? "" : "zR", form.is_debug_frame ? 1 : 3);
   put(out, 8, form.version == 4 ? 2 : 0);
-  buffer_append(out, "\x01\x78\x10", 3);
+  buffer_append(out, "\x01\x78" RETURN, 3);
   put(out, 1U | (unsigned)form.encoding << 8, form.is_debug_frame ? 0 : 2);
-  buffer_append(out, "\x0c\x07\x08\x90\x01", 5);
+  buffer_append(out, "\x0c" SP "\x08" OFFSET_RETURN "\x01", 5);
   entry_end(out, form, body);
   for (size_t i = 0; i < form.filler_count; i++)
     put_fde(out, form, i % 2 ? 0 : TINY_CODE + 0x400, BYTES(""));
-  uint64_t root = put_fde(out, form, ROOT, BYTES("\x07\x10"));
+  uint64_t root = put_fde(out, form, ROOT, BYTES("\x07" RETURN));
   uint64_t table[] = {FUNCTION, put_fde(out, form, FUNCTION, program), ROOT, root};
   if (!form.has_header)
     return module;
@@ -221,18 +239,19 @@ Test(rules, every_instruction) {
   cr_expect_eq(run(BYTES("\x44\x0e\x10\x41\x0e\x18")), 1, "advance_loc");
   cr_expect_eq(run(BYTES("\x02\x01\x03\x01\0\x04\x02\0\0\0\x0e\x10\x41\x0e\x18")), 1,
                "long advances");
-  cr_expect_eq(run(BYTES("\x0c\x03\x10")), 4, "def_cfa rbx");
-  cr_expect_eq(run(BYTES("\x12\x0c\x7e")), 13, "def_cfa_sf r12");
-  cr_expect_eq(run(BYTES("\x0d\x0a")), 10, "def_cfa_register r10");
+  cr_expect_eq(run(BYTES("\x0c\x03\x10")), 4, "def_cfa");
+  cr_expect_eq(run(BYTES("\x12\x0c\x7e")), 13, "def_cfa_sf");
+  cr_expect_eq(run(BYTES("\x0d\x0a")), 10, "def_cfa_register");
   cr_expect_eq(run(BYTES("\x13\x7b")), 4, "def_cfa_offset_sf");
-  cr_expect_eq(run(BYTES("\x0e\x20\x05\x10\x02")), 2, "offset_extended");
-  cr_expect_eq(run(BYTES("\x11\x10\x7e")), 3, "offset_extended_sf");
-  cr_expect_eq(run(BYTES("\x2f\x10\x04")), 5, "negative_offset_extended");
-  cr_expect_eq(run(BYTES("\x0e\x20\x90\x03\xd0")), 3, "restore");
-  cr_expect_eq(run(BYTES("\x0e\x20\x90\x03\x06\x10\x2e\x08")), 3, "restore_extended, args_size");
+  cr_expect_eq(run(BYTES("\x0e\x20\x05" RETURN "\x02")), 2, "offset_extended");
+  cr_expect_eq(run(BYTES("\x11" RETURN "\x7e")), 3, "offset_extended_sf");
+  cr_expect_eq(run(BYTES("\x2f" RETURN "\x04")), 5, "negative_offset_extended");
+  cr_expect_eq(run(BYTES("\x0e\x20" OFFSET_RETURN "\x03" RESTORE_RETURN)), 3, "restore");
+  cr_expect_eq(run(BYTES("\x0e\x20" OFFSET_RETURN "\x03\x06" RETURN "\x2e\x08")), 3,
+               "restore_extended, args_size");
   cr_expect_eq(run(BYTES("\x0e\x10\x0a\x0e\x18\x0a\x0e\x20\x0b")), 2, "remember_state");
-  cr_expect_eq(run(BYTES("\x10\x10\x02\x23\x20")), 5, "expression");
-  cr_expect_eq(run(BYTES("\x16\x10\x03\x77\x30\x06")), 6, "val_expression");
+  cr_expect_eq(run(BYTES("\x10" RETURN "\x02\x23\x20")), 5, "expression");
+  cr_expect_eq(run(BYTES("\x16" RETURN "\x03" BREG_SP "\x30\x06")), 6, "val_expression");
   cr_expect_eq(run(BYTES("\x0e\x20\x05\x41\x02\x14\x03\x01\x15\x0c\x7f\x08\x06")), 3, "others");
   struct form absolute = usual;
   absolute.encoding = POINTER_U16;
@@ -242,7 +261,7 @@ Test(rules, every_instruction) {
 
 // The expression must leave the number of the word that holds the return address.
 static int evaluate(struct bytes expression) {
-  const struct bytes tail = BYTES("\x38\x1e\x77\x08\x22");
+  const struct bytes tail = BYTES("\x38\x1e" BREG_SP "\x08\x22");
   AUTO_BUFFER struct buffer program = {0};
   put(&program, 0x0f | (expression.size + tail.size) << 8, 2);
   buffer_append(&program, expression.data, expression.size);
@@ -267,8 +286,8 @@ Test(rules, every_expression_operation) {
                4, "comparisons");
   cr_expect_eq(evaluate(BYTES("\x39\x31\x1c\x12\x33\x2b\x28\xf8\xff\x2f\x01\0\x30")), 3,
                "bra, skip");
-  cr_expect_eq(evaluate(BYTES("\x92\x07\x10\x94\x01")), 3, "bregx, deref_size");
-  cr_expect_eq(evaluate(BYTES("\x80\0\x3f\x1a")), 4, "the pc, as PLTs use it");
+  cr_expect_eq(evaluate(BYTES("\x92" SP "\x10\x94\x01")), 3, "bregx, deref_size");
+  cr_expect_eq(evaluate(BYTES(BREG_PC "\0\x3f\x1a")), 4, "the pc, as PLTs use it");
 }
 
 Test(rules, malformed_programs_are_bad) {
@@ -290,11 +309,12 @@ Test(rules, malformed_programs_are_bad) {
 }
 
 Test(rules, each_way_of_ending_has_its_verdict) {
-  cr_expect_eq(run(BYTES("\x0e\xc0\x01")), STACK_WORDS - 1);
-  cr_expect_eq(run(BYTES("\x0e\xc8\x01")), -UNWIND_STACK_CUT);
-  cr_expect_eq(run(BYTES("\x09\x10\x03")), -UNWIND_NO_MAPPING);
+  cr_expect_eq(run(BYTES("\x0e\xc0\x02")), STACK_WORDS - 1);
+  cr_expect_eq(run(BYTES("\x0e\xc8\x02")), -UNWIND_STACK_CUT);
+  cr_expect_eq(run(BYTES("\x09" RETURN "\x03")), -UNWIND_NO_MAPPING);
   cr_expect_eq(run(BYTES("\x0c\x40\x08")), -UNWIND_NO_RULE);
-  cr_expect_eq(run(BYTES("\x08\x10")), -UNWIND_TOO_DEEP);
+  // The return address is always the one that leads back here.
+  cr_expect_eq(run(BYTES("\x16" RETURN "\x05\x0c\x05\x11\x50\0")), -UNWIND_TOO_DEEP);
 }
 
 // The frame pointer leads to a plausible frame, but its return address follows no call.
@@ -342,7 +362,8 @@ static struct tiny_module go_module(uint32_t magic, uint8_t flags) {
 
 Test(rules, both_layouts_of_the_go_table) {
   for (uint32_t magic = 0xfffffff0; magic <= 0xfffffff1; magic++) {
-    cr_expect_eq(outcome_of(go_module(magic, 0)), 3);
-    cr_expect_eq(outcome_of(go_module(magic, 2)), 7, "a function that moves sp is left by its fp");
+    cr_expect_eq(outcome_of(go_module(magic, 0)), ARCH_HAS_LINK_REGISTER ? 0 : 3);
+    cr_expect_eq(outcome_of(go_module(magic, 2)), ARCH_HAS_LINK_REGISTER ? -UNWIND_STACK_CUT : 7,
+                 "a function that moves sp");
   }
 }

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include <elf.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>
@@ -25,15 +26,18 @@ struct module {
   char path[200];
 };
 
+struct call {
+  uint64_t address; // as the unwinder should report it
+  uint64_t pc, sp;  // it is over when the task is at `pc`, with no more on its stack than at `sp`
+  uint64_t callee;
+};
+
 struct task {
   pid_t id;
-  uint64_t pc, sp;
+  struct unwind_registers last; // all zero until its first step
   bool was_signalled;
   size_t depth;
-  struct {
-    uint64_t address; // as the unwinder should report it
-    uint64_t slot;    // the frame is gone once the stack pointer is above this
-  } calls[MAX_DEPTH];
+  struct call calls[MAX_DEPTH];
 };
 
 struct stepper {
@@ -97,27 +101,26 @@ static void load_mappings(struct stepper *stepper, pid_t id) {
   }
 }
 
-static void task_push(struct task *task, uint64_t address, uint64_t slot) {
+static void task_push(struct task *task, struct call call) {
   if (task->depth == MAX_DEPTH)
     abort();
-  task->calls[task->depth].address = address;
-  task->calls[task->depth++].slot = slot;
+  task->calls[task->depth++] = call;
 }
 
-static void task_observe(struct task *task, uint64_t pc, uint64_t sp, uint64_t top) {
-  bool is_next = pc - task->pc <= 15;
+static void task_observe(struct task *task, const struct unwind_registers *now, uint64_t top) {
+  uint64_t link = stepper_return_address(now, top), sp = arch_stack_pointer(now);
+  uint64_t last_sp = arch_stack_pointer(&task->last);
+  const struct call *innermost = task->depth ? &task->calls[task->depth - 1] : NULL;
   if (task->was_signalled) {
-    task_push(task, task->pc, task->sp - 1);
-    task_push(task, top, sp);
-  } else if (sp == task->sp - 8 && top - task->pc - 2 <= 13 && pc != top) {
-    task_push(task, top - 1, sp);
-  } else if (task->depth && (!is_next || pc == task->calls[task->depth - 1].address + 1)) {
-    while (task->depth && task->calls[task->depth - 1].slot < sp)
-      task->depth--;
+    task_push(task, (struct call){task->last.pc, task->last.pc, last_sp});
+    task_push(task, (struct call){link, link, sp, now->pc});
+  } else if (stepper_saw_call(&task->last, now, top)) {
+    task_push(task, (struct call){link - 1, link, last_sp, now->pc});
+  } else if (innermost && now->pc == innermost->pc && sp >= innermost->sp) {
+    task->depth--;
   }
   task->was_signalled = false;
-  task->pc = pc;
-  task->sp = sp;
+  task->last = *now;
 }
 
 static uint64_t frame_address(const struct unwind_frame *frame) {
@@ -125,12 +128,20 @@ static uint64_t frame_address(const struct unwind_frame *frame) {
   return frame->address + (module ? module->region.bias : 0);
 }
 
+// Without a link register, a leaf's caller is known by its first instruction, or is marked unknown.
+static bool stands_for_caller(const struct task *task, const struct unwind_frame *frame) {
+  return !frame->module ||
+         (task->depth > 1 && frame_address(frame) == task->calls[task->depth - 2].callee);
+}
+
 static void judge(struct stepper *stepper, const struct task *task, enum unwind_end end,
                   const struct unwind_frame *frames, size_t count) {
   struct tally *tally = &stepper->tally;
-  bool is_true = count > 0 && count <= task->depth + 1 && frame_address(frames) == task->pc;
+  bool lacks_link = ARCH_HAS_LINK_REGISTER && stepper->stepping->only_sp_and_pc;
+  bool is_true = count > 0 && count <= task->depth + 1 && frame_address(frames) == task->last.pc;
   for (size_t i = 1; is_true && i < count; i++)
-    is_true = frame_address(&frames[i]) == task->calls[task->depth - i].address;
+    is_true = frame_address(&frames[i]) == task->calls[task->depth - i].address ||
+              (i == 1 && lacks_link && stands_for_caller(task, &frames[i]));
   tally->steps++;
   tally->whole += end == UNWIND_WHOLE;
   if (is_true && end == UNWIND_WHOLE && count == task->depth + 1) {
@@ -159,13 +170,12 @@ static void examine(struct stepper *stepper, struct task *task) {
   input.stack_size = (size_t)MAX(size, 0);
   memcpy(&top, stepper->stack, sizeof top);
   // A child that goes on with its parent's stack has its parent's callers.
-  if (!task->pc && sp == stepper->tasks[0].sp) {
+  if (!task->last.pc && sp == arch_stack_pointer(&stepper->tasks[0].last)) {
     task->depth = stepper->tasks[0].depth;
     memcpy(task->calls, stepper->tasks[0].calls, sizeof task->calls);
-    task->pc = pc;
   }
   bool is_first = stepper->tally.steps == 0;
-  task_observe(task, pc, sp, top);
+  task_observe(task, &input.registers, top);
   if (!find_region(stepper, pc))
     load_mappings(stepper, task->id);
   if (stepper->stepping->only_sp_and_pc && !is_first)
@@ -178,7 +188,7 @@ static void examine(struct stepper *stepper, struct task *task) {
     stepper->tally.slices++;
   // The callers of main were not watched. They are taken from the first walk, and must not change.
   for (size_t i = count - 1; is_first && !stepper->stepping->from_start && i > 0; i--)
-    task_push(task, frame_address(&frames[i]), UINT64_MAX);
+    task_push(task, (struct call){frame_address(&frames[i])});
   judge(stepper, task, end, frames, count);
 }
 
@@ -190,12 +200,6 @@ static struct task *task_find(struct stepper *stepper, pid_t id) {
     abort();
   stepper->tasks[stepper->tally.tasks].id = id;
   return &stepper->tasks[stepper->tally.tasks++];
-}
-
-static bool is_breakpoint(pid_t id) {
-  siginfo_t info;
-  return ptrace(PTRACE_GETSIGINFO, id, 0, &info) == 0 && info.si_signo == SIGTRAP &&
-         info.si_code == SI_KERNEL;
 }
 
 static void trace(struct stepper *stepper, pid_t child) {
@@ -211,13 +215,20 @@ static void trace(struct stepper *stepper, pid_t child) {
              PTRACE_O_EXITKILL | PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK);
     struct task *task = task_find(stepper, id);
     int number = WSTOPSIG(status);
-    bool is_handled = number != SIGTRAP && number != SIGSTOP && number != SIGCHLD;
-    is_stepping ^= is_breakpoint(id);
-    if (is_stepping)
+    bool is_breakpoint = stepper_pass_breakpoint(id);
+    bool is_handled = !is_breakpoint && number != SIGTRAP && number != SIGSTOP && number != SIGCHLD;
+    is_stepping ^= is_breakpoint;
+    if (is_stepping) {
+      stepper_assist(id);
       examine(stepper, task);
+    }
     task->was_signalled = is_handled;
     ptrace(is_stepping ? PTRACE_SINGLESTEP : PTRACE_CONT, id, 0, is_handled ? (long)number : 0L);
   }
+}
+
+bool stepper_can_run(void) {
+  return ptrace(PTRACE_CONT, getpid(), 0, 0) < 0 && errno != ENOSYS;
 }
 
 struct tally stepper_run(const struct stepping *stepping) {

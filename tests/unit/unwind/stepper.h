@@ -3,6 +3,7 @@
 #pragma once
 
 #include "unwind/unwind.h"
+#include <sys/types.h>
 
 struct stepping {
   const char *const *argv;
@@ -21,4 +22,22 @@ struct tally {
   char first_marked[256], first_wrong[256];
 };
 
+// False under an emulator that has no ptrace.
+bool stepper_can_run(void);
+
 struct tally stepper_run(const struct stepping *stepping);
+
+// One file per architecture implements the rest.
+
+// Where a function that has just been entered will return. `top` is the word at the stack pointer.
+uint64_t stepper_return_address(const struct unwind_registers *registers, uint64_t top);
+
+// Whether the instruction that led from `before` to `after` was a call.
+bool stepper_saw_call(const struct unwind_registers *before, const struct unwind_registers *after,
+                      uint64_t top);
+
+// If the task has stopped at one of the fixture's breakpoints, makes it ready to go on.
+bool stepper_pass_breakpoint(pid_t id);
+
+// Does the next instruction for the task, if it is one that would never succeed in a single step.
+void stepper_assist(pid_t id);

@@ -3,7 +3,20 @@
 #include "stepper.h"
 #include <criterion/criterion.h>
 
-TestSuite(stepping, .fini = program_remove, .timeout = 250);
+#ifdef __x86_64__
+#define LOADER "/lib64/ld-linux-x86-64.so.2"
+#define BRANCH_PROTECTION "-fcf-protection -Wl,-z,ibtplt,--no-ld-generated-unwind-info"
+#else
+#define LOADER "/lib/ld-linux-aarch64.so.1"
+#define BRANCH_PROTECTION "-mbranch-protection=standard -Wl,-z,pac-plt"
+#endif
+
+static void require_ptrace(void) {
+  if (!stepper_can_run())
+    cr_skip_test("needs ptrace");
+}
+
+TestSuite(stepping, .init = require_ptrace, .fini = program_remove, .timeout = 250);
 
 static struct tally step(struct stepping stepping) {
   struct tally tally = stepper_run(&stepping);
@@ -53,10 +66,15 @@ Test(stepping, gold_at_a_fixed_address) {
 }
 
 Test(stepping, plt_with_branch_protection) {
-  expect_parts_right("gcc -O2 -fcf-protection -Wl,-z,ibtplt,-z,lazy,--no-ld-generated-unwind-info "
-                     "$SOURCES",
-                     "calls clock");
+  expect_parts_right("gcc -O2 -Wl,-z,lazy " BRANCH_PROTECTION " $SOURCES", "calls clock");
 }
+
+#ifdef __aarch64__
+Test(stepping, signed_return_addresses_in_leaves_too) {
+  expect_parts_right("gcc -O2 -mbranch-protection=pac-ret+leaf $SOURCES", "calls signal jit");
+  expect_parts_right("clang -O2 -mbranch-protection=pac-ret+leaf+b-key $SOURCES", "calls signal");
+}
+#endif
 
 Test(stepping, musl_dynamic) {
   expect_parts_right("musl-gcc -O2 $SOURCES", EVERY_PART);
@@ -78,8 +96,7 @@ Test(stepping, static_without_an_index_from_first_instruction_to_last) {
 }
 
 Test(stepping, started_through_the_loader) {
-  const char *argv[] = {"/lib64/ld-linux-x86-64.so.2", program_build("gcc -O2 $SOURCES"), "plain",
-                        "0", NULL};
+  const char *argv[] = {LOADER, program_build("gcc -O2 $SOURCES"), "plain", "0", NULL};
   expect_right(step((struct stepping){.argv = argv, .from_start = true}), 0, "loader");
 }
 

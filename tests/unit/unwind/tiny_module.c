@@ -35,7 +35,7 @@ void tiny_module_open(struct tiny_module *module) {
   memcpy(start.names + 1, module->section_name, strlen(module->section_name) + 1);
   uint8_t image[TINY_RULES] = {0};
   memcpy(image, &start, sizeof start);
-  memset(image + TINY_CODE, 0xcc, TINY_CODE_END - TINY_CODE);
+  memset(image + TINY_CODE, ARCH_ELF_MACHINE == EM_X86_64 ? 0xcc : 0, TINY_CODE_END - TINY_CODE);
   for (uint64_t i = 0, pointer = TINY_CODE; pointer < TINY_CODE_END; i++, pointer += 16)
     memcpy(image + TINY_POINTERS + i * 8, &pointer, 8);
   if (module->header.size)
