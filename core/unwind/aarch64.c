@@ -1,15 +1,20 @@
 // The registers and frames of AArch64, and the pieces of its C libraries that have no rules.
 #include "unwind/aarch64.h"
 
-#include <signal.h>
-#include <sys/syscall.h>
-#include <sys/ucontext.h>
-#include <sys/user.h>
-
 #define MOVE_TO_X8(number) (0xd2800008U | (uint32_t)(number) << 5)
 #define MOVE_X0_FROM(number) (0xaa0003e0U | (uint32_t)(number) << 16)
 #define COMPARE_X0_WITH_ZERO 0xf100001fU
 #define LANDING_PAD 0xd503245fU // bti c
+
+// The kernel's ABI, spelled out so that this file builds on any machine.
+enum {
+  CALL_SIGNAL_RETURN = 139,
+  CALL_CLONE = 220,
+  CALL_CLONE3 = 435,
+  USER_REGS_BYTES = (ARCH_REGISTER_COUNT + 1) * 8, // the flags come last
+  // A handler finds a siginfo_t and a ucontext_t at its stack pointer. This is where x0 is.
+  SIGNAL_REGISTERS_OFFSET = 128 + 184,
+};
 
 enum {
   // How far the code at an entry point, or that of a clone wrapper, is followed.
@@ -38,7 +43,7 @@ void arch_registers_from_perf(struct unwind_registers *registers, const void *va
 
 bool arch_registers_from_user_regs(struct unwind_registers *registers, const void *data,
                                    size_t size) {
-  if (size != sizeof(struct user_regs_struct))
+  if (size != USER_REGS_BYTES)
     return false;
   arch_registers_from_perf(registers, data);
   return true;
@@ -107,16 +112,14 @@ static bool is_padding(struct code *code, uint64_t address) {
 
 // A thread in the kernel is seen after its system call, even one that never returns.
 static bool is_in_signal_return(struct code *code, uint64_t pc) {
-  return is_system_call(code, pc - 4, SYS_rt_sigreturn) ||
-         is_system_call(code, pc, SYS_rt_sigreturn) ||
-         (is_system_call(code, pc - 8, SYS_rt_sigreturn) && is_padding(code, pc));
+  return is_system_call(code, pc - 4, CALL_SIGNAL_RETURN) ||
+         is_system_call(code, pc, CALL_SIGNAL_RETURN) ||
+         (is_system_call(code, pc - 8, CALL_SIGNAL_RETURN) && is_padding(code, pc));
 }
 
-// The kernel leaves a siginfo_t and a ucontext_t at the stack pointer.
 static void row_set_signal_frame(struct row *row) {
-  int32_t first = sizeof(siginfo_t) + offsetof(ucontext_t, uc_mcontext.regs);
   for (int32_t number = 0; number < ARCH_REGISTER_COUNT; number++) {
-    row->registers[number] = rule_register(ARCH_SP, first + number * 8);
+    row->registers[number] = rule_register(ARCH_SP, SIGNAL_REGISTERS_OFFSET + number * 8);
     row->registers[number].is_address = true;
   }
   row->cfa = row->registers[ARCH_SP];
@@ -139,7 +142,7 @@ static bool is_coroutine_root(struct code *code, uint64_t pc) {
 
 enum return_site arch_return_site(struct code *code, uint64_t pc) {
   struct instruction call = a64_instruction(code, pc - 4);
-  if (is_system_call(code, pc, SYS_rt_sigreturn))
+  if (is_system_call(code, pc, CALL_SIGNAL_RETURN))
     return RETURN_SITE_SIGNAL;
   if (is_coroutine_root(code, pc))
     return RETURN_SITE_ROOT;
@@ -177,7 +180,7 @@ static bool is_process_start(struct code *code, uint64_t address) {
 // Every clone wrapper has: the system call; a branch that the new thread takes; and soon a return.
 // If one's system call returns to `after`, gives the address of that branch, and otherwise 0.
 static uint64_t clone_branch(struct code *code, uint64_t after) {
-  if (!is_system_call(code, after - 8, SYS_clone) && !is_system_call(code, after - 8, SYS_clone3))
+  if (!is_system_call(code, after - 8, CALL_CLONE) && !is_system_call(code, after - 8, CALL_CLONE3))
     return 0;
   bool compares = a64_word(code, after) == COMPARE_X0_WITH_ZERO;
   uint64_t branch = compares ? after + 4 : after;
@@ -234,14 +237,20 @@ enum mark {
   MARK_RETURN,
   MARK_JUMP,
   MARK_CALL,
-  MARK_CLONE_RETURN,
+  MARK_MISSTATED,
 };
+
+// glibc's _dl_runtime_resolve: a landing pad or a nop; stp x8, x9, [sp, #-208]!
+static bool is_resolver_start(struct code *code, uint64_t address) {
+  uint32_t first = a64_word(code, address);
+  return (first == LANDING_PAD || first == A64_NOP) && a64_word(code, address + 4) == 0xa9b327e8;
+}
 
 static enum mark mark_at(struct code *code, uint64_t address, unsigned base) {
   bool may_follow_clone = a64_word(code, address - 8) == A64_SYSTEM_CALL ||
                           a64_word(code, address - 4) == A64_SYSTEM_CALL;
-  if (may_follow_clone && is_clone_return(code, address))
-    return MARK_CLONE_RETURN;
+  if ((may_follow_clone && is_clone_return(code, address)) || is_resolver_start(code, address))
+    return MARK_MISSTATED;
   struct instruction instruction = a64_instruction(code, address);
   if (instruction_is_call(instruction))
     return MARK_CALL;
@@ -253,8 +262,8 @@ static enum mark mark_at(struct code *code, uint64_t address, unsigned base) {
 // A row cannot hold after its base has moved, or claim a frame that the code returns without
 // giving up. Rules are always right at a call, since exceptions rely on that.
 static bool is_outdated(const uint8_t *marks, size_t count, size_t index, bool has_frame) {
-  if (marks[index] == MARK_CALL || marks[index] == MARK_CLONE_RETURN)
-    return marks[index] == MARK_CLONE_RETURN;
+  if (marks[index] == MARK_CALL || marks[index] == MARK_MISSTATED)
+    return marks[index] == MARK_MISSTATED;
   size_t first = index, last = index;
   while (first > 0 && index - first < RUN_MAX_WORDS - 1 && marks[first - 1] == MARK_PLAIN)
     first--;
@@ -265,9 +274,12 @@ static bool is_outdated(const uint8_t *marks, size_t count, size_t index, bool h
 }
 
 // LLVM up to version 14 describes a prologue only at its end, and no epilogue at all. glibc's clone
-// gives a new thread its parent's rules.
+// gives a new thread its parent's rules. Its loader forgets the two words that a PLT has pushed,
+// and so has the link register saved outside the frame.
 bool arch_row_is_current(struct code *code, uint64_t address, struct row *row) {
-  const struct rule *cfa = &row->cfa;
+  const struct rule *cfa = &row->cfa, *link = &row->registers[ARCH_RETURN_ADDRESS];
+  if (link->kind == RULE_CFA && link->offset >= 0 && !row->is_signal_frame)
+    return false;
   if (cfa->kind != RULE_REGISTER || cfa->is_address ||
       (cfa->base != ARCH_SP && cfa->base != ARCH_FP) || row->start % 4 || row->start > address ||
       address >= row->end || row->registers[row->return_register].kind == RULE_UNDEFINED)

@@ -3,6 +3,7 @@
 
 #include "unwind/flow.h"
 
+#define A64_NOP 0xd503201fU
 #define A64_SYSTEM_CALL 0xd4000001U // svc #0
 
 // Zero, which is no instruction, outside the file.

@@ -1,6 +1,6 @@
 // Decodes A64. An instruction that is not told apart here is taken to change no general register,
 // which is true of nearly all vector code.
-#include "unwind/instruction.h"
+#include "unwind/aarch64.h"
 
 enum {
   LENGTH = 4,
@@ -105,7 +105,7 @@ static struct instruction decode_control(uint32_t word) {
     return decode_indirect(word);
   if ((word & 0xff000000) == 0xd4000000) // svc, or brk and the like
     return (word & 0xffe0001f) == 0xd4000001 ? writes(ARCH_RESULT) : plain(OPERATION_TRAP);
-  if (word == 0xd503201f)
+  if (word == A64_NOP)
     return plain(OPERATION_NOP);
   // mrs, or barriers and hints. Signing the link register does not change where it leads.
   if ((word & 0xffc00000) == 0xd5000000)
@@ -199,6 +199,12 @@ static struct instruction decode_memory(uint32_t word) {
   if ((word & 0xff200400) == 0xd9200400) // stg and the like, which move the base
     return make(OPERATION_MOVE, register_or_sp(word, 5), register_or_sp(word, 5),
                 signed_field(word, 12, 9) * 16);
+  if ((word & 0x3b200c00) == 0x19000400) { // the steps of a copy or a fill
+    struct instruction step = writes(register_or_none(word, 0));
+    step.written |=
+        1U << field(word, 5, 5) | (field(word, 22, 2) != 3 ? 1U << field(word, 16, 5) : 0);
+    return step;
+  }
   bool is_literal = (word & 0x3f000000) == 0x18000000 && field(word, 30, 2) != 3;
   bool is_other_load = (word & 0x3f000c00) == 0x19000000 && field(word, 22, 2); // ldapur, ldg
   return writes(is_literal || is_other_load ? register_or_none(word, 0) : NO_REGISTER);

@@ -34,8 +34,9 @@ bool arch_registers_from_user_regs(struct unwind_registers *registers, const voi
 void arch_registers_from_sp_pc(struct unwind_registers *registers, uint64_t sp, uint64_t pc);
 
 // DWARF register numbers, and the EM_ value of the files that run here. ARCH_RETURN_ADDRESS is the
-// column of the rules that gives the caller's pc.
-#if defined(__x86_64__)
+// column of the rules that gives the caller's pc. UNWIND_FOR_AARCH64 lets any machine fuzz that
+// architecture's code.
+#if defined(__x86_64__) && !defined(UNWIND_FOR_AARCH64)
 enum {
   ARCH_RESULT = 0,
   ARCH_FP = 6,
@@ -52,7 +53,7 @@ enum {
 static inline uint64_t arch_code_address(uint64_t return_address) {
   return return_address;
 }
-#elif defined(__aarch64__)
+#elif defined(__aarch64__) || defined(UNWIND_FOR_AARCH64)
 enum {
   ARCH_RESULT = 0,
   ARCH_FP = 29,
@@ -69,9 +70,13 @@ enum {
 // Without the bits of pointer authentication. Only the CPU knows how many there are, and one that
 // has none takes xpaclri for a hint.
 static inline uint64_t arch_code_address(uint64_t return_address) {
+#ifdef __aarch64__
   register uint64_t link __asm__("x30") = return_address;
   __asm__("hint #7" : "+r"(link));
   return link;
+#else
+  return return_address & UINT64_MAX >> 16;
+#endif
 }
 #else
 #error "sonde cannot unwind stacks on this architecture"

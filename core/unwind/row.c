@@ -22,6 +22,12 @@ static enum step rule_compute(const struct row *row, const struct rule *rule,
   }
 }
 
+// A caller that relies on some other register knows that the leaf which it calls spares it.
+static bool is_kept(const struct row *row, unsigned number) {
+  return (arch_preserved_registers & register_bit(number)) ||
+         (ARCH_HAS_LINK_REGISTER && row->registers[row->return_register].kind == RULE_UNSET);
+}
+
 static enum step register_recover(const struct row *row, unsigned number,
                                   const struct expression_frame *frame, uint64_t cfa,
                                   uint64_t *value) {
@@ -30,8 +36,7 @@ static enum step register_recover(const struct row *row, unsigned number,
     *value = cfa;
     return STEP_DONE;
   }
-  if (rule->kind == RULE_UNDEFINED ||
-      (rule->kind == RULE_UNSET && !(arch_preserved_registers & register_bit(number))))
+  if (rule->kind == RULE_UNDEFINED || (rule->kind == RULE_UNSET && !is_kept(row, number)))
     return STEP_UNKNOWN_REGISTER;
   if (rule->kind == RULE_UNSET || rule->kind == RULE_SAME)
     return expression_register(frame, number, 0, value);

@@ -1,6 +1,7 @@
 #include "fuzz/unwind/module.h"
 
 #include "fuzz/input.h"
+#include "unwind/arch.h"
 #include <elf.h>
 #include <zlib.h>
 
@@ -48,7 +49,7 @@ struct test_module test_module_open(const struct module_parts *parts) {
   } headers = {
       .file = {.e_ident = {ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64, ELFDATA2LSB, EV_CURRENT},
                .e_type = parts->is_program ? ET_EXEC : ET_DYN,
-               .e_machine = EM_X86_64,
+               .e_machine = ARCH_ELF_MACHINE,
                .e_version = EV_CURRENT,
                .e_entry = MODULE_CODE,
                .e_phoff = offsetof(struct headers, segments),
@@ -89,7 +90,7 @@ static void append_u32(struct buffer *out, size_t value) {
 void eh_frame_append(struct buffer *out, struct cursor common, struct cursor own, uint32_t start,
                      uint32_t size, bool is_signal_frame) {
   // The alignments 1 and -8, the return address's register, and absolute 32-bit pointers.
-  static const uint8_t fields[] = {0, 1, 0x78, 16, 1, 3};
+  static const uint8_t fields[] = {0, 1, 0x78, ARCH_RETURN_ADDRESS, 1, 3};
   const char *version_and_augmentation = is_signal_frame ? "\1zRS" : "\1zR";
   size_t cie = out->size;
   append_u32(out, 4 + strlen(version_and_augmentation) + sizeof fields + cursor_left(&common));

@@ -6,7 +6,6 @@
 #include "fuzz/unwind/module.h"
 #include "unwind/unwind.h"
 #include <assert.h>
-#include <sys/user.h>
 
 enum {
   BIAS = 0x500000,
@@ -86,9 +85,9 @@ static uint64_t make_word(const struct world *world, uint64_t choice) {
   case 2:
     return STACK + offset * 8;
   case 3:
-    return (offset % 2 ? JIT : UNREADABLE) + 1;
+    return (offset % 2 ? JIT : UNREADABLE) + ARCH_INSTRUCTION_ALIGNMENT;
   default:
-    return code->start + offset % (code->end - code->start);
+    return code->start + offset * ARCH_INSTRUCTION_ALIGNMENT % (code->end - code->start);
   }
 }
 
@@ -110,8 +109,10 @@ static void run_module(const uint8_t *data, size_t size) {
         stack[i] = random_word(&world, &seed);
       struct unwind_registers registers;
       arch_registers_from_sp_pc(&registers, STACK, make_word(&world, hash_u64(++seed) | 4));
-      for (unsigned number = 0; number < ARCH_RETURN_ADDRESS && count % 4; number++) {
-        if (number != ARCH_SP)
+      for (unsigned number = 0; number < ARCH_PC && count % 4; number++) {
+        if (number == ARCH_RETURN_ADDRESS)
+          registers.value[number] = random_word(&world, &seed);
+        else if (number != ARCH_SP)
           registers.value[number] = STACK + hash_u64(++seed) % STACK_WORDS * 8;
         registers.known |= UINT64_C(1) << number;
       }
@@ -134,10 +135,11 @@ static void run_thread(const uint8_t *data, size_t size) {
   uint16_t pc = cursor_u16(&input), fp = cursor_u16(&input), other = cursor_u16(&input);
   uint8_t ruled_start = cursor_u8(&input), ruled_size = cursor_u8(&input);
   struct cursor words = input_piece(&input), instructions = input_piece(&input);
-  // As compilers begin: the CFA is sp + 8, and the return address lies below it.
-  static const uint8_t common[] = {0x0c, ARCH_SP, 8, 0x80 | ARCH_RETURN_ADDRESS, 1};
+  // As compilers begin: the CFA is just above any return address that the call has pushed.
+  static const uint8_t common[] = {0x0c, ARCH_SP, ARCH_HAS_LINK_REGISTER ? 0 : 8,
+                                   0x80 | ARCH_RETURN_ADDRESS, 1};
   AUTO_BUFFER struct buffer rules = {0};
-  eh_frame_append(&rules, cursor_make(common, sizeof common), instructions,
+  eh_frame_append(&rules, cursor_make(common, ARCH_HAS_LINK_REGISTER ? 3 : sizeof common), instructions,
                   MODULE_CODE + (uint32_t)ruled_start, ruled_size, flags & THREAD_IN_SIGNAL_FRAME);
   struct test_module module =
       test_module_open(&(struct module_parts){.code = input,
@@ -149,18 +151,13 @@ static void run_thread(const uint8_t *data, size_t size) {
     size_t count = 0;
     while (count < STACK_WORDS && cursor_left(&words))
       stack[count++] = make_word(&world, cursor_u16(&words));
-    uint64_t rest = make_word(&world, other);
-    struct user_regs_struct user = {.rip = make_word(&world, pc),
-                                    .rsp = STACK,
-                                    .rbp = make_word(&world, fp),
-                                    .rax = rest,
-                                    .rbx = rest,
-                                    .r10 = rest,
-                                    .r12 = rest};
     struct unwind_registers registers;
-    arch_registers_from_user_regs(&registers, &user, sizeof user);
-    if (flags & THREAD_IS_BLOCKED)
-      arch_registers_from_sp_pc(&registers, arch_stack_pointer(&registers), registers.pc);
+    arch_registers_from_sp_pc(&registers, STACK, make_word(&world, pc));
+    for (unsigned number = 0; number < ARCH_PC && !(flags & THREAD_IS_BLOCKED); number++) {
+      if (number != ARCH_SP)
+        registers.value[number] = make_word(&world, number == ARCH_FP ? fp : other);
+      registers.known |= UINT64_C(1) << number;
+    }
     walk(&world, &registers, stack, count * sizeof *stack);
     world_close(&world);
   }

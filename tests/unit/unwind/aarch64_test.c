@@ -35,6 +35,10 @@ static uint64_t written_by(const char *name, const char *operands) {
   uint64_t base = moves_base ? register_named(memory + 1) : 0;
   if (strcmp(name, "svc") == 0)
     return register_bit(0);
+  if (strncmp(name, "cpy", 3) == 0 && memory)
+    return base | register_named(second + 2) | register_named(strrchr(operands, ' ') + 1);
+  if (is_among(name, " setp setm sete "))
+    return base | register_named(second + 1);
   if (strncmp(name, "swp", 3) == 0 || is_among(name, " ldadd ldadda ldaddl ldaddal ldclr ldclra "
                                                      "ldclrl ldclral ldset ldseta ldsetl ldsetal "))
     return register_named(second + 1);
@@ -114,11 +118,8 @@ Test(deduce, rows_agree_with_the_compilers) {
       continue;
     found++;
     wrong += rows_differ(&stated, &deduced);
-    if (rows_differ(&stated, &deduced))
-      fprintf(stderr, "DIFF %lx %d %d\n", at, stated.cfa.offset, deduced.cfa.offset);
   }
-  fprintf(stderr, "%zu %zu %zu\n", tried, found, wrong);
-  // Some of these addresses are padding, or lead only to a call that never returns.
+  // A switch far from the start of its function passes for a tail call.
   cr_expect(tried > 2000 && found > tried * 95 / 100 && wrong < tried / 100,
             "%zu tried, %zu found, %zu wrong", tried, found, wrong);
   unwinder_free(unwinder);

@@ -8,7 +8,7 @@
 #define BRANCH_PROTECTION "-fcf-protection -Wl,-z,ibtplt,--no-ld-generated-unwind-info"
 #else
 #define LOADER "/lib/ld-linux-aarch64.so.1"
-#define BRANCH_PROTECTION "-mbranch-protection=standard -Wl,-z,pac-plt"
+#define BRANCH_PROTECTION "-mbranch-protection=standard"
 #endif
 
 static void require_ptrace(void) {
