@@ -2,6 +2,7 @@
 
 enum {
   RECORD_BYTES = 16, // the caller's frame pointer, then the return address
+  TRAMPOLINE_BYTES = 8,
   // Code that is this near to a return address is taken to be in the function that made the call.
   SAME_FUNCTION_BYTES = 2 * KIB,
 };
@@ -20,6 +21,16 @@ bool link_may_hold_caller(struct walk *walk) {
   uint64_t pc = walk->registers.pc;
   return MAX(pc, link) - MIN(pc, link) > SAME_FUNCTION_BYTES ||
          walk_region(walk, link - 1) != walk_region(walk, pc);
+}
+
+bool link_rewind_signal_return(struct walk *walk) {
+  uint64_t link = walk->registers.value[ARCH_RETURN_ADDRESS];
+  if (walk->count != 1 || !walk_knows_link(walk) || walk->registers.pc != link + TRAMPOLINE_BYTES ||
+      walk_return_site(walk, link) != RETURN_SITE_SIGNAL)
+    return false;
+  walk->registers.pc = link;
+  walk->count = 0;
+  return true;
 }
 
 bool link_is_cleared(const struct attempt *attempt) {

@@ -8,6 +8,10 @@
 // and not in the frame record.
 bool link_may_hold_caller(struct walk *walk);
 
+// A thread that the kernel is bringing back from a signal handler is seen just past the trampoline,
+// perhaps in other code. If the walk begins so, moves it into the trampoline to begin again.
+bool link_rewind_signal_return(struct walk *walk);
+
 // Whether the attempt leads to the zeros that a program's entry point leaves in place of a caller.
 bool link_is_cleared(const struct attempt *attempt);
 

@@ -137,6 +137,8 @@ static void attempt_with_guessed_red_zone(struct walk *walk, const struct unwind
 bool step_slowly(struct walk *walk, const struct unwind_region *region, struct compact_rule rule) {
   if (rule.kind == COMPACT_MISSING)
     return walk_stop(walk, UNWIND_AGAIN);
+  if (ARCH_HAS_LINK_REGISTER && link_rewind_signal_return(walk))
+    return true;
   if (rule.kind == COMPACT_NO_RULE)
     return step_without_rule(walk, region);
   if (link_is_lost(walk, rule))

@@ -139,8 +139,9 @@ static void run_thread(const uint8_t *data, size_t size) {
   static const uint8_t common[] = {0x0c, ARCH_SP, ARCH_HAS_LINK_REGISTER ? 0 : 8,
                                    0x80 | ARCH_RETURN_ADDRESS, 1};
   AUTO_BUFFER struct buffer rules = {0};
-  eh_frame_append(&rules, cursor_make(common, ARCH_HAS_LINK_REGISTER ? 3 : sizeof common), instructions,
-                  MODULE_CODE + (uint32_t)ruled_start, ruled_size, flags & THREAD_IN_SIGNAL_FRAME);
+  eh_frame_append(&rules, cursor_make(common, ARCH_HAS_LINK_REGISTER ? 3 : sizeof common),
+                  instructions, MODULE_CODE + (uint32_t)ruled_start, ruled_size,
+                  flags & THREAD_IN_SIGNAL_FRAME);
   struct test_module module =
       test_module_open(&(struct module_parts){.code = input,
                                               .rules = cursor_make(rules.data, rules.size),

@@ -1,5 +1,6 @@
 """Every layout of a program and every source of unwind rules gives whole, true stacks."""
 import os
+import platform
 import struct
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 from support import BUILD, FIXTURES, build, record, run
 
 SOURCES = FIXTURES / "unwind"
+IS_ARM = platform.machine() == "aarch64"
+LOADER = "/lib/ld-linux-aarch64.so.1" if IS_ARM else "/lib64/ld-linux-x86-64.so.2"
 TRUNCATED = r"\[truncated\]"
 MAIN = r"^[^;]*;_start;(.*;)?main;"
 CALLS = MAIN + r"part_calls;chooses;(chooses;|busy;|(realigns;)?grows;busy;)?leaf$"
@@ -51,7 +54,7 @@ LAYOUTS = {
     "several-code-segments": "-no-pie -Wl,--section-start=.text=0x900000",
     "no-index": "-Wl,--no-eh-frame-hdr",
     "absolute-pointers": "-fno-pic -no-pie -fno-dwarf2-cfi-asm",
-    "64-bit-pointers": "-mcmodel=large -fno-dwarf2-cfi-asm",
+    "64-bit-pointers": "-mcmodel=large -fno-dwarf2-cfi-asm" + " -fno-pic -no-pie" * IS_ARM,
     "frame-pointers": "-fno-omit-frame-pointer",
     "frame-pointers-alone": f"{NO_EH_FRAME} -fno-omit-frame-pointer",
     "no-rules-at-all": NO_EH_FRAME,
@@ -62,6 +65,9 @@ LAYOUTS = {
     "debug-frame-compressed": f"{NO_EH_FRAME} -g -gz=zlib",
     "debug-frame-compressed-gnu": f"{NO_EH_FRAME} -g -gz=zlib-gnu",
 }
+if IS_ARM:
+    LAYOUTS["signed-returns"] = "-mbranch-protection=standard"
+    LAYOUTS["signed-returns-without-rules"] = f"{NO_EH_FRAME} -mbranch-protection=pac-ret+leaf"
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -86,7 +92,7 @@ def test_no_section_headers():
 
 
 def test_started_through_the_loader(programs):
-    record_whole("/lib64/ld-linux-x86-64.so.2", programs["glibc"], "calls", 200).expect(CALLS)
+    record_whole(LOADER, programs["glibc"], "calls", 200).expect(CALLS)
 
 
 def test_a_constructor_runs_below_the_loader_and_a_destructor_below_crt_code():
@@ -182,4 +188,4 @@ def test_malformed_rules_cost_only_their_own_module():
 @pytest.mark.parametrize("part", ["clone", "thread", "vfork"])
 def test_tasks_are_whole_while_they_start_and_exit(programs, part):
     profile = record("-F", 9999, "--", programs["glibc"], part, 300, 30000)
-    profile.expect(TRUNCATED + r";_*(clone3?|vfork)(;|$)", 0, 0.5)
+    profile.expect(TRUNCATED + r";_*(clone3?|thread_start|vfork)(;|$)", 0, 0.5)

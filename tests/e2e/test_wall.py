@@ -2,6 +2,7 @@
 import contextlib
 import gzip
 import os
+import platform
 import signal
 import subprocess
 from collections import Counter
@@ -14,7 +15,7 @@ from support import (SONDE, Profile, Recording, build, needs_root, record, recor
 from wire import CANCEL, DATA, Session, pb, records, varint
 
 WALL = ("--mode", "wall")
-IDLER = r"^idler;(clone3?|__clone3?);start_thread;never_wakes;wait_ms;epoll_wait;\[sleeping\]$"
+IDLER = r"^idler;(_*clone3?|thread_start);start_thread;never_wakes;wait_ms;epoll_p?wait;\[sleeping\]$"
 
 
 @pytest.fixture(scope="session")
@@ -75,7 +76,7 @@ def thread_periods(profile):
 
 def test_waiting_and_computing_get_their_shares_and_no_wait_is_interrupted(waits, user):
     profile, waited = record_measured(waits, "split", program=user[1])
-    profile.expect(r"^waits;_start;.*;main;split;wait_ms;epoll_wait;\[sleeping\]$", waited - 5, waited + 5)
+    profile.expect(r"^waits;_start;.*;main;split;wait_ms;epoll_p?wait;\[sleeping\]$", waited - 5, waited + 5)
     profile.expect(r"^waits;_start;.*;main;split;compute_us", 95 - waited, 105 - waited)
     assert profile.stats["mode"] == "wall" and profile.stats["lost"] == 0
 
@@ -111,8 +112,10 @@ def test_stopped_and_uninterruptible_threads_are_labelled(start, waits):
     stopped.send_signal(signal.SIGSTOP)
     wait_until(lambda: states(stopped.pid) == {"T"})
     profile = record(*WALL, "--duration", 0.2, "-p", f"{stopped.pid},{parent.pid}", "-o", "out.pb.gz")
-    profile.expect(r";main;idle;wait_ms;epoll_wait;\[stopped\]$", 50, 50)
-    profile.expect(r";main;in_vfork;_*vfork;\[disk wait\]$", 50, 50)
+    profile.expect(r";main;idle;wait_ms;epoll_p?wait;\[stopped\]$", 50, 50)
+    # vfork has no frame, so on AArch64 its caller is in a register that /proc does not show.
+    caller = r"\[unknown\]" if platform.machine() == "aarch64" else "in_vfork"
+    profile.expect(rf";main;{caller};_*vfork;\[disk wait\]$", 50, 50)
     pprof = gzip.decompress(Path("out.pb.gz").read_bytes())
     assert all(word in pprof for word in (b"wall", b"state", b"disk wait", b"stopped"))
 

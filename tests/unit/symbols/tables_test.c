@@ -2,6 +2,8 @@
 #include "workshop.h"
 #include <string.h>
 
+#define FOR_AARCH64 "clang --target=aarch64-linux-gnu -nostdlib -fuse-ld=lld"
+
 TestSuite(tables, .init = workshop_enter, .fini = workshop_leave);
 
 static void expect_only_exports_named(const char *full, const char *stripped) {
@@ -31,8 +33,8 @@ Test(tables, stripped_code_is_known_by_its_start) {
   static const char *const builds[] = {
       "gcc",
       "gcc -Wl,--hash-style=sysv",
-      "gcc -m32 -nostdlib",
-      "clang --target=aarch64-linux-gnu -nostdlib -fuse-ld=lld",
+      "clang --target=i386-linux-gnu -nostdlib -fuse-ld=lld",
+      FOR_AARCH64,
   };
   for (size_t i = 0; i < ARRAY_SIZE(builds); i++) {
     shell("%s -O2 -shared -fPIC -o full $F/calls.c && llvm-strip -o bare full", builds[i]);
@@ -48,8 +50,8 @@ Test(tables, function_starts_also_come_from_debug_frame) {
   expect_only_exports_named("full", "bare");
 }
 
-Test(tables, labels_do_not_swallow_their_neighbours) {
-  shell("gcc -shared -nostdlib -o full $F/labels.s && strip -o bare full");
+static void expect_labels_named(const char *compiler) {
+  shell("%s -shared -nostdlib -o full $F/labels.S && llvm-strip -o bare full", compiler);
   uint64_t bare = address_of("full", "bare"), ruled = address_of("full", "ruled");
   uint64_t sized = address_of("full", "sized"), last = address_of("full", "last");
   static const char *const files[] = {"full", "bare"};
@@ -67,6 +69,11 @@ Test(tables, labels_do_not_swallow_their_neighbours) {
   EXPECT_NAME(open_local("full", false), bare + 15, "bare");
   // Stripping may have removed a function that starts in between.
   expect_unnamed(open_local("bare", false), bare + 15, "bare", bare + 15);
+}
+
+Test(tables, labels_do_not_swallow_their_neighbours) {
+  expect_labels_named("gcc");
+  expect_labels_named(FOR_AARCH64);
 }
 
 Test(tables, static_glibc_has_its_usual_names) {
@@ -108,11 +115,12 @@ Test(tables, plt_stubs_match_the_disassembler) {
   static const char *const builds[][2] = {
       {"gcc", "objdump"},
       {"gcc -Wl,-z,now -fuse-ld=gold", "objdump"},
+#ifdef __x86_64__
       {"gcc -fcf-protection -Wl,-z,ibtplt", "objdump"},
+#endif
       {"clang -fuse-ld=lld", "llvm-objdump"},
-      {"clang --target=aarch64-linux-gnu -nostdlib -fuse-ld=lld", "llvm-objdump"},
-      {"clang --target=aarch64-linux-gnu -nostdlib -fuse-ld=lld -mbranch-protection=standard",
-       "llvm-objdump"},
+      {FOR_AARCH64, "llvm-objdump"},
+      {FOR_AARCH64 " -mbranch-protection=standard", "llvm-objdump"},
   };
   for (size_t i = 0; i < ARRAY_SIZE(builds); i++) {
     shell("%s -O2 -shared -fPIC -s -o library $F/calls.c", builds[i][0]);
@@ -126,7 +134,8 @@ Test(tables, stubs_of_indirect_functions_take_the_resolvers_name) {
     shell("echo 'int main(int count, char **words) { return __builtin_strlen(*words); }' |"
           "gcc -static -fuse-ld=%s -o full -xc -",
           linkers[i]);
-    const char *call = shell("objdump --disassemble=main full | awk '/call/ { print $(NF - 1) }'");
+    const char *call =
+        shell("objdump --disassemble=main full | awk '/\\t(call|bl)/ { print $(NF - 1) }'");
     uint64_t stub = strtoull(call, NULL, 16);
     EXPECT_NAME(open_local("full", false), stub, "strlen@plt");
   }

@@ -123,23 +123,24 @@ Test(stepping, debug_frame_in_a_separate_compressed_file) {
   cr_expect_geq(tally.slices, 2);
 }
 
-// These change stacks behind the stepper's back, so only the verdict can be judged. The one
-// instruction that may fail is setcontext's last, where the new stack is already in place.
+// These change stacks behind the stepper's back, so only the verdict can be judged. It may fail
+// between the load of the new stack pointer and the jump, which is further on AArch64.
 Test(stepping, longjmp_and_coroutines_reach_a_root) {
   const char *program = program_build("gcc -O2 $SOURCES");
   struct tally tally = step_part(program, "longjmp");
-  cr_expect_eq(tally.whole, tally.steps);
+  cr_expect_leq(tally.steps - tally.whole, ARCH_HAS_LINK_REGISTER ? 24 : 0);
   tally = step_part(program, "context");
-  cr_expect_geq(tally.whole + 12, tally.steps, "%zu of %zu", tally.whole, tally.steps);
+  cr_expect_leq(tally.steps - tally.whole, ARCH_HAS_LINK_REGISTER ? 80 : 12);
 }
 
 Test(stepping, a_blocked_thread_needs_no_frame_pointer) {
   const char *program = program_build("gcc -O2 -fno-omit-frame-pointer $SOURCES");
   const char *argv[] = {program, "plain", NULL};
   expect_right(step((struct stepping){.argv = argv, .only_sp_and_pc = true}), 0, "plain");
-  // After alloca the frame's size cannot be known, and must not be guessed.
+  // After alloca the frame's size cannot be known, and must not be guessed. The search for a lost
+  // link register can still meet a stale frame there, behind a frame that it marks as unknown.
   argv[1] = "calls";
   struct tally tally = step((struct stepping){.argv = argv, .only_sp_and_pc = true});
-  expect_right(tally, tally.steps / 4, "calls");
-  cr_expect_gt(tally.marked, 0);
+  cr_expect_leq(tally.wrong, ARCH_HAS_LINK_REGISTER ? 4 : 0, "%s", tally.first_wrong);
+  cr_expect(tally.marked > 0 && tally.marked <= tally.steps / 4, "%zu gaps", tally.marked);
 }
