@@ -49,6 +49,7 @@ def test_the_lazy_example_writes_the_agents_code():
 
 
 @pytest.mark.parametrize("compiler, flags", [("gcc", ""), ("gcc", "-fPIC"), ("gcc", "-fpic -O0"),
+                                             ("gcc", "-fPIC -mcmodel=tiny"),
                                              ("clang", "-fPIC"), ("clang", "")])
 def test_run_relays_arguments_input_and_status(cross, compiler, flags):
     done = sonde("jit", "run", cross("prints.c", flags, compiler), "--", "x", input="one\n",
@@ -66,6 +67,15 @@ def test_exceptions_pass_through_the_code(cross, flags):
 def test_constructors_and_exit_handlers_run(cross):
     done = sonde("jit", "run", cross("constructs.cc", "", "g++"), cross("helper.c"))
     assert (done.stdout, done.stderr) == ("early\nmade\nmain 6\nhandler\ndestroyed\n", "")
+
+
+def test_an_archive_that_needs_a_small_got_gets_advice(guest, cross):
+    run("ar", "rcs", "main.a", cross("prints.c", "-fpic"))
+    done = sonde("jit", "run", cross("helper.c"), "main.a", check=False)
+    if guest.cpu == "x86_64":
+        assert done.returncode == 41
+    else:
+        assert done.returncode == 1 and "compile main.a with -fPIC" in done.stderr
 
 
 def test_atomic_operations_link(cross):
