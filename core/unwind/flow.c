@@ -276,7 +276,8 @@ bool flow_deduce_calling_row(struct code *code, uint64_t start, struct row *row)
   for (bool has_more = search_take(&search, &path); has_more && !path.has_called;) {
     struct instruction instruction = search_decode(&search, path.pc);
     if (instruction_is_call(instruction) && arch_conduct(&path, instruction) == CONDUCT_RIGHT) {
-      path.registers[ARCH_FP].kind = VALUE_UNKNOWN;
+      if (!value_is_original(path.registers[ARCH_FP])) // so that the row does not count from it
+        path.registers[ARCH_FP].kind = VALUE_UNKNOWN;
       return arch_row_from_entry(&path, row) && row->cfa.base == ARCH_SP;
     }
     has_more = search_advance(&search, &path, instruction);

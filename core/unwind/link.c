@@ -73,6 +73,14 @@ static bool find_callee(struct walk *walk, uint64_t pc, struct unwind_frame *cal
   return true;
 }
 
+// False if the frame that the attempt leads to plainly holds no return address where it should.
+static bool leads_on(struct walk *walk, const struct attempt *attempt) {
+  struct frame frame = frame_from(&attempt->registers);
+  struct compact_rule rule = walk_rule(walk, QUESTION_RULE, frame.pc - 1);
+  return rule.kind != COMPACT_FROM_SP || frame_step(&frame, rule, &walk->stack) != STEP_DONE ||
+         !frame.pc || walk_return_site(walk, frame.pc) != RETURN_SITE_NONE;
+}
+
 // Looks for a return address from a function that would have saved it exactly there, if its frame
 // began at the stack pointer. No frame further out can match, and a stale one seldom does.
 static bool attempt_matching_frame(struct walk *walk, struct unwind_frame *caller,
@@ -85,7 +93,8 @@ static bool attempt_matching_frame(struct walk *walk, struct unwind_frame *calle
     if (find_callee(walk, arch_code_address(word), caller, &rule) && rule.kind == COMPACT_FROM_SP &&
         rule.cfa_offset - rule.return_slot * UINT64_C(8) == offset) {
       attempt_compact(walk, rule, attempt);
-      return true;
+      if (leads_on(walk, attempt))
+        return true;
     }
   }
   return false;

@@ -16,7 +16,8 @@ BUILD = Path(os.environ.get("SONDE_BUILD", ROOT / "build/release")).resolve()
 FIXTURES = ROOT / "tests/fixtures"
 SONDE = BUILD / "sonde"
 SONDED = BUILD / "sonded"
-TIMEOUT_S = 120 * int(os.environ.get("SONDE_SLOWNESS", 1))  # only ever reached by a test that has failed
+SLOWNESS = int(os.environ.get("SONDE_SLOWNESS", 1))  # more than 1 under emulation
+TIMEOUT_S = 120 * SLOWNESS  # only ever reached by a test that has failed
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 RUNS_IN_RELEASE = "runs only in the release build"  # the one reason to skip that CI accepts
 

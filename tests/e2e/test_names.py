@@ -5,15 +5,17 @@ import re
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, SONDE, Profile, record, run
+from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run
+from test_unwinding import in_user_code
 
+APP_MS = 300 * SLOWNESS
 BUILD = "gcc -O2 -o app $F/program.c"
 PLAIN = r";main;exported;hidden(;|$)"
 INLINED = r";main;exported;hidden;inlined_outer(;|$)"
 
-HOT_SCRIPT = """
+HOT_SCRIPT = f"const END_US = process.cpuUsage().user + {600_000 * SLOWNESS};" + """
 function crunch(sum) { for (let i = 0; i < 1e6; i++) sum = (sum * 31 + i) | 0; return sum; }
-for (let sum = 0; process.cpuUsage().user < 600e3; ) sum = crunch(sum);
+for (let sum = 0; process.cpuUsage().user < END_US; ) sum = crunch(sum);
 """
 
 
@@ -23,7 +25,7 @@ def shell(script):
 
 
 def record_app(*options):
-    return record("-F", 999, *options, "--", "./app", 300)
+    return in_user_code(record("-F", 999 // SLOWNESS, *options, "--", "./app", APP_MS))
 
 
 @pytest.mark.parametrize(
@@ -84,7 +86,7 @@ def test_libc_is_named_from_its_debug_package():
 
 def test_plt_stubs_and_the_vdso():
     shell("gcc -O2 -fno-builtin -o app $F/poll_clock.c")
-    profile = record("-F", 1999, "--", "./app")
+    profile = record("-F", 1999 // SLOWNESS, "--", "./app", 500 * SLOWNESS)
     profile.expect(r";main;clock_gettime;(.*;)?__(vdso|kernel)_clock_gettime", low=10)
     assert profile.count(r";main;(clock_gettime|labs)@plt$"), profile.stacks
 
@@ -93,14 +95,14 @@ def test_debuginfod():
     shell(f"{BUILD} -g; mkdir served; objcopy --only-keep-debug app served/app.debug; strip app")
     # The server listens on every address, so it gets a network of its own. It ends with the
     # pid namespace.
-    Path("session.sh").write_text("""
+    Path("session.sh").write_text(f"""
         PATH=$PATH:/usr/sbin ip link set lo up
         debuginfod -p 8002 -d index.sqlite -F served >&2 &
         export DEBUGINFOD_URLS=http://127.0.0.1:8002 no_proxy=127.0.0.1
         until DEBUGINFOD_CACHE_PATH=$PWD/probe debuginfod-find debuginfo ./app; do
           kill -0 $!; rm -rf probe; sleep 0.05
         done
-        DEBUGINFOD_CACHE_PATH=$PWD/cache $SONDE record -F 999 -o out.folded -- ./app 300
+        DEBUGINFOD_CACHE_PATH=$PWD/cache $SONDE record -e cpu-clock:u -o out.folded -- ./app {APP_MS}
     """)
     user = "--map-current-user --keep-caps" if os.geteuid() else ""
     shell(f"exec unshare {user} --net --pid --kill-child --mount-proc sh -e session.sh")

@@ -2,11 +2,12 @@
 import os
 import platform
 import struct
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from support import BUILD, FIXTURES, build, record, run
+from support import BUILD, FIXTURES, SLOWNESS, build, record, run
 
 SOURCES = FIXTURES / "unwind"
 IS_ARM = platform.machine() == "aarch64"
@@ -14,6 +15,7 @@ LOADER = "/lib/ld-linux-aarch64.so.1" if IS_ARM else "/lib64/ld-linux-x86-64.so.
 TRUNCATED = r"\[truncated\]"
 MAIN = r"^[^;]*;_start;(.*;)?main;"
 CALLS = MAIN + r"part_calls;chooses;(chooses;|busy;|(realigns;)?grows;busy;)?leaf$"
+PART_MS = 200 * SLOWNESS
 NO_EH_FRAME = "-fno-asynchronous-unwind-tables -fno-unwind-tables"
 
 
@@ -21,14 +23,25 @@ def build_workout(flags="", compiler="gcc", output="workout"):
     return build("unwind/workout.c", output, f"{SOURCES / 'rules.S'} {flags}", compiler)
 
 
-def record_whole(*command):
-    profile = record("-F", 1999, "--", *command)
-    profile.expect(TRUNCATED, 0, 3)
+def in_user_code(profile):
+    """Leaves out the samples that were taken in the kernel, whose share depends on the machine."""
+    profile.stacks = Counter({stack: count for stack, count in profile.stacks.items() if not stack.endswith("_[k]")})
+    profile.total = profile.stacks.total()
     return profile
 
 
+def record_command(*command):
+    return record("-F", 1999 // SLOWNESS, "--no-inline", "--", *command)
+
+
+def record_whole(*command):
+    profile = record_command(*command)
+    profile.expect(TRUNCATED, 0, 3)
+    return in_user_code(profile)
+
+
 def record_part(program, part):
-    return record_whole(program, part, 200)
+    return record_whole(program, part, PART_MS)
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +105,7 @@ def test_no_section_headers():
 
 
 def test_started_through_the_loader(programs):
-    record_whole(LOADER, programs["glibc"], "calls", 200).expect(CALLS)
+    record_whole(LOADER, programs["glibc"], "calls", PART_MS).expect(CALLS)
 
 
 def test_a_constructor_runs_below_the_loader_and_a_destructor_below_crt_code():
@@ -153,7 +166,7 @@ def test_plt_stubs(flags):
 def test_go_keeps_the_caller_of_a_leaf_without_a_frame(flags):
     run("go", "build", *flags, "-o", "workout", SOURCES / "workout.go",
         env={**os.environ, "GOCACHE": str(BUILD / "test-cache/go")})
-    profile = record("-F", 1999, "--", Path("workout").resolve())
+    profile = in_user_code(record_command(Path("workout").resolve()))
     profile.expect(r"^[^;]*;runtime.goexit[^;]*;.*;main.work;main.middle;main.leaf$", 85)
 
 
@@ -167,11 +180,11 @@ def test_rust():
 def test_node_through_jit_code_and_builtins():
     script = """
         const fibonacci = n => n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2);
-        while (process.cpuUsage().user < 700000)
+        for (const end = process.cpuUsage().user + 700000 * process.argv[1]; process.cpuUsage().user < end;)
           Array.from({length: 3000}, (_, i) => ({i, text: `${i}`.replace(/1+/, fibonacci(9))}))
             .sort((a, b) => a.text < b.text ? -1 : 1);
     """
-    record_whole("node", "-e", script).expect(r"^[^;]*;_start;.*;Builtins_JSEntry;", 40)
+    record_whole("node", "-e", script, SLOWNESS).expect(r"^[^;]*;_start;.*;Builtins_JSEntry;", 40)
 
 
 def test_malformed_rules_cost_only_their_own_module():
@@ -180,12 +193,12 @@ def test_malformed_rules_cost_only_their_own_module():
     rules = Path("rules").read_bytes()
     program.write_bytes(program.read_bytes().replace(rules, b"\xee" * len(rules)))
     good = build_workout(output="good")
-    profile = record("-F", 1999, "--", "sh", "-c", f"{program} calls 200; {good} calls 200")
+    profile = in_user_code(record_command("sh", "-c", f"{program} calls {PART_MS}; {good} calls {PART_MS}"))
     profile.expect(TRUNCATED + r".*leaf$", 25, 75)
     profile.expect(CALLS, 25, 75)
 
 
 @pytest.mark.parametrize("part", ["clone", "thread", "vfork"])
 def test_tasks_are_whole_while_they_start_and_exit(programs, part):
-    profile = record("-F", 9999, "--", programs["glibc"], part, 300, 30000)
+    profile = record("-F", 9999 // SLOWNESS, "--no-inline", "--", programs["glibc"], part, 300 * SLOWNESS, 30000)
     profile.expect(TRUNCATED + r";_*(clone3?|thread_start|vfork)(;|$)", 0, 0.5)

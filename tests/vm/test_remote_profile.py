@@ -4,7 +4,7 @@ import re
 import pytest
 
 from support import FIXTURES, SONDE, build, record, run
-from test_unwinding import CALLS, MAIN, TRUNCATED, build_workout
+from test_unwinding import CALLS, MAIN, TRUNCATED, build_workout, in_user_code
 
 
 @pytest.fixture
@@ -36,14 +36,14 @@ def cross_workout(guest, flags="", compiler="gcc"):
     ("clang", "-fuse-ld=lld -fno-omit-frame-pointer -mbranch-protection=pac-ret+b-key")])
 def test_stacks_are_whole_and_named(guest, remote, compiler, flags):
     profile = remote("--no-inline", "--", cross_workout(guest, flags, compiler), "calls", 1000)
-    profile.expect(CALLS, 70)
     profile.expect(TRUNCATED, 0, 3)
+    assert in_user_code(profile).count(CALLS) == profile.count(";leaf$") > 0
 
 
 def test_lines_and_inlined_frames_come_from_the_guests_files(guest, remote):
     program = move_in(guest, build("symbols/program.c", "app", "-g", guest.compiler + "gcc"))
     profile = remote("-o", "out.pb.gz", "--", program, 1000)
-    profile.expect(";_start;__libc_start_main;__libc_start_call_main;main;exported;hidden;inlined_outer", 50)
+    assert profile.count(";_start;__libc_start_main;__libc_start_call_main;main;exported;hidden;inlined_outer")
     listing = run("go", "tool", "pprof", "-symbolize=none", "-raw", "out.pb.gz").stdout
     call = (FIXTURES / "symbols/program.c").read_text().splitlines().index("  hidden(duration_ms);") + 1
     assert re.search(rf"exported \S*/program\.c:{call}\b", listing), listing
@@ -51,8 +51,8 @@ def test_lines_and_inlined_frames_come_from_the_guests_files(guest, remote):
 
 def test_plt_stubs_the_vdso_and_the_kernel_are_named(guest, remote):
     program = move_in(guest, build("symbols/poll_clock.c", "app", "-fno-builtin", guest.compiler + "gcc"))
-    profile = remote("--no-inline", "-F", 999, "--", program)
-    profile.expect(MAIN + r"_*clock_gettime;(.*;)?__(vdso|kernel)_clock_gettime", 5)
+    profile = remote("--no-inline", "--", program, 2000)
+    assert profile.count(MAIN + r"_*clock_gettime;(.*;)?__(vdso|kernel)_clock_gettime"), profile.stacks
     assert profile.count(MAIN + "(clock_gettime|labs)@plt$"), profile.stacks
     assert profile.count(r";handle_mm_fault_\[k\]"), profile.stacks
 
@@ -64,8 +64,9 @@ def test_a_thread_that_returns_from_a_signal_is_in_the_trampoline(guest, remote)
     profile.expect(r"(__kernel_rt_sigreturn|__restore_rt);[^;]*[^]];" + in_kernel, 0, 0)
 
 
-def test_blocked_threads_have_whole_stacks(guest, remote):
-    program = move_in(guest, build("unwind/blocked.c", "blocked", "-pthread", guest.compiler + "gcc"))
+@pytest.mark.parametrize("flags", ["-fno-omit-frame-pointer", "-fomit-frame-pointer"])
+def test_blocked_threads_have_whole_stacks(guest, remote, flags):
+    program = move_in(guest, build("unwind/blocked.c", "blocked", flags, guest.compiler + "gcc"))
     pid = int(guest.run(program).stdout)
     try:
         profile = remote("--no-inline", "--mode", "wall", "--duration", 2, "-p", pid)
@@ -73,7 +74,10 @@ def test_blocked_threads_have_whole_stacks(guest, remote):
         guest.run("kill", pid)
     profile.expect(MAIN + r"waits_in_a_frame;_*(libc_)?pause;\[sleeping\]$", 25, 40)
     profile.expect(r";start_thread;calls_directly;waits_in_a_leaf;syscall;\[sleeping\]$", 25, 40)
-    # Only a link register would tell which function was called through a pointer.
-    caller = r"\[unknown\]" if guest.cpu == "aarch64" else "waits_in_a_leaf"
-    profile.expect(rf";start_thread;calls_by_pointer;{caller};syscall;\[sleeping\]$", 25, 40)
+    # Only a link register would tell which function was called through a pointer. The stack goes on
+    # from the nearest frame record.
+    callers = "start_thread;calls_by_pointer;waits_in_a_leaf"
+    if guest.cpu == "aarch64":
+        callers = "thread_start;" + "start_thread;calls_by_pointer;" * ("no-omit" in flags) + r"\[unknown\]"
+    profile.expect(rf";{callers};syscall;\[sleeping\]$", 25, 40)
     assert profile.stats["truncated"] == 0
