@@ -1,7 +1,6 @@
 #include "process/aarch64_restart.h"
 
 #include "base/file.h"
-#include <elf.h>
 #include <errno.h>
 #include <signal.h>
 #include <stdio.h>
@@ -43,22 +42,18 @@ static bool has_left_handler(uint32_t tid, const struct user_regs_struct *regist
   return false;
 }
 
-static bool call_number_write(uint32_t tid, int number) {
-  return ptrace(PTRACE_SETREGSET, (pid_t)tid, (void *)NT_ARM_SYSTEM_CALL,
-                &(struct iovec){&number, sizeof number}) == 0;
-}
-
-// The kernel still has it, and /proc shows it for as long as the thread counts as in a call.
-static bool first_argument_read(uint32_t tid, long call, uint64_t *argument) {
-  char text[256], *after_number;
-  if (!call_number_write(tid, (int)call))
+// The kernel still has it, but tells only of a stop whose signal information is that of a call.
+// /proc would need the call's number written back, and that makes newer kernels drop their copy.
+static bool first_argument_read(uint32_t tid, uint64_t *argument) {
+  siginfo_t real, of_call = {.si_signo = SIGTRAP, .si_code = SIGTRAP | PTRACE_EVENT_SECCOMP << 8};
+  struct __ptrace_syscall_info call = {0};
+  if (ptrace(PTRACE_GETSIGINFO, (pid_t)tid, NULL, &real) < 0 ||
+      ptrace(PTRACE_SETSIGINFO, (pid_t)tid, NULL, &of_call) < 0)
     return false;
-  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/syscall", tid);
-  call_number_write(tid, NO_CALL);
-  if (length <= 0 || strtol(text, &after_number, 10) != call)
-    return false;
-  *argument = strtoull(after_number, NULL, 16);
-  return true;
+  ptrace(PTRACE_GET_SYSCALL_INFO, (pid_t)tid, sizeof call, &call);
+  ptrace(PTRACE_SETSIGINFO, (pid_t)tid, NULL, &real);
+  *argument = call.seccomp.args[0];
+  return call.op == PTRACE_SYSCALL_INFO_SECCOMP && *argument != -(uint64_t)EINTR;
 }
 
 struct signal_sets {
@@ -111,7 +106,7 @@ bool restart_rewind(uint32_t tid, struct user_regs_struct *registers) {
   uint64_t argument;
   if (!memory_read(tid, registers->pc - sizeof instruction, &instruction, sizeof instruction) ||
       instruction != CALL_INSTRUCTION || has_left_handler(tid, registers) ||
-      !first_argument_read(tid, call, &argument) || !argument_is_credible(tid, call, argument))
+      !first_argument_read(tid, &argument) || !argument_is_credible(tid, call, argument))
     return false;
   own_mask_restore(tid);
   registers->regs[0] = argument;
