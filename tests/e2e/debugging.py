@@ -1,5 +1,8 @@
 """What the debugger's tests share: the fixtures, and a client of the debug service."""
 import os
+import platform
+import re
+import shlex
 import shutil
 import struct
 import subprocess
@@ -9,14 +12,17 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import FIXTURES, TIMEOUT_S, build, wait_until
+from support import FIXTURES, TIMEOUT_S, build, run, wait_until, words
 from wire import pb
 
-PC, SP, FIRST_ARGUMENT, RBX = 16, 7, 5, 3  # DWARF numbers
+IS_AARCH64 = platform.machine() == "aarch64"
+# DWARF numbers. The last is of the first register that a function saves for its caller.
+PC, SP, FIRST_ARGUMENT, FIRST_SAVED = (32, 31, 0, 19) if IS_AARCH64 else (16, 7, 5, 3)
+TRAP = bytes.fromhex("000020d4" if IS_AARCH64 else "cc")
 
 
 class Debuggees:
-    """Builds each fixture when it is first asked for."""
+    """Builds each fixture when it is first asked for, with `compiler` and any more `flags`."""
 
     RECIPES = {"crowd": ("crowd.c", "-g -pthread"), "story": ("story.c", "-g -O0 -fno-omit-frame-pointer -pthread"),
                "optimized": ("story.c", "-g -pthread -fno-ipa-cp"),
@@ -24,12 +30,13 @@ class Debuggees:
                "scopes": ("scopes.cc", "-g -O0 -pthread {0.plugin} -lstdc++"),
                "bare_scopes": ("scopes.cc", "-O0 -pthread {0.plugin} -lstdc++")}
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, compiler="gcc", flags=""):
+        self.folder, self.compiler, self.flags = folder, compiler, flags
 
     def __getattr__(self, name):
         source, flags = self.RECIPES[name]
-        setattr(self, name, build(f"debug/{source}", self.folder / name, flags.format(self)))
+        setattr(self, name, build(f"debug/{source}", self.folder / name, f"{flags.format(self)} {self.flags}",
+                                  self.compiler))
         return getattr(self, name)
 
 
@@ -44,6 +51,38 @@ def debuggees():
 def story_line(mark, source="story.c"):
     lines = (FIXTURES / "debug" / source).read_text().splitlines()
     return next(number for number, line in enumerate(lines, 1) if line.endswith(f"// {mark}"))
+
+
+def script(*commands):
+    return ["debug", "--batch", *(word for command in commands for word in ("-ex", command))]
+
+
+def expect_in_order(text, *patterns):
+    at = 0
+    for pattern in patterns:
+        found = re.compile(pattern, re.M).search(text, at)
+        assert found, f"no '{pattern}' after\n{text[:at]}\nin\n{text[at:]}"
+        at = found.end()
+
+
+def gdb_command(stub, *commands, setup=(), gdb="gdb"):
+    lines = ["set breakpoint pending on", "set print thread-events off",
+             "set debug-file-directory", *setup,
+             "target remote | " + shlex.join(words(*stub)), "echo ===\\n", *commands]
+    return [gdb, "-nx", "-q", "-batch", *(word for line in lines for word in ("-ex", line))]
+
+
+def answers(stub, *commands, **options):
+    """What gdb prints, without what differs from run to run."""
+    done = run(*gdb_command(stub, *commands, **options), check=False)
+    text = re.sub(r"(Thread|process) \d+(\.\d+)?", r"\1 N", done.stdout.partition("===\n")[2])
+    text = re.sub(r"0x[0-9a-f]{9,}", "ADDRESS", text)
+    return [line for line in text.splitlines() if line], done.stderr
+
+
+def symbols(program):
+    lines = [line.split() for line in run("nm", "-S", "--defined-only", program).stdout.splitlines()]
+    return {line[3]: (int(line[0], 16), int(line[1], 16), line[2]) for line in lines if len(line) == 4}
 
 
 class Crowd:
@@ -69,9 +108,10 @@ class Crowd:
     def is_free(self):
         return self.statuses("TracerPid") == {"0"} and not self.statuses("State") & {"t", "T"}
 
-    def byte_at(self, address):
+    def code_at(self, address):
+        """As much as a breakpoint replaces."""
         with open(f"/proc/{self.pid}/mem", "rb", 0) as memory:
-            return os.pread(memory.fileno(), 1, address)[0]
+            return os.pread(memory.fileno(), len(TRAP), address)
 
     def go(self):
         self.process.stdin.write(b"g")
@@ -178,6 +218,17 @@ class Debugger(wire.Session):
 
     def function(self, name):
         return self.ask("GET_FUNCTION", module=self.program().file.id, name=name)
+
+    def variable(self, name):
+        program = self.program()
+        return symbols(program.file.path)[name][0] + program.bias
+
+    def instructions(self, function):
+        """The address and mnemonic of each."""
+        program = self.program()
+        listing = run("objdump", f"--disassemble={function}", "--no-show-raw-insn", program.file.path).stdout
+        return [(int(address, 16) + program.bias, name)
+                for address, name in re.findall(r"^ +(\w+):\t(\w+)", listing, re.M)]
 
     def names_in(self, invocation):
         """The functions of the program itself in a stack, innermost first."""

@@ -12,20 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from debugging import Crowd, debuggees, story_line  # noqa: F401
+from debugging import IS_AARCH64, Crowd, debuggees, expect_in_order, script, story_line  # noqa: F401
 from support import SONDE, TIMEOUT_S, Profile, run, sonde, wait_until
-
-
-def script(*commands):
-    return ["debug", "--batch", *(word for command in commands for word in ("-ex", command))]
-
-
-def expect_in_order(text, *patterns):
-    at = 0
-    for pattern in patterns:
-        found = re.compile(pattern, re.M).search(text, at)
-        assert found, f"no '{pattern}' after\n{text[:at]}\nin\n{text[at:]}"
-        at = found.end()
 
 
 @pytest.mark.parametrize("is_remote", [False, True])
@@ -50,13 +38,14 @@ def test_a_scripted_session_on_a_launched_program(request, debuggees, is_remote)
 
 
 def test_lines_watchpoints_registers_and_instructions(debuggees):
+    scratch = "x11" if IS_AARCH64 else "r11"
     done = sonde(*script(
         f"b debug/story.c:{story_line('second')}", "c", "delete 1", f"until story.c:{story_line('third')}",
-        "watch watched", "c", "p watched", "c", "p watched", "delete", "stepi", "nexti", "set $r11 = 0x1234",
-        "registers", "kill"), "--", debuggees.story, debuggees.plugin, check=False)
+        "watch watched", "c", "p watched", "c", "p watched", "delete", "stepi", "nexti",
+        f"set ${scratch} = 0x1234", "registers", "kill"), "--", debuggees.story, debuggees.plugin, check=False)
     expect_in_order(done.stdout, f"^compute at story.c:{story_line('third')} ", "hit watchpoint 2",
                     "watched = 11", "watched = 22", r"^0x\w+ compute", r"^0x\w+ compute",
-                    "^r11 +0x0000000000001234", "ended by signal 9")
+                    f"^{scratch} +0x0000000000001234", "ended by signal 9")
 
 
 def test_an_argument_is_not_read_before_it_is_stored(debuggees):

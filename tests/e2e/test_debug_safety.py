@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import wire
-from debugging import Crowd, Debugger, debuggees  # noqa: F401
-from support import SONDE, Recording, run, sonde, wait_for_cpu, wait_until
+from debugging import IS_AARCH64, TRAP, Crowd, Debugger, debuggees  # noqa: F401
+from support import SONDE, TIMEOUT_S, Recording, run, sonde, wait_for_cpu, wait_until
 from wire import pb
 
 
@@ -48,10 +48,10 @@ def test_a_killed_client_leaves_no_breakpoint(agent, start, debuggees):
                    "-ex", "continue", stdout=subprocess.PIPE, text=True)
     client.stdout.readline()
     address = int(client.stdout.readline().split()[2], 16)
-    wait_until(lambda: target.byte_at(address) == 0xCC, "the breakpoint")
+    wait_until(lambda: target.code_at(address) == TRAP, "the breakpoint")
     client.kill()
     wait_until(target.is_free, "the detach")
-    assert target.byte_at(address) != 0xCC
+    assert target.code_at(address) != TRAP
     target.go()
     target.finish()
 
@@ -105,15 +105,33 @@ def test_no_signal_is_lost(agent, start, debuggees):
     assert target.finish() == sent
 
 
+def test_a_wait_ends_for_a_handler_and_for_no_stop(agent, start, debuggees):
+    target = Crowd(start, debuggees, "wake", threads=2)
+    tid = target.tids()[1]
+    for release in ("RESUME", "DETACH"):
+        for number in (0, signal.SIGWINCH, signal.SIGUSR1):
+            wait_until(lambda: target.statuses("State") == {"S"})
+            debugger = Debugger(agent, target.pid, suspend=True)
+            debugger.ask("SEND_SIGNAL", tid=tid, signal=number)
+            debugger.ask(release)
+            if number == signal.SIGUSR1:
+                assert select.select([target.process.stdout], [], [], TIMEOUT_S / 2)[0]
+                assert target.process.stdout.readline() == b"woken\n"
+            wait_until(lambda: target.statuses("State") == {"S"})
+            debugger.close()
+            wait_until(target.is_free)
+    assert target.finish() == 2
+
+
 def test_no_hit_is_missed_or_doubled_while_threads_step_over_a_breakpoint(agent, start, debuggees):
     target = Crowd(start, debuggees, "count")
     debugger = Debugger(agent, target.pid)
     debugger.ask("ADD_BREAKPOINT", function="work", thread_only=True)
     target.go()
-    hits = {}
+    hits, at = {}, 0 if IS_AARCH64 else 112  # where the kernel keeps the first argument
     for _ in range(400):
         stop = debugger.event("STOPPED")
-        tid, argument = stop.invocation.tid, int.from_bytes(stop.registers[112:120], "little")
+        tid, argument = stop.invocation.tid, int.from_bytes(stop.registers[at:at + 8], "little")
         hits.setdefault(tid, []).append(argument)
         # A handler that ran before the step would come back to the same breakpoint.
         debugger.ask("SEND_SIGNAL", tid=tid, signal=signal.SIGRTMIN)
@@ -150,9 +168,7 @@ def test_the_target_outlives_sigkill_of_the_agent(agent, start, debuggees, state
     work = debugger.function("work")
     debugger.ask("ADD_BREAKPOINT", function="work")
     if state == "running":
-        [line] = [line for line in run("nm", debuggees.crowd).stdout.splitlines() if "last_input" in line]
-        debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE, size=8,
-                     address=int(line.split()[0], 16) + debugger.program().bias)
+        debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE, size=8, address=debugger.variable("last_input"))
         debugger.ask("ADD_BREAKPOINT", function="counted")
     target.go()
     tid = debugger.event("STOPPED").invocation.tid
@@ -165,14 +181,14 @@ def test_the_target_outlives_sigkill_of_the_agent(agent, start, debuggees, state
         debugger.ask("SEND_SIGNAL", signal=signal.SIGSTOP)
         debugger.ask("RESUME", tids=[target.pid])
         wait_until(lambda: debugger.threads()[0].is_job_stopped)
-        assert target.byte_at(work.function.address) == 0xCC
+        assert target.code_at(work.function.address) == TRAP
     [guardian] = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
     guardian_fd = os.pidfd_open(int(guardian))
     agent.process.kill()
     agent.process.wait()
     select.select([guardian_fd], [], [])
     os.close(guardian_fd)
-    assert target.byte_at(work.function.address) == work.code[0]
+    assert work.code.startswith(target.code_at(work.function.address))
     os.kill(target.pid, signal.SIGCONT)
     target.finish()
 

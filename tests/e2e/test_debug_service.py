@@ -5,16 +5,13 @@ import shutil
 import signal
 from pathlib import Path
 
+import pytest
+
 import wire
-from debugging import (FIRST_ARGUMENT, PC, RBX, SP, Crowd, Debugger, frames_of,
-                       debuggees)  # noqa: F401
+from debugging import (FIRST_ARGUMENT, FIRST_SAVED, PC, SP, TRAP, Crowd, Debugger, debuggees,  # noqa: F401
+                       frames_of, symbols)
 from support import Agent, run, wait_until
 from wire import pb
-
-
-def symbols(program):
-    lines = [line.split() for line in run("nm", "-S", "--defined-only", program).stdout.splitlines()]
-    return {line[3]: (int(line[0], 16), int(line[1], 16), line[2]) for line in lines if len(line) == 4}
 
 
 def test_attach_describes_the_process_and_detach_ends_the_stream(agent, start, debuggees):
@@ -42,24 +39,24 @@ def test_attach_describes_the_process_and_detach_ends_the_stream(agent, start, d
 
 def test_modules_and_functions_match_the_file(agent, start, debuggees):
     debugger = Debugger(agent, Crowd(start, debuggees, "busy").pid)
+
+    def functions(module, position=0):
+        page = debugger.ask("GET_MODULE", module=module.file.id, with_functions=True, page=position)
+        return [*page.functions, *(functions(module, page.next_page) if page.next_page else ())]
+
     program = debugger.program()
-    page = debugger.ask("GET_MODULE", module=program.file.id, with_functions=True)
+    page = debugger.ask("GET_MODULE", module=program.file.id)
     headers = run("readelf", "-lnW", debuggees.crowd).stdout
     assert f"Build ID: {page.module.file.build_id.hex()}" in headers
     assert [segment.address - program.bias for segment in page.segments] == [
         int(address, 16) for address in re.findall(r"LOAD +\S+ (\S+)", headers)]
-    listed = {function.name: (function.address - program.bias, function.size) for function in page.functions}
+    listed = {function.name: (function.address - program.bias, function.size) for function in functions(program)}
     wanted = {name: place[:2] for name, place in symbols(debuggees.crowd).items() if place[2] in "tT"}
     assert wanted.items() <= listed.items()
 
     debugger.event("INVOCATION_REGISTERED")
     [libc] = [module for module in debugger.all_seen("MODULE_LOADED") if "libc.so" in module.file.path]
-    names, position = set(), 0
-    while True:
-        page = debugger.ask("GET_MODULE", module=libc.file.id, with_functions=True, page=position)
-        names.update(function.name for function in page.functions)
-        if not (position := page.next_page):
-            break
+    names = {function.name for function in functions(libc)}
     assert len(names) > 1500 and {"malloc", "qsort", "epoll_wait"} <= names
 
     address, size, _ = symbols(debuggees.crowd)["work"]
@@ -103,11 +100,14 @@ def test_breakpoints_are_hit_listed_hidden_and_removed(agent, start, debuggees):
         {"address": address}, {"module": "crowd", "function": "work"},
         {"module": str(debuggees.crowd), "module_address": address - debugger.program().bias})]
     assert [breakpoint.address for breakpoint in added] == [address] * 3
-    assert target.byte_at(address) == 0xCC
+    assert target.code_at(address) == TRAP
     assert debugger.ask("GET_LOCAL", address=address, size=4).value == work.code[:4]
     assert debugger.function("work").code == work.code
     debugger.ask("SET_LOCAL", address=address, value=work.code)
-    assert target.byte_at(address) == 0xCC
+    assert target.code_at(address) == TRAP
+    if len(TRAP) > 1:
+        assert debugger.ask("GET_LOCAL", address=address + 2, size=4).value == work.code[2:6]
+        assert "no instruction begins" in debugger.refused("ADD_BREAKPOINT", address=address + 2)
     assert "no code at 0x10" in debugger.refused("ADD_BREAKPOINT", address=16)
     assert "needs a function" in debugger.refused("ADD_BREAKPOINT", module="crowd")
 
@@ -202,10 +202,8 @@ def test_each_kind_of_step(agent, start, debuggees):
     tid = debugger.event("STOPPED").invocation.tid
     debugger.ask("REMOVE_BREAKPOINT", id=1)
     caller = debugger.function("check_work").function
-    listing = run("objdump", "-d", "--disassemble=check_work", "--no-show-raw-insn", debuggees.crowd).stdout
-    code = [(int(address, 16) + debugger.program().bias, name)
-            for address, name in re.findall(r"^ +(\w+):\t(\w+)", listing, re.M)]
-    call = [name for _, name in code].index("call")
+    code = debugger.instructions("check_work")
+    call = next(index for index, (_, name) in enumerate(code) if name in ("call", "blr"))
 
     def step(**fields):
         debugger.ask("STEP", tid=tid, **fields)
@@ -234,19 +232,19 @@ def test_locals_of_any_frame_are_read_and_changed(agent, start, debuggees):
     target.go()
     tid = debugger.event("STOPPED").invocation.tid
     assert debugger.register(tid, FIRST_ARGUMENT) == 0
-    slot = debugger.ask("GET_LOCAL", kind=pb.DEBUG_SLOT, tid=tid, frame=1, offset=-8, size=8)
-    assert int.from_bytes(slot.value, "little") == debugger.register(tid, PC, frame=2)
-    assert slot.address + 8 == debugger.register(tid, SP, frame=2)
+    bottom, top = (debugger.register(tid, SP, frame) for frame in (1, 2))
+    slots = debugger.ask("GET_LOCAL", kind=pb.DEBUG_SLOT, tid=tid, frame=1, offset=bottom - top, size=top - bottom)
+    assert slots.address == bottom and debugger.register(tid, PC, frame=2).to_bytes(8, "little") in slots.value
     assert "not saved" in debugger.refused("GET_LOCAL", kind=pb.DEBUG_REGISTER, tid=tid, frame=1,
                                            number=FIRST_ARGUMENT)
     assert "no frame 99" in debugger.refused("GET_LOCAL", kind=pb.DEBUG_REGISTER, tid=tid, frame=99)
     assert "cannot read memory at 0x8" in debugger.refused("GET_LOCAL", address=8, size=1)
 
-    # check_work has saved its caller's rbx, so the two frames have their own.
-    inner, outer = (debugger.register(tid, RBX, frame) for frame in (1, 2))
-    place = {"kind": pb.DEBUG_REGISTER, "tid": tid, "number": RBX, "frame": 2}
+    # check_work has saved its caller's register, so the two frames have their own.
+    inner, outer = (debugger.register(tid, FIRST_SAVED, frame) for frame in (1, 2))
+    place = {"kind": pb.DEBUG_REGISTER, "tid": tid, "number": FIRST_SAVED, "frame": 2}
     debugger.ask("SET_LOCAL", **place, value=(77).to_bytes(8, "little"))
-    assert [debugger.register(tid, RBX, frame) for frame in (1, 2)] == [inner, 77]
+    assert [debugger.register(tid, FIRST_SAVED, frame) for frame in (1, 2)] == [inner, 77]
     debugger.ask("SET_LOCAL", **place, value=outer.to_bytes(8, "little"))
 
     debugger.ask("SET_LOCAL", kind=pb.DEBUG_REGISTER, tid=tid, number=FIRST_ARGUMENT, value=b"\5")
@@ -257,7 +255,7 @@ def test_locals_of_any_frame_are_read_and_changed(agent, start, debuggees):
 def test_watchpoints_cover_threads_that_start_later(agent, start, debuggees):
     target = Crowd(start, debuggees, "count")
     debugger = Debugger(agent, target.pid)
-    address = symbols(debuggees.crowd)["last_input"][0] + debugger.program().bias
+    address = debugger.variable("last_input")
     watch = {"kind": pb.DEBUG_WATCH_WRITE, "address": address}
     assert "multiple of" in debugger.refused("ADD_BREAKPOINT", **watch, size=3)
     assert "kernel refused" in debugger.refused("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE,
@@ -269,6 +267,49 @@ def test_watchpoints_cover_threads_that_start_later(agent, start, debuggees):
     stops = debugger.count_stops(target)
     assert [(stop.reason, list(stop.breakpoints)) for stop in stops] == [
         (pb.DEBUG_STOP_WATCHPOINT, [added[3].id])] * 400
+    target.finish()
+
+
+def test_each_watchpoint_that_an_access_touches_is_hit_after_it(agent, start, debuggees):
+    target = Crowd(start, debuggees, "count")
+    debugger = Debugger(agent, target.pid)
+    address = debugger.variable("last_input")
+    debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE, address=address, size=1)
+    debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_ACCESS, address=address, size=8)
+    debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE, address=debugger.variable("signal_count"), size=8)
+    debugger.ask("SET_LOCAL", address=address, value=b"\xff" * 8)
+    target.go()
+    assert list(debugger.event("STOPPED").breakpoints) == [1, 2]
+    assert debugger.ask("GET_LOCAL", address=address, size=8).value == bytes(8)
+    debugger.ask("DETACH")
+    target.finish()
+
+
+@pytest.mark.parametrize("way", ["step", "break", "watch"])
+def test_an_atomic_update_gets_done_however_it_is_stopped(agent, start, debuggees, way):
+    """On AArch64 it is a loop, which starts again after any trap between its load and its store."""
+    target = Crowd(start, debuggees, "atomic")
+    debugger = Debugger(agent, target.pid)
+    code, updates = debugger.instructions("add_atomically"), 20
+    if way == "step":
+        debugger.ask("ADD_BREAKPOINT", function="add_atomically")
+        target.go()
+        tid = debugger.event("STOPPED").invocation.tid
+        debugger.ask("REMOVE_BREAKPOINT", id=1)
+        path = []
+        while (pc := debugger.register(tid, PC)) in dict(code):
+            assert pc not in path
+            path.append(pc)
+            debugger.ask("STEP", tid=tid)
+            debugger.event("STOPPED")
+        assert path[-1] == code[-1][0]
+        assert debugger.ask("GET_LOCAL", address=debugger.variable("atomic_sum"), size=1).value == b"\1"
+        debugger.ask("DETACH")
+    else:
+        [store] = [address for address, name in code if name in ("lock", "stlxr")]
+        watch = {"kind": pb.DEBUG_WATCH_WRITE, "address": debugger.variable("atomic_sum"), "size": 8}
+        debugger.ask("ADD_BREAKPOINT", **(watch if way == "watch" else {"address": store}))
+        assert len(debugger.count_stops(target)) == updates
     target.finish()
 
 

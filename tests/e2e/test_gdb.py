@@ -6,35 +6,24 @@ from pathlib import Path
 
 import pytest
 
-from debugging import Crowd, debuggees, story_line  # noqa: F401
-from support import SONDE, TIMEOUT_S, run, wait_until, words
-
-
-def gdb_command(stub, *commands, setup=()):
-    lines = ["set breakpoint pending on", "set print thread-events off",
-             "set debug-file-directory", *setup,
-             "target remote | " + " ".join(words(*stub)), "echo ===\\n", *commands]
-    return ["gdb", "-nx", "-q", "-batch", *(word for line in lines for word in ("-ex", line))]
-
-
-def answers(stub, *commands, **options):
-    """What gdb prints, without what differs from run to run."""
-    done = run(*gdb_command(stub, *commands, **options), check=False)
-    text = re.sub(r"(Thread|process) \d+(\.\d+)?", r"\1 N", done.stdout.partition("===\n")[2])
-    text = re.sub(r"0x[0-9a-f]{9,}", "ADDRESS", text)
-    return [line for line in text.splitlines() if line], done.stderr
-
+from debugging import IS_AARCH64, Crowd, answers, debuggees, gdb_command, story_line  # noqa: F401
+from support import SONDE, TIMEOUT_S, run, wait_until
 
 LOCAL_FILES = ["set sysroot /"]
+if IS_AARCH64:
+    REGISTER_COMMANDS = ["set $v3.s.f[1] = 2.5", "set $d9 = 1.5", "set $fpcr = 0x400000", "stepi", "print $v3.s.f[1]",
+                         "print $d9", "print/x $fpcr", "print/x $fpsr", "print $pauth_cmask", "print $tpidr"]
+else:
+    REGISTER_COMMANDS = ["set $xmm3.v4_float[1] = 2.5", "set $st0 = 1.5", "stepi", "print $xmm3.v4_float[1]",
+                         "print $st0", "print/x $ftag", "print $mxcsr", "print $cs"]
 
 
 def test_gdb_gives_the_same_answers_as_through_gdbserver(debuggees):
     commands = [
         "break compute", "break plugin_twice", "continue", "backtrace 2", "next", "print local", "step",
         "finish", "next", "set var local = 100", "watch watched", "continue", "continue", "delete 3",
-        "print add(20, 22)", "print scale(1.5, 3)", "print pair", "set $xmm3.v4_float[1] = 2.5",
-        "set $st0 = 1.5", "stepi", "print $xmm3.v4_float[1]", "print $st0", "print/x $ftag", "print $mxcsr",
-        "print $cs", "awatch total", "continue", "delete 4", "continue", "print $_siginfo.si_signo",
+        "print add(20, 22)", "print scale(1.5, 3)", "print pair", *REGISTER_COMMANDS,
+        "awatch total", "continue", "delete 4", "continue", "print $_siginfo.si_signo",
         "continue", "backtrace", "print total", "finish", "continue", "print $_exitcode"]
     program = debuggees.story, debuggees.plugin
     theirs, _ = answers(["gdbserver", "-", *program], *commands, setup=LOCAL_FILES)

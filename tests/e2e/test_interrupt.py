@@ -74,7 +74,7 @@ def test_it_needs_the_debug_right_and_never_overrides_a_chosen_mode(start, forbi
     agent.stop()
 
 
-@pytest.mark.parametrize("scene", ["signals", "polls", "job-control", "execs"])
+@pytest.mark.parametrize("scene", ["signals", "polls", "alarms", "job-control", "execs"])
 def test_the_target_behaves_as_without_us(antics, scene):
     profile = record(*FAST, "--", antics, scene, 40)
     assert profile.count(r";main;|;start_thread;") > 5

@@ -1,4 +1,5 @@
 unit_tests += {'debug': {
-  'sources': files('packet_test.c', 'values_test.c'),
+  'sources': files('aarch64_code_test.c', 'packet_test.c', 'values_test.c',
+    '../../../backends/debug/aarch64_code.c'),
   'dependencies': gdb_bridge,
 }}

@@ -91,3 +91,14 @@ Test(registers, a_cpu_with_every_feature_fits) {
   const struct cpu_register *last = register_by_name(&file, "zmm31h");
   cr_assert_eq(last->offset + last->size, REGISTER_SET_BYTES);
 }
+
+Test(registers, aarch64_has_signature_masks_only_if_its_cpu_signs) {
+  struct register_file file;
+  register_file_init(&file, target_cpu_find("aarch64"), NULL);
+  cr_assert_null(register_by_name(&file, "pauth_cmask"));
+  cr_assert_str_eq(register_by_name(&file, "LR")->name, "x30");
+  cr_assert_str_eq(register_by_dwarf(&file, 95)->name, "v31");
+  register_file_init(&file, file.cpu, (uint8_t[REGISTER_SET_BYTES]){[6] = 0x7f, [14] = 0x7f});
+  cr_assert_eq(register_by_name(&file, "pauth_cmask")->offset, 8);
+  cr_assert_null(target_cpu_find("riscv64"));
+}
