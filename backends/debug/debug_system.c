@@ -4,57 +4,26 @@
 #include "base/bounds.h"
 #include "base/file.h"
 #include "process/procfs.h"
+#include "process/seize.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <setjmp.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/time.h>
 
 int debug_ptrace(int request, uint32_t tid, uintptr_t address, uintptr_t data) {
   long result = syscall(SYS_ptrace, (long)request, (long)tid, address, data);
   return result < 0 ? -errno : (int)result;
 }
 
-static sigjmp_buf seize_escape;
-static volatile sig_atomic_t is_seizing;
-
-static void seize_overdue(int signal UNUSED) {
-  if (is_seizing)
-    siglongjmp(seize_escape, 1);
-}
-
-// PTRACE_SEIZE waits for an exec to finish, and the exec waits for us to reap the threads that it
-// killed. The kernel restarts the call after any handler, so the only way out is a jump.
-static int seize_in_time(uint32_t tid) {
+int debug_seize(uint32_t tid) {
   static const uintptr_t options = PTRACE_O_TRACECLONE | PTRACE_O_TRACEFORK | PTRACE_O_TRACEVFORK |
                                    PTRACE_O_TRACEVFORKDONE | PTRACE_O_TRACEEXEC |
                                    PTRACE_O_TRACESYSGOOD;
-  struct sigaction before;
-  sigset_t alarm, mask;
-  sigemptyset(&alarm);
-  sigaddset(&alarm, SIGALRM);
-  sigaction(SIGALRM, &(struct sigaction){.sa_handler = seize_overdue}, &before);
-  sigprocmask(SIG_UNBLOCK, &alarm, &mask);
-  volatile int result = -EAGAIN;
-  if (!sigsetjmp(seize_escape, 0)) {
-    is_seizing = true;
-    setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = LIMIT_DEBUG_SEIZE_US}, NULL);
-    result = debug_ptrace(PTRACE_SEIZE, tid, 0, options);
-  }
-  is_seizing = false;
-  setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
-  sigprocmask(SIG_SETMASK, &mask, NULL);
-  sigaction(SIGALRM, &before, NULL);
-  return result;
-}
-
-int debug_seize(uint32_t tid) {
-  int seized = seize_in_time(tid);
+  int seized = seize_in_time(tid, options, LIMIT_DEBUG_SEIZE_US);
   int interrupted = debug_ptrace(PTRACE_INTERRUPT, tid, 0, 0);
   return interrupted == 0 || seized == 0 ? interrupted : seized;
 }

@@ -3,17 +3,16 @@
 #include "backends/interrupter/arch.h"
 #include "base/bounds.h"
 #include "process/line_reader.h"
+#include "process/seize.h"
 #include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <setjmp.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/ptrace.h>
 #include <sys/syscall.h>
 #include <sys/sysmacros.h>
-#include <sys/time.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 
@@ -26,54 +25,15 @@ int tracee_check(uint32_t tid) {
   return process_vm_readv((pid_t)tid, &ours, 1, &theirs, 1, 0) < 0 && errno != EFAULT ? -errno : 0;
 }
 
-static sigjmp_buf attach_escape;
-static volatile sig_atomic_t is_attaching;
-
-static void attach_timed_out(int signal UNUSED) {
-  if (is_attaching) {
-    is_attaching = false;
-    siglongjmp(attach_escape, 1);
-  }
-}
-
-static void catch_alarms(void) {
-  static bool is_done;
-  if (is_done)
-    return;
-  is_done = true;
-  struct sigaction action = {.sa_handler = attach_timed_out, .sa_flags = SA_NODEFER | SA_RESTART};
-  sigaction(SIGALRM, &action, NULL);
-  sigaddset(&action.sa_mask, SIGALRM);
-  sigprocmask(SIG_UNBLOCK, &action.sa_mask, NULL);
-}
-
-// Attaching waits for an exec to finish, and an exec waits for the tracer to reap the threads that
-// it has killed: a deadlock. The kernel restarts the call after any handler, so ours jumps out.
-static int seize_in_time(uint32_t tid) {
-  static const struct itimerval limit = {{0, LIMIT_INTERRUPT_ATTACH_US},
-                                         {0, LIMIT_INTERRUPT_ATTACH_US}};
-  volatile int result = -EBUSY;
-  catch_alarms();
-  if (sigsetjmp(attach_escape, 0) == 0) {
-    is_attaching = true;
-    setitimer(ITIMER_REAL, &limit, NULL);
-    result = ptrace(PTRACE_SEIZE, (pid_t)tid, NULL, NULL) < 0 ? -errno : 0;
-    is_attaching = false;
-  }
-  setitimer(ITIMER_REAL, &(struct itimerval){0}, NULL);
-  return result;
-}
-
 bool tracee_is_ours(uint32_t tid) {
   return ptrace(PTRACE_INTERRUPT, (pid_t)tid, NULL, NULL) == 0;
 }
 
 int tracee_interrupt(uint32_t tid) {
-  int result = seize_in_time(tid);
-  // The alarm may have come just after the attach.
-  if (result == 0 || result == -EBUSY)
-    return tracee_is_ours(tid) ? 0 : result;
-  return result;
+  int result = seize_in_time(tid, 0, LIMIT_INTERRUPT_ATTACH_US);
+  if ((result == 0 || result == -EAGAIN) && tracee_is_ours(tid))
+    return 0;
+  return result == -EAGAIN ? -EBUSY : result;
 }
 
 static ssize_t read_registers(uint32_t tid, struct user_regs_struct *registers) {

@@ -1,6 +1,6 @@
 process = declare_dependency(
   dependencies: [proto, loop],
   link_with: static_library('process',
-    'cgroup.c', 'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'roster.c', 'spawn.c',
-    'target.c', host_machine.cpu_family() == 'aarch64' ? 'aarch64_restart.c' : [],
+    'cgroup.c', 'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'roster.c', 'seize.c',
+    'spawn.c', 'target.c', host_machine.cpu_family() == 'aarch64' ? 'aarch64_restart.c' : [],
     dependencies: [proto, loop]))
