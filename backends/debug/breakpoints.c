@@ -90,7 +90,8 @@ static void breakpoint_describe(const struct debuggee *debuggee,
                                  .address = breakpoint->address,
                                  .size = breakpoint->size,
                                  .thread_only = breakpoint->thread_only,
-                                 .hits = breakpoint->hits};
+                                 .hits = breakpoint->hits,
+                                 .stops_early = breakpoint->stops_early};
   TEXT_COPY(out->module, breakpoint->module);
   TEXT_COPY(out->function, breakpoint->function);
 }
@@ -246,6 +247,7 @@ static int breakpoint_create(struct task *task, struct error *error) {
   breakpoint->module_address = request->module_address;
   breakpoint->size = is_watch ? request->size : 0;
   breakpoint->thread_only = request->thread_only;
+  breakpoint->stops_early = is_watch && request->stops_early;
   int result = 0;
   if (is_watch)
     result = watchpoint_place(debuggee, request, breakpoint->id, error);

@@ -13,7 +13,7 @@ struct breakpoint {
   struct module_file file; // only to compare: the one that `module_address` was first placed in
   uint64_t address;        // 0 while pending
   uint32_t size;
-  bool thread_only;
+  bool thread_only, stops_early;
   uint64_t hits;
   uint32_t searched_serial; // the images up to this one do not have it
   uint64_t search_position; // in the next
