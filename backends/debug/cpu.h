@@ -69,7 +69,7 @@ struct cpu_instruction {
     INSTRUCTION_SYSTEM_CALL,
     INSTRUCTION_REPEATED, // a single step may leave the pc where it was
   } kind;
-  uint8_t length; // of a call
+  uint8_t length; // of a call; of a system call only if the pc is at it even once it has begun
 };
 
 // What the thread will do next, given the code at its pc.

@@ -69,12 +69,14 @@ static void thread_skip_handler(struct invocation *thread) {
     return;
   const struct cpu_registers *registers = invocation_registers(thread);
   struct debuggee *debuggee = thread->debuggee;
-  if (images_is_shared_code(debuggee, cpu_pc(registers)) ||
-      sites_acquire(&debuggee->sites, cpu_pc(registers)) < 0)
+  // A handler that makes a system call fail returns past it, which is then the step's next stop.
+  struct cpu_instruction next = invocation_next_instruction(thread);
+  uint64_t goal = cpu_pc(registers) + (next.kind == INSTRUCTION_SYSTEM_CALL ? next.length : 0);
+  if (images_is_shared_code(debuggee, goal) || sites_acquire(&debuggee->sites, goal) < 0)
     return;
-  thread->step.goal = cpu_pc(registers);
+  thread->step.goal = goal;
   thread->step.goal_sp = cpu_sp(registers);
-  thread->step.awaits_handler = true;
+  thread->step.awaits_handler = goal == cpu_pc(registers);
 }
 
 // Returns whether there is something to wait for. The thread may be freed.

@@ -194,6 +194,19 @@ def test_a_step_keeps_out_of_handlers_and_loses_no_signal(agent, start, debuggee
     assert target.finish() == 50
 
 
+def test_a_step_ends_when_a_handler_makes_its_system_call_fail(agent, start, debuggees):
+    target = Crowd(start, debuggees, "wake", threads=2)
+    wait_until(lambda: target.statuses("State") == {"S"})
+    debugger, tid = Debugger(agent, target.pid, suspend=True), target.tids()[1]
+    debugger.ask("SEND_SIGNAL", tid=tid, signal=signal.SIGUSR1)
+    debugger.ask("STEP", tid=tid, resume_others=True)
+    stop = debugger.event("STOPPED")
+    assert (stop.reason, debugger.names_in(stop.invocation)) == (pb.DEBUG_STOP_STEP, ["waking"])
+    debugger.ask("DETACH")
+    assert target.process.stdout.readline() == b"woken\n"
+    assert target.finish() == 1
+
+
 def test_each_kind_of_step(agent, start, debuggees):
     target = Crowd(start, debuggees, "count")
     debugger = Debugger(agent, target.pid)
