@@ -1,11 +1,14 @@
 // The input is all that a broken agent says, to the real client library and the real capture. It is
 // queued on a socket that keeps packets apart, so that each read gets one piece, and an answer can
 // follow its request. Then the agent hangs up, so no wait may last.
+#include "base/clock.h"
 #include "base/log.h"
 #include "capture/quality.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include "lib/transport.h"
+#include "recorder/history.h"
+#include "recorder/listing.h"
 #include <assert.h>
 #include <errno.h>
 
@@ -175,4 +178,56 @@ static void run_capture(const uint8_t *data, size_t size) {
   fd_close(&agent_fd);
 }
 
-HARNESS_OF_PARTS({'c', run_calls}, {'p', run_capture})
+static void check_lines(char *text) {
+  for (char *line; (line = strsep(&text, "\n"));)
+    assert(text_is_printable(line));
+}
+
+static void list_recorders(struct client *client) {
+  CLEANUP(recorders_free) struct recorders recorders = {0};
+  struct error error;
+  int result = recorders_list(client, &recorders, &error);
+  assert(result == 0 || (error.message[0] && text_is_printable(error.message)));
+  AUTO_JSON_BUILDER struct json_builder json = {json_object_new_array()};
+  AUTO_FREE char *text = NULL;
+  size_t size;
+  FILE *out = open_memstream(&text, &size);
+  if (!out)
+    abort();
+  for (size_t i = 0; i < recorders.count; i++) {
+    recorder_print(&recorders.all[i], out);
+    recorder_add_json(&recorders.all[i], &json);
+  }
+  fclose(out);
+  check_lines(text);
+}
+
+static void dump_history(struct client *client, struct history_request request) {
+  CLEANUP(history_free) struct history history = {0};
+  struct error error;
+  if (history_fetch(client, &request, &history, &error) < 0) {
+    assert(error.message[0] && text_is_printable(error.message));
+    return;
+  }
+  json_object *statistics = json_tokener_parse(buffer_text(&history.statistics));
+  assert(json_object_get_uint64(json_object_object_get(statistics, "weighted_samples")) ==
+         profile_total(history.profile));
+  json_object_put(statistics);
+  AUTO_FREE char *warnings = strdup(buffer_text(&history.warnings));
+  check_lines(warnings);
+}
+
+// As `sonde recorder list` and then `dump`.
+static void run_recorder(const uint8_t *data, size_t size) {
+  begin(data, size);
+  struct client *client;
+  if (client_connect(ADDRESS, NULL, &client, &(struct error){0}) == 0) {
+    list_recorders(client);
+    dump_history(client, (struct history_request){.window.last_ns = size % 3 * 60 * NS_PER_S,
+                                                  .wants_timeline = size % 2});
+    client_close(client);
+  }
+  fd_close(&agent_fd);
+}
+
+HARNESS_OF_PARTS({'c', run_calls}, {'p', run_capture}, {'r', run_recorder})

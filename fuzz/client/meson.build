@@ -1,5 +1,5 @@
 harnesses += {'client': {
   'sources': files('client.c'),
-  'dependencies': [capture, declare_dependency(
+  'dependencies': [recorder_client, declare_dependency(
     link_args: '-Wl,--wrap=transport_open,--wrap=interrupts_catch,--wrap=boot_id')],
 }}

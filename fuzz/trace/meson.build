@@ -1,4 +1,5 @@
 harnesses += {'trace': {
-  'sources': files('trace_stream.c', '../../tests/unit/trace/example.c'),
-  'dependencies': trace_decoder,
+  'sources': files('dat_check.c', 'trace_stream.c', '../../tests/unit/trace/example.c'),
+  'dependencies': [trace_decoder,
+    declare_dependency(link_args: '-Wl,--wrap=stream_file_open_scratch')],
 }}

@@ -1,12 +1,20 @@
-// The records of a trace, through the decoder and every writer that decodes events. The formats
-// are fixed, because parsing those is libtraceevent's work.
+// The records of a trace, through the decoder and every writer. The formats are fixed, because
+// parsing those is libtraceevent's work.
 #include "fuzz/harness.h"
+#include "fuzz/input.h"
+#include "fuzz/trace/dat_check.h"
 #include "proto/record.h"
 #include "proto/trace.pb.h"
 #include "tests/unit/trace/example.h"
 #include "trace/writer.h"
 #include <assert.h>
 #include <json.h>
+
+enum {
+  DAT,
+  WITNESS,
+  TIMELINE, // and from here on, those that decode events
+};
 
 static int feed_record(void *decoder, uint64_t type, struct cursor payload) {
   if (type == sonde_TraceRecord_TRACE_RECORD_FORMAT ||
@@ -28,20 +36,26 @@ static void check_json(struct trace_writer *writer) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-  const struct trace_format *formats[] = {&timeline_format, &text_format, &json_lines_format};
+  const struct trace_format *formats[] = {&dat_format, &witness_format, &timeline_format,
+                                          &text_format, &json_lines_format};
   struct trace_writer writers[ARRAY_SIZE(formats)];
-  struct decoder decoder = {writers, ARRAY_SIZE(writers), .follows_all = size % 2};
+  struct decoder decoder = {writers, size % 7 ? ARRAY_SIZE(writers) : TIMELINE,
+                            .follows_all = size % 2};
   struct error error;
   for (size_t i = 0; i < ARRAY_SIZE(writers); i++)
     if (trace_writer_open(&writers[i], formats[i], &decoder, "/dev/null", &error) < 0)
       abort();
+  fd_close(&writers[DAT].file.fd);
+  writers[DAT].file.fd = input_file("", 0);
+  writers[DAT].file.is_live = size % 3 == 0;
   AUTO_BUFFER struct buffer preamble = {0}, pending = {0};
   example_preamble(&preamble);
   decoder_feed(&decoder, preamble.data, preamble.size);
   record_feed(&pending, data, size, feed_record, &decoder);
   decoder_finish(&decoder);
-  timeline_format.finish(&writers[0]);
-  check_json(&writers[0]);
+  timeline_format.finish(&writers[TIMELINE]);
+  check_json(&writers[TIMELINE]);
+  dat_check(&writers[DAT], &writers[WITNESS]);
   for (size_t i = 0; i < ARRAY_SIZE(writers); i++)
     trace_writer_close(&writers[i]);
   decoder_free(&decoder);
