@@ -14,24 +14,56 @@ static void check_totals(struct accounts *accounts, struct cursor payload) {
   REQUIRE(totals.seen == totals.delivered + lost && totals.seen >= accounts->seen,
           "%" PRIu64 " samples were seen, %" PRIu64 " delivered and %" PRIu64 " lost", totals.seen,
           totals.delivered, lost);
-  REQUIRE(accounts->has_waits ? totals.delivered >= accounts->samples
-                              : totals.delivered == accounts->samples,
+  REQUIRE(totals.delivered == accounts->samples,
           "%" PRIu64 " samples count as delivered, and %" PRIu64 " came", totals.delivered,
           accounts->samples);
   accounts->seen = totals.seen;
   accounts->is_from_perf &= !totals.slowed_ns; // a budget thins the samples out
 }
 
+static void take_span(struct accounts *accounts, struct cursor payload, bool stays_open) {
+  uint64_t thread = cursor_varint(&payload);
+  cursor_varint(&payload); // the stack
+  cursor_varint(&payload); // the state
+  accounts->samples += cursor_varint(&payload);
+  if (stays_open && table_put(&accounts->open_waits, thread, accounts) < 0)
+    abort();
+}
+
 static int take_record(void *context, uint64_t type, struct cursor payload) {
   struct accounts *accounts = context;
-  accounts->samples += type == sonde_ProfileRecord_PROFILE_RECORD_SAMPLE;
-  accounts->has_waits |= type == sonde_ProfileRecord_PROFILE_RECORD_SPAN ||
-                         type == sonde_ProfileRecord_PROFILE_RECORD_WAIT;
-  if (type == sonde_ProfileRecord_PROFILE_RECORD_TOTALS)
+  switch (type) {
+  case sonde_ProfileRecord_PROFILE_RECORD_SAMPLE:
+    accounts->samples++;
+    break;
+  case sonde_ProfileRecord_PROFILE_RECORD_SPAN:
+  case sonde_ProfileRecord_PROFILE_RECORD_WAIT:
+    take_span(accounts, payload, type == sonde_ProfileRecord_PROFILE_RECORD_WAIT);
+    break;
+  case sonde_ProfileRecord_PROFILE_RECORD_WAITS_GO_ON:
+    accounts->samples += cursor_varint(&payload) * accounts->open_waits.count;
+    break;
+  case sonde_ProfileRecord_PROFILE_RECORD_WAIT_END:
+    table_remove(&accounts->open_waits, cursor_varint(&payload));
+    break;
+  case sonde_ProfileRecord_PROFILE_RECORD_RESET:
+    table_free(&accounts->open_waits);
+    break;
+  case sonde_ProfileRecord_PROFILE_RECORD_TOTALS:
     check_totals(accounts, payload);
-  else if (type == sonde_ProfileRecord_PROFILE_RECORD_MODULE)
+    break;
+  case sonde_ProfileRecord_PROFILE_RECORD_MODULE:
     message_remember(payload.at, cursor_left(&payload));
+    break;
+  default:
+    break;
+  }
   return 0;
+}
+
+void accounts_free(struct accounts *accounts) {
+  buffer_free(&accounts->pending);
+  table_free(&accounts->open_waits);
 }
 
 void accounts_take_data(struct accounts *accounts, const uint8_t *bytes, size_t size) {

@@ -2,14 +2,16 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/table.h"
 
 struct accounts {
   struct buffer pending;
+  struct table open_waits; // by thread
   uint64_t samples, seen;
   bool is_from_perf; // so that each sample is one of the kernel's
-  bool has_waits;    // which count for samples that have no record of their own
 };
 
+void accounts_free(struct accounts *accounts);
 void accounts_take_data(struct accounts *accounts, const uint8_t *bytes, size_t size);
 // For the body of the stream's end.
 void accounts_close(struct accounts *accounts, const uint8_t *bytes, size_t size);

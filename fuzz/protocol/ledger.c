@@ -21,7 +21,7 @@ static bool is_profile(const struct ledger_call *call) {
 }
 
 static void call_remove(struct ledger *ledger, struct ledger_call *call) {
-  buffer_free(&call->accounts.pending);
+  accounts_free(&call->accounts);
   memmove(call, call + 1, (size_t)(ledger->calls + --ledger->call_count - call) * sizeof *call);
 }
 

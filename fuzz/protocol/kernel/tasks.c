@@ -196,6 +196,9 @@ static void child_prepare(struct task *child, const struct spawn_options *option
   } else {
     REQUIRE(strcmp(name, "perf") == 0, "the agent tried to run %s", name);
     require_right(SONDE_RIGHT_PROFILE, "run perf");
+    for (size_t i = 1; options->arguments[i]; i++)
+      if (strstr(options->arguments[i], "--call-graph=dwarf") == options->arguments[i])
+        require_right(SONDE_RIGHT_DEBUG, "have perf copy stacks");
     child->program = PROGRAM_PERF;
   }
   snprintf(child->name, sizeof child->name, "%s", name);

@@ -45,6 +45,20 @@ static void block(struct sonde_call *call, const void *request) {
   behave(call, request);
 }
 
+static void cancelled(void *context) {
+  struct sonde_call **held = context;
+  host->reply(*held, NULL);
+  host->reply(*held, NULL);
+}
+
+// The first reply frees the call.
+static void reply_twice_on_cancel(struct sonde_call *call, const void *request) {
+  static struct sonde_call *held;
+  (void)request;
+  held = call;
+  host->observe(call, &(struct sonde_call_observer){.cancelled = cancelled}, &held);
+}
+
 static int init(const struct sonde_host *given) {
   host = given;
   return 0;
@@ -57,6 +71,7 @@ static const struct sonde_method methods[] = {
     {"LeakDescriptor", 4, 0, SONDE_RIGHT_STATUS, .handle = leak_descriptor},
     {"Block", 5, 0, SONDE_RIGHT_STATUS, .handle = block},
     {"Erase", 6, 0, SONDE_RIGHT_STATUS, .handle = behave},
+    {"UseAfterFree", 7, 0, SONDE_RIGHT_STATUS, .handle = reply_twice_on_cancel},
 };
 
 const struct sonde_backend sonde_backend = {SONDE_BACKEND_HEADER, "faulty", 1,

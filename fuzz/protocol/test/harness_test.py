@@ -52,12 +52,13 @@ class HarnessTest(unittest.TestCase):
             "a descriptor outlives every session",
             "the agent made a call that blocks",
             "faulty.Erase ran with only the rights 0x7",
+            "heap-use-after-free",
         ]
         for method, expected in enumerate(findings):
             # The second client makes one request to the plug-in.
             (self.scratch / "input").write_bytes(bytes([0, 0x20, 0xE0, method, 0]))
             result = self.execute(self.fuzzer, "input")
-            found = re.search("FINDING: (.*)", result.stderr)
+            found = re.search("(?:FINDING|SUMMARY: AddressSanitizer): (.*?)(?: \\(|$)", result.stderr, re.M)
             self.assertEqual(found and found[1], expected)
             self.assertEqual(result.returncode == 0, expected is None)
 
