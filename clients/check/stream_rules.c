@@ -6,7 +6,8 @@
 #include <errno.h>
 
 enum {
-  POLL_MS = 20
+  POLL_MS = 20,
+  ABANDONED_CALLS = 4,
 };
 
 // Returns the call's id once its stream is open, or 0.
@@ -207,6 +208,11 @@ static void streams_disconnect(struct trial *trial) {
   struct frame list;
   sonde_AgentStatus status = {0};
   if (!await_idle(trial, false) || !list_start(&peer, trial, &list) || !read_status(trial, &status))
+    return;
+  // A short list is over by now. These arrive together with the end of the connection.
+  for (uint32_t i = 1; i < MIN(ABANDONED_CALLS, peer.hello.max_calls); i++)
+    peer_ask(&peer, list);
+  if (!peer_send(&peer, SIZE_MAX))
     return;
   peer_close(&peer);
   if (status.sessions == 1)

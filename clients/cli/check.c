@@ -110,7 +110,8 @@ const struct command check_command = {
         "two connections at a time. The exit status is 1 if a rule fails.\n\n"
         "Options:\n"
         "      --seed N     make the same random choices as the run that printed N\n"
-        "      --rule NAME  only this rule, such as calls.limit, or this group, such as calls\n"
+        "      --rule NAME  only this rule, such as calls.limit, or this group: hello, frames,\n"
+        "                   descriptors, calls, streams, stress or session\n"
         "      --quick      skip the rule that waits 10 s for the agent's timeout\n"
         "      --json       print the verdicts as JSON\n",
     .run = run,

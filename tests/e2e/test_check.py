@@ -227,9 +227,26 @@ def test_each_rule_fails_when_it_is_broken(start):
     agent.stop()
 
 
+def test_calls_are_open_when_it_disconnects(agent):
+    """A short list is over at once, and then there would be no call for the agent to forget."""
+    with Meddler(agent.address) as meddler:
+        sonde("check", meddler.address, "--rule", "streams.disconnect")
+    assert [frame.method for frame in meddler.links[1].sent[-3:]] == 3 * [pb.AGENT_LIST_PROCESSES]
+
+
+def test_an_agent_that_talks_without_end_fails(agent):
+    def chatter(frame):
+        return 1026 * [Frame(EVENT, 0, 0, 0, 99, 0, bytes(wire.MAX_BODY))] + [frame]
+
+    with Meddler(agent.address, Fault(down=when(is_ping, chatter))) as meddler:
+        assert rules(check(meddler.address, "--rule", "calls.ping"), "fail") == {"calls.ping": "the agent sent more than 64 MiB"}
+
+
 def test_every_rule_has_a_fault_above_and_a_row_in_the_protocol_page():
     names = [row["rule"] for row in check("--quick")["rules"]]
     assert set(names) == set(faults()) | NEVER_TRIED
+    groups = re.search(r"this group: (.*?)\n *--", sonde("check", "--help").stdout, re.S)[1]
+    assert set(re.findall(r"\w+", groups)) - {"or"} == {name.split(".")[0] for name in names}
     page = (ROOT / "docs/protocol.md").read_text().split("## Checking an agent")[1]
     assert names == [f"{group}.{name}" for group, row in re.findall(r"^\| `([a-z]+)` \| (.*?) \|", page, re.M)
                      for name in re.findall(r"`(.+?)`", row)]
