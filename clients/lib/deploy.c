@@ -47,7 +47,7 @@ static int byte_read(struct dialogue *dialogue, char *byte, struct error *error)
                  : ERROR(error, -EPROTO, "it has printed over %u bytes; is it a POSIX shell?",
                          LIMIT_DEPLOY_TEXT_BYTES);
     if (got == 0 || errno != EAGAIN)
-      return ERROR(error, -ECONNRESET, "the connection was lost");
+      return ERROR(error, dialogue->has_answered ? -EPIPE : -ECONNRESET, "the connection was lost");
   }
 }
 
@@ -119,5 +119,5 @@ static int converse(struct dialogue *dialogue, struct error *error) {
 
 int deploy_agent(int fd, const char *host, struct error *error) {
   int result = converse(&(struct dialogue){fd}, error);
-  return result < 0 ? ERROR(error, result, "cannot deploy to %s: %s", host, error->message) : 0;
+  return result < 0 ? ERROR(error, result, "cannot deploy to %.80s: %s", host, error->message) : 0;
 }

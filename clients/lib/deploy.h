@@ -11,5 +11,5 @@
 
 #include "base/error.h"
 
-// `host` is for messages. -ECONNRESET means that the shell has gone without saying why.
+// `host` is for messages. -ECONNRESET means that the shell has gone without a word.
 int deploy_agent(int fd, const char *host, struct error *error);

@@ -4,24 +4,30 @@
 {
   say() { echo "sonde-deploy $*"; }
 
-  # Whether the folder has room, and lets a program run.
-  try_folder() {
-    file=$1/.sonded-$secret
-    (umask 077 && set -C && echo 'exit 0' >"$file") || return
-    chmod 700 "$file" && "$file" && dd if=/dev/zero bs="$size" count=1 >"$file" && return
-    rm -f "$file"
-    return 1
+  # Prints why the file cannot hold the agent, if it cannot.
+  obstacle() {
+    if ! (umask 077 && set -C && : >"$file" && chmod 700 "$file"); then
+      echo "cannot be written"
+    elif ! dd if=/dev/zero bs="$size" count=1 >"$file" || ! echo 'exit 0' >"$file"; then
+      echo "is full"
+    elif ! "$file"; then
+      echo "is mounted noexec"
+    fi
   }
 
   # From here on the file has no name, so nothing is left however this ends.
   open_file() {
+    obstacles=
+    trap 'rm -f "$file"; exit 1' HUP TERM
     for folder in "$TMPDIR" "$XDG_RUNTIME_DIR" /tmp /dev/shm /var/tmp "$HOME"; do
-      if [ -n "$folder" ] && try_folder "$folder" 2>/dev/null; then
-        exec 4>"$file"
-        exec 3<"$file"
-        rm -f "$file"
-        return
-      fi
+      [ -d "$folder" ] || continue
+      file=$folder/.sonded-$secret
+      why=$(obstacle 2>/dev/null)
+      # shellcheck disable=SC2094
+      [ -n "$why" ] || exec 4>"$file" 3<"$file"
+      rm -f "$file" 2>/dev/null
+      [ -n "$why" ] || return 0
+      obstacles="$obstacles; $folder $why"
     done
     return 1
   }
@@ -55,9 +61,7 @@
   say machine "$(uname -sm)"
   [ -d /proc/self/fd ] || fail "/proc is not mounted there"
   read -r size secret || exit
-  open_file ||
-    fail "none of \$TMPDIR, \$XDG_RUNTIME_DIR, /tmp, /dev/shm, /var/tmp and \$HOME can take" \
-      "$size bytes and run a program (they are missing, read-only, full or noexec)"
+  open_file || fail "it has no place for a program of $size bytes, so set \$TMPDIR there$obstacles"
   say send
   receive || fail "the agent could not be written to $folder"
   exec 4>&-

@@ -148,7 +148,7 @@ void transport_explain_silence(struct transport *transport, const struct address
                  WTERMSIG(status) == SIGSYS ? "; its seccomp filter must allow the io_uring calls"
                                             : "");
   else
-    error_format(error, "%s exited with status %d before an agent answered%s",
+    error_format(error, "%.200s exited with status %d before an agent answered%s",
                  address ? address->text : "sonded", code,
                  !address ? ""
                  : address->deploys
