@@ -21,7 +21,7 @@ static int ids_parse(const char *text, const char *what, uint32_t *ids, pb_size_
                    LIMIT_TARGET_IDS);
     ids[(*count)++] = (uint32_t)id;
   }
-  return *count > before ? 1 : ERROR(error, -EINVAL, "the list of %s ids is empty", what);
+  return *count > before ? 0 : ERROR(error, -EINVAL, "the list of %s ids is empty", what);
 }
 
 static int text_parse(const char *text, const char *option, char *out, size_t out_size,
@@ -29,7 +29,7 @@ static int text_parse(const char *text, const char *option, char *out, size_t ou
   if (!text[0] || strlen(text) >= out_size || out[0])
     return ERROR(error, -EINVAL, "%s takes one value, of 1 to %zu bytes", option, out_size - 1);
   text_copy(out, out_size, text);
-  return 1;
+  return 0;
 }
 
 int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error) {
@@ -48,13 +48,20 @@ int target_option_parse(int option, const char *value, sonde_Target *target, str
     return text_parse(value, "-C", target->cpus, sizeof target->cpus, error);
   case 'a':
     target->all_processes = true;
-    return 1;
+    return 0;
   case 'i':
     target->no_inherit = true;
-    return 1;
-  default:
     return 0;
+  default:
+    return OPTION_NOT_TAKEN;
   }
+}
+
+int period_parse(const char *text, uint64_t *period, struct error *error) {
+  if (text_to_u64(text, INT64_MAX, period) < 0 || !*period)
+    return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number of events above 0",
+                 text);
+  return 0;
 }
 
 static int target_forms(const sonde_Target *target) {

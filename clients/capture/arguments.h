@@ -8,6 +8,8 @@
 #include <getopt.h>
 
 enum {
+  OPTION_NOT_TAKEN = 1, // from a parser of some options, for any other
+
   OPTION_NAME = 0x100,
   OPTION_UNIT,
   OPTION_FIRST_OWN, // and up, for a command's own long options
@@ -33,8 +35,10 @@ enum {
   "  -C, --cpu CPUS       only on these CPUs, such as 0,2-3\n"                                     \
   "  -i, --no-inherit     do not follow new threads and children\n"
 
-// Returns 1 if `option` was one of the above, 0 if not, or -EINVAL.
+// Returns 0, OPTION_NOT_TAKEN if `option` is none of the above, or -EINVAL.
 int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error);
+// The value of -c.
+int period_parse(const char *text, uint64_t *period, struct error *error);
 // After the options. `command` is what follows them, and may be empty.
 int target_check(const sonde_Target *target, char *const *command, struct error *error);
 // Whether a TARGET other than a command was given.

@@ -40,7 +40,7 @@ static int add_profile(struct destinations *destinations, const char *path, stru
   if (profile_format_has_lines(format))
     destinations->naming.inlined_frames_only = false;
   destinations->wants_timeline |= profile_format_has_times(format);
-  return 1;
+  return 0;
 }
 
 int destinations_parse(struct destinations *destinations, int option, const char *value,
@@ -50,18 +50,18 @@ int destinations_parse(struct destinations *destinations, int option, const char
     return add_profile(destinations, value, error);
   case OPTION_STATS:
     destinations->all[destinations->count++] = (struct destination){value};
-    return 1;
+    return 0;
   case OPTION_NO_INLINE:
     destinations->naming.source_lines = false;
-    return 1;
+    return 0;
   case OPTION_DEBUG_DIR:
     destinations->debug_dirs[destinations->debug_dir_count++] = value;
-    return access(value, X_OK) == 0 ? 1 : ERROR(error, -EINVAL, "--debug-dir %s: %m", value);
+    return access(value, X_OK) == 0 ? 0 : ERROR(error, -EINVAL, "--debug-dir %s: %m", value);
   case 'q':
     destinations->is_quiet = true;
-    return 1;
-  default:
     return 0;
+  default:
+    return OPTION_NOT_TAKEN;
   }
 }
 

@@ -42,7 +42,7 @@ struct destinations {
 int destinations_init(struct destinations *destinations, int argc);
 void destinations_free(struct destinations *destinations);
 
-// Returns 1 if `option` was one of the above, 0 if not, or -EINVAL.
+// Returns 0, OPTION_NOT_TAKEN if `option` is none of the above, or -EINVAL.
 int destinations_parse(struct destinations *destinations, int option, const char *value,
                        struct error *error);
 // After the options. A failure is wrong usage.

@@ -87,7 +87,6 @@ static int rates_parse(struct bench *bench, const char *text, struct error *erro
   return 0;
 }
 
-// Returns 1 if the option is not one of ours.
 static int parse_option(struct invocation *invocation, int option, struct error *error) {
   struct bench *bench = &invocation->bench;
   uint64_t number;
@@ -116,7 +115,7 @@ static int parse_option(struct invocation *invocation, int option, struct error 
     invocation->print = option == OPTION_JSON ? bench_write_json : bench_write_markdown;
     return 0;
   default:
-    return 1;
+    return OPTION_NOT_TAKEN;
   }
 }
 
@@ -153,8 +152,7 @@ static int parse_options(struct invocation *invocation, int argc, char **argv) {
                  : bench_work(units);
     int result = parse_option(invocation, option, &error);
     if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
+      return command_option_not_taken(result, &error, option, argv);
   }
   bench->command = optind < argc ? argv + optind : NULL;
   if (!invocation->chosen)

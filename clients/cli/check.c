@@ -2,8 +2,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/text.h"
-#include "cli/command.h"
-#include "formats/json_builder.h"
+#include "cli/query.h"
 #include <getopt.h>
 #include <stdio.h>
 
@@ -50,10 +49,8 @@ static int check_and_show(const struct check_options *options, struct json_build
     json_add_number(json, json->root, "passed", counts[VERDICT_PASS]);
     json_add_number(json, json->root, "failed", counts[VERDICT_FAIL]);
     json_add_number(json, json->root, "skipped", counts[VERDICT_SKIP]);
-    const char *text = json_builder_text(json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
-    if (!text)
-      return command_fail("out of memory");
-    puts(text);
+    if (query_print_json(json))
+      return EXIT_FAILURE;
   } else {
     printf("%u passed, %u failed, %u skipped; replay with --seed %u\n", counts[VERDICT_PASS],
            counts[VERDICT_FAIL], counts[VERDICT_SKIP], options->seed);
@@ -108,7 +105,6 @@ const struct command check_command = {
         "Tries each rule of the wire protocol on the agent at ADDRESS, or at -H, or on a private\n"
         "one, and prints a line for each. It calls only methods that change nothing, on at most\n"
         "two connections at a time. The exit status is 1 if a rule fails.\n\n"
-        "Options:\n"
         "      --seed N     make the same random choices as the run that printed N\n"
         "      --rule NAME  only this rule, such as calls.limit, or this group: hello, frames,\n"
         "                   descriptors, calls, streams, stress or session\n"

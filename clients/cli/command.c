@@ -80,16 +80,36 @@ int command_other_option(int option, char **argv) {
   return command_usage_error(option == ':' ? "%s needs a value" : "%s is not an option", word);
 }
 
+int command_option_not_taken(int result, const struct error *error, int option, char **argv) {
+  return result < 0 ? command_usage_error("%s", error->message)
+                    : command_other_option(option, argv);
+}
+
 int command_parse_options(int argc, char **argv, const char *letters, const struct option *known,
                           option_parser *parse, void *context) {
   for (int option; (option = getopt_long(argc, argv, letters, known, NULL)) != -1;) {
     struct error error;
     int result = parse(context, option, &error);
     if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
+      return command_option_not_taken(result, &error, option, argv);
   }
   return KEEP_GOING;
+}
+
+int command_run_action(const struct command *actions, size_t count,
+                       const struct global_options *global, int argc, char **argv) {
+  const char *word = argc > 1 ? argv[1] : "";
+  if (strcmp(word, "-h") == 0 || strcmp(word, "--help") == 0)
+    return command_other_option('h', argv);
+  AUTO_BUFFER struct buffer names = {0};
+  for (size_t i = 0; i < count; i++) {
+    if (strcmp(word, actions[i].name) == 0)
+      return actions[i].run(global, argc - 1, argv + 1);
+    buffer_printf(&names, "%s%s", i == 0 ? "" : i + 1 < count ? ", " : " or ", actions[i].name);
+  }
+  return word[0] && word[0] != '-'
+             ? command_usage_error("'%s' is not %s", word, buffer_text(&names))
+             : command_usage_error("say what to do: %s", buffer_text(&names));
 }
 
 static const char *setting(const char *name) {

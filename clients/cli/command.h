@@ -35,12 +35,18 @@ int command_usage_error(const char *format, ...) PRINTF_LIKE(1);
 // long options map "help" to 'h'. Prints the help or the complaint. Returns the exit status.
 int command_other_option(int option, char **argv);
 
-// Takes one option, with its value in `optarg`. Returns 0, 1 if the option is not its own, or a
-// negative errno.
+// Takes one option, with its value in `optarg`. Returns 0, OPTION_NOT_TAKEN or a negative errno.
 typedef int option_parser(void *context, int option, struct error *error);
-// Runs such a loop. Returns KEEP_GOING, or the exit status after the help or a complaint.
+// For a parser's result other than 0. Returns the exit status, after the help or a complaint.
+int command_option_not_taken(int result, const struct error *error, int option, char **argv);
+// Runs a whole getopt_long loop. Returns KEEP_GOING, or the exit status after the help or a
+// complaint.
 int command_parse_options(int argc, char **argv, const char *letters, const struct option *known,
                           option_parser *parse, void *context);
+
+// Runs the action that `argv[1]` names, as in `recorder start`. Actions have only `name` and `run`.
+int command_run_action(const struct command *actions, size_t count,
+                       const struct global_options *global, int argc, char **argv);
 
 // Reports a failure. Returns EXIT_FAILURE.
 int command_fail(const char *format, ...) PRINTF_LIKE(1);

@@ -68,14 +68,14 @@ static int run(const struct global_options *global, int argc, char **argv) {
   size_t count = 0;
   for (int option;
        (option = getopt_long_only(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
-    int taken = target_option_parse(option, optarg, &target, &error);
-    if (taken < 0)
+    int result = target_option_parse(option, optarg, &target, &error);
+    if (result < 0)
       return command_usage_error("%s", error.message);
     if (option == OPTION_EXECUTE)
       lines[count++] = optarg;
     else if (option == OPTION_BATCH)
       script.is_batch = true;
-    else if (!taken)
+    else if (result)
       return command_other_option(option, argv);
   }
   if (choice_check(&target, argv + optind, &error) < 0)

@@ -74,10 +74,8 @@ static int parse_option(void *context, int option, struct error *error) {
   case OPTION_NAMES:
     gator->names_path = optarg;
     return 0;
-  default: {
-    int taken = driver_option_parse(&gator->capture, option, optarg, error);
-    return taken < 0 ? taken : !taken;
-  }
+  default:
+    return driver_option_parse(&gator->capture, option, optarg, error);
   }
 }
 

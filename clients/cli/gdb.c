@@ -28,9 +28,9 @@ static int run(const struct global_options *global, int argc, char **argv) {
   struct error error;
   for (int option;
        (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
-    int taken = target_option_parse(option, optarg, &target, &error);
-    if (taken <= 0)
-      return taken ? command_usage_error("%s", error.message) : command_other_option(option, argv);
+    int result = target_option_parse(option, optarg, &target, &error);
+    if (result)
+      return command_option_not_taken(result, &error, option, argv);
   }
   if (choice_check(&target, argv + optind, &error) < 0)
     return command_usage_error("%s", error.message);

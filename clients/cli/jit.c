@@ -187,16 +187,13 @@ static int show_info(struct client *client, struct json_builder *json) {
   return status;
 }
 
+static int run_info(const struct global_options *global, int argc, char **argv) {
+  return query_run(global, argc, argv, show_info, NULL);
+}
+
 static int dispatch(const struct global_options *global, int argc, char **argv) {
-  if (argc < 2)
-    return command_usage_error("say what to do: run or info");
-  if (strcmp(argv[1], "run") == 0)
-    return run_objects(global, argc - 1, argv + 1);
-  if (strcmp(argv[1], "info") == 0)
-    return query_run(global, argc - 1, argv + 1, show_info, NULL);
-  if (strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "--help") == 0)
-    return command_other_option('h', argv);
-  return command_usage_error("'%s' is neither run nor info", argv[1]);
+  static const struct command actions[] = {{"run", .run = run_objects}, {"info", .run = run_info}};
+  return command_run_action(actions, ARRAY_SIZE(actions), global, argc, argv);
 }
 
 const struct command jit_command = {

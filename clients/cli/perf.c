@@ -95,9 +95,7 @@ static int parse_option(void *context, int option, struct error *error) {
   case 'F':
     return rate_parse(optarg, &request->hz, error);
   case 'c':
-    if (text_to_u64(optarg, INT64_MAX, &request->period) < 0 || !request->period)
-      return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number above 0", optarg);
-    return 0;
+    return period_parse(optarg, &request->period, error);
   case 'g':
     return request->call_graph ? 0 : call_graph_parse("fp", request, error);
   case OPTION_CALL_GRAPH:
@@ -142,8 +140,7 @@ static int parse_option(void *context, int option, struct error *error) {
     perf->is_quiet = true;
     return 0;
   default:
-    result = target_option_parse(option, optarg, &request->target, error);
-    return result < 0 ? result : !result;
+    return target_option_parse(option, optarg, &request->target, error);
   }
 }
 
@@ -281,8 +278,10 @@ static int perf_conclude(struct perf *perf) {
   return EXIT_SUCCESS;
 }
 
-static int run_tool(const struct global_options *global, sonde_PerfTool tool, int argc,
-                    char **argv) {
+static int run_tool(const struct global_options *global, int argc, char **argv) {
+  sonde_PerfTool tool = sonde_PerfTool_PERF_TOOL_RECORD;
+  while (tool + 1 < ARRAY_SIZE(tool_names) && strcmp(argv[0], tool_names[tool]) != 0)
+    tool++;
   CLEANUP(perf_free) struct perf perf = {.request.tool = tool};
   perf.path = tool == sonde_PerfTool_PERF_TOOL_STAT ? "-" : "perf.data";
   int status = parse_options(&perf, argc, argv);
@@ -350,15 +349,13 @@ static int run_stop(const struct global_options *global, int argc, char **argv) 
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
-  const char *word = argc > 1 ? argv[1] : "";
-  for (unsigned i = 0; i < ARRAY_SIZE(tool_names); i++)
-    if (strcmp(word, tool_names[i]) == 0)
-      return run_tool(global, (sonde_PerfTool)i, argc - 1, argv + 1);
-  if (strcmp(word, "stop") == 0)
-    return run_stop(global, argc - 1, argv + 1);
-  if (strcmp(word, "-h") == 0 || strcmp(word, "--help") == 0)
-    return command_other_option('h', argv);
-  return command_usage_error("follow perf with record, stat, mem or stop");
+  static const struct command actions[] = {
+      {"record", .run = run_tool},
+      {"stat", .run = run_tool},
+      {"mem", .run = run_tool},
+      {"stop", .run = run_stop},
+  };
+  return command_run_action(actions, ARRAY_SIZE(actions), global, argc, argv);
 }
 
 const struct command perf_command = {

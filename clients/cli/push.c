@@ -2,13 +2,14 @@
 #include "base/quantity.h"
 #include "bridges/http/ledger.h"
 #include "bridges/http/pusher.h"
+#include "capture/arguments.h"
 #include "cli/command.h"
 #include "recorder/history.h"
 #include <errno.h>
 #include <getopt.h>
 
 enum {
-  OPTION_ID = 0x100,
+  OPTION_ID = OPTION_FIRST_OWN,
   OPTION_SERVICE,
   OPTION_LABEL,
   OPTION_TENANT,
@@ -42,7 +43,6 @@ static int text_parse(const char *option, const char **text, struct error *error
   return optarg[0] ? 0 : ERROR(error, -EINVAL, "%s is empty", option);
 }
 
-// Returns 1 if the option is not one of ours.
 static int parse_option(struct pusher_options *push, struct ingest_options *ingest, int option,
                         struct error *error) {
   switch (option) {
@@ -78,7 +78,7 @@ static int parse_option(struct pusher_options *push, struct ingest_options *inge
     push->naming.source_lines = true;
     return 0;
   default:
-    return 1;
+    return OPTION_NOT_TAKEN;
   }
 }
 
@@ -116,8 +116,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
   for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
     int result = parse_option(&push, &destination, option, &error);
     if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
+      return command_option_not_taken(result, &error, option, argv);
   }
   if (optind != argc - 1)
     return command_usage_error("give one URL, such as http://localhost:4040");

@@ -3,6 +3,14 @@
 #include <getopt.h>
 #include <stdio.h>
 
+int query_print_json(struct json_builder *json) {
+  const char *text = json_builder_text(json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
+  if (!text)
+    return command_fail("out of memory");
+  puts(text);
+  return EXIT_SUCCESS;
+}
+
 int query_run(const struct global_options *global, int argc, char **argv, query_handler *handle,
               query_failure_handler *unreachable) {
   static const struct option known[] = {
@@ -27,9 +35,5 @@ int query_run(const struct global_options *global, int argc, char **argv, query_
   client_close(client);
   if (!json || (status && !builder.root))
     return status;
-  const char *text = json_builder_text(json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);
-  if (!text)
-    return command_fail("out of memory");
-  puts(text);
-  return status;
+  return query_print_json(json) ?: status;
 }

@@ -26,8 +26,9 @@ static int parse_option(void *context, int option, struct error *error) {
   struct record *record = context;
   if (option == OPTION_MODE)
     return capture_mode_parse(optarg, &record->capture.mode, error);
-  int taken = destinations_parse(&record->outputs, option, optarg, error);
-  return taken ? MIN(taken, 0) : sampling_option_parse(&record->capture, option, error);
+  int result = destinations_parse(&record->outputs, option, optarg, error);
+  return result == OPTION_NOT_TAKEN ? sampling_option_parse(&record->capture, option, error)
+                                    : result;
 }
 
 static int parse_options(struct record *record, int argc, char **argv) {

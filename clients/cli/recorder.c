@@ -25,12 +25,9 @@ enum {
     "help", no_argument, NULL, 'h'                                                                 \
   }
 
-// Returns 1 if it took the option, 0 if it is not its own, or a negative errno.
-typedef int option_taker(void *context, int option, struct error *error);
-
 static int parse_options(int argc, char **argv, const char *letters, const struct option *known,
-                         char id[static pb_membersize(sonde_RecorderStart, id)], option_taker *take,
-                         void *context) {
+                         char id[static pb_membersize(sonde_RecorderStart, id)],
+                         option_parser *take, void *context) {
   const size_t id_size = pb_membersize(sonde_RecorderStart, id);
   for (int option; (option = getopt_long(argc, argv, letters, known, NULL)) != -1;) {
     struct error error;
@@ -38,18 +35,14 @@ static int parse_options(int argc, char **argv, const char *letters, const struc
       return command_usage_error("an id has 1 to %zu characters", id_size - 1);
     if (option == OPTION_ID)
       text_copy(id, id_size, optarg);
-    int taken = option == OPTION_ID ? 1 : take(context, option, &error);
-    if (taken <= 0)
-      return taken ? command_usage_error("%s", error.message) : command_other_option(option, argv);
+    int result = option == OPTION_ID ? 0 : take(context, option, &error);
+    if (result)
+      return command_option_not_taken(result, &error, option, argv);
   }
   if (optind < argc && strcmp(argv[optind - 1], "--") == 0)
     return command_usage_error("a recorder outlives its client, so it runs no command; start the "
                                "program, then give -p PID, --name or --unit");
   return optind < argc ? command_usage_error("unexpected argument '%s'", argv[optind]) : KEEP_GOING;
-}
-
-static int taken(int result) {
-  return result < 0 ? result : 1;
 }
 
 static int ask(const struct global_options *global, struct client_call *call,
@@ -71,13 +64,13 @@ static int take_start_option(void *context, int option, struct error *error) {
   sonde_RecorderStart *request = context;
   switch (option) {
   case 'F':
-    return taken(rate_parse(optarg, &request->hz, error));
+    return rate_parse(optarg, &request->hz, error);
   case OPTION_KEEP:
-    return taken(duration_parse(optarg, &request->keep_ns, error));
+    return duration_parse(optarg, &request->keep_ns, error);
   case OPTION_CPU_BUDGET:
-    return taken(cpu_share_parse(optarg, &request->cpu_budget_ppm, error));
+    return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
   case OPTION_MEMORY_BUDGET:
-    return taken(bytes_parse(optarg, &request->memory_budget_bytes, error));
+    return bytes_parse(optarg, &request->memory_budget_bytes, error);
   default:
     return target_option_parse(option, optarg, &request->target, error);
   }
@@ -123,7 +116,7 @@ static int run_start(const struct global_options *global, int argc, char **argv)
 static int take_stop_option(void *context, int option, struct error *error UNUSED) {
   sonde_RecorderStop *request = context;
   request->discard |= option == OPTION_DISCARD;
-  return option == OPTION_DISCARD;
+  return option == OPTION_DISCARD ? 0 : OPTION_NOT_TAKEN;
 }
 
 static int run_stop(const struct global_options *global, int argc, char **argv) {
@@ -183,11 +176,11 @@ static void dump_free(struct dump *dump) {
 static int take_dump_option(void *context, int option, struct error *error) {
   struct dump *dump = context;
   if (option == OPTION_LAST)
-    return taken(duration_parse(optarg, &dump->window.last_ns, error));
+    return duration_parse(optarg, &dump->window.last_ns, error);
   if (option == OPTION_FROM || option == OPTION_TO)
-    return taken(moment_parse(
+    return moment_parse(
         optarg, clock_read_ns(CLOCK_REALTIME),
-        option == OPTION_FROM ? &dump->window.from_unix_ns : &dump->window.to_unix_ns, error));
+        option == OPTION_FROM ? &dump->window.from_unix_ns : &dump->window.to_unix_ns, error);
   return destinations_parse(&dump->outputs, option, optarg, error);
 }
 
@@ -253,14 +246,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"stop", .run = run_stop},
   };
   struct global_options lasting = {recorder_address(global->address), global->token_file};
-  if (argc < 2)
-    return command_usage_error("say what to do: start, list, dump or stop");
-  if (strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "--help") == 0)
-    return command_other_option('h', argv);
-  for (size_t i = 0; i < ARRAY_SIZE(actions); i++)
-    if (strcmp(argv[1], actions[i].name) == 0)
-      return actions[i].run(&lasting, argc - 1, argv + 1);
-  return command_usage_error("'%s' is not start, list, dump or stop", argv[1]);
+  return command_run_action(actions, ARRAY_SIZE(actions), &lasting, argc, argv);
 }
 
 const struct command recorder_command = {

@@ -54,7 +54,7 @@ static int parse_options(struct report *report, int argc, char **argv, bool is_c
       fills_standard_output |= strcmp(optarg, "-") == 0 || strcmp(optarg, "/dev/stdout") == 0;
     } else if (option == 'n') {
       if (text_to_u64(optarg, UINT32_MAX, &rows) < 0)
-        return command_usage_error("--rows needs a whole number, not \"%s\"", optarg);
+        return command_usage_error("--rows takes a whole number, not '%s'", optarg);
       has_rows = true;
     } else if (option == 'j') {
       report->listing.as_json = true;

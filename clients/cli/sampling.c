@@ -11,10 +11,7 @@ int sampling_option_parse(struct capture *capture, int option, struct error *err
   case 'F':
     return rate_parse(optarg, &request->hz, error);
   case 'c':
-    if (text_to_u64(optarg, INT64_MAX, &request->period) < 0 || !request->period)
-      return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number of events above 0",
-                   optarg);
-    return 0;
+    return period_parse(optarg, &request->period, error);
   case 'e':
     if (request->event[0] || strchr(optarg, ',') || strlen(optarg) >= sizeof request->event)
       return ERROR(error, -EINVAL, "a capture samples one event, such as -e page-faults");
@@ -26,10 +23,8 @@ int sampling_option_parse(struct capture *capture, int option, struct error *err
     return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
   case 'g': // perf's flag for what is always done
     return 0;
-  default: {
-    int taken = target_option_parse(option, optarg, &request->target, error);
-    return taken < 0 ? taken : !taken;
-  }
+  default:
+    return target_option_parse(option, optarg, &request->target, error);
   }
 }
 

@@ -54,10 +54,8 @@ static int parse_option(void *context, int option, struct error *error) {
     return 0;
   case 'F':
     return parameters_parse_rate(optarg, &server->defaults.capture.hz, error);
-  default: {
-    int taken = target_option_parse(option, optarg, &server->defaults.capture.target, error);
-    return taken < 0 ? taken : !taken;
-  }
+  default:
+    return target_option_parse(option, optarg, &server->defaults.capture.target, error);
   }
 }
 

@@ -159,10 +159,10 @@ static int run(const struct global_options *global, int argc, char **argv) {
   bool as_json = false;
   for (int option;
        (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
-    int taken = target_option_parse(option, optarg, &target, &error);
-    if (taken < 0)
+    int result = target_option_parse(option, optarg, &target, &error);
+    if (result < 0)
       return command_usage_error("%s", error.message);
-    if (!taken && option != OPTION_JSON)
+    if (result && option != OPTION_JSON)
       return command_other_option(option, argv);
     as_json |= option == OPTION_JSON;
   }

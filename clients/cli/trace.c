@@ -76,7 +76,6 @@ static int add_filter(struct trace *trace, const char *filter, struct error *err
   return 0;
 }
 
-// Returns 1 if the option is not one of ours.
 static int parse_option(struct trace *trace, int option, struct error *error) {
   switch (option) {
   case 'e':
@@ -100,10 +99,10 @@ static int parse_option(struct trace *trace, int option, struct error *error) {
     trace->lists_json = true;
     return 0;
   default: {
-    int taken = driver_option_parse(&trace->capture, option, optarg, error);
-    if (!taken)
-      taken = target_option_parse(option, optarg, &trace->request.target, error);
-    return taken < 0 ? taken : !taken;
+    int result = driver_option_parse(&trace->capture, option, optarg, error);
+    return result == OPTION_NOT_TAKEN
+               ? target_option_parse(option, optarg, &trace->request.target, error)
+               : result;
   }
   }
 }
@@ -146,8 +145,7 @@ static int parse_options(struct trace *trace, int argc, char **argv) {
     int result = option == -1 ? add_events(trace, argv[optind++], &error)
                               : parse_option(trace, option, &error);
     if (result)
-      return result < 0 ? command_usage_error("%s", error.message)
-                        : command_other_option(option, argv);
+      return command_option_not_taken(result, &error, option, argv);
   }
   const sonde_Target *target = &trace->request.target;
   trace->command = argv + optind;

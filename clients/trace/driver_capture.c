@@ -26,8 +26,8 @@ int driver_option_parse(struct driver_capture *capture, int option, const char *
   else if (option == 'q')
     capture->is_quiet = true;
   else
-    return 0;
-  return result < 0 ? result : 1;
+    return OPTION_NOT_TAKEN;
+  return result;
 }
 
 static int failure_status(int result, const struct error *error) {

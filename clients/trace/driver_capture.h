@@ -51,7 +51,7 @@ struct driver_capture {
   sonde_DriverTotals totals; // after a failure, only the reason and the duration
 };
 
-// Returns 1 if `option` was one of the above or -q, 0 if not, or -EINVAL.
+// Returns 0, OPTION_NOT_TAKEN if `option` is none of the above, or -EINVAL.
 int driver_option_parse(struct driver_capture *capture, int option, const char *value,
                         struct error *error);
 

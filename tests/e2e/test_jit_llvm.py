@@ -233,7 +233,7 @@ def test_bad_input_is_named(objects):
         (("run", "lto.o"), 1, "compile lto.o without -flto"),
         (("run", "bitcode.o"), 1, "LLVM bitcode"), (("run", "thin.a"), 1, "thin archive"),
         (("run", "-lm", objects["prints"]), 1, "such as libz.so.1"),
-        ((), 2, "run or info"), (("walk",), 2, "neither"), (("run",), 2, "at least one object"),
+        ((), 2, "run or info"), (("walk",), 2, "'walk' is not run or info"), (("run",), 2, "at least one object"),
         (("run", "-F", "99", "a.o"), 2, "needs --profile"),
         (("run", "--profile", "p.xyz", "a.o"), 2, "p.xyz"),
         (("run", "--profile", "no/p.svg", "a.o"), 1, "no/p.svg"),
