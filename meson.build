@@ -19,6 +19,11 @@ add_project_link_arguments('-Wl,--gc-sections', '-Wl,-z,relro,-z,now', language:
 if get_option('fuzz')
   add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
 endif
+is_musl = not cc.has_header_symbol('features.h', '__GLIBC__')
+if is_musl
+  add_project_arguments('-include', meson.project_source_root() / 'packaging/musl/glibc.h',
+    language: 'c')
+endif
 
 includes = include_directories('.', 'core', 'core/include', 'clients')
 # The agent's libraries are linked by name and not by path, so that its static link finds archives.
@@ -39,6 +44,31 @@ subdir('core/stacks')
 subdir('backends')
 subdir('core/daemon')
 subdir('core/include')
+
+# Side by side, as when installed: the client looks for its private agent next to itself.
+sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
+sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: true)
+
+# What `sonde --deploy` copies: the same objects, with stand-ins for what needs shared libraries.
+# They are not in libdir: the client finds them from bin, and some are for other architectures.
+static_agent_folder = 'lib' / 'sonde'
+static_agent = []
+static_link = ['-static-pie', '-luring', '-lz', '-lprotobuf-nanopb']
+if get_option('static_agent').require(
+    get_option('b_sanitize') == 'none' and not get_option('fuzz') and
+    cc.links('int main(void) { return 0; }', args: static_link, name: 'a static agent'),
+    error_message: 'it needs the archives of libc, liburing and zlib, and no sanitizer').allowed()
+  static_agent = executable('sonded-' + host_machine.cpu_family(), static_agent_sources,
+    objects: sonded.extract_objects(agent_sources),
+    dependencies: [session, stacks, backends],
+    link_args: ['-static-pie', '-s', static_agent_wraps],
+    install: true, install_dir: static_agent_folder)
+endif
+
+if not get_option('client')
+  subdir_done()
+endif
+
 subdir('clients/formats')
 subdir('clients/symbols')
 subdir('clients/lib')
@@ -55,34 +85,20 @@ subdir('clients/bridges/gdb')
 subdir('clients/bridges/http')
 subdir('clients/bridges/llvm')
 
-# Side by side, as when installed: the client looks for its private agent next to itself.
-sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
 sonde = executable('sonde', sonde_sources, dependencies: sonde_dependencies, install: true)
 sonde_http = executable('sonde-http', sonde_http_sources, dependencies: http_bridge, install: true)
-sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: true)
 sonde_epc = executable('sonde-epc', sonde_epc_sources, dependencies: llvm_bridge, install: true)
 
-# What `sonde --deploy` copies: the same objects, with stand-ins for what needs shared libraries.
-static_link = ['-static-pie', '-luring', '-lz', '-lprotobuf-nanopb']
-if get_option('static_agent').require(
-    get_option('b_sanitize') == 'none' and not get_option('fuzz') and
-    cc.links('int main(void) { return 0; }', args: static_link, name: 'a static agent'),
-    error_message: 'it needs the archives of libc, liburing and zlib, and no sanitizer').allowed()
-  executable('sonded-' + host_machine.cpu_family(), static_agent_sources,
-    objects: sonded.extract_objects(agent_sources),
-    dependencies: [session, stacks, backends],
-    link_args: ['-static-pie', '-s', static_agent_wraps],
-    install: true, install_dir: static_agent_folder)
-endif
-
 exports = meson.project_source_root() / 'clients/lib/libsonde.map'
-shared_library('sonde', link_whole: [client_library, jit_library], dependencies: proto,
+shared_libsonde = shared_library('sonde', link_whole: [client_library, jit_library], dependencies: proto,
   link_args: '-Wl,--version-script=' + exports, link_depends: exports,
   version: '1.0.0', install: true)
 executable('jit-lazy-example', 'examples/libsonde/lazy.c', dependencies: libsonde_jit)
 executable('call-example', 'examples/libsonde/call.c', dependencies: libsonde)
 
 subdir('packaging')
+alias_target('installable', sonde, sonded, sonde_epc, sonde_executor, sonde_http, static_agent,
+  shared_libsonde, manual)
 
 if get_option('tests')
   subdir('tests')

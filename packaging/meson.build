@@ -22,7 +22,13 @@ foreach name, parent : {'sonde': get_option('libdir'), 'sonde-backend': get_opti
     })
 endforeach
 
+# Only the build with musl links this. It is here for the compiler's warnings and for clang-tidy.
+if get_option('tests')
+  static_library('musl-extras', 'musl/glibc.c', dependencies: process)
+endif
+
 # The manual pages and the completions come from the programs' --help, so a cross build needs qemu.
+manual = []
 emulator = []
 if meson.is_cross_build()
   emulator = [find_program('qemu-' + host_machine.cpu_family(), required: false),
@@ -30,7 +36,7 @@ if meson.is_cross_build()
 endif
 if emulator.length() == 0 or emulator[0].found()
   data = get_option('datadir')
-  custom_target('manual',
+  manual = custom_target('manual',
     output: ['man1', 'man8', 'sonde', '_sonde', 'sonde.fish'],
     command: [find_program('manual/generate.py'), '@OUTDIR@', meson.project_build_root(), emulator],
     depends: [sonde, sonded, sonde_http, sonde_epc],

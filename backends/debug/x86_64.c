@@ -47,9 +47,9 @@ bool cpu_is_native(const struct cpu_registers *registers) {
 
 bool cpu_register_set(struct cpu_registers *registers, uint32_t number, uint64_t value) {
   struct user_regs_struct *r = &registers->general;
-  unsigned long long *const places[] = {&r->rax, &r->rdx, &r->rcx, &r->rbx, &r->rsi, &r->rdi,
-                                        &r->rbp, &r->rsp, &r->r8,  &r->r9,  &r->r10, &r->r11,
-                                        &r->r12, &r->r13, &r->r14, &r->r15, &r->rip};
+  typeof(r->rax) *const places[] = {&r->rax, &r->rdx, &r->rcx, &r->rbx, &r->rsi, &r->rdi,
+                                    &r->rbp, &r->rsp, &r->r8,  &r->r9,  &r->r10, &r->r11,
+                                    &r->r12, &r->r13, &r->r14, &r->r15, &r->rip};
   if (number >= ARRAY_SIZE(places))
     return false;
   // Restarting a system call would move the new pc back.

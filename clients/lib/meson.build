@@ -1,6 +1,3 @@
-# Not in libdir: the client finds it from bin, and it holds other architectures' agents too.
-static_agent_folder = 'lib' / 'sonde'
-
 client_library = static_library('client',
   'client.c', 'deploy.c', 'public.c', 'raw_message.c', 'static_agent.c', 'transport.c',
   custom_target(input: 'deploy.sh', output: 'deploy_sh.inc', capture: true, command: list_bytes),

@@ -26,5 +26,9 @@ static_agent_wraps = []
 foreach function : ['freeaddrinfo', 'gai_strerror', 'getaddrinfo', 'getgrnam', 'getnameinfo']
   static_agent_wraps += '-Wl,--wrap=' + function
 endforeach
+if is_musl
+  static_agent_sources += files('../../packaging/musl/glibc.c')
+  static_agent_wraps += '-Wl,--wrap=sysconf'
+endif
 
 subdir('service')

@@ -18,7 +18,8 @@ static struct buffer records;
 
 int helper_send(int socket, enum helper_message type, const void *data, size_t size, int fd) {
   struct iovec parts[] = {{&type, sizeof type}, {(void *)data, size}};
-  union descriptor_space space = {{CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS}};
+  union descriptor_space space = {
+      {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
   memcpy(CMSG_DATA(&space.header), &fd, sizeof fd);
   struct msghdr message = {.msg_iov = parts,
                            .msg_iovlen = ARRAY_SIZE(parts),

@@ -8,6 +8,8 @@
 
 #include "base/error.h"
 #include "proto/driver.pb.h"
+#include <errno.h>
+#include <string.h>
 #include <sys/types.h>
 
 enum helper_message {
@@ -53,10 +55,12 @@ typedef int helper_main(const void *request, int fd, sonde_DriverTotals *totals,
 // Returns only if this process is not the helper of that name.
 void helper_enter(const char *name, helper_main *run, size_t request_size, char **argv);
 
-// Makes the program a helper when it is run as `name`. glibc gives constructors main's arguments.
+// Makes the program a helper when it is run as `name`. musl gives constructors no arguments, but
+// the kernel puts each string right after the last, and something always follows the first.
 #define HELPER_DEFINE(name, run, request_type)                                                     \
   _Static_assert(sizeof(request_type) <= HELPER_MESSAGE_BYTES, "the request must fit a message");  \
-  __attribute__((constructor)) static void run##_enter(int argc UNUSED, char **argv) {             \
+  __attribute__((constructor)) static void run##_enter(void) {                                     \
+    char *argv[] = {program_invocation_name, strchr(program_invocation_name, 0) + 1, NULL};        \
     helper_enter(name, run, sizeof(request_type), argv);                                           \
   }
 
