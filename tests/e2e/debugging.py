@@ -67,7 +67,7 @@ def expect_in_order(text, *patterns):
 
 def gdb_command(stub, *commands, setup=(), gdb="gdb"):
     lines = ["set breakpoint pending on", "set print thread-events off",
-             "set debug-file-directory", *setup,
+             "set debug-file-directory", f"set remotetimeout {TIMEOUT_S}", *setup,
              "target remote | " + shlex.join(words(*stub)), "echo ===\\n", *commands]
     return [gdb, "-nx", "-q", "-batch", *(word for line in lines for word in ("-ex", line))]
 

@@ -180,7 +180,7 @@ def test_stacks_groups_threads_and_disturbs_no_wait(start, debuggees, ordinary):
     wait_until(lambda: target.statuses("State") == {"S"})
     text = run(*ordinary.sonde, "stacks", "-p", target.pid).stdout
     expect_in_order(text, rf"process {target.pid} \(crowd\): 5 threads", rf"^1 thread: {target.pid} ",
-                    "main at crowd.c", r"^4 threads: \d+ \(a<b>&'\?\[1m\), ", "epoll_wait", "waiting at crowd.c")
+                    "main at crowd.c", r"^4 threads: \d+ \(a<b>&'\?\[1m\), ", "epoll_p?wait", "waiting at crowd.c")
     wait_until(lambda: target.statuses("State") == {"S"})
     [process] = json.loads(sonde("stacks", "--json", "-t", target.tids()[1]).stdout)
     assert [len(stack["threads"]) for stack in process["stacks"]] == [1, 4]

@@ -57,7 +57,7 @@ def test_gdb_has_every_register_that_gdbserver_has(debuggees):
     def names(stub):
         lines, _ = answers([*stub, debuggees.story], "info all-registers", setup=LOCAL_FILES)
         assert not any("unavailable" in line for line in lines)
-        return {line.split()[0] for line in lines if not line.startswith("bnd")}
+        return {line.split()[0] for line in lines if not line.startswith(("bnd", "tpidr2"))}  # of MPX and SME
 
     assert names([SONDE, "gdb", "--"]) == names(["gdbserver", "-"])
 
@@ -117,3 +117,8 @@ def test_bad_packets_get_errors_and_an_endless_one_is_refused(start, debuggees):
     done = run(SONDE, "gdb", "-p", target.pid, input="$" + "m" * 40000, check=False)
     assert done.returncode == 1 and "more than 32768 bytes" in done.stderr
     target.finish()
+
+
+def test_a_packet_that_gdb_repeats_while_the_bridge_starts_is_answered_once(start):
+    done = run(SONDE, "gdb", "-p", start("sleep", 1000).pid, input="+" + "$qSupported#37" * 3 + "--")
+    assert re.fullmatch(r"\+\$PacketSize[^$]*", done.stdout)

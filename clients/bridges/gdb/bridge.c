@@ -122,13 +122,14 @@ static void packet_handle(struct bridge *bridge, struct cursor body) {
 
 struct link {
   int input_fd, output_fd;
-  struct buffer input, body, output, last_sent;
+  struct buffer input, body, last_body, output, last_sent;
   bool is_closed;
 };
 
 static void link_free(struct link *link) {
   buffer_free(&link->input);
   buffer_free(&link->body);
+  buffer_free(&link->last_body);
   buffer_free(&link->output);
   buffer_free(&link->last_sent);
 }
@@ -160,10 +161,30 @@ static void link_exchange(struct link *link, struct bridge *bridge) {
   link->is_closed = got == 0 || (got < 0 && errno != EINTR && errno != EAGAIN);
 }
 
+// While the agent is being reached, gdb loses patience: it sends its packet again, and asks again
+// for the reply. It would take a second reply for that to its next packet.
+static enum packet_kind link_take(struct link *link, const struct bridge *bridge) {
+  struct buffer *body = &link->body, *last = &link->last_body;
+  for (;;) {
+    enum packet_kind kind = packet_take(&link->input, body);
+    if (bridge->skips_acks)
+      return kind;
+    bool is_repeat = kind == PACKET_WHOLE && body->size && body->size == last->size &&
+                     memcmp(body->data, last->data, body->size) == 0;
+    if (link->output.size && (is_repeat || kind == PACKET_RESEND))
+      continue;
+    if (kind == PACKET_WHOLE) {
+      buffer_clear(last);
+      buffer_append(last, body->data, body->size);
+    }
+    return kind;
+  }
+}
+
 static int link_serve(struct link *link, struct bridge *bridge) {
   struct debugger *debugger = bridge->debugger;
   while (!link->is_closed) {
-    enum packet_kind kind = packet_take(&link->input, &link->body);
+    enum packet_kind kind = link_take(link, bridge);
     if (kind == PACKET_TOO_LONG)
       return ERROR(&debugger->error, -EMSGSIZE, "gdb sent a packet of more than %u bytes",
                    LIMIT_GDB_PACKET_BYTES);
