@@ -105,10 +105,6 @@ static int wait_for(const struct bench *bench, int fd, int other_fd, int timeout
   return bench->interrupts->signal ? ERROR(error, -EINTR, "interrupted") : ready > 0;
 }
 
-static uint64_t timeval_ns(struct timeval time) {
-  return (uint64_t)time.tv_sec * NS_PER_S + (uint64_t)time.tv_usec * NS_PER_US;
-}
-
 static void reap(struct bench_process *process) {
   process->wall_ns = clock_now_ns() - process->start_ns;
   // Until it is reaped, its pid cannot name anybody else's group.

@@ -1,5 +1,6 @@
 #include "bench/render.h"
 
+#include "base/text.h"
 #include "formats/json_builder.h"
 #include <math.h>
 #include <stdio.h>
@@ -130,23 +131,16 @@ static void grid_fill(struct grid *grid, const struct bench_table *table, bool u
   }
 }
 
-static int text_width(const char *text) {
-  int width = 0;
-  for (; *text; text++)
-    width += (*text & 0xc0) != 0x80;
-  return width;
-}
-
 static void write_aligned(const struct grid *grid, struct buffer *out) {
   int widths[MOST_COLUMNS] = {0};
   const char *text = (const char *)grid->texts.data;
   for (size_t i = 0; i < grid->count; i++, text += strlen(text) + 1)
-    widths[i % grid->columns] = MAX(widths[i % grid->columns], text_width(text));
+    widths[i % grid->columns] = MAX(widths[i % grid->columns], (int)text_count_characters(text));
   text = (const char *)grid->texts.data;
   int owed = 0; // spaces are written only before more text
   for (size_t i = 0; i < grid->count; i++, text += strlen(text) + 1) {
     size_t column = i % grid->columns;
-    int padding = widths[column] - text_width(text);
+    int padding = widths[column] - (int)text_count_characters(text);
     bool is_left = column < grid->left_aligned;
     owed += 2 + (is_left ? 0 : padding);
     if (text[0]) {

@@ -1,5 +1,6 @@
 #include "top/table.h"
 
+#include "base/text.h"
 #include <inttypes.h>
 #include <string.h>
 
@@ -9,23 +10,10 @@ enum {
   NAME_COLUMNS = 100,
 };
 
-static bool starts_character(char byte) {
-  return (byte & 0xc0) != 0x80;
-}
-
-static size_t text_columns(const char *text) {
-  size_t columns = 0;
-  for (; *text; text++)
-    columns += starts_character(*text);
-  return columns;
-}
-
 static void append_fitted(struct buffer *out, const char *text, size_t columns, bool pads) {
-  size_t needed = text_columns(text), size = 0;
+  size_t needed = text_count_characters(text);
   const char *mark = needed > columns && columns > 3 ? "..." : "";
-  for (size_t left = MIN(needed, columns) - strlen(mark); text[size]; size++)
-    if (starts_character(text[size]) && left-- == 0)
-      break;
+  size_t size = text_prefix_size(text, MIN(needed, columns) - strlen(mark));
   buffer_printf(out, "%.*s%s%*s", (int)size, text, mark,
                 pads && needed < columns ? (int)(columns - needed) : 0, "");
 }
@@ -61,7 +49,7 @@ static size_t name_columns(const struct table_layout *layout, const struct view 
   size_t most = MIN(room - MIN(room / 3, MODULE_COLUMNS), NAME_COLUMNS),
          longest = strlen("Function");
   for (size_t i = layout->first_row; i < end; i++)
-    longest = MAX(longest, text_columns(view->rows[i].name));
+    longest = MAX(longest, text_count_characters(view->rows[i].name));
   return layout->is_styled ? most : MIN(longest, most);
 }
 

@@ -1,4 +1,5 @@
-// Hashes for in-memory tables. They are not stable across releases: never store one.
+// Hashes for in-memory tables. A later release may give others, so nothing stored may need one to
+// be computed again.
 #pragma once
 
 #include <stddef.h>

@@ -41,6 +41,24 @@ void text_make_printable(char *text) {
   }
 }
 
+static bool starts_character(char byte) {
+  return (byte & 0xc0) != 0x80;
+}
+
+size_t text_count_characters(const char *text) {
+  size_t count = 0;
+  for (; *text; text++)
+    count += starts_character(*text);
+  return count;
+}
+
+size_t text_prefix_size(const char *text, size_t count) {
+  size_t size = 0;
+  while (text[size] && !(starts_character(text[size]) && count-- == 0))
+    size++;
+  return size;
+}
+
 char *text_trim(char *text) {
   if (text_starts_with(text, "\xef\xbb\xbf"))
     text += 3;

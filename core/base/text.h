@@ -11,6 +11,11 @@ void text_copy(char *out, size_t out_size, const char *text);
 // control character or line separator.
 void text_make_printable(char *text);
 
+// Of UTF-8. A wide character counts as one.
+size_t text_count_characters(const char *text);
+// The bytes that the first `count` characters take, or all if there are fewer.
+size_t text_prefix_size(const char *text, size_t count);
+
 // Cuts a byte-order mark and surrounding white space. Returns a pointer into `text`.
 char *text_trim(char *text);
 

@@ -22,8 +22,7 @@ static int signal_fd = -1;
 static struct rusage usage; // of the status that is being routed
 
 uint64_t reaper_child_cpu_ns(void) {
-  return (uint64_t)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * NS_PER_S +
-         (uint64_t)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) * NS_PER_US;
+  return timeval_ns(usage.ru_utime) + timeval_ns(usage.ru_stime);
 }
 
 static bool notify(struct table *table, uint32_t pid, int status, bool is_last) {

@@ -69,6 +69,14 @@ Test(text, printable_keeps_utf8_and_replaces_the_rest) {
   cr_assert_str_eq(text, "a???\xc3\xa9??????????");
 }
 
+Test(text, a_prefix_ends_between_characters) {
+  static const char text[] = "a\xc3\xa9\xe2\x82\xac";
+  cr_assert_eq(text_count_characters(text), 3);
+  static const size_t sizes[] = {0, 1, 3, 6, 6};
+  for (size_t count = 0; count < ARRAY_SIZE(sizes); count++)
+    cr_expect_eq(text_prefix_size(text, count), sizes[count]);
+}
+
 Test(text, numbers_are_whole_and_in_range) {
   uint64_t value = 0;
   cr_assert_eq(text_to_u64("42", 42, &value), 0);
