@@ -6,11 +6,9 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "budget/cpu_budget.h"
-#include "process/spawn.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <sys/socket.h>
 
 HELPER_DEFINE(STORE_HELPER_NAME, store_serve, struct store_settings)
 
@@ -51,24 +49,13 @@ static void helper_exited(void *context UNUSED, uint32_t pid UNUSED, int status 
 static int store_spawn(void) {
   store.spawned_ns = clock_now_ns();
   store.state = STORE_STARTING;
-  int ends[2];
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
-    return ERROR(&store.failure, -errno, "cannot start the state folder's helper: %m");
-  AUTO_CLOSE int ours = ends[0];
-  AUTO_CLOSE int theirs = ends[1];
-  const char *arguments[] = {"/proc/self/exe", STORE_HELPER_NAME, NULL};
-  const int fds[] = {-1, -1, -1, [HELPER_SOCKET_FD] = theirs};
-  struct child child = {0, -1};
-  int result = helper_send(ours, HELPER_REQUEST, store.settings, sizeof *store.settings, -1);
-  if (result == 0)
-    result = spawn_child(&(struct spawn_options){(char *const *)arguments, fds, ARRAY_SIZE(fds),
-                                                 .status_changed = helper_exited},
-                         &child);
-  fd_close(&child.gate_fd);
+  struct helper_launch launch = {STORE_HELPER_NAME, store.settings, sizeof *store.settings, -1,
+                                 helper_exited};
+  int result = helper_spawn(&launch, NULL);
   if (result < 0)
     return ERROR(&store.failure, result, "cannot start the state folder's helper: %s",
                  strerror(-result));
-  store.socket = fd_take(&ours);
+  store.socket = result;
   return 0;
 }
 
@@ -107,6 +94,11 @@ static bool store_receive(struct store_answer *answer) {
   return true;
 }
 
+static void store_await(struct store_answer *answer) {
+  while (!store_receive(answer))
+    poll(&(struct pollfd){store.socket, POLLIN}, 1, -1);
+}
+
 static struct queued *queue_first(void) {
   return list_is_empty(&store.queue) ? NULL : CONTAINER_OF(store.queue.next, struct queued, link);
 }
@@ -141,9 +133,8 @@ static void store_run(void *context UNUSED) {
       queue_answer_first(&answer);
   }
   if (store.socket < 0 && queue_first() &&
-      clock_now_ns() - store.spawned_ns > RESPAWN_MS * NS_PER_MS && store.state == STORE_READY &&
-      store_spawn() == 0)
-    fcntl(store.socket, F_SETFL, O_NONBLOCK);
+      clock_now_ns() - store.spawned_ns > RESPAWN_MS * NS_PER_MS && store.state == STORE_READY)
+    store_spawn();
   if (store.socket >= 0 && store.state == STORE_READY && queue_first())
     store_send_first();
   if (store.socket >= 0 && store.host->job_watch(store.job, store.socket, POLLIN, true) < 0) {
@@ -172,17 +163,16 @@ int store_open(const struct sonde_host *host, const char *path, uint64_t most_by
   TEXT_COPY(store.settings->path, path);
   store.settings->most_bytes = most_bytes;
   struct store_answer answer;
-  if (store_spawn() < 0 || !store_receive(&answer) || store.socket < 0)
-    return ERROR(error, -EIO, "%s", store.failure.message);
+  if (store_spawn() == 0)
+    store_await(&answer);
   store.state = STORE_READY;
-  return fcntl(store.socket, F_SETFL, O_NONBLOCK) < 0 ? ERROR(error, -errno, "%m") : 0;
+  return store.socket < 0 ? ERROR(error, -EIO, "%s", store.failure.message) : 0;
 }
 
 void store_ask_now(const struct store_request *request, struct store_answer *answer) {
   answer_failure(answer);
   if (helper_send(store.socket, HELPER_REQUEST, request, sizeof *request, -1) == 0)
-    while (!store_receive(answer))
-      poll(&(struct pollfd){store.socket, POLLIN}, 1, -1);
+    store_await(answer);
 }
 
 void store_close(void) {

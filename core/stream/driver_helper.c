@@ -2,8 +2,10 @@
 
 #include "base/clock.h"
 #include "process/procfs.h"
+#include "process/spawn.h"
 #include "proto/record.h"
 #include <errno.h>
+#include <fcntl.h>
 #include <signal.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -14,6 +16,7 @@ union descriptor_space {
   char bytes[CMSG_SPACE(sizeof(int))];
 };
 
+static const char own_program[] = "/proc/self/exe";
 static struct buffer records;
 
 int helper_send(int socket, enum helper_message type, const void *data, size_t size, int fd) {
@@ -48,6 +51,28 @@ int helper_receive(int socket, struct helper_packet *packet) {
     memcpy(&packet->fd, CMSG_DATA(&space.header), sizeof packet->fd);
   packet->size = (size_t)got - sizeof packet->type;
   return message.msg_flags & MSG_CTRUNC ? -EMFILE : 1;
+}
+
+int helper_spawn(const struct helper_launch *launch, uint32_t *pid) {
+  int ends[2];
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
+    return -errno;
+  AUTO_CLOSE int ours = ends[0];
+  AUTO_CLOSE int theirs = ends[1];
+  if (fcntl(ours, F_SETFL, O_NONBLOCK) < 0)
+    return -errno;
+  const char *arguments[] = {own_program, launch->name, NULL};
+  const int fds[] = {-1, -1, -1, [HELPER_SOCKET_FD] = theirs};
+  struct spawn_options options = {(char *const *)arguments, fds, ARRAY_SIZE(fds),
+                                  .status_changed = launch->exited, .context = launch->context};
+  struct child child = {0, -1};
+  int result = helper_send(ours, HELPER_REQUEST, launch->request, launch->request_size, launch->fd);
+  if (result < 0 || (result = spawn_child(&options, &child)) < 0)
+    return result;
+  fd_close(&child.gate_fd);
+  if (pid)
+    *pid = child.pid;
+  return fd_take(&ours);
 }
 
 static int records_flush(void) {
@@ -108,8 +133,7 @@ void helper_name_all_threads(void) {
 static uint64_t children_cpu_ns(void) {
   struct rusage usage = {0};
   getrusage(RUSAGE_CHILDREN, &usage);
-  return (uint64_t)(usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * NS_PER_S +
-         (uint64_t)(usage.ru_utime.tv_usec + usage.ru_stime.tv_usec) * NS_PER_US;
+  return timeval_ns(usage.ru_utime) + timeval_ns(usage.ru_stime);
 }
 
 // It has to outlive the agent to clean up, also when a service manager signals them both.
@@ -122,7 +146,7 @@ static void outlive_agent(void) {
 
 void helper_enter(const char *name, helper_main *run, size_t request_size, char **argv) {
   static struct helper_packet request;
-  if (!argv || !argv[0] || strcmp(argv[0], "/proc/self/exe") != 0 || !argv[1] ||
+  if (!argv || !argv[0] || strcmp(argv[0], own_program) != 0 || !argv[1] ||
       strcmp(argv[1], name) != 0)
     return;
   prctl(PR_SET_NAME, name);

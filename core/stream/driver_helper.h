@@ -1,5 +1,5 @@
 // The child process that does whatever a driver can make wait, and its messages to and from the
-// pump.
+// pump. The recorder's store is one too, with an exchange of its own after the request.
 //
 // A helper is the agent's own program run again under another name, so both sides agree on the
 // layout of every structure. It sets the driver up, starts it, and stops it when told to. Once the
@@ -7,10 +7,10 @@
 #pragma once
 
 #include "base/error.h"
+#include "process/reaper.h"
 #include "proto/driver.pb.h"
 #include <errno.h>
 #include <string.h>
-#include <sys/types.h>
 
 enum helper_message {
   // To the helper:
@@ -41,6 +41,19 @@ struct helper_packet {
   size_t size;
   _Alignas(8) uint8_t bytes[HELPER_MESSAGE_BYTES];
 };
+
+struct helper_launch {
+  const char *name;
+  const void *request;
+  size_t request_size;
+  int fd; // passed with the request, or -1
+  reaper_handler *exited;
+  void *context;
+};
+
+// Returns our end of the new helper's socket, which never blocks, or a negative errno. `pid` may be
+// NULL.
+int helper_spawn(const struct helper_launch *launch, uint32_t *pid);
 
 // These block if the socket does. `fd` may be -1.
 int helper_send(int socket, enum helper_message type, const void *data, size_t size, int fd);

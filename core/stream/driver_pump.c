@@ -8,10 +8,8 @@
 #include "budget/memory_budget.h"
 #include "loop/loop.h"
 #include "process/procfs.h"
-#include "process/spawn.h"
 #include "stream/fifo.h"
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -230,31 +228,15 @@ static void helper_exited(void *context, uint32_t pid UNUSED, int status) {
 
 static int pump_spawn(struct driver_pump *pump, const char *name, const void *request, size_t size,
                       int fd, struct error *error) {
-  int ends[2];
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
-    return ERROR(error, -errno, "cannot start a helper process: %m");
-  pump->helper_fd = ends[0];
-  AUTO_CLOSE int theirs = ends[1];
-  const char *arguments[] = {"/proc/self/exe", name, NULL};
-  const int fds[] = {-1, -1, -1, [HELPER_SOCKET_FD] = theirs};
-  struct child child = {0, -1};
-  int result = fcntl(pump->helper_fd, F_SETFL, O_NONBLOCK) < 0
-                   ? -errno
-                   : helper_send(pump->helper_fd, HELPER_REQUEST, request, size, fd);
-  if (result == 0)
-    result = pump->host->job_watch(pump->helper_job, pump->helper_fd, POLLIN, false);
-  if (result == 0)
-    result = spawn_child(&(struct spawn_options){(char *const *)arguments, fds, ARRAY_SIZE(fds),
-                                                 .status_changed = helper_exited, .context = pump},
-                         &child);
-  fd_close(&child.gate_fd);
-  pump->helper_pid = child.pid;
-  if (result == 0)
-    return 0;
-  pump_hang_up(pump);
+  struct helper_launch launch = {name, request, size, fd, helper_exited, pump};
+  int result = helper_spawn(&launch, &pump->helper_pid);
   // A fork past a limit on processes gives EAGAIN, which would ask for another turn without end.
-  return ERROR(error, result == -EAGAIN ? -ENOSPC : result, "cannot start a helper process: %s",
-               strerror(-result));
+  if (result < 0)
+    return ERROR(error, result == -EAGAIN ? -ENOSPC : result, "cannot start a helper process: %s",
+                 strerror(-result));
+  pump->helper_fd = result;
+  pump->host->job_at(pump->helper_job, 0);
+  return 0;
 }
 
 int driver_pump_spawn(struct driver_pump *pump, const void *request, size_t size, int fd,
