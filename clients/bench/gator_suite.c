@@ -1,6 +1,6 @@
 // How fast a gator driver's data reaches the client, and at what cost.
+#include "bench/stats.h"
 #include "bench/suite.h"
-#include <json.h>
 #include <stdio.h>
 
 static const struct bench_measure throughput = {"throughput_mib_per_second", "throughput",
@@ -8,10 +8,6 @@ static const struct bench_measure throughput = {"throughput_mib_per_second", "th
                                   total_cpu = {"cpu_seconds_per_gib", "CPU for each GiB",
                                                BENCH_SECONDS},
                                   stall = {"longest_stall_ms", "longest stall", BENCH_MILLISECONDS};
-
-static double number_in(const json_object *stats, const char *key) {
-  return json_object_get_double(json_object_object_get(stats, key));
-}
 
 static int run_case(struct bench *bench, size_t index UNUSED, void *table, struct error *error) {
   static const char row[] = "streamed";
@@ -23,14 +19,14 @@ static int run_case(struct bench *bench, size_t index UNUSED, void *table, struc
                          BENCH_COMMAND(bench->sonde, "gator", "--duration", duration, "-o",
                                        "/dev/null", "--stats", path.text),
                          error);
-  if (result < 0)
+  AUTO_BENCH_STATS json_object *stats = NULL;
+  if (result < 0 || (result = bench_stats_read(path.text, &stats, error)) < 0)
     return result;
-  json_object *stats = json_object_from_file(path.text);
-  double mib = number_in(stats, "bytes") / MIB;
-  bench_record(table, row, &throughput, mib / (number_in(stats, "duration_ns") / 1e9));
+  double mib = (double)bench_stats_number(stats, "bytes") / MIB;
+  bench_record(table, row, &throughput,
+               mib / ((double)bench_stats_number(stats, "duration_ns") / 1e9));
   bench_record(table, row, &total_cpu, (double)process.cpu_ns / 1e9 / (mib / KIB));
-  bench_record(table, row, &stall, number_in(stats, "longest_stall_ns") / 1e6);
-  json_object_put(stats);
+  bench_record(table, row, &stall, (double)bench_stats_number(stats, "longest_stall_ns") / 1e6);
   return 0;
 }
 

@@ -1,8 +1,6 @@
 // What wall-clock and interrupt profiles cost, beside a CPU profile of the same target.
+#include "bench/stats.h"
 #include "bench/suite.h"
-
-#include <errno.h>
-#include <json-c/json.h>
 #include <pthread.h>
 #include <stdio.h>
 
@@ -69,16 +67,14 @@ static int stay_idle(void *bench) {
 
 static int record_stats(const struct scene *scene, const char *mode, const char *path,
                         struct error *error) {
-  json_object *stats = json_object_from_file(path);
-  if (!stats)
-    return ERROR(error, -EBADMSG, "cannot read the statistics of --mode %s", mode);
+  AUTO_BENCH_STATS json_object *stats = NULL;
+  int result = bench_stats_read(path, &stats, error);
+  if (result < 0)
+    return result;
   bench_record(scene->table, mode, &agent_cpu,
-               json_object_get_double(json_object_object_get(stats, "agent_cpu_ns")) / 1e6);
-  bench_record(scene->table, mode, &samples,
-               json_object_get_double(json_object_object_get(stats, "samples")));
-  bench_record(scene->table, mode, &stream,
-               json_object_get_double(json_object_object_get(stats, "stream_bytes")));
-  json_object_put(stats);
+               (double)bench_stats_number(stats, "agent_cpu_ns") / 1e6);
+  bench_record(scene->table, mode, &samples, (double)bench_stats_number(stats, "samples"));
+  bench_record(scene->table, mode, &stream, (double)bench_stats_number(stats, "stream_bytes"));
   return 0;
 }
 

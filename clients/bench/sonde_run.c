@@ -2,9 +2,9 @@
 
 #include "base/array.h"
 #include "base/clock.h"
+#include "bench/stats.h"
 #include "capture/quality.h"
 #include <errno.h>
-#include <json.h>
 #include <stdio.h>
 
 enum {
@@ -35,30 +35,25 @@ int sonde_attach(struct bench *bench, struct sonde_run *run, pid_t pid, struct e
   return result < 0 ? result : bench_wait_for_log(bench, &run->process, "sampling pid", error);
 }
 
-static uint64_t stats_number(json_object *stats, const char *key) {
-  return json_object_get_uint64(json_object_object_get(stats, key));
-}
-
 int sonde_finish(struct bench *bench, struct sonde_run *run, struct cost *cost,
                  struct error *error) {
+  struct bench_path path = bench_path(bench, "%u.json", run->number);
+  AUTO_BENCH_STATS json_object *stats = NULL;
   int result = bench_wait(bench, &run->process, error);
-  if (result < 0)
+  if (result < 0 || (result = bench_stats_read(path.text, &stats, error)) < 0)
     return result;
-  json_object *stats = json_object_from_file(bench_path(bench, "%u.json", run->number).text);
-  if (!stats)
-    return ERROR(error, -EIO, "sonde record left no statistics");
   *cost = (struct cost){
-      .samples = stats_number(stats, "samples"),
-      .whole_samples = stats_number(stats, "samples") - stats_number(stats, "truncated"),
-      .lost_samples = stats_number(stats, "lost"),
-      .sample_bytes = stats_number(stats, "wire_bytes"),
-      .recorder_cpu_ns = stats_number(stats, "agent_cpu_ns"),
+      .samples = bench_stats_number(stats, "samples"),
+      .whole_samples =
+          bench_stats_number(stats, "samples") - bench_stats_number(stats, "truncated"),
+      .lost_samples = bench_stats_number(stats, "lost"),
+      .sample_bytes = bench_stats_number(stats, "wire_bytes"),
+      .recorder_cpu_ns = bench_stats_number(stats, "agent_cpu_ns"),
       .client_cpu_ns = run->process.cpu_ns,
-      .recorder_peak_bytes = stats_number(stats, "agent_peak_rss_bytes"),
+      .recorder_peak_bytes = bench_stats_number(stats, "agent_peak_rss_bytes"),
       .client_peak_bytes = run->process.peak_rss_bytes,
-      .longest_stall_ns = stats_number(stats, "longest_stall_ns"),
+      .longest_stall_ns = bench_stats_number(stats, "longest_stall_ns"),
   };
-  json_object_put(stats);
   return 0;
 }
 

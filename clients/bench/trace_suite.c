@@ -1,10 +1,10 @@
 // What tracing costs for each event, beside `trace-cmd record`.
 #include "base/file.h"
 #include "base/text.h"
+#include "bench/stats.h"
 #include "bench/suite.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <json.h>
 #include <poll.h>
 #include <sched.h>
 #include <signal.h>
@@ -165,11 +165,14 @@ static int trace_cmd_count_lost(struct bench *bench, const char *output, uint64_
 }
 
 static int sonde_count_lost(const char *path, uint64_t events, double *lost, struct error *error) {
-  json_object *stats = json_object_from_file(path);
-  uint64_t seen = json_object_get_uint64(json_object_object_get(stats, "seen"));
-  *lost = json_object_get_double(json_object_object_get(stats, "lost"));
-  json_object_put(stats);
-  return seen == events ? 0 : ERROR(error, -EPROTO, "the trace does not account for every call");
+  AUTO_BENCH_STATS json_object *stats = NULL;
+  int result = bench_stats_read(path, &stats, error);
+  if (result < 0)
+    return result;
+  if (bench_stats_number(stats, "seen") != events)
+    return ERROR(error, -EPROTO, "the trace does not account for every call");
+  *lost = (double)bench_stats_number(stats, "lost");
+  return 0;
 }
 
 static int measure(struct bench *bench, const struct suite *suite, enum recorder kind,
