@@ -1,7 +1,9 @@
 #include "bench/recorder_run.h"
 
 #include "base/file.h"
-#include "formats/json_builder.h"
+#include "bench/stats.h"
+#include "recorder/history.h"
+#include "recorder/recorders.h"
 #include <dirent.h>
 #include <errno.h>
 #include <stdio.h>
@@ -68,10 +70,6 @@ int recorder_run_describe(struct recorder_run *run, sonde_Recorder *recorder, st
   return 0;
 }
 
-static double statistic(json_object *statistics, const char *key) {
-  return json_object_get_double(json_object_object_get(statistics, key));
-}
-
 int recorder_run_dump(const struct recorder_run *run, uint64_t from_unix_ns, uint64_t to_unix_ns,
                       struct dumped *dumped, struct error *error) {
   struct client *client = NULL;
@@ -83,13 +81,13 @@ int recorder_run_dump(const struct recorder_run *run, uint64_t from_unix_ns, uin
   client_close(client);
   if (result < 0)
     return result;
-  AUTO_JSON_BUILDER struct json_builder json = {
-      json_tokener_parse(buffer_text(&history.statistics))};
-  if (!json.root)
+  AUTO_BENCH_STATS json_object *stats = json_tokener_parse(buffer_text(&history.statistics));
+  if (!stats)
     return ERROR(error, -ENOMEM, "out of memory");
+  double truncated_share =
+      (double)bench_stats_number(stats, "truncated") / (double)bench_stats_number(stats, "samples");
   *dumped = (struct dumped){
-      (uint64_t)statistic(json.root, "target_cpu_ns"),
-      100 - 100 * statistic(json.root, "truncated") / statistic(json.root, "samples"),
-      json_object_array_length(json_object_object_get(json.root, "unreadable_modules"))};
+      bench_stats_number(stats, "target_cpu_ns"), 100 - 100 * truncated_share,
+      json_object_array_length(json_object_object_get(stats, "unreadable_modules"))};
   return 0;
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bench/suite.h"
-#include "recorder/history.h"
+#include "proto/recorder.pb.h"
 
 // The caller zeroes it and fills in the first part.
 struct recorder_run {

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include <errno.h>
 #include <mntent.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>

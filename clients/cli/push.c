@@ -4,7 +4,7 @@
 #include "bridges/http/pusher.h"
 #include "capture/arguments.h"
 #include "cli/command.h"
-#include "recorder/history.h"
+#include "recorder/recorders.h"
 #include <errno.h>
 #include <getopt.h>
 

@@ -7,6 +7,7 @@
 #include "recorder/history.h"
 #include "recorder/listing.h"
 #include "recorder/moment.h"
+#include "recorder/recorders.h"
 #include <errno.h>
 
 enum {

@@ -1,22 +1,10 @@
-// The client's side of the flight recorder: which recorders there are, and a window of one's
-// history as a named profile.
+// A window of a recorder's history, as a named profile.
 #pragma once
 
 #include "formats/profile.h"
 #include "lib/client.h"
 #include "proto/recorder.pb.h"
 #include "symbols/module_names.h"
-
-struct recorders {
-  sonde_Recorder *all;
-  size_t count, capacity;
-};
-
-// `recorders` starts zeroed, and must be freed whatever the result.
-int recorders_list(struct client *client, struct recorders *recorders, struct error *error);
-void recorders_free(struct recorders *recorders);
-// For one from any other reply.
-void recorder_make_printable(sonde_Recorder *recorder);
 
 struct history_request {
   sonde_RecorderDump window;
@@ -38,7 +26,3 @@ struct history {
 int history_fetch(struct client *client, const struct history_request *request,
                   struct history *history, struct error *error);
 void history_free(struct history *history);
-
-// The agent that has recorders: the system service, here for NULL or on the host of an ssh address.
-// Any other address stands as it is. The result lasts until the next call.
-const char *recorder_address(const char *address);

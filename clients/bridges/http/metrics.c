@@ -3,7 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "bridges/http/question.h"
-#include "recorder/history.h"
+#include "recorder/recorders.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <microhttpd.h>

@@ -5,7 +5,7 @@
 #include "bridges/http/question.h"
 #include "formats/json_builder.h"
 #include "proto/record.h"
-#include "recorder/history.h"
+#include "recorder/recorders.h"
 #include <errno.h>
 #include <microhttpd.h>
 

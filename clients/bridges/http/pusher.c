@@ -9,6 +9,7 @@
 #include "formats/pprof.h"
 #include "recorder/history.h"
 #include "recorder/moment.h"
+#include "recorder/recorders.h"
 #include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
