@@ -57,6 +57,28 @@ static bool to_seconds(struct tm fields, const long *offset_s, time_t *seconds) 
   return fields.tm_mday == day;
 }
 
+static long offset_at(time_t seconds, const long *offset_s) {
+  struct tm fields = {0};
+  localtime_r(&seconds, &fields);
+  return offset_s ? *offset_s : fields.tm_gmtoff;
+}
+
+// When the clocks change, a day is not 24 hours long and a time of day can come twice or not at
+// all. So the offsets from before and after such a change are both tried.
+static time_t latest_with_clock(const struct tm *clock, const long *offset_s, time_t now_s) {
+  long clock_s = (clock->tm_hour * 60L + clock->tm_min) * 60 + clock->tm_sec;
+  time_t latest_s = 0;
+  for (time_t days_ago = 0; days_ago <= 2; days_ago += 2) {
+    long tried_s = offset_at(now_s - days_ago * SECONDS_PER_DAY, offset_s);
+    time_t seconds = now_s - (now_s + tried_s - clock_s) % SECONDS_PER_DAY;
+    if (offset_at(seconds, offset_s) != tried_s)
+      seconds -= SECONDS_PER_DAY;
+    if (offset_at(seconds, offset_s) == tried_s)
+      latest_s = MAX(latest_s, seconds);
+  }
+  return latest_s;
+}
+
 static bool parse_calendar(const char *text, time_t now_s, uint64_t *unix_ns) {
   struct tm date = {0}, clock = {0}, zone = {0};
   const char *rest = strptime(text, "%Y-%m-%d", &date);
@@ -73,19 +95,13 @@ static bool parse_calendar(const char *text, time_t now_s, uint64_t *unix_ns) {
       (!(rest = strptime(rest, "%z", &zone)) || rest[0]))
     return false;
 
-  time_t seconds = 0;
-  for (time_t day_s = now_s; day_s >= now_s - SECONDS_PER_DAY; day_s -= SECONDS_PER_DAY) {
-    if (!has_date)
-      offset_s ? gmtime_r(&(time_t){day_s + *offset_s}, &date) : localtime_r(&day_s, &date);
-    date.tm_hour = clock.tm_hour;
-    date.tm_min = clock.tm_min;
-    date.tm_sec = clock.tm_sec;
-    if (!to_seconds(date, offset_s, &seconds))
-      return false;
-    if (has_date || seconds <= now_s)
-      break;
-  }
-  return from_seconds(seconds, fraction_ns, unix_ns);
+  if (!has_date)
+    return from_seconds(latest_with_clock(&clock, offset_s, now_s), fraction_ns, unix_ns);
+  date.tm_hour = clock.tm_hour;
+  date.tm_min = clock.tm_min;
+  date.tm_sec = clock.tm_sec;
+  time_t seconds;
+  return to_seconds(date, offset_s, &seconds) && from_seconds(seconds, fraction_ns, unix_ns);
 }
 
 int moment_parse(const char *text, uint64_t now_unix_ns, uint64_t *unix_ns, struct error *error) {

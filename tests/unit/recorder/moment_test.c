@@ -53,3 +53,29 @@ Test(moment, what_is_no_moment_is_refused) {
     cr_expect_lt(moment_parse(cases[i], NOW_S * NS_PER_S, &unix_ns, &error), 0, "%s", cases[i]);
   }
 }
+
+Test(moment, a_time_of_day_is_the_latest_that_has_passed_across_a_change_of_the_clocks) {
+  setenv("TZ", "CET-1CEST,M3.5.0,M10.5.0/3", 1);
+  tzset();
+  static const struct {
+    const char *now, *text, *meant;
+  } cases[] = {
+      // 29 March has 23 hours, and no 02:30.
+      {"2026-03-30 00:30 +02:00", "14:05", "2026-03-29 14:05 +02:00"},
+      {"2026-03-29 12:00 +02:00", "01:30", "2026-03-29 01:30 +01:00"},
+      {"2026-03-29 12:00 +02:00", "02:30", "2026-03-28 02:30 +01:00"},
+      // 25 October has 25 hours, and 02:30 twice.
+      {"2026-10-25 23:30 +01:00", "23:45", "2026-10-24 23:45 +02:00"},
+      {"2026-10-25 02:15 +01:00", "02:30", "2026-10-25 02:30 +02:00"},
+      {"2026-10-25 02:45 +01:00", "02:30", "2026-10-25 02:30 +01:00"},
+  };
+  for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+    uint64_t now_ns, found_ns, meant_ns;
+    struct error error;
+    cr_assert_eq(moment_parse(cases[i].now, 0, &now_ns, &error), 0);
+    cr_assert_eq(moment_parse(cases[i].meant, 0, &meant_ns, &error), 0);
+    cr_assert_eq(moment_parse(cases[i].text, now_ns, &found_ns, &error), 0);
+    cr_expect_eq(found_ns, meant_ns, "%s at %s gives %s", cases[i].text, cases[i].now,
+                 moment_format(found_ns).text);
+  }
+}
