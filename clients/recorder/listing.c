@@ -17,7 +17,10 @@ static const char *target_text(const sonde_Recorder *recorder, struct buffer *te
 
 static void print_duration(uint64_t duration_ns, FILE *out) {
   double seconds = (double)duration_ns / 1e9;
-  if (seconds >= 3600)
+  // %g would go over to an exponent.
+  if (seconds >= 100 * 3600)
+    fprintf(out, "%.0f h", seconds / 3600);
+  else if (seconds >= 3600)
     fprintf(out, "%.3g h", seconds / 3600);
   else
     fprintf(out, "%.3g %s", seconds >= 60 ? seconds / 60 : seconds, seconds >= 60 ? "min" : "s");

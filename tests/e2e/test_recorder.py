@@ -107,6 +107,11 @@ def test_a_name_is_waited_for_and_each_version_keeps_its_own_functions(start, re
     assert found.stats["gaps"] and "nothing was recorded from" in found.stderr
 
 
+def test_a_long_keep_is_listed_in_plain_hours(start, recorder, phases):
+    recorder.ask("start", "--keep", "90d", "-p", Phases(start, phases).pid)
+    assert "keeps up to 2160 h\n" in recorder.ask("list").stdout
+
+
 def test_history_older_than_keep_goes(start, recorder, phases):
     target = Phases(start, phases)
     recorder.ask("start", "-F", 499, "--keep", "500ms", "-p", target.pid)
