@@ -47,6 +47,12 @@ static void lookup_give_up(void *context) {
   lookup_free(lookup);
 }
 
+static void lookup_cancelled(void *context) {
+  struct lookup *lookup = context;
+  lookup->host->fail(lookup->call, -ECANCELED, "the call was cancelled");
+  lookup_free(lookup);
+}
+
 static void lookup_finish(struct lookup *lookup, int debug_fd) {
   if (lookup->fd < 0)
     refuse(lookup->host, lookup->call);
@@ -71,14 +77,16 @@ static void file_recalled(void *context, struct store_answer *answer) {
 }
 
 static void recall(const struct sonde_host *host, struct sonde_call *call, uint64_t key) {
-  static const struct sonde_call_observer observer = {lookup_give_up};
+  static const struct sonde_call_observer observer = {lookup_cancelled};
   struct lookup *lookup = malloc(sizeof *lookup);
-  if (!lookup) {
+  struct sonde_job *deadline = lookup ? host->job_new(lookup_give_up, lookup) : NULL;
+  if (!deadline) {
+    free(lookup);
     grant(host, call, NULL);
     return;
   }
-  *lookup = (struct lookup){host, call, host->job_new(lookup_give_up, lookup), key, .fd = -1};
-  if (!lookup->deadline || store_wait_ms() >= LIMIT_STORE_WAIT_MS ||
+  *lookup = (struct lookup){host, call, deadline, key, .fd = -1};
+  if (store_wait_ms() >= LIMIT_STORE_WAIT_MS ||
       store_ask(&(struct store_request){STORE_RECALL, .key = key}, NULL, 0, -1, file_recalled,
                 lookup) < 0) {
     lookup_give_up(lookup);

@@ -10,6 +10,7 @@ import pytest
 
 from recorders import FIRST, SECOND, Phases, Recorder, blocks, phases, segments, wait_until_stored  # noqa: F401
 from support import FIXTURES, SONDED, build, needs_root, run, wait_until
+from wire import CANCEL, Session, pb
 
 FAST = ("-F", 499, "--cpu-budget", "100%")
 # Which leaves no room for the kernel's symbols, and so saves the time that storing them takes.
@@ -176,6 +177,20 @@ def test_a_disk_that_does_not_answer_holds_up_nothing_and_catches_up(start, phas
     found = recorder.dump()
     found.expect(FIRST, 40, 60)
     assert found.stats["damaged_segments"] == 0
+    recorder.stop()
+
+
+def test_a_search_for_stored_names_that_is_cancelled_does_not_blame_the_disk(start, phases):
+    recorder = Recorder(start, *STATE)
+    recorder.ask("start", "-p", Phases(start, phases).pid)
+    os.kill(recorder.store_pid(), signal.SIGSTOP)
+    session = Session(recorder.address)
+    id = session.request("recorder", pb.RECORDER_OPEN_MODULE, pb.RecorderModule(key=2))
+    session.send(CANCEL, id)
+    status = session.reply(id).status
+    session.close()
+    os.kill(recorder.store_pid(), signal.SIGCONT)
+    assert status == pb.CANCELLED
     recorder.stop()
 
 
