@@ -1,6 +1,7 @@
 #include "bench/harness.h"
 
 #include "base/file.h"
+#include "base/sibling.h"
 #include "base/text.h"
 #include "bench/render.h"
 #include "capture/interrupts.h"
@@ -125,12 +126,13 @@ static void describe_machine(char *out, size_t size) {
 int bench_open(struct bench *bench, struct error *error) {
   if (!realpath("/proc/self/exe", bench->sonde))
     return ERROR(error, -errno, "cannot find this program through /proc/self/exe: %m");
-  snprintf(bench->sonded, sizeof bench->sonded, "%.*ssonded",
-           (int)(basename(bench->sonde) - bench->sonde), bench->sonde);
-  if (access(bench->sonded, X_OK) < 0) {
+  int result = sibling_find("sonded", bench->sonded, error);
+  if (result < 0) {
     struct bench_path found;
     if (!bench_find_program("sonded", &found))
-      return ERROR(error, -ENOENT, "cannot find sonded; it belongs next to sonde, or in PATH");
+      return result != -ENOENT
+                 ? result
+                 : ERROR(error, result, "cannot find sonded; it belongs next to sonde, or in PATH");
     TEXT_COPY(bench->sonded, found.text);
   }
   const char *terminal = getenv("TERM");

@@ -1,5 +1,6 @@
 // What a JIT session's requests cost, beside LLVM's own executor. Every call runs getpid.
 #include "base/clock.h"
+#include "base/sibling.h"
 #include "bench/suite.h"
 #include "bridges/llvm/wire.h"
 #include "jit/jit.h"
@@ -169,9 +170,9 @@ static int epc_call(struct peer *peer, struct error *error) {
 }
 
 static int bridge_case(struct suite *suite, struct peer *peer, struct error *error) {
-  char host[sizeof suite->agent.address + 16], program[PATH_MAX + 8];
+  char host[sizeof suite->agent.address + 16], path[PATH_MAX];
   snprintf(host, sizeof host, "SONDE_HOST=%s", suite->agent.address);
-  snprintf(program, sizeof program, "%s-epc", peer->bench->sonde);
+  const char *program = sibling_or_name("sonde-epc", path);
   int result =
       bench_start(peer->bench, &peer->process,
                   BENCH_COMMAND("env", host, "SONDE_LLVM=19", program, "filedescs=0,1"), error);

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import SONDE, TIMEOUT_S, run, sonde, wait_until
+from support import SONDE, TIMEOUT_S, needs_root, run, sonde, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -142,6 +142,17 @@ def test_requests_and_scaling():
     for row in scaling.values():
         assert row["cpu_ratio"] == pytest.approx(row["cpu_10x_ms"] / row["cpu_ms"])
         assert row["peak_memory_mib"] > 1 and row["peak_memory_10x_mib"] > 1
+
+
+@needs_root
+def test_another_users_sonded_beside_the_client_is_not_run():
+    shutil.copy(SONDE, "sonde")
+    Path("sonded").write_text("#!/bin/sh\n: > ran\n")
+    Path("sonded").chmod(0o755)
+    os.chown("sonded", 65534, 0)
+    done = run("./sonde", "bench", "requests", "-r", 1, "--duration", 0.01, env=with_only(), check=False)
+    assert done.returncode == 1 and "which user 65534 owns" in done.stderr
+    assert not Path("ran").exists()
 
 
 def test_ctrl_c_keeps_the_tables_and_leaves_no_process(start):
