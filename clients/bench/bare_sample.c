@@ -9,13 +9,14 @@
 #include <sys/syscall.h>
 
 enum {
-  RING_PAGES = 16,
+  RING_BYTES = 64 * KIB,
   MOST_TIMED_SAMPLES = 512,
   OVERTIME_S = 5,
 };
 
 static size_t ring_size(void) {
-  return (1 + RING_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+  size_t page_bytes = (size_t)sysconf(_SC_PAGESIZE);
+  return page_bytes + MAX(page_bytes, (size_t)RING_BYTES);
 }
 
 static int ring_open(struct bare_ring *ring, pid_t pid, int cpu, uint32_t hz, struct error *error) {
