@@ -12,8 +12,7 @@ enum blocks_kind {
 };
 
 enum {
-  BLOCKS_HEADER_BYTES = 16,
-  BLOCK_HEADER_BYTES = 16,
+  BLOCK_HEADER_BYTES = 16
 };
 
 struct block {

@@ -2,7 +2,6 @@
 // other. Only the newest can be open.
 #pragma once
 
-#include "base/buffer.h"
 #include "base/list.h"
 
 struct segment {

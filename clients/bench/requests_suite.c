@@ -9,7 +9,6 @@
 #include "lib/client.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
 #include <sys/random.h>
 
 enum {

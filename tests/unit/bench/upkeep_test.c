@@ -1,7 +1,6 @@
 // The limits of `sonde top` take days to reach, so these tests lower them.
 #include "top/upkeep.h"
 
-#include "proto/record.h"
 #include <criterion/criterion.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
