@@ -132,7 +132,10 @@ PARTS = {
 @pytest.mark.parametrize("part", PARTS)
 @pytest.mark.parametrize("library", ["glibc", "musl", "musl-static"])
 def test_part(programs, library, part):
-    record_part(programs[library], part).expect(PARTS[part], 70)
+    pattern = PARTS[part]
+    if IS_ARM and library != "glibc":  # its entry point leaves no frame, only a return address of zero
+        pattern = pattern.replace(MAIN, r"^[^;]*;[^;[]+;main;")
+    record_part(programs[library], part).expect(pattern, 70)
 
 
 def test_a_coroutine_has_a_root(programs):
