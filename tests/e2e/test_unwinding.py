@@ -24,8 +24,9 @@ def build_workout(flags="", compiler="gcc", output="workout"):
 
 
 def in_user_code(profile):
-    """Leaves out the samples that were taken in the kernel, whose share depends on the machine."""
-    profile.stacks = Counter({stack: count for stack, count in profile.stacks.items() if not stack.endswith("_[k]")})
+    """Leaves out the samples in the kernel and in the loading of the program, whose share depends on the machine."""
+    profile.stacks = Counter({stack: count for stack, count in profile.stacks.items()
+                              if not stack.endswith("_[k]") and ";_dl_start;" not in stack})
     profile.total = profile.stacks.total()
     return profile
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (SONDE, Profile, Recording, build, needs_root, record, record_running, run, sonde,
+from support import (SLOWNESS, SONDE, Profile, Recording, build, needs_root, record, record_running, run, sonde,
                      wait_for_cpu, wait_until)
 from wire import CANCEL, DATA, Session, pb, records, varint
 
@@ -50,7 +50,8 @@ def start_waiting(start, *argv, state="S"):
 
 def record_measured(*argv, program):
     """Also returns the share that the program measured for itself."""
-    done = run(*program, "record", *WALL, "-o", "out.folded", "--stats", "out.json", "--", *argv)
+    done = run(*program, "record", *WALL, "-F", 999 // SLOWNESS, "-o", "out.folded", "--stats", "out.json",
+               "--", *argv)
     return Profile("out.folded", "out.json", done.stderr), int(done.stdout)
 
 
@@ -75,7 +76,7 @@ def thread_periods(profile):
 
 
 def test_waiting_and_computing_get_their_shares_and_no_wait_is_interrupted(waits, user):
-    profile, waited = record_measured(waits, "split", program=user[1])
+    profile, waited = record_measured(waits, "split", 10 * SLOWNESS, program=user[1])
     profile.expect(r"^waits;_start;.*;main;split;wait_ms;epoll_p?wait;\[sleeping\]$", waited - 5, waited + 5)
     profile.expect(r"^waits;_start;.*;main;split;compute_us", 95 - waited, 105 - waited)
     assert profile.stats["mode"] == "wall" and profile.stats["lost"] == 0
@@ -90,11 +91,12 @@ def test_waits_shorter_than_a_period_are_not_given_to_longer_ones(waits):
 
 
 def test_threads_that_never_wake_count_for_the_whole_capture(start, waits, user):
-    process = start_waiting(start, *user[0], waits, "idle", 1000)
+    count = 1000 // SLOWNESS ** 2
+    process = start_waiting(start, *user[0], waits, "idle", count)
     switches = Path(f"/proc/{process.pid}/schedstat").read_text()
-    profile = record(*WALL, "--duration", 0.5, "-p", process.pid, program=user[1])
-    assert profile.count(IDLER) == pytest.approx(1000 * thread_periods(profile), rel=0.05)
-    assert profile.count(r";main;idle;wait_ms;") * 1000 == profile.count(IDLER)
+    profile = record(*WALL, "--duration", 0.5 * SLOWNESS, "-p", process.pid, program=user[1])
+    assert profile.count(IDLER) == pytest.approx(count * thread_periods(profile), rel=0.05)
+    assert profile.count(r";main;idle;wait_ms;") * count == profile.count(IDLER)
     assert profile.stats["truncated"] == 0 and profile.stats["stream_bytes"] < 100 * 1000
     assert Path(f"/proc/{process.pid}/schedstat").read_text() == switches and process.poll() is None
 
@@ -102,7 +104,7 @@ def test_threads_that_never_wake_count_for_the_whole_capture(start, waits, user)
 def test_one_thread_can_be_chosen(start, waits):
     process = start_waiting(start, waits, "idle", 3)
     tid = max(set(map(int, os.listdir(f"/proc/{process.pid}/task"))) - {process.pid})
-    profile = record(*WALL, "--duration", 0.2, "-t", tid)
+    profile = record(*WALL, "--duration", 0.2 * SLOWNESS, "-t", tid)
     profile.expect(IDLER, 100)
     assert profile.total == pytest.approx(thread_periods(profile), rel=0.1)
 
@@ -111,7 +113,7 @@ def test_stopped_and_uninterruptible_threads_are_labelled(start, waits):
     stopped, parent = start_waiting(start, waits, "idle", 0), start_waiting(start, waits, "vfork", state="D")
     stopped.send_signal(signal.SIGSTOP)
     wait_until(lambda: states(stopped.pid) == {"T"})
-    profile = record(*WALL, "--duration", 0.2, "-p", f"{stopped.pid},{parent.pid}", "-o", "out.pb.gz")
+    profile = record(*WALL, "--duration", 0.2 * SLOWNESS, "-p", f"{stopped.pid},{parent.pid}", "-o", "out.pb.gz")
     profile.expect(r";main;idle;wait_ms;epoll_p?wait;\[stopped\]$", 50, 50)
     # vfork has no frame, so on AArch64 its caller is in a register that /proc does not show.
     caller = r"\[unknown\]" if platform.machine() == "aarch64" else "in_vfork"
@@ -217,7 +219,7 @@ def test_open_waits_survive_a_lost_connection(start, agent, waits):
 @needs_root
 def test_a_cgroup_includes_its_threads_that_were_already_blocked(start, waits):
     with cgroup_above(start_waiting(start, waits, "idle", 3)) as cgroup:
-        record(*WALL, "--duration", 0.2, "--cgroup", cgroup).expect(IDLER, 75, 75)
+        record(*WALL, "--duration", 0.2 * SLOWNESS, "--cgroup", cgroup).expect(IDLER, 75, 75)
 
 
 def test_options_that_make_no_sense_by_wall_clock_are_refused():
