@@ -161,7 +161,8 @@ static void build_index(struct symbol_table *table) {
   }
 }
 
-bool symbol_is_better(const struct symbol *candidate, const struct symbol *current) {
+// Whether `candidate` is a better name than `current` for the same code.
+static bool symbol_is_better(const struct symbol *candidate, const struct symbol *current) {
   if ((candidate->binding == STB_LOCAL) != (current->binding == STB_LOCAL))
     return current->binding == STB_LOCAL;
   if ((candidate->type == STT_NOTYPE) != (current->type == STT_NOTYPE))

@@ -39,6 +39,3 @@ bool symbol_table_find(struct symbol_table *table, uint64_t address, struct symb
 // The label, a symbol with no size, that `address` follows in the same section with no other
 // symbol between them. The caller decides how far a label reaches.
 bool symbol_table_find_label(struct symbol_table *table, uint64_t address, struct symbol *symbol);
-
-// Whether `candidate` is a better name than `current` for the same code.
-bool symbol_is_better(const struct symbol *candidate, const struct symbol *current);

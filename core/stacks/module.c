@@ -54,8 +54,7 @@ static bool file_is_unchanged(const struct module_file *file) {
 }
 
 static void file_close(struct module_file *file) {
-  if (file->elf)
-    elf_file_free(file->elf);
+  elf_file_free(file->elf);
   fd_close(&file->fd);
   *file = (struct module_file){.fd = -1};
 }
@@ -78,8 +77,7 @@ void module_unref(struct module *module) {
   if (!module || --module->references)
     return;
   module_uncache(module);
-  if (module->table)
-    unwind_table_free(module->table);
+  unwind_table_free(module->table);
   file_close(&module->file);
   file_close(&module->debug_file);
   fd_close(&module->folder_fd);

@@ -53,8 +53,7 @@ struct walker *walker_ref(void) {
 void walker_unref(struct walker *walker) {
   if (!walker || --walker->references)
     return;
-  if (walker->unwinder)
-    unwinder_free(walker->unwinder);
+  unwinder_free(walker->unwinder);
   module_unref(walker->kernel);
   free(walker);
   shared = NULL;

@@ -49,18 +49,6 @@ bool arch_registers_from_user_regs(struct unwind_registers *registers, const voi
   return true;
 }
 
-void arch_registers_from_sp_pc(struct unwind_registers *registers, uint64_t sp, uint64_t pc) {
-  *registers = (struct unwind_registers){
-      .pc = pc,
-      .known = register_bit(ARCH_SP) | register_bit(ARCH_PC),
-      .value = {[ARCH_SP] = sp, [ARCH_PC] = pc},
-  };
-}
-
-uint64_t arch_stack_pointer(const struct unwind_registers *registers) {
-  return registers->value[ARCH_SP];
-}
-
 static void row_set_frame(struct row *row, unsigned base, int32_t offset, bool has_saved) {
   row_clear(row);
   row->cfa = rule_register(base, offset);
@@ -97,6 +85,10 @@ void arch_go_frame(struct row *row, int32_t size, enum go_frame kind) {
   }
   if (size > 0)
     row->registers[row->return_register] = rule_saved_at(-size - pushed);
+}
+
+static struct instruction a64_instruction(struct code *code, uint64_t address) {
+  return arch_decode(code_at(code, address));
 }
 
 static bool is_system_call(struct code *code, uint64_t address, unsigned number) {

@@ -11,7 +11,3 @@ static inline uint32_t a64_word(struct code *code, uint64_t address) {
   struct cursor bytes = code_at(code, address);
   return cursor_u32(&bytes);
 }
-
-static inline struct instruction a64_instruction(struct code *code, uint64_t address) {
-  return arch_decode(code_at(code, address));
-}

@@ -47,18 +47,6 @@ bool arch_registers_from_user_regs(struct unwind_registers *registers, const voi
   return true;
 }
 
-void arch_registers_from_sp_pc(struct unwind_registers *registers, uint64_t sp, uint64_t pc) {
-  *registers = (struct unwind_registers){
-      .pc = pc,
-      .known = register_bit(ARCH_SP) | register_bit(ARCH_RETURN_ADDRESS),
-      .value = {[ARCH_SP] = sp, [ARCH_RETURN_ADDRESS] = pc},
-  };
-}
-
-uint64_t arch_stack_pointer(const struct unwind_registers *registers) {
-  return registers->value[ARCH_SP];
-}
-
 static void row_set_frame(struct row *row, unsigned base, int32_t offset, bool has_saved_fp) {
   row_clear(row);
   row->cfa = rule_register(base, offset);

@@ -259,6 +259,18 @@ Test(rules, every_instruction) {
                1, "set_loc");
 }
 
+#ifdef __aarch64__
+Test(rules, a_signed_return_address_is_stripped) {
+  register uint64_t address __asm__("x17") = TINY_BIAS + ROOT + 4;
+  __asm__("hint #8" : "+r"(address)); // pacia1716, which a CPU without the feature ignores
+  uint64_t word = address;
+  struct tiny_module module = module_make(usual, BYTES("\x2d")); // negate_ra_state
+  tiny_module_open(&module);
+  cr_expect_eq(outcome(tiny_module_walk(&module, unwinder, FUNCTION + 4, &word, 1)), 3);
+  tiny_module_close(&module);
+}
+#endif
+
 // The expression must leave the number of the word that holds the return address.
 static int evaluate(struct bytes expression) {
   const struct bytes tail = BYTES("\x38\x1e" BREG_SP "\x08\x22");
