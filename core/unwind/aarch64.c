@@ -270,7 +270,7 @@ static bool is_outdated(const uint8_t *marks, size_t count, size_t index, bool h
 // and so has the link register saved outside the frame.
 bool arch_row_is_current(struct code *code, uint64_t address, struct row *row) {
   const struct rule *cfa = &row->cfa, *link = &row->registers[ARCH_RETURN_ADDRESS];
-  if (link->kind == RULE_CFA && link->offset >= 0 && !row->is_signal_frame)
+  if (link->kind == RULE_CFA && link->offset == 8 && !row->is_signal_frame)
     return false;
   if (cfa->kind != RULE_REGISTER || cfa->is_address ||
       (cfa->base != ARCH_SP && cfa->base != ARCH_FP) || row->start % 4 || row->start > address ||

@@ -116,8 +116,8 @@ def test_stopped_and_uninterruptible_threads_are_labelled(start, waits):
     profile = record(*WALL, "--duration", 0.2 * SLOWNESS, "-p", f"{stopped.pid},{parent.pid}", "-o", "out.pb.gz")
     profile.expect(r";main;idle;wait_ms;epoll_p?wait;\[stopped\]$", 50, 50)
     # vfork has no frame, so on AArch64 its caller is in a register that /proc does not show.
-    caller = r"\[unknown\]" if platform.machine() == "aarch64" else "in_vfork"
-    profile.expect(rf";main;{caller};_*vfork;\[disk wait\]$", 50, 50)
+    callers = r"\[unknown\]" if platform.machine() == "aarch64" else "main;in_vfork"
+    profile.expect(rf"^waits;_start;.*;{callers};_*vfork;\[disk wait\]$", 50, 50)
     pprof = gzip.decompress(Path("out.pb.gz").read_bytes())
     assert all(word in pprof for word in (b"wall", b"state", b"disk wait", b"stopped"))
 
