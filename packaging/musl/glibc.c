@@ -5,7 +5,7 @@
 #include <signal.h>
 #include <string.h>
 
-const char *sigabbrev_np(int signal) {
+const char *sigabbrev_np(int sig) {
 #define NAME(name) [SIG##name] = #name
   static const char *const names[] = {
       NAME(HUP),  NAME(INT),    NAME(QUIT), NAME(ILL),  NAME(TRAP),   NAME(ABRT), NAME(BUS),
@@ -13,15 +13,15 @@ const char *sigabbrev_np(int signal) {
       NAME(TERM), NAME(STKFLT), NAME(CHLD), NAME(CONT), NAME(STOP),   NAME(TSTP), NAME(TTIN),
       NAME(TTOU), NAME(URG),    NAME(XCPU), NAME(XFSZ), NAME(VTALRM), NAME(PROF), NAME(WINCH),
       NAME(POLL), NAME(PWR),    NAME(SYS)};
-  return (size_t)signal < ARRAY_SIZE(names) ? names[signal] : NULL;
+  return (size_t)sig < ARRAY_SIZE(names) ? names[sig] : NULL;
 }
 
-const char *sigdescr_np(int signal) {
-  return sigabbrev_np(signal) ? strsignal(signal) : NULL;
+const char *sigdescr_np(int sig) {
+  return sigabbrev_np(sig) ? strsignal(sig) : NULL;
 }
 
-const char *strerrordesc_np(int error) {
-  return strerror(error);
+const char *strerrordesc_np(int err) {
+  return strerror(err);
 }
 
 long musl_sysconf(int name) __asm__("__real_sysconf");

@@ -69,8 +69,8 @@ static inline int malloc_trim(size_t pad) {
   return 0;
 }
 
-const char *sigabbrev_np(int signal);
-const char *sigdescr_np(int signal);
-const char *strerrordesc_np(int error);
+const char *sigabbrev_np(int sig);
+const char *sigdescr_np(int sig);
+const char *strerrordesc_np(int err);
 
 #endif
