@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import (BUILD, Agent, Recording, build, needs_root, run, wait_for_cpu,
+from support import (BUILD, SLOWNESS, Agent, Recording, build, needs_root, run, wait_for_cpu,
                      wait_until)
 from wire import pb
 
@@ -582,14 +582,14 @@ def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start)
     assert len(os.listdir(f"/proc/{jit.info.pid}/fd")) < 70
     recording = Recording(start, "-p", jit.info.pid, program=any_agent.client)
     late = routines.load(jit)
-    jit.write_ptr(late["parameter"], 150)
+    jit.write_ptr(late["parameter"], 150 * SLOWNESS)
     jit.write_ptr(at["callee"], jit.trampolines().base)
     jit.compile = lambda _: late["spins"]
     jit.name((late["spins"], routines.symbols["spins"][1], "_ZN5space5earlyEv"))
     jit.call_int(at["calls_callee"])
     profile = recording.stop()
-    profile.expect(r"^sonde-executor;_start;.*;calls_callee;space::early(;|$)")
-    assert profile.count(r"\[truncated\].*early") == 0
+    whole = profile.count(r"^sonde-executor;_start;.*;calls_callee;space::early(;|$)")
+    assert 0 < whole == profile.count(r"space::early|;spins|memfd:jit|\[jit\]"), profile.stacks
 
 
 def test_stacks_are_whole_inside_stubs(agent, jit, at, start):
@@ -606,7 +606,7 @@ def test_stacks_are_whole_inside_stubs(agent, jit, at, start):
 
 def test_renamed_code_keeps_its_old_name_in_old_samples(agent, jit, at, routines, start):
     recording = Recording(start, "-p", jit.info.pid, program=agent.client)
-    jit.write_ptr(at["parameter"], 100)
+    jit.write_ptr(at["parameter"], 100 * SLOWNESS)
     jit.call_int(at["spins"])
     jit.name((at["spins"], routines.symbols["spins"][1], "renamed"))
     jit.call_int(at["spins"])
@@ -637,8 +637,8 @@ ENDINGS = [
 def test_each_ending_takes_only_its_own_session(start, monkeypatch, routines, chain):
     agent = agent_with(start, monkeypatch, MEMORY_MIB=" 48\r", THREADS=4)
     bystander = Jit(agent.address)
-    busy = start(chain, 60000)
-    recording = Recording(start, "-p", busy.pid, program=agent.client)
+    busy = start(chain, 60000 * SLOWNESS)
+    recording = Recording(start, "-F", 99 // SLOWNESS, "-p", busy.pid, program=agent.client)
     for routine, reason, status, words, has_stack in ENDINGS:
         jit = Jit(agent.address)
         at = routines.load(jit)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from support import BUILD, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
+from support import BUILD, SLOWNESS, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
 from test_jit import IS_ARM, MACHINE, RETURN_7
 
 EPC = BUILD / "sonde-epc"
-FLAGS = "-c -fPIC -fno-ipa-cp -fno-ipa-icf -fno-ipa-sra"  # keeps functions as they are written
+AS_WRITTEN = "-fPIC -fno-ipa-cp -fno-ipa-icf -fno-ipa-sra"  # keeps each function
+FLAGS = f"-c {AS_WRITTEN} -DSLOWNESS={SLOWNESS}"
 
 
 @pytest.fixture(scope="session")
@@ -158,9 +159,11 @@ def test_run_calls_constructors_and_exit_handlers(chosen, objects):
 
 def expect_hot_names(path):
     profile = Profile(path)
-    profile.expect(r"^sonde-executor;_start;.*;main;left;helper;spin(;|$)", 45, 85)
-    profile.expect(r"^sonde-executor;_start;.*;main;right;helper;spin(;|$)", 15, 55)
-    assert profile.count("dropped") == 0
+    for side, other in (("left", "right"), ("right", "left")):
+        assert profile.count(f"^sonde-executor;_start;.*;main;{side};helper;spin;for_{side}"), \
+            profile.stacks
+        assert profile.count(f";{side};.*for_{other}") == 0
+    assert profile.count(";dropped") == 0
 
 
 @pytest.mark.parametrize("name", ["hot", "sections"])

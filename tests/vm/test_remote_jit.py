@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from support import BUILD, build, run, sonde
-from test_jit_llvm import EPC, FLAGS, expect_hot_names
+from test_jit_llvm import AS_WRITTEN, EPC, expect_hot_names
 
 LINKER = "/usr/lib/llvm-{}/bin/llvm-jitlink"
 
@@ -84,13 +84,13 @@ def test_atomic_operations_link(cross):
 
 @pytest.mark.parametrize("flags", ["", "-ffunction-sections -mbranch-protection=standard"])
 def test_a_profile_has_the_objects_own_names(cross, flags):
-    sonde("jit", "run", "--profile", "p.folded", cross("hot.c", f"{FLAGS} {flags}"),
+    sonde("jit", "run", "--profile", "p.folded", cross("hot.c", f"{AS_WRITTEN} -DSLOWNESS=5 {flags}"),
           cross("helper.c", flags))
     expect_hot_names("p.folded")
 
 
 def test_a_crash_gives_its_stack(cross):
-    done = sonde("jit", "run", cross("hot.c", FLAGS),
+    done = sonde("jit", "run", cross("hot.c", AS_WRITTEN),
                  cross("helper.c", "-mbranch-protection=standard"), "--", "crash", check=False)
     assert done.returncode == 128 + signal.SIGSEGV and "at address 0x10" in done.stderr
     assert re.findall(r"#\d+ +0x\w+ (.*)", done.stderr) == ["[jit]", "helper", "main"]
