@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from support import (SONDE, SONDED, Agent, Recording, build, needs_root, record, record_running, run,
+from support import (SLOWNESS, SONDE, SONDED, Agent, Recording, build, needs_root, record, record_running, run,
                      wait_for_cpu, wait_until)
 from test_wall import cgroup_above
 from wire import CANCEL, DATA, Session, pb, records
 
+PACE = SLOWNESS**2  # a sample takes about this many times as long under emulation
 INTERRUPT = ("--mode", "interrupt")
 FAST = (*INTERRUPT, "-F", 5000)
 CHAIN = r"^chain;_start;.*;main;outer;inner"
@@ -20,7 +21,7 @@ CHAIN = r"^chain;_start;.*;main;outer;inner"
 
 @pytest.fixture(scope="session")
 def antics(programs):
-    return build("modes/antics.c", programs / "antics", "-D_GNU_SOURCE -pthread")
+    return build("modes/antics.c", programs / "antics", f"-D_GNU_SOURCE -DPACE={PACE}L -pthread")
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def test_no_inherit_keeps_to_the_first_threads(antics):
 
 
 def test_names_follow_an_exec(chain):
-    profile = record(*FAST, "--", "sh", "-c", f"i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done; exec {chain} 100")
+    profile = record(*FAST, "--", "sh", "-c", f"i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done; exec {chain} {100 * PACE}")
     assert profile.count("^sh;") and profile.count(CHAIN)
     assert profile.count(";outer;inner") == profile.count(CHAIN)
 
@@ -131,7 +132,7 @@ def test_a_thread_that_was_idle_is_sampled_once_it_runs(start, agent, chain):
     recording = Recording(start, *FAST, "-p", process.pid, program=agent.client)
     wait_until(is_watched)
     process.stdin.close()
-    wait_for_cpu(process.pid, 0.1)
+    wait_for_cpu(process.pid, 0.1 * PACE)
     recording.stop().expect(CHAIN, low=70)
     assert not is_watched()
 
@@ -153,7 +154,7 @@ def test_a_thread_that_cannot_stop_is_counted_and_resumed_later(start, agent, an
 def test_a_traced_thread_is_skipped_and_counted(start, antics):
     process = start(antics, "traces", stdout=subprocess.PIPE)
     child = int(process.stdout.readline())
-    profile = record_running(start, process.pid, *INTERRUPT, "-p", f"{process.pid},{child}", seconds=0.1)
+    profile = record_running(start, process.pid, *INTERRUPT, "-p", f"{process.pid},{child}", seconds=0.1 * PACE)
     profile.expect(";main;.*spin", 100)
     assert profile.stats["lost_by_reason"]["already_traced"] > 0 and "were skipped" in profile.stderr
     assert threads(child) == {child: ("R", process.pid)}
@@ -171,7 +172,7 @@ def test_the_period_changes_while_it_runs(agent, busy):
     assert "no running capture" in other.refusal(*period(started, 10**6))[1]
     assert "at most 10000 times" in session.refusal(*period(started, 0))[1]
     session.call(*period(started, 10**6))
-    wait_for_cpu(busy.pid, 0.2)
+    wait_for_cpu(busy.pid, 0.2 * PACE)
     assert finish(session, id).delivered > 10
     assert "no running capture" in session.refusal(*period(started, 10**6))[1]
 
@@ -198,7 +199,7 @@ def test_stop_and_restart_can_be_repeated(agent, busy):
     fd_counts, delivered = set(), 0
     for _ in range(25):
         id, _ = begin(session, busy.pid, hz=5000)
-        wait_for_cpu(busy.pid, 0.005)
+        wait_for_cpu(busy.pid, 0.005 * PACE)
         totals = finish(session, id)
         delivered += totals.delivered
         assert totals.end_reason == "stopped"
@@ -226,7 +227,7 @@ def test_the_agents_death_leaves_nothing_stopped(start, agent, busy):
 def test_the_agent_never_samples_itself(start, agent, busy):
     done = run(*agent.client, "record", *INTERRUPT, "-p", agent.pid, check=False)
     assert done.returncode == 1 and "cannot interrupt itself" in done.stderr
-    profile = record_running(start, busy.pid, *INTERRUPT, "-p", f"{agent.pid},{busy.pid}", seconds=0.1,
+    profile = record_running(start, busy.pid, *INTERRUPT, "-p", f"{agent.pid},{busy.pid}", seconds=0.1 * PACE,
                              program=agent.client)
     profile.expect(CHAIN, 100)
     assert not {"not_permitted", "already_traced"} & set(profile.stats["lost_by_reason"])
@@ -236,7 +237,7 @@ def test_one_thread_is_sampled_until_it_exits(start, antics):
     process = start(antics, "vforks")
     wait_for_cpu(process.pid, 0.05)
     recording = Recording(start, *INTERRUPT, "-t", process.pid)
-    wait_for_cpu(process.pid, 0.1)
+    wait_for_cpu(process.pid, 0.1 * PACE)
     process.kill()
     profile = recording.wait()
     assert profile.stats["end_reason"] == "exit" and profile.count(";spin") and not profile.count("vfork_for_ever")
@@ -248,14 +249,14 @@ def test_a_name_and_a_list_of_cpus_choose_threads(start, chain):
     process = start("taskset", "-c", cpus[0], f"./{name}")
     wait_for_cpu(process.pid, 0.02)
     for cpu in {cpus[0], cpus[-1]}:
-        profile = record_running(start, process.pid, *INTERRUPT, "--name", name, "-C", cpu, seconds=0.1)
+        profile = record_running(start, process.pid, *INTERRUPT, "--name", name, "-C", cpu, seconds=0.1 * PACE)
         assert bool(profile.count(";outer;inner")) == (cpu == cpus[0])
 
 
 @needs_root
 def test_a_cgroup_includes_those_below_it(start, busy):
     with cgroup_above(busy) as cgroup:
-        record_running(start, busy.pid, *INTERRUPT, "--cgroup", cgroup, seconds=0.1).expect(CHAIN, 100)
+        record_running(start, busy.pid, *INTERRUPT, "--cgroup", cgroup, seconds=0.1 * PACE).expect(CHAIN, 100)
 
 
 @needs_root
