@@ -101,6 +101,11 @@ static int open_next_cpu(struct attachment *attachment, struct error *error) {
   attachment->cpu_index++;
   if (result == 0 || result == -ENODEV)
     return -EAGAIN;
+  if (result == -ENOENT && target->kind == TARGET_CGROUP)
+    return ERROR(
+        error, result,
+        "the cgroup is gone, or lacks the perf_event controller; if no controller has been "
+        "enabled since boot, write +pids to /sys/fs/cgroup/cgroup.subtree_control");
   return event_explain(result, target->kind == TARGET_CGROUP ? "a cgroup" : "the whole machine",
                        false, error);
 }

@@ -276,7 +276,7 @@ bool arch_row_is_current(struct code *code, uint64_t address, struct row *row) {
       (cfa->base != ARCH_SP && cfa->base != ARCH_FP) || row->start % 4 || row->start > address ||
       address >= row->end || row->registers[row->return_register].kind == RULE_UNDEFINED)
     return true;
-  uint8_t marks[2 * (CHECKED_WORDS + RUN_MAX_WORDS)];
+  uint8_t marks[2 * (CHECKED_WORDS + RUN_MAX_WORDS)] = {0};
   size_t index = MIN((address - row->start) / 4, sizeof marks / 2), count = 0;
   uint64_t start = address / 4 * 4 - index * 4;
   for (; count < index + sizeof marks / 2 && count * 4 < row->end - start; count++)

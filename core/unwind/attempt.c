@@ -10,7 +10,7 @@ void attempt_row(const struct walk *walk, const struct row *row, uint64_t bias,
   // Only a function that is juggling its stack, such as vfork or longjmp, has no frame at all. Or
   // one that has moved its link to another register.
   const struct rule *link = &row->registers[ARCH_RETURN_ADDRESS];
-  bool needs_frame = !ARCH_HAS_LINK_REGISTER || link->kind != RULE_REGISTER || link->is_address;
+  bool needs_frame = link->kind != RULE_REGISTER || link->is_address || !ARCH_HAS_LINK_REGISTER;
   if (attempt->step == STEP_DONE && walk->is_return && !row->is_signal_frame &&
       attempt->registers.value[ARCH_SP] < walk->registers.value[ARCH_SP] + needs_frame)
     attempt->step = STEP_OUTSIDE_COPY;

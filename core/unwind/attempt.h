@@ -30,3 +30,8 @@ enum return_site walk_return_site(struct walk *walk, uint64_t pc);
 
 // The answer for an address in memory. If there is none yet, the walk will be repeated.
 struct compact_rule walk_rule(struct walk *walk, enum question question, uint64_t address);
+
+static inline enum compact_kind walk_rule_kind(struct walk *walk, uint64_t address) {
+  struct compact_rule rule = walk_rule(walk, QUESTION_RULE, address);
+  return (enum compact_kind)rule.kind;
+}

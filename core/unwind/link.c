@@ -108,7 +108,7 @@ static bool is_record(struct walk *walk, uint64_t address) {
       walk_return_site(walk, pc) == RETURN_SITE_NONE)
     return false;
   if (!next)
-    return walk_rule(walk, QUESTION_RULE, arch_code_address(pc) - 1).kind == COMPACT_ROOT;
+    return walk_rule_kind(walk, arch_code_address(pc) - 1) == COMPACT_ROOT;
   return next >= address + RECORD_BYTES && stack_read(&walk->stack, next + 8, 8, &pc) &&
          (!pc || walk_return_site(walk, pc) != RETURN_SITE_NONE);
 }

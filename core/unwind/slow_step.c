@@ -22,9 +22,9 @@ static bool frame_may_hide_caller(struct walk *walk, bool only_indirect) {
 static bool is_stale_in_jit_frame(struct walk *walk, enum return_site site, uint64_t pc) {
   struct frame frame = frame_from(&walk->registers);
   uint64_t caller;
-  return site == RETURN_SITE_DIRECT_CALL &&
-         walk_rule(walk, QUESTION_RULE, pc - 1).kind != COMPACT_NO_RULE && frame.knows_fp &&
-         frame.fp > frame.sp && stack_read(&walk->stack, frame.fp + 8, 8, &caller) &&
+  return site == RETURN_SITE_DIRECT_CALL && walk_rule_kind(walk, pc - 1) != COMPACT_NO_RULE &&
+         frame.knows_fp && frame.fp > frame.sp &&
+         stack_read(&walk->stack, frame.fp + 8, 8, &caller) &&
          walk_return_site(walk, caller) == RETURN_SITE_INDIRECT_CALL;
 }
 
@@ -67,9 +67,8 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   enum return_site site = walk_return_site(walk, attempt.registers.pc);
   // JIT code keeps frames as a rule, and they are full of stale addresses. But compiled code that
   // seems to call it directly is more likely a caller further up.
-  bool is_doubtful =
-      !is_jit || (site == RETURN_SITE_DIRECT_CALL &&
-                  walk_rule(walk, QUESTION_RULE, attempt.registers.pc - 1).kind != COMPACT_NO_RULE);
+  bool is_doubtful = !is_jit || (site == RETURN_SITE_DIRECT_CALL &&
+                                 walk_rule_kind(walk, attempt.registers.pc - 1) != COMPACT_NO_RULE);
   if (site == RETURN_SITE_NONE || (is_doubtful && frame_may_hide_caller(walk, is_jit)))
     return walk_stop(walk, UNWIND_NO_RULE);
   return walk_commit(walk, &attempt);

@@ -24,8 +24,8 @@ def shell(script):
     return run("sh", "-ec", script, env=os.environ | names).stdout
 
 
-def record_app(*options):
-    return in_user_code(record("-F", 999 // SLOWNESS, *options, "--", "./app", APP_MS))
+def record_app(*options, amount=APP_MS):
+    return in_user_code(record("-F", 999 // SLOWNESS, *options, "--", "./app", amount))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +48,8 @@ def record_app(*options):
 )
 def test_names_come_from(build, pattern):
     shell(build)
-    record_app().expect(pattern, low=60)
+    counts_rounds = build.startswith(("rustc", "go "))
+    record_app(amount=300 if counts_rounds else APP_MS).expect(pattern, low=60)
 
 
 def test_no_inline_keeps_the_real_function():
@@ -63,7 +64,7 @@ def test_pprof_has_source_lines():
     record_app("-o", "out.pb.gz")
     listing = run("go", "tool", "pprof", "-symbolize=none", "-raw", "out.pb.gz").stdout
     lines = (FIXTURES / "symbols/program.c").read_text().splitlines()
-    call = lines.index("  hidden(duration_ms);") + 1
+    call = lines.index("  hidden(end_ms);") + 1
     assert re.search(rf"exported \S*/program\.c:{call}\b", listing), listing
 
 

@@ -127,8 +127,8 @@ def test_threads_that_share_a_cpu_are_runnable_where_they_compute(start, chain):
     pids = [start("taskset", "-c", cpu, chain).pid for _ in range(3)]
     for pid in pids:
         wait_for_cpu(pid, 0.02)
-    recording = Recording(start, *WALL, "-p", ",".join(map(str, pids)))
-    wait_for_cpu(pids[0], 0.15)
+    recording = Recording(start, *WALL, "-F", 999 // SLOWNESS, "-p", ",".join(map(str, pids)))
+    wait_for_cpu(pids[0], 0.15 * SLOWNESS)
     profile = recording.stop()
     profile.expect(r";main;outer;inner;(.*;)?\[runnable\]$", 55, 99)
     assert profile.total == pytest.approx(3 * thread_periods(profile), rel=0.1)

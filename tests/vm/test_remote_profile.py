@@ -45,7 +45,7 @@ def test_lines_and_inlined_frames_come_from_the_guests_files(guest, remote):
     profile = remote("-o", "out.pb.gz", "--", program, 1000)
     assert profile.count(";_start;__libc_start_main;__libc_start_call_main;main;exported;hidden;inlined_outer")
     listing = run("go", "tool", "pprof", "-symbolize=none", "-raw", "out.pb.gz").stdout
-    call = (FIXTURES / "symbols/program.c").read_text().splitlines().index("  hidden(duration_ms);") + 1
+    call = (FIXTURES / "symbols/program.c").read_text().splitlines().index("  hidden(end_ms);") + 1
     assert re.search(rf"exported \S*/program\.c:{call}\b", listing), listing
 
 

@@ -21,7 +21,7 @@ bool stepper_saw_call(const struct unwind_registers *before, const struct unwind
   return link == before->pc + 4 && after->pc != link && after->pc != before->pc;
 }
 
-static void transfer(int request, pid_t id, struct user_regs_struct *user) {
+static void transfer(unsigned request, pid_t id, struct user_regs_struct *user) {
   ptrace(request, id, NT_PRSTATUS, &(struct iovec){user, sizeof *user});
 }
 
