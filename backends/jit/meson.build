@@ -11,7 +11,8 @@ jit_executor = {
     'executor/memory.c', 'executor/names.c', 'executor/sandbox.c', 'executor/server.c',
     'executor' / host_machine.cpu_family() + '.c',
     '../../core/base/array.c', '../../core/base/buffer.c', '../../core/base/error.c',
-    '../../core/base/file.c', '../../core/base/table.c', '../../core/base/text.c',
+    '../../core/base/file.c', '../../core/base/hash.c', '../../core/base/table.c',
+    '../../core/base/text.c',
     '../../core/process/confine.c')],
   'include_directories': includes,
   # Without -fPIC, `stderr` and its like are copied into the program, which is further from the

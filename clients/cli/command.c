@@ -2,6 +2,7 @@
 #include "cli/command.h"
 
 #include "base/buffer.h"
+#include "base/hash.h"
 #include "base/log.h"
 #include "base/sibling.h"
 #include "base/text.h"
@@ -177,6 +178,7 @@ static int run(int argc, char **argv) {
 }
 
 int command_main(const struct command *const *known, size_t count, int argc, char **argv) {
+  hash_secret_choose();
   commands = known;
   command_count = count;
   // A closed standard stream would be handed out as a socket or an output file.

@@ -86,7 +86,8 @@ static uint32_t add_frame(struct builder *builder, enum call_frame_kind kind, co
 
 static uint32_t *child_slot(const struct call_tree *tree, uint32_t parent, uint32_t frame) {
   size_t mask = tree->slot_count - 1;
-  for (size_t at = hash_u64((uint64_t)parent << 32 | frame) & mask;; at = (at + 1) & mask) {
+  for (size_t at = hash_u64(((uint64_t)parent << 32 | frame) ^ hash_secret) & mask;;
+       at = (at + 1) & mask) {
     const struct call_node *node = &tree->nodes[tree->slots[at]];
     if (!tree->slots[at] || (node->parent == parent && node->frame == frame))
       return &tree->slots[at];

@@ -13,6 +13,7 @@
 #define LIMIT_SESSION_OUTPUT_BYTES (256 * KIB) // unsent output, past which input and streams wait
 #define LIMIT_SESSION_EVENT_BYTES (1 * MIB)    // unsent output, past which events are refused
 #define LIMIT_SESSION_CLOSE_MS 2000U           // for a closing peer to take its last frames
+#define LIMIT_LOGGED_REFUSALS 200U             // wrong tokens and denied calls, each second
 #define LIMIT_PASSED_FDS 8U                    // sent ahead of the requests that claim them
 #define LIMIT_SERVICES 24U                     // backends in one agent
 #define LIMIT_LISTENERS 16U                    // --listen addresses

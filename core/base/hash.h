@@ -12,8 +12,8 @@ static inline uint64_t hash_u64(uint64_t value) {
   return value ^ (value >> 32);
 }
 
-static inline uint64_t hash_bytes(const void *data, size_t size) {
-  uint64_t hash = size;
+static inline uint64_t hash_bytes_from(uint64_t seed, const void *data, size_t size) {
+  uint64_t hash = seed ^ size;
   for (size_t offset = 0; offset < size; offset += 8) {
     uint64_t word = 0;
     if (size - offset >= 8)
@@ -24,3 +24,13 @@ static inline uint64_t hash_bytes(const void *data, size_t size) {
   }
   return hash;
 }
+
+static inline uint64_t hash_bytes(const void *data, size_t size) {
+  return hash_bytes_from(0, data, size);
+}
+
+// Goes into the hashes of every table that probes, so that no one can choose keys that collide. A
+// program chooses it before it fills any table. Tests and fuzzers leave it zero, and are
+// repeatable.
+extern uint64_t hash_secret;
+void hash_secret_choose(void);

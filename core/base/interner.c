@@ -78,7 +78,8 @@ int interner_add(struct interner *interner, const void *key, size_t size, uint32
       ARRAY_RESERVE(interner->keys, interner->capacity, interner->count + 1) < 0 ||
       (interner->count * 2 >= interner->slot_count && interner_grow(interner) < 0))
     return -ENOMEM;
-  struct interner_key wanted = {key, (uint32_t)size, (uint32_t)hash_bytes(key, size)};
+  struct interner_key wanted = {key, (uint32_t)size,
+                                (uint32_t)hash_bytes_from(hash_secret, key, size)};
   uint32_t *slot = interner_slot(interner, &wanted);
   bool is_new = !*slot;
   if (is_new) {
@@ -95,7 +96,8 @@ int interner_add(struct interner *interner, const void *key, size_t size, uint32
 bool interner_find(const struct interner *interner, const void *key, size_t size, uint32_t *id) {
   if (!interner->count || size > UINT32_MAX)
     return false;
-  struct interner_key wanted = {key, (uint32_t)size, (uint32_t)hash_bytes(key, size)};
+  struct interner_key wanted = {key, (uint32_t)size,
+                                (uint32_t)hash_bytes_from(hash_secret, key, size)};
   uint32_t slot = *interner_slot(interner, &wanted);
   if (slot)
     *id = slot - 1;

@@ -1,5 +1,7 @@
 #include "base/log.h"
 
+#include "base/bounds.h"
+#include "base/clock.h"
 #include "base/text.h"
 #include <errno.h>
 #include <poll.h>
@@ -21,6 +23,15 @@ void log_never_block(void) {
 
 uint64_t log_dropped_lines(void) {
   return dropped_lines;
+}
+
+bool log_admits_refusal(void) {
+  static uint64_t second, count;
+  uint64_t now = clock_now_ns() / NS_PER_S;
+  count = now == second ? count + 1 : 1;
+  second = now;
+  dropped_lines += count > LIMIT_LOGGED_REFUSALS;
+  return count <= LIMIT_LOGGED_REFUSALS;
 }
 
 void log_line(enum log_level level, const char *format, ...) {

@@ -15,6 +15,8 @@ void log_set_level(enum log_level level);
 // From now on, a line that standard error cannot take at once is dropped and counted.
 void log_never_block(void);
 uint64_t log_dropped_lines(void);
+// Whether a refusal of a peer may be logged now. One who has no rights must not flood the log.
+bool log_admits_refusal(void);
 void log_line(enum log_level level, const char *format, ...) PRINTF_LIKE(2);
 
 #define log_error(...) log_line(LOG_LEVEL_ERROR, __VA_ARGS__)

@@ -11,7 +11,7 @@ void table_free(struct table *table) {
 
 static struct table_entry *table_slot(const struct table *table, uint64_t key) {
   size_t mask = table->capacity - 1;
-  size_t index = hash_u64(key) & mask;
+  size_t index = hash_u64(key ^ hash_secret) & mask;
   while (table->entries[index].value && table->entries[index].key != key)
     index = (index + 1) & mask;
   return &table->entries[index];
@@ -55,7 +55,7 @@ void *table_remove(struct table *table, uint64_t key) {
   size_t mask = table->capacity - 1;
   size_t hole = (size_t)(slot - table->entries);
   for (size_t next = (hole + 1) & mask; table->entries[next].value; next = (next + 1) & mask) {
-    size_t home = hash_u64(table->entries[next].key) & mask;
+    size_t home = hash_u64(table->entries[next].key ^ hash_secret) & mask;
     if (((next - home) & mask) >= ((next - hole) & mask)) {
       table->entries[hole] = table->entries[next];
       hole = next;

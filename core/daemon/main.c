@@ -1,5 +1,6 @@
 // sonded: start-up, the main loop and the orderly shutdown.
 #include "base/file.h"
+#include "base/hash.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "daemon/backends.h"
@@ -167,6 +168,7 @@ static void name_restore(void) {
 
 int main(int argc, char **argv) {
   name_restore();
+  hash_secret_choose();
   // A closed standard stream would be handed out as some session's socket.
   for (int fd = 0; fd <= STDERR_FILENO; fd++)
     if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0)

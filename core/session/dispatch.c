@@ -48,7 +48,9 @@ static void dispatch_to_backend(struct sonde_session *session, const struct fram
     return;
   }
   bool is_privileged = method->rights & (SONDE_RIGHT_DEBUG | SONDE_RIGHT_EXECUTE);
-  log_line(is_privileged ? LOG_LEVEL_AUDIT : LOG_LEVEL_DEBUG, "%s: call %u: %s.%s", session->peer,
+  bool is_denied = method->rights & ~session->options.rights;
+  bool is_notable = is_privileged && (!is_denied || log_admits_refusal());
+  log_line(is_notable ? LOG_LEVEL_AUDIT : LOG_LEVEL_DEBUG, "%s: call %u: %s.%s", session->peer,
            frame->id, backend->name, method->name);
   if (!request_admit(session, frame, backend, method))
     return;

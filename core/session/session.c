@@ -58,8 +58,9 @@ void session_close(struct sonde_session *session, int error, const char *sentenc
   bool was_open = session->state != SESSION_AWAITING_HELLO;
   session->state = SESSION_CLOSED;
   if (sentence) {
-    log_line(error == -EKEYREJECTED ? LOG_LEVEL_INFO : LOG_LEVEL_DEBUG, "%s: closed: %s",
-             session->peer, sentence);
+    bool is_notable = error == -EKEYREJECTED && log_admits_refusal();
+    log_line(is_notable ? LOG_LEVEL_INFO : LOG_LEVEL_DEBUG, "%s: closed: %s", session->peer,
+             sentence);
     frame_append_failure(&session->output, (struct frame){.kind = FRAME_END}, error, sentence);
   }
   while (session->passed_fd_count)

@@ -62,7 +62,7 @@ int stack_table_intern(struct stack_table *table, const struct stack *stack,
   if (UNLIKELY(result < 0))
     return result;
   uint32_t root = stack->truncation ? STACK_TRUNCATED_ROOT : STACK_ROOT;
-  uint64_t hash = hash_u64(root + 1);
+  uint64_t hash = hash_u64((root + 1) ^ hash_secret);
   for (size_t i = stack->count; i-- > 0;) {
     const struct unwind_frame *frame = &stack->frames[i];
     hash = hash_u64(hash + frame->address + frame_module_id(frame) * UINT64_C(0x9e3779b97f4a7c15));

@@ -7,6 +7,7 @@ import resource
 import shutil
 import socket
 import subprocess
+import time
 from fractions import Fraction
 from pathlib import Path
 
@@ -351,3 +352,15 @@ def test_an_agent_past_a_limit_is_refused(agent, argv, data):
     with Meddler(agent.address, Fault(down=add, on_first_link=True)) as meddler:
         done = run(*capped(SONDE), "-H", meddler.address, *argv, check=False)
     assert done.returncode == 1 and "cannot take the agent's data" in done.stderr
+
+
+def test_a_flood_of_denied_calls_is_counted_and_logged_only_in_part(start, limit):
+    agent = Agent(start)
+    began, calls = time.monotonic(), 20 * limit["LOGGED_REFUSALS"]
+    session = Session(agent.address)
+    for _ in range(calls // 50):
+        for id in [session.request("launcher", 1) for _ in range(50)]:
+            assert session.reply(id).status == pb.DENIED
+    logged = agent.log.read_text().count(": launcher.")
+    assert limit["LOGGED_REFUSALS"] <= logged <= limit["LOGGED_REFUSALS"] * (int(time.monotonic() - began) + 2)
+    assert logged + agent.status()["log_lines_dropped"] == calls

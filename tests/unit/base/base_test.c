@@ -1,5 +1,6 @@
 #include "base/buffer.h"
 #include "base/cursor.h"
+#include "base/hash.h"
 #include "base/interner.h"
 #include "base/table.h"
 #include "base/text.h"
@@ -50,6 +51,29 @@ Test(table, finds_the_survivors_after_removals) {
     cr_assert_eq(table_get(&table, key), key % 2 ? &values[key] : NULL);
   cr_assert_eq(table.count, 2500);
   table_free(&table);
+}
+
+static size_t longest_run(const uint64_t *keys, size_t count) {
+  struct table table = {0};
+  for (size_t i = 0; i < count; i++)
+    cr_assert_eq(table_put(&table, keys[i], &table), 0);
+  size_t longest = 0;
+  for (size_t i = 0, run = 0; i < table.capacity; i++) {
+    run = table.entries[i].value ? run + 1 : 0;
+    longest = MAX(longest, run);
+  }
+  table_free(&table);
+  return longest;
+}
+
+Test(table, keys_that_were_chosen_to_collide_spread_once_there_is_a_secret) {
+  uint64_t keys[500];
+  for (uint64_t key = 0, count = 0; count < ARRAY_SIZE(keys); key++)
+    if (hash_u64(key) % 1024 == 0)
+      keys[count++] = key;
+  cr_assert_eq(longest_run(keys, ARRAY_SIZE(keys)), ARRAY_SIZE(keys));
+  hash_secret_choose();
+  cr_assert_lt(longest_run(keys, ARRAY_SIZE(keys)), ARRAY_SIZE(keys) / 2);
 }
 
 Test(interner, numbers_keys_by_first_sight) {
