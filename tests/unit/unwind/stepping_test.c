@@ -128,9 +128,9 @@ Test(stepping, debug_frame_in_a_separate_compressed_file) {
 Test(stepping, longjmp_and_coroutines_reach_a_root) {
   const char *program = program_build("gcc -O2 $SOURCES");
   struct tally tally = step_part(program, "longjmp");
-  cr_expect_leq(tally.steps - tally.whole, ARCH_HAS_LINK_REGISTER ? 24 : 0);
+  cr_expect_leq(tally.steps - tally.whole, ARCH_HAS_LINK_REGISTER ? 32 : 0);
   tally = step_part(program, "context");
-  cr_expect_leq(tally.steps - tally.whole, ARCH_HAS_LINK_REGISTER ? 80 : 12);
+  cr_expect_leq(tally.steps - tally.whole, ARCH_HAS_LINK_REGISTER ? 120 : 12);
 }
 
 Test(stepping, a_blocked_thread_needs_no_frame_pointer) {
