@@ -18,6 +18,12 @@ static bool thread_may_run(const struct invocation *thread) {
          !invocation_is_suspended(thread);
 }
 
+// A thread in an exec takes the id of the process, some time before it says so.
+static bool is_exec_under_way(const struct debuggee *debuggee) {
+  return !table_get(&debuggee->by_tid, debuggee->pid) && debug_thread_state(debuggee->pid) != 'Z' &&
+         debug_ptrace(PTRACE_INTERRUPT, debuggee->pid, 0, 0) == 0;
+}
+
 // Returns whether the thread is still worth waiting for. It may be freed.
 static bool thread_await(struct invocation *thread) {
   if (thread->state != INVOCATION_STOPPING)
@@ -29,11 +35,12 @@ static bool thread_await(struct invocation *thread) {
   char state = debug_thread_state(thread->tid);
   // A main thread that exits before the others is not reported until they have all gone. And an
   // exec by a thread that we have not seized yet replaces it without a word.
-  bool is_lost = thread->tid == debuggee->pid
-                     ? (state == 'Z' && debuggee->thread_count > 1) ||
-                           (debuggee->phase != DEBUGGEE_ATTACHED &&
-                            (state == 'Z' || debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0) < 0))
-                     : state == 'X' && debuggee->phase != DEBUGGEE_ATTACHED;
+  bool is_lost =
+      thread->tid == debuggee->pid
+          ? (state == 'Z' && debuggee->thread_count > 1) ||
+                (debuggee->phase != DEBUGGEE_ATTACHED &&
+                 (state == 'Z' || debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0) < 0))
+          : state == 'X' && debuggee->phase != DEBUGGEE_ATTACHED && !is_exec_under_way(debuggee);
   if (is_lost) {
     invocation_announce(thread, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_UNREGISTERED);
     invocation_free(thread);

@@ -73,6 +73,7 @@ def test_attach_races_exec_without_a_stray_trap(agent, start, debuggees):
         debugger.event("CONTEXT_UNREGISTERED")
         assert not debugger.all_seen("SIGNAL_RECEIVED")
         debugger.close()
+        wait_until(lambda: "TracerPid:\t0\n" in Path(f"/proc/{target.pid}/status").read_text(), "the detach")
     target.finish()
 
 
