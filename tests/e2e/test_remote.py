@@ -120,3 +120,12 @@ def test_a_client_that_has_none_of_the_targets_files(start, agent, work):
 def test_a_bad_address_names_the_cause(address, complaint):
     done = run(SONDE, "-H", address, "status", check=False)
     assert done.returncode != 0 and complaint in done.stderr
+
+
+def test_libsonde_gives_a_reply_a_stream_and_a_refusal(agent, monkeypatch):
+    monkeypatch.setenv("SONDE_HOST", agent.address)
+    example = BUILD / "call-example"
+    assert os.uname().release.encode() in run(example, "agent", 1, text=False).stdout
+    assert b"call-example" in run(example, "agent", 2, text=False).stdout
+    refused = run(example, "nothing", 1, check=False)
+    assert refused.returncode == 1 and "nothing" in refused.stderr
