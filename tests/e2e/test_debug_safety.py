@@ -1,4 +1,5 @@
 """The debugger never harms its target."""
+import contextlib
 import os
 import random
 import select
@@ -74,6 +75,21 @@ def test_attach_races_exec_without_a_stray_trap(agent, start, debuggees):
         assert not debugger.all_seen("SIGNAL_RECEIVED")
         debugger.close()
         wait_until(lambda: "TracerPid:\t0\n" in Path(f"/proc/{target.pid}/status").read_text(), "the detach")
+    target.finish()
+
+
+def test_a_detach_lets_go_of_a_thread_that_changes_its_id_in_an_exec(agent, start, debuggees):
+    target = Crowd(start, debuggees, "slow-exec")
+    debugger = Debugger(agent, target.pid)
+    debugger.ask("ADD_BREAKPOINT", module="libc", function="execve")
+    target.go()
+    tid = debugger.event("STOPPED").invocation.tid
+    debugger.ask("REMOVE_BREAKPOINT", id=1)
+    began_ns = Path(f"/proc/{tid}/schedstat").read_text().split()[0]
+    debugger.ask("RESUME", tids=[tid])
+    with contextlib.suppress(OSError):  # the id is gone
+        wait_until(lambda: Path(f"/proc/{tid}/schedstat").read_text().split()[0] != began_ns, "the exec")
+    debugger.ask("DETACH")
     target.finish()
 
 

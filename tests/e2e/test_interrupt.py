@@ -197,7 +197,9 @@ def test_ticks_that_pass_are_counted_and_not_made_up(start, agent, busy):
 def test_stop_and_restart_can_be_repeated(agent, busy):
     session = Session(agent.address)
     fd_counts, delivered = set(), 0
-    for _ in range(25):
+    for round in range(100):
+        if round >= 25 and delivered >= 10:
+            break
         id, _ = begin(session, busy.pid, hz=5000)
         wait_for_cpu(busy.pid, 0.005 * PACE)
         totals = finish(session, id)
