@@ -37,8 +37,10 @@ def record_command(*command):
 
 def record_whole(*command):
     profile = record_command(*command)
-    profile.expect(TRUNCATED, 0, 3)
-    return in_user_code(profile)
+    # A page fault can find the stack unreadable, and an emulator makes faults long.
+    profile.expect(TRUNCATED, 0, 3 if SLOWNESS == 1 else 10)
+    in_user_code(profile).expect(TRUNCATED, 0, 3)
+    return profile
 
 
 def record_part(program, part):
@@ -188,7 +190,9 @@ def test_node_through_jit_code_and_builtins():
           Array.from({length: 3000}, (_, i) => ({i, text: `${i}`.replace(/1+/, fibonacci(9))}))
             .sort((a, b) => a.text < b.text ? -1 : 1);
     """
-    record_whole("node", "-e", script, SLOWNESS).expect(r"^[^;]*;_start;.*;Builtins_JSEntry;", 40)
+    # Debian's node has no names for its builtins.
+    entry = r"(Builtins_JSEntry|v8::internal::Execution::Call(;libnode[^;]+){2})"
+    record_whole("node", "-e", script, SLOWNESS).expect(rf"^[^;]*;_start;.*;{entry};", 40)
 
 
 def test_malformed_rules_cost_only_their_own_module():
