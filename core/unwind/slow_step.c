@@ -30,8 +30,9 @@ static bool is_stale_in_jit_frame(struct walk *walk, enum return_site site, uint
 
 // Interrupted JIT code may be a leaf without a frame, or at either end of a function.
 static bool attempt_frameless(struct walk *walk, struct attempt *attempt) {
-  struct frame frame = frame_from(&walk->registers);
-  if (ARCH_HAS_LINK_REGISTER ? !link_may_hold_caller(walk) : frame.knows_fp && frame.fp == frame.sp)
+  if (ARCH_HAS_LINK_REGISTER
+          ? !link_may_hold_caller(walk)
+          : walk_knows_fp(walk) && walk->registers.value[ARCH_FP] == walk->registers.value[ARCH_SP])
     return false;
   struct row row;
   row.start = row.end = 0;

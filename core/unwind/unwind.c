@@ -63,7 +63,8 @@ static void walk_run(struct walk *walk) {
 // The exit call that ends glibc's clone is its last instruction, so a thread in that call is seen
 // under the rules of what comes next. Those lead nowhere, and then the code itself is asked.
 static bool walk_began_at_root(struct walk *walk) {
-  return walk_rule(walk, QUESTION_DEDUCED_RULE, walk->input->registers.pc).kind == COMPACT_ROOT;
+  struct compact_rule rule = walk_rule(walk, QUESTION_DEDUCED_RULE, walk->input->registers.pc);
+  return rule.kind == COMPACT_ROOT;
 }
 
 // The copy is cold, and each read of it waits for the one before. Outer frames seldom change from
