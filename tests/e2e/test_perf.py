@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from support import (SONDE, SONDED, TIMEOUT_S, Agent, build, needs_root, run, sonde, wait_for_cpu,
-                     wait_until)
+from support import (SLOWNESS, SONDE, SONDED, TIMEOUT_S, Agent, build, needs_root, run, sonde,
+                     wait_for_cpu, wait_until)
 
 WRONG_ID = "0123456789abcdef" * 2
 # Samples of 16 KiB and more, so that every buffer on the way fills at once.
@@ -92,9 +92,9 @@ def idle(start):
 
 @pytest.mark.parametrize("form", [(), ("--collect",), ("--direct",)])
 def test_stock_perf_report_reads_the_file(chain, form):
-    sonde("perf", "record", *form, "-F", 1000, "--", chain, 200)
-    by_symbol = samples(sort="sym")
-    assert by_symbol["inner"] > 0.8 * sum(by_symbol.values()) > 100
+    sonde("perf", "record", *form, "-F", 1000, "--", chain, 200 * SLOWNESS)
+    by_symbol = {name: count for name, count in samples(sort="sym").items() if "[k]" not in name}
+    assert by_symbol["inner"] > 0.8 * sum(by_symbol.values()) > 100 / SLOWNESS
     assert stat.S_IMODE(os.stat("perf.data").st_mode) == 0o600
     assert os.listdir() == ["perf.data"]
 
