@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "proto/record.h"
+#include "proto/tally.h"
 #include <errno.h>
 
 enum {
@@ -62,13 +63,6 @@ static void begin_segment(struct tape *tape) {
     history_end_segment(&tape->history);
 }
 
-static uint64_t tally_sum(const sonde_Tally *tallies, size_t count) {
-  uint64_t sum = 0;
-  for (size_t i = 0; i < count; i++)
-    sum += tallies[i].count;
-  return sum;
-}
-
 static void append_accounts(struct tape *tape) {
   uint64_t complete_ns = profile_stream_complete_ns(tape->stream);
   sonde_ProfileInterval interval = {complete_ns + tape->clock_offset_ns, true};
@@ -78,7 +72,7 @@ static void append_accounts(struct tape *tape) {
   tape->accounted_ns = complete_ns;
   tape->samples += totals->delivered;
   tape->lost += totals->seen - totals->delivered;
-  tape->truncated += tally_sum(totals->truncated, totals->truncated_count);
+  tape->truncated += tallies_sum(totals->truncated, totals->truncated_count);
   tape->cpu_ns += totals->agent_cpu_ns;
   append_message(tape, sonde_ProfileRecord_PROFILE_RECORD_INTERVAL, sonde_ProfileInterval_fields,
                  &interval);

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "bench/stats.h"
 #include "capture/quality.h"
+#include "proto/tally.h"
 #include <errno.h>
 #include <stdio.h>
 

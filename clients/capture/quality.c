@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "capture/arguments.h"
+#include "proto/tally.h"
 #include <inttypes.h>
 
 enum {
@@ -11,14 +12,7 @@ enum {
   PROBLEMS_SHOWN = 3,
 };
 
-uint64_t tallies_sum(const sonde_Tally *tallies, size_t count) {
-  uint64_t sum = 0;
-  for (size_t i = 0; i < count; i++)
-    sum += tallies[i].count;
-  return sum;
-}
-
-uint64_t capture_duration_ns(const struct capture *capture) {
+static uint64_t capture_duration_ns(const struct capture *capture) {
   return capture->call.result == 0 ? capture_totals(capture)->duration_ns
                                    : capture->end_ns - capture->start_ns;
 }
@@ -90,7 +84,7 @@ void quality_write_accounts(const struct quality *quality, struct buffer *out) {
                   totals->lowest_hz);
 }
 
-void quality_write_line(const struct quality *quality, struct buffer *out) {
+static void quality_write_line(const struct quality *quality, struct buffer *out) {
   const struct capture *capture = quality->capture;
   const sonde_ProfileTotals *totals = capture_totals(capture);
   quality_write_accounts(quality, out);

@@ -9,7 +9,6 @@ struct quality {
   struct naming_totals naming;
 };
 
-void quality_write_line(const struct quality *quality, struct buffer *out);
 void quality_write_json(const struct quality *quality, struct buffer *out);
 // On standard error: what the user could do for a better profile, if anything.
 void quality_advise(const struct quality *quality);
@@ -21,10 +20,6 @@ void quality_add_json(const struct quality *quality, struct json_builder *json);
 void statistics_write(struct json_builder *json, struct buffer *out);
 void quality_write_problems(const struct quality *quality, struct buffer *out);
 void sentences_log(const struct buffer *sentences);
-
-uint64_t tallies_sum(const sonde_Tally *tallies, size_t count);
-// The capture's length, also after a lost connection.
-uint64_t capture_duration_ns(const struct capture *capture);
 
 // The named profile of a capture that has ended, with its title and quality line. Fills in
 // `quality`. NULL when out of memory.

@@ -3,6 +3,7 @@
 #include "capture/destinations.h"
 #include "capture/quality.h"
 #include "cli/sampling.h"
+#include "proto/tally.h"
 #include <inttypes.h>
 
 enum {

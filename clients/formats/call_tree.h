@@ -60,7 +60,6 @@ enum call_tree_style {
 int call_tree_build(struct call_tree *tree, const struct profile *profile,
                     const struct profile *old, enum call_tree_style style, struct error *error);
 void call_tree_free(struct call_tree *tree);
-#define AUTO_CALL_TREE CLEANUP(call_tree_free)
 
 // Orders every node's children by name. Returns 0 or -ENOMEM.
 int call_tree_sort(struct call_tree *tree);

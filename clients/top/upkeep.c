@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "capture/arguments.h"
 #include "capture/quality.h"
+#include "proto/tally.h"
 #include <errno.h>
 
 enum {

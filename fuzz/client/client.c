@@ -9,6 +9,7 @@
 #include "lib/transport.h"
 #include "recorder/history.h"
 #include "recorder/listing.h"
+#include "recorder/recorders.h"
 #include <assert.h>
 #include <errno.h>
 
