@@ -11,7 +11,7 @@ import pytest
 
 import wire
 from debugging import IS_AARCH64, TRAP, Crowd, Debugger, debuggees  # noqa: F401
-from support import SONDE, TIMEOUT_S, Recording, run, sonde, wait_for_cpu, wait_until
+from support import SLOWNESS, SONDE, TIMEOUT_S, Recording, run, sonde, wait_for_cpu, wait_until
 from wire import pb
 
 
@@ -240,7 +240,7 @@ def test_rounds_of_attach_break_and_disconnect_harm_neither_the_target_nor_a_cap
         agent, start, debuggees, chain):
     target = Crowd(start, debuggees, "busy", threads=5)
     bystander = start(chain, 10**7)
-    recording = Recording(start, "-F", 99, "-p", f"{bystander.pid},{target.pid}", program=agent.client)
+    recording = Recording(start, "-F", 99 // SLOWNESS, "-p", f"{bystander.pid},{target.pid}", program=agent.client)
     choices = random.Random(1)
     for _ in range(int(os.environ.get("SONDE_DEBUG_ROUNDS", 100))):
         debugger = Debugger(agent, target.pid)
@@ -253,6 +253,6 @@ def test_rounds_of_attach_break_and_disconnect_harm_neither_the_target_nor_a_cap
     wait_until(target.is_free, "the last detach")
     wait_for_cpu(target.pid, 0.05)
     profile = recording.stop()
-    assert profile.stats["lost"] == 0 and profile.count("main;outer;inner")
+    assert not profile.stats["lost_by_reason"] and profile.count("main;outer;inner")
     assert agent.task_count() == 1
     target.finish()
