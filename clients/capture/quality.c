@@ -196,6 +196,9 @@ static void advise_on_emptiness(const struct capture *capture) {
     return;
   if (capture->started.wall_clock)
     log_info("no samples: no thread of the target lived for a whole period; raise -F");
+  else if (capture->mode == CAPTURE_MODE_INTERRUPT)
+    log_info("no samples: no thread of the target was running at any tick; record for longer, or "
+             "see where it is with `sonde stacks`");
   else if (!capture->started.period_ns)
     log_info("no samples: the target caused too few '%s' events; lower -c, or record for longer",
              capture->started.event);

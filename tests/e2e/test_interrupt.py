@@ -65,6 +65,13 @@ def test_it_is_chosen_with_a_notice_where_perf_events_are_denied(forbid, ordinar
     pytest.fail(str(counts))
 
 
+def test_an_empty_profile_says_that_nothing_ran(start):
+    sleeper = start("sleep", 1000)
+    wait_until(lambda: "nanosleep" in Path(f"/proc/{sleeper.pid}/wchan").read_text())
+    profile = record(*INTERRUPT, "-p", sleeper.pid, "--duration", 0.2)
+    assert profile.total == 0 and "no thread of the target was running" in profile.stderr
+
+
 def test_it_needs_the_debug_right_and_never_overrides_a_chosen_mode(start, forbid, busy):
     agent = Agent(start, program=(forbid, "perf_event_open", SONDED))
     for argv, sentence in (((*agent.client, "record"), "perf events are forbidden"),
