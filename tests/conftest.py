@@ -11,6 +11,12 @@ pytest.register_assert_rewrite("support")
 import support  # noqa: E402
 
 
+# A shell's background job, or nohup, ignores these, and every program under test would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     skipped = reporter.stats.get("skipped", []) if reporter else []
