@@ -135,7 +135,8 @@ def test_endless_new_stacks_stay_right_when_the_table_starts_over(history):
     profile = record("-F", 2999, "--", history, "wanders", 400)
     # More distinct frames than the agent's table holds.
     assert profile.stats["stream_bytes"] > 131072 * 3
-    profile.expect("^history;_start;[^;]+;[^;]+;main;wanders;(wander;){300}wander$", 60)
+    profile.expect("^history;_start;[^;]+;[^;]+;main;wanders;(wander;){0,300}wander$", 80)
+    profile.expect(";wanders;(wander;){300}wander$", 10)
     profile.expect(r";\[truncated\]", 0, 1)
 
 

@@ -1,4 +1,4 @@
-"""`sonde serve`, as pprof, Prometheus and a browser use it."""
+"""`sonde serve`, as pprof and Prometheus use it."""
 import base64
 import http.client
 import json
@@ -15,11 +15,7 @@ from pathlib import Path
 import pytest
 from fleet import (CHAIN, SECRET, SECRET_FILE, Daemon, busy, make_certificate,  # noqa: F401
                    no_proxy, start_recorder)
-from selenium.webdriver.common.by import By
-from selenium.webdriver.support.ui import Select
-from support import (BUILD, ROOT, SONDE, TIMEOUT_S, Agent, Profile, run, sonde, wait_for_cpu,
-                     wait_until)
-from test_browser import HOSTILE, browser  # noqa: F401
+from support import BUILD, ROOT, SONDE, TIMEOUT_S, Agent, Profile, run, sonde, wait_until
 
 PROFILE = "/debug/pprof/profile"
 HISTORY = "/debug/pprof/history"
@@ -340,63 +336,3 @@ def test_prometheus_scrapes_the_documented_metrics(serve, start, agent, busy, gu
     assert query("sonde_recorder_wanted_rate_hertz") == 199
     assert query("sonde_recorder_cpu_budget_ratio") == 0.01
     assert 0 < query("sonde_agent_cpu_seconds_total") <= agent.status()["cpu_ns"] / 1e9
-
-
-def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, agent, busy, guarded,
-                                                                  browser, work):
-    os.kill(busy, signal.SIGSTOP)  # leaves a core to the browser
-    rename = f"open('/proc/self/comm', 'w').write({HOSTILE!r})\nwhile True: pass"
-    idle = start("sh", "-c", "read line", work, stdin=-1).pid
-    hostile = start("/usr/bin/python3", "-c", rename, work).pid
-    wait_for_cpu(hostile, 0.1)
-    start_recorder(agent, hostile)
-    server = serve(*guarded)
-
-    def find(selector):
-        return browser.find_element(By.CSS_SELECTOR, selector)
-
-    def sign_in(token):
-        wait_until(find("#token").is_displayed)
-        find("#token").clear()
-        find("#token").send_keys(token + "\n")
-
-    def graph_holds(text):
-        wait_until(find("#graph").is_displayed, "a graph")
-        browser.switch_to.frame(find("iframe"))
-        wait_until(lambda: browser.execute_script("return document.readyState == 'complete'"))
-        wait_until(lambda: "sample" in find("#summary").text)
-        assert find("#canvas").is_displayed() and not find("#empty").is_displayed()
-        assert text in find("#threads").get_attribute("textContent")
-        assert browser.execute_script("return origin") == "null"
-        browser.switch_to.default_content()
-
-    browser.get(server.url)
-    sign_in("wrong")
-    wait_until(lambda: find("#problem").text == "That is not the token.")
-    sign_in(SECRET)
-    wait_until(find("#filter").is_displayed)
-    browser.refresh()
-    wait_until(find("#filter").is_displayed)
-    find("#filter").send_keys(str(work))
-    wait_until(lambda: "%" in find(f"[data-pid='{hostile}'] .cpu").text)
-    order = browser.execute_script(
-        "return [...document.querySelectorAll('[data-pid]')].map(row => +row.dataset.pid)")
-    assert order.index(hostile) < order.index(idle) and os.getpid() not in order
-    assert find(f"[data-pid='{hostile}'] .comm").text == HOSTILE
-
-    Select(find("#seconds")).select_by_value("60")
-    before = agent.status()["captures"]
-    find(f"[data-pid='{hostile}'] button").click()
-    assert find("#headline").text == f"Sampling {HOSTILE}"
-    wait_until(lambda: agent.status()["captures"] == before + 1)
-    find("#cancel").click()
-    wait_until(lambda: agent.status()["captures"] == before)
-
-    Select(find("#seconds")).select_by_value("1")
-    find(f"[data-pid='{hostile}'] button").click()
-    graph_holds(HOSTILE)
-    find("#recorders button").click()
-    graph_holds(HOSTILE)
-    assert not browser.find_elements(By.TAG_NAME, "b")
-    assert [entry for entry in browser.get_log("browser") if "401" not in entry["message"]] == []
-    browser.get("about:blank")

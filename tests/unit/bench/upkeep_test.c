@@ -1,6 +1,7 @@
 // The limits of `sonde top` take days to reach, so these tests lower them.
 #include "top/upkeep.h"
 
+#include "tests/unit/emulated.h"
 #include <criterion/criterion.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -57,6 +58,7 @@ static __attribute__((noinline)) void spin(void) {
 
 static void start_capture(void) {
   static char *const no_command[] = {NULL};
+  require_agent();
   target = fork();
   cr_assert_geq(target, 0);
   if (target == 0) {

@@ -1,16 +1,15 @@
 // libsonde's calls, against a real agent.
 #include "jit/jit.h"
+#include "tests/unit/emulated.h"
 #include <criterion/criterion.h>
 #include <errno.h>
-#include <sys/syscall.h>
 
 static struct client *client;
 static struct sonde_jit *jit;
 static struct error error;
 
 static void connect_to_agent(void) {
-  if (syscall(SYS_io_uring_setup, 0, NULL) < 0 && errno == ENOSYS)
-    cr_skip_test("the agent needs io_uring, which qemu-user lacks");
+  require_agent();
   cr_assert_eq(client_connect("exec:" SONDED " --stdio", NULL, &client, &error), 0, "%s",
                error.message);
 }
