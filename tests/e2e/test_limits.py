@@ -21,6 +21,7 @@ from wire import Session, pb
 HEADER = (ROOT / "core/base/bounds.h").read_text()
 MIB = 1 << 20
 IS_SANITIZED = b"__asan_init" in SONDED.read_bytes()
+IS_COUNTED = b"__llvm_covmap" in SONDED.read_bytes()
 SCALE_OF_SUFFIX = {"BYTES": ("size", 1), "MIB": ("size", MIB), "S": ("time", 10**9), "MS": ("time", 10**6),
                    "US": ("time", 1000), "NS": ("time", 1), "HZ": ("rate", 1), "PERCENT": ("share", 10000),
                    "PPM": ("share", 1)}
@@ -71,7 +72,7 @@ def test_every_limit_is_defined_in_the_one_header_and_is_used(limit):
 
 def capped(program, memory_mib=256):
     """A command that is killed, or runs out of memory, if its refusal is not cheap."""
-    cpu_s = 10
+    cpu_s = 60 if IS_COUNTED else 10
     if not IS_SANITIZED:
         return "prlimit", f"--cpu={cpu_s}", f"--data={memory_mib * MIB}", program
     # The sanitizer's shadow needs terabytes of addresses, so it has to keep the cap itself.

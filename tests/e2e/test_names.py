@@ -90,7 +90,8 @@ def test_plt_stubs_and_the_vdso():
     shell("gcc -O2 -fno-builtin -o app $F/poll_clock.c")
     profile = record("-F", 1999 // SLOWNESS, "--", "./app", 500 * SLOWNESS)
     profile.expect(r";main;clock_gettime;(.*;)?__(vdso|kernel)_clock_gettime", low=10)
-    assert profile.count(r";main;(clock_gettime|labs)@plt$"), profile.stacks
+    faults = record("-e", "page-faults", "-c", 1, "--", "./app", 20 * SLOWNESS)
+    assert faults.count(r";main;clock@plt$"), faults.stacks
 
 
 def test_debuginfod():
