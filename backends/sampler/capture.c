@@ -282,6 +282,8 @@ static int step_close(struct capture *capture) {
   if (attachment_close_next(attachment) || rings_unmap_next(&capture->rings))
     return -EAGAIN;
   reader_settle_losses(&capture->reader, attachment->lost_samples, attachment->lost_history);
+  profile_stream_trouble(capture->reader.stream, "cpus_not_sampled",
+                         target_count_missed_cpus(capture->reader.target));
   profile_stream_trouble(capture->reader.stream, "mappings_dropped",
                          tracker_dropped_mappings(capture->reader.tracker));
   return 0;

@@ -56,6 +56,7 @@ static int target_choose_cpus(struct target *target, const char *wanted, struct 
   if (cpu_list_read(target->kind == TARGET_TASKS ? "present" : "online", &usable) < 0)
     return ERROR(error, -E2BIG, "cannot list this machine's CPUs; the limit is %u", LIMIT_CPUS);
   target->cpus = target->usable_cpus = usable;
+  target->has_chosen_cpus = wanted[0];
   if (!wanted[0])
     return 0;
   if (cpu_list_parse(wanted, &target->cpus) < 0)
@@ -203,4 +204,15 @@ bool target_has_changed(const struct target *target) {
          ((target->kind == TARGET_CGROUP && cgroup_is_removed(target->cgroup_fd)) ||
           (cpu_list_read("online", &online) == 0 &&
            memcmp(&online, &target->usable_cpus, sizeof online) != 0));
+}
+
+unsigned target_count_missed_cpus(const struct target *target) {
+  struct cpu_list online;
+  if (target->kind == TARGET_TASKS || target->has_chosen_cpus ||
+      cpu_list_read("online", &online) < 0)
+    return 0;
+  unsigned count = 0;
+  for (unsigned cpu = 0; cpu < LIMIT_CPUS; cpu++)
+    count += cpu_list_has(&online, cpu) && !cpu_list_has(&target->cpus, cpu);
+  return count;
 }

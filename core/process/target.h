@@ -20,7 +20,7 @@ struct target_process {
 
 struct target {
   enum target_kind kind;
-  bool at_exec, inherit;
+  bool at_exec, inherit, has_chosen_cpus;
   struct target_process processes[LIMIT_TARGET_IDS];
   size_t process_count;
   uint32_t tids[LIMIT_TARGET_IDS]; // if there are any, the other threads are left out
@@ -49,3 +49,5 @@ void target_thread_exited(struct target *target, uint32_t tid);
 bool target_has_thread(const struct target *target, uint32_t tid);
 // Whether its cgroup has been removed, or the CPUs that it spans are no longer those online.
 bool target_has_changed(const struct target *target);
+// The CPUs that it should span, but that came online too late.
+unsigned target_count_missed_cpus(const struct target *target);

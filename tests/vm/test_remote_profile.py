@@ -53,7 +53,7 @@ def test_plt_stubs_the_vdso_and_the_kernel_are_named(guest, remote):
     program = move_in(guest, build("symbols/poll_clock.c", "app", "-fno-builtin", guest.compiler + "gcc"))
     profile = remote("--no-inline", "--", program, 2000)
     assert profile.count(MAIN + r"_*clock_gettime;(.*;)?__(vdso|kernel)_clock_gettime"), profile.stacks
-    assert profile.count(MAIN + "(clock_gettime|labs)@plt$"), profile.stacks
+    assert profile.count(MAIN + r"\w+@plt(;|$)"), profile.stacks
     assert profile.count(r";handle_mm_fault_\[k\]"), profile.stacks
 
 

@@ -63,12 +63,26 @@ def test_the_whole_machine_by_wall_clock_shows_waits():
     assert found.count(r"^sleep;.*;\[sleeping\]$") >= 100
 
 
-@pytest.mark.parametrize("target", [("-a",), ()], ids=["system", "command"])
-@pytest.mark.parametrize("before, after", [(0, 0), (0, 1), (1, 0)], ids=["offline", "comes-online", "goes-offline"])
-def test_a_cpu_that_is_offline_or_changes(chain, target, before, after):
+def record_as_the_second_cpu_goes(before, after, chain, *target):
     with setting(SECOND_CPU, before):
-        assert_chain_is_whole(record(*LIGHT, *target, "--", "sh", "-c",
-                                     f"echo {after} >{SECOND_CPU}; exec taskset {1 << after} {chain} 2000"))
+        return record(*LIGHT, *target, "--", "sh", "-c",
+                      f"echo {after} >{SECOND_CPU}; exec taskset {1 << after} {chain} 2000")
+
+
+@pytest.mark.parametrize("before, after", [(0, 0), (0, 1), (1, 0)], ids=["offline", "comes-online", "goes-offline"])
+def test_a_command_is_followed_whichever_cpus_are_online(chain, before, after):
+    assert_chain_is_whole(record_as_the_second_cpu_goes(before, after, chain))
+
+
+@pytest.mark.parametrize("before", [0, 1], ids=["offline", "goes-offline"])
+def test_the_whole_machine_without_a_cpu(chain, before):
+    found = record_as_the_second_cpu_goes(before, 0, chain, "-a")
+    assert_chain_is_whole(found)
+    assert "cpus_not_sampled" not in found.stats["troubles"]
+
+
+def test_the_whole_machine_reports_a_cpu_that_came_online_too_late(chain):
+    assert record_as_the_second_cpu_goes(0, 1, chain, "-a").stats["troubles"]["cpus_not_sampled"] == 1
 
 
 def test_choosing_an_offline_cpu_is_refused():
