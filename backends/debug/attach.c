@@ -32,8 +32,8 @@ static int refuse_seize(uint32_t tid, int result, struct error *error) {
   if (proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer)
     return ERROR(error, -EBUSY, "thread %u is already traced by process %u", tid, (unsigned)tracer);
   return ERROR(error, result,
-               "cannot trace thread %u: %s; it is a kernel thread, or the agent needs root or "
-               "CAP_SYS_PTRACE%s",
+               "cannot trace thread %u: %s; the agent needs root or CAP_SYS_PTRACE%s, and "
+               "cannot trace kernel threads",
                tid, strerror(-result),
                proc_sysctl("kernel/yama/ptrace_scope", 0) ? " (see kernel.yama.ptrace_scope)" : "");
 }

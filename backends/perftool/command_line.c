@@ -36,8 +36,9 @@ static const char *request_fault(const sonde_PerfRequest *request) {
   if (request->duration_ns > INT64_MAX)
     return "the duration is too long";
   // perf would ignore the list.
-  if (target->cpus[0] && !target->all_processes && !target->cgroup[0])
-    return "perf cannot keep to some CPUs for a process or a thread; use -C with -a or --cgroup";
+  if (target->cpus[0] && !target->all_processes && !target->cgroup[0] && !target->unit[0])
+    return "perf cannot keep to some CPUs for a process or a thread; use -C with -a, --cgroup or "
+           "--unit";
   return request->tool == sonde_PerfTool_PERF_TOOL_STAT ? counting_fault(request)
                                                         : sampling_fault(request);
 }

@@ -177,7 +177,9 @@ int launch_release(struct launch *launch, struct error *error) {
   if (TEMP_FAILURE_RETRY(read(launch->gate_fd, &failure, sizeof failure)) <= 0)
     return 0;
   reap(launch);
-  return ERROR(error, -failure, "cannot run '%s': %s", launch->name, strerror(failure));
+  bool may_be_pid = failure == ENOENT && !launch->name[strspn(launch->name, "0123456789")];
+  return ERROR(error, -failure, "cannot run '%s': %s%s", launch->name, strerror(failure),
+               may_be_pid ? "; for a running process, use -p PID" : "");
 }
 
 bool launch_has_exited(const struct launch *launch) {

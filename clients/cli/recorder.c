@@ -107,10 +107,10 @@ static int run_start(const struct global_options *global, int argc, char **argv)
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&request.target, argv + argc, &target);
   if (status == EXIT_SUCCESS)
-    log_info(
-        "recorder %s is sampling %s at %u Hz; look back with `sonde recorder dump%s%s --last 5m`",
-        recorder.settings.id, buffer_text(&target), recorder.settings.hz,
-        request.id[0] ? " --id " : "", request.id);
+    log_info("recorder %s is sampling %s at %u Hz; look back with `recorder dump%s%s --last 5m` on "
+             "this agent",
+             recorder.settings.id, buffer_text(&target), recorder.settings.hz,
+             request.id[0] ? " --id " : "", request.id);
   return status;
 }
 
@@ -135,8 +135,7 @@ static int run_stop(const struct global_options *global, int argc, char **argv) 
                &recorder);
   if (status == EXIT_SUCCESS)
     log_info("recorder %s is stopped; its history %s", recorder.settings.id,
-             request.discard ? "is deleted"
-                             : "can be dumped until `sonde recorder stop --discard`");
+             request.discard ? "is deleted" : "can be dumped until it is stopped with --discard");
   return status;
 }
 
@@ -228,7 +227,9 @@ static int run_dump(const struct global_options *global, int argc, char **argv) 
   if (dump.window.last_ns && dump.window.from_unix_ns)
     return command_usage_error("give either --last or --from");
   if (dump.window.to_unix_ns && dump.window.from_unix_ns >= dump.window.to_unix_ns)
-    return command_usage_error("--from must be earlier than --to");
+    return command_usage_error("--from must be earlier than --to, but they mean %s and %s",
+                               moment_format(dump.window.from_unix_ns).text,
+                               moment_format(dump.window.to_unix_ns).text);
   if (destinations_check(&dump.outputs, &error) < 0)
     return command_usage_error("%s", error.message);
   struct history_request request = {dump.window, dump.outputs.naming, dump.outputs.wants_timeline};

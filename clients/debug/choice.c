@@ -9,7 +9,8 @@ enum {
 };
 
 int choice_check(const sonde_Target *target, char *const *command, struct error *error) {
-  if (target->cgroup[0] || target->all_processes || target->cpus[0] || target->no_inherit)
+  if (target->cgroup[0] || target->unit[0] || target->all_processes || target->cpus[0] ||
+      target->no_inherit)
     return ERROR(error, -EINVAL,
                  "this command stops whole processes; choose with -p, -t or --name");
   if (target_is_set(target) && command[0])

@@ -205,3 +205,10 @@ def test_stacks_finds_every_process_of_a_name(start, work):
     assert [found["pid"] for found in json.loads(sonde("stacks", "--json", "--name", program.name).stdout)] == pids
     assert "choose one with -p" in sonde("debug", "--name", program.name, check=False).stderr
     assert sonde("stacks", "-a", check=False).returncode == 2
+
+
+@pytest.mark.parametrize("command", ["stacks", "debug", "gdb"])
+@pytest.mark.parametrize("target", [("--unit", "x"), ("--cgroup", "/x"), ("-a",)], ids=lambda target: target[0])
+def test_a_target_that_is_not_a_process_is_refused(command, target):
+    done = run(SONDE, command, *target, check=False)
+    assert done.returncode == 2 and "stops whole processes" in done.stderr

@@ -339,3 +339,8 @@ def test_progress_leaves_a_commands_prompt_alone(start):
                    env=dict(os.environ, TERM="xterm"))
     assert client.wait(TIMEOUT_S) == 0
     assert b"Name: done" in os.read(ours, 10000)
+
+
+def test_a_bare_process_id_gets_a_hint():
+    done = run(SONDE, "record", 12345, check=False)
+    assert done.returncode == 127 and "use -p PID" in done.stderr

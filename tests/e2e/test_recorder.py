@@ -167,7 +167,7 @@ def test_several_recorders_up_to_the_limit(start, recorder, phases):
     (["start", "-p", "1", "--id", "../up"], 1, "cannot be a recorder's id"),
     (["start", "--unit", "no-such-unit-here"], 1, "no unit no-such-unit-here.service is running"),
     (["dump", "--last", "1", "--from", "now"], 2, "either --last or --from"),
-    (["dump", "--from", "-1m", "--to", "-2m"], 2, "earlier than --to"),
+    (["dump", "--from", "-1m", "--to", "-2m"], 2, "earlier than --to, but they mean 2"),
     (["dump", "--from", "noon"], 2, "not a point in time"),
     (["dump"], 1, "has no recorder"),
     (["rewind"], 2, "not start, list, dump or stop"),
