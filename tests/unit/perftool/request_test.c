@@ -145,7 +145,6 @@ Test(pipe_format, data_is_cut_only_after_a_record_and_its_payload) {
 }
 
 Test(request, a_unit_can_keep_to_some_cpus_and_a_process_cannot) {
-  struct error error;
   sonde_PerfRequest request = {sonde_PerfTool_PERF_TOOL_STAT, .target = {.cpus = "0", .unit = "a"}};
   cr_expect_eq(perf_request_check(&request, 0, NULL, &error), 0);
   request.target = (sonde_Target){.cpus = "0", .pids_count = 1, .pids = {1}};
