@@ -19,6 +19,7 @@
 enum {
   EVENTS_PER_SECOND = 1000000, // of the time that a case should take
   READY_ATTEMPTS = 2000,
+  TRACE_CMD_ATTEMPTS = 4,
 };
 
 enum recorder {
@@ -160,7 +161,7 @@ static int trace_cmd_count_lost(struct bench *bench, const char *output, uint64_
   *lost = sum_after(text, "\noverrun: ");
   if (result == 0 &&
       *lost + sum_after(text, "\nread events: ") + sum_after(text, "\nentries: ") != (double)events)
-    return ERROR(error, -EPROTO, "trace-cmd's file does not account for every call");
+    return ERROR(error, -EBADMSG, "trace-cmd's file does not account for every call");
   return result;
 }
 
@@ -175,8 +176,8 @@ static int sonde_count_lost(const char *path, uint64_t events, double *lost, str
   return 0;
 }
 
-static int measure(struct bench *bench, const struct suite *suite, enum recorder kind,
-                   uint64_t events, struct cost *cost, struct error *error) {
+static int measure_once(struct bench *bench, const struct suite *suite, enum recorder kind,
+                        uint64_t events, struct cost *cost, struct error *error) {
   AUTO_BENCH_PROCESS struct bench_process target = {
       .is_held = true, .function = make_calls, .context = &events};
   AUTO_BENCH_PROCESS struct bench_process recorder = {0};
@@ -210,6 +211,17 @@ static int measure(struct bench *bench, const struct suite *suite, enum recorder
   if (result == 0)
     instance_remove(suite);
   return result;
+}
+
+// On a busy machine, trace-cmd's own counts sometimes do not add up. Such a run is no comparison.
+static int measure(struct bench *bench, const struct suite *suite, enum recorder kind,
+                   uint64_t events, struct cost *cost, struct error *error) {
+  for (int attempt = 1;; attempt++) {
+    int result = measure_once(bench, suite, kind, events, cost, error);
+    if (kind != TRACE_CMD || result != -EBADMSG || attempt == TRACE_CMD_ATTEMPTS)
+      return result;
+    instance_remove(suite);
+  }
 }
 
 // Only delivered events count, so that losing them cannot look cheap.
