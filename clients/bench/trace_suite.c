@@ -213,7 +213,7 @@ static int measure_once(struct bench *bench, const struct suite *suite, enum rec
   return result;
 }
 
-// On a busy machine, trace-cmd's own counts sometimes do not add up. Such a run is no comparison.
+// Now and then, trace-cmd's own counts do not add up. Such a run is no comparison.
 static int measure(struct bench *bench, const struct suite *suite, enum recorder kind,
                    uint64_t events, struct cost *cost, struct error *error) {
   for (int attempt = 1;; attempt++) {
