@@ -2,6 +2,7 @@
 
 #include "backends/perftool/command_line.h"
 #include "base/bounds.h"
+#include "base/sibling.h"
 #include "base/text.h"
 #include "process/confine.h"
 #include <errno.h>
@@ -205,14 +206,5 @@ bool perf_may_sample_kernel(void) {
 }
 
 bool perf_is_installed(void) {
-  const char *folders = getenv("PATH");
-  for (const char *at = folders ? folders : "/bin:/usr/bin"; *at; at += strspn(at, ":")) {
-    char path[PATH_MAX];
-    int length = (int)strcspn(at, ":");
-    snprintf(path, sizeof path, "%.*s/perf", length, at);
-    if (access(path, X_OK) == 0)
-      return true;
-    at += length;
-  }
-  return false;
+  return program_is_installed("perf");
 }

@@ -1,6 +1,7 @@
 // The round trip of a breakpoint: from one hit, through whoever drives the debugger, to the next.
 // The target times itself, so that no debugger's start counts.
 #include "base/clock.h"
+#include "base/sibling.h"
 #include "bench/suite.h"
 #include "debug/debugger.h"
 #include <errno.h>
@@ -127,9 +128,9 @@ static int run_case(struct bench *bench, size_t driver, void *context, struct er
 
 static int run(struct bench *bench, struct error *error) {
   struct suite suite = {bench_table(bench, "breakpoints", "From one breakpoint hit to the next")};
-  suite.driver_count = !bench_find_program("gdb", NULL)         ? DRIVER_BRIDGE
-                       : !bench_find_program("gdbserver", NULL) ? DRIVER_GDBSERVER
-                                                                : DRIVER_COUNT;
+  suite.driver_count = !program_is_installed("gdb")         ? DRIVER_BRIDGE
+                       : !program_is_installed("gdbserver") ? DRIVER_GDBSERVER
+                                                            : DRIVER_COUNT;
   if (suite.driver_count == DRIVER_COUNT)
     suite.ratios = bench_table(bench, "breakpoint_targets", "Breakpoints beside gdbserver");
   else

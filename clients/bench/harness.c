@@ -1,6 +1,7 @@
 #include "bench/harness.h"
 
 #include "base/file.h"
+#include "base/screen.h"
 #include "base/sibling.h"
 #include "base/text.h"
 #include "bench/render.h"
@@ -94,21 +95,6 @@ uint64_t bench_file_size(const char *path) {
   return stat(path, &status) == 0 ? (uint64_t)status.st_size : 0;
 }
 
-bool bench_find_program(const char *name, struct bench_path *found) {
-  struct bench_path unwanted;
-  found = found ? found : &unwanted;
-  for (const char *folder = getenv("PATH"); folder && *folder; folder += *folder == ':') {
-    size_t length = strcspn(folder, ":");
-    snprintf(found->text, sizeof found->text, "%.*s/%s", (int)length, folder, name);
-    struct stat status;
-    if (length && access(found->text, X_OK) == 0 && stat(found->text, &status) == 0 &&
-        S_ISREG(status.st_mode))
-      return true;
-    folder += length;
-  }
-  return false;
-}
-
 static void describe_machine(char *out, size_t size) {
   char cpus[4096] = "";
   file_read_text(cpus, sizeof cpus, "/proc/cpuinfo");
@@ -127,16 +113,11 @@ int bench_open(struct bench *bench, struct error *error) {
   if (!realpath("/proc/self/exe", bench->sonde))
     return ERROR(error, -errno, "cannot find this program through /proc/self/exe: %m");
   int result = sibling_find("sonded", bench->sonded, error);
-  if (result < 0) {
-    struct bench_path found;
-    if (!bench_find_program("sonded", &found))
-      return result != -ENOENT
-                 ? result
-                 : ERROR(error, result, "cannot find sonded; it belongs next to sonde, or in PATH");
-    TEXT_COPY(bench->sonded, found.text);
-  }
-  const char *terminal = getenv("TERM");
-  bench->shows_progress = isatty(STDERR_FILENO) && terminal && strcmp(terminal, "dumb") != 0;
+  if (result < 0 && !program_find("sonded", bench->sonded))
+    return result != -ENOENT
+               ? result
+               : ERROR(error, result, "cannot find sonded; it belongs next to sonde, or in PATH");
+  bench->shows_progress = screen_is_at(STDERR_FILENO);
   bench->interrupts = interrupts_catch();
   bench->unshown = &bench->results.first;
   bench->results.rounds = bench->rounds;

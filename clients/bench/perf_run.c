@@ -2,6 +2,7 @@
 
 #include "base/bounds.h"
 #include "base/file.h"
+#include "base/sibling.h"
 #include "bench/bare_sample.h"
 #include "bench/perf_output.h"
 #include <errno.h>
@@ -107,7 +108,7 @@ void perf_run_free(struct perf_run *run) {
 }
 
 int perf_probe(struct bench *bench, struct bench_table *table, struct error *error) {
-  if (!bench_find_program("perf", NULL)) {
+  if (!program_is_installed("perf")) {
     bench_note(table, "perf is not installed, so there is nothing to compare with. It comes in "
                       "linux-perf or linux-tools.");
     return 0;

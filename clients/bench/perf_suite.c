@@ -1,4 +1,5 @@
 // What supervision adds to perf: the same recording by perf alone, and in each form of sonde perf.
+#include "base/sibling.h"
 #include "bench/bare_sample.h"
 #include "bench/suite.h"
 #include <errno.h>
@@ -97,7 +98,7 @@ static int run(struct bench *bench, struct error *error) {
   comparison.table =
       bench_table(bench, "record", "Recording one busy thread for %g s at %s Hz, with stack copies",
                   bench->seconds, comparison.hz);
-  if (!bench_find_program("perf", NULL)) {
+  if (!program_is_installed("perf")) {
     bench_note(comparison.table, "perf is not installed.");
     return 0;
   }

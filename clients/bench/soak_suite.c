@@ -2,6 +2,7 @@
 #include "bench/recorder_run.h"
 
 #include "base/clock.h"
+#include "base/sibling.h"
 #include "base/text.h"
 #include <errno.h>
 #include <mntent.h>
@@ -151,7 +152,7 @@ static int run(struct bench *bench, struct error *error) {
       bench_table(bench, "soak", "Recorders on %g minutes of constant compiles, in one run",
                   SOAK_S * bench->seconds / 60);
   char cgroup[PATH_MAX];
-  bool has_compiler = bench_find_program("cc", NULL);
+  bool has_compiler = program_is_installed("cc");
   if (!has_compiler || cgroup_make(cgroup, sizeof cgroup, error) < 0) {
     bench_note(table, "Not measured: %s.", has_compiler ? error->message : "there is no cc");
     return 0;

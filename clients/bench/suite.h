@@ -81,8 +81,6 @@ struct bench_path bench_path(const struct bench *bench, const char *name_format,
 void bench_remove(const struct bench *bench, const char *name);
 // 0 if there is no such file.
 uint64_t bench_file_size(const char *path);
-// Looks in PATH. `found` may be NULL.
-bool bench_find_program(const char *name, struct bench_path *found);
 
 // A single-threaded command that computes: sqlite3 on a heavy query, or else a built-in program.
 struct bench_workload {

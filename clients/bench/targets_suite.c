@@ -5,6 +5,7 @@
 #include "bench/sonde_run.h"
 
 #include "base/clock.h"
+#include "base/sibling.h"
 #include "capture/arguments.h"
 #include <errno.h>
 #include <sched.h>
@@ -301,7 +302,7 @@ static int case_node(struct bench *bench, struct targets *targets, struct error 
       "    .map(row => row.name.replace(/\\d+/, digits => digits * 2)).join();"
       "}";
   struct bench_path node;
-  if (!bench_find_program("node", &node)) {
+  if (!program_find("node", node.text)) {
     bench_note(targets->table, "node is not installed, and is left out.");
     return 0;
   }

@@ -1,5 +1,6 @@
 // What tracing costs for each event, beside `trace-cmd record`.
 #include "base/file.h"
+#include "base/sibling.h"
 #include "base/text.h"
 #include "bench/stats.h"
 #include "bench/suite.h"
@@ -270,7 +271,7 @@ static int run(struct bench *bench, struct error *error) {
   }
   bench_note(suite.table,
              "A recorder's CPU is that of all its processes, writing the file included.");
-  if (tracefs < 0 || !bench_find_program("trace-cmd", NULL)) {
+  if (tracefs < 0 || !program_is_installed("trace-cmd")) {
     bench_note(suite.table, "For a comparison, install trace-cmd and run as root.");
     suite.count = TRACE_CMD;
   } else {

@@ -2,6 +2,7 @@
 #include "bench/harness.h"
 
 #include "base/clock.h"
+#include "base/sibling.h"
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -42,7 +43,7 @@ int bench_work(uint64_t units) {
 
 static void workload_fill(const struct bench *bench, uint64_t units,
                           struct bench_workload *workload) {
-  if (bench_find_program("sqlite3", NULL)) {
+  if (program_is_installed("sqlite3")) {
     *workload = (struct bench_workload){
         "sqlite3", {"sqlite3", "-batch", "-init", "/dev/null", ":memory:", workload->text}};
     snprintf(workload->text, sizeof workload->text, QUERY, units);

@@ -102,3 +102,7 @@ void target_describe(const sonde_Target *target, char *const *command, struct bu
     buffer_append_text(out, "...");
   }
 }
+
+int debug_dir_check(const char *path, struct error *error) {
+  return access(path, X_OK) == 0 ? 0 : ERROR(error, -EINVAL, "--debug-dir %s: %m", path);
+}

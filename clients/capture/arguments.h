@@ -39,6 +39,8 @@ enum {
 int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error);
 // The value of -c.
 int period_parse(const char *text, uint64_t *period, struct error *error);
+// The value of --debug-dir.
+int debug_dir_check(const char *path, struct error *error);
 // After the options. `command` is what follows them, and may be empty.
 int target_check(const sonde_Target *target, char *const *command, struct error *error);
 // Whether a TARGET other than a command was given.

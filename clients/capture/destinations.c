@@ -56,7 +56,7 @@ int destinations_parse(struct destinations *destinations, int option, const char
     return 0;
   case OPTION_DEBUG_DIR:
     destinations->debug_dirs[destinations->debug_dir_count++] = value;
-    return access(value, X_OK) == 0 ? 0 : ERROR(error, -EINVAL, "--debug-dir %s: %m", value);
+    return debug_dir_check(value, error);
   case 'q':
     destinations->is_quiet = true;
     return 0;

@@ -8,8 +8,7 @@
 #include <inttypes.h>
 
 enum {
-  OPTION_PROFILE = OPTION_FIRST_OWN,
-  OPTION_DEADLINE,
+  OPTION_DEADLINE = OPTION_FIRST_OWN,
 
   FAILED = -2, // in place of an exit status: the program's error, or the session's end, says why
 };
@@ -37,7 +36,8 @@ static void run_free(struct run *run) {
 
 static int parse_options(struct run *run, int argc, char **argv) {
   static const struct option known[] = {
-      {"profile", required_argument, NULL, OPTION_PROFILE},
+      {"profile", required_argument, NULL, 'o'},
+      {"output", required_argument, NULL, 'o'},
       {"deadline", required_argument, NULL, OPTION_DEADLINE},
       {"freq", required_argument, NULL, 'F'},
       {"library", required_argument, NULL, 'l'},
@@ -48,7 +48,7 @@ static int parse_options(struct run *run, int argc, char **argv) {
   struct program *program = &run->program;
   struct error error;
   uint64_t deadline_ns = 0;
-  for (int option; (option = getopt_long(argc, argv, "-:hF:l:", known, NULL)) != -1;) {
+  for (int option; (option = getopt_long(argc, argv, "-:hF:l:o:", known, NULL)) != -1;) {
     int result = 0;
     if (option == 1)
       program->paths[program->path_count++] = optarg;
@@ -58,9 +58,9 @@ static int parse_options(struct run *run, int argc, char **argv) {
       result = rate_parse(optarg, hz, &error);
     else if (option == OPTION_DEADLINE)
       result = duration_parse(optarg, &deadline_ns, &error);
-    else if (option == OPTION_PROFILE && run->profiling.path)
+    else if (option == 'o' && run->profiling.path)
       result = ERROR(&error, -EINVAL, "give --profile once; `sonde report` converts a profile");
-    else if (option == OPTION_PROFILE)
+    else if (option == 'o')
       run->profiling.path = optarg;
     else
       return command_other_option(option, argv);
@@ -206,7 +206,7 @@ const struct command jit_command = {
             "confined process on the agent's machine. It exits with main's status. Compile with\n"
             "`cc -O2 -fPIC -c`. info shows the target to compile for, and the limits there.\n"
             "\n"
-            "      --profile FILE   also write a profile: .html, .svg, .folded, .pb.gz or .pprof\n"
+            "  -o, --profile FILE   also write a profile: .html, .svg, .folded, .pb.gz or .pprof\n"
             "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"
             "      --deadline TIME  end main after this long, such as 10, 500ms or 5m\n"
             "  -l, --library NAME   first load a library of the agent's machine, such as\n"

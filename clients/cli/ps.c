@@ -3,8 +3,7 @@
 #include "base/table.h"
 #include "base/text.h"
 #include "cli/query.h"
-#include "proto/agent.pb.h"
-#include "proto/record.h"
+#include "lib/processes.h"
 #include <errno.h>
 #include <stdio.h>
 #include <sys/ioctl.h>
@@ -22,42 +21,25 @@ struct listing {
   struct row *rows;
   size_t count, capacity;
   uint64_t time_ns;
-  struct buffer pending;
 };
 
 static void listing_free(struct listing *listing) {
   free(listing->rows);
-  buffer_free(&listing->pending);
 }
 
-static int add_row(void *context, uint64_t type, struct cursor payload) {
+static int add_row(void *context, const sonde_Process *process) {
   struct listing *listing = context;
-  if (type != sonde_ProcessRecord_PROCESS_RECORD_PROCESS)
-    return 0;
   if (ARRAY_RESERVE(listing->rows, listing->capacity, listing->count + 1) < 0)
     return -ENOMEM;
-  struct row *row = &listing->rows[listing->count];
-  if (!record_decode(payload, sonde_Process_fields, &row->process))
-    return -EPROTO;
-  text_make_printable(row->process.comm);
-  text_make_printable(row->process.command);
-  text_make_printable(row->process.state);
-  row->cpu_percent = 0;
-  listing->count++;
+  listing->rows[listing->count++] = (struct row){*process};
   return 0;
 }
 
-static int rows_received(void *context, const uint8_t *data, size_t size) {
-  return record_feed(&((struct listing *)context)->pending, data, size, add_row, context);
-}
-
 static int listing_fetch(struct client *client, struct listing *listing) {
-  struct client_call call = {.service = "agent",
-                             .method = sonde_AgentMethod_AGENT_LIST_PROCESSES,
-                             .received = rows_received,
-                             .context = listing};
+  struct error error;
   listing->time_ns = clock_now_ns();
-  return client_call(client, &call) < 0 ? command_fail("%s", call.error.message) : EXIT_SUCCESS;
+  return processes_list(client, add_row, listing, &error) < 0 ? command_fail("%s", error.message)
+                                                              : EXIT_SUCCESS;
 }
 
 static int compare_rows(const void *first, const void *second) {

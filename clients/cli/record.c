@@ -1,5 +1,6 @@
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/screen.h"
 #include "capture/destinations.h"
 #include "capture/quality.h"
 #include "cli/sampling.h"
@@ -7,8 +8,6 @@
 #include <inttypes.h>
 
 enum {
-  OPTION_MODE = OPTION_AFTER_DESTINATIONS,
-
   PROGRESS_INTERVAL_MS = 250,
   IDLE_HINT_MS = 2000,
 };
@@ -25,8 +24,6 @@ static void record_free(struct record *record) {
 
 static int parse_option(void *context, int option, struct error *error) {
   struct record *record = context;
-  if (option == OPTION_MODE)
-    return capture_mode_parse(optarg, &record->capture.mode, error);
   int result = destinations_parse(&record->outputs, option, optarg, error);
   return result == OPTION_NOT_TAKEN ? sampling_option_parse(&record->capture, option, error)
                                     : result;
@@ -35,7 +32,6 @@ static int parse_option(void *context, int option, struct error *error) {
 static int parse_options(struct record *record, int argc, char **argv) {
   static const struct option known[] = {
       SAMPLING_LONG_OPTIONS,
-      {"mode", required_argument, NULL, OPTION_MODE},
       DESTINATION_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
@@ -46,10 +42,6 @@ static int parse_options(struct record *record, int argc, char **argv) {
                             known, parse_option, record);
   if (status != KEEP_GOING || (status = sampling_check(capture, argv)) != KEEP_GOING)
     return status;
-  if (capture->mode > CAPTURE_MODE_CPU && capture->request.event[0])
-    return command_usage_error("-e goes only with --mode cpu");
-  if (capture->mode == CAPTURE_MODE_WALL && capture->request.target.cpus[0])
-    return command_usage_error("-C does not go with --mode wall: a waiting thread is on no CPU");
   struct error error;
   if (destinations_check(&record->outputs, &error) < 0)
     return command_usage_error("%s", error.message);
@@ -72,9 +64,7 @@ static void show_progress(const struct capture *capture, uint64_t elapsed_ns) {
 
 static void wait_for_end(struct record *record) {
   struct capture *capture = &record->capture;
-  const char *terminal = getenv("TERM");
-  bool has_progress = !record->outputs.is_quiet && isatty(STDERR_FILENO) && terminal &&
-                      strcmp(terminal, "dumb") != 0;
+  bool has_progress = !record->outputs.is_quiet && screen_is_at(STDERR_FILENO);
   for (uint64_t shown_ns = capture->start_ns;
        capture_step(capture, NULL, has_progress ? PROGRESS_INTERVAL_MS : INT32_MAX);) {
     uint64_t now_ns = clock_now_ns();
@@ -142,15 +132,10 @@ static int run(const struct global_options *global, int argc, char **argv) {
 const struct command record_command = {
     .name = "record",
     .summary = "profile a target, and write a flame graph",
-    .help =
-        "Usage: sonde [-H ADDRESS] record [OPTIONS] TARGET\n"
-        "\n"
-        "Samples whole stacks until the duration is over, the target exits or Ctrl-C is\n"
-        "pressed, and writes what it has.\n"
-        "\n" SAMPLING_HELP "      --mode MODE      cpu: sample threads while they run (default)\n"
-        "                       wall: also while they wait, by elapsed time\n"
-        "                       interrupt: stop running threads briefly; needs no perf events,\n"
-        "                       and is the default where they are denied\n" DESTINATION_HELP
-        "\n" TARGET_HELP,
+    .help = "Usage: sonde [-H ADDRESS] record [OPTIONS] TARGET\n"
+            "\n"
+            "Samples whole stacks until the duration is over, the target exits or Ctrl-C is\n"
+            "pressed, and writes what it has.\n"
+            "\n" SAMPLING_HELP DESTINATION_HELP "\n" TARGET_HELP,
     .run = run,
 };

@@ -21,6 +21,8 @@ int sampling_option_parse(struct capture *capture, int option, struct error *err
     return duration_parse(optarg, &request->duration_ns, error);
   case OPTION_CPU_BUDGET:
     return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
+  case OPTION_MODE:
+    return capture_mode_parse(optarg, &capture->mode, error);
   case 'g': // perf's flag for what is always done
     return 0;
   default:
@@ -31,9 +33,15 @@ int sampling_option_parse(struct capture *capture, int option, struct error *err
 int sampling_check(struct capture *capture, char **argv) {
   capture->command = argv + optind;
   int status = command_check_target(&capture->request.target, argv);
-  if (status == KEEP_GOING && capture->request.hz && capture->request.period)
+  if (status != KEEP_GOING)
+    return status;
+  if (capture->request.hz && capture->request.period)
     return command_usage_error("give either -F or -c");
-  return status;
+  if (capture->mode > CAPTURE_MODE_CPU && capture->request.event[0])
+    return command_usage_error("-e goes only with --mode cpu");
+  if (capture->mode == CAPTURE_MODE_WALL && capture->request.target.cpus[0])
+    return command_usage_error("-C does not go with --mode wall: a waiting thread is on no CPU");
+  return KEEP_GOING;
 }
 
 int sampling_start(struct capture *capture, const struct global_options *global) {

@@ -8,6 +8,7 @@
 enum {
   OPTION_DURATION = 0x200, // past every command's own
   OPTION_CPU_BUDGET,
+  OPTION_MODE,
 };
 
 #define SAMPLING_SHORT_OPTIONS "F:c:e:g" TARGET_SHORT_OPTIONS
@@ -15,14 +16,19 @@ enum {
   {"freq", required_argument, NULL, 'F'}, {"count", required_argument, NULL, 'c'},                 \
       {"event", required_argument, NULL, 'e'},                                                     \
       {"duration", required_argument, NULL, OPTION_DURATION},                                      \
-      {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET}, TARGET_LONG_OPTIONS
+      {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET},                                  \
+      {"mode", required_argument, NULL, OPTION_MODE}, TARGET_LONG_OPTIONS
 #define SAMPLING_HELP                                                                              \
   "      --duration TIME  such as 10, 0.5, 500ms or 5m; a COMMAND then gets SIGTERM\n"             \
   "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"                    \
   "  -c, --count N        instead of -F: one sample in every N events\n"                           \
   "  -e, --event EVENT    such as page-faults or cache-misses; add :u for user code only\n"        \
   "                       (default: cycles, or cpu-clock where there are none)\n"                  \
-  "      --cpu-budget N%  lower the rate to keep the agent within this share of a core\n"
+  "      --cpu-budget N%  lower the rate to keep the agent within this share of a core\n"          \
+  "      --mode MODE      cpu: sample threads while they run (default)\n"                          \
+  "                       wall: also while they wait, by elapsed time\n"                           \
+  "                       interrupt: stop running threads briefly; needs no perf events,\n"        \
+  "                       and is the default where they are denied\n"
 
 // As an option_parser.
 int sampling_option_parse(struct capture *capture, int option, struct error *error);

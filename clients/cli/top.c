@@ -1,6 +1,7 @@
 #include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/screen.h"
 #include "base/text.h"
 #include "cli/sampling.h"
 #include "top/table.h"
@@ -14,6 +15,7 @@ enum {
   OPTION_WINDOW = OPTION_FIRST_OWN,
   OPTION_SORT,
   OPTION_NO_INLINE,
+  OPTION_DEBUG_DIR,
 
   DEFAULT_WINDOW_S = 5,
   RESIZE_CHECK_MS = 100,
@@ -27,6 +29,8 @@ struct top {
   uint64_t delay_ns, window_ns;
   size_t row_limit; // 0 for the default
   enum view_order order;
+  const char **debug_dirs;
+  size_t debug_dir_count;
 
   struct upkeep upkeep;
   struct window window;
@@ -43,6 +47,7 @@ static void top_free(struct top *top) {
   window_free(&top->window);
   view_free(&top->view);
   buffer_free(&top->title);
+  free(top->debug_dirs);
 }
 
 static int parse_option(void *context, int option, struct error *error) {
@@ -66,6 +71,9 @@ static int parse_option(void *context, int option, struct error *error) {
   case OPTION_NO_INLINE:
     top->capture.naming.source_lines = false;
     return 0;
+  case OPTION_DEBUG_DIR:
+    top->debug_dirs[top->debug_dir_count++] = optarg;
+    return debug_dir_check(optarg, error);
   default:
     return sampling_option_parse(&top->capture, option, error);
   }
@@ -79,6 +87,7 @@ static int parse_options(struct top *top, int argc, char **argv) {
       {"window", required_argument, NULL, OPTION_WINDOW},
       {"sort", required_argument, NULL, OPTION_SORT},
       {"no-inline", no_argument, NULL, OPTION_NO_INLINE},
+      {"debug-dir", required_argument, NULL, OPTION_DEBUG_DIR},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -226,7 +235,9 @@ static int start(struct top *top, const struct global_options *global) {
     return status;
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&capture->request.target, capture->command, &target);
-  buffer_printf(&top->title, "%s of %s", capture->started.event, buffer_text(&target));
+  buffer_printf(&top->title, "%s of %s",
+                capture->started.wall_clock ? "wall clock" : capture->started.event,
+                buffer_text(&target));
   if (top->title.size && !top->title.failed)
     text_make_printable((char *)buffer_text(&top->title));
   if (capture->started.notice[0])
@@ -238,14 +249,17 @@ static int start(struct top *top, const struct global_options *global) {
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
-  static const char *const no_debug_dirs[] = {NULL};
+  const char **debug_dirs = calloc((size_t)argc + 1, sizeof(const char *));
+  if (!debug_dirs)
+    return command_fail("out of memory");
   CLEANUP(top_free)
   struct top top = {
-      .capture.naming = {true, no_debug_dirs, .inlined_frames_only = true},
+      .capture.naming = {true, debug_dirs, .inlined_frames_only = true},
+      .debug_dirs = debug_dirs,
       .delay_ns = NS_PER_S,
       .window_ns = DEFAULT_WINDOW_S * NS_PER_S,
       .upkeep.limits = {LIMIT_TOP_TABLE_ROWS, LIMIT_TOP_LOADED_MODULES, LIMIT_TOP_MODULES},
-      .has_screen = terminal_is_usable(),
+      .has_screen = screen_is_at(STDOUT_FILENO),
   };
   int status = parse_options(&top, argc, argv);
   if (status != KEEP_GOING || (status = start(&top, global)) != KEEP_GOING)
@@ -280,6 +294,7 @@ const struct command top_command = {
             "      --window TIME    how far back the shares reach (default: 5)\n"
             "      --sort ORDER     self (the default) or total\n" SAMPLING_HELP
             "      --no-inline      count inlined code as the function that holds it\n"
+            "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"
             "\n" TARGET_HELP,
     .run = run,
 };

@@ -378,6 +378,7 @@ const struct command trace_command = {
         "  -o, --output FILE    .txt, .jsonl, .json (for the Perfetto UI) or .dat (for\n"
         "                       trace-cmd); may be repeated (default: text on standard output)\n"
         "      --format FORMAT  text, jsonl, json or dat, whatever the output's name\n"
+        "      --json           the same as --format jsonl\n"
         "      --buffer-size SIZE\n"
         "                       the kernel's buffer for each CPU (default: 4M)\n" DRIVER_HELP
         "      --list           show the events that the agent's kernel has\n"

@@ -64,8 +64,9 @@ void backtraces_free(struct backtraces *traces) {
   *traces = (struct backtraces){0};
 }
 
-void frame_write_name(const struct debug_frame *frame, const struct frame_name *name,
-                      struct buffer *out) {
+// "name at file:line (module)", with nothing in it that could drive a terminal.
+static void frame_write_name(const struct debug_frame *frame, const struct frame_name *name,
+                             struct buffer *out) {
   size_t start = out->size;
   buffer_append_text(out, name->name);
   if (name->line)

@@ -31,9 +31,6 @@ void backtrace_free(struct backtrace *trace);
 int backtraces_fetch(struct backtraces *traces, struct debugger *debugger, uint32_t tid);
 void backtraces_free(struct backtraces *traces);
 
-// "name at file:line (module)", with nothing in it that could drive a terminal.
-void frame_write_name(const struct debug_frame *frame, const struct frame_name *name,
-                      struct buffer *out);
 // The innermost name of a frame.
 void frame_write(const struct debug_frame *frame, struct buffer *out);
 // A line for each frame and inlined call, and one that says so if the stack is cut.

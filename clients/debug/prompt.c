@@ -18,7 +18,7 @@ static const struct {
     {"backtrace", "bt", "[all]", "show its stack, or every thread's", prompt_backtrace},
     {"frame", "f", "[N]", "choose a frame", prompt_frame},
     {"modules", "", "", "list the loaded files", prompt_modules},
-    {"break", "b", "PLACE", "stop at FUNCTION, FILE:LINE or *ADDRESS", prompt_break},
+    {"break", "b", "PLACE", "stop at FUNCTION, FILE:LINE, LINE or *ADDRESS", prompt_break},
     {"watch", "", "WHAT", "stop after a write to VARIABLE, or to *ADDRESS [SIZE]", prompt_watch},
     {"awatch", "", "WHAT", "the same, after a read too", prompt_watch_access},
     {"breakpoints", "", "", "list them", prompt_breakpoints},

@@ -1,5 +1,6 @@
 client_library = static_library('client',
-  'client.c', 'deploy.c', 'public.c', 'raw_message.c', 'static_agent.c', 'transport.c',
+  'client.c', 'deploy.c', 'processes.c', 'public.c', 'raw_message.c', 'static_agent.c',
+  'transport.c',
   custom_target(input: 'deploy.sh', output: 'deploy_sh.inc', capture: true, command: list_bytes),
   c_args: '-DSTATIC_AGENT_FOLDER="@0@"'.format(get_option('prefix') / static_agent_folder),
   dependencies: proto)

@@ -28,11 +28,6 @@ static struct {
   size_t typed_at;
 } terminal;
 
-bool terminal_is_usable(void) {
-  const char *kind = getenv("TERM");
-  return isatty(STDOUT_FILENO) && kind && kind[0] && strcmp(kind, "dumb") != 0;
-}
-
 void terminal_disconnect_streams(int first_fd) {
   AUTO_CLOSE int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
   for (int fd = first_fd; nothing >= 0 && fd <= STDERR_FILENO; fd++)

@@ -17,7 +17,6 @@ struct terminal_size {
   size_t rows, columns;
 };
 
-bool terminal_is_usable(void);
 // Points those of the standard streams from `first_fd` on that are terminals at /dev/null.
 void terminal_disconnect_streams(int first_fd);
 

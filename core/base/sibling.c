@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -25,4 +26,21 @@ int sibling_find(const char *name, char path[static PATH_MAX], struct error *err
 const char *sibling_or_name(const char *name, char path[static PATH_MAX]) {
   struct error ignored;
   return sibling_find(name, path, &ignored) == 0 ? path : name;
+}
+
+bool program_find(const char *name, char path[static PATH_MAX]) {
+  for (const char *at = getenv("PATH") ?: "/bin:/usr/bin"; *at; at += strspn(at, ":")) {
+    int length = (int)strcspn(at, ":");
+    struct stat status;
+    if (length && snprintf(path, PATH_MAX, "%.*s/%s", length, at, name) < PATH_MAX &&
+        access(path, X_OK) == 0 && stat(path, &status) == 0 && S_ISREG(status.st_mode))
+      return true;
+    at += length;
+  }
+  return false;
+}
+
+bool program_is_installed(const char *name) {
+  char path[PATH_MAX];
+  return program_find(name, path);
 }

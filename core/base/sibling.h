@@ -1,4 +1,4 @@
-// The other programs of this installation, which lie next to the running one.
+// Finding programs: those of this installation, which lie next to the running one, and others.
 #pragma once
 
 #include "base/error.h"
@@ -10,3 +10,7 @@ int sibling_find(const char *name, char path[static PATH_MAX], struct error *err
 
 // The same, for execvp: returns `path`, or else `name`, to be looked for in PATH.
 const char *sibling_or_name(const char *name, char path[static PATH_MAX]);
+
+// Looks in PATH.
+bool program_find(const char *name, char path[static PATH_MAX]);
+bool program_is_installed(const char *name);

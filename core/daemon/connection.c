@@ -209,9 +209,17 @@ static struct loop_channel channel_for(int fd) {
   return (struct loop_channel){fd, is_socket};
 }
 
+// Frees a descriptor by dropping the peer that has gone longest without a valid hello, if any.
+static void evict_stranger(void) {
+  if (list_is_empty(&strangers))
+    return;
+  counters.refused++;
+  connection_drop(CONTAINER_OF(strangers.next, struct connection, link));
+}
+
 int connection_open(const struct connection_options *options) {
   if (stranger_count >= LIMIT_UNAUTHENTICATED_SESSIONS || counters.open >= LIMIT_SESSIONS)
-    connections_evict_stranger();
+    evict_stranger();
   // Left uninitialized, so that the read buffer costs no memory until it is used.
   struct connection *connection = malloc(sizeof *connection);
   struct sonde_session *session = session_new(
@@ -254,20 +262,13 @@ const struct connection_counters *connection_counters(void) {
   return &counters;
 }
 
-void connections_evict_stranger(void) {
-  if (list_is_empty(&strangers))
-    return;
-  counters.refused++;
-  connection_drop(CONTAINER_OF(strangers.next, struct connection, link));
-}
-
 bool connections_evict_silent(uint32_t silence_ms) {
   size_t before = stranger_count;
   uint64_t now_ns = clock_now_ns();
   while (stranger_count &&
          now_ns - CONTAINER_OF(strangers.next, struct connection, link)->opened_ns >=
              silence_ms * NS_PER_MS)
-    connections_evict_stranger();
+    evict_stranger();
   return stranger_count < before;
 }
 

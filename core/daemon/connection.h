@@ -20,8 +20,6 @@ struct connection_counters {
 int connection_open(const struct connection_options *options);
 const struct connection_counters *connection_counters(void);
 
-// Frees a descriptor by dropping the peer that has gone longest without a valid hello, if any.
-void connections_evict_stranger(void);
 // Drops all that have been open for this long without a hello. Returns whether there were any.
 bool connections_evict_silent(uint32_t silence_ms);
 void connections_shut_down(void);

@@ -168,7 +168,7 @@ def expect_hot_names(path):
 
 @pytest.mark.parametrize("name", ["hot", "sections"])
 def test_a_profile_has_the_objects_own_names(chosen, objects, name):
-    done = sonde("jit", "run", "--profile", "p.folded", objects[name], objects["helper"])
+    done = sonde("jit", "run", "-o", "p.folded", objects[name], objects["helper"])
     assert done.stdout == "burned\n" and "wrote p.folded" in done.stderr
     expect_hot_names("p.folded")
 

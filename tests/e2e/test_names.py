@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run
+from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde
 from test_unwinding import in_user_code
 
 APP_MS = 300 * SLOWNESS
@@ -79,6 +79,7 @@ def test_debug_folder_by_build_id():
     build_id = re.search(r"Build ID: (\w+)", shell(f"{BUILD} -g; readelf -n app"))[1]
     shell(f"install -D app debug/.build-id/{build_id[:2]}/{build_id[2:]}.debug; strip app")
     record_app("--debug-dir", "debug").expect(INLINED, low=60)
+    assert " hidden " in sonde("top", "--debug-dir", "debug", "--sort", "total", "--", "./app", 200).stdout
 
 
 def test_libc_is_named_from_its_debug_package():

@@ -103,6 +103,14 @@ def test_duration_rows_and_an_idle_target(start, chain, agent):
     assert "the target is idle" in sonde(*QUICK, "--duration", 0.2, "-p", idle.pid).stdout
 
 
+def test_wall_mode_shows_where_an_idle_target_waits(start):
+    idle = start("sleep", 1000)
+    wait_until(lambda: "sleep" in open(f"/proc/{idle.pid}/wchan").read())
+    done = sonde("top", "--mode", "wall", "--sort", "total", "-n", 50, "--duration", 0.5, "-p", idle.pid)
+    assert "wall clock of" in done.stderr
+    assert [total for _, total, name in rows(done.stdout.splitlines()) if name.endswith("clock_nanosleep")][0] == 100
+
+
 def test_it_ends_quietly_when_its_reader_leaves(start, chain):
     top = start(SONDE, *QUICK, "-p", start(chain).pid, stdout=subprocess.PIPE)
     assert b"samples" in top.stdout.readline()

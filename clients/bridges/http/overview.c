@@ -1,54 +1,32 @@
 // What the page lists, as JSON: the machine, its processes and its recorders. CPU use is the
 // difference between two of these.
 #include "base/clock.h"
-#include "base/text.h"
 #include "bridges/http/question.h"
 #include "formats/json_builder.h"
-#include "proto/record.h"
+#include "lib/processes.h"
 #include "recorder/recorders.h"
-#include <errno.h>
 #include <microhttpd.h>
 
 struct process_list {
   struct json_builder *json;
   json_object *rows;
-  struct buffer pending;
 };
 
-static int add_process(void *context, uint64_t type, struct cursor payload) {
+static int add_process(void *context, const sonde_Process *process) {
   struct process_list *list = context;
-  sonde_Process process;
-  if (type != sonde_ProcessRecord_PROCESS_RECORD_PROCESS)
-    return 0;
-  if (!record_decode(payload, sonde_Process_fields, &process))
-    return -EPROTO;
-  text_make_printable(process.comm);
-  text_make_printable(process.command);
   json_object *row = json_add(list->json, list->rows, NULL, json_object_new_object());
-  json_add_number(list->json, row, "pid", process.pid);
-  json_add_text(list->json, row, "comm", process.comm);
-  json_add_text(list->json, row, "command", process.command);
-  json_add_number(list->json, row, "cpu_ns", process.cpu_ns);
-  json_add_number(list->json, row, "rss_bytes", process.rss_bytes);
+  json_add_number(list->json, row, "pid", process->pid);
+  json_add_text(list->json, row, "comm", process->comm);
+  json_add_text(list->json, row, "command", process->command);
+  json_add_number(list->json, row, "cpu_ns", process->cpu_ns);
+  json_add_number(list->json, row, "rss_bytes", process->rss_bytes);
   return 0;
-}
-
-static int processes_received(void *context, const uint8_t *data, size_t size) {
-  struct process_list *list = context;
-  return record_feed(&list->pending, data, size, add_process, list);
 }
 
 static int add_processes(struct client *client, struct json_builder *json, struct error *error) {
   struct process_list list = {json,
                               json_add(json, json->root, "processes", json_object_new_array())};
-  struct client_call call = {.service = "agent",
-                             .method = sonde_AgentMethod_AGENT_LIST_PROCESSES,
-                             .received = processes_received,
-                             .context = &list};
-  int result = client_call(client, &call);
-  *error = call.error;
-  buffer_free(&list.pending);
-  return result;
+  return processes_list(client, add_process, &list, error);
 }
 
 // An agent that has no recorders, or does not let us see them, still has processes to show.
