@@ -84,7 +84,13 @@ int history_begin_segment(struct history *history, uint64_t unix_ns) {
   struct segment *segment = malloc(sizeof *segment);
   if (!segment)
     return -ENOMEM;
-  *segment = (struct segment){.references = 1, history->next_sequence++, unix_ns, unix_ns, true};
+  *segment = (struct segment){.references = 1, history->next_sequence, unix_ns, unix_ns, true};
+  // Even one that stays empty has somewhere to point.
+  if (segment_resize(history, segment, 0) < 0) {
+    segment_unref(segment);
+    return -ENOMEM;
+  }
+  history->next_sequence++;
   list_append(&history->segments, &segment->link);
   history->bytes += sizeof *segment;
   return 0;
