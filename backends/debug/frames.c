@@ -122,8 +122,11 @@ static enum lookup frame_row(const struct unwind_frame *frame, bool is_caller, s
 
 static void homes_update(const struct row *row, const struct stack_copy *stack, uint64_t callee_sp,
                          struct frame_registers *registers) {
+  registers->scratch = 0;
   for (unsigned number = 0; number < ARCH_REGISTER_COUNT; number++) {
     const struct rule *rule = &row->registers[number];
+    if (rule->kind == RULE_UNSET && number != ARCH_SP)
+      registers->scratch |= register_bit(number) & ~arch_preserved_registers;
     uint64_t slot = registers->values.value[ARCH_SP] + (uint64_t)rule->offset, kept;
     bool is_saved = rule->kind == RULE_CFA && rule->is_address;
     bool is_unchanged =
@@ -174,6 +177,8 @@ int frames_registers(struct invocation *thread, uint32_t frame, struct frame_reg
     if (result < 0)
       return ERROR(error, result, "the registers of frame %u cannot be recovered", i + 1);
   }
+  if (frame)
+    registers->values.known &= ~registers->scratch;
   registers->values.value[ARCH_PC] = registers->values.pc;
   registers->values.known |= register_bit(ARCH_PC);
   // A caller's pc is kept as its callee's link register, and may be signed.

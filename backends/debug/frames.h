@@ -7,6 +7,8 @@ struct frame_registers {
   struct unwind_registers values;
   // Where each value is kept: an address, or one of these.
   uint64_t homes[ARCH_REGISTER_COUNT];
+  // Those that the callee is free to overwrite. The unwinder may still take a leaf to spare them.
+  uint64_t scratch;
 };
 
 enum {
