@@ -1,6 +1,5 @@
 """What the debugger's tests share: the fixtures, and a client of the debug service."""
 import os
-import platform
 import re
 import shlex
 import shutil
@@ -12,10 +11,9 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import FIXTURES, TIMEOUT_S, build, run, wait_until, words
+from support import FIXTURES, IS_AARCH64, TIMEOUT_S, build, run, wait_until, words
 from wire import pb
 
-IS_AARCH64 = platform.machine() == "aarch64"
 # DWARF numbers. The last is of the first register that a function saves for its caller.
 PC, SP, FIRST_ARGUMENT, FIRST_SAVED = (32, 31, 0, 19) if IS_AARCH64 else (16, 7, 5, 3)
 TRAP = bytes.fromhex("000020d4" if IS_AARCH64 else "cc")

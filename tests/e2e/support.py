@@ -1,6 +1,7 @@
 """Helpers for the end-to-end tests, which run the built programs as a user would."""
 import json
 import os
+import platform
 import re
 import shlex
 import signal
@@ -16,6 +17,7 @@ BUILD = Path(os.environ.get("SONDE_BUILD", ROOT / "build/release")).resolve()
 FIXTURES = ROOT / "tests/fixtures"
 SONDE = BUILD / "sonde"
 SONDED = BUILD / "sonded"
+IS_AARCH64 = platform.machine() == "aarch64"
 SLOWNESS = int(os.environ.get("SONDE_SLOWNESS", 1))  # more than 1 under emulation
 TIMEOUT_S = 120 * SLOWNESS  # only ever reached by a test that has failed
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]

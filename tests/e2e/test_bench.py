@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import SONDE, TIMEOUT_S, needs_root, run, sonde, wait_until
+from support import IS_AARCH64, SONDE, TIMEOUT_S, needs_root, run, sonde, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -75,7 +75,8 @@ def test_sampling_beside_perf_as_an_ordinary_user(ordinary):
         assert rows[name]["whole_stacks_percent"] > 80
         assert rows[name]["cpu_per_sample_us"] > 0 and rows[name]["client_cpu_ms"] > 0
         assert rows[name]["peak_memory_mib"] > 1
-    assert rows["perf -g"]["whole_stacks_percent"] < 20
+    # Debian keeps frame pointers on AArch64.
+    assert (rows["perf -g"]["whole_stacks_percent"] > 20) == IS_AARCH64
 
 
 def test_without_perf_or_sqlite3_it_says_so_and_writes_every_output():

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from debugging import IS_AARCH64, Crowd, debuggees, expect_in_order, script, story_line  # noqa: F401
-from support import SONDE, TIMEOUT_S, Profile, run, sonde, wait_until
+from debugging import Crowd, debuggees, expect_in_order, script, story_line  # noqa: F401
+from support import IS_AARCH64, SONDE, TIMEOUT_S, Profile, run, sonde, wait_until
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import wire
-from debugging import IS_AARCH64, TRAP, Crowd, Debugger, debuggees  # noqa: F401
-from support import SLOWNESS, SONDE, TIMEOUT_S, Recording, run, sonde, wait_for_cpu, wait_until
+from debugging import TRAP, Crowd, Debugger, debuggees  # noqa: F401
+from support import IS_AARCH64, SLOWNESS, SONDE, TIMEOUT_S, Recording, run, sonde, wait_for_cpu, wait_until
 from wire import pb
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (BUILD, RUNS_IN_RELEASE, SONDE, SONDED, Agent, Recording, needs_root, record, run,
+from support import (BUILD, RUNS_IN_RELEASE, SLOWNESS, SONDE, SONDED, Agent, Recording, needs_root, record, run,
                      wait_for_cpu, wait_until)
 from test_remote import CHAIN, sshd  # noqa: F401
 
@@ -66,7 +66,7 @@ def programs_on_host():
 
 def test_a_host_with_no_agent_is_profiled_through_sshd(over_ssh, chain):
     assert "add --deploy" in run(*over_ssh[:-1], "status", check=False).stderr
-    record("--", chain, 200, program=over_ssh).expect(CHAIN)
+    record("--", chain, 200 * SLOWNESS, program=over_ssh).expect(CHAIN)
     wait_until(lambda: not programs_on_host())
     assert not os.listdir("tmp")
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from debugging import IS_AARCH64, Crowd, answers, debuggees, gdb_command, story_line  # noqa: F401
-from support import SONDE, TIMEOUT_S, run, wait_until
+from debugging import Crowd, answers, debuggees, gdb_command, story_line  # noqa: F401
+from support import IS_AARCH64, SONDE, TIMEOUT_S, run, wait_until
 
 LOCAL_FILES = ["set sysroot /"]
 if IS_AARCH64:

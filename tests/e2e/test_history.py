@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from support import (SONDE, Profile, Recording, build, needs_root, record,
-                     record_running, run, wait_for_cpu, wait_until)
+from support import (SLOWNESS, SONDE, Profile, Recording, build, needs_root, record, record_running, run,
+                     wait_for_cpu, wait_until)
 
 CHAIN = ";_start;.*;main;outer;inner"
 
@@ -144,7 +144,7 @@ def test_records_split_by_a_small_rings_end(ordinary, chain):
     """A ring of at most 1 MiB wraps every 16 samples, each time inside one."""
     # The kernel's allowance is for each user, so this one shares it with no other test.
     user = ["setpriv", "--reuid=64001", "--regid=64001", "--clear-groups"] if ordinary.user else []
-    profile = record("-F", 499, "--", chain, 500, program=("prlimit", "--memlock=65536", *user, "./sonde"))
+    profile = record("-F", 499, "--", chain, 500 * SLOWNESS, program=("prlimit", "--memlock=65536", *user, "./sonde"))
     profile.expect(CHAIN, 97)
     assert profile.total > 50
 
@@ -215,7 +215,7 @@ def test_a_malformed_library_is_counted_and_affects_nothing_else(history):
 
 
 def test_nameless_files(ordinary, history, chain):
-    record("--", history, "nameless_program", chain, 300, program=ordinary.sonde).expect(CHAIN)
+    record("--", history, "nameless_program", chain, 300 * SLOWNESS, program=ordinary.sonde).expect(CHAIN)
     record("--", history, "nameless_library", library("hidden"), program=ordinary.sonde).expect(
         ";_start;.*;use;entry;hidden")
 

@@ -11,20 +11,18 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import (BUILD, SLOWNESS, Agent, Recording, build, needs_root, run, wait_for_cpu,
-                     wait_until)
+from support import BUILD, IS_AARCH64, SLOWNESS, Agent, Recording, build, needs_root, run, wait_for_cpu, wait_until
 from wire import pb
 
 READ, WRITE, EXECUTE = 1, 2, 4
 PAGE = os.sysconf("SC_PAGESIZE")
 FLAGS = "-D_GNU_SOURCE -shared -fPIC -fno-plt -fvisibility=hidden -Wl,-z,separate-code"
 MACHINE = os.uname().machine
-IS_ARM = MACHINE == "aarch64"
 
 
 def returning(value):
     """A function: a move into the result's register, and a return."""
-    if IS_ARM:
+    if IS_AARCH64:
         return struct.pack("<2I", 0x52800000 | value << 5, 0xd65f03c0)
     return struct.pack("<BIB", 0xb8, value, 0xc3)
 
@@ -531,7 +529,7 @@ def test_arguments_survive_a_compile(jit, at):
     flags = Path("/proc/cpuinfo").read_text().split()
     widths = [128] + [bits for bits, flag in ((256, "avx"), (512, "avx512f")) if flag in flags]
     kinds = [("scalars", 20)] + [(f"vectors{bits}", bits // 4) for bits in widths]
-    kinds += [("large", 2)] * IS_ARM
+    kinds += [("large", 2)] * IS_AARCH64
     jit.write_ptr(at["callee"], jit.trampolines().base)
     for kind, right in kinds:
         def compile(_):
@@ -620,7 +618,7 @@ def test_renamed_code_keeps_its_old_name_in_old_samples(agent, jit, at, routines
 ENDINGS = [
     # routine, reason, status, words, the innermost of the JIT code's frames
     ("faults", "CRASHED", "FAILED", r"signal 11 \(SIGSEGV.*at address 0x8$", True),
-    ("traps", "CRASHED", "FAILED", "SIGTRAP" if IS_ARM else "SIGILL", True),
+    ("traps", "CRASHED", "FAILED", "SIGTRAP" if IS_AARCH64 else "SIGILL", True),
     ("aborts", "CRASHED", "FAILED", "SIGABRT", True),
     ("trusts_malloc", "CRASHED", "FAILED", "allocation failed; its memory limit is 48 MiB", True),
     ("exits", "EXITED", "FAILED", "exited with status 9", False),

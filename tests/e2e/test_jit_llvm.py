@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from support import BUILD, SLOWNESS, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
-from test_jit import IS_ARM, MACHINE, RETURN_7
+from support import BUILD, IS_AARCH64, SLOWNESS, SONDE, TIMEOUT_S, Agent, Profile, build, run, sonde
+from test_jit import MACHINE, RETURN_7
 
 EPC = BUILD / "sonde-epc"
 AS_WRITTEN = "-fPIC -fno-ipa-cp -fno-ipa-icf -fno-ipa-sra"  # keeps each function
@@ -34,7 +34,7 @@ def objects(tmp_path_factory):
     return made
 
 
-@pytest.fixture(params=[19] if IS_ARM else [14, 19])
+@pytest.fixture(params=[19] if IS_AARCH64 else [14, 19])
 def llvm(request):
     return Path(f"/usr/lib/llvm-{request.param}/bin")
 
@@ -113,7 +113,7 @@ def test_main_waits_for_objects_that_are_still_being_linked(start, fate):
     linker.send(2, "run_as_main_wrapper", base, 0)
     if fate == "linked":
         code = RETURN_7
-        rules = "04781e01" if IS_ARM else "01781001"
+        rules = "04781e01" if IS_AARCH64 else "01781001"
         frames = bytes.fromhex(f"10000000 00000000 017a5200 {rules} 1b000000 00000000")  # a CIE
         linker.send(3, "finalize_wrapper", 0, 2, b"\5", base, len(code), len(code), code,
                     b"\1", base + 4096, len(frames), len(frames), frames, 0)
@@ -224,7 +224,7 @@ def test_bad_input_is_named(objects):
     Path("text.o").write_text("int main;\n")
     Path("cut.o").write_bytes(objects["prints"].read_bytes()[:200])
     other = bytearray(objects["prints"].read_bytes())
-    other[18] = 62 if IS_ARM else 183  # EM_X86_64, EM_AARCH64
+    other[18] = 62 if IS_AARCH64 else 183  # EM_X86_64, EM_AARCH64
     Path("other.o").write_bytes(other)
     run("gcc", "-c", "-xc", "-", "-o", "tls.o", input="__thread int n; int main() { return n; }")
     build("jit/prints.c", "fixed.o", "-c -fno-pic")
@@ -232,7 +232,7 @@ def test_bad_input_is_named(objects):
     Path("bitcode.o").write_bytes(b"BC\xc0\xde")
     run("ar", "rcsT", "thin.a", "fixed.o")
     for argv, status, words in [
-        *([] if IS_ARM else [(("run", "fixed.o"), 1, "compile fixed.o with -fPIC")]),
+        *([] if IS_AARCH64 else [(("run", "fixed.o"), 1, "compile fixed.o with -fPIC")]),
         (("run", "lto.o"), 1, "compile lto.o without -flto"),
         (("run", "bitcode.o"), 1, "LLVM bitcode"), (("run", "thin.a"), 1, "thin archive"),
         (("run", "-lm", objects["prints"]), 1, "such as libz.so.1"),

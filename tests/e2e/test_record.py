@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import (SONDE, SONDED, TIMEOUT_S, Agent, Profile, Recording, build, needs_root, record,
+from support import (SLOWNESS, SONDE, SONDED, TIMEOUT_S, Agent, Profile, Recording, build, needs_root, record,
                      record_running, run, sonde, wait_for_cpu, wait_until)
 from wire import Session, pb
 
@@ -173,7 +173,7 @@ def test_an_ordinary_user_profiles_their_own_process(start, ordinary, chain):
     target = start(*ordinary.user, chain)
     wait_for_cpu(target.pid, 0.02)
     record_running(start, target.pid, program=ordinary.sonde).expect(CHAIN)
-    record("--", chain, 200, program=(*ordinary.user, "unshare", "-r", "./sonde")).expect(CHAIN)
+    record("--", chain, 200 * SLOWNESS, program=(*ordinary.user, "unshare", "-r", "./sonde")).expect(CHAIN)
 
 
 def test_an_ordinary_users_agent_runs_several_captures(start, ordinary, chain):
@@ -192,7 +192,7 @@ def test_the_agent_has_one_task_throughout_captures_by_several_clients(start, ag
     clients = [start(*agent.client, "record", "-F", rate, "-o", f"{index}.folded", *what, stderr=subprocess.DEVNULL)
                for index, (rate, what) in enumerate([(999, ("--duration", 1, "-p", target.pid)),
                                                      (4999, ("--duration", 1, "-p", target.pid)),
-                                                     (999, ("--", chain, 400))])]
+                                                     (999, ("--", chain, 400 * SLOWNESS))])]
     clients.append(start(*agent.client, "ps", stdout=subprocess.DEVNULL))
     counts = set()
     wait_until(lambda: counts.add(agent.task_count()) or all(client.poll() is not None for client in clients))

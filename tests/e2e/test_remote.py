@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (BUILD, SONDE, SONDED, Agent, Recording, build, needs_root, record,
+from support import (BUILD, SLOWNESS, SONDE, SONDED, Agent, Recording, build, needs_root, record,
                      record_running, run, wait_for_cpu, wait_until)
 
 CHAIN = ";_start;.*;main;outer;inner"
@@ -69,7 +69,7 @@ def test_through_a_real_sshd(start, sshd, chain):
     # As Ctrl-C does, this reaches ssh too.
     os.killpg(recording.process.pid, 2)
     recording.wait().expect(CHAIN)
-    record("--", chain, 200, program=client).expect(CHAIN)
+    record("--", chain, 200 * SLOWNESS, program=client).expect(CHAIN)
     missing = run(SONDE, "-H", "ssh:bare", "status", check=False)
     assert missing.returncode == 1 and "sonded is not in the PATH on bare" in missing.stderr
 

@@ -1,17 +1,15 @@
 """Every layout of a program and every source of unwind rules gives whole, true stacks."""
 import os
-import platform
 import struct
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from support import BUILD, FIXTURES, SLOWNESS, build, record, run
+from support import BUILD, FIXTURES, IS_AARCH64, SLOWNESS, build, record, run
 
 SOURCES = FIXTURES / "unwind"
-IS_ARM = platform.machine() == "aarch64"
-LOADER = "/lib/ld-linux-aarch64.so.1" if IS_ARM else "/lib64/ld-linux-x86-64.so.2"
+LOADER = "/lib/ld-linux-aarch64.so.1" if IS_AARCH64 else "/lib64/ld-linux-x86-64.so.2"
 TRUNCATED = r"\[truncated\]"
 MAIN = r"^[^;]*;_start;(.*;)?main;"
 CALLS = MAIN + r"part_calls;chooses;(chooses;|busy;|(realigns;)?grows;busy;)?leaf$"
@@ -70,7 +68,7 @@ LAYOUTS = {
     "several-code-segments": "-no-pie -Wl,--section-start=.text=0x900000",
     "no-index": "-Wl,--no-eh-frame-hdr",
     "absolute-pointers": "-fno-pic -no-pie -fno-dwarf2-cfi-asm",
-    "64-bit-pointers": "-mcmodel=large -fno-dwarf2-cfi-asm" + " -fno-pic -no-pie" * IS_ARM,
+    "64-bit-pointers": "-mcmodel=large -fno-dwarf2-cfi-asm" + " -fno-pic -no-pie" * IS_AARCH64,
     "frame-pointers": "-fno-omit-frame-pointer",
     "frame-pointers-alone": f"{NO_EH_FRAME} -fno-omit-frame-pointer",
     "no-rules-at-all": NO_EH_FRAME,
@@ -81,7 +79,7 @@ LAYOUTS = {
     "debug-frame-compressed": f"{NO_EH_FRAME} -g -gz=zlib",
     "debug-frame-compressed-gnu": f"{NO_EH_FRAME} -g -gz=zlib-gnu",
 }
-if IS_ARM:
+if IS_AARCH64:
     LAYOUTS["signed-returns"] = "-mbranch-protection=standard"
     LAYOUTS["signed-returns-without-rules"] = f"{NO_EH_FRAME} -mbranch-protection=pac-ret+leaf"
 
@@ -136,7 +134,7 @@ PARTS = {
 @pytest.mark.parametrize("library", ["glibc", "musl", "musl-static"])
 def test_part(programs, library, part):
     pattern = PARTS[part]
-    if IS_ARM and library != "glibc":  # its entry point leaves no frame, only a return address of zero
+    if IS_AARCH64 and library != "glibc":  # its entry point leaves no frame, only a return address of zero
         pattern = pattern.replace(MAIN, r"^[^;]*;[^;[]+;main;")
     record_part(programs[library], part).expect(pattern, 70)
 

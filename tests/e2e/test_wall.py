@@ -2,7 +2,6 @@
 import contextlib
 import gzip
 import os
-import platform
 import signal
 import subprocess
 from collections import Counter
@@ -10,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import (SLOWNESS, SONDE, Profile, Recording, build, needs_root, record, record_running, run, sonde,
-                     wait_for_cpu, wait_until)
+from support import (IS_AARCH64, SLOWNESS, SONDE, Profile, Recording, build, needs_root, record, record_running,
+                     run, sonde, wait_for_cpu, wait_until)
 from wire import CANCEL, DATA, Session, pb, records, varint
 
 WALL = ("--mode", "wall")
@@ -116,7 +115,7 @@ def test_stopped_and_uninterruptible_threads_are_labelled(start, waits):
     profile = record(*WALL, "--duration", 0.2 * SLOWNESS, "-p", f"{stopped.pid},{parent.pid}", "-o", "out.pb.gz")
     profile.expect(r";main;idle;wait_ms;epoll_p?wait;\[stopped\]$", 50, 50)
     # vfork has no frame, so on AArch64 its caller is in a register that /proc does not show.
-    callers = r"\[unknown\]" if platform.machine() == "aarch64" else "main;in_vfork"
+    callers = r"\[unknown\]" if IS_AARCH64 else "main;in_vfork"
     profile.expect(rf"^waits;_start;.*;{callers};_*vfork;\[disk wait\]$", 50, 50)
     pprof = gzip.decompress(Path("out.pb.gz").read_bytes())
     assert all(word in pprof for word in (b"wall", b"state", b"disk wait", b"stopped"))

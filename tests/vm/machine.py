@@ -1,9 +1,11 @@
 """A virtual machine with Debian's kernel and a copy of the checkout, reached by ssh on loopback."""
+import ctypes
 import os
 import platform
 import shlex
 import shutil
 import socket
+import struct
 import subprocess
 import tempfile
 import time
@@ -13,6 +15,8 @@ from support import ROOT, run, words
 
 BOOT_TIMEOUT_S = 600
 CPUS = 2
+SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+SHORTEST_SLICE_NS = 100_000
 # Pointer authentication is on, with qemu's own algorithm, which is far quicker to emulate.
 MODELS = {
     "amd64": ("x86_64", "ttyS0", ["-machine", "q35"], "max"),
@@ -24,6 +28,14 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
+
+
+def favour_timers(qemu):
+    """qemu's first thread fires the machine's timers. If it has to wait behind the threads of busy
+    CPUs, the machine misses ticks, and takes only some 400 samples a second at any rate. With the
+    shortest time slice it goes first. Kernels that have no such setting ignore it."""
+    attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, os.nice(0), 0, SHORTEST_SLICE_NS, 0, 0)
+    ctypes.CDLL(None).syscall(SCHED_SETATTR[platform.machine()], qemu, attributes, 0)
 
 
 class Machine:
@@ -102,6 +114,7 @@ class Machine:
         while "Server listening" not in self.console():
             assert self.qemu.poll() is None and time.monotonic() < deadline, self.console()
             time.sleep(0.1)
+        favour_timers(self.qemu.pid)
         subprocess.run([self.ssh, "-M", "-N", "-f", "machine"], check=True, stdin=subprocess.DEVNULL,
                        stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         self.run("sh", "-c", 'ln -s "$1"/sonde "$1"/sonded /usr/bin', "sh", self.build)
