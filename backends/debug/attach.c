@@ -27,14 +27,14 @@ static int await_shared(struct debuggee *debuggee, uint32_t tid, int result, str
                tid);
 }
 
-static int refuse_seize(uint32_t tid, int result, struct error *error) {
+static int refuse_seize(uint32_t pid, uint32_t tid, int result, struct error *error) {
   uint64_t tracer = 0;
   if (proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer)
     return ERROR(error, -EBUSY, "thread %u is already traced by process %u", tid, (unsigned)tracer);
   return ERROR(error, result,
-               "cannot trace thread %u: %s; the agent needs root or CAP_SYS_PTRACE%s, and "
-               "cannot trace kernel threads",
-               tid, strerror(-result),
+               "cannot stop process %u: %s; for another user's or a privileged process, the agent "
+               "needs root or CAP_SYS_PTRACE%s",
+               pid, strerror(-result),
                proc_sysctl("kernel/yama/ptrace_scope", 0) ? " (see kernel.yama.ptrace_scope)" : "");
 }
 
@@ -65,7 +65,9 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
   if (result == -EAGAIN || result == -ESRCH || thread_is_dead(tid))
     return 0;
   // In an exec, a dead thread's id can pass to a live one between the two looks.
-  return ++debuggee->attach.refusals < REFUSALS_BELIEVED ? 0 : refuse_seize(tid, result, error);
+  return ++debuggee->attach.refusals < REFUSALS_BELIEVED
+             ? 0
+             : refuse_seize(debuggee->pid, tid, result, error);
 }
 
 // Threads come and go meanwhile, so the list is read until a reading that began with every known

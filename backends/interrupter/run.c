@@ -98,7 +98,7 @@ static int check_permission(const struct target *target, struct error *error) {
                ? 0
                : ERROR(error, -EACCES,
                        "interrupting a cgroup or the whole machine needs CAP_SYS_PTRACE; run as "
-                       "root, for example with sudo");
+                       "root, with sudo or -H ssh:root@HOST");
   for (size_t i = 0; i < target->process_count; i++) {
     uint32_t pid = target->processes[i].pid;
     if (pid != own_pid && tracee_check(pid) != -EPERM)
@@ -107,10 +107,11 @@ static int check_permission(const struct target *target, struct error *error) {
   }
   if (!refused)
     return ERROR(error, -EINVAL, "the agent cannot interrupt itself; use another agent");
-  return ERROR(error, -EACCES,
-               "no permission to stop process %u, which is another user's, is privileged or is "
-               "kept from us by kernel.yama.ptrace_scope; run as root, for example with sudo",
-               refused);
+  return ERROR(
+      error, -EACCES,
+      "no permission to stop process %u, which is another user's, is privileged or is "
+      "kept from us by kernel.yama.ptrace_scope; run as root, with sudo or -H ssh:root@HOST",
+      refused);
 }
 
 static int run_begin(struct run *run) {

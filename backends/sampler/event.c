@@ -102,7 +102,7 @@ int event_explain(int result, const char *subject, bool is_task, struct error *e
     return ERROR(
         error, result,
         "no permission to sample %s, which is another user's or is privileged; run as that "
-        "user or as root, for example with sudo",
+        "user or as root, with sudo or -H ssh:root@HOST",
         subject);
   return ERROR(error, result,
                "no permission to sample %s, as kernel.perf_event_paranoid is %ld; run as root, or "

@@ -1,6 +1,7 @@
 #include "bench/perf_output.h"
 
 #include "base/text.h"
+#include "formats/ranking.h"
 #include <linux/perf_event.h>
 #include <string.h>
 
@@ -15,36 +16,12 @@ struct stack {
   unsigned frames, unnamed_libc_run; // the latter at its outer end
 };
 
-static bool is_root(const char *name) {
-  static const char *const roots[] = {
-      "_start",
-      "_dl_start_user",
-      "__libc_start_main",
-      "__libc_start_main_impl",
-      "__libc_start_call_main",
-      "start_thread",
-      "clone",
-      "__clone",
-      "clone3",
-      "__clone3",
-      "runtime.goexit",
-      "runtime.mstart",
-  };
-  size_t length = strcspn(name, "+@ ");
-  if (length > 5 && strncmp(name + length - 5, ".abi0", 5) == 0)
-    length -= 5;
-  for (size_t i = 0; i < ARRAY_SIZE(roots); i++)
-    if (strlen(roots[i]) == length && strncmp(name, roots[i], length) == 0)
-      return true;
-  return false;
-}
-
 // "ADDRESS NAME+OFFSET (FILE)"
 static void stack_add(struct stack *stack, const char *frame) {
   const char *name = frame + strcspn(frame, " ");
   name += strspn(name, " ");
   bool is_unnamed_libc = text_starts_with(name, "[unknown]") && strstr(name, "/libc.so");
-  stack->has_root |= is_root(name);
+  stack->has_root |= name_starts_threads(name);
   stack->frames++;
   stack->unnamed_libc_run = is_unnamed_libc ? stack->unnamed_libc_run + 1 : 0;
 }

@@ -103,6 +103,24 @@ void target_describe(const sonde_Target *target, char *const *command, struct bu
   }
 }
 
-int debug_dir_check(const char *path, struct error *error) {
-  return access(path, X_OK) == 0 ? 0 : ERROR(error, -EINVAL, "--debug-dir %s: %m", path);
+int naming_option_parse(int option, const char *value, struct naming_options *naming,
+                        struct error *error) {
+  // Like the arguments, these last as long as the program.
+  static const char **folders;
+  static size_t count;
+  if (option == OPTION_NO_INLINE) {
+    naming->source_lines = false;
+    return 0;
+  }
+  if (option != OPTION_DEBUG_DIR)
+    return OPTION_NOT_TAKEN;
+  if (access(value, X_OK) < 0)
+    return ERROR(error, -EINVAL, "--debug-dir %s: %m", value);
+  const char **more = reallocarray(folders, count + 2, sizeof *folders);
+  if (!more)
+    return ERROR(error, -ENOMEM, "out of memory");
+  naming->debug_dirs = folders = more;
+  folders[count++] = value;
+  folders[count] = NULL;
+  return 0;
 }

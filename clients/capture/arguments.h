@@ -1,10 +1,11 @@
-// The arguments that capture commands share: TARGET, times and rates.
+// The arguments that capture commands share: TARGET, names, times and rates.
 #pragma once
 
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/quantity.h"
 #include "proto/target.pb.h"
+#include "symbols/module_names.h"
 #include <getopt.h>
 
 enum {
@@ -12,6 +13,8 @@ enum {
 
   OPTION_NAME = 0x100,
   OPTION_UNIT,
+  OPTION_NO_INLINE,
+  OPTION_DEBUG_DIR,
   OPTION_FIRST_OWN, // and up, for a command's own long options
 };
 
@@ -35,12 +38,19 @@ enum {
   "  -C, --cpu CPUS       only on these CPUs, such as 0,2-3\n"                                     \
   "  -i, --no-inherit     do not follow new threads and children\n"
 
-// Returns 0, OPTION_NOT_TAKEN if `option` is none of the above, or -EINVAL.
+#define DEBUG_DIR_OPTION                                                                           \
+  { "debug-dir", required_argument, NULL, OPTION_DEBUG_DIR }
+#define DEBUG_DIR_HELP                                                                             \
+  "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"
+#define NAMING_LONG_OPTIONS {"no-inline", no_argument, NULL, OPTION_NO_INLINE}, DEBUG_DIR_OPTION
+#define NAMING_HELP "      --no-inline      skip source lines and inlined frames\n" DEBUG_DIR_HELP
+
+// Each returns 0, OPTION_NOT_TAKEN if `option` is none of the above, or -EINVAL.
 int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error);
+int naming_option_parse(int option, const char *value, struct naming_options *naming,
+                        struct error *error);
 // The value of -c.
 int period_parse(const char *text, uint64_t *period, struct error *error);
-// The value of --debug-dir.
-int debug_dir_check(const char *path, struct error *error);
 // After the options. `command` is what follows them, and may be empty.
 int target_check(const sonde_Target *target, char *const *command, struct error *error);
 // Whether a TARGET other than a command was given.

@@ -79,19 +79,24 @@ static int fall_back_to_interrupts(struct capture *capture, struct error *error)
   return result;
 }
 
+int capture_begin(struct capture *capture, struct error *error) {
+  capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
+  int result = start_sampling(capture, error);
+  if (result == -EACCES && capture->mode == CAPTURE_MODE_DEFAULT && !capture->request.event[0] &&
+      !capture->request.wall_clock)
+    result = fall_back_to_interrupts(capture, error);
+  return result;
+}
+
 int capture_start(struct capture *capture, const char *address, const char *token_file,
                   struct error *error) {
   int result = client_connect(address, token_file, &capture->client, error);
   if (result == 0 && capture->command[0])
     result = launch_prepare(capture->client, capture->command, &capture->launch, error);
   if (result == 0) {
-    capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
     capture->interrupts = interrupts_catch();
     client_give_up_on(capture->client, &capture->interrupts->insisted);
-    result = start_sampling(capture, error);
-    if (result == -EACCES && capture->mode == CAPTURE_MODE_DEFAULT && !capture->request.event[0] &&
-        !capture->request.wall_clock)
-      result = fall_back_to_interrupts(capture, error);
+    result = capture_begin(capture, error);
   }
   return result == 0 && capture->launch ? launch_release(capture->launch, error) : result;
 }

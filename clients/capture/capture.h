@@ -38,6 +38,8 @@ struct capture {
 // Connects and starts sampling. From then on, Ctrl-C stops the capture in order.
 int capture_start(struct capture *capture, const char *address, const char *token_file,
                   struct error *error);
+// Only starts sampling, for a caller that has set `client`.
+int capture_begin(struct capture *capture, struct error *error);
 void capture_free(struct capture *capture);
 
 // Does what is due, waiting up to `timeout_ms`, or until `other` (which may be NULL) is ready.

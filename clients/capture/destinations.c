@@ -16,18 +16,16 @@ struct destination {
 };
 
 int destinations_init(struct destinations *destinations, int argc) {
-  const char **debug_dirs = calloc((size_t)argc + 1, sizeof(const char *));
-  *destinations = (struct destinations){calloc((size_t)argc + 1, sizeof *destinations->all),
-                                        .debug_dirs = debug_dirs,
-                                        .naming = {true, debug_dirs, .inlined_frames_only = true}};
-  return destinations->all && debug_dirs ? 0 : -ENOMEM;
+  *destinations =
+      (struct destinations){calloc((size_t)argc + 1, sizeof *destinations->all),
+                            .naming = {.source_lines = true, .inlined_frames_only = true}};
+  return destinations->all ? 0 : -ENOMEM;
 }
 
 void destinations_free(struct destinations *destinations) {
   for (size_t i = 0; i < destinations->count; i++)
     output_file_free(destinations->all[i].file);
   free(destinations->all);
-  free(destinations->debug_dirs);
 }
 
 static int add_profile(struct destinations *destinations, const char *path, struct error *error) {
@@ -51,17 +49,11 @@ int destinations_parse(struct destinations *destinations, int option, const char
   case OPTION_STATS:
     destinations->all[destinations->count++] = (struct destination){value};
     return 0;
-  case OPTION_NO_INLINE:
-    destinations->naming.source_lines = false;
-    return 0;
-  case OPTION_DEBUG_DIR:
-    destinations->debug_dirs[destinations->debug_dir_count++] = value;
-    return debug_dir_check(value, error);
   case 'q':
     destinations->is_quiet = true;
     return 0;
   default:
-    return OPTION_NOT_TAKEN;
+    return naming_option_parse(option, value, &destinations->naming, error);
   }
 }
 

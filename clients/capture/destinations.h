@@ -7,31 +7,24 @@
 
 enum {
   OPTION_STATS = OPTION_FIRST_OWN,
-  OPTION_NO_INLINE,
-  OPTION_DEBUG_DIR,
   OPTION_AFTER_DESTINATIONS,
 };
 
 #define DESTINATION_SHORT_OPTIONS "o:q"
 #define DESTINATION_LONG_OPTIONS                                                                   \
   {"output", required_argument, NULL, 'o'}, {"stats", required_argument, NULL, OPTION_STATS},      \
-      {"no-inline", no_argument, NULL, OPTION_NO_INLINE},                                          \
-      {"debug-dir", required_argument, NULL, OPTION_DEBUG_DIR}, {                                  \
+      NAMING_LONG_OPTIONS, {                                                                       \
     "quiet", no_argument, NULL, 'q'                                                                \
   }
 #define DESTINATION_HELP                                                                           \
   "  -o, --output FILE    .html (default: sonde.html), .svg, .folded, .pb.gz or .pprof;\n"         \
   "                       - is folded stacks on standard output; may be repeated\n"                \
-  "      --stats FILE     also write the quality line as JSON\n"                                   \
-  "      --no-inline      skip source lines and inlined frames\n"                                  \
-  "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"              \
+  "      --stats FILE     also write the quality line as JSON\n" NAMING_HELP                       \
   "  -q, --quiet          print only errors\n"
 
 struct destinations {
   struct destination *all;
   size_t count, profile_count;
-  const char **debug_dirs;
-  size_t debug_dir_count;
   // What they need of the profile.
   struct naming_options naming;
   bool wants_timeline;

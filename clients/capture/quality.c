@@ -61,7 +61,8 @@ static void write_tallies(struct buffer *out, const char *what, const sonde_Tall
 void quality_write_accounts(const struct quality *quality, struct buffer *out) {
   const struct capture *capture = quality->capture;
   const sonde_ProfileTotals *totals = capture_totals(capture);
-  buffer_printf(out, "%" PRIu64 " samples in %.1f s at %.0f Hz", capture->recording.sample_count,
+  buffer_printf(out, "%" PRIu64 " sample%s in %.1f s at %.0f Hz", capture->recording.sample_count,
+                capture->recording.sample_count == 1 ? "" : "s",
                 (double)capture_duration_ns(capture) / 1e9, achieved_hz(capture));
   write_tallies(out, "lost", totals->lost, totals->lost_count);
   write_tallies(out, "truncated", totals->truncated, totals->truncated_count);

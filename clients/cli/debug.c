@@ -39,9 +39,9 @@ static int prompt_run(struct prompt *prompt, const struct script *script) {
 }
 
 static int debug(struct client *client, sonde_Target *target, char *const *command,
-                 const struct script *script) {
+                 struct naming_options naming, const struct script *script) {
   CLEANUP(prompt_free)
-  struct prompt prompt = {.debugger = {client, {.stop_signals = prompt_stop_signals()}}};
+  struct prompt prompt = {.debugger = {client, {.stop_signals = prompt_stop_signals()}, naming}};
   const struct debugger *debugger = &prompt.debugger;
   int status = debugger_start(&prompt.debugger, target, command) < 0 || prompt_begin(&prompt) < 0
                    ? command_fail("%s", debugger->error.message)
@@ -56,6 +56,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       TARGET_LONG_OPTIONS,
       {"ex", required_argument, NULL, OPTION_EXECUTE},
       {"batch", no_argument, NULL, OPTION_BATCH},
+      DEBUG_DIR_OPTION,
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -64,11 +65,14 @@ static int run(const struct global_options *global, int argc, char **argv) {
     return command_fail("out of memory");
   struct script script = {lines};
   sonde_Target target = {0};
+  struct naming_options naming = {.source_lines = true};
   struct error error;
   size_t count = 0;
   for (int option;
        (option = getopt_long_only(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
     int result = target_option_parse(option, optarg, &target, &error);
+    if (result == OPTION_NOT_TAKEN)
+      result = naming_option_parse(option, optarg, &naming, &error);
     if (result < 0)
       return command_usage_error("%s", error.message);
     if (option == OPTION_EXECUTE)
@@ -83,7 +87,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
   struct client *client;
   if (client_connect(global->address, global->token_file, &client, &error) < 0)
     return command_fail("%s", error.message);
-  int status = debug(client, &target, argv + optind, &script);
+  int status = debug(client, &target, argv + optind, naming, &script);
   client_close(client);
   return status;
 }
@@ -91,13 +95,13 @@ static int run(const struct global_options *global, int argc, char **argv) {
 const struct command debug_command = {
     .name = "debug",
     .summary = "stop a process and look at it, from a prompt or a script",
-    .help = "Usage: sonde [-H ADDRESS] debug [-ex COMMAND]... [--batch] TARGET\n"
+    .help = "Usage: sonde [-H ADDRESS] debug [OPTIONS] TARGET\n"
             "\n"
             "Suspends a process, and takes commands: threads, backtrace, break, continue, step,\n"
             "next, print, set, profile and more, which `help` lists. Quitting detaches.\n"
             "\n"
             "  -ex COMMAND          run this first; may be repeated\n"
-            "      --batch          then quit, without reading standard input\n"
+            "      --batch          then quit, without reading standard input\n" DEBUG_DIR_HELP
             "\n" CHOICE_HELP
             "  -- COMMAND...        a program to launch, suspended before its first instruction\n",
     .run = run,

@@ -15,7 +15,8 @@ static bool streams_take(int *input_fd, int *output_fd) {
 static int serve(struct client *client, sonde_Target *target, char *const *command, int input_fd,
                  int output_fd) {
   CLEANUP(debugger_free)
-  struct debugger debugger = {client, {.stop_at_exec = true, .stop_signals = UINT64_MAX}};
+  struct debugger debugger = {
+      client, {.stop_at_exec = true, .stop_signals = UINT64_MAX}, {.source_lines = true}};
   if (debugger_start(&debugger, target, command) < 0 ||
       gdb_serve(&debugger, input_fd, output_fd) < 0)
     return command_fail("%s", debugger.error.message);

@@ -206,7 +206,7 @@ const struct command jit_command = {
             "confined process on the agent's machine. It exits with main's status. Compile with\n"
             "`cc -O2 -fPIC -c`. info shows the target to compile for, and the limits there.\n"
             "\n"
-            "  -o, --profile FILE   also write a profile: .html, .svg, .folded, .pb.gz or .pprof\n"
+            "  -o, --output FILE    also write a profile: .html, .svg, .folded, .pb.gz or .pprof\n"
             "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"
             "      --deadline TIME  end main after this long, such as 10, 500ms or 5m\n"
             "  -l, --library NAME   first load a library of the agent's machine, such as\n"

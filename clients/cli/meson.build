@@ -1,5 +1,5 @@
 command_sources = files('command.c')
-sonde_http_sources = command_sources + files('push.c', 'serve.c')
+sonde_http_sources = command_sources + files('http_main.c', 'push.c', 'serve.c')
 sonde_sources = command_sources + files(
   'bench.c',
   'call.c',

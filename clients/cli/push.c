@@ -78,7 +78,7 @@ static int parse_option(struct pusher_options *push, struct ingest_options *inge
     push->naming.source_lines = true;
     return 0;
   default:
-    return OPTION_NOT_TAKEN;
+    return naming_option_parse(option, optarg, &push->naming, error);
   }
 }
 
@@ -101,6 +101,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"state-dir", required_argument, NULL, OPTION_STATE_DIR},
       {"once", no_argument, NULL, OPTION_ONCE},
       {"inline", no_argument, NULL, OPTION_INLINE},
+      NAMING_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -137,24 +138,27 @@ const struct command push_command = {
     .name = "push",
     .needs_lasting_agent = true,
     .summary = "send a recorder's history to Pyroscope",
-    .help = "Usage: sonde [-H ADDRESS] push [OPTIONS] URL\n"
-            "\n"
-            "Sends a recorder's history to the Pyroscope server at URL, window by window, until\n"
-            "SIGTERM or Ctrl-C. It goes on where the last push stopped. With no -H, the agent is\n"
-            "the system service.\n"
-            "\n"
-            "      --id ID               the recorder (default: the only one, or \"default\")\n"
-            "      --service NAME        the service_name in Pyroscope (default: sonde)\n"
-            "      --label NAME=VALUE    besides host and recorder; may be repeated\n"
-            "      --tenant ID           sent as X-Scope-OrgID\n"
-            "      --bearer-file FILE    a bearer token (or $SONDE_PUSH_BEARER)\n"
-            "      --user NAME           basic authentication, with\n"
-            "      --password-file FILE  this password (or $SONDE_PUSH_PASSWORD)\n"
-            "      --ca-file FILE        trust these PEM certificates, and not the system's\n"
-            "      --interval TIME       a window's length (default: 15s)\n"
-            "      --catch-up TIME       drop windows that are older than this (default: 55m)\n"
-            "      --state-dir DIR       where progress is kept (default: ~/.local/state/sonde)\n"
-            "      --once                send what has been recorded so far, and exit\n"
-            "      --inline              add source lines and inlined frames, at a cost in CPU\n",
+    .help =
+        "Usage: sonde [-H ADDRESS] push [OPTIONS] URL\n"
+        "\n"
+        "Sends a recorder's history to the Pyroscope server at URL, window by window, until\n"
+        "SIGTERM or Ctrl-C. It goes on where the last push stopped. With no -H, the agent is\n"
+        "the system service.\n"
+        "\n"
+        "      --id ID               the recorder (default: the only one, or \"default\")\n"
+        "      --service NAME        the service_name in Pyroscope (default: sonde)\n"
+        "      --label NAME=VALUE    besides host and recorder; may be repeated\n"
+        "      --tenant ID           sent as X-Scope-OrgID\n"
+        "      --bearer-file FILE    a bearer token (or $SONDE_PUSH_BEARER)\n"
+        "      --user NAME           basic authentication, with\n"
+        "      --password-file FILE  this password (or $SONDE_PUSH_PASSWORD)\n"
+        "      --ca-file FILE        trust these PEM certificates, and not the system's\n"
+        "      --interval TIME       a window's length (default: 15s)\n"
+        "      --catch-up TIME       drop windows that are older than this (default: 55m)\n"
+        "      --state-dir DIR       where progress is kept (default: ~/.local/state/sonde)\n"
+        "      --once                send what has been recorded so far, and exit\n"
+        "      --inline              add source lines and inlined frames, at a cost in CPU\n"
+        "      --no-inline           do not (the default)\n"
+        "      --debug-dir DIR       also look for separate debug files here; may be repeated\n",
     .run = run,
 };

@@ -14,7 +14,6 @@ enum {
   OPTION_TLS_CERT,
   OPTION_TLS_KEY,
   OPTION_MAX_PROFILES,
-  OPTION_NO_INLINE,
 
   DEFAULT_HZ = 99,
   DEFAULT_MAX_PROFILES = 8,
@@ -50,8 +49,8 @@ static int parse_option(void *context, int option, struct error *error) {
                    LIMIT_HTTP_PROFILES);
     return 0;
   case OPTION_NO_INLINE:
-    server->defaults.naming.source_lines = false;
-    return 0;
+  case OPTION_DEBUG_DIR:
+    return naming_option_parse(option, optarg, &server->defaults.naming, error);
   case 'F':
     return parameters_parse_rate(optarg, &server->defaults.capture.hz, error);
   default:
@@ -88,7 +87,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"tls-key", required_argument, NULL, OPTION_TLS_KEY},
       {"max-profiles", required_argument, NULL, OPTION_MAX_PROFILES},
       {"freq", required_argument, NULL, 'F'},
-      {"no-inline", no_argument, NULL, OPTION_NO_INLINE},
+      NAMING_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -140,6 +139,7 @@ const struct command serve_command = {
         "      --max-profiles N    how many may be under way at once (default: 8)\n"
         "  -F, --freq HZ           the rate of a request that gives none (default: 99)\n"
         "      --no-inline         skip source lines and inlined frames\n"
+        "      --debug-dir DIR     also look for separate debug files here; may be repeated\n"
         "\n"
         "TARGET is what a request that names none profiles: -p PID, --name COMM, --cgroup PATH or\n"
         "--unit NAME, as for `sonde record`. The default is -a, the whole machine.\n",

@@ -14,8 +14,6 @@
 enum {
   OPTION_WINDOW = OPTION_FIRST_OWN,
   OPTION_SORT,
-  OPTION_NO_INLINE,
-  OPTION_DEBUG_DIR,
 
   DEFAULT_WINDOW_S = 5,
   RESIZE_CHECK_MS = 100,
@@ -29,8 +27,6 @@ struct top {
   uint64_t delay_ns, window_ns;
   size_t row_limit; // 0 for the default
   enum view_order order;
-  const char **debug_dirs;
-  size_t debug_dir_count;
 
   struct upkeep upkeep;
   struct window window;
@@ -47,7 +43,6 @@ static void top_free(struct top *top) {
   window_free(&top->window);
   view_free(&top->view);
   buffer_free(&top->title);
-  free(top->debug_dirs);
 }
 
 static int parse_option(void *context, int option, struct error *error) {
@@ -69,11 +64,8 @@ static int parse_option(void *context, int option, struct error *error) {
                ? 0
                : ERROR(error, -EINVAL, "--sort takes self or total, not '%s'", optarg);
   case OPTION_NO_INLINE:
-    top->capture.naming.source_lines = false;
-    return 0;
   case OPTION_DEBUG_DIR:
-    top->debug_dirs[top->debug_dir_count++] = optarg;
-    return debug_dir_check(optarg, error);
+    return naming_option_parse(option, optarg, &top->capture.naming, error);
   default:
     return sampling_option_parse(&top->capture, option, error);
   }
@@ -86,8 +78,7 @@ static int parse_options(struct top *top, int argc, char **argv) {
       {"delay", required_argument, NULL, 'd'},
       {"window", required_argument, NULL, OPTION_WINDOW},
       {"sort", required_argument, NULL, OPTION_SORT},
-      {"no-inline", no_argument, NULL, OPTION_NO_INLINE},
-      {"debug-dir", required_argument, NULL, OPTION_DEBUG_DIR},
+      NAMING_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -249,13 +240,9 @@ static int start(struct top *top, const struct global_options *global) {
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
-  const char **debug_dirs = calloc((size_t)argc + 1, sizeof(const char *));
-  if (!debug_dirs)
-    return command_fail("out of memory");
   CLEANUP(top_free)
   struct top top = {
-      .capture.naming = {true, debug_dirs, .inlined_frames_only = true},
-      .debug_dirs = debug_dirs,
+      .capture.naming = {.source_lines = true, .inlined_frames_only = true},
       .delay_ns = NS_PER_S,
       .window_ns = DEFAULT_WINDOW_S * NS_PER_S,
       .upkeep.limits = {LIMIT_TOP_TABLE_ROWS, LIMIT_TOP_LOADED_MODULES, LIMIT_TOP_MODULES},
@@ -281,20 +268,20 @@ static int run(const struct global_options *global, int argc, char **argv) {
 const struct command top_command = {
     .name = "top",
     .summary = "watch a target's hottest functions, live",
-    .help = "Usage: sonde [-H ADDRESS] top [OPTIONS] TARGET\n"
-            "\n"
-            "Shows the functions with the most samples in the last few seconds. Self counts\n"
-            "a function's own code, and total adds what it calls. When the output is not a\n"
-            "terminal, a plain table is printed at each update.\n"
-            "\n"
-            "Keys: s and t sort by self and total, p pauses, the arrows scroll, q quits.\n"
-            "\n"
-            "  -n, --rows N         show at most this many (default: a screenful, or 20)\n"
-            "  -d, --delay TIME     between updates (default: 1)\n"
-            "      --window TIME    how far back the shares reach (default: 5)\n"
-            "      --sort ORDER     self (the default) or total\n" SAMPLING_HELP
-            "      --no-inline      count inlined code as the function that holds it\n"
-            "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"
-            "\n" TARGET_HELP,
+    .help =
+        "Usage: sonde [-H ADDRESS] top [OPTIONS] TARGET\n"
+        "\n"
+        "Shows the functions with the most samples in the last few seconds. Self counts\n"
+        "a function's own code, and total adds what it calls. When the output is not a\n"
+        "terminal, a plain table is printed at each update.\n"
+        "\n"
+        "Keys: s and t sort by self and total, p pauses, the arrows scroll, q quits.\n"
+        "\n"
+        "  -n, --rows N         show at most this many (default: a screenful, or 20)\n"
+        "  -d, --delay TIME     between updates (default: 1)\n"
+        "      --window TIME    how far back the shares reach (default: 5)\n"
+        "      --sort ORDER     self (the default) or total\n" SAMPLING_HELP
+        "      --no-inline      count inlined code as the function that holds it\n" DEBUG_DIR_HELP
+        "\n" TARGET_HELP,
     .run = run,
 };

@@ -12,6 +12,7 @@
 struct debugger {
   struct client *client; // borrowed
   sonde_DebugAttach options;
+  struct naming_options naming;
 
   uint32_t pid;
   const struct target_cpu *cpu; // once debugger_start has succeeded

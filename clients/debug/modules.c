@@ -7,12 +7,14 @@
 #include <dwarf.h>
 #include <errno.h>
 
-struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described) {
+struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described,
+                                      struct naming_options naming) {
   struct debug_module *module = calloc(1, sizeof *module);
   if (!module)
     return NULL;
   module->client = client;
   module->described = *described;
+  module->naming = naming;
   sonde_Module *file = &module->described.file;
   text_make_printable(file->path);
   text_make_printable(file->problem);
@@ -70,14 +72,22 @@ ssize_t debug_module_read(const struct debug_module *module, bool debug_file, ui
   return result < 0 ? result : (ssize_t)(size - room.left);
 }
 
+size_t debug_module_segments(const struct debug_module *module, Elf64_Phdr out[DEBUG_SEGMENTS]) {
+  Elf64_Ehdr file;
+  if (!module || debug_module_read(module, false, 0, &file, sizeof file) != sizeof file)
+    return 0;
+  ssize_t size = debug_module_read(module, false, file.e_phoff, out,
+                                   MIN(file.e_phnum, DEBUG_SEGMENTS) * sizeof *out);
+  return size < 0 ? 0 : (size_t)size / sizeof *out;
+}
+
 static struct source *module_source(struct debug_module *module) {
-  static const struct naming_options options = {.source_lines = true};
   const sonde_Module *file = &module->described.file;
   struct recorded_module recorded = {
       file->id,   file->kind,       file->path,   module->build_id, file->problem,    file->boot_id,
       file->size, file->debug_size, file->device, file->inode,      file->modified_ns};
   if (!module->source)
-    module->source = source_open(module->client, &recorded, &options);
+    module->source = source_open(module->client, &recorded, &module->naming);
   else
     source_refresh(module->source, &recorded);
   return module->source;

@@ -16,6 +16,7 @@ struct dwarf_copy {
 struct debug_module {
   struct client *client;
   sonde_DebugModule described;
+  struct naming_options naming;
   char build_id[ELF_BUILD_ID_MAX_BYTES * 2 + 1];
   bool is_loaded, has_sought_dwarf, has_sought_symbols;
   struct source *source;
@@ -23,13 +24,21 @@ struct debug_module {
   struct symbol_table symbols, exports;
 };
 
-struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described);
+struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described,
+                                      struct naming_options naming);
 void debug_module_free(struct debug_module *module);
 
 // Reads the module's file, or its separate debug file, through the agent. Returns how many bytes
 // there were, or a negative errno.
 ssize_t debug_module_read(const struct debug_module *module, bool debug_file, uint64_t offset,
                           void *out, size_t size);
+
+enum {
+  DEBUG_SEGMENTS = 64
+};
+
+// Reads its first program headers, and returns how many. Accepts NULL.
+size_t debug_module_segments(const struct debug_module *module, Elf64_Phdr out[DEBUG_SEGMENTS]);
 
 // As module_names_lookup, for any kind of module, and also for NULL.
 size_t debug_module_name(struct debug_module *module, uint64_t address, struct frame_name *names,

@@ -1,6 +1,5 @@
 #include "debug/profiling.h"
 
-#include "base/text.h"
 #include "capture/quality.h"
 #include "formats/output.h"
 #include <errno.h>
@@ -9,12 +8,6 @@ struct debug_profiling {
   struct capture capture;
 };
 
-static int samples_received(void *context, const uint8_t *data, size_t size) {
-  struct capture *capture = context;
-  capture->stream_bytes += size;
-  return recording_feed(&capture->recording, data, size);
-}
-
 int debug_profiling_start(struct debugger *debugger, uint32_t hz,
                           struct debug_profiling **started) {
   struct debug_profiling *profiling = calloc(1, sizeof *profiling);
@@ -22,24 +15,12 @@ int debug_profiling_start(struct debugger *debugger, uint32_t hz,
     return ERROR(&debugger->error, -ENOMEM, "out of memory");
   struct capture *capture = &profiling->capture;
   capture->client = debugger->client;
-  capture->naming.source_lines = true;
-  capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
-  capture->request = (sonde_ProfileRequest){
-      .has_target = true, .target = {.pids_count = 1, .pids = {debugger->pid}}, .hz = hz};
-  capture->call = (struct client_call){.service = "sampler",
-                                       .method = sonde_ProfileMethod_PROFILE_METHOD_START,
-                                       .request_type = sonde_ProfileRequest_fields,
-                                       .request = &capture->request,
-                                       .reply_type = sonde_ProfileStarted_fields,
-                                       .reply = &capture->started,
-                                       .end_type = sonde_ProfileTotals_fields,
-                                       .end = &capture->final_totals,
-                                       .received = samples_received,
-                                       .context = capture};
-  client_start(capture->client, &capture->call);
-  int result = client_wait_for_reply(capture->client, &capture->call);
-  text_make_printable(capture->started.event);
-  debugger->error = capture->call.error;
+  capture->naming = debugger->naming;
+  // The interrupter cannot have threads that the debugger holds.
+  capture->mode = CAPTURE_MODE_CPU;
+  capture->request =
+      (sonde_ProfileRequest){.target = {.pids_count = 1, .pids = {debugger->pid}}, .hz = hz};
+  int result = capture_begin(capture, &debugger->error);
   if (result < 0)
     debug_profiling_free(profiling);
   else

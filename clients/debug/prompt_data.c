@@ -28,6 +28,9 @@ int prompt_threads(struct prompt *prompt, char *arguments UNUSED) {
 }
 
 int prompt_thread(struct prompt *prompt, char *arguments) {
+  if (strncasecmp(arguments, "apply", strlen("apply")) == 0)
+    return ERROR(&prompt->debugger.error, -EINVAL,
+                 "usage: thread TID; `bt all` shows every thread's stack");
   uint64_t tid;
   int result = prompt_number(prompt, arguments, INT32_MAX, &tid);
   if (result == 0 && !debugger_has_thread(&prompt->debugger, (uint32_t)tid))

@@ -121,12 +121,24 @@ static void append_json(const struct ranking *ranking, size_t rows, struct buffe
   buffer_printf(out, "%s\n", text ? text : "");
 }
 
+static void drop_starts(struct ranking *ranking) {
+  size_t kept = 0;
+  for (size_t i = 0; i < ranking->count; i++) {
+    const struct ranked_function *row = &ranking->functions[i];
+    if (row->self[SIDE_NEW] || !name_starts_threads(row->frame->name))
+      ranking->functions[kept++] = *row;
+  }
+  ranking->count = kept;
+}
+
 int listing_write(const struct profile *profile, const struct profile *old,
                   const struct listing_options *options, struct buffer *out, struct error *error) {
   AUTO_RANKING struct ranking ranking = {0};
   int result = ranking_build(&ranking, profile, old, error);
   if (result < 0)
     return result;
+  if (options->skips_starts)
+    drop_starts(&ranking);
   size_t rows = MIN(options->rows, ranking.count);
   if (options->as_json) {
     append_json(&ranking, rows, out);
@@ -145,7 +157,8 @@ int listing_write(const struct profile *profile, const struct profile *old,
 void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out) {
   AUTO_BUFFER struct buffer table = {0};
   struct error error;
-  if (listing_write(profile, NULL, &(struct listing_options){.rows = rows}, &table, &error) < 0)
+  if (listing_write(profile, NULL, &(struct listing_options){.rows = rows, .skips_starts = true},
+                    &table, &error) < 0)
     fprintf(out, "Cannot list the functions: %s.\n", error.message);
   else
     fputs(buffer_text(&table), out);

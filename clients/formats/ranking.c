@@ -75,3 +75,28 @@ int ranking_build(struct ranking *ranking, const struct profile *profile, const 
           ranking);
   return 0;
 }
+
+bool name_starts_threads(const char *name) {
+  static const char *const roots[] = {
+      "_start",
+      "_dl_start_user",
+      "__libc_start_main",
+      "__libc_start_main_impl",
+      "__libc_start_call_main",
+      "start_thread",
+      "thread_start",
+      "clone",
+      "__clone",
+      "clone3",
+      "__clone3",
+      "runtime.goexit",
+      "runtime.mstart",
+  };
+  size_t length = strcspn(name, "+@ ");
+  if (length > 5 && strncmp(name + length - 5, ".abi0", 5) == 0)
+    length -= 5;
+  for (size_t i = 0; i < ARRAY_SIZE(roots); i++)
+    if (strlen(roots[i]) == length && strncmp(name, roots[i], length) == 0)
+      return true;
+  return false;
+}

@@ -24,3 +24,6 @@ void ranking_free(struct ranking *ranking);
 
 // The new share minus the old, from -1 to 1.
 double ranking_change(const struct ranking *ranking, const uint64_t counts[SIDE_COUNT]);
+
+// Whether glibc, musl or Go start threads with this function. An offset or a version may follow.
+bool name_starts_threads(const char *name);

@@ -22,7 +22,6 @@ int jit_open(struct client *client, const struct jit_options *options, struct so
 
 // As it was when the session opened.
 const sonde_JitInfo *jit_info(const struct sonde_jit *jit);
-int jit_get_remote_info(struct sonde_jit *jit, sonde_JitInfo *info);
 // Relays input and output, waiting up to `timeout_ms`, or until `other` (may be NULL) is ready.
 void jit_poll(struct sonde_jit *jit, struct pollfd *other, int timeout_ms);
 // Asks the agent to kill the executor, and does not wait.

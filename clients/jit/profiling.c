@@ -1,8 +1,6 @@
 #include "jit/profiling.h"
 
-#include "base/clock.h"
 #include "base/log.h"
-#include "base/text.h"
 #include "capture/quality.h"
 #include <errno.h>
 
@@ -19,49 +17,20 @@ int profiling_prepare(struct profiling *profiling, struct error *error) {
   return output_file_open(profiling->path, &profiling->file, error) < 0 ? -EIO : 0;
 }
 
-static int samples_received(void *context, const uint8_t *data, size_t size) {
-  struct capture *capture = context;
-  capture->stream_bytes += size;
-  return recording_feed(&capture->recording, data, size);
-}
-
-static int sampling_start(struct capture *capture, enum capture_mode mode, const char *service) {
-  capture->mode = mode;
-  capture->call.service = service;
-  client_start(capture->client, &capture->call);
-  return client_wait_for_reply(capture->client, &capture->call);
-}
-
 int profiling_start(struct profiling *profiling, struct client *client, uint32_t pid,
                     struct error *error) {
   if (!profiling->path)
     return 0;
   static char *const no_command[] = {NULL};
   struct capture *capture = &profiling->capture;
-  capture->request.has_target = true;
   capture->request.target.pids[capture->request.target.pids_count++] = pid;
   capture->command = no_command;
   capture->naming = (struct naming_options){.source_lines = true, .inlined_frames_only = true};
   capture->client = client;
   capture->interrupts = interrupts_catch();
-  capture->namer = (struct namer){client, &capture->recording, &capture->naming};
-  capture->call = (struct client_call){.method = sonde_ProfileMethod_PROFILE_METHOD_START,
-                                       .request_type = sonde_ProfileRequest_fields,
-                                       .reply_type = sonde_ProfileStarted_fields,
-                                       .end_type = sonde_ProfileTotals_fields,
-                                       .request = &capture->request,
-                                       .reply = &capture->started,
-                                       .end = &capture->final_totals,
-                                       .received = samples_received,
-                                       .context = capture};
-  int result = sampling_start(capture, CAPTURE_MODE_CPU, "sampler");
-  *error = capture->call.error;
-  if (result == -EACCES && sampling_start(capture, CAPTURE_MODE_INTERRUPT, "interrupter") == 0) {
+  int result = capture_begin(capture, error);
+  if (result == 0 && capture->mode == CAPTURE_MODE_INTERRUPT)
     log_info("perf events are denied there, so the code is stopped briefly for each sample");
-    result = 0;
-  }
-  text_make_printable(capture->started.event);
-  capture->start_ns = capture->refreshed_ns = clock_now_ns();
   profiling->is_running = result == 0;
   return result;
 }

@@ -19,10 +19,6 @@ static int ask(struct sonde_jit *jit, struct client_call call) {
   return jit_wait(jit, &call);
 }
 
-int jit_get_remote_info(struct sonde_jit *jit, sonde_JitInfo *info) {
-  return ask(jit, (struct client_call){METHOD(GET_REMOTE_INFO), INTO(JitInfo, info)});
-}
-
 // Starts a call whose request is a name.
 static void start_named(struct sonde_jit *jit, struct client_call *call, const char *name) {
   sonde_JitName request;

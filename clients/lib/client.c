@@ -18,7 +18,7 @@ struct client {
   sonde_HelloReply hello;
   struct buffer input, output;
   struct list calls;
-  struct hook on_event, on_request;
+  struct hook on_request;
   int passed_fds[LIMIT_PASSED_FDS]; // go with the next bytes sent
   size_t passed_fd_count;
   struct client_call ping;
@@ -188,10 +188,6 @@ static void call_receive_data(struct client *client, struct client_call *call,
   }
 }
 
-void client_on_event(struct client *client, client_handler *handler, void *context) {
-  client->on_event = (struct hook){handler, context};
-}
-
 void client_on_request(struct client *client, client_handler *handler, void *context) {
   client->on_request = (struct hook){handler, context};
 }
@@ -235,8 +231,6 @@ static void client_receive(struct client *client, const struct frame *frame) {
   } else if (frame->kind == FRAME_EVENT) {
     client->saw_shutdown |= frame->service == SESSION_SERVICE_ID &&
                             frame->method == sonde_SessionEvent_SESSION_EVENT_SHUTDOWN;
-    if (client->on_event.handle)
-      hook_run(client, client->on_event, *frame);
   } else if (frame->kind == FRAME_REQUEST && client->on_request.handle) {
     hook_run(client, client->on_request, *frame);
   } else if (frame->kind == FRAME_REQUEST) {

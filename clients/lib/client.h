@@ -56,11 +56,10 @@ void client_give_up_on(struct client *client, const volatile sig_atomic_t *flag)
 // Ends every call with -ECONNRESET and this sentence.
 void client_give_up(struct client *client, const char *sentence);
 
-// Gets an event or a request from the agent, and the name of its service. The frame is valid
+// Gets a request from the agent, and the name of its service. The frame is valid
 // until it returns. It may make calls of its own and wait for them, during which it can be entered
 // again. It must answer each request with client_reply or client_refuse, now or later.
 typedef void client_handler(void *context, const char *service, const struct frame *frame);
-void client_on_event(struct client *client, client_handler *handler, void *context);
 // With no handler, requests are refused as unimplemented.
 void client_on_request(struct client *client, client_handler *handler, void *context);
 void client_reply(struct client *client, const struct frame *request, const pb_msgdesc_t *type,

@@ -41,7 +41,13 @@ static int open_socket(const struct address *address, struct transport *transpor
     if (fd >= 0)
       address_tune_tcp(fd);
   }
-  if (fd == -ENOENT || fd == -ECONNREFUSED)
+  bool is_absent = fd == -ENOENT || fd == -ECONNREFUSED;
+  if (is_absent && strcmp(address->text, "unix:" SYSTEM_SOCKET_PATH) == 0)
+    return ERROR(
+        error, fd,
+        "no agent is listening on %s; start the service with: sudo systemctl enable --now sonded",
+        address->text);
+  if (is_absent)
     return ERROR(error, fd, "no agent is listening on %s; start one with: sonded --listen %s",
                  address->text, address->text);
   if (fd < 0)

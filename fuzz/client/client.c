@@ -146,7 +146,6 @@ static void run_calls(const uint8_t *data, size_t size) {
   struct listener listener = {0};
   struct error error;
   if (client_connect(ADDRESS, NULL, &listener.client, &error) == 0) {
-    client_on_event(listener.client, handle, &listener);
     client_on_request(listener.client, handle, &listener);
     make_calls(listener.client);
   } else {

@@ -19,6 +19,8 @@ CLIENT_SECTIONS = {
     "ENVIRONMENT": "`SONDE_HOST` and `SONDE_TOKEN_FILE` stand for -H and --token-file. An address that "
     "begins with deploy: implies --deploy. `SONDE_AGENT_DIR` is the folder of the static agents that "
     "--deploy copies, sonded-x86_64 and sonded-aarch64.",
+    "FILES": "The Debian package has the whole manual in `/usr/share/doc/sonde`. `sonde-http` is the "
+    "program that runs `sonde serve` and `sonde push`.",
 }
 AGENT_SECTIONS = {
     "FILES": "`/etc/sonde/sonded.conf` configures the system service; its keys are the long options "

@@ -41,6 +41,8 @@ def render(page: Help, section: int, version: str, sections: dict[str, str], see
             case Prose([heading]) if heading.endswith(":"):
                 out.append(f".SS {escape(heading[:-1])}")
             case Prose(lines):
+                if lines[0].startswith("TARGET is") and any(line.startswith(".SS") for line in out):
+                    out.append(".SS Target")
                 out += [] if out[-1].startswith(".S") else [".PP"]
                 out += map(escape, lines)
             case Example(lines):

@@ -47,12 +47,12 @@ def test_exec_replaces_code_at_the_same_addresses(name):
 
 def test_processes_that_live_for_milliseconds(chain):
     profile = record("--", "sh", "-c", f"for i in $(seq 60); do {chain} 5; done")
-    profile.expect("^chain" + CHAIN, 70)
+    profile.expect("^chain" + CHAIN, 70 / SLOWNESS ** 2)  # under emulation, loading takes far longer
     profile.expect(r";\[truncated\]", 0, 5)
 
 
 def test_threads_that_live_for_milliseconds(history):
-    record("--", history, "brief_threads").expect("^history;[^[].*;worker", 85)
+    record("--", history, "brief_threads").expect("^history;[^[].*;worker", 85 if SLOWNESS == 1 else 50)
 
 
 def test_a_main_thread_that_exited_before_the_attach(start, history):

@@ -6,6 +6,8 @@ from support import ROOT
 # Each may use only those before it.
 CORE = ["core/base", "proto", "core/include", "core/budget", "core/elf", "core/unwind", "core/session",
         "core/loop", "core/process", "core/stream", "core/stacks", "core/daemon"]
+CLIENTS = [f"clients/{name}" for name in ("lib", "symbols", "formats", "capture", "recorder", "top", "trace",
+                                          "check", "jit", "debug", "bridges", "bench", "cli")]
 SHARED_WITH_CLIENTS = {"core/base", "proto", "core/elf", "core/include"}
 
 
@@ -17,17 +19,20 @@ def includes():
     for top in ("proto", "core", "backends", "clients"):
         for source in (ROOT / top).rglob("*.[ch]"):
             for name in re.findall(r'^#include "(.*)"', source.read_text(), re.M):
-                places = [ROOT / folder / name for folder in (".", "core", "core/include", "clients")]
+                places = [(ROOT / folder / name).resolve()
+                          for folder in (source.parent, ".", "core", "core/include", "clients")]
                 found = next((place for place in places if place.exists()), None)
                 if found or name.startswith("proto/"):  # the schemas' headers are generated
                     yield source.relative_to(ROOT), (found or ROOT / name).relative_to(ROOT)
+                else:
+                    assert name.endswith(".inc"), f"{source} includes {name}, which is neither here nor generated"
 
 
 def is_allowed(user, used):
     if user == used:
         return True
     if user.startswith("clients/"):
-        return used.startswith("clients/") or used in SHARED_WITH_CLIENTS
+        return used in CLIENTS[:CLIENTS.index(user)] or used in SHARED_WITH_CLIENTS
     if used.startswith("backends/"):
         return user == "core/daemon"
     if user.startswith("backends/"):

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde
+from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde, wait_for_cpu
 from test_unwinding import in_user_code
 
 APP_MS = 300 * SLOWNESS
@@ -80,6 +80,18 @@ def test_debug_folder_by_build_id():
     shell(f"install -D app debug/.build-id/{build_id[:2]}/{build_id[2:]}.debug; strip app")
     record_app("--debug-dir", "debug").expect(INLINED, low=60)
     assert " hidden " in sonde("top", "--debug-dir", "debug", "--sort", "total", "--", "./app", 200).stdout
+
+
+def test_the_debugger_takes_a_debug_folder_too(start):
+    build_id = re.search(r"Build ID: (\w+)", shell(f"{BUILD} -g; readelf -n app"))[1]
+    shell(f"install -D app debug/.build-id/{build_id[:2]}/{build_id[2:]}.debug; strip app")
+    target = start("./app", 10**6)
+    wait_for_cpu(target.pid, 0.05 * SLOWNESS)
+    assert " hidden" not in sonde("stacks", "-p", target.pid).stdout
+    named = ("--debug-dir", "debug", "-p", target.pid)
+    assert " hidden at " in sonde("stacks", *named).stdout
+    assert re.search(r" hidden(?! at )", sonde("stacks", "--no-inline", *named).stdout)
+    assert " hidden at " in sonde("debug", "--batch", "-ex", "bt", *named).stdout
 
 
 def test_libc_is_named_from_its_debug_package():

@@ -67,7 +67,9 @@ def test_redis_under_load_gives_whole_stacks(start):
 
 
 def test_the_default_output_is_a_page(chain):
-    assert "wrote sonde.html" in sonde("record", chain, 50).stderr
+    said = sonde("record", chain, 50).stderr
+    assert "wrote sonde.html" in said
+    assert not re.search(r" 0\.0% +\S+ +(_start|__libc_start_main) ", said)
     assert "inner" in sonde("report", "sonde.html").stdout
 
 

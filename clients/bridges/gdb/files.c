@@ -19,8 +19,6 @@ enum {
   FILE_READ_ONLY = 30,
   FILE_FAILED = 9999,
   FILE_REGULAR_READABLE = 0100444,
-
-  PROGRAM_HEADERS = 64,
 };
 
 // The start of the loader's `struct link_map`.
@@ -68,13 +66,9 @@ static bool library_bias(struct bridge *bridge, uint64_t dynamic, const char *pa
 // gdb has its paths from the loader, which knows a file by the link that it opened.
 static bool loaded_bias(struct bridge *bridge, const char *path, uint64_t *bias) {
   const struct debug_module *program = debugger_program(bridge->debugger);
-  Elf64_Ehdr file;
-  Elf64_Phdr headers[PROGRAM_HEADERS];
-  if (!program || debug_module_read(program, false, 0, &file, sizeof file) != sizeof file)
-    return false;
-  ssize_t size = debug_module_read(program, false, file.e_phoff, headers,
-                                   MIN(file.e_phnum, PROGRAM_HEADERS) * sizeof *headers);
-  for (ssize_t i = 0; i < size / (ssize_t)sizeof *headers; i++) {
+  Elf64_Phdr headers[DEBUG_SEGMENTS];
+  size_t count = debug_module_segments(program, headers);
+  for (size_t i = 0; i < count; i++) {
     uint64_t address = headers[i].p_vaddr + program->described.bias;
     if (headers[i].p_type == PT_INTERP && target_text_is(bridge, address, path)) {
       *bias = loader_bias(bridge);

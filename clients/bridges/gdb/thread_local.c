@@ -7,20 +7,12 @@
 #include <errno.h>
 #include <inttypes.h>
 
-enum {
-  PROGRAM_HEADERS = 64
-};
-
 // The ABI puts the program's own block first.
 static int program_distance(struct bridge *bridge, uint64_t *distance) {
   const struct debug_module *program = debugger_program(bridge->debugger);
-  Elf64_Ehdr file;
-  Elf64_Phdr headers[PROGRAM_HEADERS];
-  if (!program || debug_module_read(program, false, 0, &file, sizeof file) != sizeof file)
-    return -ENOENT;
-  ssize_t size = debug_module_read(program, false, file.e_phoff, headers,
-                                   MIN(file.e_phnum, PROGRAM_HEADERS) * sizeof *headers);
-  for (ssize_t i = 0; i < size / (ssize_t)sizeof *headers; i++)
+  Elf64_Phdr headers[DEBUG_SEGMENTS];
+  size_t count = debug_module_segments(program, headers);
+  for (size_t i = 0; i < count; i++)
     if (headers[i].p_type == PT_TLS) {
       uint64_t header = bridge->registers.cpu->thread_header_bytes, bytes = headers[i].p_memsz;
       uint64_t start = headers[i].p_vaddr, mask = MAX(headers[i].p_align, 1) - 1;

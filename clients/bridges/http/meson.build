@@ -18,4 +18,3 @@ http_bridge = declare_dependency(
     'own_agent.c', 'parameters.c', 'profiles.c', 'pusher.c', 'question.c', 'reply.c', 'server.c',
     home_bytes,
     dependencies: http_dependencies))
-sonde_http_sources += files('main.c')

@@ -29,9 +29,7 @@ Test(session, another_opens_as_soon_as_one_is_freed) {
   for (int i = 0; i < 10; i++) {
     sonde_jit_close(jit);
     open_session((struct jit_options){0});
-    sonde_JitInfo info;
-    cr_assert_eq(jit_get_remote_info(jit, &info), 0);
-    cr_assert_eq(info.pid, jit_info(jit)->pid);
+    cr_assert_eq(kill((pid_t)jit_info(jit)->pid, 0), 0);
   }
 }
 
