@@ -59,6 +59,19 @@ void walker_unref(struct walker *walker) {
   shared = NULL;
 }
 
+// exec reports the first mapping of a file as long as all its segments, and does not report that it
+// then unmaps the gap after the code. On AArch64 that gap has room for other code.
+static void region_drop_gap(struct unwind_region *region, const struct elf_file *file) {
+  uint64_t start, end, page_mask = (uint64_t)getpagesize() - 1;
+  struct elf_part next;
+  if (!elf_file_code_range(file, &start, &end))
+    return;
+  end = (end + page_mask) & ~page_mask;
+  uint64_t gap = end + region->bias;
+  if (gap > region->start && gap < region->end && !elf_file_part_at(file, end + page_mask, &next))
+    region->end = gap;
+}
+
 static void region_prepare(struct region *region, const struct thread *thread) {
   struct unwind_region *unwind = &region->unwind;
   struct module *module = region->module;
@@ -79,6 +92,7 @@ static void region_prepare(struct region *region, const struct thread *thread) {
                            region->offset, &unwind->bias)) {
     unwind->module = module;
     unwind->table = module->table;
+    region_drop_gap(unwind, module->file.elf);
   } else {
     // Executable, but not the file's code: addresses there must not get its names.
     unwind->bias = 0;
@@ -90,8 +104,11 @@ static const struct unwind_region *find_region(void *context, uint64_t address) 
   struct region *region = address_space_find(walker->thread->process->space, address);
   if (!region)
     return NULL;
-  if (UNLIKELY(!region->is_prepared))
+  if (UNLIKELY(!region->is_prepared)) {
     region_prepare(region, walker->thread);
+    if (address >= region->unwind.end)
+      return NULL;
+  }
   walker->met_jit |= region->unwind.is_jit;
   return &region->unwind;
 }
