@@ -19,6 +19,8 @@ SONDE = BUILD / "sonde"
 SONDED = BUILD / "sonded"
 IS_AARCH64 = platform.machine() == "aarch64"
 SLOWNESS = int(os.environ.get("SONDE_SLOWNESS", 1))  # more than 1 under emulation
+# Of the least share that a test expects. Under emulation, starting a program and the kernel take far more.
+LENIENCE = 1 if SLOWNESS == 1 else 0.7
 TIMEOUT_S = 120 * SLOWNESS  # only ever reached by a test that has failed
 NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 RUNS_IN_RELEASE = "runs only in the release build"  # the one reason to skip that CI accepts
@@ -95,7 +97,7 @@ class Profile:
 
     def expect(self, pattern, low=90, high=100):
         share = self.share(pattern)
-        assert low <= share <= high, f"{share:.1f}% match {pattern}: {self.stacks.most_common(5)}"
+        assert low * LENIENCE <= share <= high, f"{share:.1f}% match {pattern}: {self.stacks.most_common(5)}"
 
 
 def record(*argv, program=(SONDE,), **options):

@@ -11,6 +11,7 @@ from support import (SLOWNESS, SONDE, Profile, Recording, build, needs_root, rec
                      wait_for_cpu, wait_until)
 
 CHAIN = ";_start;.*;main;outer;inner"
+BRIEF_SHARE = 70 // SLOWNESS  # under emulation, a brief program mostly loads
 
 
 def library(name):
@@ -47,12 +48,12 @@ def test_exec_replaces_code_at_the_same_addresses(name):
 
 def test_processes_that_live_for_milliseconds(chain):
     profile = record("--", "sh", "-c", f"for i in $(seq 60); do {chain} 5; done")
-    profile.expect("^chain" + CHAIN, 70 / SLOWNESS ** 2)  # under emulation, loading takes far longer
+    profile.expect("^chain" + CHAIN, BRIEF_SHARE)
     profile.expect(r";\[truncated\]", 0, 5)
 
 
 def test_threads_that_live_for_milliseconds(history):
-    record("--", history, "brief_threads").expect("^history;[^[].*;worker", 85 if SLOWNESS == 1 else 50)
+    record("--", history, "brief_threads").expect("^history;[^[].*;worker", 85)
 
 
 def test_a_main_thread_that_exited_before_the_attach(start, history):
@@ -83,7 +84,7 @@ def test_thousands_of_threads(start, history, descriptors_per_cpu):
     process, _ = scene(start, history, "crowd")
     limit = descriptors_per_cpu * os.cpu_count()
     profile = play_recorded(start, process, program=("prlimit", f"--nofile={limit}", SONDE))
-    assert profile.count("^history;[^[].*;crowd_member") >= 200
+    assert profile.count("^history;[^[].*;crowd_member") >= 200 // SLOWNESS
     assert not profile.stats["truncated_by_reason"].get("unknown_mapping")
 
 
@@ -225,7 +226,7 @@ def test_brief_programs_that_exist_only_in_a_container(chain):
     os.mkdir("inside")
     script = f"mount -t tmpfs none inside; cp {chain} inside/app; for i in $(seq 40); do inside/app 8; done"
     profile = record("--", "unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-c", script)
-    profile.expect("^app" + CHAIN, 70)
+    profile.expect("^app" + CHAIN, BRIEF_SHARE)
 
 
 @needs_root

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import wire
-from support import ROOT, SONDED, Agent, run, wait_for_cpu, wait_until
+from support import LENIENCE, ROOT, SONDED, Agent, run, wait_for_cpu, wait_until
 from wire import CANCEL, CREDIT, DATA, END, EVENT, REPLY, REQUEST, ProfileStream, Session, pb
 
 PAGE = (ROOT / "docs/protocol.md").read_text()
@@ -241,7 +241,7 @@ def test_a_launched_commands_stream_decodes_into_named_stacks_with_times(agent, 
     stream, totals = capture.finish(cancel=False)
     after_ns = time.time_ns()
     namer = Namer(stream, chain, lambda module: session.read_module(module.id))
-    assert totals.end_reason == "exit" and namer.share(stream.samples, "_start;main;outer;inner") > 0.9
+    assert totals.end_reason == "exit" and namer.share(stream.samples, "_start;main;outer;inner") > 0.9 * LENIENCE
     assert capture.started.weight_is_time and capture.started.host == os.uname().nodename
     assert sum(s.count * s.weight for s in stream.samples) == pytest.approx(200e6, rel=0.3)
     times = [sample.unix_ns for sample in stream.samples]
