@@ -45,6 +45,17 @@ def work(monkeypatch):
     assert not found, found
 
 
+@pytest.fixture(autouse=True)
+def one_emulated_cpu_for_the_debugger(request):
+    """qemu can miss a breakpoint that is set from another CPU: see docs/virtual-machines.md."""
+    cpus = os.sched_getaffinity(0)
+    if support.SLOWNESS > 1 and "debuggees" in request.fixturenames:
+        worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+        os.sched_setaffinity(0, [sorted(cpus)[worker % len(cpus)]])
+    yield
+    os.sched_setaffinity(0, cpus)
+
+
 @pytest.fixture
 def start(work):
     """Starts a process in a group of its own, which is ended after the test."""

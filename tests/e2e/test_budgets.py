@@ -11,7 +11,6 @@ from recorders import FIRST, SECOND, Phases, Recorder, phases  # noqa: F401
 from support import BUILD, RUNS_IN_RELEASE, SLOWNESS, Recording, record, run, wait_until
 
 TIGHT = "0.1%"
-HIGH_HZ = 9999 // SLOWNESS
 # A sanitizer's own memory is far more than any budget here.
 IS_SANITIZED = "__asan_init" in run("nm", BUILD / "sonded").stdout
 
@@ -27,13 +26,13 @@ def run_time_ns(pid):
 def test_a_lowered_rate_keeps_the_totals_and_rises_again(start, phases):
     recorder = Recorder(start)
     target = Phases(start, phases)
-    recorder.ask("start", "-F", HIGH_HZ, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "-p", target.pid)
+    recorder.ask("start", "-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "-p", target.pid)
     total_ms = 0
-    while total_ms < 1000 or recorder.info()["current_hz"] == HIGH_HZ:
+    while total_ms < 1000 or recorder.info()["current_hz"] == 9999:
         target.do("varied", 100)
         total_ms += 100
     assert "by a CPU budget" in recorder.ask("list").stdout
-    wait_until(lambda: recorder.info()["current_hz"] == HIGH_HZ)
+    wait_until(lambda: recorder.info()["current_hz"] == 9999)
     target.do("first", 20)  # whose samples make up for any that the last rest dropped
     found = recorder.dump()
     assert milliseconds(found, "") == pytest.approx(total_ms + 20, rel=0.1)
@@ -45,15 +44,15 @@ def test_a_lowered_rate_keeps_the_totals_and_rises_again(start, phases):
 def test_threads_that_inherited_the_full_rate_are_weighed_like_the_rest(start, phases):
     """The shell's children are born before and after the kernel's period is changed."""
     script = f"echo first 700 | {phases} & echo varied 300 | {phases}; echo second 700 | {phases}; wait"
-    found = record("-F", HIGH_HZ, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "--", "sh", "-c", script)
-    assert found.stats["lowest_hz"] < HIGH_HZ
+    found = record("-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "--", "sh", "-c", script)
+    assert found.stats["lowest_hz"] < 9999
     assert milliseconds(found, "") == pytest.approx(1700, rel=0.1)
     assert found.count(FIRST) and found.count(SECOND)
 
 
 def test_a_capture_that_ends_during_a_rest_keeps_its_total(start, phases):
     target = Phases(start, phases)
-    recording = Recording(start, "-F", HIGH_HZ, "--cpu-budget", "0.02%", "-p", target.pid)
+    recording = Recording(start, "-F", 9999, "--cpu-budget", "0.02%", "-p", target.pid)
     target.do("varied", 300)
     found = recording.stop()
     assert milliseconds(found, "") == pytest.approx(300, rel=0.1)

@@ -237,6 +237,7 @@ def test_brief_programs_that_exist_only_in_a_container(chain):
 def test_a_container_has_another_file_at_the_same_path(start, chain, mount):
     shutil.copy("/bin/ls", "app")
     process = start("unshare", "--mount", "sh", "-c", mount.format(chain=chain) + "; exec ./app")
+    wait_until(lambda: Path(f"/proc/{process.pid}/comm").read_text() == "app\n")
     wait_for_cpu(process.pid, 0.05)
     record_running(start, process.pid).expect(CHAIN)
 

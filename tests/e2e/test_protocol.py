@@ -252,7 +252,7 @@ def test_a_launched_commands_stream_decodes_into_named_stacks_with_times(agent, 
     assert (sample.thread.pid, sample.thread.tid, sample.thread.comm) == (launched.pid, launched.pid, "chain")
     assert (sample.cgroup or "/") in cgroups
     after_calls = {int(address, 16) for address in
-                   re.findall(r"\tcall .*\n +(\w+):", run("objdump", "-d", "--no-show-raw-insn", "copy").stdout)}
+                   re.findall(r"\t(?:call |bl\t).*\n +(\w+):", run("objdump", "-d", "--no-show-raw-insn", "copy").stdout)}
     callers = [address + 1 for module, address in sample.stack if module == namer.module.id][1:3]
     assert len(callers) == 2 and set(callers) <= after_calls
     assert Session(agent.address).refusal("symbols", pb.SYMBOLS_READ_MODULE, pb.ReadModuleRequest(

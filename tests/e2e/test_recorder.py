@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from recorders import FIRST, SECOND, Phases, Recorder, phases  # noqa: F401
-from support import SONDED, build, needs_root, record, run, sonde, wait_until
+from support import SLOWNESS, SONDED, build, needs_root, record, run, sonde, wait_until
 
 
 @pytest.fixture
@@ -42,7 +42,7 @@ def test_a_past_window_has_its_own_phase_in_every_format(start, recorder, phases
 
 def test_windows_that_meet_share_no_sample_and_miss_none(start, recorder, phases):
     target = Phases(start, phases)
-    recorder.ask("start", "-F", 999, "--keep", "8s", "-p", target.pid)
+    recorder.ask("start", "-F", 999, "--cpu-budget", "100%", "--keep", "8s", "-p", target.pid)
     _, began, _, ended = target.do("first", 300)
     cuts = [began + (ended - began) * part / 3 for part in range(4)]
     parts = [recorder.dump("--from", cuts[i], "--to", cuts[i + 1]).total for i in range(3)]
@@ -216,7 +216,7 @@ def test_samples_have_host_cgroup_container_and_unit_labels(start, recorder, pha
     container = "0123456789abcdef" * 4
     with cgroup(f"docker-{container}.scope", "inner") as group:
         target = Phases(start, *within(group, phases))
-        recorder.ask("start", "-F", 499, "--unit", f"docker-{container}.scope")
+        recorder.ask("start", "-F", 499, "--cpu-budget", "100%", "--unit", f"docker-{container}.scope")
         target.do("first", 50)
         run(*within(group, "sh", "-c", f"{chain} 50; true"))  # gone before its samples are read
         recorder.ask("dump", "-o", "dump.pb.gz")
@@ -249,7 +249,7 @@ def test_ever_new_programs_do_not_pile_up(start, recorder, chain):
     shell = start("sh", "-c", f"while n=$((n + 1)); do cp {chain} p$n; ./p$n 4; rm p$n; echo >>count; done")
     recorder.ask("start", "-F", 999, "--keep", "1s", "--cpu-budget", "100%", "-p", shell.pid)
     wait_until(lambda: Path("count").exists() and Path("count").stat().st_size >= 150)
-    recorder.dump().expect(r"^p\d+;_start;.*;main;outer;inner", 10)
+    recorder.dump().expect(r"^p\d+;_start;.*;main;outer;inner", 10 // SLOWNESS)
     shell.kill()
     recorder.wait_for("stopped")
     wait_until(lambda: recorder.status()["modules"] < 30 and recorder.fd_count() < 50)

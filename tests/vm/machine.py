@@ -17,9 +17,10 @@ BOOT_TIMEOUT_S = 600
 CPUS = 2
 SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 SHORTEST_SLICE_NS = 100_000
-# Pointer authentication is on, with qemu's own algorithm, which is far quicker to emulate.
+# Pointer authentication is on, with qemu's own algorithm, which is far quicker to emulate. What is
+# off for x86-64 is slow to emulate: copying byte by byte, and a fifth level of page tables.
 MODELS = {
-    "amd64": ("x86_64", "ttyS0", ["-machine", "q35"], "max"),
+    "amd64": ("x86_64", "ttyS0", ["-machine", "q35"], "max,-erms,-fsrm,-la57"),
     "arm64": ("aarch64", "ttyAMA0", ["-machine", "virt,gic-version=max"], "max,pauth-impdef=on,sve=off,pmu=off"),
 }
 
