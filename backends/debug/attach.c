@@ -38,6 +38,12 @@ static int refuse_seize(uint32_t pid, uint32_t tid, int result, struct error *er
                proc_sysctl("kernel/yama/ptrace_scope", 0) ? " (see kernel.yama.ptrace_scope)" : "");
 }
 
+static int refuse_unreadable(uint32_t pid, int result, struct error *error) {
+  return proc_is_gone(result)
+             ? ERROR(error, -ESRCH, "process %u has exited", pid)
+             : ERROR(error, result, "cannot read /proc/%u: %s", pid, strerror(-result));
+}
+
 static bool thread_is_dead(uint32_t tid) {
   char state = debug_thread_state(tid);
   return state == 'Z' || state == 'X';
@@ -88,8 +94,8 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
     if (result < 0)
       return result;
     debuggee->attach.is_final = true;
-    if (proc_ids_open(threads, debuggee->pid) < 0)
-      return ERROR(error, -ESRCH, "process %u has exited", debuggee->pid);
+    if ((result = proc_ids_open(threads, debuggee->pid)) < 0)
+      return refuse_unreadable(debuggee->pid, result, error);
   }
   for (uint32_t tid; (tid = proc_ids_next(threads));) {
     int result = seize_thread(debuggee, tid, error);
@@ -103,9 +109,10 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
     return 0;
   // An exec by another thread makes the main one look dead for a moment.
   struct proc_stat stat;
-  bool is_alive =
-      proc_stat_read(debuggee->pid, &stat) == 0 && (stat.state != 'Z' || stat.threads > 1);
-  return is_alive ? -EINPROGRESS : ERROR(error, -ESRCH, "process %u has exited", debuggee->pid);
+  int result = proc_stat_read(debuggee->pid, &stat);
+  if (result == 0 && (stat.state != 'Z' || stat.threads > 1))
+    return -EINPROGRESS;
+  return refuse_unreadable(debuggee->pid, result ?: -ESRCH, error);
 }
 
 int attach_continue(struct debuggee *debuggee) {
@@ -133,8 +140,12 @@ int attach_continue(struct debuggee *debuggee) {
 static int check_target(uint32_t id, uint32_t *pid, struct error *error) {
   uint64_t group;
   struct proc_stat stat;
-  if (!id || proc_status_number(id, "Tgid", false, &group) < 0 ||
-      proc_stat_read((uint32_t)group, &stat) < 0)
+  int result = id ? proc_status_number(id, "Tgid", false, &group) : -ESRCH;
+  if (result == 0)
+    result = proc_stat_read((uint32_t)group, &stat);
+  if (result < 0 && !proc_is_gone(result))
+    return refuse_unreadable(id, result, error);
+  if (result < 0)
     return ERROR(error, -ESRCH,
                  "there is no process %u on the agent's machine; `sonde ps` lists them", id);
   *pid = (uint32_t)group;

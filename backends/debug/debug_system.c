@@ -51,8 +51,9 @@ int debug_kill(uint32_t pid, uint32_t tid, uint32_t signal) {
 
 char debug_thread_state(uint32_t tid) {
   struct proc_stat stat;
-  if (proc_thread_stat_read(tid, tid, &stat) < 0)
-    return 'X';
+  int result = proc_thread_stat_read(tid, tid, &stat);
+  if (result < 0)
+    return proc_is_gone(result) ? 'X' : '?';
   return stat.state;
 }
 

@@ -18,7 +18,7 @@ bool debug_trap_is_queued(uint32_t tid);
 // With `tid` 0, to the process.
 int debug_kill(uint32_t pid, uint32_t tid, uint32_t signal);
 
-// The state letter from /proc; 'X' for a thread that is gone.
+// The state letter from /proc; 'X' for a thread that is gone, and '?' if it cannot be read.
 char debug_thread_state(uint32_t tid);
 // Where a thread that sleeps in the kernel left user code.
 bool debug_blocked_at(uint32_t tid, uint64_t *sp, uint64_t *pc);

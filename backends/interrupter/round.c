@@ -115,12 +115,16 @@ static void visit(struct rounds *rounds, struct listed_thread *listed) {
     mark_listed(rounds, listed);
     return;
   }
-  if (proc_thread_stat_read(listed->pid, listed->tid, &stat) < 0 ||
-      (stat.state == 'Z' && rounds->target->tid_count)) {
+  int result = proc_thread_stat_read(listed->pid, listed->tid, &stat);
+  if (proc_is_gone(result) || (result == 0 && stat.state == 'Z' && rounds->target->tid_count)) {
     forget(rounds, listed);
     return;
   }
   mark_listed(rounds, listed);
+  if (result < 0) {
+    profile_stream_lose(rounds->snapshots->stream, "unreadable_thread", 1);
+    return;
+  }
   idle_watch_learn(&listed->idle, listed->pid, listed->tid, stat.state != 'R');
   if (!is_wanted(rounds, listed->pid, &stat))
     return;
@@ -142,7 +146,7 @@ static bool sweep_next(struct rounds *rounds) {
     return false;
   struct proc_stat stat;
   if (rounds->target->kind == TARGET_TASKS &&
-      proc_thread_stat_read(oldest->pid, oldest->tid, &stat) == 0)
+      !proc_is_gone(proc_thread_stat_read(oldest->pid, oldest->tid, &stat)))
     mark_listed(rounds, oldest);
   else
     forget(rounds, oldest);

@@ -28,7 +28,7 @@ void snapshots_init(struct snapshots *snapshots) {
 static void lose(struct snapshots *snapshots, int failure) {
   const char *reason = failure == -EEXIST                        ? "already_traced"
                        : failure == -EPERM || failure == -EACCES ? "not_permitted"
-                       : failure == -ESRCH || failure == -ENOENT ? "thread_exited"
+                       : proc_is_gone(failure)                   ? "thread_exited"
                        : failure == -ETIMEDOUT                   ? "stop_timed_out"
                        : failure == -EBUSY || failure == -ESTALE ? "mappings_changed"
                        : failure == -ENOBUFS                     ? "too_many_running"

@@ -31,7 +31,7 @@ static void read_state(uint32_t pid, uint32_t tid, struct sighting *sighting) {
   struct proc_stat stat;
   int result = proc_thread_stat_read(pid, tid, &stat);
   *sighting = (struct sighting){.state = sonde_ThreadState_THREAD_SLEEPING};
-  if (result < 0 && result != -ENOENT && result != -ESRCH)
+  if (result < 0 && !proc_is_gone(result))
     sighting->state = sonde_ThreadState_THREAD_WAITING;
   else if (result < 0 || stat.state == 'Z' || stat.state == 'X')
     sighting->kind = SIGHTING_GONE;

@@ -141,7 +141,7 @@ static void source_check_threads(struct source *source) {
     uint32_t tid = order->ids[source->thread_position];
     struct proc_stat stat;
     int result = proc_stat_read(tid, &stat);
-    if ((result != -ENOENT && result != -ESRCH && (result < 0 || stat.state != 'Z')) ||
+    if ((!proc_is_gone(result) && (result < 0 || stat.state != 'Z')) ||
         source->host->should_yield())
       return;
     target_thread_exited(source->target, tid);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/bounds.h"
+#include <errno.h>
 
 // Lists processes, or the threads of one, in small reads.
 struct proc_ids {
@@ -25,6 +26,11 @@ struct proc_stat {
   bool is_kernel_thread, has_execed;
   uint32_t last_cpu;
 };
+
+// Whether a failure to read a thread's file means that it is gone. Most say nothing about it.
+static inline bool proc_is_gone(int result) {
+  return result == -ENOENT || result == -ESRCH;
+}
 
 int proc_stat_read(uint32_t pid, struct proc_stat *stat);
 // Of one thread alone, which is much cheaper in a process that has many.

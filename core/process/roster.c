@@ -191,10 +191,10 @@ static uint32_t next_followed(struct roster *roster, bool *is_alive) {
   struct member *member = CONTAINER_OF(roster->next_followed, struct member, follow_link);
   roster->next_followed = member->follow_link.next;
   struct proc_stat stat;
-  *is_alive = proc_thread_stat_read(member->pid, member->pid, &stat) == 0;
-  if (*is_alive && !member->start_boot_ns)
+  int result = proc_thread_stat_read(member->pid, member->pid, &stat);
+  if (result == 0 && !member->start_boot_ns)
     member->start_boot_ns = stat.start_boot_ns;
-  *is_alive = *is_alive && member->start_boot_ns == stat.start_boot_ns;
+  *is_alive = result == 0 ? member->start_boot_ns == stat.start_boot_ns : !proc_is_gone(result);
   return member->pid;
 }
 
