@@ -223,10 +223,10 @@ def test_the_agents_death_leaves_nothing_stopped(start, agent, busy):
     def freeze_while_tracing():
         agent.process.send_signal(signal.SIGSTOP)
         wait_until(lambda: threads(agent.pid)[agent.pid][0] == "T")
-        return threads(busy.pid)[busy.pid][1] or agent.process.send_signal(signal.SIGCONT)
+        # It may have seized the thread and not yet stopped it.
+        return threads(busy.pid) == {busy.pid: ("t", agent.pid)} or agent.process.send_signal(signal.SIGCONT)
 
     wait_until(freeze_while_tracing)
-    wait_until(lambda: threads(busy.pid) == {busy.pid: ("t", agent.pid)})
     agent.process.kill()
     agent.process.wait()
     session.close()

@@ -114,9 +114,9 @@ def test_a_long_keep_is_listed_in_plain_hours(start, recorder, phases):
 
 def test_history_older_than_keep_goes(start, recorder, phases):
     target = Phases(start, phases)
-    recorder.ask("start", "-F", 499, "--keep", "500ms", "-p", target.pid)
+    recorder.ask("start", "-F", 499, "--keep", f"{500 * SLOWNESS}ms", "-p", target.pid)
     first = target.do("first", 50)
-    target.do("second", 600)
+    target.do("second", 600 * SLOWNESS)
     found = recorder.dump("--last", "1h")
     found.expect(SECOND, 98)
     assert "the history goes back only to" in found.stderr

@@ -94,7 +94,7 @@ class Machine:
                 "-no-reboot", *board, "-smp", CPUS, "-m", 3072,
                 "-accel", "tcg", "-cpu", emulated_cpu,
                 "-kernel", images / "kernel", "-initrd", images / "initrd", "-serial", "stdio",
-                "-append", f"console={console} quiet panic=-1 mitigations=off cryptomgr.notests",
+                "-append", f"console={console} quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable",
                 "-drive", f"file={images / 'disk'},if=virtio,format=raw,snapshot=on",
                 "-drive", f"file={self.folder / 'disk'},if=virtio,format=raw,cache=unsafe",
                 "-device", "virtio-rng-pci", "-device", "virtio-net-pci,netdev=net,romfile=",
