@@ -2,6 +2,10 @@
 
 #include "unwind/link.h"
 
+enum {
+  X86_TRAMPOLINE_BYTES = 9
+};
+
 // Whether the stack between the stack pointer and the frame pointer holds what looks like a return
 // address, in which case the frame pointer may be a caller's.
 static bool frame_may_hide_caller(struct walk *walk, bool only_indirect) {
@@ -97,6 +101,11 @@ static bool step_without_rule(struct walk *walk, const struct unwind_region *reg
   if (walk->is_return && (attempt.step == STEP_ROOT || rule.kind == COMPACT_NEEDS_ROW) &&
       walk_return_site(walk, walk->registers.pc) >= RETURN_SITE_SIGNAL)
     walk->frames[walk->count - 1].address = pc;
+  // A thread in the kernel is seen after the trampoline's last instruction.
+  if (!ARCH_HAS_LINK_REGISTER && walk->count == 1 && attempt.step == STEP_DONE &&
+      attempt.is_signal_frame &&
+      walk_return_site(walk, walk->registers.pc - X86_TRAMPOLINE_BYTES) == RETURN_SITE_SIGNAL)
+    walk->frames[0].address = pc - 1;
   return walk_commit(walk, &attempt);
 }
 
