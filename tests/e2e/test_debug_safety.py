@@ -223,8 +223,8 @@ def test_the_agent_refuses_itself_and_its_transport_and_shares_with_the_interrup
         debugger.event("STOPPED")
         debugger.ask("DETACH")
         debugger.close()
-    wait_for_cpu(target.pid, 0.1)
-    assert recording.stop().count(";busy")
+    wait_for_cpu(target.pid, 0.1 * SLOWNESS)
+    recording.stop().expect(";busy", 1)
 
     wait_until(target.is_free)
     debugger = Debugger(agent, target.pid)
