@@ -72,15 +72,6 @@ ssize_t debug_module_read(const struct debug_module *module, bool debug_file, ui
   return result < 0 ? result : (ssize_t)(size - room.left);
 }
 
-size_t debug_module_segments(const struct debug_module *module, Elf64_Phdr out[DEBUG_SEGMENTS]) {
-  Elf64_Ehdr file;
-  if (!module || debug_module_read(module, false, 0, &file, sizeof file) != sizeof file)
-    return 0;
-  ssize_t size = debug_module_read(module, false, file.e_phoff, out,
-                                   MIN(file.e_phnum, DEBUG_SEGMENTS) * sizeof *out);
-  return size < 0 ? 0 : (size_t)size / sizeof *out;
-}
-
 static struct source *module_source(struct debug_module *module) {
   const sonde_Module *file = &module->described.file;
   struct recorded_module recorded = {

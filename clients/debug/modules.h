@@ -33,13 +33,6 @@ void debug_module_free(struct debug_module *module);
 ssize_t debug_module_read(const struct debug_module *module, bool debug_file, uint64_t offset,
                           void *out, size_t size);
 
-enum {
-  DEBUG_SEGMENTS = 64
-};
-
-// Reads its first program headers, and returns how many. Accepts NULL.
-size_t debug_module_segments(const struct debug_module *module, Elf64_Phdr out[DEBUG_SEGMENTS]);
-
 // As module_names_lookup, for any kind of module, and also for NULL.
 size_t debug_module_name(struct debug_module *module, uint64_t address, struct frame_name *names,
                          size_t capacity);

@@ -63,11 +63,20 @@ static bool library_bias(struct bridge *bridge, uint64_t dynamic, const char *pa
   return false;
 }
 
+size_t gdb_module_segments(const struct debug_module *module, Elf64_Phdr out[GDB_SEGMENTS]) {
+  Elf64_Ehdr file;
+  if (!module || debug_module_read(module, false, 0, &file, sizeof file) != sizeof file)
+    return 0;
+  ssize_t size = debug_module_read(module, false, file.e_phoff, out,
+                                   MIN(file.e_phnum, GDB_SEGMENTS) * sizeof *out);
+  return size < 0 ? 0 : (size_t)size / sizeof *out;
+}
+
 // gdb has its paths from the loader, which knows a file by the link that it opened.
 static bool loaded_bias(struct bridge *bridge, const char *path, uint64_t *bias) {
   const struct debug_module *program = debugger_program(bridge->debugger);
-  Elf64_Phdr headers[DEBUG_SEGMENTS];
-  size_t count = debug_module_segments(program, headers);
+  Elf64_Phdr headers[GDB_SEGMENTS];
+  size_t count = gdb_module_segments(program, headers);
   for (size_t i = 0; i < count; i++) {
     uint64_t address = headers[i].p_vaddr + program->described.bias;
     if (headers[i].p_type == PT_INTERP && target_text_is(bridge, address, path)) {

@@ -112,3 +112,10 @@ bool gdb_check_stop(struct bridge *bridge, bool is_interrupted);
 gdb_handler gdb_thread_local_address;
 gdb_handler gdb_transfer;
 gdb_handler gdb_file;
+
+enum {
+  GDB_SEGMENTS = 64
+};
+
+// Reads a module's first program headers, and returns how many. Accepts NULL.
+size_t gdb_module_segments(const struct debug_module *module, Elf64_Phdr out[GDB_SEGMENTS]);

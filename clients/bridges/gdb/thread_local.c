@@ -10,8 +10,8 @@
 // The ABI puts the program's own block first.
 static int program_distance(struct bridge *bridge, uint64_t *distance) {
   const struct debug_module *program = debugger_program(bridge->debugger);
-  Elf64_Phdr headers[DEBUG_SEGMENTS];
-  size_t count = debug_module_segments(program, headers);
+  Elf64_Phdr headers[GDB_SEGMENTS];
+  size_t count = gdb_module_segments(program, headers);
   for (size_t i = 0; i < count; i++)
     if (headers[i].p_type == PT_TLS) {
       uint64_t header = bridge->registers.cpu->thread_header_bytes, bytes = headers[i].p_memsz;
