@@ -10,6 +10,8 @@
 
 // The kernel's view of a program that was executed after `confine`.
 static const char *status_after_exec(int (*confine)(void)) {
+  if (geteuid() != 0)
+    cr_skip_test("needs root");
   static struct buffer text;
   int ends[2];
   cr_assert_eq(pipe(ends), 0);
