@@ -326,7 +326,7 @@ def test_spans_and_waits_add_up_to_the_time_that_passed(start, agent):
 
     wake()
     capture = Capture(session, target=pb.Target(pids=[target.pid]), wall_clock=True)
-    capture.read_until(lambda kinds: kinds[pb.PROFILE_RECORD_WAITS_GO_ON])
+    capture.read_until(lambda kinds: kinds[pb.PROFILE_RECORD_WAIT] and kinds[pb.PROFILE_RECORD_WAITS_GO_ON])
     for _ in range(20):
         wake()
         run("sleep", "0.005")
