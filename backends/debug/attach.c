@@ -145,7 +145,7 @@ static int check_target(uint32_t id, uint32_t *pid, struct error *error) {
     result = proc_stat_read((uint32_t)group, &stat);
   if (result < 0 && !proc_is_gone(result))
     return refuse_unreadable(id, result, error);
-  if (result < 0)
+  if (result != 0)
     return ERROR(error, -ESRCH,
                  "there is no process %u on the agent's machine; `sonde ps` lists them", id);
   *pid = (uint32_t)group;

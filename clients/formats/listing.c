@@ -121,11 +121,12 @@ static void append_json(const struct ranking *ranking, size_t rows, struct buffe
   buffer_printf(out, "%s\n", text ? text : "");
 }
 
-static void drop_starts(struct ranking *ranking) {
+static void drop_mute(struct ranking *ranking) {
   size_t kept = 0;
   for (size_t i = 0; i < ranking->count; i++) {
     const struct ranked_function *row = &ranking->functions[i];
-    if (row->self[SIDE_NEW] || !name_starts_threads(row->frame->name))
+    const char *name = row->frame->name;
+    if (row->self[SIDE_NEW] || !(name_starts_threads(name) || strstr(name, "+0x")))
       ranking->functions[kept++] = *row;
   }
   ranking->count = kept;
@@ -137,8 +138,8 @@ int listing_write(const struct profile *profile, const struct profile *old,
   int result = ranking_build(&ranking, profile, old, error);
   if (result < 0)
     return result;
-  if (options->skips_starts)
-    drop_starts(&ranking);
+  if (options->skips_mute)
+    drop_mute(&ranking);
   size_t rows = MIN(options->rows, ranking.count);
   if (options->as_json) {
     append_json(&ranking, rows, out);
@@ -157,7 +158,7 @@ int listing_write(const struct profile *profile, const struct profile *old,
 void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out) {
   AUTO_BUFFER struct buffer table = {0};
   struct error error;
-  if (listing_write(profile, NULL, &(struct listing_options){.rows = rows, .skips_starts = true},
+  if (listing_write(profile, NULL, &(struct listing_options){.rows = rows, .skips_mute = true},
                     &table, &error) < 0)
     fprintf(out, "Cannot list the functions: %s.\n", error.message);
   else

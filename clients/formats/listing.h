@@ -8,8 +8,8 @@
 struct listing_options {
   size_t rows;
   bool as_json;
-  bool skips_starts; // functions that only start threads
-  bool has_heading;  // above a table: each profile's title, total and quality line
+  bool skips_mute;  // callers that say nothing: those without a name, and those that start threads
+  bool has_heading; // above a table: each profile's title, total and quality line
 };
 
 // `old` is NULL for a single profile.

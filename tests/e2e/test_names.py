@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde, wait_for_cpu
+from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde, wait_for_cpu, wait_until
 from test_unwinding import in_user_code
 
 APP_MS = 300 * SLOWNESS
@@ -73,6 +73,14 @@ def test_stripped_code_is_named_by_its_start():
     symbols = shell(f"{BUILD} -rdynamic; nm app; strip app")
     start = int(re.search(r"(\w+) t hidden", symbols)[1], 16)
     record_app().expect(rf";main;exported;app\+{start:#x}(;|$)", low=80)
+
+
+def test_the_closing_table_leaves_out_callers_without_a_name(start):
+    target = start("sleep", 1000)
+    wait_until(lambda: "sleep" in Path(f"/proc/{target.pid}/wchan").read_text())
+    said = sonde("record", "--mode", "wall", "--duration", 0.1, "-p", target.pid).stderr
+    assert "nanosleep" in said and "sleep+0x" not in said
+    assert "sleep+0x" in sonde("report", "sonde.html", "-o", "-").stdout
 
 
 def test_debug_folder_by_build_id():
