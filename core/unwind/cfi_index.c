@@ -97,8 +97,15 @@ static uint64_t memo_start(struct group *group, struct block_cache *blocks, uint
   return start;
 }
 
+static void narrow(uint64_t start, uint64_t address, uint64_t *first, uint64_t *next) {
+  if (start <= address)
+    *first = MAX(*first, start);
+  else
+    *next = MIN(*next, start);
+}
+
 enum lookup cfi_index_find(struct cfi_index *index, struct block_cache *blocks, uint64_t address,
-                           uint64_t *fde_address, uint64_t *next) {
+                           uint64_t *fde_address, uint64_t *first, uint64_t *next) {
   uint8_t storage[GROUP_ENTRIES * ENTRY_MAX_BYTES];
   struct group group = {.index = index};
   // The answer is in [low, high). The search narrows by the memo, then by single entries if
@@ -107,7 +114,7 @@ enum lookup cfi_index_find(struct cfi_index *index, struct block_cache *blocks, 
   while (high - low > 1) {
     uint64_t middle = low + (high - low) / 2, start = memo_start(&group, blocks, middle, storage);
     *(start <= address ? &low : &high) = middle;
-    *next = start <= address ? *next : MIN(*next, start);
+    narrow(start, address, first, next);
   }
   low *= index->stride;
   high = MIN(high * index->stride, index->count);
@@ -121,14 +128,12 @@ enum lookup cfi_index_find(struct cfi_index *index, struct block_cache *blocks, 
     uint64_t start =
         is_loaded ? group_field(&group, middle, 0) : entry_start(&group, blocks, middle, storage);
     *(start <= address ? &low : &high) = middle;
-    *next = start <= address ? *next : MIN(*next, start);
+    narrow(start, address, first, next);
   }
   uint64_t start = group_field(&group, low, 0);
   *fde_address = group_field(&group, low, 1);
   if (group.failed)
     return LOOKUP_BAD;
-  if (start <= address)
-    return LOOKUP_FOUND;
-  *next = MIN(*next, start);
-  return LOOKUP_NONE;
+  narrow(start, address, first, next);
+  return start <= address ? LOOKUP_FOUND : LOOKUP_NONE;
 }

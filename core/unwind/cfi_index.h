@@ -18,7 +18,7 @@ enum lookup cfi_index_open(struct cfi_index *index, struct block_cache *blocks,
                            const struct elf_part *header, uint64_t *eh_frame);
 void cfi_index_close(struct cfi_index *index);
 
-// The address of the last FDE that starts at or before `address`. `*next` is lowered to where the
-// one after it starts.
+// The address of the last FDE that starts at or before `address`. [`*first`, `*next`) is narrowed
+// to the addresses that get the same answer, even from a damaged table.
 enum lookup cfi_index_find(struct cfi_index *index, struct block_cache *blocks, uint64_t address,
-                           uint64_t *fde_address, uint64_t *next);
+                           uint64_t *fde_address, uint64_t *first, uint64_t *next);

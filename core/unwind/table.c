@@ -98,7 +98,7 @@ static enum lookup find_indexed(struct unwind_table *table, struct cfi_reader *r
                                 uint64_t address, struct fde *fde, struct row *row) {
   uint64_t fde_address;
   enum lookup found =
-      cfi_index_find(&table->index, reader->blocks, address, &fde_address, &row->end);
+      cfi_index_find(&table->index, reader->blocks, address, &fde_address, &row->start, &row->end);
   if (found != LOOKUP_FOUND)
     return found;
   const struct cfi_section *section = &table->eh_frame;
@@ -146,8 +146,12 @@ static enum lookup find_stated_row(struct unwind_table *table, struct cfi_reader
     return go_table_find(&table->go, reader->blocks, address, row, &reader->work);
   if (found != LOOKUP_FOUND)
     return found;
+  // In a damaged file, an FDE may claim addresses for which the search finds another.
+  uint64_t start = row->start, end = row->end;
   if (!cfi_program_run(reader, section, &fde, address, row))
     return LOOKUP_BAD;
+  row->start = MAX(row->start, start);
+  row->end = MIN(row->end, end);
   // Some roots have the rules of an ordinary function.
   if ((fde.start == elf_file_entry(table->file) && elf_file_is_program(table->file)) ||
       (fde.end - fde.start <= TRAMPOLINE_MAX_BYTES &&
