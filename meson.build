@@ -40,13 +40,14 @@ subdir('core/elf')
 subdir('core/unwind')
 subdir('core/process')
 subdir('core/stream')
-subdir('core/stacks')
+subdir('core/modules')
+subdir('core/profile')
 subdir('backends')
 subdir('core/daemon')
 subdir('core/include')
 
 # Side by side, as when installed: the client looks for its private agent next to itself.
-sonded = executable('sonded', sonded_sources, dependencies: [session, stacks, backends], install: true)
+sonded = executable('sonded', sonded_sources, dependencies: [session, profile, backends], install: true)
 sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: true)
 
 # What `sonde --deploy` copies: the same objects, with stand-ins for what needs shared libraries.
@@ -60,7 +61,7 @@ if get_option('static_agent').require(
     error_message: 'it needs the archives of libc, liburing and zlib, and no sanitizer').allowed()
   static_agent = executable('sonded-' + host_machine.cpu_family(), static_agent_sources,
     objects: sonded.extract_objects(agent_sources),
-    dependencies: [session, stacks, backends],
+    dependencies: [session, profile, backends],
     link_args: ['-static-pie', '-s', static_agent_wraps],
     install: true, install_dir: static_agent_folder)
 endif
@@ -93,8 +94,8 @@ exports = meson.project_source_root() / 'clients/lib/libsonde.map'
 shared_libsonde = shared_library('sonde', link_whole: [client_library, jit_library], dependencies: proto,
   link_args: '-Wl,--version-script=' + exports, link_depends: exports,
   version: '1.0.0', install: true)
-executable('jit-lazy-example', 'examples/libsonde/lazy.c', dependencies: libsonde_jit)
-executable('call-example', 'examples/libsonde/call.c', dependencies: libsonde)
+executable('jit-lazy-example', 'clients/examples/lazy.c', dependencies: libsonde_jit)
+executable('call-example', 'clients/examples/call.c', dependencies: libsonde)
 
 subdir('packaging')
 alias_target('installable', sonde, sonded, sonde_epc, sonde_executor, sonde_http, static_agent,
@@ -104,7 +105,7 @@ if get_option('tests')
   subdir('tests')
   # The agent's own objects, with an allocator that tests can make fail.
   executable('sonded-faulty', 'tests/fixtures/faults/allocator.c', c_args: '-fno-builtin',
-    objects: sonded.extract_all_objects(recursive: false), dependencies: [session, stacks, backends])
+    objects: sonded.extract_all_objects(recursive: false), dependencies: [session, profile, backends])
 endif
 if get_option('fuzz')
   subdir('fuzz')

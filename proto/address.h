@@ -1,10 +1,12 @@
 // Where an agent listens or is reached, and the token that goes with a TCP address.
 #pragma once
 
-#include "base/bounds.h"
 #include "base/error.h"
 #include <netdb.h>
 #include <sys/un.h>
+
+// Limit: a token, also of `sonde serve`. Past it: the file is refused.
+#define LIMIT_TOKEN_BYTES 255U
 
 // Where the system service listens.
 #define SYSTEM_SOCKET_PATH "/run/sonde.sock"

@@ -1,6 +1,5 @@
 #include "proto/frame.h"
 
-#include "base/bounds.h"
 #include "base/cursor.h"
 #include "base/text.h"
 #include "proto/session.pb.h"

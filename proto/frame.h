@@ -4,6 +4,17 @@
 #include "base/buffer.h"
 #include <pb.h>
 
+// Limit: a frame's body, or a record. Past it: the session is closed.
+#define LIMIT_FRAME_BODY_BYTES (64 * KIB)
+// Limit: a body before hello. Past it: the session is closed.
+#define LIMIT_HELLO_BODY_BYTES 512U
+// Limit: from connecting to hello. Past it: the session is closed.
+#define LIMIT_HELLO_MS 10000U
+// Limit: a session's unfinished calls, each way. Past it: the call is refused.
+#define LIMIT_SESSION_CALLS 64U
+// Limit: descriptors passed ahead of their requests. Past it: the session is closed.
+#define LIMIT_PASSED_FDS 8U
+
 enum {
   PROTOCOL_VERSION = 1,
   FRAME_HEADER_BYTES = 16,

@@ -1,6 +1,5 @@
 #include "proto/record.h"
 
-#include "base/bounds.h"
 #include "proto/frame.h"
 #include <errno.h>
 

@@ -12,6 +12,11 @@
 #include <errno.h>
 #include <sys/wait.h>
 
+// Limit: for a capture to let go of a thread. Past it: the attach is refused.
+#define LIMIT_DEBUG_SHARE_MS 2000U
+// Limit: to get hold of every thread. Past it: the attach is refused.
+#define LIMIT_DEBUG_ATTACH_MS 10000U
+
 enum {
   REFUSALS_BELIEVED = 32
 };

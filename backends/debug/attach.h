@@ -3,6 +3,9 @@
 
 #include "backends/debug/debuggee.h"
 
+// Limit: processes debugged at once. Past it: refused.
+#define LIMIT_DEBUG_PROCESSES 64U
+
 // Makes `call` a watcher of the process. If that fails, so does the call, and the result is NULL.
 struct watcher *attach_begin(struct sonde_call *call, const sonde_DebugAttach *options);
 

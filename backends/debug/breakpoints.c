@@ -8,6 +8,9 @@
 #include <errno.h>
 #include <inttypes.h>
 
+// Limit: breakpoints in one process. Past it: refused.
+#define LIMIT_DEBUG_BREAKPOINTS 1024U
+
 // Every ELF loader calls this after it has mapped or unmapped modules.
 static const char loader_hook[] = "_dl_debug_state";
 

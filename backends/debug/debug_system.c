@@ -1,7 +1,6 @@
 #include "backends/debug/debug_system.h"
 
 #include "backends/debug/cpu.h"
-#include "base/bounds.h"
 #include "base/file.h"
 #include "process/procfs.h"
 #include "process/seize.h"
@@ -13,6 +12,9 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+
+// Limit: one wait for a thread inside an exec. Past it: it is tried again.
+#define LIMIT_DEBUG_SEIZE_US 2000U
 
 int debug_ptrace(int request, uint32_t tid, uintptr_t address, uintptr_t data) {
   long result = syscall(SYS_ptrace, (long)request, (long)tid, address, data);

@@ -10,9 +10,9 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/table.h"
+#include "profile/tracker.h"
 #include "proto/debug.pb.h"
 #include "sonde/backend.h"
-#include "stacks/tracker.h"
 
 extern const struct sonde_host *debug_host;
 

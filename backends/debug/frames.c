@@ -4,10 +4,13 @@
 #include "backends/debug/images.h"
 #include "backends/debug/watcher.h"
 #include "base/text.h"
-#include "stacks/stack_table.h"
+#include "profile/stack_table.h"
 #include "unwind/code.h"
 #include "unwind/unwinder.h"
 #include <errno.h>
+
+// Limit: one thread's stack. Past it: it is marked as truncated.
+#define LIMIT_DEBUG_STACK_BYTES (8 * MIB)
 
 enum {
   FIRST_COPY_BYTES = 4 * KIB,

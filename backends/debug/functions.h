@@ -1,7 +1,7 @@
 // The functions in a module's symbol table, read a little at a time.
 #pragma once
 
-#include "stacks/module.h"
+#include "modules/module.h"
 
 enum {
   FUNCTION_NAME_BYTES = 2048

@@ -1,4 +1,4 @@
-debug_backend_dependencies = [stacks]
+debug_backend_dependencies = [profile]
 debug_backend = declare_dependency(
   dependencies: debug_backend_dependencies,
   link_with: static_library('debug-backend',

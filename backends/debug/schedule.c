@@ -5,6 +5,14 @@
 #include "base/clock.h"
 #include <errno.h>
 
+// Limit: for a thread in an uninterruptible wait to stop. Past it: it is shown as blocked.
+#define LIMIT_DEBUG_BLOCKED_MS 200U
+// Limit: for any other thread to stop. Past it: it is shown as blocked.
+#define LIMIT_DEBUG_STOP_MS 5000U
+// Limit: that one AArch64 thread runs alone in an exclusive sequence. Past it: the others run too,
+// and it may hit its breakpoint again.
+#define LIMIT_DEBUG_SEQUENCE_MS 500U
+
 enum {
   OVERDUE_MS = 5
 };

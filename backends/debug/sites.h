@@ -5,7 +5,9 @@
 #pragma once
 
 #include "backends/debug/cpu.h"
-#include "base/bounds.h"
+
+// Limit: addresses of breakpoints, of steps and of removed ones. Past it: refused.
+#define LIMIT_DEBUG_SITES 2048U
 
 struct site {
   uint64_t address;

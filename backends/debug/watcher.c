@@ -8,6 +8,11 @@
 #include "stream/pump.h"
 #include <errno.h>
 
+// Limit: sessions on one process. Past it: refused.
+#define LIMIT_DEBUG_WATCHERS 32U
+// Limit: events that wait for a session. Past it: it gets `MISSED`.
+#define LIMIT_DEBUG_BACKLOG_BYTES (1 * MIB)
+
 static uint64_t missed_events;
 
 uint64_t watchers_missed_events(void) {

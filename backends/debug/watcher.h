@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/debug/debuggee.h"
-#include "stacks/grants.h"
+#include "modules/grants.h"
 
 struct watcher {
   struct list link;

@@ -1,6 +1,5 @@
 #include "backends/gator/driver.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "process/spawn.h"
@@ -16,6 +15,9 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+
+// Limit: the driver's `buffer_size`. Past it: refused.
+#define LIMIT_GATOR_BUFFER_BYTES (256 * MIB)
 
 const char gator_helper_name[] = "sonde-gator";
 

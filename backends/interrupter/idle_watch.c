@@ -1,7 +1,10 @@
 #include "backends/interrupter/idle_watch.h"
 
-#include "base/bounds.h"
 #include <sys/resource.h>
+
+// Limit: idle threads checked cheaply, or a quarter of the descriptors if less. Past it: each costs
+// more at every tick.
+#define LIMIT_INTERRUPT_IDLE_THREADS 4096U
 
 static size_t watch_count;
 

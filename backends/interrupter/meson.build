@@ -1,7 +1,7 @@
 interrupter = declare_dependency(
-  dependencies: stacks,
+  dependencies: profile,
   link_with: static_library('interrupter',
     'idle_watch.c', 'interrupter.c', 'round.c', 'run.c', 'snapshot.c', 'suspension.c', 'tracee.c',
     host_machine.cpu_family() + '.c',
-    dependencies: stacks))
+    dependencies: profile))
 backends += interrupter

@@ -3,6 +3,7 @@
 #include "backends/interrupter/idle_watch.h"
 #include "base/table.h"
 #include "process/roster.h"
+#include "proto/request_limits.h"
 
 struct listed_thread {
   struct list link; // least recently listed first

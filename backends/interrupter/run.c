@@ -1,12 +1,18 @@
 #include "backends/interrupter/run.h"
 
 #include "backends/interrupter/round.h"
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "budget/cpu_budget.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <linux/capability.h>
+
+// Limit: ticks. Past it: refused.
+#define LIMIT_INTERRUPT_RATE_HZ 10000U
+// Limit: between ticks. Past it: refused.
+#define LIMIT_INTERRUPT_PERIOD_MS 3600000U
+// Limit: a capture's share of one CPU. Past it: ticks are left out and counted.
+#define LIMIT_INTERRUPT_CPU_PERCENT 50U
 
 enum {
   // Not a round number, so that ticks do not fall in step with a target's own timers.

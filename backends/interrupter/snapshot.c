@@ -1,10 +1,14 @@
 #include "backends/interrupter/snapshot.h"
 
 #include "backends/interrupter/suspension.h"
-#include "base/bounds.h"
 #include "base/clock.h"
-#include "stacks/stack_copy.h"
+#include "profile/stack_copy.h"
+#include "proto/request_limits.h"
 #include <errno.h>
+
+// Limit: threads of a capture that are being stopped. Past it: the others are counted as
+// `too_many_running`.
+#define LIMIT_INTERRUPT_THREADS 256U
 
 enum {
   RELOAD_INTERVAL_MS = 50

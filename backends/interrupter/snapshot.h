@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/interrupter/tracee.h"
-#include "stacks/profile_stream.h"
+#include "profile/profile_stream.h"
 
 // The samples of one capture. The caller fills in the first part, and owns what that points to.
 struct snapshots {

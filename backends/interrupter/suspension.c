@@ -1,12 +1,14 @@
 #include "backends/interrupter/suspension.h"
 
 #include "backends/interrupter/tracee.h"
-#include "base/bounds.h"
 #include "base/table.h"
 #include "loop/timer.h"
 #include "process/reaper.h"
 #include <errno.h>
 #include <sys/wait.h>
+
+// Limit: for a thread to stop. Past it: the sample is counted as lost.
+#define LIMIT_INTERRUPT_WAIT_MS 100U
 
 // Our claim on the wait statuses of one thread id.
 struct claim {

@@ -1,7 +1,6 @@
 #include "backends/interrupter/tracee.h"
 
 #include "backends/interrupter/arch.h"
-#include "base/bounds.h"
 #include "process/line_reader.h"
 #include "process/seize.h"
 #include <elf.h>
@@ -15,6 +14,9 @@
 #include <sys/sysmacros.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
+
+// Limit: for an exec to let a tracer attach. Past it: the sample is counted as lost.
+#define LIMIT_INTERRUPT_ATTACH_US 2000U
 
 int tracee_check(uint32_t tid) {
   // Neither call can succeed, but only a refusal gives these errors.

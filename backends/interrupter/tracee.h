@@ -1,7 +1,7 @@
 // Every system call that the interrupter makes on a thread. Failures are negative errno.
 #pragma once
 
-#include "stacks/walk.h"
+#include "profile/walk.h"
 
 // Whether this agent may trace the thread. Does nothing to it.
 int tracee_check(uint32_t tid);

@@ -3,7 +3,8 @@
 // so the agent trusts nothing that it reads.
 #pragma once
 
-#include "base/bounds.h"
+#include "base/macros.h"
+#include "proto/frame.h"
 #include "proto/jit.pb.h"
 
 enum {

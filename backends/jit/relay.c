@@ -3,7 +3,6 @@
 #include "backends/jit/jit.h"
 #include "backends/jit/methods.h"
 #include "backends/jit/session.h"
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "proto/frame.h"

@@ -3,7 +3,6 @@
 #include "backends/jit/ending.h"
 #include "backends/jit/jit.h"
 #include "backends/jit/settings.h"
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -17,6 +16,11 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <sys/wait.h>
+
+// Limit: sessions at once. Past it: refused.
+#define LIMIT_JIT_SESSIONS 64U
+// Limit: for an executor that is being killed to report its stack. Past it: it is killed.
+#define LIMIT_JIT_LAST_WORDS_MS 2000U
 
 enum {
   // How often memory, threads and deadlines are looked at.

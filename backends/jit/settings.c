@@ -1,10 +1,18 @@
 #include "backends/jit/settings.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 #include "process/confine.h"
 #include <errno.h>
 #include <string.h>
+
+// Limit: an executor's resident memory, by default. Past it: the session ends.
+#define LIMIT_JIT_MEMORY_MIB 1024U
+// Limit: an executor's CPU time, by default. Past it: the session ends.
+#define LIMIT_JIT_CPU_S 3600U
+// Limit: one request, by default. Past it: the session ends.
+#define LIMIT_JIT_DEADLINE_S 600U
+// Limit: an executor's threads, by default. Past it: the session ends.
+#define LIMIT_JIT_THREADS 64U
 
 // Leaves `*value` alone if the variable is unset or blank.
 static int number_read(const char *name, uint32_t most, uint32_t *value, struct error *error) {

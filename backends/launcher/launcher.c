@@ -1,18 +1,23 @@
 #include "backends/launcher/launcher.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/list.h"
 #include "base/log.h"
 #include "process/spawn.h"
 #include "proto/launcher.pb.h"
 #include "proto/record.h"
+#include "proto/request_limits.h"
 #include "stream/pump.h"
 #include <errno.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
+
+// Limit: commands at once. Past it: refused.
+#define LIMIT_COMMANDS 256U
+// Limit: for a cancelled command to exit. Past it: it is killed.
+#define LIMIT_COMMAND_GRACE_MS 1000U
 
 _Static_assert(pb_membersize(sonde_LaunchRequest_arguments_t, bytes) == LIMIT_COMMAND_BYTES,
                "schema");

@@ -1,7 +1,8 @@
 #include "backends/perftool/command_line.h"
 
 #include "backends/perftool/event_list.h"
-#include "base/bounds.h"
+#include "base/quantity.h"
+#include "proto/request_limits.h"
 #include "sonde/backend.h"
 #include <errno.h>
 

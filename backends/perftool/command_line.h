@@ -7,6 +7,12 @@
 #include "process/target.h"
 #include "proto/perftool.pb.h"
 
+// Limit: output that the agent holds. Past it: [collecting stops](perf.md#forms); a stream waits,
+// or fails if perf is not yet attached.
+#define LIMIT_PERF_HELD_BYTES (64 * MIB)
+// Limit: the grace period asked for. Past it: refused.
+#define LIMIT_PERF_GRACE_MS 30000U
+
 // perf's descriptors. Its standard input is empty.
 enum {
   PERF_FD_OUTPUT = 1,

@@ -1,7 +1,10 @@
 // What perf wrote on its standard error.
 #pragma once
 
-#include "base/bounds.h"
+#include "base/macros.h"
+
+// Limit: perf's standard error. Past it: the rest is dropped.
+#define LIMIT_PERF_COMPLAINT_BYTES (4 * KIB)
 
 // Zeroed is empty. Of a long text the start is kept, where perf names the cause.
 struct complaint {

@@ -18,6 +18,11 @@
 #include <signal.h>
 #include <sys/wait.h>
 
+// Limit: runs at once. Past it: refused.
+#define LIMIT_PERF_RUNS 8U
+// Limit: for perf to attach. Past it: it is killed, and the run fails.
+#define LIMIT_PERF_ATTACH_MS 60000U
+
 enum {
   DEFAULT_GRACE_MS = 5000,
   READ_BYTES = 64 * KIB,

@@ -1,7 +1,6 @@
 #include "backends/perftool/system.h"
 
 #include "backends/perftool/command_line.h"
-#include "base/bounds.h"
 #include "base/sibling.h"
 #include "base/text.h"
 #include "process/confine.h"
@@ -16,6 +15,9 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+
+// Limit: perf's heap. Past it: its allocations fail.
+#define LIMIT_PERF_MEMORY_MIB 4096U
 
 enum {
   OUTPUT_PIPE_BYTES = 256 * KIB

@@ -1,6 +1,5 @@
 #include "backends/recorder/archive.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"

@@ -5,6 +5,9 @@
 #include "backends/recorder/history.h"
 #include "backends/recorder/store.h"
 
+// Limit: for the disk. Past it: a dump or a shutdown goes on without it.
+#define LIMIT_STORE_WAIT_MS 5000U
+
 struct archive {
   const struct sonde_host *host;
   struct sonde_job *job;

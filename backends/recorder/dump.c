@@ -8,6 +8,9 @@
 #include "stream/pump.h"
 #include <errno.h>
 
+// Limit: dumps at once. Past it: refused.
+#define LIMIT_RECORDER_DUMPS 16U
+
 enum {
   PIECE_BYTES = 32 * KIB,
   SYNC_POLL_MS = 2,

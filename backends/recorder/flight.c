@@ -5,6 +5,7 @@
 #include "base/quantity.h"
 #include "base/text.h"
 #include "budget/cpu_budget.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 
 enum {

@@ -1,12 +1,12 @@
 #include "backends/recorder/keepsake.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "elf/elf_file.h"
+#include "modules/locate.h"
 #include "proto/frame.h"
 #include "proto/record.h"
-#include "stacks/locate.h"
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/stat.h>

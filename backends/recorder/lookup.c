@@ -2,8 +2,8 @@
 
 #include "backends/recorder/flight.h"
 #include "base/clock.h"
+#include "modules/grants.h"
 #include "proto/record.h"
-#include "stacks/grants.h"
 #include <errno.h>
 
 // Of a module that only the state folder can have.

@@ -1,8 +1,8 @@
 // The "recorder" service: captures that outlive their client, and their history.
 #pragma once
 
+#include "profile/profile_sink.h"
 #include "proto/recorder.pb.h"
-#include "stacks/profile_sink.h"
 
 extern const struct sonde_backend recorder_backend;
 

@@ -8,6 +8,13 @@
 #include "proto/frame.h"
 #include <errno.h>
 
+// Limit: files that a recorder remembers. Past it: the least recently used is forgotten.
+#define LIMIT_RECORDER_MODULES 4096U
+// Limit: modules that a recorder holds open. Past it: the least recently used is closed.
+#define LIMIT_RECORDER_OPEN_MODULES 512U
+// Limit: one file's names, kept in memory. Past it: no copy is kept there.
+#define LIMIT_RECORDER_COPY_BYTES (2 * MIB)
+
 static void shelf_run(void *context);
 
 int shelf_init(struct shelf *shelf, const struct sonde_host *host) {

@@ -8,8 +8,8 @@
 #include "backends/recorder/keepsake.h"
 #include "base/list.h"
 #include "base/table.h"
+#include "modules/module.h"
 #include "sonde/backend.h"
-#include "stacks/module.h"
 
 struct shelved {
   struct list link, pending_link;

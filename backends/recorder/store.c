@@ -1,6 +1,5 @@
 #include "backends/recorder/store.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/list.h"
 #include "base/log.h"
@@ -9,6 +8,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
+
+// Limit: requests that wait for the disk. Past it: the next fails, and a dump says so.
+#define LIMIT_STORE_CALLS 512U
 
 HELPER_DEFINE(STORE_HELPER_NAME, store_serve, struct store_settings)
 

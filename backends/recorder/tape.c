@@ -1,10 +1,14 @@
 #include "backends/recorder/tape.h"
 
+#include "backends/recorder/store/folder.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "proto/record.h"
 #include "proto/tally.h"
 #include <errno.h>
+
+// Limit: a segment's size. Past it: the next begins.
+#define LIMIT_SEGMENT_BYTES (1 * MIB)
 
 enum {
   // The agent with no capture, and the unwinder's caches and the tables of one.

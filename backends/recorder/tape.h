@@ -4,7 +4,7 @@
 
 #include "backends/recorder/archive.h"
 #include "backends/recorder/shelf.h"
-#include "stacks/profile_stream.h"
+#include "profile/profile_stream.h"
 
 struct tape {
   const sonde_RecorderStart *settings;

@@ -2,6 +2,7 @@
 
 #include "backends/sampler/perf_system.h"
 #include "base/array.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 #include <stdio.h>
 #include <sys/resource.h>

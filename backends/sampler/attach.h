@@ -6,7 +6,7 @@
 #include "backends/sampler/wall.h"
 #include "base/table.h"
 #include "process/target.h"
-#include "stacks/tracker.h"
+#include "profile/tracker.h"
 
 struct attachment {
   const struct event *event;

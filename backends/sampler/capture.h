@@ -1,7 +1,7 @@
 // One profile, from its request to its totals.
 #pragma once
 
-#include "stacks/profile_sink.h"
+#include "profile/profile_sink.h"
 
 // Completes the call, and frees itself when it has.
 void capture_start(const struct sonde_host *host, struct sonde_call *call,

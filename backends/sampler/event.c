@@ -2,8 +2,10 @@
 
 #include "backends/sampler/perf_system.h"
 #include "base/clock.h"
+#include "base/quantity.h"
 #include "base/text.h"
 #include "process/procfs.h"
+#include "proto/request_limits.h"
 #include "unwind/arch.h"
 #include <errno.h>
 #include <linux/capability.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/cursor.h"
-#include "stacks/walk.h"
+#include "profile/walk.h"
 #include <linux/perf_event.h>
 
 struct perf_record {

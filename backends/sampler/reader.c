@@ -2,7 +2,7 @@
 
 #include "backends/sampler/perf_record.h"
 #include "base/clock.h"
-#include "stacks/stack_copy.h"
+#include "profile/stack_copy.h"
 #include <errno.h>
 
 // On each CPU, only the first event to sample a thread counts. Both stay with it for life.

@@ -5,7 +5,7 @@
 #include "backends/sampler/rings.h"
 #include "backends/sampler/wall.h"
 #include "process/target.h"
-#include "stacks/profile_stream.h"
+#include "profile/profile_stream.h"
 
 // Borrows everything that it points to.
 struct reader {

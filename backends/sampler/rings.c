@@ -2,6 +2,7 @@
 
 #include "backends/sampler/perf_system.h"
 #include "budget/memory_budget.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 
 enum {

@@ -3,7 +3,7 @@
 #include "backends/sampler/arch.h"
 #include "base/clock.h"
 #include "base/file.h"
-#include "stacks/stack_copy.h"
+#include "profile/stack_copy.h"
 #include <errno.h>
 
 // The line is "running", or a system call's number, its arguments if there is one, sp and pc.

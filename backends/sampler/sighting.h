@@ -1,7 +1,8 @@
 // One look at a thread that is off its CPU, through /proc and without stopping it.
 #pragma once
 
-#include "stacks/profile_stream.h"
+#include "profile/profile_stream.h"
+#include "proto/request_limits.h"
 
 // True only if the thread did not run between its two times.
 struct sighting {

@@ -1,12 +1,18 @@
 #include "backends/sampler/wall.h"
 
 #include "backends/sampler/sighting.h"
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/table.h"
 #include "loop/loop.h"
 #include "process/roster.h"
 #include <errno.h>
+
+// Limit: looks for newly blocked threads. Past it: more waits share a stack.
+#define LIMIT_WALL_LOOKS_HZ 1000U
+// Limit: stacks of waits read. Past it: the oldest go first; others may be `[waiting]`.
+#define LIMIT_WALL_READS_HZ 16000U
+// Limit: a thread's time that awaits a stack. Past it: it is sent without a new one.
+#define LIMIT_WALL_OWED_MS 250U
 
 enum {
   // Waits of under 256 us, under 1 ms, and so on up to 256 ms. Shorter ones cannot be told apart:

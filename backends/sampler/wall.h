@@ -8,7 +8,7 @@
 #pragma once
 
 #include "process/target.h"
-#include "stacks/profile_stream.h"
+#include "profile/profile_stream.h"
 
 struct wall;
 

@@ -1,4 +1,4 @@
 symbols_backend = declare_dependency(
-  dependencies: stacks,
-  link_with: static_library('symbols-backend', 'symbols.c', dependencies: stacks))
+  dependencies: profile,
+  link_with: static_library('symbols-backend', 'symbols.c', dependencies: profile))
 backends += symbols_backend

@@ -1,8 +1,9 @@
 #include "backends/symbols/symbols.h"
 
+#include "modules/grants.h"
 #include "process/line_reader.h"
+#include "proto/frame.h"
 #include "proto/symbols.pb.h"
-#include "stacks/grants.h"
 #include "stream/pump.h"
 #include <errno.h>
 #include <fcntl.h>

@@ -3,8 +3,9 @@
 #include "backends/trace/scope.h"
 #include "backends/trace/tracefs.h"
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/text.h"
+#include "proto/frame.h"
+#include "proto/request_limits.h"
 #include "stream/driver_pump.h"
 #include <errno.h>
 #include <fcntl.h>

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "process/target.h"
+#include "proto/request_limits.h"
 #include "proto/trace.pb.h"
 
 enum {

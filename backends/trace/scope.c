@@ -1,7 +1,6 @@
 #include "backends/trace/scope.h"
 
 #include "backends/trace/tracefs.h"
-#include "base/bounds.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "stream/driver_helper.h"
@@ -9,6 +8,9 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+
+// Limit: levels below a target cgroup. Past it: deeper threads are not traced.
+#define LIMIT_TRACE_CGROUP_LEVELS 64U
 
 enum {
   // A thread that starts during a listing is followed only if its creator already was, so the

@@ -3,7 +3,6 @@
 #include "backends/trace/control.h"
 #include "backends/trace/tracefs.h"
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/cursor.h"
 #include "stream/driver_pump.h"
@@ -11,6 +10,11 @@
 #include <inttypes.h>
 #include <pb_encode.h>
 #include <poll.h>
+
+// Limit: the least kernel buffer for a CPU. Past it: less is refused.
+#define LIMIT_TRACE_BUFFER_MIN_BYTES (8 * KIB)
+// Limit: kernel buffers, over all CPUs. Past it: refused.
+#define LIMIT_TRACE_BUFFER_BYTES (1024 * MIB)
 
 #define PAGE_LENGTH_MASK 0x3fffffffU
 #define PAGE_HAS_LOST_COUNT 0x40000000U

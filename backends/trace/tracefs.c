@@ -1,6 +1,5 @@
 #include "backends/trace/tracefs.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include <dirent.h>
 #include <errno.h>
@@ -16,6 +15,9 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 #include <sys/vfs.h>
+
+// Limit: one text file of tracefs or of a cgroup. Past it: reading it fails.
+#define LIMIT_TRACE_FILE_BYTES (16 * MIB)
 
 #define INSTANCE_NAME "sonde-%016" PRIx64
 #define FIRST_PID_NAMESPACE_INODE 0xEFFFFFFCU

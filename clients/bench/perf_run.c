@@ -1,10 +1,10 @@
 #include "bench/perf_run.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/sibling.h"
 #include "bench/bare_sample.h"
 #include "bench/perf_output.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 #include <signal.h>
 #include <sys/resource.h>

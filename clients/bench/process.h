@@ -6,6 +6,11 @@
 #include "base/error.h"
 #include <sys/types.h>
 
+// Limit: rounds. Past it: refused.
+#define LIMIT_BENCH_ROUNDS 1000
+// Limit: for a process to become ready or to end. Past it: the measurement fails.
+#define LIMIT_BENCH_PATIENCE_MS 60000
+
 struct bench;
 struct client;
 

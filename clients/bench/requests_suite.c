@@ -1,7 +1,6 @@
 // Empty requests to an agent, one at a time and pipelined.
 #include "bench/suite.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"

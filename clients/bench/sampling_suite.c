@@ -3,8 +3,8 @@
 #include "bench/perf_run.h"
 #include "bench/sonde_run.h"
 
-#include "base/bounds.h"
 #include "bench/render.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 #include <stdio.h>
 

@@ -18,11 +18,13 @@
 //   }
 #pragma once
 
-#include "base/bounds.h"
 #include "base/error.h"
 #include "bench/process.h"
 #include "bench/results.h"
 #include <limits.h>
+
+// Limit: sampling rates. Past it: refused.
+#define LIMIT_BENCH_RATES 8
 
 struct bench {
   unsigned rounds;

@@ -1,7 +1,7 @@
 #include "capture/arguments.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 
 static int ids_parse(const char *text, const char *what, uint32_t *ids, pb_size_t *count,

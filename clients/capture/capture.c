@@ -1,6 +1,5 @@
 #include "capture/capture.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "capture/arguments.h"

@@ -1,6 +1,5 @@
 #include "capture/kernel_cache.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include <dirent.h>
@@ -10,6 +9,9 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+
+// Limit: boots whose symbols the client keeps. Past it: the oldest is deleted.
+#define LIMIT_KERNEL_CACHE_FILES 8U
 
 static const char magic[8] = {'s', 'o', 'n', 'd', 'e', 'k', 's', '1'};
 static const char prefix[] = "kernel-";

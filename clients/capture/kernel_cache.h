@@ -5,6 +5,9 @@
 
 #include "capture/kernel_symbols.h"
 
+// Limit: `/proc/kallsyms`. Past it: the rest is not read.
+#define LIMIT_KERNEL_SYMBOL_BYTES (256 * MIB)
+
 // Loads only the symbols of the kernel's own image, as modules come and go.
 bool kernel_cache_load(const char *boot_id, struct kernel_symbols *symbols);
 void kernel_cache_store(const char *boot_id, const struct kernel_symbols *symbols);

@@ -1,10 +1,14 @@
 #include "capture/kernel_symbols.h"
 
-#include "base/bounds.h"
 #include <ctype.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
+
+// Limit: a kernel function's size. Past it: later addresses have no name.
+#define LIMIT_KERNEL_FUNCTION_BYTES (256 * KIB)
+// Limit: one line of the kernel's symbols. Past it: it is cut.
+#define LIMIT_KERNEL_LINE_BYTES (1 * KIB)
 
 void kernel_symbols_free(struct kernel_symbols *symbols) {
   buffer_free(&symbols->symbol_bytes);

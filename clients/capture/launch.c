@@ -1,11 +1,11 @@
 #include "capture/launch.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
 #include "proto/launcher.pb.h"
 #include "proto/record.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>

@@ -1,13 +1,15 @@
 #include "capture/recording.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "proto/record.h"
 #include <errno.h>
 #include <limits.h>
+
+// Limit: slots of a capture's timeline. Past it: pairs are merged.
+#define LIMIT_RECORDING_SLOTS 1200U
 
 void recording_free(struct recording *recording) {
   free(recording->modules);

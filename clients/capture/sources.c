@@ -1,6 +1,5 @@
 #include "capture/sources.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "capture/kernel_cache.h"

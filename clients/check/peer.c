@@ -5,6 +5,11 @@
 #include <assert.h>
 #include <errno.h>
 
+// Limit: for the first byte through ssh or a command. Past it: the rule fails.
+#define LIMIT_CHECK_LOGIN_MS 120000U
+// Limit: what comes on one connection. Past it: the rule fails.
+#define LIMIT_CHECK_RECEIVED_BYTES (64 * MIB)
+
 static const char *status_name(unsigned status) {
   static const char *const names[] = {
       "OK",        "FAILED",   "INVALID",  "UNIMPLEMENTED", "UNAUTHENTICATED", "DENIED",

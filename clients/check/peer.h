@@ -6,6 +6,11 @@
 #include "check/trial.h"
 #include "lib/transport.h"
 
+// Limit: calls at once. Past it: `calls.limit` is skipped.
+#define LIMIT_CHECK_CALLS 64U
+// Limit: for the agent to let go of a descriptor or a call. Past it: the rule fails.
+#define LIMIT_CHECK_SETTLE_MS 1000U
+
 struct peer_call {
   struct frame request; // without its body
   bool is_streaming;

@@ -8,6 +8,9 @@
 #include "formats/output.h"
 #include <errno.h>
 
+// Limit: one measurement. Past it: refused.
+#define LIMIT_BENCH_DURATION_S 600
+
 enum {
   OPTION_DURATION = OPTION_FIRST_OWN,
   OPTION_JSON,

@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "capture/interrupts.h"
@@ -10,6 +9,9 @@
 #include <getopt.h>
 #include <inttypes.h>
 #include <stdio.h>
+
+// Limit: nested messages. Past it: deeper ones are shown as bytes.
+#define LIMIT_DUMP_LEVELS 16
 
 enum {
   HIGHEST_FIELD = (1 << 29) - 1,

@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"

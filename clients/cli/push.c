@@ -8,6 +8,9 @@
 #include <errno.h>
 #include <getopt.h>
 
+// Limit: a window's length. Past it: refused.
+#define LIMIT_PUSH_INTERVAL_S 3600U
+
 enum {
   OPTION_ID = OPTION_FIRST_OWN,
   OPTION_SERVICE,

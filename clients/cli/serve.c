@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "bridges/http/parameters.h"
@@ -7,6 +6,9 @@
 #include "cli/command.h"
 #include "proto/address.h"
 #include <errno.h>
+
+// Limit: `--max-profiles`. Past it: refused.
+#define LIMIT_HTTP_PROFILES 64U
 
 enum {
   OPTION_LISTEN = OPTION_FIRST_OWN,

@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/text.h"
 #include "cli/command.h"
 #include "debug/backtrace.h"

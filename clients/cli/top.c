@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/screen.h"
@@ -10,6 +9,18 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
+
+// Limit: updates in one window. Past it: refused.
+#define LIMIT_TOP_WINDOW_UPDATES 600
+// Limit: the least `--delay`. Past it: less is refused.
+#define LIMIT_TOP_DELAY_MIN_MS 100
+// Limit: stack nodes or threads remembered. Past it: those that the agent has forgotten are
+// dropped.
+#define LIMIT_TOP_TABLE_ROWS (256 * 1024)
+// Limit: modules whose names are loaded. Past it: those with no recent sample are unloaded.
+#define LIMIT_TOP_LOADED_MODULES 256
+// Limit: modules ever seen. Past it: the capture starts afresh.
+#define LIMIT_TOP_MODULES (64 * 1024)
 
 enum {
   OPTION_WINDOW = OPTION_FIRST_OWN,

@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/command.h"
@@ -10,6 +9,9 @@
 #include "trace/writer.h"
 #include <errno.h>
 #include <inttypes.h>
+
+// Limit: outputs. Past it: refused.
+#define LIMIT_TRACE_OUTPUTS 8U
 
 enum {
   OPTION_FILTER = OPTION_AFTER_DRIVER,

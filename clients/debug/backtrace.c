@@ -1,7 +1,6 @@
 #include "debug/backtrace.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/text.h"
 #include <errno.h>
 #include <inttypes.h>

@@ -3,6 +3,9 @@
 
 #include "debug/debugger.h"
 
+// Limit: inlined calls shown for one frame. Past it: the rest are left out.
+#define LIMIT_DEBUG_INLINED_CALLS 32U
+
 struct debug_frame {
   struct debug_module *module; // NULL for an address in none
   uint64_t address;            // the module's own; in a caller, inside the call

@@ -1,9 +1,11 @@
 #include "debug/location.h"
 
-#include "base/bounds.h"
 #include "base/cursor.h"
 #include <dwarf.h>
 #include <errno.h>
+
+// Limit: values on the stack of a variable's expression. Past it: it cannot be read.
+#define LIMIT_DEBUG_LOCATION_VALUES 64U
 
 struct machine {
   const struct location_frame *frame;

@@ -1,11 +1,13 @@
 #include "debug/modules.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 #include "proto/symbols.pb.h"
 #include "symbols/debug_section.h"
 #include <dwarf.h>
 #include <errno.h>
+
+// Limit: a file that is read for its DWARF. Past it: it has no variables or lines to break on.
+#define LIMIT_DEBUG_FILE_BYTES (UINT64_C(4) << 30)
 
 struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described,
                                       struct naming_options naming) {

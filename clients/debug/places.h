@@ -1,8 +1,12 @@
 // From functions and source lines to code, by DWARF. Addresses here are a module's own.
 #pragma once
 
-#include "base/bounds.h"
 #include "debug/modules.h"
+
+// Limit: nested blocks and inlined calls. Past it: deeper ones are not searched.
+#define LIMIT_DEBUG_SCOPES 64U
+// Limit: addresses of one function or line. Past it: the breakpoint is refused.
+#define LIMIT_DEBUG_PLACES 1024U
 
 // Zeroed is empty. `count` goes on past the limit, so that a caller can tell.
 struct places {

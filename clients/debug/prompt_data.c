@@ -1,12 +1,14 @@
 // The commands that look at a stopped process, and change its data.
 #include "debug/prompt.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 #include "capture/arguments.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+
+// Limit: memory shown by one `x`. Past it: refused.
+#define LIMIT_DEBUG_DUMP_BYTES (1 * MIB)
 
 enum {
   DUMP_ROW_BYTES = 16,

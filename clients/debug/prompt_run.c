@@ -1,7 +1,6 @@
 // The commands that let the process run.
 #include "debug/prompt.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "capture/arguments.h"
 #include "debug/places.h"

@@ -1,7 +1,7 @@
 #include "debug/scoped_name.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
+#include "debug/places.h"
 #include <dwarf.h>
 #include <string.h>
 

@@ -1,12 +1,16 @@
 #include "formats/call_tree.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "formats/folded.h"
 #include "formats/sample_totals.h"
 #include <errno.h>
+
+// Limit: distinct call paths. Past it: refused.
+#define LIMIT_CALL_TREE_NODES 16000000U
+// Limit: frames visited while merging them. Past it: refused.
+#define LIMIT_CALL_TREE_STEPS 400000000U
 
 // The node that a stack last led to, and the node that the path to it started from, plus one.
 struct known_stack {

@@ -2,7 +2,6 @@
 #include "formats/folded.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "formats/call_tree.h"
 #include <errno.h>
 #include <string.h>

@@ -1,6 +1,5 @@
 #include "formats/input.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "formats/folded.h"
@@ -12,6 +11,9 @@
 #include <iconv.h>
 #include <string.h>
 #include <sys/stat.h>
+
+// Limit: rows in one table of a file that is read. Past it: refused.
+#define LIMIT_INPUT_TABLE_ROWS 8000000U
 
 int input_check_rows(size_t rows, struct error *error) {
   if (rows <= LIMIT_INPUT_TABLE_ROWS)

@@ -1,6 +1,5 @@
 #include "formats/output.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -14,6 +13,9 @@
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
+
+// Limit: symbolic links from an output's path. Past it: refused.
+#define LIMIT_OUTPUT_SYMLINKS 40
 
 enum output_way {
   OUTPUT_STANDARD,

@@ -1,12 +1,14 @@
 #include "formats/page.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "formats/input.h"
 #include "formats/page_slots.h"
 #include <errno.h>
 #include <json.h>
 #include <string.h>
+
+// Limit: values in a page that is read. Past it: refused.
+#define LIMIT_PAGE_VALUES 16000000U
 
 // What each row of a table became in the profile, where equal rows merge.
 struct indexes {

@@ -1,6 +1,5 @@
 #include "formats/page_slots.h"
 
-#include "base/bounds.h"
 #include "formats/input.h"
 #include <string.h>
 

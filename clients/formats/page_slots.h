@@ -6,6 +6,9 @@
 #include "base/error.h"
 #include "formats/sample_totals.h"
 
+// Limit: slots of a page's timeline. Past it: they are merged.
+#define LIMIT_PAGE_SLOTS 2000U
+
 // What one sample stood for in the last cell that said so.
 struct page_slots_rates {
   uint64_t time_ns, events;

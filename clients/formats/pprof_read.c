@@ -2,7 +2,6 @@
 #include "formats/pprof.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/cursor.h"
 #include "base/table.h"
 #include "base/text.h"
@@ -10,6 +9,11 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+
+// Limit: text that a pprof file's rows refer to, counting each use. Past it: refused.
+#define LIMIT_PPROF_TEXT_USE_BYTES (512 * MIB)
+// Limit: sample types in a pprof file. Past it: refused.
+#define LIMIT_PPROF_SAMPLE_TYPES 64
 
 struct field {
   uint64_t number;

@@ -1,6 +1,5 @@
 #include "formats/pprof.h"
 
-#include "base/bounds.h"
 #include "formats/gzip.h"
 #include "formats/sample_totals.h"
 #include <errno.h>

@@ -1,7 +1,6 @@
 #include "formats/profile.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include <assert.h>

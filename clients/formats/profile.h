@@ -5,6 +5,11 @@
 
 #include "base/interner.h"
 
+// Limit: a name or a path. Past it: it is cut, and ends in `...`.
+#define LIMIT_PROFILE_TEXT_BYTES (16 * KIB)
+// Limit: a file that is read or written, uncompressed. Past it: refused.
+#define LIMIT_PROFILE_FILE_BYTES (512 * MIB)
+
 #define PROFILE_NONE UINT32_MAX
 // The outermost frame of a stack that did not reach its thread's root.
 #define PROFILE_TRUNCATED_NAME "[truncated]"

@@ -1,6 +1,5 @@
 #include "formats/svg.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 #include "formats/amount.h"
 #include "formats/call_tree.h"

@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/text.h"
 #include "jit/internal.h"
 #include <errno.h>

@@ -8,6 +8,9 @@
 #include <errno.h>
 #include <fcntl.h>
 
+// Limit: a client's unsent output. Past it: it stops reading.
+#define LIMIT_CLIENT_OUTPUT_BYTES (16 * MIB)
+
 struct hook {
   client_handler *handle;
   void *context;

@@ -9,6 +9,10 @@
 #include <poll.h>
 #include <signal.h>
 
+// Limit: an agent's silence while the client awaits it. Past it: the client gives up, and keeps
+// what it has.
+#define LIMIT_AGENT_SILENCE_MS 20000U
+
 struct client;
 
 // The caller owns it, fills in the first part and keeps it until it is done or abandoned.

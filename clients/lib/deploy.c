@@ -1,7 +1,7 @@
 #include "lib/deploy.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
+#include "lib/client.h"
 #include "lib/static_agent.h"
 #include <errno.h>
 #include <poll.h>
@@ -9,6 +9,9 @@
 #include <string.h>
 #include <sys/random.h>
 #include <sys/socket.h>
+
+// Limit: that a host's shell prints during a deployment. Past it: `--deploy` fails.
+#define LIMIT_DEPLOY_TEXT_BYTES (1 * MIB)
 
 #define LINE_MARK "sonde-deploy "
 

@@ -1,6 +1,5 @@
 #include "lib/static_agent.h"
 
-#include "base/bounds.h"
 #include "base/cursor.h"
 #include "base/file.h"
 #include "base/sibling.h"
@@ -9,6 +8,9 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+
+// Limit: a static agent's file. Past it: `--deploy` fails.
+#define LIMIT_DEPLOY_AGENT_BYTES (64 * MIB)
 
 struct architecture {
   const char *machine, *file;

@@ -1,6 +1,5 @@
 #include "lib/transport.h"
 
-#include "base/bounds.h"
 #include "base/sibling.h"
 #include "base/text.h"
 #include "lib/deploy.h"
@@ -13,6 +12,11 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
+
+// Limit: for a client to connect. Past it: the command fails.
+#define LIMIT_CONNECT_S 10U
+// Limit: for ssh or a private agent to exit. Past it: it is killed.
+#define LIMIT_TRANSPORT_EXIT_MS 3000
 
 static int connect_socket(int family, const void *address, socklen_t size) {
   AUTO_CLOSE int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);

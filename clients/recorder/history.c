@@ -1,6 +1,5 @@
 #include "recorder/history.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "capture/quality.h"

@@ -1,12 +1,14 @@
 #include "recorder/recorders.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/text.h"
 #include "proto/address.h"
 #include "proto/record.h"
 #include <errno.h>
 #include <stdio.h>
+
+// Limit: recorders that a client takes from an agent. Past it: the command fails.
+#define LIMIT_LISTED_RECORDERS 1024U
 
 struct listing {
   struct recorders *recorders;

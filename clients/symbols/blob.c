@@ -1,5 +1,4 @@
 #include "symbols/blob.h"
-#include "base/bounds.h"
 #include <errno.h>
 #include <sys/mman.h>
 

@@ -3,6 +3,9 @@
 
 #include "base/cursor.h"
 
+// Limit: one table or section, uncompressed. Past it: it is not used.
+#define LIMIT_MODULE_SECTION_BYTES (UINT64_C(2048) * MIB)
+
 // Bytes that their holder owns, followed by a NUL. Zeroed is empty.
 struct blob {
   uint8_t *data;

@@ -1,12 +1,16 @@
 #include "symbols/debug_info.h"
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/interner.h"
 #include "base/table.h"
 #include "symbols/debug_section.h"
 #include "symbols/dwarf_names.h"
 #include "symbols/range_index.h"
 #include <dwarf.h>
+
+// Limit: nested DWARF entries. Past it: deeper inlined calls are left out.
+#define LIMIT_DWARF_DEPTH_LEVELS 256U
+// Limit: address ranges of all units, of a unit or of a function. Past it: the rest are left out.
+#define LIMIT_DWARF_RANGES (4 << 20)
 
 // A function, or a call inlined into one.
 struct scope {

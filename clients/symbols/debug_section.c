@@ -1,9 +1,11 @@
 #include "symbols/debug_section.h"
-#include "base/bounds.h"
 #include <errno.h>
 #include <libdeflate.h>
 #include <stdio.h>
 #include <zstd.h>
+
+// Limit: a compressed section's ratio. Past it: it counts as damaged.
+#define LIMIT_MODULE_EXPANSION 1032U
 
 enum {
   COMPRESS_ZSTD = 2,     // ELFCOMPRESS_ZSTD, which older elf.h lacks

@@ -1,5 +1,4 @@
 #include "symbols/demangle.h"
-#include "base/bounds.h"
 #include "base/text.h"
 #include <ctype.h>
 #include <libiberty/demangle.h>
@@ -7,6 +6,9 @@
 #include <signal.h>
 #include <string.h>
 #include <time.h>
+
+// Limit: CPU time to demangle a symbol. Past it: it is shown mangled.
+#define LIMIT_DEMANGLE_CPU_NS 100000000
 
 typedef int demangler(const char *symbol, int options, demangle_callbackref write, void *context);
 

@@ -1,6 +1,6 @@
 #include "symbols/dwarf_file.h"
 #include "base/array.h"
-#include "base/bounds.h"
+#include "symbols/demangle.h"
 #include "symbols/lazy_section.h"
 #include <dwarf.h>
 #include <errno.h>

@@ -1,8 +1,14 @@
 #include "symbols/dwarf_names.h"
-#include "base/bounds.h"
 #include "base/text.h"
 #include "symbols/demangle.h"
 #include <dwarf.h>
+
+// Limit: links followed for a name. Past it: later ones are not followed.
+#define LIMIT_DWARF_LINKS 8
+// Limit: functions within functions, in a name. Past it: outer ones are left out.
+#define LIMIT_DWARF_NESTED_FUNCTIONS 4
+// Limit: scopes around a function, in its name. Past it: inner ones are left out.
+#define LIMIT_DWARF_SCOPES 32U
 
 struct declaration {
   Dwarf_Die die; // the end of the chain, which sits in the function's scope

@@ -1,7 +1,11 @@
 #include "symbols/elf_image.h"
-#include "base/bounds.h"
 #include "base/text.h"
 #include <errno.h>
+
+// Limit: section or program headers. Past it: the table is not used.
+#define LIMIT_MODULE_HEADERS 65535U
+// Limit: the part of a note that is searched. Past it: the file has no build id.
+#define LIMIT_MODULE_NOTE_BYTES (16 * KIB)
 
 struct header_table {
   uint64_t offset, entry_bytes, count;

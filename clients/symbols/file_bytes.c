@@ -1,5 +1,4 @@
 #include "symbols/file_bytes.h"
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/hash.h"
 #include <errno.h>
@@ -8,6 +7,10 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <sys/stat.h>
+
+// Limit: descriptors held for later reads. Past it: files are opened again by path; a replaced one
+// loses its lines.
+#define LIMIT_MODULE_HELD_FILES 64U
 
 enum {
   WINDOW_BYTES = 64 * KIB,     // a round trip costs more than this many bytes do

@@ -1,5 +1,4 @@
 #include "symbols/module_files.h"
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include "symbols/debug_section.h"
@@ -10,6 +9,9 @@
 #include <lzma.h>
 #include <stdarg.h>
 #include <stdio.h>
+
+// Limit: mini debug info, uncompressed. Past it: it is not used.
+#define LIMIT_MINI_DEBUG_INFO_BYTES (256 * MIB)
 
 #define SYSTEM_DEBUG_DIR "/usr/lib/debug"
 #define DELETED_SUFFIX " (deleted)"

@@ -1,5 +1,4 @@
 #include "symbols/perf_map.h"
-#include "base/bounds.h"
 #include "base/interner.h"
 #include "base/text.h"
 #include <ctype.h>

@@ -4,6 +4,11 @@
 
 #include "base/macros.h"
 
+// Limit: a line of a perf map. Past it: its name is cut.
+#define LIMIT_PERF_MAP_LINE_BYTES (4 * KIB)
+// Limit: memory for one perf map. Past it: entries are dropped.
+#define LIMIT_PERF_MAP_BYTES (512 * MIB)
+
 struct perf_map;
 
 struct perf_map *perf_map_new(void);

@@ -1,6 +1,8 @@
 #include "symbols/symbol_table.h"
-#include "base/bounds.h"
 #include <errno.h>
+
+// Limit: symbols at one address. Past it: the rest do not compete for its name.
+#define LIMIT_SYMBOL_ALIASES 256U
 
 static size_t entry_bytes(const struct symbol_table *table) {
   return table->word_bytes == 8 ? sizeof(Elf64_Sym) : sizeof(Elf32_Sym);

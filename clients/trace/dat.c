@@ -1,7 +1,7 @@
 // trace-cmd's file format, version 6: the kernel's descriptions, then each CPU's pages as they
 // were.
-#include "base/bounds.h"
 #include "base/text.h"
+#include "proto/request_limits.h"
 #include "trace/writer.h"
 #include <errno.h>
 

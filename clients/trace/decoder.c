@@ -1,13 +1,17 @@
 #include "trace/decoder.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
+#include "proto/frame.h"
 #include "proto/record.h"
+#include "proto/request_limits.h"
 #include "proto/trace.pb.h"
 #include "trace/page.h"
 #include "trace/writer.h"
 #include <errno.h>
 #include <sched.h>
+
+// Limit: pages held for ordering. Past it: events can be out of order.
+#define LIMIT_TRACE_MERGE_BYTES (256 * MIB)
 
 struct queued_page {
   struct queued_page *next;

@@ -5,6 +5,11 @@
 #include "base/table.h"
 #include "trace/event_type.h"
 
+// Limit: threads whose names are kept. Past it: further ones have no name and no track.
+#define LIMIT_TRACE_THREADS (1024 * KIB)
+// Limit: formats and strings, or a list of events. Past it: the command fails.
+#define LIMIT_TRACE_HEADER_BYTES (64 * MIB)
+
 struct trace_thread {
   uint32_t tid;
   uint32_t pid;     // 0 if unknown

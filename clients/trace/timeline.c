@@ -1,7 +1,7 @@
 // Trace Event Format: each event is an instant on its thread's track, and context switches also
 // become slices that say what the thread was doing. A slice is written only if both of its ends
 // were seen and nothing between them can have been missed.
-#include "base/bounds.h"
+#include "proto/request_limits.h"
 #include "trace/json_text.h"
 #include "trace/writer.h"
 

@@ -1,6 +1,5 @@
 #include "base/log.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include <errno.h>
@@ -8,6 +7,10 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+
+// Limit: log lines a second about wrong tokens and denied calls. Past it: they are dropped and
+// counted.
+#define LIMIT_LOGGED_REFUSALS 200U
 
 static enum log_level shown_level = LOG_LEVEL_INFO;
 static bool never_block;

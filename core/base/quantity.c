@@ -1,6 +1,5 @@
 #include "base/quantity.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 #include <errno.h>
 #include <string.h>

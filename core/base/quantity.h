@@ -3,6 +3,11 @@
 
 #include "base/error.h"
 
+// Limit: the rate, if the kernel's limit is no lower. Past it: refused.
+#define LIMIT_SAMPLE_RATE_HZ 100000U
+// Limit: the least CPU budget. Past it: less is refused.
+#define LIMIT_CPU_BUDGET_MIN_PPM 200U
+
 enum {
   PPM_PER_PERCENT = 10000,
   PPM_PER_WHOLE = 1000000,

@@ -4,6 +4,9 @@
 
 #include "base/error.h"
 
+// Limit: the least memory budget. Past it: less is refused.
+#define LIMIT_MEMORY_BUDGET_MIN_BYTES (8 * MIB)
+
 struct memory_budget_state {
   uint64_t budget_bytes; // 0 for none
   uint64_t used_bytes;

@@ -9,11 +9,11 @@
 #include "daemon/connection.h"
 #include "daemon/listener.h"
 #include "loop/loop.h"
+#include "modules/module.h"
 #include "process/procfs.h"
+#include "profile/profile_stream.h"
 #include "proto/agent.pb.h"
 #include "proto/record.h"
-#include "stacks/module.h"
-#include "stacks/profile_stream.h"
 #include "stream/pump.h"
 #include <errno.h>
 #include <stdio.h>

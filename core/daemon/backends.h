@@ -4,6 +4,9 @@
 #include "daemon/options.h"
 #include "session/registry.h"
 
+// Limit: for clients to finish at a shutdown. Past it: their sessions are dropped.
+#define LIMIT_SHUTDOWN_MS 5000U
+
 int backends_register(struct registry *registry, const struct agent_options *options,
                       struct error *error);
 

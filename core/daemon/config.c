@@ -1,14 +1,17 @@
 #include "daemon/config.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "daemon/config_line.h"
 #include "daemon/recorder_settings.h"
 #include "daemon/settings.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+
+// Limit: the file. Past it: it is refused.
+#define LIMIT_CONFIG_BYTES (256 * KIB)
 
 struct section {
   enum {

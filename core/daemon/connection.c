@@ -4,10 +4,18 @@
 #include "base/log.h"
 #include "loop/loop.h"
 #include "loop/timer.h"
+#include "proto/frame.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+
+// Limit: peers that have not said hello. Past it: the oldest is dropped.
+#define LIMIT_UNAUTHENTICATED_SESSIONS 128U
+// Limit: sessions at once. Past it: a new one is refused.
+#define LIMIT_SESSIONS 4096U
+// Limit: for a closing peer to take its last frames. Past it: the connection is dropped.
+#define LIMIT_SESSION_CLOSE_MS 2000U
 
 enum {
   READ_BYTES = 16 * KIB,

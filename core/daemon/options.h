@@ -3,7 +3,12 @@
 
 #include "proto/address.h"
 #include "proto/recorder.pb.h"
+#include "proto/request_limits.h"
+#include "session/registry.h"
 #include <sys/types.h>
+
+// Limit: addresses, and likewise inherited sockets. Past it: the agent does not start.
+#define LIMIT_LISTENERS 16U
 
 // The built-in backends that can be left out.
 enum backend_id {

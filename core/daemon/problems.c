@@ -1,6 +1,5 @@
 #include "daemon/problems.h"
 
-#include "base/bounds.h"
 #include "base/log.h"
 #include <stdarg.h>
 #include <stdio.h>

@@ -4,6 +4,9 @@
 
 #include "base/macros.h"
 
+// Limit: problems shown. Past it: the rest are counted.
+#define LIMIT_CONFIG_PROBLEMS 100U
+
 struct problems {
   const char *path; // of the configuration file
   unsigned count;

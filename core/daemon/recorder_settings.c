@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "daemon/settings.h"
 #include "process/procfs.h"
+#include "proto/request_limits.h"
 #include <ctype.h>
 #include <errno.h>
 #include <string.h>

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "proto/address.h"
+#include "proto/frame.h"
 #include <errno.h>
 #include <signal.h>
 #include <sys/prctl.h>

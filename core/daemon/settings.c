@@ -4,7 +4,9 @@
 #include "base/buffer.h"
 #include "base/quantity.h"
 #include "base/text.h"
+#include "budget/memory_budget.h"
 #include "proto/rights.h"
+#include "session/registry.h"
 #include <errno.h>
 #include <grp.h>
 #include <stdio.h>

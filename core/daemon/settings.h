@@ -3,6 +3,9 @@
 
 #include "daemon/options.h"
 
+// Limit: the least `state-size`. Past it: less is refused.
+#define LIMIT_STATE_MIN_BYTES (1 * MIB)
+
 struct setting_value {
   const char *text;
   const char *file; // NULL for the command line. A relative path starts at this file's folder.

@@ -1,8 +1,8 @@
 #include "daemon/systemd.h"
 
-#include "base/bounds.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "daemon/options.h"
 #include "loop/timer.h"
 #include <errno.h>
 #include <fcntl.h>

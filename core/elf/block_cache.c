@@ -1,8 +1,10 @@
 #include "elf/block_cache.h"
 
-#include "base/bounds.h"
 #include "base/hash.h"
 #include <errno.h>
+
+// Limit: cached contents of files. Past it: blocks are read again.
+#define LIMIT_BLOCK_CACHE_BYTES (512 * KIB)
 
 enum {
   // Reads are scattered and short, and the system call costs more than copying this much.

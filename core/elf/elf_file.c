@@ -1,10 +1,16 @@
 #include "elf/elf_file.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include <elf.h>
 #include <errno.h>
 #include <limits.h>
+
+// Limit: program headers. Past it: the file counts as malformed.
+#define LIMIT_ELF_SEGMENT_COUNT 1024U
+// Limit: note segments searched. Past it: the file has no build id.
+#define LIMIT_ELF_NOTE_COUNT 16U
+// Limit: the part of each that is searched. Past it: the file has no build id.
+#define LIMIT_ELF_NOTE_BYTES (4 * KIB)
 
 struct elf_file {
   struct file_range bytes;

@@ -4,6 +4,11 @@
 
 #include "elf/block_cache.h"
 
+// Limit: section headers searched. Past it: later sections are not found.
+#define LIMIT_ELF_SECTION_COUNT 1024U
+// Limit: section names searched. Past it: later sections are not found.
+#define LIMIT_ELF_SECTION_NAMES_BYTES (64 * KIB)
+
 enum {
   ELF_BUILD_ID_MAX_BYTES = 64
 };

@@ -1,6 +1,5 @@
 #include "loop/loop.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -9,6 +8,9 @@
 #include <liburing.h>
 #include <poll.h>
 #include <string.h>
+
+// Limit: work in one callback. Past it: it goes on in the next turn.
+#define LIMIT_SLICE_US 500U
 
 enum {
   RING_ENTRIES = 256,

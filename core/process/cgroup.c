@@ -1,6 +1,5 @@
 #include "process/cgroup.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "base/text.h"
 #include <dirent.h>
@@ -12,6 +11,9 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/vfs.h>
+
+// Limit: slices searched for a unit. Past it: it is not found; give its cgroup.
+#define LIMIT_UNIT_SEARCH_FOLDERS 512U
 
 struct cgroup_name {
   unsigned references;

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/hash.h"
 #include "base/text.h"
+#include "proto/request_limits.h"
 #include <ctype.h>
 #include <dirent.h>
 #include <errno.h>

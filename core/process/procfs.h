@@ -1,7 +1,8 @@
 // What /proc and /sys say about processes, threads and CPUs.
 #pragma once
 
-#include "base/bounds.h"
+#include "base/macros.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 
 // Lists processes, or the threads of one, in small reads.

@@ -1,6 +1,5 @@
 #include "process/roster.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/list.h"
@@ -9,6 +8,9 @@
 #include "process/line_reader.h"
 #include <dirent.h>
 #include <fcntl.h>
+
+// Limit: levels below a target cgroup. Past it: deeper threads are not listed.
+#define LIMIT_CGROUP_DEPTH 32U
 
 enum {
   // A pid is given out a moment before /proc shows it, so a scan can miss it.

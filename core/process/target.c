@@ -4,6 +4,7 @@
 #include "loop/job.h"
 #include "loop/loop.h"
 #include "process/cgroup.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 #include <poll.h>
 #include <string.h>

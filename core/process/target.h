@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "process/procfs.h"
+#include "proto/request_limits.h"
 #include "proto/target.pb.h"
 
 enum target_kind {

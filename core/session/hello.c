@@ -3,6 +3,7 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "proto/address.h"
 #include "proto/session.pb.h"
 #include <errno.h>
 

@@ -5,6 +5,9 @@
 #include "proto/frame.h"
 #include "session/session.h"
 
+// Limit: a session's unsent output, for events. Past it: they are dropped and counted.
+#define LIMIT_SESSION_EVENT_BYTES (1 * MIB)
+
 struct sonde_session {
   struct session_options options;
   char peer[96];

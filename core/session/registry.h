@@ -1,9 +1,11 @@
 // The backends of one agent. A service's number is its backend's position here, from 1.
 #pragma once
 
-#include "base/bounds.h"
 #include "base/error.h"
 #include "sonde/backend.h"
+
+// Limit: backends, with plug-ins. Past it: the agent does not start.
+#define LIMIT_SERVICES 24U
 
 struct session_counters {
   uint64_t requests, requests_failed, events_dropped;

@@ -5,6 +5,9 @@
 #include "base/buffer.h"
 #include "session/registry.h"
 
+// Limit: a session's unsent output. Past it: streams wait; at three times this, requests wait too.
+#define LIMIT_SESSION_OUTPUT_BYTES (256 * KIB)
+
 struct session_options {
   struct registry *registry;
   const char *peer; // who it is, for the log; copied

@@ -1,6 +1,5 @@
 #include "stream/driver_pump.h"
 
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/clock.h"
 #include "base/text.h"
@@ -14,6 +13,21 @@
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
+
+// Limit: trace and gator captures at once. Past it: refused.
+#define LIMIT_DRIVER_CAPTURES 16U
+// Limit: the least FIFO. Past it: less is refused.
+#define LIMIT_DRIVER_FIFO_MIN_BYTES (128 * KIB)
+// Limit: the FIFO. Past it: refused.
+#define LIMIT_DRIVER_FIFO_BYTES (256 * MIB)
+// Limit: formats and names ahead of the data. Past it: the capture fails.
+#define LIMIT_DRIVER_PREAMBLE_BYTES (32 * MIB)
+// Limit: the least flush interval. Past it: less is refused.
+#define LIMIT_DRIVER_FLUSH_MIN_MS 1U
+// Limit: the flush interval. Past it: refused.
+#define LIMIT_DRIVER_FLUSH_MS 10000U
+// Limit: for a driver to make progress once told to stop. Past it: the capture fails.
+#define LIMIT_DRIVER_SILENCE_MS 15000U
 
 enum {
   DEFAULT_FIFO_BYTES = 8 * MIB,

@@ -5,6 +5,14 @@
 #include "elf/elf_file.h"
 #include "unwind/row.h"
 
+// Limit: one function's rules. Past it: they are not used.
+#define LIMIT_UNWIND_FDE_BYTES (128 * KIB)
+// Limit: rules that functions share. Past it: they are not used.
+#define LIMIT_UNWIND_CIE_BYTES 256U
+// Limit: rules interpreted in one walk. Past it: it goes on in the next turn; at four times this,
+// the stack is marked `[truncated]`.
+#define LIMIT_UNWIND_WALK_WORK_BYTES (128 * KIB)
+
 struct cfi_section {
   const struct elf_file *file; // for pointers that are stored elsewhere in it
   struct elf_part part;

@@ -1,5 +1,8 @@
 #include "unwind/cfi_index.h"
 
+// Limit: remembered entries of `.eh_frame_hdr`. Past it: a search reads more of the file.
+#define LIMIT_UNWIND_SEARCH_MEMO_COUNT 1024U
+
 enum {
   HEADER_VERSION = 1,
   HEADER_MAX_BYTES = 4 + 2 * 10,

@@ -2,6 +2,9 @@
 
 #include "unwind/expression.h"
 
+// Limit: nested `DW_CFA_remember_state`. Past it: the rules are not used.
+#define LIMIT_UNWIND_REMEMBERED_ROW_COUNT 16U
+
 enum {
   DW_CFA_NOP,
   DW_CFA_SET_LOC,

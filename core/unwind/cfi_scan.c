@@ -4,6 +4,9 @@
 #include "unwind/inflater.h"
 #include <errno.h>
 
+// Limit: the index built for rules that have none. Past it: later rules are not found.
+#define LIMIT_UNWIND_INDEX_BYTES (384 * KIB)
+
 enum {
   // A run's FDEs begin within this much of the section.
   RUN_SECTION_BYTES = 1024,

@@ -1,5 +1,10 @@
 #include "unwind/expression.h"
 
+// Limit: operations of an expression. Past it: it fails.
+#define LIMIT_UNWIND_EXPRESSION_STEPS 256U
+// Limit: values on a DWARF expression's stack. Past it: it fails.
+#define LIMIT_UNWIND_EXPRESSION_VALUE_COUNT 32U
+
 enum {
   DW_OP_ADDR = 0x03,
   DW_OP_CONST1U = 0x08,

@@ -1,5 +1,12 @@
 #include "unwind/flow.h"
 
+// Limit: instructions followed in code with no rules. Past it: the analysis stops.
+#define LIMIT_UNWIND_ANALYSIS_STEPS 8192U
+// Limit: branches that an analysis of code has yet to follow. Past it: further ones are left out.
+#define LIMIT_UNWIND_ANALYSIS_PATH_COUNT 192U
+// Limit: the search back for a function's start. Past it: it stops.
+#define LIMIT_UNWIND_PROLOGUE_SEARCH_BYTES (4 * KIB)
+
 enum {
   TARGET_SLOTS = 2048,
   WORK_PER_STEP = 12,

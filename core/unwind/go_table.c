@@ -1,5 +1,6 @@
 #include "unwind/go_table.h"
 
+#include "unwind/cfi_entry.h"
 #include "unwind/code.h"
 
 #define MAGIC_1_18 0xfffffff0U

@@ -1,6 +1,5 @@
 #include "unwind/inflater.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include <elf.h>
 #include <errno.h>

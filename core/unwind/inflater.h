@@ -4,6 +4,11 @@
 
 #include "elf/elf_file.h"
 
+// Limit: inflated or indexed in one turn. Past it: it goes on in the next.
+#define LIMIT_UNWIND_INDEX_SLICE_BYTES (64 * KIB)
+// Limit: a compressed `.debug_frame`, inflated. Past it: it is not used.
+#define LIMIT_UNWIND_INFLATED_BYTES (32 * MIB)
+
 struct inflater;
 
 // The section is in ELF's compressed form, or else in the older one of .zdebug sections. NULL if

@@ -4,6 +4,9 @@
 
 #include "unwind/attempt.h"
 
+// Limit: a frame that is searched for skipped callers. Past it: its frame pointer is not trusted.
+#define LIMIT_UNWIND_FRAME_CHECK_BYTES (4 * KIB)
+
 // Whether interrupted code that has no rules seems to have its caller in the link register alone,
 // and not in the frame record.
 bool link_may_hold_caller(struct walk *walk);

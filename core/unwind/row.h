@@ -2,9 +2,11 @@
 // Every source of rules yields rows. The CFA is the stack pointer that the caller will see.
 #pragma once
 
-#include "base/bounds.h"
 #include "unwind/arch.h"
 #include <string.h>
+
+// Limit: expressions at one address. Past it: the rules are not used.
+#define LIMIT_UNWIND_EXPRESSION_BYTES 160U
 
 enum rule_kind {
   RULE_UNSET,      // unchanged if calls preserve the register, and otherwise unknown

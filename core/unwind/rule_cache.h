@@ -4,6 +4,9 @@
 
 #include "unwind/row.h"
 
+// Limit: cached rules. Past it: rules are worked out again.
+#define LIMIT_UNWIND_RULE_CACHE_BYTES (512 * KIB)
+
 enum compact_kind {
   COMPACT_MISSING, // not known yet
   COMPACT_FROM_SP,

@@ -4,6 +4,9 @@
 #include "unwind/flow.h"
 #include <elf.h>
 
+// Limit: the span of a module's code. Past it: code beyond it has no rules.
+#define LIMIT_UNWIND_CODE_SPAN_BYTES UINT32_MAX
+
 enum {
   // No longer function is suspected of being a C library's trampoline.
   TRAMPOLINE_MAX_BYTES = 32

@@ -4,6 +4,9 @@
 #include "unwind/rule_cache.h"
 #include "unwind/table.h"
 
+// Limit: cached rules of unusual frames. Past it: rules are worked out again.
+#define LIMIT_UNWIND_ROW_CACHE_COUNT 256U
+
 struct cached_row {
   uint64_t first_key, key_count;
   struct row row;

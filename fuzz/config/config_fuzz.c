@@ -1,10 +1,11 @@
 // Any bytes as a configuration file. What is accepted must be within the limits that the rest of
 // the agent relies on.
-#include "base/bounds.h"
+#include "budget/memory_budget.h"
 #include "daemon/config.h"
 #include "daemon/recorder_settings.h"
 #include "daemon/settings.h"
 #include "fuzz/harness.h"
+#include "proto/request_limits.h"
 #include <assert.h>
 #include <string.h>
 

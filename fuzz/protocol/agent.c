@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "budget/memory_budget.h"
 #include "daemon/backends.h"
 #include "daemon/connection.h"
 #include "daemon/listener.h"

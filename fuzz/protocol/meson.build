@@ -21,11 +21,11 @@ protocol_daemon = static_library('protocol-daemon',
   '../../core/daemon/connection.c',
   dependencies: protocol_headers)
 
-pressure_folder = meson.project_source_root() / 'examples/pressure'
+pressure_folder = meson.project_source_root() / 'backends/examples/pressure'
 protocol_plugin = static_library('protocol-plugin',
-  '../../examples/pressure/pressure.c',
+  '../../backends/examples/pressure/pressure.c',
   custom_target('pressure.pb',
-    input: '../../examples/pressure/pressure.proto',
+    input: '../../backends/examples/pressure/pressure.proto',
     output: ['pressure.pb.c', 'pressure.pb.h'],
     command: [nanopb_generator, '--quiet', '-I', pressure_folder, '-D', '@OUTDIR@',
               pressure_folder / 'pressure.proto']),

@@ -4,6 +4,7 @@
 #include "proto/debug.pb.h"
 #include "proto/jit.pb.h"
 #include "session/registry.h"
+#include "session/session.h"
 
 __typeof__(close) fake_close;
 

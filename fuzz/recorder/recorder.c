@@ -5,11 +5,11 @@
 #include "base/file.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
+#include "modules/locate.h"
 #include "proto/record.h"
 #include "proto/recorder.pb.h"
 #include "recorder/moment.h"
 #include "recorder/replay.h"
-#include "stacks/locate.h"
 #include <assert.h>
 #include <errno.h>
 

@@ -1,6 +1,5 @@
 // Names that come as text: perf maps, the kernel's symbols and mangled symbols. A file must mean
 // the same when fed whole and when fed a byte at a time.
-#include "base/bounds.h"
 #include "capture/kernel_symbols.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "process/procfs.h"
+#include "proto/request_limits.h"
 #include <signal.h>
 #include <string.h>
 

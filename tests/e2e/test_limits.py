@@ -4,11 +4,12 @@ import gzip
 import os
 import re
 import resource
+import runpy
 import shutil
 import socket
 import subprocess
 import time
-from fractions import Fraction
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -18,56 +19,28 @@ from meddler import Fault, Meddler
 from support import ROOT, SONDE, SONDED, TIMEOUT_S, Agent, needs_root, record_running, run, wait_until
 from wire import Session, pb
 
-HEADER = (ROOT / "core/base/bounds.h").read_text()
 MIB = 1 << 20
 IS_SANITIZED = b"__asan_init" in SONDED.read_bytes()
 IS_COUNTED = b"__llvm_covmap" in SONDED.read_bytes()
-SCALE_OF_SUFFIX = {"BYTES": ("size", 1), "MIB": ("size", MIB), "S": ("time", 10**9), "MS": ("time", 10**6),
-                   "US": ("time", 1000), "NS": ("time", 1), "HZ": ("rate", 1), "PERCENT": ("share", 10000),
-                   "PPM": ("share", 1)}
-SCALE_OF_UNIT = {"bytes": ("size", 1), "KiB": ("size", 1024), "MiB": ("size", MIB), "GiB": ("size", 1 << 30),
-                 "s": ("time", 10**9), "ms": ("time", 10**6), "µs": ("time", 1000), "Hz": ("rate", 1),
-                 "%": ("share", 10000), "": ("count", 1)}
 
 
 @pytest.fixture(scope="module")
-def limit(programs):
-    """Each limit's value as the compiler sees it, by its name without the prefix."""
-    lines = "".join(f'printf("{name} %llu\\n", (unsigned long long)(LIMIT_{name}));'
-                    for name in re.findall(r"^#define LIMIT_(\w+)", HEADER, re.M))
-    run("gcc", "-xc", "-", f"-I{ROOT / 'core'}", "-o", programs / "limits",
-        input=f'#include "base/bounds.h"\n#include <stdio.h>\nint main(void) {{ {lines} }}')
-    return {name: int(value) for name, value in map(str.split, run(programs / "limits").stdout.splitlines())}
+def limit():
+    """Each limit's value, by its name without the prefix."""
+    definitions = runpy.run_path(str(ROOT / "packaging/manual/limits.py"))["definitions"]
+    return {name.removeprefix("LIMIT_"): value for _, name, value, _ in definitions()}
 
 
-def test_the_table_has_the_headers_groups_names_and_values(limit):
-    in_header, in_table = [], []
-    for group, name in re.findall(r"^(?:// == ([^.\n]+)|#define LIMIT_(\w+))", HEADER, re.M):
-        kind, scale = SCALE_OF_SUFFIX.get(name.split("_")[-1], ("count", 1))
-        in_header.append(group or (f"LIMIT_{name}", kind, limit[name] * scale))
-    for row in re.findall(r"^\| ([`*].*)\|$", (ROOT / "docs/limits.md").read_text(), re.M):
-        name, value, subject, past = map(str.strip, row.split("|"))
-        if name.startswith("**"):
-            in_table.append(name.strip("*"))
-            continue
-        assert subject and past, name
-        number, unit = re.fullmatch(r"([\d,.]+) ?(.*)", value).groups()
-        kind, scale = SCALE_OF_UNIT[unit]
-        in_table.append((name.strip("`"), kind, Fraction(number.replace(",", "")) * scale))
-    assert in_table == in_header
-
-
-def test_every_limit_is_defined_in_the_one_header_and_is_used(limit):
-    used, strays = set(), []
-    for folder in ("proto", "core", "backends", "clients", "examples", "fuzz", "tests"):
-        for path in set((ROOT / folder).rglob("*.[ch]")) - {ROOT / "core/base/bounds.h"}:
-            text = path.read_text()
-            if path.name == "bounds.h" or re.search(r"#\s*define\s+LIMIT_|\bLIMIT_\w+\s*=[^=]", text):
-                strays.append(path)
-            if folder not in ("fuzz", "tests"):
-                used.update(re.findall(r"\bLIMIT_(\w+)", text))
-    assert not strays, "limits belong in core/base/bounds.h"
-    assert used == set(limit)
+def test_the_manual_has_the_values_that_the_compiler_sees(limit, work):
+    sources = [path.read_text() for top in ("proto", "core", "backends", "clients")
+               for path in (ROOT / top).rglob("*.[ch]")]
+    defines = re.findall(r"^#define LIMIT_.*", "".join(sources), re.M)
+    lines = "".join(f'printf("{name} %llu\\n", (unsigned long long)(LIMIT_{name}));' for name in limit)
+    run("gcc", "-xc", "-", "-Werror", f"-I{ROOT / 'core'}", "-o", work / "limits", input="\n".join(
+        ['#include "base/macros.h"', "#include <stdio.h>", *defines, f"int main(void) {{ {lines} }}"]))
+    assert {name: int(value) for name, value in map(str.split, run(work / "limits").stdout.splitlines())} == limit
+    uses = Counter(re.findall(r"\bLIMIT_(\w+)", "".join(sources)))
+    assert [name for name in limit if uses[name] < 2] == [], "these are never used"
 
 
 def capped(program, memory_mib=256):

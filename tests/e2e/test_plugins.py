@@ -12,7 +12,7 @@ import pytest
 
 from support import BUILD, ROOT, TIMEOUT_S, Agent, needs_root, run, wait_until
 
-EXAMPLE = ROOT / "examples/pressure"
+EXAMPLE = ROOT / "backends/examples/pressure"
 EMPTY = '#include <sonde/backend.h>\nconst struct sonde_backend sonde_backend = {%s};\n'
 
 

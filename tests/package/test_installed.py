@@ -65,7 +65,7 @@ def test_the_examples_build_and_run_against_the_installed_library(prefix):
                    "PATH": f"{prefix}/bin:{os.environ['PATH']}"}
     flags = run("pkg-config", "--cflags", "--libs", "sonde", env=environment).stdout
     for name in ("call", "lazy"):
-        build(ROOT / f"examples/libsonde/{name}.c", name, f"-Wall -Werror {flags}")
+        build(ROOT / f"clients/examples/{name}.c", name, f"-Wall -Werror {flags}")
     assert run("./lazy", env=environment).stdout == "compiling answer\n" + "answer() = 42\n" * 2
 
     reply = run("./call", "agent", 1, env=environment, text=False).stdout

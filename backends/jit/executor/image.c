@@ -1,8 +1,12 @@
 #include "backends/jit/executor/image.h"
 
 #include "backends/jit/executor/image_file.h"
-#include "base/bounds.h"
 #include <sys/mman.h>
+
+// Limit: ELF images held open. Past it: small ones are merged.
+#define LIMIT_JIT_IMAGES 64U
+// Limit: the span of blocks that share an image. Past it: another image is made.
+#define LIMIT_JIT_IMAGE_SPAN_BYTES (1024 * MIB)
 
 // Its descriptor stays open, as that is the only way to it for an agent with no privileges.
 struct image {

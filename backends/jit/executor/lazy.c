@@ -4,10 +4,12 @@
 #include "backends/jit/executor/frames.h"
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
-#include "base/bounds.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <sys/mman.h>
+
+// Limit: stubs in one request. Past it: refused.
+#define LIMIT_JIT_STUBS (1U << 20)
 
 // The EH frames of code that never has a frame of its own. They end each block's code pages.
 struct leaf_frames {

@@ -6,11 +6,17 @@
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
 #include "base/array.h"
-#include "base/bounds.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <sys/mman.h>
+
+// Limit: allocators, and likewise owners of stubs. Past it: refused.
+#define LIMIT_JIT_OWNERS 16000U
+// Limit: reserved blocks. Past it: refused.
+#define LIMIT_JIT_BLOCKS 16000U
+// Limit: a block's alignment. Past it: refused.
+#define LIMIT_JIT_ALIGNMENT_BYTES (64 * MIB)
 
 _Static_assert(sonde_JitProtection_JIT_READ == PROT_READ &&
                    sonde_JitProtection_JIT_WRITE == PROT_WRITE &&

@@ -1,6 +1,5 @@
 #include "backends/jit/executor/sandbox.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "process/confine.h"
 #include <errno.h>
@@ -18,6 +17,9 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+
+// Limit: an executor's descriptors. Past it: `EMFILE`.
+#define LIMIT_JIT_FDS 256U
 
 enum {
   THREAD_STACK_BYTES = 8 * MIB,

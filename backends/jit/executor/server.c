@@ -2,7 +2,6 @@
 
 #include "backends/jit/executor/image.h"
 #include "backends/jit/executor/memory.h"
-#include "base/bounds.h"
 #include "base/text.h"
 #include "sonde/backend.h"
 #include <errno.h>
@@ -12,6 +11,9 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+
+// Limit: compiles inside compiles. Past it: the call fails.
+#define LIMIT_JIT_NESTED_COMPILES 32U
 
 struct method {
   int (*serve)(const void *message, union jit_reply *reply, struct error *error);

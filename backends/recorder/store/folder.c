@@ -1,6 +1,5 @@
 #include "backends/recorder/store/folder.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include <dirent.h>
 #include <errno.h>
@@ -8,6 +7,9 @@
 #include <stdio.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+
+// Limit: for another agent to let go of the folder. Past it: the agent does not start.
+#define LIMIT_STORE_LOCK_MS 3000
 
 enum {
   LOCK_RETRY_MS = 20,

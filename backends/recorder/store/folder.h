@@ -3,9 +3,12 @@
 
 #include "backends/recorder/blocks.h"
 #include "backends/recorder/store/message.h"
-#include "base/bounds.h"
 #include "base/table.h"
 #include "proto/profile.pb.h"
+#include "proto/request_limits.h"
+
+// Limit: a segment's length. Past it: the next begins.
+#define LIMIT_SEGMENT_S 60U
 
 struct stored_segment {
   uint64_t sequence, first_unix_ms, last_unix_ms;

@@ -13,6 +13,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+// Limit: files whose names are stored. Past it: the oldest is deleted.
+#define LIMIT_STORED_NAMES (16 * KIB)
+// Limit: one file's names, or a quarter of the folder if less. Past it: they are not stored.
+#define LIMIT_STORED_NAMES_BYTES (256 * MIB)
+
 enum {
   KERNEL_PIECE_BYTES = 64 * KIB,
   // No keepsake may push out most of the others.

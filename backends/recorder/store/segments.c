@@ -13,6 +13,11 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+// Limit: a segment's file. Past it: it is not used.
+#define LIMIT_STORED_SEGMENT_BYTES (16 * MIB)
+// Limit: stored segments of a recorder. Past it: the oldest is deleted.
+#define LIMIT_STORED_SEGMENTS (128 * KIB)
+
 enum {
   // What a loss of power can cost. A kill of the agent needs no sync at all.
   SYNC_INTERVAL_MS = 10000

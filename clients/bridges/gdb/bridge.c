@@ -1,6 +1,5 @@
 #include "bridges/gdb/bridge.h"
 
-#include "base/bounds.h"
 #include "base/file.h"
 #include "bridges/gdb/state.h"
 #include <errno.h>

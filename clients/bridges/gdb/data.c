@@ -1,7 +1,6 @@
 // The packets for registers and memory.
 #include "bridges/gdb/state.h"
 
-#include "base/bounds.h"
 #include <errno.h>
 
 void gdb_forget_data(struct bridge *bridge) {

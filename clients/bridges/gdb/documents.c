@@ -1,7 +1,6 @@
 // qXfer: the documents that gdb reads in pieces.
 #include "bridges/gdb/state.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 #include <errno.h>
 

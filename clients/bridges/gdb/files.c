@@ -3,7 +3,6 @@
 #include "bridges/gdb/state.h"
 
 #include "base/array.h"
-#include "base/bounds.h"
 #include "base/log.h"
 #include "base/text.h"
 #include <endian.h>
@@ -11,6 +10,11 @@
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
+
+// Limit: entries of the loader's list. Past it: later ones are not listed.
+#define LIMIT_GDB_LIBRARIES 4096U
+// Limit: dynamic entries searched for the loader's list. Past it: no library is listed.
+#define LIMIT_GDB_DYNAMIC_ENTRIES 1024U
 
 enum {
   // The protocol's own numbers.

@@ -1,6 +1,5 @@
 #include "bridges/gdb/packet.h"
 
-#include "base/bounds.h"
 #include "base/text.h"
 
 enum {

@@ -4,6 +4,9 @@
 #include "base/buffer.h"
 #include "base/cursor.h"
 
+// Limit: one packet from GDB. Past it: the bridge exits.
+#define LIMIT_GDB_PACKET_BYTES (32 * KIB)
+
 enum packet_kind {
   PACKET_INCOMPLETE,
   PACKET_WHOLE,

@@ -3,8 +3,8 @@
 // its own name resolve to this address, read the answers.
 #pragma once
 
-#include "base/bounds.h"
 #include "bridges/http/reply.h"
+#include "proto/address.h"
 
 struct MHD_Connection;
 

@@ -12,6 +12,17 @@
 #include <inttypes.h>
 #include <string.h>
 
+// Limit: a name, a label or a tenant. Past it: refused.
+#define LIMIT_PUSH_TEXT_BYTES 1024U
+// Limit: a token or a password. Past it: refused.
+#define LIMIT_PUSH_SECRET_BYTES (8 * KIB)
+// Limit: to connect. Past it: it is tried again.
+#define LIMIT_PUSH_CONNECT_MS 10000U
+// Limit: a whole request. Past it: it is tried again.
+#define LIMIT_PUSH_REQUEST_MS 60000U
+// Limit: for the request in flight at a signal. Past it: it is given up.
+#define LIMIT_PUSH_PARTING_MS 5000U
+
 #define LABEL_NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
 // Pyroscope's `name{label=value,...}` has no way to quote these.
 #define LABEL_VALUE_STOPS ",{}"

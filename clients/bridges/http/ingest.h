@@ -1,10 +1,12 @@
 // Pyroscope's POST /ingest: one attempt to deliver one profile.
 #pragma once
 
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/error.h"
 #include "capture/interrupts.h"
+
+// Limit: labels. Past it: refused.
+#define LIMIT_PUSH_LABELS 16U
 
 struct ingest_options {
   const char *url, *service, *tenant, *user, *ca_file;

@@ -1,6 +1,5 @@
 #include "bridges/http/job.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include <errno.h>

@@ -6,6 +6,9 @@
 #include "bridges/http/question.h"
 #include <sys/types.h>
 
+// Limit: one reply. Past it: the request fails.
+#define LIMIT_HTTP_REPLY_BYTES (64 * MIB)
+
 struct job {
   struct reply reply; // whole once `fd` is -1
   int fd;             // to wait on

@@ -1,6 +1,5 @@
 #include "bridges/http/own_agent.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/sibling.h"
@@ -8,6 +7,9 @@
 #include <errno.h>
 #include <stdio.h>
 #include <sys/wait.h>
+
+// Limit: for a private agent to start or stop. Past it: the start fails; it is killed.
+#define LIMIT_HTTP_AGENT_WAIT_MS 10000U
 
 enum {
   RESTART_GAP_MS = 1000,

@@ -1,6 +1,5 @@
 #include "bridges/http/parameters.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "capture/arguments.h"

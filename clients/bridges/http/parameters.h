@@ -4,6 +4,11 @@
 
 #include "bridges/http/question.h"
 
+// Limit: a capture's length. Past it: 400.
+#define LIMIT_HTTP_PROFILE_S 600U
+// Limit: the rate of a capture over HTTP. Past it: 400.
+#define LIMIT_HTTP_RATE_HZ 10000U
+
 struct MHD_Connection;
 
 // `question` starts with the server's defaults. Returns 0 or -EINVAL.

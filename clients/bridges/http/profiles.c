@@ -1,7 +1,7 @@
 // The answers that are profiles: a new capture, or a window of a recorder's history.
-#include "base/bounds.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "bridges/http/job.h"
 #include "bridges/http/question.h"
 #include "capture/arguments.h"
 #include "capture/quality.h"

@@ -15,6 +15,13 @@
 #include <inttypes.h>
 #include <sys/random.h>
 
+// Limit: the pause between attempts. Past it: it stops doubling.
+#define LIMIT_PUSH_BACKOFF_MS 60000U
+// Limit: a server's `Retry-After`. Past it: it is shortened to this.
+#define LIMIT_PUSH_RETRY_AFTER_S 600U
+// Limit: failures in a row, with `--once`. Past it: the command fails.
+#define LIMIT_PUSH_ONCE_ATTEMPTS 4U
+
 enum {
   FIRST_BACKOFF_MS = 500,
   SETTLE_MS = 100, // after a window's end, for its last samples to reach the agent

@@ -1,6 +1,5 @@
 #include "bridges/http/server.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -15,6 +14,21 @@
 #include <microhttpd.h>
 #include <stdio.h>
 #include <sys/signalfd.h>
+
+// Limit: connections at once. Past it: more wait to be accepted.
+#define LIMIT_HTTP_CONNECTIONS 512U
+// Limit: connections from one address. Past it: more are closed.
+#define LIMIT_HTTP_PEER_CONNECTIONS 128U
+// Limit: for a peer to send or take a byte. Past it: the connection is closed.
+#define LIMIT_HTTP_IDLE_S 20U
+// Limit: a request's line and headers. Past it: refused.
+#define LIMIT_HTTP_REQUEST_BYTES (32 * KIB)
+// Limit: to name and write a profile for HTTP. Past it: 504.
+#define LIMIT_HTTP_NAMING_MS 120000U
+// Limit: for the agent's counters or processes. Past it: the agent counts as down.
+#define LIMIT_HTTP_QUERY_MS 5000U
+// Limit: a certificate chain or a key. Past it: the server does not start.
+#define LIMIT_HTTP_PEM_BYTES (1 * MIB)
 
 struct route {
   const char *path;

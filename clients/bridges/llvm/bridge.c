@@ -1,9 +1,11 @@
 #include "bridges/llvm/bridge.h"
 
-#include "base/bounds.h"
 #include "base/clock.h"
 #include "bridges/llvm/cpu.h"
 #include <errno.h>
+
+// Limit: for objects that are still being linked. Past it: `main` no longer waits.
+#define LIMIT_EPC_FRAMES_MS 3000
 
 void bridge_free(struct bridge *bridge) {
   table_free(&bridge->allocators);

@@ -2,9 +2,11 @@
 // which everything is little-endian and a string or sequence begins with a 64-bit count.
 #pragma once
 
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/cursor.h"
+
+// Limit: an object, or one message of LLVM's. Past it: refused.
+#define LIMIT_EPC_MESSAGE_BYTES (1024 * MIB)
 
 enum epc_opcode {
   EPC_SETUP,

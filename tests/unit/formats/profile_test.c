@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "example.h"
 #include <criterion/criterion.h>
 #include <string.h>

@@ -1,9 +1,9 @@
-#include "base/bounds.h"
 #include "example.h"
 #include "formats/folded.h"
 #include "formats/listing.h"
 #include "formats/output.h"
 #include "formats/page.h"
+#include "formats/page_slots.h"
 #include "formats/pprof.h"
 #include "formats/svg.h"
 #include <criterion/criterion.h>

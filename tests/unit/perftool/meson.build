@@ -3,7 +3,7 @@ unit_tests += {
 }
 
 # The example module has a build of its own. This only tells clang-tidy and editors how to read it.
-example = meson.project_source_root() / 'examples/pressure'
+example = meson.project_source_root() / 'backends/examples/pressure'
 example_schema = custom_target(
   input: example / 'pressure.proto',
   output: ['pressure.pb.c', 'pressure.pb.h'],

@@ -4,6 +4,6 @@ unit_tests += {'rights': {
     '-DRIGHTS_TABLE="@0@"'.format(meson.project_source_root() / 'tests/fixtures/rights.txt'),
     # Criterion has the main function.
     '-Dmain=sonded_main', '-Wno-missing-prototypes'],
-  'dependencies': [session, stacks, backends,
+  'dependencies': [session, profile, backends,
     declare_dependency(link_args: '-Wl,--wrap=registry_add,--wrap=recorder_configure')],
 }}

@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/text.h"
 #include "symbols/demangle.h"
 #include <criterion/criterion.h>

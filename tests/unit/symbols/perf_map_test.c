@@ -1,4 +1,3 @@
-#include "base/bounds.h"
 #include "base/buffer.h"
 #include "base/hash.h"
 #include "symbols/perf_map.h"

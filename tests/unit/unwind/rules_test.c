@@ -1,6 +1,7 @@
 // Generated rules, in forms that no tool here writes, and malformed ones.
 #include "tiny_module.h"
 #include "unwind/cfi_entry.h"
+#include "unwind/inflater.h"
 #include <criterion/criterion.h>
 #include <elf.h>
 #include <zlib.h>

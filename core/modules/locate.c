@@ -1,0 +1,145 @@
+#include "modules/locate.h"
+
+#include "base/file.h"
+#include "base/text.h"
+#include <elf.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <linux/fs.h>
+#include <linux/magic.h>
+#include <linux/openat2.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/auxv.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/vfs.h>
+
+// Limit: a target's descriptors searched for a deleted file. Past it: it is not found that way.
+#define LIMIT_RESCUE_FDS 128
+
+// Takes over `path_fd`. O_NONBLOCK keeps another process's lease from holding the open.
+static int reopen_regular(int path_fd) {
+  AUTO_CLOSE int held = path_fd;
+  struct stat status;
+  if (fstat(held, &status) < 0 || !S_ISREG(status.st_mode))
+    return -ENOEXEC;
+  char path[32];
+  snprintf(path, sizeof path, "/proc/self/fd/%d", held);
+  int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  return fd < 0 ? -errno : fd;
+}
+
+static bool is_mapped_inode(int path_fd, const struct proc_mapping *mapping) {
+  struct stat status;
+  if (fstat(path_fd, &status) < 0)
+    return false;
+  if (status.st_dev == mapping->device)
+    return status.st_ino == mapping->inode;
+  // These give stat another device than they give a mapping, and overlayfs may put a layer's
+  // number in the inode's top bits.
+  struct statfs system;
+  return (uint32_t)status.st_ino == (uint32_t)mapping->inode && fstatfs(path_fd, &system) == 0 &&
+         (system.f_type == OVERLAYFS_SUPER_MAGIC || system.f_type == BTRFS_SUPER_MAGIC);
+}
+
+// A deleted file's inode number is soon given to another.
+static bool is_mapped_generation(int fd, const struct proc_mapping *mapping) {
+  long generation = 0;
+  struct statfs system;
+  if (!mapping->generation || fstatfs(fd, &system) < 0 ||
+      (system.f_type != EXT4_SUPER_MAGIC && system.f_type != XFS_SUPER_MAGIC) ||
+      ioctl(fd, FS_IOC_GETVERSION, &generation) < 0)
+    return true;
+  return (uint32_t)generation == (uint32_t)mapping->generation;
+}
+
+// Leaves in `*result` the descriptor, or the most telling failure so far.
+static PRINTF_LIKE(3) bool try_path(int *result, const struct proc_mapping *mapping,
+                                    const char *format, ...) {
+  char path[PATH_MAX + 32];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(path, sizeof path, format, arguments);
+  va_end(arguments);
+
+  AUTO_CLOSE int path_fd = open(path, O_PATH | O_CLOEXEC);
+  if (path_fd < 0 && (errno == EMFILE || errno == ENFILE))
+    *result = -errno;
+  if (path_fd < 0 || !is_mapped_inode(path_fd, mapping))
+    return false;
+  int fd = reopen_regular(fd_take(&path_fd));
+  if (fd >= 0 && !is_mapped_generation(fd, mapping)) {
+    close(fd);
+    return false;
+  }
+  *result = fd;
+  return fd >= 0;
+}
+
+int locate_mapped_file(const struct viewpoint *viewpoint, const struct proc_mapping *mapping) {
+  int result = -ENOENT;
+  bool has_name = !text_ends_with(mapping->path, " (deleted)");
+  for (size_t i = 0; i < ARRAY_SIZE(viewpoint->ids); i++) {
+    uint32_t id = viewpoint->ids[i];
+    // Following a link in map_files needs CAP_CHECKPOINT_RESTORE; the other ways do not.
+    if (id && ((has_name && try_path(&result, mapping, "/proc/%u/root%s", id, mapping->path)) ||
+               try_path(&result, mapping, "/proc/%u/map_files/%" PRIx64 "-%" PRIx64, id,
+                        mapping->start, mapping->end) ||
+               try_path(&result, mapping, "/proc/%u/exe", id)))
+      return result;
+  }
+  if (try_path(&result, mapping, "%s", mapping->path))
+    return result;
+  for (size_t i = 0; !has_name && i < 2; i++)
+    for (int fd = 0; viewpoint->ids[i] && fd < LIMIT_RESCUE_FDS; fd++)
+      if (try_path(&result, mapping, "/proc/%u/fd/%d", viewpoint->ids[i], fd))
+        return result;
+  return result;
+}
+
+int locate_root(const struct viewpoint *viewpoint) {
+  int fd = -1;
+  for (size_t i = 0; fd < 0 && i < ARRAY_SIZE(viewpoint->ids); i++) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%u/root", viewpoint->ids[i]);
+    fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+  }
+  if (fd < 0)
+    fd = open("/", O_PATH | O_DIRECTORY | O_CLOEXEC);
+  return fd < 0 ? -errno : fd;
+}
+
+static int open_in_root(int root_fd, const char *path, uint64_t flags) {
+  struct open_how how = {.flags = O_PATH | O_CLOEXEC | flags,
+                         .resolve = RESOLVE_IN_ROOT | RESOLVE_NO_MAGICLINKS};
+  long fd = syscall(SYS_openat2, root_fd, path, &how, sizeof how);
+  return fd < 0 ? -errno : (int)fd;
+}
+
+int locate_folder(int root_fd, const char *path) {
+  return open_in_root(root_fd, path, O_DIRECTORY);
+}
+
+int locate_file(int root_fd, const char *path, bool follow_links) {
+  int path_fd = open_in_root(root_fd, path, follow_links ? 0 : O_NOFOLLOW);
+  return path_fd < 0 ? path_fd : reopen_regular(path_fd);
+}
+
+int locate_vdso(void) {
+  const Elf64_Ehdr *image = (const Elf64_Ehdr *)getauxval(AT_SYSINFO_EHDR);
+  if (!image)
+    return -ENOENT;
+  AUTO_CLOSE int fd = memfd_create("vdso", MFD_CLOEXEC);
+  if (fd < 0)
+    return -errno;
+  // The section headers come last.
+  int result =
+      file_write_all(fd, image, image->e_shoff + (size_t)image->e_shnum * image->e_shentsize);
+  return result < 0 ? result : fd_take(&fd);
+}

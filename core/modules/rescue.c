@@ -1,0 +1,105 @@
+#include "modules/rescue.h"
+
+#include "base/text.h"
+#include "process/line_reader.h"
+#include <elf.h>
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/uio.h>
+
+// Limit: a deleted library that is copied from memory. Past it: its stacks are marked
+// `[truncated]`.
+#define LIMIT_RESCUED_BYTES (4 * MIB)
+// Limit: mappings searched for that library. Past it: its stacks are marked `[truncated]`.
+#define LIMIT_RESCUE_MAPS_LINES 4096U
+
+struct image {
+  uint32_t tid;
+  uint64_t bias;
+  int fd;
+  uint64_t copied_bytes;
+};
+
+static bool peek(uint32_t tid, uint64_t address, void *out, size_t size) {
+  struct iovec ours = {out, size}, theirs = {(void *)(uintptr_t)address, size};
+  return process_vm_readv((pid_t)tid, &ours, 1, &theirs, 1, 0) == (ssize_t)size;
+}
+
+static bool put(const struct image *image, const void *bytes, size_t size, uint64_t offset) {
+  return offset <= INT32_MAX && pwrite(image->fd, bytes, size, (off_t)offset) == (ssize_t)size;
+}
+
+static bool copy_segment(struct image *image, const Elf64_Phdr *segment) {
+  uint8_t bytes[64 * KIB];
+  if (segment->p_filesz > LIMIT_RESCUED_BYTES - image->copied_bytes)
+    return false;
+  image->copied_bytes += segment->p_filesz;
+  for (uint64_t at = 0; at < segment->p_filesz; at += sizeof bytes) {
+    size_t size = (size_t)MIN(sizeof bytes, segment->p_filesz - at);
+    if (!peek(image->tid, image->bias + segment->p_vaddr + at, bytes, size) ||
+        !put(image, bytes, size, segment->p_offset + at))
+      return false;
+  }
+  return true;
+}
+
+// glibc's loader has added the bias to the addresses here.
+static bool copy_dynamic(const struct image *image, const Elf64_Phdr *segment) {
+  Elf64_Dyn entries[256];
+  size_t count = (size_t)MIN(segment->p_filesz / sizeof *entries, ARRAY_SIZE(entries));
+  if (!peek(image->tid, image->bias + segment->p_vaddr, entries, count * sizeof *entries))
+    return false;
+  for (size_t i = 0; i < count; i++)
+    if (entries[i].d_tag == DT_DEBUG)
+      entries[i].d_un.d_ptr = 0;
+    else if (entries[i].d_un.d_ptr >= image->bias)
+      entries[i].d_un.d_ptr -= image->bias;
+  return put(image, entries, count * sizeof *entries, segment->p_offset);
+}
+
+static int copy_from_memory(uint32_t tid, uint64_t start) {
+  Elf64_Ehdr header;
+  Elf64_Phdr segments[32];
+  if (!peek(tid, start, &header, sizeof header) || memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
+      header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_phnum > ARRAY_SIZE(segments) ||
+      !peek(tid, start + header.e_phoff, segments, header.e_phnum * sizeof *segments))
+    return -ENOENT;
+  AUTO_CLOSE int fd = memfd_create("rescued", MFD_CLOEXEC);
+  struct image image = {tid, .fd = fd};
+  uint64_t size = 0;
+  bool is_whole = fd >= 0;
+  for (size_t i = 0; is_whole && i < header.e_phnum; i++) {
+    const Elf64_Phdr *segment = &segments[i];
+    if (segment->p_type == PT_LOAD && !size)
+      image.bias = start - (segment->p_vaddr - segment->p_offset);
+    if (segment->p_type == PT_LOAD)
+      size = MAX(size, segment->p_offset + segment->p_filesz);
+    if (segment->p_type == PT_LOAD && !(segment->p_flags & PF_W))
+      is_whole = copy_segment(&image, segment);
+    if (segment->p_type == PT_DYNAMIC)
+      is_whole = copy_dynamic(&image, segment);
+  }
+  header.e_shoff = header.e_shnum = header.e_shstrndx = 0;
+  if (!is_whole || size > INT32_MAX || ftruncate(fd, (off_t)size) < 0 ||
+      !put(&image, &header, sizeof header, 0))
+    return -ENOENT;
+  return fd_take(&fd);
+}
+
+int rescue_file(const struct viewpoint *viewpoint, uint64_t device, uint64_t inode, bool *is_copy) {
+  CLEANUP(line_reader_close) struct line_reader lines;
+  line_reader_open(&lines, "/proc/%u/maps", viewpoint->ids[0]);
+  char *line;
+  for (unsigned i = 0; i < LIMIT_RESCUE_MAPS_LINES && line_reader_next(&lines, &line) > 0; i++) {
+    struct proc_mapping mapping;
+    if (!proc_mapping_parse(line, &mapping) || mapping.device != device || mapping.inode != inode ||
+        mapping.offset)
+      continue;
+    int fd = text_ends_with(mapping.path, " (deleted)") ? -ENOENT
+                                                        : locate_mapped_file(viewpoint, &mapping);
+    *is_copy = fd < 0;
+    return fd < 0 ? copy_from_memory(viewpoint->ids[0], mapping.start) : fd;
+  }
+  return -ENOENT;
+}

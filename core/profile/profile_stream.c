@@ -1,0 +1,423 @@
+#include "profile/profile_stream.h"
+
+#include "base/clock.h"
+#include "base/table.h"
+#include "base/text.h"
+#include "budget/memory_budget.h"
+#include "loop/loop.h"
+#include "profile/stack_table.h"
+#include "proto/record.h"
+#include <errno.h>
+#include <sys/utsname.h>
+
+// Limit: samples that wait for a client. Past it: dropped, and counted as `slow_client`.
+#define LIMIT_CAPTURE_BACKLOG_BYTES (1 * MIB)
+
+enum {
+  // Each frame wakes the client, which costs more than many samples do.
+  FLUSH_BYTES = 32 * KIB,
+  FLUSH_INTERVAL_MS = 200,
+  TOTALS_INTERVAL_MS = 1000,
+};
+
+struct profile_stream {
+  struct profile_sink *sink;
+  struct call_sink call_sink;
+  struct table announced; // modules, by id
+  struct stack_table stacks;
+  struct buffer backlog, scratch;
+  bool is_urgent;
+  uint32_t epoch, thread_count;
+  uint32_t open_waits[TRUNCATION_COUNT];
+  uint64_t sample_us, weight; // of the previous sample
+  uint32_t multiple, sent_multiple;
+  struct cgroup_name *cgroup; // of the previous thread
+  uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns, complete_ns;
+  uint64_t kernel_buffer_bytes, spent_ns;
+  struct loop_stall_meter stall_meter;
+  sonde_ProfileTotals totals;
+};
+
+static uint32_t stream_count;
+
+uint32_t profile_stream_count(void) {
+  return stream_count;
+}
+
+struct profile_stream *profile_stream_new_into(struct profile_sink *sink) {
+  struct profile_stream *stream = calloc(1, sizeof *stream);
+  if (!stream)
+    return NULL;
+  stream->sink = sink;
+  stream->multiple = stream->sent_multiple = 1;
+  stream->epoch = 1;
+  stream->start_ns = clock_now_ns();
+  stream->sample_us = stream->start_ns / NS_PER_US;
+  stream->start_cpu_ns = clock_cpu_ns();
+  loop_stall_meter_start(&stream->stall_meter);
+  stream_count++;
+  return stream;
+}
+
+struct profile_stream *profile_stream_new(const struct sonde_host *host, struct sonde_call *call) {
+  struct profile_stream *stream = profile_stream_new_into(NULL);
+  if (!stream || call_sink_init(&stream->call_sink, host, call) < 0) {
+    profile_stream_free(stream);
+    return NULL;
+  }
+  stream->sink = &stream->call_sink.sink;
+  return stream;
+}
+
+void profile_stream_free(struct profile_stream *stream) {
+  if (!stream)
+    return;
+  loop_stall_meter_stop(&stream->stall_meter);
+  call_sink_free(&stream->call_sink);
+  cgroup_name_unref(stream->cgroup);
+  table_free(&stream->announced);
+  stack_table_free(&stream->stacks);
+  buffer_free(&stream->backlog);
+  buffer_free(&stream->scratch);
+  free(stream);
+  stream_count--;
+}
+
+void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *started,
+                         uint64_t kernel_buffer_bytes) {
+  stream->kernel_buffer_bytes = kernel_buffer_bytes;
+  uint64_t now_ns = clock_now_ns();
+  started->start_unix_ns = clock_read_ns(CLOCK_REALTIME) - (now_ns - stream->start_ns);
+  stream->start_ns = stream->flushed_ns = stream->totals_ns = stream->complete_ns = now_ns;
+  struct utsname system;
+  if (uname(&system) == 0)
+    TEXT_COPY(started->host, system.nodename);
+  text_make_printable(started->host);
+  stream->sink->opened(stream->sink, stream, started, kernel_buffer_bytes);
+}
+
+static void tally(sonde_Tally *tallies, pb_size_t *used, const char *reason, uint64_t count) {
+  if (!count)
+    return;
+  pb_size_t index = 0;
+  while (index < *used && strcmp(tallies[index].reason, reason) != 0)
+    index++;
+  index = MIN(index, pb_arraysize(sonde_ProfileTotals, lost) - 1);
+  if (index == *used) {
+    TEXT_COPY(tallies[index].reason, reason);
+    ++*used;
+  }
+  tallies[index].count += count;
+}
+
+void profile_stream_lose(struct profile_stream *stream, const char *reason, uint64_t count) {
+  stream->totals.seen += count;
+  tally(stream->totals.lost, &stream->totals.lost_count, reason, count);
+}
+
+void profile_stream_trouble(struct profile_stream *stream, const char *what, uint64_t count) {
+  tally(stream->totals.troubles, &stream->totals.troubles_count, what, count);
+}
+
+void profile_stream_set_multiple(struct profile_stream *stream, uint32_t multiple) {
+  stream->multiple = multiple;
+}
+
+void profile_stream_slowed(struct profile_stream *stream, uint64_t duration_ns, uint32_t hz) {
+  stream->totals.slowed_ns += duration_ns;
+  if (hz && (!stream->totals.lowest_hz || hz < stream->totals.lowest_hz))
+    stream->totals.lowest_hz = hz;
+}
+
+void profile_stream_spent(struct profile_stream *stream, uint64_t cpu_ns) {
+  stream->spent_ns += cpu_ns;
+}
+
+static bool has_room(const struct profile_stream *stream) {
+  return stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES;
+}
+
+bool profile_stream_admit(struct profile_stream *stream) {
+  if (LIKELY(has_room(stream)))
+    return true;
+  profile_stream_lose(stream, "slow_client", 1);
+  return false;
+}
+
+static void forget_numbers(struct profile_stream *stream) {
+  stack_table_clear(&stream->stacks);
+  stream->epoch++;
+  stream->thread_count = 0;
+  memset(stream->open_waits, 0, sizeof stream->open_waits);
+}
+
+static void start_over(struct profile_stream *stream) {
+  forget_numbers(stream);
+  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_RESET, NULL, 0);
+}
+
+uint64_t profile_stream_restart(struct profile_stream *stream) {
+  forget_numbers(stream);
+  table_free(&stream->announced);
+  buffer_free(&stream->backlog);
+  cgroup_name_unref(stream->cgroup);
+  stream->cgroup = NULL;
+  stream->weight = 0;
+  stream->sent_multiple = 1;
+  return stream->sample_us * NS_PER_US;
+}
+
+static void announce_module(struct profile_stream *stream, struct module *module) {
+  if (!module || table_get(&stream->announced, module->id))
+    return;
+  sonde_Module description;
+  module_describe(module, &description);
+  int result = stream->sink->announce(stream->sink, module, &description);
+  record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_MODULE,
+                        sonde_Module_fields, &description);
+  if (stream->backlog.failed || result < 0 || table_put(&stream->announced, module->id, module) < 0)
+    stream->backlog.failed = true;
+  // The client should get its names while the file, and the connection, are still there.
+  stream->is_urgent = true;
+}
+
+static void append_frames(struct profile_stream *stream, const struct stack *stack,
+                          const struct stack_entry *entry) {
+  buffer_clear(&stream->scratch);
+  uint8_t *start = buffer_reserve(&stream->scratch, (1 + 2 * entry->new_frames) * VARINT_MAX_BYTES);
+  if (!start) {
+    stream->backlog.failed = true;
+    return;
+  }
+  uint8_t *at = varint_put(start, entry->new_caller);
+  const void *announced = NULL;
+  for (size_t i = entry->new_frames; i-- > 0;) {
+    const struct unwind_frame *frame = &stack->frames[i];
+    if (frame->module != announced)
+      announce_module(stream, frame->module);
+    announced = frame->module;
+    at = varint_put(varint_put(at, frame_module_id(frame)), frame->address);
+  }
+  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_FRAMES, start,
+                (size_t)(at - start));
+}
+
+static void append_cgroup(struct profile_stream *stream, struct cgroup_name *cgroup) {
+  const char *path = cgroup_name_text(cgroup);
+  if (strcmp(path, cgroup_name_text(stream->cgroup)) == 0)
+    return;
+  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_CGROUP, path, strlen(path));
+  if (stream->backlog.failed)
+    return;
+  cgroup_name_unref(stream->cgroup);
+  stream->cgroup = cgroup_name_ref(cgroup);
+}
+
+static void append_thread(struct profile_stream *stream, struct thread *thread) {
+  append_cgroup(stream, process_cgroup(thread->process));
+  sonde_ProfileThread description = {thread->process->pid, thread->tid};
+  TEXT_COPY(description.comm, thread->comm);
+  text_make_printable(description.comm);
+  record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_THREAD,
+                        sonde_ProfileThread_fields, &description);
+  thread->stream_epoch = stream->epoch;
+  thread->stream_number = stream->thread_count++;
+}
+
+uint32_t profile_stream_epoch(struct profile_stream *stream) {
+  // After a failed allocation the client's tables may lack what ours have.
+  if (UNLIKELY(stream->backlog.failed || stream->thread_count >= LIMIT_CAPTURE_THREADS)) {
+    stream->backlog.failed = false;
+    start_over(stream);
+  }
+  return stream->epoch;
+}
+
+static inline int define_stack(struct profile_stream *stream, const struct stack *stack,
+                               uint32_t *number) {
+  profile_stream_epoch(stream);
+  struct stack_entry entry = {0};
+  int result = stack_table_intern(&stream->stacks, stack, &entry);
+  if (UNLIKELY(result == -ENOSPC)) {
+    start_over(stream);
+    result = stack_table_intern(&stream->stacks, stack, &entry);
+  }
+  if (result == 0 && entry.new_frames)
+    append_frames(stream, stack, &entry);
+  *number = entry.number;
+  return result;
+}
+
+static inline void count_delivered(struct profile_stream *stream, enum truncation truncation,
+                                   uint64_t count) {
+  stream->totals.seen += count;
+  stream->totals.delivered += count;
+  if (truncation)
+    tally(stream->totals.truncated, &stream->totals.truncated_count, truncation_name(truncation),
+          count);
+}
+
+void profile_stream_add(struct profile_stream *stream, struct thread *thread,
+                        const struct stack *stack, uint64_t time_ns, uint64_t weight) {
+  uint32_t number;
+  int result = define_stack(stream, stack, &number);
+  if (thread->stream_epoch != stream->epoch)
+    append_thread(stream, thread);
+
+  uint64_t sample_us = MAX(time_ns / NS_PER_US, stream->sample_us);
+  if (result == 0) {
+    uint8_t payload[5 * VARINT_MAX_BYTES], *at = payload;
+    at = varint_put(varint_put(at, thread->stream_number), number);
+    at = varint_put(at, sample_us - stream->sample_us);
+    if (weight != stream->weight || stream->multiple != stream->sent_multiple)
+      at = varint_put(at, weight);
+    if (stream->multiple != stream->sent_multiple)
+      at = varint_put(at, stream->multiple);
+    record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_SAMPLE, payload,
+                  (size_t)(at - payload));
+  }
+  if (UNLIKELY(result < 0 || stream->backlog.failed)) {
+    profile_stream_lose(stream, "no_memory", 1);
+    return;
+  }
+  stream->sample_us = sample_us;
+  stream->weight = weight;
+  stream->sent_multiple = stream->multiple;
+  count_delivered(stream, stack->truncation, 1);
+}
+
+struct held_stack profile_stream_hold(struct profile_stream *stream, const struct stack *stack) {
+  uint32_t number;
+  if (!has_room(stream) || define_stack(stream, stack, &number) < 0 || stream->backlog.failed)
+    return (struct held_stack){0};
+  return (struct held_stack){number, stream->epoch, stack->truncation};
+}
+
+enum {
+  MOST_VARINTS = 5
+};
+
+static bool append_varints(struct profile_stream *stream, sonde_ProfileRecord type,
+                           const uint64_t values[static MOST_VARINTS], size_t count) {
+  uint8_t payload[MOST_VARINTS * VARINT_MAX_BYTES], *at = payload;
+  for (size_t i = 0; i < count; i++)
+    at = varint_put(at, values[i]);
+  record_append(&stream->backlog, type, payload, (size_t)(at - payload));
+  return !stream->backlog.failed;
+}
+
+static bool append_span(struct profile_stream *stream, sonde_ProfileRecord type,
+                        struct thread *thread, const struct profile_span *span,
+                        enum truncation *truncation) {
+  if (!has_room(stream))
+    return false;
+  struct held_stack stack = span->stack;
+  if (stack.epoch != profile_stream_epoch(stream))
+    stack = (struct held_stack){STACK_TRUNCATED_ROOT, .truncation = TRUNCATION_NOT_SEEN};
+  if (thread->stream_epoch != stream->epoch)
+    append_thread(stream, thread);
+  uint64_t values[] = {thread->stream_number, stack.number, span->state, span->count, span->weight};
+  if (!append_varints(stream, type, values, ARRAY_SIZE(values)))
+    return false;
+  *truncation = stack.truncation;
+  count_delivered(stream, stack.truncation, span->count);
+  return true;
+}
+
+void profile_stream_add_span(struct profile_stream *stream, struct thread *thread,
+                             const struct profile_span *span) {
+  enum truncation truncation;
+  if (!append_span(stream, sonde_ProfileRecord_PROFILE_RECORD_SPAN, thread, span, &truncation))
+    profile_stream_lose(stream, has_room(stream) ? "no_memory" : "slow_client", span->count);
+}
+
+bool profile_stream_open_wait(struct profile_stream *stream, struct thread *thread,
+                              const struct profile_span *span, struct profile_wait *wait) {
+  enum truncation truncation;
+  if (!append_span(stream, sonde_ProfileRecord_PROFILE_RECORD_WAIT, thread, span, &truncation))
+    return false;
+  *wait = (struct profile_wait){thread->stream_number, stream->epoch, truncation};
+  stream->open_waits[truncation]++;
+  return true;
+}
+
+bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight) {
+  if (!has_room(stream) || !append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_WAITS_GO_ON,
+                                           (uint64_t[MOST_VARINTS]){count, weight}, 2))
+    return false;
+  for (enum truncation truncation = 0; truncation < TRUNCATION_COUNT; truncation++)
+    count_delivered(stream, truncation, count * stream->open_waits[truncation]);
+  return true;
+}
+
+// This may pass the backlog's limit, by a few bytes for each wait that was opened within it.
+void profile_stream_close_wait(struct profile_stream *stream, struct profile_wait *wait) {
+  if (wait->epoch == stream->epoch) {
+    stream->open_waits[wait->truncation]--;
+    append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_WAIT_END,
+                   (uint64_t[MOST_VARINTS]){wait->thread_number}, 1);
+  }
+  *wait = (struct profile_wait){0};
+}
+
+static void totals_update(struct profile_stream *stream) {
+  if (!stream->totals.end_reason[0])
+    stream->totals.duration_ns = clock_now_ns() - stream->start_ns;
+  stream->totals.agent_peak_rss_bytes =
+      proc_own_memory_bytes("VmHWM") + stream->kernel_buffer_bytes;
+  stream->totals.agent_cpu_ns = clock_cpu_ns() - stream->start_cpu_ns;
+  stream->totals.longest_stall_ns = stream->stall_meter.longest_ns;
+}
+
+void profile_stream_flush(struct profile_stream *stream) {
+  uint64_t now_ns = clock_now_ns();
+  if (!stream->is_urgent && stream->backlog.size < FLUSH_BYTES &&
+      now_ns < stream->flushed_ns + FLUSH_INTERVAL_MS * NS_PER_MS)
+    return;
+  if (stream->sink->wants_totals && now_ns >= stream->totals_ns + TOTALS_INTERVAL_MS * NS_PER_MS &&
+      has_room(stream)) {
+    stream->totals_ns = now_ns;
+    totals_update(stream);
+    record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_TOTALS,
+                          sonde_ProfileTotals_fields, &stream->totals);
+  }
+  stream->flushed_ns = now_ns;
+  stream->is_urgent = !stream->sink->take(stream->sink, &stream->backlog);
+  memory_budget_enforce();
+}
+
+void profile_stream_flush_through(struct profile_stream *stream, uint64_t time_ns, bool is_urgent) {
+  stream->complete_ns = MAX(stream->complete_ns, time_ns);
+  stream->is_urgent |= is_urgent;
+  profile_stream_flush(stream);
+}
+
+uint64_t profile_stream_complete_ns(const struct profile_stream *stream) {
+  return stream->complete_ns;
+}
+
+void profile_stream_take_totals(struct profile_stream *stream, sonde_ProfileTotals *totals) {
+  *totals = stream->totals;
+  totals->agent_cpu_ns = stream->spent_ns;
+  totals->agent_peak_rss_bytes = totals->longest_stall_ns = stream->spent_ns = 0;
+  stream->totals = (sonde_ProfileTotals){0};
+}
+
+void profile_stream_stop(struct profile_stream *stream, const char *reason) {
+  stream->complete_ns = clock_now_ns();
+  stream->totals.duration_ns = stream->complete_ns - stream->start_ns;
+  TEXT_COPY(stream->totals.end_reason, reason);
+}
+
+bool profile_stream_end(struct profile_stream *stream, uint64_t target_cpu_ns) {
+  if (!stream->sink->take(stream->sink, &stream->backlog))
+    return false;
+  totals_update(stream);
+  stream->totals.target_cpu_ns = target_cpu_ns;
+  stream->sink->ended(stream->sink, &stream->totals);
+  return true;
+}
+
+void profile_stream_fail(struct profile_stream *stream, int error, const char *sentence) {
+  stream->sink->failed(stream->sink, error, sentence);
+}

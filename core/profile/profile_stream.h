@@ -1,0 +1,92 @@
+// The stream of one capture: encodes stacks, sends each distinct one once, waits for a
+// slow client within a bounded backlog, and keeps the accounts: seen = delivered + lost.
+#pragma once
+
+#include "profile/profile_sink.h"
+#include "profile/walk.h"
+
+// Limit: profiles at once. Past it: refused.
+#define LIMIT_CAPTURES 64U
+
+struct profile_stream;
+
+// Samples may be added before the call's reply; they wait. NULL when out of memory.
+struct profile_stream *profile_stream_new(const struct sonde_host *host, struct sonde_call *call);
+// The same for any other sink, which must outlive it.
+struct profile_stream *profile_stream_new_into(struct profile_sink *sink);
+void profile_stream_free(struct profile_stream *stream);
+// How many there are in the agent.
+uint32_t profile_stream_count(void);
+
+// Sends the reply, and starts the clock of the capture's duration. Kernel buffers are part of the
+// agent's memory, but recent kernels leave them out of its resident size.
+void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *started,
+                         uint64_t kernel_buffer_bytes);
+
+// Ask before unwinding. If the backlog is full, counts the sample as lost and returns false.
+bool profile_stream_admit(struct profile_stream *stream);
+void profile_stream_add(struct profile_stream *stream, struct thread *thread,
+                        const struct stack *stack, uint64_t time_ns, uint64_t weight);
+// The next samples each stand for this many.
+void profile_stream_set_multiple(struct profile_stream *stream, uint32_t multiple);
+// A CPU budget has held the capture back for this much longer, at `hz` or else 0.
+void profile_stream_slowed(struct profile_stream *stream, uint64_t duration_ns, uint32_t hz);
+// Only for profile_stream_take_totals: a client is told of the whole agent's time instead.
+void profile_stream_spent(struct profile_stream *stream, uint64_t cpu_ns);
+// Counts samples that were taken and cannot be delivered.
+void profile_stream_lose(struct profile_stream *stream, const char *reason, uint64_t count);
+void profile_stream_trouble(struct profile_stream *stream, const char *what, uint64_t count);
+
+// A stack that the client has been sent, for samples that are counted later. It lapses when the
+// stream starts over, and its samples then go without a stack. Zeroed has lapsed.
+struct held_stack {
+  uint32_t number, epoch;
+  enum truncation truncation;
+};
+
+// Samples of one thread in one place, each worth `weight`.
+struct profile_span {
+  struct held_stack stack;
+  sonde_ThreadState state;
+  uint64_t count, weight;
+};
+
+// A span that the client goes on adding to, so that its length costs nothing. Zeroed is closed.
+struct profile_wait {
+  uint32_t thread_number, epoch;
+  enum truncation truncation;
+};
+
+// Changes when the stream starts over, which also closes every wait.
+uint32_t profile_stream_epoch(struct profile_stream *stream);
+// The result has lapsed if the backlog is full.
+struct held_stack profile_stream_hold(struct profile_stream *stream, const struct stack *stack);
+void profile_stream_add_span(struct profile_stream *stream, struct thread *thread,
+                             const struct profile_span *span);
+// These two return false, having counted nothing, if the backlog is full.
+bool profile_stream_open_wait(struct profile_stream *stream, struct thread *thread,
+                              const struct profile_span *span, struct profile_wait *wait);
+bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight);
+void profile_stream_close_wait(struct profile_stream *stream, struct profile_wait *wait);
+
+// Sends what is worth a frame: call it after each batch, and a few times a second.
+void profile_stream_flush(struct profile_stream *stream);
+// The same, where every sample from before `time_ns` has been added.
+void profile_stream_flush_through(struct profile_stream *stream, uint64_t time_ns, bool is_urgent);
+
+// These three are for a sink that cuts the stream into parts.
+// The time of the last profile_stream_flush_through.
+uint64_t profile_stream_complete_ns(const struct profile_stream *stream);
+// Moves the accounts since the last call to `totals`.
+void profile_stream_take_totals(struct profile_stream *stream, sonde_ProfileTotals *totals);
+// With an empty backlog: what follows will refer to nothing before it. Returns the time that its
+// first sample is counted from.
+uint64_t profile_stream_restart(struct profile_stream *stream);
+
+// Stops the clock. `reason` is for ProfileTotals.end_reason.
+void profile_stream_stop(struct profile_stream *stream, const char *reason);
+// Sends the rest and the totals, and completes the call. If the client has no room yet, returns
+// false: try again when the call is writable.
+bool profile_stream_end(struct profile_stream *stream, uint64_t target_cpu_ns);
+// Completes the call with a failure.
+void profile_stream_fail(struct profile_stream *stream, int error, const char *sentence);

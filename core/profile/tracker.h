@@ -1,0 +1,78 @@
+// The processes and threads of one capture, as they were at the moment of the record being read.
+// The backend reports forks, execs, mappings and exits in time order; a process that was there
+// before is read from /proc when first needed.
+//
+// Reading a process is sliced. A function that returns -EAGAIN has changed nothing else: give the
+// loop a turn and repeat it.
+#pragma once
+
+#include "base/list.h"
+#include "process/cgroup.h"
+#include "profile/address_space.h"
+
+// Limit: threads followed. Past it: the oldest is forgotten, and read again if sampled; the other
+// modes count what they drop.
+#define LIMIT_CAPTURE_THREADS (128 * KIB)
+
+struct process {
+  uint32_t pid, ancestors[2];
+  uint32_t thread_count;
+  uint32_t generation; // differs from the tracker's if the mappings have yet to be read
+  bool is_in_exec;     // nothing of the new program has run yet
+  struct address_space *space;
+  struct module *jit;
+  uint64_t reloaded_ns; // when code in no known mapping last made it be read again
+  uint64_t fingerprint; // the sum of proc_mapping_fingerprint, when it was last read from /proc
+  struct cgroup_name *cgroup;
+  uint64_t cgroup_read_ns;
+};
+
+struct thread {
+  struct list link;
+  struct process *process;
+  uint32_t tid;
+  bool has_exited;
+  char comm[16];
+  uint32_t stream_number, stream_epoch; // for the profile stream; epoch 0 is never current
+  uint64_t touched_ns, touch_pause_ns;  // for stack_touch
+  void *backend_data;                   // given to free() with the thread
+};
+
+struct tracker;
+
+struct tracker *tracker_new(void);
+void tracker_free(struct tracker *tracker);
+
+// Finds or adds a thread, which stays valid until the next call that takes a thread id.
+// NULL when out of memory.
+struct thread *tracker_thread(struct tracker *tracker, uint32_t pid, uint32_t tid);
+struct thread *tracker_find_thread(const struct tracker *tracker, uint32_t tid);
+
+// Makes sure that the mappings of the thread's process are known. Returns 0 or -EAGAIN.
+int tracker_load(struct tracker *tracker, struct thread *thread);
+// Mapping changes went unreported: every process is read again when next needed.
+void tracker_forget_mappings(struct tracker *tracker);
+// The same for one process.
+void tracker_forget_process_mappings(struct tracker *tracker, struct process *process);
+
+// These return 0 or -EAGAIN.
+int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_tid, uint32_t pid,
+                 uint32_t tid);
+int tracker_map(struct tracker *tracker, uint32_t pid, uint32_t tid,
+                const struct proc_mapping *mapping);
+
+void tracker_rename(struct tracker *tracker, uint32_t pid, uint32_t tid, const char *comm,
+                    bool is_exec);
+void tracker_exit(struct tracker *tracker, uint32_t tid);
+
+// An exit goes unreported if its record is lost, or if the thread had left the target's cgroup.
+// A sweep forgets the threads that are gone, one for each call, and ends by returning false.
+void tracker_begin_sweep(struct tracker *tracker);
+bool tracker_sweep_next(struct tracker *tracker);
+
+// Mappings that could not be kept, for want of memory or past a limit.
+uint64_t tracker_dropped_mappings(const struct tracker *tracker);
+
+struct viewpoint thread_viewpoint(const struct thread *thread);
+// As of the last second. A process that is gone has the one that it was born into.
+struct cgroup_name *process_cgroup(struct process *process);

@@ -1,0 +1,199 @@
+#include "profile/walk.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include <errno.h>
+
+enum {
+  KERNEL_FRAMES = 500
+};
+
+struct walker {
+  unsigned references;
+  struct unwinder *unwinder;
+  struct module *kernel;
+  struct thread *thread;
+  bool met_jit;
+  struct unwind_frame frames[LIMIT_STACK_FRAMES];
+};
+
+static struct walker *shared;
+// Stands in for a JIT module during a walk: a region can be shared, but JIT names cannot.
+static char jit_marker;
+
+const char *truncation_name(enum truncation truncation) {
+  static const char *const names[TRUNCATION_COUNT] = {
+      [TRUNCATION_DEEP_STACK] = "deep_stack",
+      [TRUNCATION_UNREADABLE_STACK] = "unreadable_stack",
+      [TRUNCATION_NO_RULE] = "no_unwind_rule",
+      [TRUNCATION_BAD_FILE] = "unreadable_module",
+      [TRUNCATION_NO_MAPPING] = "unknown_mapping",
+      [TRUNCATION_32_BIT] = "32_bit_code",
+      [TRUNCATION_NOT_SEEN] = "stack_not_seen",
+      [TRUNCATION_NOT_PERMITTED] = "not_permitted",
+  };
+  return names[truncation];
+}
+
+struct walker *walker_ref(void) {
+  if (!shared) {
+    shared = malloc(sizeof *shared);
+    if (!shared)
+      return NULL;
+    shared->references = 0;
+    shared->unwinder = unwinder_new();
+    shared->kernel = module_for_kernel();
+  }
+  shared->references++;
+  if (!shared->unwinder || !shared->kernel)
+    walker_unref(shared);
+  return shared;
+}
+
+void walker_unref(struct walker *walker) {
+  if (!walker || --walker->references)
+    return;
+  unwinder_free(walker->unwinder);
+  module_unref(walker->kernel);
+  free(walker);
+  shared = NULL;
+}
+
+// exec reports the first mapping of a file as long as all its segments, and does not report that it
+// then unmaps the gap after the code. On AArch64 that gap has room for other code.
+static void region_drop_gap(struct unwind_region *region, const struct elf_file *file) {
+  uint64_t start, end, page_mask = (uint64_t)getpagesize() - 1;
+  struct elf_part next;
+  if (!elf_file_code_range(file, &start, &end))
+    return;
+  end = (end + page_mask) & ~page_mask;
+  uint64_t gap = end + region->bias;
+  if (gap > region->start && gap < region->end && !elf_file_part_at(file, end + page_mask, &next))
+    region->end = gap;
+}
+
+static void region_prepare(struct region *region, const struct thread *thread) {
+  struct unwind_region *unwind = &region->unwind;
+  struct module *module = region->module;
+  region->is_prepared = true;
+  if (module) {
+    struct viewpoint viewpoint = thread_viewpoint(thread);
+    module_prepare(module, &viewpoint);
+  }
+  // JIT compilers that map their code twice keep it in a memfd or a scratch file.
+  if (!module || module->is_data ||
+      (module->problem && text_starts_with(module->path, "/memfd:"))) {
+    unwind->is_jit = true;
+    unwind->module = &jit_marker;
+  } else if (module->problem) {
+    unwind->module = module;
+    unwind->bias = unwind->start - region->offset;
+  } else if (elf_file_bias(module->file.elf, unwind->start, unwind->end - unwind->start,
+                           region->offset, &unwind->bias)) {
+    unwind->module = module;
+    unwind->table = module->table;
+    region_drop_gap(unwind, module->file.elf);
+  } else {
+    // Executable, but not the file's code: addresses there must not get its names.
+    unwind->bias = 0;
+  }
+}
+
+static const struct unwind_region *find_region(void *context, uint64_t address) {
+  struct walker *walker = context;
+  struct region *region = address_space_find(walker->thread->process->space, address);
+  if (!region)
+    return NULL;
+  if (UNLIKELY(!region->is_prepared)) {
+    region_prepare(region, walker->thread);
+    if (address >= region->unwind.end)
+      return NULL;
+  }
+  walker->met_jit |= region->unwind.is_jit;
+  return &region->unwind;
+}
+
+static void resolve_jit_frames(struct thread *thread, const struct stack *stack) {
+  struct process *process = thread->process;
+  for (size_t i = 0; i < stack->count; i++) {
+    if (stack->frames[i].module != &jit_marker)
+      continue;
+    if (!process->jit) {
+      struct viewpoint viewpoint = thread_viewpoint(thread);
+      process->jit = module_for_jit(&viewpoint, process->pid);
+    }
+    stack->frames[i].module = process->jit;
+  }
+}
+
+static enum truncation truncation_of(enum unwind_end end, const struct raw_sample *sample,
+                                     const struct stack *stack) {
+  const struct module *last = stack->count ? stack->frames[stack->count - 1].module : NULL;
+  if (end == UNWIND_WHOLE)
+    return TRUNCATION_NONE;
+  if (end == UNWIND_TOO_DEEP || (end == UNWIND_STACK_CUT && sample->stack_is_full))
+    return TRUNCATION_DEEP_STACK;
+  if (end == UNWIND_BAD_RULE || (last && last->problem))
+    return TRUNCATION_BAD_FILE;
+  if (end == UNWIND_STACK_CUT)
+    return TRUNCATION_UNREADABLE_STACK;
+  return end == UNWIND_NO_MAPPING ? TRUNCATION_NO_MAPPING : TRUNCATION_NO_RULE;
+}
+
+static int walk_user(struct walker *walker, struct raw_sample *sample, struct stack *stack) {
+  struct process *process = walker->thread->process;
+  uint64_t pc = sample->user.registers.pc;
+  if (UNLIKELY(process->is_in_exec)) {
+    // Until exec returns, the registers are still those of a program that is gone.
+    if (stack->count && !address_space_find(process->space, pc))
+      return 0;
+    process->is_in_exec = stack->count != 0;
+  }
+  if (UNLIKELY(sample->user_state == USER_STATE_32_BIT)) {
+    const struct unwind_region *region = find_region(walker, pc);
+    bool in_file = region && !region->table && !region->is_jit;
+    stack->frames[stack->count++] =
+        (struct unwind_frame){in_file ? region->module : NULL, pc - (in_file ? region->bias : 0)};
+    stack->truncation = TRUNCATION_32_BIT;
+    return 0;
+  }
+
+  sample->user.find_region = find_region;
+  sample->user.context = walker;
+  walker->met_jit = false;
+  size_t count = 0;
+  enum unwind_end end = unwinder_walk(walker->unwinder, &sample->user, stack->frames + stack->count,
+                                      LIMIT_STACK_FRAMES - stack->count, &count);
+  if (end == UNWIND_AGAIN)
+    return -EAGAIN;
+  stack->count += count;
+  if (walker->met_jit)
+    resolve_jit_frames(walker->thread, stack);
+  stack->truncation = truncation_of(end, sample, stack);
+  return 0;
+}
+
+int walker_walk(struct walker *walker, struct tracker *tracker, struct thread *thread,
+                struct raw_sample *sample, struct stack *stack) {
+  *stack = (struct stack){walker->frames, MIN(sample->kernel_depth, KERNEL_FRAMES)};
+  for (size_t i = 0; i < stack->count; i++) {
+    uint64_t address;
+    memcpy(&address, sample->kernel_chain + i * sizeof address, sizeof address);
+    stack->frames[i] = (struct unwind_frame){walker->kernel, address - (i != 0)};
+  }
+  if (sample->user_state == USER_STATE_NONE)
+    return 0;
+  if (tracker_load(tracker, thread) < 0)
+    return -EAGAIN;
+  walker->thread = thread;
+  int result = walk_user(walker, sample, stack);
+  // The kernel does not report code that mremap has moved.
+  struct process *process = thread->process;
+  if (UNLIKELY(stack->truncation == TRUNCATION_NO_MAPPING) && stack->count == 1 &&
+      clock_now_ns() - process->reloaded_ns > NS_PER_S) {
+    process->reloaded_ns = clock_now_ns();
+    tracker_forget_process_mappings(tracker, process);
+    return -EAGAIN;
+  }
+  return result;
+}
