@@ -70,9 +70,11 @@ if not get_option('client')
   subdir_done()
 endif
 
-subdir('clients/formats')
 subdir('clients/symbols')
 subdir('clients/lib')
+subdir('clients/run')
+subdir('clients/profile')
+subdir('clients/formats')
 subdir('clients/capture')
 subdir('clients/cli')
 subdir('clients/top')

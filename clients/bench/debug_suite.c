@@ -83,7 +83,7 @@ static int run_service(struct bench *bench, pid_t pid, struct error *error) {
   int result = bench_agent_start(bench, &agent, NULL, error);
   if (result < 0)
     return result;
-  CLEANUP(debugger_free) struct debugger debugger = {agent.client, .naming.source_lines = true};
+  CLEANUP(debugger_free) struct debugger debugger = {agent.client, .symbols.source_lines = true};
   result = service_drive(&debugger, pid);
   *error = debugger.error;
   return result;

@@ -5,7 +5,7 @@
 #include "base/sibling.h"
 #include "base/text.h"
 #include "bench/render.h"
-#include "capture/interrupts.h"
+#include "run/interrupts.h"
 #include <errno.h>
 #include <ftw.h>
 #include <stdarg.h>

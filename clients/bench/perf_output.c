@@ -1,7 +1,7 @@
 #include "bench/perf_output.h"
 
 #include "base/text.h"
-#include "formats/ranking.h"
+#include "profile/ranking.h"
 #include <linux/perf_event.h>
 #include <string.h>
 

@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "capture/interrupts.h"
 #include "lib/client.h"
+#include "run/interrupts.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>

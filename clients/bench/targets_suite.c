@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "base/sibling.h"
-#include "capture/arguments.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <sched.h>
 #include <signal.h>

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "capture/arguments.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <stdio.h>
 
@@ -79,7 +79,8 @@ static int fall_back_to_interrupts(struct capture *capture, struct error *error)
 }
 
 int capture_begin(struct capture *capture, struct error *error) {
-  capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
+  capture->symbolizer =
+      (struct symbolizer){capture->client, &capture->recording, &capture->symbols};
   int result = start_sampling(capture, error);
   if (result == -EACCES && capture->mode == CAPTURE_MODE_DEFAULT && !capture->request.event[0] &&
       !capture->request.wall_clock)
@@ -102,7 +103,7 @@ int capture_start(struct capture *capture, const char *address, const char *toke
 
 void capture_free(struct capture *capture) {
   launch_free(capture->launch);
-  namer_free(&capture->namer);
+  symbolizer_free(&capture->symbolizer);
   client_close(capture->client);
   recording_free(&capture->recording);
 }
@@ -125,7 +126,7 @@ static void check_silence(struct capture *capture) {
 
 bool capture_step(struct capture *capture, struct pollfd *other, int timeout_ms) {
   capture->end_ns = clock_now_ns();
-  capture->namer.has_ended = capture->call.is_done;
+  capture->symbolizer.has_ended = capture->call.is_done;
   if (capture->call.is_done)
     return false;
   struct pollfd fds[] = {
@@ -145,12 +146,12 @@ bool capture_step(struct capture *capture, struct pollfd *other, int timeout_ms)
   check_silence(capture);
   capture->end_ns = clock_now_ns();
 
-  namer_open_sources(&capture->namer);
+  symbolizer_open_sources(&capture->symbolizer);
   if (clock_now_ns() - capture->refreshed_ns >= REFRESH_INTERVAL_MS * NS_PER_MS) {
-    namer_refresh_sources(&capture->namer);
+    symbolizer_refresh_sources(&capture->symbolizer);
     capture->refreshed_ns = clock_now_ns();
   }
-  capture->namer.has_ended = capture->call.is_done;
+  capture->symbolizer.has_ended = capture->call.is_done;
   return !capture->call.is_done;
 }
 

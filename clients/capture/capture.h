@@ -2,8 +2,8 @@
 // the names.
 #pragma once
 
-#include "capture/launch.h"
-#include "capture/namer.h"
+#include "profile/symbolizer.h"
+#include "run/launch.h"
 
 enum capture_mode {
   CAPTURE_MODE_DEFAULT, // by CPU, or by interrupts where perf events are denied
@@ -19,7 +19,7 @@ const char *capture_mode_name(enum capture_mode mode);
 struct capture {
   sonde_ProfileRequest request;
   char *const *command; // ends with NULL; may be empty
-  struct naming_options naming;
+  struct symbol_options symbols;
   enum capture_mode mode; // once started, the one in use
   bool wants_timeline;
 
@@ -30,7 +30,7 @@ struct capture {
   sonde_ProfileStarted started;
   sonde_ProfileTotals final_totals;
   struct recording recording;
-  struct namer namer;
+  struct symbolizer symbolizer;
   bool is_stopping;
   uint64_t start_ns, end_ns, refreshed_ns, stream_bytes;
 };

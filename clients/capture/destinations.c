@@ -18,7 +18,7 @@ struct destination {
 int destinations_init(struct destinations *destinations, int argc) {
   *destinations =
       (struct destinations){calloc((size_t)argc + 1, sizeof *destinations->all),
-                            .naming = {.source_lines = true, .inlined_frames_only = true}};
+                            .symbols = {.source_lines = true, .inlined_frames_only = true}};
   return destinations->all ? 0 : -ENOMEM;
 }
 
@@ -36,7 +36,7 @@ static int add_profile(struct destinations *destinations, const char *path, stru
   destinations->profile_count++;
   // Reading line tables takes time, and keeping times takes memory.
   if (profile_format_has_lines(format))
-    destinations->naming.inlined_frames_only = false;
+    destinations->symbols.inlined_frames_only = false;
   destinations->wants_timeline |= profile_format_has_times(format);
   return 0;
 }
@@ -53,7 +53,7 @@ int destinations_parse(struct destinations *destinations, int option, const char
     destinations->is_quiet = true;
     return 0;
   default:
-    return naming_option_parse(option, value, &destinations->naming, error);
+    return symbol_option_parse(option, value, &destinations->symbols, error);
   }
 }
 

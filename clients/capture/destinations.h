@@ -1,8 +1,8 @@
 // The files that a profile is written to, and the options that choose them and their contents.
 #pragma once
 
-#include "capture/arguments.h"
 #include "formats/output.h"
+#include "run/arguments.h"
 #include "symbols/module_names.h"
 
 enum {
@@ -13,20 +13,20 @@ enum {
 #define DESTINATION_SHORT_OPTIONS "o:q"
 #define DESTINATION_LONG_OPTIONS                                                                   \
   {"output", required_argument, NULL, 'o'}, {"stats", required_argument, NULL, OPTION_STATS},      \
-      NAMING_LONG_OPTIONS, {                                                                       \
+      SYMBOL_LONG_OPTIONS, {                                                                       \
     "quiet", no_argument, NULL, 'q'                                                                \
   }
 #define DESTINATION_HELP                                                                           \
   "  -o, --output FILE    .html (default: sonde.html), .svg, .folded, .pb.gz or .pprof;\n"         \
   "                       - is folded stacks on standard output; may be repeated\n"                \
-  "      --stats FILE     also write the quality line as JSON\n" NAMING_HELP                       \
+  "      --stats FILE     also write the quality line as JSON\n" SYMBOL_HELP                       \
   "  -q, --quiet          print only errors\n"
 
 struct destinations {
   struct destination *all;
   size_t count, profile_count;
   // What they need of the profile.
-  struct naming_options naming;
+  struct symbol_options symbols;
   bool wants_timeline;
   bool is_quiet;
 };

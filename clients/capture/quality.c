@@ -3,8 +3,8 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "capture/arguments.h"
 #include "proto/tally.h"
+#include "run/arguments.h"
 #include <inttypes.h>
 
 enum {
@@ -28,14 +28,14 @@ static double achieved_hz(const struct capture *capture) {
   return time_ns ? (double)capture->recording.sample_count * 1e9 / (double)time_ns : 0;
 }
 
-static const char *module_problem(const struct namer *namer, size_t index) {
-  return namer->sources[index] ? source_problem(namer->sources[index]) : "out of memory";
+static const char *module_problem(const struct symbolizer *symbolizer, size_t index) {
+  return symbolizer->sources[index] ? source_problem(symbolizer->sources[index]) : "out of memory";
 }
 
-static size_t problem_count(const struct namer *namer) {
+static size_t problem_count(const struct symbolizer *symbolizer) {
   size_t count = 0;
-  for (size_t i = 0; i < namer->source_count; i++)
-    count += module_problem(namer, i) != NULL;
+  for (size_t i = 0; i < symbolizer->source_count; i++)
+    count += module_problem(symbolizer, i) != NULL;
   return count;
 }
 
@@ -67,9 +67,9 @@ void quality_write_accounts(const struct quality *quality, struct buffer *out) {
   write_tallies(out, "lost", totals->lost, totals->lost_count);
   write_tallies(out, "truncated", totals->truncated, totals->truncated_count);
   buffer_printf(out, ", %.1f%% of frames unnamed",
-                100.0 * (double)quality->naming.unnamed_frames /
-                    (double)MAX(quality->naming.frames, 1U));
-  size_t problems = problem_count(&capture->namer);
+                100.0 * (double)quality->symbols.unnamed_frames /
+                    (double)MAX(quality->symbols.frames, 1U));
+  size_t problems = problem_count(&capture->symbolizer);
   if (problems)
     buffer_printf(out, ", %zu unreadable module%s", problems, problems == 1 ? "" : "s");
   for (size_t i = 0; i < totals->troubles_count; i++) {
@@ -108,13 +108,13 @@ static void add_tallies(struct json_builder *json, const char *total_key, const 
   }
 }
 
-static void add_problems(struct json_builder *json, const struct namer *namer) {
+static void add_problems(struct json_builder *json, const struct symbolizer *symbolizer) {
   json_object *modules = json_add(json, json->root, "unreadable_modules", json_object_new_array());
-  for (size_t i = 0; i < namer->source_count; i++)
-    if (module_problem(namer, i)) {
+  for (size_t i = 0; i < symbolizer->source_count; i++)
+    if (module_problem(symbolizer, i)) {
       json_object *module = json_add(json, modules, NULL, json_object_new_object());
-      json_add_text(json, module, "path", namer->recording->modules[i].path);
-      json_add_text(json, module, "problem", module_problem(namer, i));
+      json_add_text(json, module, "path", symbolizer->recording->modules[i].path);
+      json_add_text(json, module, "problem", module_problem(symbolizer, i));
     }
 }
 
@@ -143,9 +143,9 @@ void quality_add_json(const struct quality *quality, struct json_builder *json) 
   add_tallies(json, "lost", "lost_by_reason", totals.lost, totals.lost_count);
   add_tallies(json, "truncated", "truncated_by_reason", totals.truncated, totals.truncated_count);
   add_tallies(json, NULL, "troubles", totals.troubles, totals.troubles_count);
-  json_add_number(json, json->root, "frames", quality->naming.frames);
-  json_add_number(json, json->root, "unnamed_frames", quality->naming.unnamed_frames);
-  add_problems(json, &capture->namer);
+  json_add_number(json, json->root, "frames", quality->symbols.frames);
+  json_add_number(json, json->root, "unnamed_frames", quality->symbols.unnamed_frames);
+  add_problems(json, &capture->symbolizer);
   json_add(json, json->root, "kernel_frames",
            json_object_new_boolean(capture->started.kernel_frames));
   json_add_number(json, json->root, "stream_bytes", capture->stream_bytes);
@@ -168,15 +168,15 @@ void quality_write_json(const struct quality *quality, struct buffer *out) {
 }
 
 void quality_write_problems(const struct quality *quality, struct buffer *out) {
-  const struct namer *namer = &quality->capture->namer;
-  for (size_t i = 0, shown = 0; i < namer->source_count && shown < PROBLEMS_SHOWN; i++)
-    if (module_problem(namer, i)) {
+  const struct symbolizer *symbolizer = &quality->capture->symbolizer;
+  for (size_t i = 0, shown = 0; i < symbolizer->source_count && shown < PROBLEMS_SHOWN; i++)
+    if (module_problem(symbolizer, i)) {
       buffer_printf(out,
                     "%s could not be read in full, so names or source lines may be missing: %s\n",
-                    namer->recording->modules[i].path, module_problem(namer, i));
+                    symbolizer->recording->modules[i].path, module_problem(symbolizer, i));
       shown++;
     }
-  if (quality->naming.unnamed_jit_frames > quality->capture->recording.weighted_count / 20)
+  if (quality->symbols.unnamed_jit_frames > quality->capture->recording.weighted_count / 20)
     buffer_append_text(
         out, "JIT code is shown as [jit]; for its names, have the runtime write a perf map, as "
              "`node --perf-basic-prof` does\n");
@@ -250,7 +250,7 @@ void quality_advise(const struct quality *quality) {
 struct profile *capture_build_profile(struct capture *capture, struct quality *quality) {
   const sonde_ProfileStarted *started = &capture->started;
   *quality = (struct quality){capture};
-  struct profile *profile = namer_build(&capture->namer, started, &quality->naming);
+  struct profile *profile = symbolizer_build(&capture->symbolizer, started, &quality->symbols);
   if (!profile)
     return NULL;
   AUTO_BUFFER struct buffer title = {0};

@@ -6,7 +6,7 @@
 
 struct quality {
   const struct capture *capture;
-  struct naming_totals naming;
+  struct symbol_totals symbols;
 };
 
 void quality_write_json(const struct quality *quality, struct buffer *out);

@@ -2,10 +2,10 @@
 #include "base/text.h"
 #include "bench/harness.h"
 #include "bench/render.h"
-#include "capture/arguments.h"
-#include "capture/interrupts.h"
 #include "cli/command.h"
 #include "formats/output.h"
+#include "run/arguments.h"
+#include "run/interrupts.h"
 #include <errno.h>
 
 // Limit: one measurement. Past it: refused.

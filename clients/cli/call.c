@@ -1,10 +1,10 @@
 #include "base/file.h"
 #include "base/text.h"
-#include "capture/interrupts.h"
 #include "cli/command.h"
 #include "lib/client.h"
 #include "lib/raw_message.h"
 #include "proto/record.h"
+#include "run/interrupts.h"
 #include <errno.h>
 #include <getopt.h>
 #include <inttypes.h>

@@ -39,9 +39,9 @@ static int prompt_run(struct prompt *prompt, const struct script *script) {
 }
 
 static int debug(struct client *client, sonde_Target *target, char *const *command,
-                 struct naming_options naming, const struct script *script) {
+                 struct symbol_options symbols, const struct script *script) {
   CLEANUP(prompt_free)
-  struct prompt prompt = {.debugger = {client, {.stop_signals = prompt_stop_signals()}, naming}};
+  struct prompt prompt = {.debugger = {client, {.stop_signals = prompt_stop_signals()}, symbols}};
   const struct debugger *debugger = &prompt.debugger;
   int status = debugger_start(&prompt.debugger, target, command) < 0 || prompt_begin(&prompt) < 0
                    ? command_fail("%s", debugger->error.message)
@@ -65,14 +65,14 @@ static int run(const struct global_options *global, int argc, char **argv) {
     return command_fail("out of memory");
   struct script script = {lines};
   sonde_Target target = {0};
-  struct naming_options naming = {.source_lines = true};
+  struct symbol_options symbols = {.source_lines = true};
   struct error error;
   size_t count = 0;
   for (int option;
        (option = getopt_long_only(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
     int result = target_option_parse(option, optarg, &target, &error);
     if (result == OPTION_NOT_TAKEN)
-      result = naming_option_parse(option, optarg, &naming, &error);
+      result = symbol_option_parse(option, optarg, &symbols, &error);
     if (result < 0)
       return command_usage_error("%s", error.message);
     if (option == OPTION_EXECUTE)
@@ -87,7 +87,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
   struct client *client;
   if (client_connect(global->address, global->token_file, &client, &error) < 0)
     return command_fail("%s", error.message);
-  int status = debug(client, &target, argv + optind, naming, &script);
+  int status = debug(client, &target, argv + optind, symbols, &script);
   client_close(client);
   return status;
 }

@@ -1,9 +1,9 @@
 #include "base/clock.h"
 #include "bridges/llvm/program.h"
-#include "capture/arguments.h"
 #include "cli/query.h"
 #include "jit/profiling.h"
 #include "jit/report.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <inttypes.h>
 

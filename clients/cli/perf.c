@@ -2,12 +2,12 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "capture/arguments.h"
-#include "capture/launch.h"
 #include "cli/command.h"
 #include "cli/target.h"
 #include "formats/stream_file.h"
 #include "proto/perftool.pb.h"
+#include "run/arguments.h"
+#include "run/launch.h"
 #include "trace/driver_capture.h"
 #include <errno.h>
 #include <fcntl.h>

@@ -2,9 +2,9 @@
 #include "base/quantity.h"
 #include "bridges/http/ledger.h"
 #include "bridges/http/pusher.h"
-#include "capture/arguments.h"
 #include "cli/command.h"
 #include "recorder/recorders.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <getopt.h>
 
@@ -78,10 +78,10 @@ static int parse_option(struct pusher_options *push, struct ingest_options *inge
     push->is_once = true;
     return 0;
   case OPTION_INLINE:
-    push->naming.source_lines = true;
+    push->symbols.source_lines = true;
     return 0;
   default:
-    return naming_option_parse(option, optarg, &push->naming, error);
+    return symbol_option_parse(option, optarg, &push->symbols, error);
   }
 }
 
@@ -104,7 +104,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"state-dir", required_argument, NULL, OPTION_STATE_DIR},
       {"once", no_argument, NULL, OPTION_ONCE},
       {"inline", no_argument, NULL, OPTION_INLINE},
-      NAMING_LONG_OPTIONS,
+      SYMBOL_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };

@@ -45,7 +45,7 @@ static int parse_options(struct record *record, int argc, char **argv) {
   struct error error;
   if (destinations_check(&record->outputs, &error) < 0)
     return command_usage_error("%s", error.message);
-  capture->naming = record->outputs.naming;
+  capture->symbols = record->outputs.symbols;
   capture->wants_timeline = record->outputs.wants_timeline;
   return KEEP_GOING;
 }

@@ -232,7 +232,7 @@ static int run_dump(const struct global_options *global, int argc, char **argv) 
                                moment_format(dump.window.to_unix_ns).text);
   if (destinations_check(&dump.outputs, &error) < 0)
     return command_usage_error("%s", error.message);
-  struct history_request request = {dump.window, dump.outputs.naming, dump.outputs.wants_timeline};
+  struct history_request request = {dump.window, dump.outputs.symbols, dump.outputs.wants_timeline};
   if (destinations_open(&dump.outputs, &error) < 0 ||
       client_connect(global->address, global->token_file, &dump.client, &error) < 0 ||
       history_fetch(dump.client, &request, &dump.history, &error) < 0)

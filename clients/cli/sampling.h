@@ -1,9 +1,9 @@
 // What `record` and `top` share: the options that choose what is sampled, and the start.
 #pragma once
 
-#include "capture/arguments.h"
 #include "capture/capture.h"
 #include "cli/command.h"
+#include "run/arguments.h"
 
 enum {
   OPTION_DURATION = 0x200, // past every command's own

@@ -2,9 +2,9 @@
 #include "base/text.h"
 #include "bridges/http/parameters.h"
 #include "bridges/http/server.h"
-#include "capture/arguments.h"
 #include "cli/command.h"
 #include "proto/address.h"
+#include "run/arguments.h"
 #include <errno.h>
 
 // Limit: `--max-profiles`. Past it: refused.
@@ -52,7 +52,7 @@ static int parse_option(void *context, int option, struct error *error) {
     return 0;
   case OPTION_NO_INLINE:
   case OPTION_DEBUG_DIR:
-    return naming_option_parse(option, optarg, &server->defaults.naming, error);
+    return symbol_option_parse(option, optarg, &server->defaults.symbols, error);
   case 'F':
     return parameters_parse_rate(optarg, &server->defaults.capture.hz, error);
   default:
@@ -89,7 +89,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"tls-key", required_argument, NULL, OPTION_TLS_KEY},
       {"max-profiles", required_argument, NULL, OPTION_MAX_PROFILES},
       {"freq", required_argument, NULL, 'F'},
-      NAMING_LONG_OPTIONS,
+      SYMBOL_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };

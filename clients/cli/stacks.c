@@ -101,9 +101,9 @@ static void group_add_json(struct json_builder *json, json_object *stacks,
     frame_add_json(json, frames, &trace->frames[i]);
 }
 
-static int process_show(struct client *client, uint32_t pid, struct naming_options naming,
+static int process_show(struct client *client, uint32_t pid, struct symbol_options symbols,
                         struct json_builder *json) {
-  CLEANUP(debugger_free) struct debugger debugger = {client, {.leave_loader = true}, naming};
+  CLEANUP(debugger_free) struct debugger debugger = {client, {.leave_loader = true}, symbols};
   CLEANUP(backtraces_free) struct backtraces traces = {0};
   // Naming takes longest, and the process need not wait for it.
   if (debugger_attach(&debugger, pid) < 0 || backtraces_fetch(&traces, &debugger, 0) < 0 ||
@@ -130,14 +130,14 @@ static int process_show(struct client *client, uint32_t pid, struct naming_optio
   return EXIT_SUCCESS;
 }
 
-static int show(struct client *client, const sonde_Target *target, struct naming_options naming,
+static int show(struct client *client, const sonde_Target *target, struct symbol_options symbols,
                 bool as_json) {
   AUTO_JSON_BUILDER struct json_builder json = {as_json ? json_object_new_array() : NULL};
   int status = EXIT_SUCCESS;
   for (size_t i = 0; i < target->pids_count && !client_is_lost(client); i++) {
     if (i && !as_json)
       putchar('\n');
-    status |= process_show(client, target->pids[i], naming, as_json ? &json : NULL);
+    status |= process_show(client, target->pids[i], symbols, as_json ? &json : NULL);
   }
   if (!as_json)
     return status;
@@ -151,20 +151,20 @@ static int show(struct client *client, const sonde_Target *target, struct naming
 static int run(const struct global_options *global, int argc, char **argv) {
   static const struct option known[] = {
       TARGET_LONG_OPTIONS,
-      NAMING_LONG_OPTIONS,
+      SYMBOL_LONG_OPTIONS,
       {"json", no_argument, NULL, OPTION_JSON},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
   sonde_Target target = {0};
-  struct naming_options naming = {.source_lines = true};
+  struct symbol_options symbols = {.source_lines = true};
   struct error error;
   bool as_json = false;
   for (int option;
        (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
     int result = target_option_parse(option, optarg, &target, &error);
     if (result == OPTION_NOT_TAKEN)
-      result = naming_option_parse(option, optarg, &naming, &error);
+      result = symbol_option_parse(option, optarg, &symbols, &error);
     if (result < 0)
       return command_usage_error("%s", error.message);
     if (result && option != OPTION_JSON)
@@ -178,8 +178,9 @@ static int run(const struct global_options *global, int argc, char **argv) {
   struct client *client;
   if (client_connect(global->address, global->token_file, &client, &error) < 0)
     return command_fail("%s", error.message);
-  int status = choice_resolve(client, &target, &error) < 0 ? command_fail("%s", error.message)
-                                                           : show(client, &target, naming, as_json);
+  int status = choice_resolve(client, &target, &error) < 0
+                   ? command_fail("%s", error.message)
+                   : show(client, &target, symbols, as_json);
   client_close(client);
   return status;
 }
@@ -192,6 +193,6 @@ const struct command stacks_command = {
             "Suspends each process for as long as it takes to unwind its threads, and changes\n"
             "nothing in it. -p and --name may give several processes.\n"
             "\n"
-            "      --json           write JSON\n" NAMING_HELP "\n" CHOICE_HELP,
+            "      --json           write JSON\n" SYMBOL_HELP "\n" CHOICE_HELP,
     .run = run,
 };

@@ -3,9 +3,9 @@
 #include "base/screen.h"
 #include "base/text.h"
 #include "cli/sampling.h"
+#include "top/compaction.h"
 #include "top/table.h"
 #include "top/terminal.h"
-#include "top/upkeep.h"
 #include <errno.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -39,7 +39,7 @@ struct top {
   size_t row_limit; // 0 for the default
   enum view_order order;
 
-  struct upkeep upkeep;
+  struct compaction compaction;
   struct window window;
   struct view view;
   struct buffer title;
@@ -76,7 +76,7 @@ static int parse_option(void *context, int option, struct error *error) {
                : ERROR(error, -EINVAL, "--sort takes self or total, not '%s'", optarg);
   case OPTION_NO_INLINE:
   case OPTION_DEBUG_DIR:
-    return naming_option_parse(option, optarg, &top->capture.naming, error);
+    return symbol_option_parse(option, optarg, &top->capture.symbols, error);
   default:
     return sampling_option_parse(&top->capture, option, error);
   }
@@ -89,7 +89,7 @@ static int parse_options(struct top *top, int argc, char **argv) {
       {"delay", required_argument, NULL, 'd'},
       {"window", required_argument, NULL, OPTION_WINDOW},
       {"sort", required_argument, NULL, OPTION_SORT},
-      NAMING_LONG_OPTIONS,
+      SYMBOL_LONG_OPTIONS,
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -109,8 +109,8 @@ static int parse_options(struct top *top, int argc, char **argv) {
 
 static int update(struct top *top) {
   uint64_t now_ns = clock_now_ns();
-  AUTO_PROFILE struct profile *profile = upkeep_take(&top->upkeep, &top->capture);
-  uint64_t lost = MAX(upkeep_lost(&top->upkeep, &top->capture), top->lost);
+  AUTO_PROFILE struct profile *profile = compaction_take(&top->compaction, &top->capture);
+  uint64_t lost = MAX(compaction_lost(&top->compaction, &top->capture), top->lost);
   int result = profile
                    ? window_add(&top->window, profile, now_ns - top->updated_ns, lost - top->lost)
                    : -ENOMEM;
@@ -134,7 +134,7 @@ static void draw(struct top *top) {
   AUTO_BUFFER struct buffer lines = {0};
   AUTO_BUFFER struct buffer title = {0};
   buffer_printf(&title, "sonde top%s%s: %s", top->is_paused ? " [paused]" : "",
-                top->upkeep.restarts ? " [restarted]" : "", buffer_text(&top->title));
+                top->compaction.restarts ? " [restarted]" : "", buffer_text(&top->title));
   table_write_line(&layout, "1", buffer_text(&title), &lines);
   table_write(&layout, &top->view, top->lost, &lines);
   for (size_t row = MIN(rows, top->view.count) + OTHER_SCREEN_LINES; row < terminal_size().rows;
@@ -253,10 +253,10 @@ static int start(struct top *top, const struct global_options *global) {
 static int run(const struct global_options *global, int argc, char **argv) {
   CLEANUP(top_free)
   struct top top = {
-      .capture.naming = {.source_lines = true, .inlined_frames_only = true},
+      .capture.symbols = {.source_lines = true, .inlined_frames_only = true},
       .delay_ns = NS_PER_S,
       .window_ns = DEFAULT_WINDOW_S * NS_PER_S,
-      .upkeep.limits = {LIMIT_TOP_TABLE_ROWS, LIMIT_TOP_LOADED_MODULES, LIMIT_TOP_MODULES},
+      .compaction.limits = {LIMIT_TOP_TABLE_ROWS, LIMIT_TOP_LOADED_MODULES, LIMIT_TOP_MODULES},
       .has_screen = screen_is_at(STDOUT_FILENO),
   };
   int status = parse_options(&top, argc, argv);

@@ -1,8 +1,8 @@
 // The TARGET of the commands that stop processes: which ones it means.
 #pragma once
 
-#include "capture/arguments.h"
 #include "lib/client.h"
+#include "run/arguments.h"
 
 #define CHOICE_HELP                                                                                \
   "TARGET is one of these.\n"                                                                      \

@@ -73,7 +73,7 @@ static struct debug_module *module_add(struct debugger *debugger,
                                        const sonde_DebugModule *described) {
   if (ARRAY_RESERVE(debugger->modules, debugger->module_capacity, debugger->module_count + 1) < 0)
     return NULL;
-  struct debug_module *module = debug_module_new(debugger->client, described, debugger->naming);
+  struct debug_module *module = debug_module_new(debugger->client, described, debugger->symbols);
   if (module)
     debugger->modules[debugger->module_count++] = module;
   return module;

@@ -2,17 +2,17 @@
 // events. A function that fails leaves its sentence in `error`.
 #pragma once
 
-#include "capture/launch.h"
 #include "debug/modules.h"
 #include "debug/registers.h"
 #include "proto/record.h"
 #include "proto/target.pb.h"
+#include "run/launch.h"
 
 // The caller zeroes it and fills in the first part.
 struct debugger {
   struct client *client; // borrowed
   sonde_DebugAttach options;
-  struct naming_options naming;
+  struct symbol_options symbols;
 
   uint32_t pid;
   const struct target_cpu *cpu; // once debugger_start has succeeded

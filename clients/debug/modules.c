@@ -10,13 +10,13 @@
 #define LIMIT_DEBUG_FILE_BYTES (UINT64_C(4) << 30)
 
 struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described,
-                                      struct naming_options naming) {
+                                      struct symbol_options symbols) {
   struct debug_module *module = calloc(1, sizeof *module);
   if (!module)
     return NULL;
   module->client = client;
   module->described = *described;
-  module->naming = naming;
+  module->options = symbols;
   sonde_Module *file = &module->described.file;
   text_make_printable(file->path);
   text_make_printable(file->problem);
@@ -80,7 +80,7 @@ static struct source *module_source(struct debug_module *module) {
       file->id,   file->kind,       file->path,   module->build_id, file->problem,    file->boot_id,
       file->size, file->debug_size, file->device, file->inode,      file->modified_ns};
   if (!module->source)
-    module->source = source_open(module->client, &recorded, &module->naming);
+    module->source = source_open(module->client, &recorded, &module->options);
   else
     source_refresh(module->source, &recorded);
   return module->source;
@@ -109,7 +109,7 @@ static int read_debug_file(void *context, uint64_t offset, void *out, size_t siz
   return read_exactly(context, true, offset, out, size);
 }
 
-// Variables lead all over the DWARF, so unlike naming, this takes the whole file.
+// Variables lead all over the DWARF, so unlike symbolization, this takes the whole file.
 static void dwarf_copy_open(struct dwarf_copy *copy, struct elf_image *image) {
   uint64_t size = image ? file_bytes_size(image->file) : 0;
   if (!size || size > LIMIT_DEBUG_FILE_BYTES || size != (size_t)size ||

@@ -1,7 +1,7 @@
 // The modules of a debugged process, with their names and DWARF opened on first need.
 #pragma once
 
-#include "capture/sources.h"
+#include "profile/sources.h"
 #include "proto/debug.pb.h"
 #include "symbols/module_files.h"
 #include "symbols/symbol_table.h"
@@ -16,7 +16,7 @@ struct dwarf_copy {
 struct debug_module {
   struct client *client;
   sonde_DebugModule described;
-  struct naming_options naming;
+  struct symbol_options options;
   char build_id[ELF_BUILD_ID_MAX_BYTES * 2 + 1];
   bool is_loaded, has_sought_dwarf, has_sought_symbols;
   struct source *source;
@@ -25,7 +25,7 @@ struct debug_module {
 };
 
 struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described,
-                                      struct naming_options naming);
+                                      struct symbol_options symbols);
 void debug_module_free(struct debug_module *module);
 
 // Reads the module's file, or its separate debug file, through the agent. Returns how many bytes

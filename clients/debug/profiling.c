@@ -15,7 +15,7 @@ int debug_profiling_start(struct debugger *debugger, uint32_t hz,
     return ERROR(&debugger->error, -ENOMEM, "out of memory");
   struct capture *capture = &profiling->capture;
   capture->client = debugger->client;
-  capture->naming = debugger->naming;
+  capture->symbols = debugger->symbols;
   // The interrupter cannot have threads that the debugger holds.
   capture->mode = CAPTURE_MODE_CPU;
   capture->request =
@@ -33,7 +33,7 @@ void debug_profiling_free(struct debug_profiling *profiling) {
     return;
   struct capture *capture = &profiling->capture;
   client_abandon(capture->client, &capture->call);
-  namer_free(&capture->namer);
+  symbolizer_free(&capture->symbolizer);
   recording_free(&capture->recording);
   free(profiling);
 }

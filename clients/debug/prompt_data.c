@@ -2,7 +2,7 @@
 #include "debug/prompt.h"
 
 #include "base/text.h"
-#include "capture/arguments.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>

@@ -2,8 +2,8 @@
 #include "debug/prompt.h"
 
 #include "base/clock.h"
-#include "capture/arguments.h"
 #include "debug/places.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>

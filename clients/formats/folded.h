@@ -3,9 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
-
-#define FOLDED_KERNEL_SUFFIX "_[k]"
+#include "profile/call_tree.h"
 
 // With `old`, each line ends in two counts: the old one, then the new.
 int folded_write(const struct profile *profile, const struct profile *old, struct buffer *out,

@@ -2,7 +2,7 @@
 #include "formats/folded.h"
 
 #include "base/array.h"
-#include "formats/call_tree.h"
+#include "profile/call_tree.h"
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>

@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 // "-" is standard input. `value` names the pprof sample type to count, or is NULL for the usual.
 int profile_read(const char *path, const char *value, struct profile **profile,

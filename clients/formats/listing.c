@@ -1,9 +1,9 @@
 #include "formats/listing.h"
 
-#include "formats/amount.h"
 #include "formats/json_builder.h"
 #include "formats/output.h"
-#include "formats/ranking.h"
+#include "profile/amount.h"
+#include "profile/ranking.h"
 #include <errno.h>
 #include <string.h>
 

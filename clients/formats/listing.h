@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 struct listing_options {
   size_t rows;

@@ -13,13 +13,13 @@ foreach language, sources : page_sources
 endforeach
 
 formats_dependencies = [
-  base, zlib, dependency('json-c', version: '>= 0.14', include_type: 'system'), cc.find_library('m'),
+  client_profile, zlib, dependency('json-c', version: '>= 0.14', include_type: 'system'),
 ]
 formats = declare_dependency(
   dependencies: formats_dependencies,
   link_with: static_library('formats',
-    'amount.c', 'call_tree.c', 'folded_read.c', 'folded_write.c', 'gzip.c', 'input.c', 'listing.c',
-    'markup.c', 'output.c', 'output_file.c', 'page_read.c', 'page_slots.c', 'page_write.c',
-    'pprof_read.c', 'pprof_write.c', 'profile.c', 'ranking.c', 'sample_totals.c', 'stream_file.c',
-    'svg.c', page_bytes,
+    'folded_read.c', 'folded_write.c', 'gzip.c', 'input.c', 'listing.c', 'markup.c', 'output.c',
+    'output_file.c', 'pprof_read.c', 'pprof_write.c', 'stream_file.c', 'svg.c',
+
+    'page_read.c', 'page_slots.c', 'page_write.c', page_bytes,
     dependencies: formats_dependencies))

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 #include <stdio.h>
 
 struct output_file;

@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 // Raised only for a change that older readers would misread. New keys do not need it.
 #define PAGE_DATA_VERSION 1

@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/sample_totals.h"
+#include "profile/sample_totals.h"
 
 // Limit: slots of a page's timeline. Past it: they are merged.
 #define LIMIT_PAGE_SLOTS 2000U

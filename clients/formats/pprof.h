@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 // Writes it gzipped. `old` is unused.
 int pprof_write(const struct profile *profile, const struct profile *old, struct buffer *out,

@@ -1,7 +1,7 @@
 #include "formats/pprof.h"
 
 #include "formats/gzip.h"
-#include "formats/sample_totals.h"
+#include "profile/sample_totals.h"
 #include <errno.h>
 #include <string.h>
 

@@ -1,9 +1,9 @@
 #include "formats/svg.h"
 
 #include "base/text.h"
-#include "formats/amount.h"
-#include "formats/call_tree.h"
 #include "formats/markup.h"
+#include "profile/amount.h"
+#include "profile/call_tree.h"
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>

@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 // With `old`, a frame's width is the mean of its two shares, so code on either side is seen, and
 // its colour is the change.

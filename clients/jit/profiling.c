@@ -25,7 +25,7 @@ int profiling_start(struct profiling *profiling, struct client *client, uint32_t
   struct capture *capture = &profiling->capture;
   capture->request.target.pids[capture->request.target.pids_count++] = pid;
   capture->command = no_command;
-  capture->naming = (struct naming_options){.source_lines = true, .inlined_frames_only = true};
+  capture->symbols = (struct symbol_options){.source_lines = true, .inlined_frames_only = true};
   capture->client = client;
   capture->interrupts = interrupts_catch();
   int result = capture_begin(capture, error);

@@ -201,8 +201,8 @@ static int fetch_build(struct fetch *fetch) {
   if (!capture->started.period_ns)
     capture->started.period_ns = NS_PER_S / MAX(history->window.recorder.settings.hz, 1U);
   text_make_printable(capture->started.event);
-  capture->namer =
-      (struct namer){capture->client, &capture->recording, &fetch->request->naming, true};
+  capture->symbolizer =
+      (struct symbolizer){capture->client, &capture->recording, &fetch->request->symbols, true};
 
   struct quality quality;
   if (open_modules(fetch) < 0 || !(history->profile = capture_build_profile(capture, &quality)))
@@ -248,7 +248,7 @@ int history_fetch(struct client *client, const struct history_request *request,
   if (result == 0 && client_is_lost(client))
     result = ERROR(error, -ECONNRESET,
                    "the connection to the agent was lost while the frames were being named");
-  namer_free(&capture->namer);
+  symbolizer_free(&capture->symbolizer);
   recording_free(&capture->recording);
   replay_free(&fetch->replay);
   return result;

@@ -1,14 +1,14 @@
 // A window of a recorder's history, as a named profile.
 #pragma once
 
-#include "formats/profile.h"
 #include "lib/client.h"
+#include "profile/profile.h"
 #include "proto/recorder.pb.h"
 #include "symbols/module_names.h"
 
 struct history_request {
   sonde_RecorderDump window;
-  struct naming_options naming;
+  struct symbol_options symbols;
   bool wants_timeline; // keeps the samples' times, which only a page can show
 };
 

@@ -1,7 +1,7 @@
 #include "recorder/listing.h"
 
-#include "capture/arguments.h"
 #include "recorder/moment.h"
+#include "run/arguments.h"
 #include <inttypes.h>
 
 static const char *state_name(const sonde_Recorder *recorder) {

@@ -2,7 +2,7 @@
 // The agent is not trusted to be well formed.
 #pragma once
 
-#include "capture/recording.h"
+#include "profile/recording.h"
 
 enum {
   REPLAY_GAPS_KEPT = 3

@@ -82,7 +82,7 @@ static void load_stripped_tables(struct module_names *names) {
 }
 
 struct module_names *module_names_open(const struct module_source *source,
-                                       const struct naming_options *options) {
+                                       const struct symbol_options *options) {
   struct module_names *names = calloc(1, sizeof *names);
   if (!names || module_files_open(&names->files, source, options->debug_dirs) < 0) {
     module_names_free(names);

@@ -23,7 +23,7 @@ struct module_source {
   bool path_is_other_file;       // this machine's file at `path` is known not to be the one
 };
 
-struct naming_options {
+struct symbol_options {
   bool source_lines;             // also find source lines and inlined frames
   const char *const *debug_dirs; // searched before /usr/lib/debug; ends with NULL; may be NULL
   // With `source_lines`, for outputs that show no files or lines: leaves the line tables unread.
@@ -46,7 +46,7 @@ struct module_names;
 // unnamed. Copies what it needs of its arguments; the remote files' contexts must outlive the
 // result. NULL only when out of memory.
 struct module_names *module_names_open(const struct module_source *source,
-                                       const struct naming_options *options);
+                                       const struct symbol_options *options);
 void module_names_free(struct module_names *names);
 
 // Names the module's own (link-time) `address`: inlined frames first, the real function last.

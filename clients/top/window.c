@@ -1,7 +1,7 @@
 #include "top/window.h"
 
 #include "base/array.h"
-#include "formats/ranking.h"
+#include "profile/ranking.h"
 #include <errno.h>
 #include <string.h>
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 struct window_totals {
   uint64_t duration_ns, samples, lost;

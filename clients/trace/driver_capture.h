@@ -2,11 +2,11 @@
 // there is one, the wait for the end, and the agent's part of the quality line.
 #pragma once
 
-#include "capture/arguments.h"
-#include "capture/launch.h"
 #include "formats/json_builder.h"
 #include "formats/output.h"
 #include "proto/driver.pb.h"
+#include "run/arguments.h"
+#include "run/launch.h"
 
 enum {
   OPTION_DURATION = OPTION_FIRST_OWN,

@@ -5,9 +5,9 @@
 #include "base/text.h"
 #include "bridges/http/guard.h"
 #include "bridges/http/parameters.h"
-#include "capture/arguments.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
+#include "run/arguments.h"
 #include <assert.h>
 #include <microhttpd.h>
 

@@ -1,4 +1,4 @@
 harnesses += {'proc-text': {
-  'sources': files('proc_text.c', '../../clients/capture/labels.c'),
+  'sources': files('proc_text.c', '../../clients/profile/labels.c'),
   'dependencies': process,
 }}

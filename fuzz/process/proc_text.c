@@ -1,11 +1,11 @@
 // The text of /proc and /sys, in which a target chooses its name, its paths and its cgroup.
 #include "base/text.h"
-#include "capture/labels.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include "process/cgroup.h"
 #include "process/line_reader.h"
 #include "process/procfs.h"
+#include "profile/labels.h"
 #include <assert.h>
 
 // First as a whole line, then as the name in one, where it must not move any other field.

@@ -73,7 +73,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct module_source source = {
       choices & 1 ? "[vdso]" : "/nonexistent/module", "", -1, {size, read_input, (void *)data}};
   struct module_names *names =
-      module_names_open(&source, &(struct naming_options){.source_lines = !(choices & 2)});
+      module_names_open(&source, &(struct symbol_options){.source_lines = !(choices & 2)});
   name_range(names, 0, size);
   struct elf_image *image;
   if (elf_image_open(file_bytes_from_remote(&source.file), &image) == 0)

@@ -1,9 +1,9 @@
 // Names that come as text: perf maps, the kernel's symbols and mangled symbols. A file must mean
 // the same when fed whole and when fed a byte at a time.
-#include "capture/kernel_symbols.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include "symbols/demangle.h"
+#include "symbols/kernel_symbols.h"
 #include "symbols/perf_map.h"
 #include <assert.h>
 

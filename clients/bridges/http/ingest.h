@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "capture/interrupts.h"
+#include "run/interrupts.h"
 
 // Limit: labels. Past it: refused.
 #define LIMIT_PUSH_LABELS 16U

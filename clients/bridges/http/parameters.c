@@ -2,12 +2,12 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "capture/arguments.h"
 #include "formats/folded.h"
 #include "formats/page.h"
 #include "formats/pprof.h"
 #include "formats/svg.h"
 #include "recorder/moment.h"
+#include "run/arguments.h"
 #include <errno.h>
 #include <microhttpd.h>
 #include <string.h>
@@ -97,7 +97,7 @@ static int query_read(struct query *query, struct MHD_Connection *connection,
     return ERROR(query->error, -EINVAL, "'%.64s' is not a format; use pprof, html, svg or folded",
                  format);
   // Reading line tables takes time, and the other formats have no place for lines.
-  question->naming.inlined_frames_only =
+  question->symbols.inlined_frames_only =
       question->format->content != CONTENT_PPROF && question->format->content != CONTENT_HTML;
   return 0;
 }

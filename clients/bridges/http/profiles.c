@@ -3,9 +3,9 @@
 #include "base/text.h"
 #include "bridges/http/job.h"
 #include "bridges/http/question.h"
-#include "capture/arguments.h"
 #include "capture/quality.h"
 #include "recorder/history.h"
+#include "run/arguments.h"
 #include <microhttpd.h>
 
 static void write_profile(const struct question *question, const struct profile *profile,
@@ -48,7 +48,7 @@ static void explain_refusal(const struct question *question, const struct captur
 void answer_profile(const struct question *question, struct reply *reply) {
   static char *const no_command[] = {NULL};
   CLEANUP(capture_free)
-  struct capture capture = {question->capture, no_command, question->naming, question->mode};
+  struct capture capture = {question->capture, no_command, question->symbols, question->mode};
   capture.wants_timeline = question->format->content == CONTENT_HTML;
   struct error error;
   if (capture_start(&capture, question->address, question->token_file, &error) < 0) {
@@ -76,7 +76,7 @@ void answer_history(const struct question *question, struct reply *reply) {
   AUTO_CLIENT struct client *client = question_connect(question, reply);
   if (!client)
     return;
-  struct history_request request = {question->window, question->naming,
+  struct history_request request = {question->window, question->symbols,
                                     .wants_timeline = question->format->content == CONTENT_HTML};
   CLEANUP(history_free) struct history history = {0};
   struct error error;

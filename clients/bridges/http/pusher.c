@@ -197,7 +197,7 @@ static enum step fetch(struct pusher *pusher) {
 
   struct history_request request = {
       {.from_unix_ns = window->from_s * NS_PER_S, .to_unix_ns = window->until_s * NS_PER_S},
-      pusher->options->naming};
+      pusher->options->symbols};
   TEXT_COPY(request.window.id, pusher->recorder.settings.id);
   CLEANUP(history_free) struct history history = {0};
   if (history_fetch(client, &request, &history, &pusher->error) < 0)

@@ -9,7 +9,7 @@ struct pusher_options {
   const char *address, *token_file; // the agent's
   const char *recorder_id;          // "" for the only one, or else the one called "default"
   const char *state_folder, *tenant;
-  struct naming_options naming;
+  struct symbol_options symbols;
   uint64_t interval_s, catch_up_s;
   bool is_once;
 };

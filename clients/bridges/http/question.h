@@ -16,7 +16,7 @@ struct reply_format {
 
 struct question {
   const char *address, *token_file; // the agent's
-  struct naming_options naming;
+  struct symbol_options symbols;
   const struct reply_format *format;
   sonde_ProfileRequest capture;
   enum capture_mode mode;

@@ -24,7 +24,7 @@
 // Limit: a request's line and headers. Past it: refused.
 #define LIMIT_HTTP_REQUEST_BYTES (32 * KIB)
 // Limit: to name and write a profile for HTTP. Past it: 504.
-#define LIMIT_HTTP_NAMING_MS 120000U
+#define LIMIT_HTTP_SYMBOL_MS 120000U
 // Limit: for the agent's counters or processes. Past it: the agent counts as down.
 #define LIMIT_HTTP_QUERY_MS 5000U
 // Limit: a certificate chain or a key. Past it: the server does not start.
@@ -110,7 +110,7 @@ static struct task *task_start(struct server *server, const struct route *route,
   list_append(&server->tasks, &task->link);
   server->counters.profiles += route->parse != NULL;
   job_start(&task->job, route->answer, question,
-            route->parse ? question->capture.duration_ns + LIMIT_HTTP_NAMING_MS * NS_PER_MS
+            route->parse ? question->capture.duration_ns + LIMIT_HTTP_SYMBOL_MS * NS_PER_MS
                          : LIMIT_HTTP_QUERY_MS * NS_PER_MS);
   if (task->job.fd < 0)
     task_finish(server, task);

@@ -3,7 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 typedef int profile_writer(const struct profile *profile, const struct profile *old,
                            struct buffer *out, struct error *error);

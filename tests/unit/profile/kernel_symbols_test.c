@@ -1,4 +1,4 @@
-#include "capture/kernel_symbols.h"
+#include "symbols/kernel_symbols.h"
 #include <criterion/criterion.h>
 
 Test(kernel_symbols, names_only_addresses_inside_listed_code) {

@@ -1,6 +1,6 @@
 #include "base/text.h"
-#include "capture/labels.h"
 #include "process/cgroup.h"
+#include "profile/labels.h"
 #include <criterion/criterion.h>
 
 #define ID "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"

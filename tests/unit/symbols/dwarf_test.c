@@ -114,7 +114,7 @@ Test(dwarf, a_short_list_keeps_the_outer_frames_and_lines_can_be_left_out) {
   AUTO_CLOSE int fd = open("full", O_RDONLY);
   struct module_names *names = module_names_open(
       &(struct module_source){"full", "", fd},
-      &(struct naming_options){.source_lines = true, .inlined_frames_only = true});
+      &(struct symbol_options){.source_lines = true, .inlined_frames_only = true});
   struct extent hidden = extent_of("full", "hidden");
   uint64_t address = hidden.start;
   while (strcmp(stack_at(names, address), C_STACK) != 0)

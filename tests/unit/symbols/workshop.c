@@ -75,7 +75,7 @@ struct remote_file serve(struct served_file *served, const char *file) {
 }
 
 struct module_names *open_source(const struct module_source *source, bool source_lines) {
-  struct naming_options options = {source_lines, (const char *[]){"debug", NULL}};
+  struct symbol_options options = {source_lines, (const char *[]){"debug", NULL}};
   struct module_names *names = module_names_open(source, &options);
   cr_assert(names && opened_count < ARRAY_SIZE(opened));
   return opened[opened_count++] = names;

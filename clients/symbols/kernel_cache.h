@@ -3,7 +3,7 @@
 // Any failure here only means that it is read again.
 #pragma once
 
-#include "capture/kernel_symbols.h"
+#include "symbols/kernel_symbols.h"
 
 // Limit: `/proc/kallsyms`. Past it: the rest is not read.
 #define LIMIT_KERNEL_SYMBOL_BYTES (256 * MIB)

@@ -1,7 +1,7 @@
 // Functions in order of their cost, or of its change between two profiles.
 #pragma once
 
-#include "formats/call_tree.h"
+#include "profile/call_tree.h"
 
 struct ranked_function {
   const struct call_frame *frame;

@@ -1,4 +1,4 @@
-#include "formats/amount.h"
+#include "profile/amount.h"
 
 #include "base/text.h"
 #include <inttypes.h>

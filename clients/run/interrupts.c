@@ -1,4 +1,4 @@
-#include "capture/interrupts.h"
+#include "run/interrupts.h"
 
 #include "base/clock.h"
 #include <errno.h>

@@ -2,7 +2,7 @@
 // order in which a profile without slots would hold them.
 #pragma once
 
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 struct sample_totals {
   struct profile_sample *rows; // all in slot 0

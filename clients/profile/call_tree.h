@@ -3,7 +3,10 @@
 #pragma once
 
 #include "base/error.h"
-#include "formats/profile.h"
+#include "profile/profile.h"
+
+// How folded stacks mark a frame of the kernel.
+#define FOLDED_KERNEL_SUFFIX "_[k]"
 
 enum side {
   SIDE_NEW, // also the only side of a single profile

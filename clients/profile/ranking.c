@@ -1,4 +1,4 @@
-#include "formats/ranking.h"
+#include "profile/ranking.h"
 
 #include <errno.h>
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 #include "base/array.h"
 #include "base/buffer.h"

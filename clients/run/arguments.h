@@ -42,12 +42,12 @@ enum {
   { "debug-dir", required_argument, NULL, OPTION_DEBUG_DIR }
 #define DEBUG_DIR_HELP                                                                             \
   "      --debug-dir DIR  also look for separate debug files here; may be repeated\n"
-#define NAMING_LONG_OPTIONS {"no-inline", no_argument, NULL, OPTION_NO_INLINE}, DEBUG_DIR_OPTION
-#define NAMING_HELP "      --no-inline      skip source lines and inlined frames\n" DEBUG_DIR_HELP
+#define SYMBOL_LONG_OPTIONS {"no-inline", no_argument, NULL, OPTION_NO_INLINE}, DEBUG_DIR_OPTION
+#define SYMBOL_HELP "      --no-inline      skip source lines and inlined frames\n" DEBUG_DIR_HELP
 
 // Each returns 0, OPTION_NOT_TAKEN if `option` is none of the above, or -EINVAL.
 int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error);
-int naming_option_parse(int option, const char *value, struct naming_options *naming,
+int symbol_option_parse(int option, const char *value, struct symbol_options *symbols,
                         struct error *error);
 // The value of -c.
 int period_parse(const char *text, uint64_t *period, struct error *error);

@@ -2,9 +2,9 @@
 // otherwise the agent.
 #pragma once
 
-#include "capture/kernel_symbols.h"
-#include "capture/recording.h"
 #include "lib/client.h"
+#include "profile/recording.h"
+#include "symbols/kernel_symbols.h"
 #include "symbols/module_names.h"
 #include "symbols/perf_map.h"
 
@@ -21,7 +21,7 @@ struct source {
 
 // Fetches what names need. NULL when out of memory.
 struct source *source_open(struct client *client, const struct recorded_module *module,
-                           const struct naming_options *options);
+                           const struct symbol_options *options);
 void source_free(struct source *source);
 
 // Fetches what has come to be needed since: more of a perf map, or the kernel's modules.

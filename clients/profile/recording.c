@@ -1,4 +1,4 @@
-#include "capture/recording.h"
+#include "profile/recording.h"
 
 #include "base/array.h"
 #include "base/clock.h"

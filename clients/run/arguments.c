@@ -1,4 +1,4 @@
-#include "capture/arguments.h"
+#include "run/arguments.h"
 
 #include "base/text.h"
 #include "proto/request_limits.h"
@@ -103,13 +103,13 @@ void target_describe(const sonde_Target *target, char *const *command, struct bu
   }
 }
 
-int naming_option_parse(int option, const char *value, struct naming_options *naming,
+int symbol_option_parse(int option, const char *value, struct symbol_options *symbols,
                         struct error *error) {
   // Like the arguments, these last as long as the program.
   static const char **folders;
   static size_t count;
   if (option == OPTION_NO_INLINE) {
-    naming->source_lines = false;
+    symbols->source_lines = false;
     return 0;
   }
   if (option != OPTION_DEBUG_DIR)
@@ -119,7 +119,7 @@ int naming_option_parse(int option, const char *value, struct naming_options *na
   const char **more = reallocarray(folders, count + 2, sizeof *folders);
   if (!more)
     return ERROR(error, -ENOMEM, "out of memory");
-  naming->debug_dirs = folders = more;
+  symbols->debug_dirs = folders = more;
   folders[count++] = value;
   folders[count] = NULL;
   return 0;

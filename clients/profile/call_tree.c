@@ -1,10 +1,9 @@
-#include "formats/call_tree.h"
+#include "profile/call_tree.h"
 
 #include "base/array.h"
 #include "base/buffer.h"
 #include "base/hash.h"
-#include "formats/folded.h"
-#include "formats/sample_totals.h"
+#include "profile/sample_totals.h"
 #include <errno.h>
 
 // Limit: distinct call paths. Past it: refused.

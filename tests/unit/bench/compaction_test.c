@@ -1,5 +1,5 @@
 // The limits of `sonde top` take days to reach, so these tests lower them.
-#include "top/upkeep.h"
+#include "top/compaction.h"
 
 #include "tests/unit/emulated.h"
 #include <criterion/criterion.h>
@@ -15,7 +15,7 @@ static void tear_down(void) {
     waitpid(target, NULL, 0);
 }
 
-TestSuite(upkeep, .fini = tear_down, .timeout = 120);
+TestSuite(compaction, .fini = tear_down, .timeout = 120);
 
 static void feed(uint8_t type, const uint8_t *payload, uint8_t size) {
   cr_assert_eq(recording_feed(&capture.recording, (uint8_t[]){type, size}, 2), 0);
@@ -26,19 +26,19 @@ static void feed(uint8_t type, const uint8_t *payload, uint8_t size) {
   feed(sonde_ProfileRecord_PROFILE_RECORD_##type, (uint8_t[]){__VA_ARGS__},                        \
        sizeof((uint8_t[]){__VA_ARGS__}))
 
-Test(upkeep, what_the_agent_has_forgotten_is_dropped_and_the_rest_keeps_its_meaning) {
-  capture.namer = (struct namer){NULL, &capture.recording, &capture.naming};
-  struct upkeep upkeep = {.limits = {4, SIZE_MAX, SIZE_MAX}};
+Test(compaction, what_the_agent_has_forgotten_is_dropped_and_the_rest_keeps_its_meaning) {
+  capture.symbolizer = (struct symbolizer){NULL, &capture.recording, &capture.symbols};
+  struct compaction compaction = {.limits = {4, SIZE_MAX, SIZE_MAX}};
   for (uint8_t epoch = 1; epoch < 40; epoch++) {
     feed(sonde_ProfileRecord_PROFILE_RECORD_RESET, NULL, 0);
     FEED(THREAD, 1 << 3, epoch);
     FEED(FRAMES, 0, 0, epoch, 0, 100, 0, 101);
-    profile_free(upkeep_take(&upkeep, &capture));
+    profile_free(compaction_take(&compaction, &capture));
     cr_assert_eq(capture.recording.stacks.count, 3);
     cr_assert_eq(capture.recording.threads.count, 1);
 
     FEED(SAMPLE, 0, 4, 0);
-    AUTO_PROFILE struct profile *profile = upkeep_take(&upkeep, &capture);
+    AUTO_PROFILE struct profile *profile = compaction_take(&compaction, &capture);
     cr_assert_eq(profile_total(profile), 1);
     const struct profile_sample *sample = profile_sample(profile, 0);
     cr_assert_eq(profile_thread(profile, sample->thread)->pid, epoch);
@@ -73,35 +73,35 @@ static void start_capture(void) {
                error.message);
 }
 
-static void expect_named_samples(struct upkeep *upkeep) {
+static void expect_named_samples(struct compaction *compaction) {
   bool is_named = false;
   while (!is_named) {
     while (!capture.recording.samples.count)
       cr_assert(capture_step(&capture, NULL, 100), "%s", capture.call.error.message);
-    AUTO_PROFILE struct profile *profile = upkeep_take(upkeep, &capture);
+    AUTO_PROFILE struct profile *profile = compaction_take(compaction, &capture);
     for (uint32_t i = 0; i < profile_sizes(profile).functions; i++)
       is_named |= strstr(profile_function(profile, i)->name, "spin") != NULL;
   }
 }
 
-Test(upkeep, names_are_unloaded_when_unused_and_come_back) {
+Test(compaction, names_are_unloaded_when_unused_and_come_back) {
   start_capture();
-  struct upkeep upkeep = {.limits = {SIZE_MAX, 0, SIZE_MAX}};
-  expect_named_samples(&upkeep);
-  profile_free(upkeep_take(&upkeep, &capture));
-  cr_assert_gt(capture.namer.source_count, 0);
-  for (size_t i = 0; i < capture.namer.source_count; i++)
-    cr_expect_null(capture.namer.sources[i]);
-  expect_named_samples(&upkeep);
-  cr_expect_eq(upkeep.restarts, 0);
+  struct compaction compaction = {.limits = {SIZE_MAX, 0, SIZE_MAX}};
+  expect_named_samples(&compaction);
+  profile_free(compaction_take(&compaction, &capture));
+  cr_assert_gt(capture.symbolizer.source_count, 0);
+  for (size_t i = 0; i < capture.symbolizer.source_count; i++)
+    cr_expect_null(capture.symbolizer.sources[i]);
+  expect_named_samples(&compaction);
+  cr_expect_eq(compaction.restarts, 0);
 }
 
-Test(upkeep, too_many_modules_start_the_capture_afresh) {
+Test(compaction, too_many_modules_start_the_capture_afresh) {
   start_capture();
-  struct upkeep upkeep = {.limits = {SIZE_MAX, SIZE_MAX, 0}};
+  struct compaction compaction = {.limits = {SIZE_MAX, SIZE_MAX, 0}};
   for (unsigned round = 1; round <= 3; round++) {
-    expect_named_samples(&upkeep);
-    cr_expect_geq(upkeep.restarts, round);
+    expect_named_samples(&compaction);
+    cr_expect_geq(compaction.restarts, round);
     cr_expect_eq(capture.recording.module_count, 0);
   }
 }

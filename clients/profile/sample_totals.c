@@ -1,4 +1,4 @@
-#include "formats/sample_totals.h"
+#include "profile/sample_totals.h"
 
 #include "base/array.h"
 #include <errno.h>

@@ -1,30 +1,30 @@
-#include "top/upkeep.h"
+#include "top/compaction.h"
 
 #include "base/clock.h"
-#include "capture/arguments.h"
 #include "capture/quality.h"
 #include "proto/tally.h"
+#include "run/arguments.h"
 #include <errno.h>
 
 enum {
-  NAMING_ATTEMPTS = 4
+  BUILD_ATTEMPTS = 4
 };
 
-static void balance_sources(struct namer *namer, size_t limit) {
-  namer_open_sources(namer);
-  if (namer->source_count <= limit)
+static void balance_sources(struct symbolizer *symbolizer, size_t limit) {
+  symbolizer_open_sources(symbolizer);
+  if (symbolizer->source_count <= limit)
     return;
-  AUTO_FREE bool *used = recording_modules_in_use(namer->recording);
+  AUTO_FREE bool *used = recording_modules_in_use(symbolizer->recording);
   size_t loaded = 0;
-  for (size_t i = 0; i < namer->source_count; i++)
-    loaded += namer->sources[i] != NULL;
-  for (size_t i = 0; used && i < namer->source_count; i++) {
-    struct recorded_module module = namer->recording->modules[i];
-    if (used[i + 1] && !namer->sources[i]) {
-      namer->sources[i] = source_open(namer->client, &module, namer->options);
+  for (size_t i = 0; i < symbolizer->source_count; i++)
+    loaded += symbolizer->sources[i] != NULL;
+  for (size_t i = 0; used && i < symbolizer->source_count; i++) {
+    struct recorded_module module = symbolizer->recording->modules[i];
+    if (used[i + 1] && !symbolizer->sources[i]) {
+      symbolizer->sources[i] = source_open(symbolizer->client, &module, symbolizer->options);
     } else if (!used[i + 1] && loaded > limit) {
-      source_free(namer->sources[i]);
-      namer->sources[i] = NULL;
+      source_free(symbolizer->sources[i]);
+      symbolizer->sources[i] = NULL;
     }
   }
 }
@@ -78,7 +78,7 @@ static int compact(struct recording *recording) {
 }
 
 // A stream never retires a module's number, so only a new stream can forget modules.
-static void restart(struct upkeep *upkeep, struct capture *capture) {
+static void restart(struct compaction *compaction, struct capture *capture) {
   sonde_ProfileRequest request = capture->request;
   uint64_t elapsed_ns = clock_now_ns() - capture->start_ns;
   if (request.duration_ns && elapsed_ns >= request.duration_ns)
@@ -88,13 +88,14 @@ static void restart(struct upkeep *upkeep, struct capture *capture) {
   if (!target_is_set(&request.target))
     request.target.pids[request.target.pids_count++] = launch_pid(capture->launch);
 
-  upkeep->lost_before_restart = upkeep_lost(upkeep, capture);
-  upkeep->restarts++;
+  compaction->lost_before_restart = compaction_lost(compaction, capture);
+  compaction->restarts++;
   struct client_call old = capture->call;
   client_abandon(capture->client, &capture->call);
-  namer_free(&capture->namer);
+  symbolizer_free(&capture->symbolizer);
   recording_free(&capture->recording);
-  capture->namer = (struct namer){capture->client, &capture->recording, &capture->naming};
+  capture->symbolizer =
+      (struct symbolizer){capture->client, &capture->recording, &capture->symbols};
   capture->call = (struct client_call){.service = old.service,
                                        .method = old.method,
                                        .request_type = old.request_type,
@@ -109,29 +110,29 @@ static void restart(struct upkeep *upkeep, struct capture *capture) {
   capture->call.request = NULL;
 }
 
-struct profile *upkeep_take(struct upkeep *upkeep, struct capture *capture) {
+struct profile *compaction_take(struct compaction *compaction, struct capture *capture) {
   struct recording *recording = &capture->recording;
   struct profile *profile = NULL;
   // Samples that arrive while names are fetched from the agent are not in the profile.
   uint64_t named = UINT64_MAX;
-  for (int i = 0; i < NAMING_ATTEMPTS && named != recording->sample_count; i++) {
+  for (int i = 0; i < BUILD_ATTEMPTS && named != recording->sample_count; i++) {
     named = recording->sample_count;
     profile_free(profile);
-    balance_sources(&capture->namer, upkeep->limits.loaded_modules);
-    profile = namer_build(&capture->namer, &capture->started, &(struct naming_totals){0});
+    balance_sources(&capture->symbolizer, compaction->limits.loaded_modules);
+    profile = symbolizer_build(&capture->symbolizer, &capture->started, &(struct symbol_totals){0});
   }
   recording_clear_samples(recording);
-  if (recording->module_count > upkeep->limits.modules && !capture->call.is_done &&
+  if (recording->module_count > compaction->limits.modules && !capture->call.is_done &&
       !capture->is_stopping)
-    restart(upkeep, capture);
-  if (MAX(recording->stacks.count, recording->threads.count) <= upkeep->limits.table_rows ||
+    restart(compaction, capture);
+  if (MAX(recording->stacks.count, recording->threads.count) <= compaction->limits.table_rows ||
       compact(recording) == 0)
     return profile;
   profile_free(profile);
   return NULL;
 }
 
-uint64_t upkeep_lost(const struct upkeep *upkeep, const struct capture *capture) {
+uint64_t compaction_lost(const struct compaction *compaction, const struct capture *capture) {
   const sonde_ProfileTotals *totals = capture_totals(capture);
-  return upkeep->lost_before_restart + tallies_sum(totals->lost, totals->lost_count);
+  return compaction->lost_before_restart + tallies_sum(totals->lost, totals->lost_count);
 }

@@ -4,8 +4,8 @@
 // environment, terminal and descriptors. Any other agent starts it, and relays its streams.
 #pragma once
 
-#include "capture/interrupts.h"
 #include "lib/client.h"
+#include "run/interrupts.h"
 
 struct launch;
 

@@ -1,4 +1,4 @@
-#include "capture/launch.h"
+#include "run/launch.h"
 
 #include "base/clock.h"
 #include "base/file.h"

@@ -1,7 +1,7 @@
-#include "capture/namer.h"
+#include "profile/symbolizer.h"
 
 #include "base/array.h"
-#include "capture/labels.h"
+#include "profile/labels.h"
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -17,33 +17,35 @@ struct named {
 };
 
 struct builder {
-  const struct namer *namer;
+  const struct symbolizer *symbolizer;
   struct profile *profile;
   struct named *mappings, *frames, *stacks, *threads;
   uint32_t *chain; // stacks that wait for their callers
   size_t chain_capacity;
 };
 
-void namer_free(struct namer *namer) {
-  for (size_t i = 0; i < namer->source_count; i++)
-    source_free(namer->sources[i]);
-  free(namer->sources);
+void symbolizer_free(struct symbolizer *symbolizer) {
+  for (size_t i = 0; i < symbolizer->source_count; i++)
+    source_free(symbolizer->sources[i]);
+  free(symbolizer->sources);
 }
 
-void namer_open_sources(struct namer *namer) {
+void symbolizer_open_sources(struct symbolizer *symbolizer) {
   // While a source is fetched, the capture goes on, and may add modules and move their array.
-  while (namer->source_count < namer->recording->module_count &&
-         ARRAY_RESERVE(namer->sources, namer->source_capacity, namer->source_count + 1) == 0) {
-    struct recorded_module module = namer->recording->modules[namer->source_count];
-    namer->sources[namer->source_count++] = source_open(namer->client, &module, namer->options);
+  while (symbolizer->source_count < symbolizer->recording->module_count &&
+         ARRAY_RESERVE(symbolizer->sources, symbolizer->source_capacity,
+                       symbolizer->source_count + 1) == 0) {
+    struct recorded_module module = symbolizer->recording->modules[symbolizer->source_count];
+    symbolizer->sources[symbolizer->source_count++] =
+        source_open(symbolizer->client, &module, symbolizer->options);
   }
 }
 
-static void refresh_sources(struct namer *namer, bool is_last_time) {
-  namer_open_sources(namer);
-  for (size_t i = 0; i < namer->source_count; i++) {
-    struct recorded_module module = namer->recording->modules[i];
-    struct source *source = namer->sources[i];
+static void refresh_sources(struct symbolizer *symbolizer, bool is_last_time) {
+  symbolizer_open_sources(symbolizer);
+  for (size_t i = 0; i < symbolizer->source_count; i++) {
+    struct recorded_module module = symbolizer->recording->modules[i];
+    struct source *source = symbolizer->sources[i];
     if (!source)
       continue;
     source->has_new_frames |= source->module.frame_count != module.frame_count;
@@ -51,15 +53,15 @@ static void refresh_sources(struct namer *namer, bool is_last_time) {
     if (!source->perf_map)
       source_refresh(source, &module);
   }
-  sources_read_perf_maps(namer->sources, namer->source_count, is_last_time);
+  sources_read_perf_maps(symbolizer->sources, symbolizer->source_count, is_last_time);
 }
 
-void namer_refresh_sources(struct namer *namer) {
-  refresh_sources(namer, false);
+void symbolizer_refresh_sources(struct symbolizer *symbolizer) {
+  refresh_sources(symbolizer, false);
 }
 
 static uint32_t mapping_for(struct builder *builder, size_t index) {
-  const struct recorded_module *module = &builder->namer->recording->modules[index];
+  const struct recorded_module *module = &builder->symbolizer->recording->modules[index];
   struct named *named = &builder->mappings[index];
   if (!named->is_known) {
     bool is_kernel = module->kind == sonde_ModuleKind_MODULE_KERNEL;
@@ -112,10 +114,10 @@ static const struct named *name_frame(struct builder *builder, uint32_t index) {
   struct named *named = &builder->frames[index];
   if (named->is_known)
     return named;
-  const struct namer *namer = builder->namer;
-  const struct recorded_frame *frame = interner_key(&namer->recording->frames, index);
-  struct source *source = frame->module && frame->module <= namer->source_count
-                              ? namer->sources[frame->module - 1]
+  const struct symbolizer *symbolizer = builder->symbolizer;
+  const struct recorded_frame *frame = interner_key(&symbolizer->recording->frames, index);
+  struct source *source = frame->module && frame->module <= symbolizer->source_count
+                              ? symbolizer->sources[frame->module - 1]
                               : NULL;
   struct frame_name names[INLINED_FRAMES];
   char text[320];
@@ -133,7 +135,7 @@ static const struct named *name_frame(struct builder *builder, uint32_t index) {
 }
 
 static struct named name_stack(struct builder *builder, uint32_t index) {
-  const struct interner *stacks = &builder->namer->recording->stacks;
+  const struct interner *stacks = &builder->symbolizer->recording->stacks;
   size_t waiting = 0;
   for (; index < RECORDING_TRUNCATED_ROOT && !builder->stacks[index].is_known;
        index = ((const struct recorded_stack *)interner_key(stacks, index))->caller) {
@@ -176,7 +178,7 @@ static uint32_t thread_for(struct builder *builder, uint32_t index) {
   struct named *named = &builder->threads[index];
   if (!named->is_known) {
     const struct recorded_thread *recorded =
-        interner_key(&builder->namer->recording->threads, index);
+        interner_key(&builder->symbolizer->recording->threads, index);
     struct cgroup_labels labels = cgroup_labels(recorded->cgroup ? recorded->cgroup : "");
     struct profile_thread thread = {recorded->comm,   recorded->pid,       recorded->tid,
                                     recorded->cgroup, labels.container_id, labels.unit};
@@ -186,8 +188,8 @@ static uint32_t thread_for(struct builder *builder, uint32_t index) {
 }
 
 static void add_sample(struct builder *builder, uint32_t index, const sonde_ProfileStarted *started,
-                       struct naming_totals *totals) {
-  const struct recording *recording = builder->namer->recording;
+                       struct symbol_totals *totals) {
+  const struct recording *recording = builder->symbolizer->recording;
   const struct recorded_sample *recorded = interner_key(&recording->samples, index);
   struct named stack = name_stack(builder, recorded->stack);
   struct recorded_sum sum = recording->sums[index];
@@ -206,21 +208,21 @@ static void add_sample(struct builder *builder, uint32_t index, const sonde_Prof
   totals->unnamed_jit_frames += sum.count * stack.unnamed_jit;
 }
 
-struct profile *namer_build(struct namer *namer, const sonde_ProfileStarted *started,
-                            struct naming_totals *totals) {
-  refresh_sources(namer, namer->has_ended);
+struct profile *symbolizer_build(struct symbolizer *symbolizer, const sonde_ProfileStarted *started,
+                                 struct symbol_totals *totals) {
+  refresh_sources(symbolizer, symbolizer->has_ended);
   // Fetching debug info lets a running capture add samples; those wait for the next build.
-  const struct recording *recording = namer->recording;
+  const struct recording *recording = symbolizer->recording;
   size_t sample_count = recording->samples.count;
   struct builder builder = {
-      .namer = namer,
+      .symbolizer = symbolizer,
       .profile = profile_new(),
       .mappings = calloc(recording->module_count + 1, sizeof *builder.mappings),
       .frames = calloc(recording->frames.count + 1, sizeof *builder.frames),
       .stacks = calloc(recording->stacks.count + 1, sizeof *builder.stacks),
       .threads = calloc(recording->threads.count + 1, sizeof *builder.threads),
   };
-  *totals = (struct naming_totals){0};
+  *totals = (struct symbol_totals){0};
   bool is_ready =
       builder.profile && builder.mappings && builder.frames && builder.stacks && builder.threads;
   for (uint32_t i = 0; is_ready && i < sample_count; i++)

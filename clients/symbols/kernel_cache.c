@@ -1,4 +1,4 @@
-#include "capture/kernel_cache.h"
+#include "symbols/kernel_cache.h"
 
 #include "base/file.h"
 #include "base/text.h"

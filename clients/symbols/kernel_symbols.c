@@ -1,4 +1,4 @@
-#include "capture/kernel_symbols.h"
+#include "symbols/kernel_symbols.h"
 
 #include <ctype.h>
 #include <errno.h>

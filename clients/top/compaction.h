@@ -3,18 +3,18 @@
 
 #include "capture/capture.h"
 
-struct upkeep_limits {
+struct compaction_limits {
   size_t table_rows, loaded_modules, modules; // see bounds.h
 };
 
 // Zeroed, with `limits` set, is ready.
-struct upkeep {
-  struct upkeep_limits limits;
+struct compaction {
+  struct compaction_limits limits;
   unsigned restarts;
   uint64_t lost_before_restart;
 };
 
 // The samples since the last call, named. NULL when out of memory.
-struct profile *upkeep_take(struct upkeep *upkeep, struct capture *capture);
+struct profile *compaction_take(struct compaction *compaction, struct capture *capture);
 // Over all restarts.
-uint64_t upkeep_lost(const struct upkeep *upkeep, const struct capture *capture);
+uint64_t compaction_lost(const struct compaction *compaction, const struct capture *capture);

@@ -1,7 +1,7 @@
 // A profile's counts in words, such as "12,345 samples" or "1.5 MiB".
 #pragma once
 
-#include "formats/profile.h"
+#include "profile/profile.h"
 
 struct amount {
   char text[96];

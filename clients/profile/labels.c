@@ -1,4 +1,4 @@
-#include "capture/labels.h"
+#include "profile/labels.h"
 
 #include "base/text.h"
 #include <string.h>

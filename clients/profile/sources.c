@@ -1,9 +1,9 @@
-#include "capture/sources.h"
+#include "profile/sources.h"
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "capture/kernel_cache.h"
 #include "proto/symbols.pb.h"
+#include "symbols/kernel_cache.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -177,7 +177,7 @@ void sources_read_perf_maps(struct source *const *sources, size_t count, bool fr
 }
 
 struct source *source_open(struct client *client, const struct recorded_module *module,
-                           const struct naming_options *options) {
+                           const struct symbol_options *options) {
   struct source *source = malloc(sizeof *source);
   if (!source)
     return NULL;
