@@ -137,7 +137,7 @@ bool link_step_without(struct walk *walk, struct compact_rule rule) {
   if (walk->count == walk->capacity)
     return walk_stop(walk, UNWIND_TOO_DEEP);
   walk->registers.value[ARCH_SP] += rule.cfa_offset;
-  struct unwind_frame caller;
+  struct unwind_frame caller = {0};
   struct attempt attempt;
   if (!attempt_matching_frame(walk, &caller, &attempt) &&
       !attempt_nearest_record(walk, &caller, &attempt))

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "unwind/arch.h"
-#include <string.h>
+#include "unwind/stack.h"
 
 // Limit: expressions at one address. Past it: the rules are not used.
 #define LIMIT_UNWIND_EXPRESSION_BYTES 160U
@@ -47,23 +47,6 @@ enum lookup {
   LOOKUP_BAD,
   LOOKUP_AGAIN, // a slice of an index was built
 };
-
-// The copy of a stack, and the address that it came from.
-struct stack_copy {
-  const uint8_t *bytes;
-  uint64_t start, size;
-  uint64_t red_zone_guess; // unless 0, what an expression finds just below the copy
-};
-
-static inline bool stack_read(const struct stack_copy *stack, uint64_t address, size_t size,
-                              uint64_t *value) {
-  uint64_t offset = address - stack->start;
-  if (UNLIKELY(offset >= stack->size || stack->size - offset < size))
-    return false;
-  *value = 0;
-  memcpy(value, stack->bytes + offset, size);
-  return true;
-}
 
 static inline uint64_t register_bit(unsigned number) {
   return UINT64_C(1) << number;

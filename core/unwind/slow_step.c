@@ -79,7 +79,30 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   return walk_commit(walk, &attempt);
 }
 
+// False if the frame is not the runtime's.
+static bool step_by_runtime(struct walk *walk, const struct unwind_region *region, bool *goes_on) {
+  static const enum unwind_end ends[] = {
+      [RUNTIME_STEP_DONE] = UNWIND_NO_RULE,   [RUNTIME_STEP_CUT] = UNWIND_STACK_CUT,
+      [RUNTIME_STEP_FAILED] = UNWIND_NO_RULE, [RUNTIME_STEP_AGAIN] = UNWIND_AGAIN,
+      [RUNTIME_STEP_WAIT] = UNWIND_WAIT,
+  };
+  struct runtime_cursor cursor = {region, &walk->stack, walk->count - 1, walk->is_return,
+                                  walk->registers};
+  enum runtime_step step = walk->input->step_runtime(walk->input->context, &cursor);
+  if (step == RUNTIME_STEP_DECLINED)
+    return false;
+  cursor.registers.pc = arch_code_address(cursor.registers.pc);
+  bool is_outward = cursor.registers.value[ARCH_SP] >= walk->registers.value[ARCH_SP];
+  *goes_on = step == RUNTIME_STEP_DONE && is_outward
+                 ? walk_commit(walk, &(struct attempt){STEP_DONE, .registers = cursor.registers})
+                 : walk_stop(walk, ends[step]);
+  return true;
+}
+
 static bool step_without_rule(struct walk *walk, const struct unwind_region *region) {
+  bool goes_on;
+  if (walk->input->step_runtime && step_by_runtime(walk, region, &goes_on))
+    return goes_on;
   uint64_t pc = walk->registers.pc - region->bias;
   enum question question = walk->is_return ? QUESTION_DEDUCED_CALLER_RULE : QUESTION_DEDUCED_RULE;
   struct compact_rule rule = unwinder_rule(walk->unwinder, region->table, question, pc);

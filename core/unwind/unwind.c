@@ -8,15 +8,17 @@
 // known to. Returns whether the walk goes on.
 static bool walk_through_region(struct walk *walk, const struct unwind_region *region) {
   const struct unwind_region local = *region;
-  const struct stack_copy stack = walk->stack;
   struct frame frame = frame_from(&walk->registers);
+  stack_focus(&walk->stack, frame.sp);
+  const struct stack_copy stack = walk->stack;
   uint64_t address = frame.pc - walk->is_return;
   struct unwinder *unwinder = walk->unwinder;
   size_t count = walk->count, slot_count = unwinder->last_slot_count, steps = 0;
   struct compact_rule rule;
   bool is_stuck;
   do {
-    walk->frames[count++] = (struct unwind_frame){local.module, address - local.bias};
+    walk->frames[count++] = (struct unwind_frame){local.module, address - local.bias, frame.sp,
+                                                  frame.knows_fp ? frame.fp : 0};
     rule = unwinder_rule(unwinder, local.table, QUESTION_RULE, address - local.bias);
     is_stuck = !rule_is_simple(rule) || walk->tracks_all || walk_has_loose_sp(walk) ||
                frame_step(&frame, rule, &stack) != STEP_DONE;
@@ -49,7 +51,8 @@ static void walk_run(struct walk *walk) {
     const struct unwind_region *region = walk_region(walk, walk->registers.pc - walk->is_return);
     if (!region) {
       if (walk->count == 0)
-        walk->frames[walk->count++] = (struct unwind_frame){NULL, walk->registers.pc};
+        walk->frames[walk->count++] =
+            (struct unwind_frame){NULL, walk->registers.pc, first->value[ARCH_SP]};
       // Coroutine libraries end a stack with a return address of zero. Only a rule can have led
       // here, as a guess is checked before it is taken.
       walk->end = walk->is_return && !walk->registers.pc ? UNWIND_WHOLE : UNWIND_NO_MAPPING;
@@ -83,8 +86,9 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
   struct walk walk; // not zeroed: most of it is registers, which are copied next
   walk.unwinder = unwinder;
   walk.input = input;
-  walk.stack =
-      (struct stack_copy){input->stack, input->registers.value[ARCH_SP], input->stack_size};
+  struct unwind_piece top = {input->registers.value[ARCH_SP], input->stack, input->stack_size};
+  walk.stack = (struct stack_copy){top.bytes, top.start,     top.size,          0,
+                                   top,       input->pieces, input->piece_count};
   prefetch_stack(unwinder, &walk.stack);
   walk.tracks_all = walk.lacks_answer = false;
   walk.frames = frames;

@@ -4,6 +4,7 @@
 
 #include "elf/elf_file.h"
 #include "unwind/arch.h"
+#include "unwind/stack.h"
 
 // The unwind rules of one module, found lazily.
 struct unwind_table;
@@ -22,6 +23,36 @@ struct unwind_region {
   bool is_jit;                // anonymous code, which is crossed by frame pointer
 };
 
+struct unwind_frame {
+  void *module; // NULL if the innermost address is in no mapping, or for callers that are not known
+  // The module's own address. In a caller it is the return address minus one, which lies inside
+  // the call instruction, so that naming needs no adjustment.
+  uint64_t address;
+  // The stack and frame pointers while the frame's own code runs; 0 if unknown. Its variables lie
+  // from its `sp` up to that of its caller.
+  uint64_t sp, fp;
+};
+
+enum runtime_step {
+  RUNTIME_STEP_DECLINED, // not the runtime's frame: the unwinder's own guesses apply
+  RUNTIME_STEP_DONE,     // the registers are now the caller's, with a return address for a pc
+  RUNTIME_STEP_CUT,      // the caller lies beyond the copy
+  RUNTIME_STEP_FAILED,   // the runtime's frame, whose caller cannot be told
+  RUNTIME_STEP_AGAIN,    // ends the walk with UNWIND_AGAIN
+  RUNTIME_STEP_WAIT,     // ends the walk with UNWIND_WAIT
+};
+
+// A frame for a runtime to step over.
+struct runtime_cursor {
+  const struct unwind_region *region;
+  const struct stack_copy *stack;
+  size_t index;   // among the walk's frames; a walk may start again from 0
+  bool is_return; // the pc is a return address, and not an interrupted instruction
+  // A step sets `pc`, the stack pointer, and any other register that it knows, and clears the
+  // bits of the rest in `known`. The stack pointer must not move inward.
+  struct unwind_registers registers;
+};
+
 struct unwind_input {
   struct unwind_registers registers;
   const uint8_t *stack; // a copy that begins at the stack pointer; any alignment
@@ -29,13 +60,15 @@ struct unwind_input {
   // The mapping that holds `address`, or NULL. It stays valid throughout the walk.
   const struct unwind_region *(*find_region)(void *context, uint64_t address);
   void *context;
-};
 
-struct unwind_frame {
-  void *module; // NULL if the innermost address is in no mapping, or for callers that are not known
-  // The module's own address. In a caller it is the return address minus one, which lies inside
-  // the call instruction, so that naming needs no adjustment.
-  uint64_t address;
+  // The rest is optional.
+  const struct unwind_piece *pieces; // more of this stack or of others, in any order
+  size_t piece_count;
+  // The kernel's frame-pointer chain: the pc, then 64-bit return addresses; any alignment.
+  const uint8_t *chain;
+  size_t chain_depth;
+  // Asked first about each frame for which no file states a rule, as in JIT code.
+  enum runtime_step (*step_runtime)(void *context, struct runtime_cursor *cursor);
 };
 
 enum unwind_end {
@@ -48,6 +81,9 @@ enum unwind_end {
   // The walk needs long work, such as an index for a module that has none, and a slice of it was
   // done. The frames are not valid: give the loop a turn, then walk the same input again.
   UNWIND_AGAIN,
+  // Something that the walk needs has been asked for. The frames so far are valid: walk the same
+  // input again once it has come.
+  UNWIND_WAIT,
 };
 
 // Caches that all walks share. Their size is fixed, and their memory is touched only as used.
