@@ -47,7 +47,7 @@ static void read_state(uint32_t pid, uint32_t tid, struct sighting *sighting) {
 
 int sighting_take(struct lookout *lookout, uint32_t pid, uint32_t tid, struct sighting *sighting) {
   struct sighting taken;
-  struct raw_sample raw = {USER_STATE_NATIVE};
+  struct raw_sample raw = {.user_state = USER_STATE_NATIVE};
   uint64_t start_ns = clock_now_ns();
   read_state(pid, tid, &taken);
   int result =

@@ -31,6 +31,7 @@ const char *truncation_name(enum truncation truncation) {
       [TRUNCATION_32_BIT] = "32_bit_code",
       [TRUNCATION_NOT_SEEN] = "stack_not_seen",
       [TRUNCATION_NOT_PERMITTED] = "not_permitted",
+      [TRUNCATION_TIMED_OUT] = "timed_out",
   };
   return names[truncation];
 }

@@ -1,0 +1,77 @@
+// One sample, at each stage of its way: raw, as a source saw it, and after the walk.
+#pragma once
+
+#include "proto/profile.pb.h"
+#include "unwind/unwind.h"
+
+enum sample_kind {
+  SAMPLE_RUNNING, // where a running thread was when its event fired
+  SAMPLE_SWITCH,  // where a thread was as it left its CPU
+  SAMPLE_BLOCKED, // where a thread was found while it was off its CPU
+};
+
+// What both stages share.
+struct sample_header {
+  enum sample_kind kind;
+  uint32_t cpu, pid, tid; // ids in the agent's pid namespace
+  uint64_t time_ns;       // on the agent's CLOCK_MONOTONIC
+  // The values, by kind.
+  union {
+    struct {
+      uint64_t weight;   // nanoseconds or events, as ProfileStarted.weight_is_time says
+      uint32_t multiple; // how many samples of that weight it stands for; the engine sets it
+    } running;
+    struct {
+      sonde_ThreadState state;
+    } blocked;
+  };
+};
+
+// Borrows all that it points to. The engine copies what it must keep.
+struct raw_sample {
+  struct sample_header header;
+  enum {
+    USER_STATE_NONE, // a kernel thread, or a process that has given up its memory
+    USER_STATE_NATIVE,
+    USER_STATE_32_BIT,
+  } user_state;
+  // The registers, the pieces of stack and the kernel's frame-pointer chain. A source zeroes what
+  // it does not have, and the walker fills in the callbacks.
+  struct unwind_input user;
+  bool stack_is_full; // as much was copied as was asked for
+  // 64-bit addresses, innermost first, the callers' being return addresses; any alignment.
+  const uint8_t *kernel_chain;
+  size_t kernel_depth;
+  // What the process's runtime needed read at that instant; 8-byte aligned.
+  const void *runtime;
+  size_t runtime_size;
+};
+
+enum truncation {
+  TRUNCATION_NONE,
+  TRUNCATION_DEEP_STACK,       // deeper than the copy
+  TRUNCATION_UNREADABLE_STACK, // the copy stopped early, at a page that was not in memory
+  TRUNCATION_NO_RULE,
+  TRUNCATION_BAD_FILE,
+  TRUNCATION_NO_MAPPING,
+  TRUNCATION_32_BIT,
+  TRUNCATION_NOT_SEEN,      // the time is known, but no stack was read for it
+  TRUNCATION_NOT_PERMITTED, // the agent may not read the thread
+  TRUNCATION_TIMED_OUT,     // a file or the mappings were not read in time
+  TRUNCATION_COUNT,
+};
+
+// A frame has a stack address, a `struct module` or NULL, and an address in that module. The
+// module's kind is the frame's: native, kernel, JIT or a runtime's. In a runtime's module the
+// address stands for a function and a position in it.
+struct stack {
+  struct unwind_frame *frames; // innermost first
+  size_t count;
+  enum truncation truncation;
+};
+
+struct sample {
+  struct sample_header header;
+  struct thread *thread;
+  struct stack stack;
+};

@@ -1,0 +1,89 @@
+// A source of samples. It opens, yields raw samples and sideband in time order, and closes. The
+// capture engine does the rest: target, duration, budget, walk, encoding, totals and the sink.
+#pragma once
+
+#include "process/target.h"
+#include "profile/sample.h"
+#include "profile/tracker.h"
+
+struct source_type;
+
+// The first member of a source's own structure, which the engine allocates zeroed.
+struct sample_source {
+  // Set by the engine, which owns what they point to.
+  const struct source_type *type;
+  const sonde_ProfileRequest *request;
+  struct target *target; // its search is over before `open`
+  struct tracker *tracker;
+  struct throttle *throttle;
+  struct pipeline *pipeline;
+  struct sonde_job *job;
+  bool is_background;         // nobody waits for the samples: save wake-ups
+  uint64_t most_buffer_bytes; // of kernel buffers; set before `open`
+
+  // Set by the source.
+  sonde_ProfileStarted description; // by `init`; `open` may amend it
+  uint64_t least_buffer_bytes;      // by `init`
+  uint64_t buffer_bytes;            // by `open`
+  uint64_t complete_ns;             // by `read`: everything from before this time has been yielded
+  uint64_t next_read_ns;            // by `read`: when to read again at the latest; 0 for no wish
+  uint64_t extra_cost_ns;           // CPU time outside its hooks, to add to; the engine takes it
+  uint64_t target_cpu_ns;           // by `close`: how long the sampled threads ran; 0 if unknown
+  bool has_finished;                // by `read`: there will be no more, so the capture ends
+};
+
+// Each hook but `init` does a slice of work. It returns 0 when done, -EAGAIN to be called again in
+// the next turn, or -EINPROGRESS to be called again after source_wake, and possibly sooner.
+struct source_type {
+  const char *name;
+  size_t size; // of the source's own structure
+  // Checks the request and describes the samples. Acquires nothing.
+  int (*init)(struct sample_source *source, struct error *error);
+  // Starts sampling, and may yield already. If it or `init` fails, the engine tries the next source
+  // that the request allows.
+  int (*open)(struct sample_source *source, struct error *error);
+  // Yields what has been sampled. After `stop` it is called until it returns 0 once more.
+  int (*read)(struct sample_source *source);
+  // Stops sampling. May be NULL.
+  int (*stop)(struct sample_source *source);
+  // Releases everything. Follows every `open` that was called, whatever that returned.
+  int (*close)(struct sample_source *source);
+};
+
+// What happens to the target between its samples.
+struct sideband {
+  enum sideband_kind {
+    SIDEBAND_MAP, // of executable memory
+    SIDEBAND_FORK,
+    SIDEBAND_RENAME,
+    SIDEBAND_EXEC,
+    SIDEBAND_EXIT,
+    SIDEBAND_MAPS_LOST, // some of the above were lost; of no one thread
+    // These are needed only by wall clock.
+    SIDEBAND_SWITCH_IN,
+    SIDEBAND_SWITCH_OUT,
+    SIDEBAND_SWITCHES_LOST, // of no one thread
+  } kind;
+  uint32_t pid, tid;
+  uint64_t time_ns; // on the agent's CLOCK_MONOTONIC
+  union {
+    struct proc_mapping mapping;
+    struct {
+      uint32_t pid, tid;
+    } parent;
+    const char *comm; // for a rename or an exec
+    bool is_preempted;
+    uint64_t lost_since_ns;
+  };
+};
+
+// Both return 0 once they have taken it, or -EAGAIN: yield the same again in a later turn.
+int source_yield(struct sample_source *source, struct raw_sample *sample);
+int source_yield_sideband(struct sample_source *source, const struct sideband *sideband);
+
+// Counts samples that were taken and cannot be yielded.
+void source_lose(struct sample_source *source, const char *reason, uint64_t count);
+// Counts anything else that lowers the quality, in its own unit.
+void source_warn(struct sample_source *source, const char *what, uint64_t count);
+// Has the engine call the hook that is due, in the next turn.
+void source_wake(struct sample_source *source);
