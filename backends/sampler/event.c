@@ -210,7 +210,6 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
   struct perf_event_attr *attributes = &event->attributes;
   attributes->exclude_kernel = 0;
   attributes->sample_type |= PERF_SAMPLE_CALLCHAIN | PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER;
-  attributes->exclude_callchain_user = 1;
   attributes->sample_regs_user = arch_perf_register_mask;
   attributes->sample_stack_user = LIMIT_STACK_COPY_BYTES;
 

@@ -3,25 +3,37 @@
 #include <sys/mman.h>
 #include <sys/sysmacros.h>
 
-static void parse_kernel_chain(struct cursor *bytes, struct raw_sample *raw) {
+// Each part is a marker and then addresses. A guest's parts are passed over.
+static void parse_chains(struct cursor *bytes, struct raw_sample *raw) {
   uint64_t depth = cursor_u64(bytes);
-  struct cursor chain = cursor_slice(bytes, MIN(depth, UINT16_MAX) * 8);
-  // With user frames excluded, a chain is this marker and then addresses, or else a guest's.
-  bool is_kernel = depth && cursor_u64(&chain) == (uint64_t)PERF_CONTEXT_KERNEL;
-  raw->kernel_chain = chain.at;
-  raw->kernel_depth = is_kernel ? cursor_left(&chain) / 8 : 0;
+  struct cursor words = cursor_slice(bytes, MIN(depth, UINT16_MAX) * 8);
+  size_t *part_depth = NULL;
+  while (cursor_left(&words)) {
+    uint64_t word = cursor_u64(&words);
+    if (word == (uint64_t)PERF_CONTEXT_KERNEL && !raw->kernel_depth) {
+      raw->kernel_chain = words.at;
+      part_depth = &raw->kernel_depth;
+    } else if (word == (uint64_t)PERF_CONTEXT_USER && !raw->user.chain_depth) {
+      raw->user.chain = words.at;
+      part_depth = &raw->user.chain_depth;
+    } else if (word >= (uint64_t)PERF_CONTEXT_MAX) {
+      part_depth = NULL;
+    } else if (part_depth) {
+      ++*part_depth;
+    }
+  }
 }
 
 static void parse_sample(struct cursor *bytes, uint64_t fixed_period, struct perf_record *record) {
   struct raw_sample *raw = &record->sample.raw;
+  *raw = (struct raw_sample){0};
   record->sample.time_ns = cursor_u64(bytes);
   record->sample.event_id = cursor_u64(bytes);
   record->sample.is_inherited = cursor_u64(bytes) != record->sample.event_id;
   record->sample.period = fixed_period ? fixed_period : cursor_u64(bytes);
-  parse_kernel_chain(bytes, raw);
+  parse_chains(bytes, raw);
 
   uint64_t abi = cursor_u64(bytes);
-  raw->user_state = USER_STATE_NONE;
   record->sample.copy_size = 0;
   if (abi == PERF_SAMPLE_REGS_ABI_NONE)
     return;
