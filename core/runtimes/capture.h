@@ -1,0 +1,23 @@
+// Reads what a runtime's frames need at the instant of a sample. This is compiled twice: into BPF,
+// and into the agent, for threads that are blocked or stopped. See step.h for what it needs.
+#pragma once
+
+#include "runtimes/python/capture.h"
+
+// Repeat it, with the next entry after each RUNTIME_CAPTURE_WROTE, until RUNTIME_CAPTURE_LAST,
+// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps.
+STEP_INLINE int runtime_capture_step(const struct runtime_plan *plan, struct runtime_memo *memo,
+                                     struct runtime_progress *progress,
+                                     struct runtime_entry *entry) {
+  int result = RUNTIME_CAPTURE_LAST;
+  if (!progress->written) {
+    result = step_write(entry, RUNTIME_ENTRY_START, progress->thread_pointer);
+    entry->position = plan->serial;
+  } else if (progress->text_index) {
+    result = step_write_text(progress, entry);
+  } else if (plan->kind == RUNTIME_PYTHON) {
+    result = python_step(plan, memo, progress, entry);
+  }
+  progress->written += result & RUNTIME_CAPTURE_WROTE;
+  return result;
+}

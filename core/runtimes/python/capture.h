@@ -1,0 +1,272 @@
+// CPython's capture step: finds the thread's state, and follows its frames.
+//
+// Up to 3.10 each frame has a C call of its own. From 3.11 one call runs many, and leaves an object
+// on the C stack that says where they belong: a _PyCFrame in 3.11, and then a shim frame.
+#pragma once
+
+#include "runtimes/step.h"
+
+// Indexes of runtime_plan.at. Its root is the address of the list of interpreters.
+enum python_field {
+  PY_MINOR,
+  PY_IS_FREE_THREADED,
+  PY_INTERPRETER_NEXT,
+  PY_INTERPRETER_THREADS,
+  PY_THREAD_NEXT,
+  PY_THREAD_ID,
+  PY_THREAD_FRAME, // in 3.11 and 3.12, a _PyCFrame
+  PY_THREAD_BYTES, // each of these covers the fields above it
+  PY_FRAME_PREVIOUS,
+  PY_FRAME_CODE,
+  PY_FRAME_POSITION,
+  PY_FRAME_OWNER, // in 3.11, is_entry
+  PY_FRAME_BYTECODE_INDEX,
+  PY_FRAME_BYTES,
+  PY_OBJECT_TYPE,
+  PY_CODE_FILE,
+  PY_CODE_NAME,
+  PY_CODE_LINES,
+  PY_CODE_FIRST_LINE,
+  PY_CODE_BYTECODES, // each thread's copy, without the global lock
+  PY_CODE_BYTES,
+  PY_CODE_BYTECODE,
+  PY_STRING_LENGTH,
+  PY_STRING_STATE,
+  PY_STRING_ASCII_TEXT,
+  PY_STRING_WIDE_TEXT,
+  PY_STRING_KIND_SHIFT,
+  PY_BYTES_SIZE,
+  PY_BYTES_DATA,
+};
+
+enum {
+  PY_PHASE_START,
+  PY_PHASE_THREAD,
+  PY_PHASE_FRAME,
+  PY_PHASE_BOUNDARY,
+};
+
+// Indexes of runtime_cursor.slot.
+enum {
+  PY_AT,        // the thread state or frame to read next
+  PY_OUTER,     // its interpreter, or its _PyCFrame
+  PY_BEST,      // the likeliest thread state so far
+  PY_DISTANCE,  // from the stack pointer up to that one's pthread
+  PY_FILE,      // the last frame's file name
+  PY_FILE_HASH, // and its digest
+  PY_HAS_RUN,   // a boundary has been written
+  PY_IS_WIDE,   // bit N: text N is not ASCII
+};
+
+enum {
+  PY_STRING_COMPACT = 8, // in a string's state, above the shift
+  PY_STRING_ASCII = 16,
+  PY_FIRST_SHIM_OWNER = 3,
+  PY_CFRAME_311_FRAME = 8,
+  PY_CFRAME_311_PREVIOUS = 16,
+  // A pthread is at the thread pointer on x86-64, and a little below it on AArch64.
+  PY_PTHREAD_REACH_BYTES = 4096,
+};
+
+// Sets `*text` to a string's characters. Returns the size of each, negative unless they are ASCII,
+// or 0 if it is no string.
+STEP_INLINE int python_string(const uint16_t *at, struct runtime_progress *progress,
+                              uint64_t string, struct runtime_text *text) {
+  if (!step_load(progress, string, at[PY_STRING_STATE] + 4U))
+    return 0;
+  uint32_t state = step_u32(progress, at[PY_STRING_STATE]) >> (at[PY_STRING_KIND_SHIFT] & 31);
+  uint32_t width = state & 7;
+  if (!(state & PY_STRING_COMPACT))
+    return 0;
+  text->size = step_u64(progress, at[PY_STRING_LENGTH]) * width;
+  if (state & PY_STRING_ASCII) {
+    text->address = string + at[PY_STRING_ASCII_TEXT];
+    return (int)width;
+  }
+  text->address = string + at[PY_STRING_WIDE_TEXT];
+  return -(int)width;
+}
+
+STEP_INLINE uint64_t python_digest(const uint16_t *at, struct runtime_progress *progress,
+                                   uint64_t string, uint32_t index) {
+  struct runtime_text *text = &progress->texts[index];
+  int width = python_string(at, progress, string, text);
+  progress->slot[PY_IS_WIDE] &= ~(1ULL << index);
+  progress->slot[PY_IS_WIDE] |= (uint64_t)(width < 0) << index;
+  return width ? step_digest(progress, text->address, text->size) : 0;
+}
+
+// Sets the cookie and first line of the code object in `entry`, and the progress's texts.
+STEP_INLINE bool python_identify(const uint16_t *at, struct runtime_progress *progress,
+                                 struct runtime_entry *entry) {
+  if (!step_load(progress, entry->object, at[PY_CODE_BYTES]))
+    return false;
+  uint64_t name = step_u64(progress, at[PY_CODE_NAME]), file = step_u64(progress, at[PY_CODE_FILE]);
+  entry->extra = step_u32(progress, at[PY_CODE_FIRST_LINE]);
+  uint64_t cookie = step_mix(step_u64(progress, at[PY_OBJECT_TYPE]), entry->extra);
+  cookie = step_mix(step_mix(cookie, step_u64(progress, at[PY_CODE_LINES])), name);
+  uint64_t digest = python_digest(at, progress, name, RUNTIME_TEXT_NAME);
+  if (file != progress->slot[PY_FILE]) {
+    progress->slot[PY_FILE] = file;
+    progress->slot[PY_FILE_HASH] = python_digest(at, progress, file, RUNTIME_TEXT_FILE);
+  }
+  entry->cookie = step_mix(step_mix(step_mix(cookie, digest), file), progress->slot[PY_FILE_HASH]);
+  return digest && progress->slot[PY_FILE_HASH];
+}
+
+// The innermost frame of the thread state that is loaded.
+STEP_INLINE uint64_t python_thread_frame(const uint16_t *at,
+                                         const struct runtime_progress *progress) {
+  uint64_t frame = step_u64(progress, at[PY_THREAD_FRAME]);
+  if (at[PY_MINOR] == 11)
+    return step_word(frame + PY_CFRAME_311_FRAME);
+  return at[PY_MINOR] == 12 ? step_word(frame) : frame;
+}
+
+STEP_INLINE int python_enter_thread(const uint16_t *at, struct runtime_progress *progress) {
+  progress->slot[PY_AT] = python_thread_frame(at, progress);
+  progress->slot[PY_OUTER] = step_u64(progress, at[PY_THREAD_FRAME]);
+  progress->phase = PY_PHASE_FRAME;
+  return 0;
+}
+
+// A thread has a state in each interpreter that it has entered, so an idle one is passed over.
+STEP_INLINE bool python_is_own_thread(const uint16_t *at, const struct runtime_progress *progress) {
+  return progress->thread_pointer &&
+         progress->thread_pointer - step_u64(progress, at[PY_THREAD_ID]) < PY_PTHREAD_REACH_BYTES &&
+         python_thread_frame(at, progress);
+}
+
+STEP_INLINE int python_start(const struct runtime_plan *plan, struct runtime_memo *memo,
+                             struct runtime_progress *progress) {
+  const uint16_t *at = plan->at;
+  uint64_t hint = memo->threads[progress->tid % 1024];
+  if (hint && step_load(progress, hint, at[PY_THREAD_BYTES]) && python_is_own_thread(at, progress))
+    return python_enter_thread(at, progress);
+  progress->slot[PY_OUTER] = step_word(plan->root);
+  progress->slot[PY_AT] = step_word(progress->slot[PY_OUTER] + at[PY_INTERPRETER_THREADS]);
+  progress->slot[PY_DISTANCE] = ~0ULL;
+  progress->phase = PY_PHASE_THREAD;
+  return 0;
+}
+
+// Without a thread pointer: a pthread lies just above its own stack. The first thread's stack is
+// above them all, and its state is the oldest, which comes last.
+STEP_INLINE void python_weigh_thread(const uint16_t *at, struct runtime_progress *progress,
+                                     uint64_t thread) {
+  uint64_t id = step_u64(progress, at[PY_THREAD_ID]);
+  uint64_t distance = id > progress->sp ? id - progress->sp : ~0ULL;
+  if (distance < progress->slot[PY_DISTANCE] ||
+      (distance == progress->slot[PY_DISTANCE] && python_thread_frame(at, progress))) {
+    progress->slot[PY_DISTANCE] = distance;
+    progress->slot[PY_BEST] = thread;
+  }
+}
+
+STEP_INLINE int python_next_thread(const uint16_t *at, struct runtime_memo *memo,
+                                   struct runtime_progress *progress, struct runtime_entry *entry) {
+  uint64_t *slot = progress->slot, thread = slot[PY_AT];
+  if (!slot[PY_OUTER]) {
+    if (slot[PY_BEST] && step_load(progress, slot[PY_BEST], at[PY_THREAD_BYTES]))
+      return python_enter_thread(at, progress);
+    return step_write(entry, RUNTIME_ENTRY_END, 0);
+  }
+  if (!thread) {
+    slot[PY_OUTER] = step_word(slot[PY_OUTER] + at[PY_INTERPRETER_NEXT]);
+    slot[PY_AT] = slot[PY_OUTER] ? step_word(slot[PY_OUTER] + at[PY_INTERPRETER_THREADS]) : 0;
+    return 0;
+  }
+  if (!step_load(progress, thread, at[PY_THREAD_BYTES]))
+    return RUNTIME_CAPTURE_LAST;
+  if (python_is_own_thread(at, progress)) {
+    memo->threads[progress->tid % 1024] = thread;
+    return python_enter_thread(at, progress);
+  }
+  if (!progress->thread_pointer)
+    python_weigh_thread(at, progress, thread);
+  slot[PY_AT] = step_u64(progress, at[PY_THREAD_NEXT]);
+  return 0;
+}
+
+// 3.11 and 3.12 publish a new _PyCFrame before they set its frame. If the innermost one makes no
+// sense, the thread is between those two writes, and is still in its caller.
+STEP_INLINE int python_discard_run(const uint16_t *at, struct runtime_progress *progress,
+                                   struct runtime_entry *entry) {
+  uint64_t *slot = progress->slot;
+  if (slot[PY_HAS_RUN] || (at[PY_MINOR] != 11 && at[PY_MINOR] != 12))
+    return RUNTIME_CAPTURE_LAST;
+  uint64_t frame_offset = at[PY_MINOR] == 11 ? PY_CFRAME_311_FRAME : 0;
+  slot[PY_HAS_RUN] = true;
+  slot[PY_OUTER] = step_word(slot[PY_OUTER] + frame_offset + 8);
+  slot[PY_AT] = step_word(slot[PY_OUTER] + frame_offset);
+  progress->phase = PY_PHASE_FRAME;
+  return step_write(entry, RUNTIME_ENTRY_DISCARD, 0);
+}
+
+// Only in 3.11, after a frame that was called from C.
+STEP_INLINE int python_leave_cframe(const uint16_t *at, struct runtime_progress *progress,
+                                    struct runtime_entry *entry) {
+  uint64_t *slot = progress->slot, cframe = slot[PY_OUTER];
+  uint64_t previous = step_word(cframe + PY_CFRAME_311_PREVIOUS);
+  if (!slot[PY_HAS_RUN] && step_word(previous + PY_CFRAME_311_FRAME) != slot[PY_AT])
+    return python_discard_run(at, progress, entry);
+  slot[PY_HAS_RUN] = true;
+  slot[PY_OUTER] = previous;
+  progress->phase = PY_PHASE_FRAME;
+  return step_write(entry, RUNTIME_ENTRY_BOUNDARY, cframe);
+}
+
+// The offset, in bytes, of the instruction that the loaded frame is at.
+STEP_INLINE uint32_t python_position(const uint16_t *at, const struct runtime_progress *progress,
+                                     uint64_t code) {
+  if (at[PY_MINOR] <= 10)
+    return step_u32(progress, at[PY_FRAME_POSITION]) << (at[PY_MINOR] == 10);
+  uint64_t bytecode = code + at[PY_CODE_BYTECODE];
+  uint64_t copy = at[PY_CODE_BYTECODES] ? step_u32(progress, at[PY_FRAME_BYTECODE_INDEX]) : 0;
+  if (copy)
+    bytecode = step_word(step_word(code + at[PY_CODE_BYTECODES]) + 8 + 8 * copy);
+  return (uint32_t)(step_u64(progress, at[PY_FRAME_POSITION]) - bytecode);
+}
+
+STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtime_memo *memo,
+                                  struct runtime_progress *progress, struct runtime_entry *entry) {
+  const uint16_t *at = plan->at;
+  uint64_t *slot = progress->slot, frame = slot[PY_AT];
+  if (!frame)
+    return step_write(entry, RUNTIME_ENTRY_END, 0);
+  if (!step_load(progress, frame, at[PY_FRAME_BYTES]))
+    return python_discard_run(at, progress, entry);
+  slot[PY_AT] = step_u64(progress, at[PY_FRAME_PREVIOUS]);
+  uint8_t owner = step_u8(progress, at[PY_FRAME_OWNER]);
+  if (at[PY_MINOR] >= 12 && owner >= PY_FIRST_SHIM_OWNER) {
+    slot[PY_HAS_RUN] = true;
+    return step_write(entry, RUNTIME_ENTRY_BOUNDARY, frame);
+  }
+  if (at[PY_MINOR] == 11 && owner)
+    progress->phase = PY_PHASE_BOUNDARY;
+
+  uint64_t code = step_u64(progress, at[PY_FRAME_CODE]) & ~3ULL; // 3.14 tags it
+  step_write(entry, RUNTIME_ENTRY_FRAME, code);
+  entry->position = python_position(at, progress, code);
+  if (!python_identify(at, progress, entry))
+    return python_discard_run(at, progress, entry);
+  if (!slot[PY_IS_WIDE])
+    step_offer_texts(plan, memo, progress, entry);
+  if (progress->text_index)
+    slot[PY_FILE] = 0; // writing the text uses it up
+  return RUNTIME_CAPTURE_WROTE;
+}
+
+STEP_INLINE int python_step(const struct runtime_plan *plan, struct runtime_memo *memo,
+                            struct runtime_progress *progress, struct runtime_entry *entry) {
+  switch (progress->phase) {
+  case PY_PHASE_START:
+    return python_start(plan, memo, progress);
+  case PY_PHASE_THREAD:
+    return python_next_thread(plan->at, memo, progress, entry);
+  case PY_PHASE_BOUNDARY:
+    return python_leave_cframe(plan->at, progress, entry);
+  default:
+    return python_next_frame(plan, memo, progress, entry);
+  }
+}

@@ -1,0 +1,109 @@
+// What every runtime's capture step is made of. A step has no loop, reads a few objects and writes
+// at most one entry, so that the oldest verifier accepts it inside bpf_loop.
+//
+// The includer first declares `long runtime_read(void *to, uint32_t size, uint64_t address)`, which
+// returns 0 if it read everything.
+#pragma once
+
+#include "runtimes/plan.h"
+
+#define STEP_INLINE static inline __attribute__((always_inline, unused))
+// Keeps the compiler from checking a copy of a value in place of the value, as the verifier would
+// not follow that.
+#define STEP_PIN(value) __asm__ volatile("" : "+r"(value))
+
+STEP_INLINE uint64_t step_mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
+  return hash ^ hash >> 29;
+}
+
+// 0 if it cannot be read.
+STEP_INLINE uint64_t step_word(uint64_t address) {
+  uint64_t word = 0;
+  return runtime_read(&word, sizeof word, address) == 0 ? word : 0;
+}
+
+// Reads the start of an object, whose fields the next three then give.
+STEP_INLINE bool step_load(struct runtime_progress *progress, uint64_t address, uint64_t size) {
+  STEP_PIN(size);
+  return size <= sizeof progress->block &&
+         runtime_read(&progress->block, (uint32_t)size, address) == 0;
+}
+
+STEP_INLINE uint64_t step_u64(const struct runtime_progress *progress, uint32_t offset) {
+  return progress->block.words[offset / 8 % 32];
+}
+
+STEP_INLINE uint32_t step_u32(const struct runtime_progress *progress, uint32_t offset) {
+  return progress->block.ints[offset / 4 % 64];
+}
+
+STEP_INLINE uint8_t step_u8(const struct runtime_progress *progress, uint32_t offset) {
+  return progress->block.bytes[offset % 256];
+}
+
+// A hash of a text's size and its last 32 bytes, for a cookie. 0 if it cannot be read.
+STEP_INLINE uint64_t step_digest(struct runtime_progress *progress, uint64_t address,
+                                 uint64_t size) {
+  uint64_t *tail = progress->tail, part = size;
+  tail[0] = tail[1] = tail[2] = tail[3] = 0;
+  STEP_PIN(part);
+  if (part > sizeof progress->tail)
+    part = sizeof progress->tail;
+  if (runtime_read(tail, (uint32_t)part, address + size - part) != 0)
+    return 0;
+  return step_mix(step_mix(step_mix(step_mix(size + 1, tail[0]), tail[1]), tail[2]), tail[3]) | 1;
+}
+
+STEP_INLINE int step_write(struct runtime_entry *entry, enum runtime_entry_type type,
+                           uint64_t object) {
+  entry->object = object;
+  entry->cookie = entry->extra = 0;
+  entry->position = 0;
+  entry->type = (uint8_t)type;
+  entry->flags = entry->text_index = entry->text_size = 0;
+  return type == RUNTIME_ENTRY_END ? RUNTIME_CAPTURE_WROTE | RUNTIME_CAPTURE_LAST
+                                   : RUNTIME_CAPTURE_WROTE;
+}
+
+// Call this after writing a frame whose names are in `progress->texts`. They are written the first
+// time that the function is seen, as it may be freed, or its process gone, before the agent looks.
+STEP_INLINE void step_offer_texts(const struct runtime_plan *plan, struct runtime_memo *memo,
+                                  struct runtime_progress *progress,
+                                  const struct runtime_entry *frame) {
+  uint64_t key = step_mix(frame->cookie + plan->serial, frame->object);
+  uint64_t *named = &memo->named[key % 4096];
+  if (*named == key || progress->written > RUNTIME_ENTRIES / 2)
+    return;
+  *named = key;
+  progress->text_index = 1;
+}
+
+STEP_INLINE int step_write_text(struct runtime_progress *progress, struct runtime_entry *entry) {
+  uint64_t index = progress->text_index - 1;
+  STEP_PIN(index);
+  progress->text_index = 0;
+  if (index >= RUNTIME_TEXT_COUNT)
+    return 0;
+  struct runtime_text *text = &progress->texts[index];
+  uint64_t size = text->size;
+  if (size > LIMIT_RUNTIME_NAME_BYTES)
+    return 0;
+  STEP_PIN(size);
+  if (size > sizeof entry->text)
+    size = sizeof entry->text;
+  step_write(entry, RUNTIME_ENTRY_TEXT, 0);
+  if (size && runtime_read(entry->text, (uint32_t)size, text->address) != 0)
+    return 0;
+  entry->text_index = (uint8_t)index;
+  entry->text_size = (uint8_t)size;
+  text->address += size;
+  text->size -= size;
+  if (text->size)
+    progress->text_index = (uint32_t)index + 1;
+  else if (index == RUNTIME_TEXT_NAME || (index == RUNTIME_TEXT_FILE && progress->texts[2].size))
+    progress->text_index = (uint32_t)index + 2;
+  else
+    entry->flags = true;
+  return RUNTIME_CAPTURE_WROTE;
+}
