@@ -66,13 +66,15 @@ static void settings_saved(void *context, struct store_answer *answer) {
 
 static void appended(void *context, struct store_answer *answer) {
   struct archive *archive = context;
-  if (answer->reply.result == -ESPIPE)
-    archive->offset = 0;
+  bool is_missing = answer->reply.result == -ESPIPE, is_there = answer->reply.result == -EEXIST;
+  if (is_missing || is_there)
+    answer->reply.result = 0;
   if (!archive_take(archive, &answer->reply))
     return;
-  archive->offset = archive->asked_bytes ? archive->offset + archive->asked_bytes : 0;
-  archive->sequence += !archive->asked_bytes;
-  if (archive->asked_bytes == STORE_PAYLOAD_BYTES)
+  bool is_done = is_there || (!is_missing && !archive->asked_bytes);
+  archive->offset = is_done || is_missing ? 0 : archive->offset + archive->asked_bytes;
+  archive->sequence += is_done;
+  if (is_missing || archive->asked_bytes == STORE_PAYLOAD_BYTES)
     archive->next_write_ns = 0;
   archive_advance(archive);
 }
@@ -104,6 +106,13 @@ void archive_advance(struct archive *archive) {
     save_settings(archive);
     return;
   }
+  const struct segment *oldest = history_oldest(archive->history);
+  if (archive->must_rewind && oldest && oldest->sequence <= archive->sequence) {
+    archive->sequence = oldest->sequence;
+    archive->offset = archive->next_write_ns = 0;
+    is_early = false;
+  }
+  archive->must_rewind = false;
   const struct segment *segment = history_find(archive->history, archive->sequence);
   if (segment && segment->sequence != archive->sequence) {
     log_error("recorder %s dropped history from memory before the disk had taken it",
@@ -126,6 +135,17 @@ void archive_advance(struct archive *archive) {
 void archive_settings_changed(struct archive *archive) {
   archive->has_new_settings = store_is_open();
   archive_advance(archive);
+}
+
+void archive_retry(struct archive *archive) {
+  archive->next_write_ns = 0;
+  archive_advance(archive);
+}
+
+void archive_rewind(struct archive *archive) {
+  archive->must_rewind = true;
+  archive->failures++;
+  archive_retry(archive);
 }
 
 bool archive_is_idle(const struct archive *archive) {

@@ -13,7 +13,7 @@ struct archive {
   struct sonde_job *job;
   const struct history *history;
   const sonde_StoredRecorder *settings;
-  bool has_new_settings, is_asking;
+  bool has_new_settings, must_rewind, is_asking;
   uint64_t sequence, offset; // of the next byte to be written
   size_t asked_bytes;
   uint64_t next_write_ns;
@@ -31,6 +31,10 @@ int archive_init(struct archive *archive, const struct sonde_host *host,
 void archive_free(struct archive *archive);
 
 void archive_settings_changed(struct archive *archive);
+// Offers the disk all the history that memory has, once more.
+void archive_rewind(struct archive *archive);
+// Does not wait out the pause after a failure.
+void archive_retry(struct archive *archive);
 // Writes what is due. Call it when the history has changed.
 void archive_advance(struct archive *archive);
 // Whether nothing more is going to be written soon.

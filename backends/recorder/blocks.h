@@ -12,7 +12,8 @@ enum blocks_kind {
 };
 
 enum {
-  BLOCK_HEADER_BYTES = 16
+  BLOCKS_FILE_HEADER_BYTES = 16,
+  BLOCK_HEADER_BYTES = 16,
 };
 
 struct block {

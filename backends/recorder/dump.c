@@ -1,6 +1,6 @@
 #include "backends/recorder/dump.h"
 
-#include "backends/recorder/flight.h"
+#include "backends/recorder/recorder.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -81,16 +81,16 @@ static void give_up_on_disk(struct dump *dump, const char *sentence) {
   dump->state = DUMP_CHOOSING;
 }
 
-static struct flight *dump_flight(const struct dump *dump) {
+static struct recorder *dump_recorder(const struct dump *dump) {
   struct error ignored;
-  return flights_find(dump->id, &ignored);
+  return recorders_find(dump->id, &ignored);
 }
 
 static void fetched(void *context, struct store_answer *answer) {
   struct dump *dump = context;
   const struct store_reply *reply = &answer->reply;
-  const struct flight *flight = dump_flight(dump);
-  const struct segment *oldest = flight ? history_oldest(&flight->tape.history) : NULL;
+  const struct recorder *recorder = dump_recorder(dump);
+  const struct segment *oldest = recorder ? history_oldest(&recorder->writer.history) : NULL;
   dump_wake(dump);
   if (reply->result < 0 || answer->fd < 0 || (oldest && reply->sequence >= oldest->sequence)) {
     give_up_on_disk(dump,
@@ -156,14 +156,11 @@ static void send_piece(struct dump *dump) {
 }
 
 // False while the last samples have yet to arrive.
-static bool dump_open(struct dump *dump, struct flight *flight) {
-  if (tape_complete_unix_ns(&flight->tape) < dump->to_unix_ns &&
-      clock_now_ns() < dump->deadline_ns) {
-    flight_hurry(flight);
+static bool dump_open(struct dump *dump, struct recorder *recorder) {
+  if (clock_now_ns() < dump->deadline_ns && !recorder_catch_up(recorder, dump->to_unix_ns))
     return false;
-  }
   sonde_RecorderWindow window = {.has_recorder = true};
-  flight_describe(flight, &window.recorder);
+  recorder_describe(recorder, &window.recorder);
   dump->from_unix_ns =
       MIN(MAX(dump->from_unix_ns, window.recorder.oldest_unix_ns), dump->to_unix_ns);
   window.from_unix_ns = dump->from_unix_ns;
@@ -176,12 +173,12 @@ static bool dump_open(struct dump *dump, struct flight *flight) {
 static void dump_run(void *context) {
   struct dump *dump = context;
   const struct sonde_host *host = dump->host;
-  struct flight *flight = dump_flight(dump);
-  if (flight && dump->state == DUMP_SYNCING && !dump_open(dump, flight)) {
+  struct recorder *recorder = dump_recorder(dump);
+  if (recorder && dump->state == DUMP_SYNCING && !dump_open(dump, recorder)) {
     host->job_at(dump->job, clock_now_ns() + SYNC_POLL_MS * NS_PER_MS);
     return;
   }
-  while (flight && !dump->queue.failed) {
+  while (recorder && !dump->queue.failed) {
     if (!stream_flush(host, dump->call, &dump->queue))
       return;
     if (dump->state == DUMP_ENDING) {
@@ -197,12 +194,12 @@ static void dump_run(void *context) {
     if (dump->state == DUMP_FETCHING)
       give_up_on_disk(dump, "the disk of the state folder is not answering");
     else if (dump->state == DUMP_CHOOSING)
-      choose(dump, &flight->tape.history);
+      choose(dump, &recorder->writer.history);
     else
       send_piece(dump);
   }
-  host->fail(dump->call, flight ? -ENOMEM : -ENOENT,
-             flight ? "the agent ran out of memory" : "the recorder has been discarded");
+  host->fail(dump->call, recorder ? -ENOMEM : -ENOENT,
+             recorder ? "the agent ran out of memory" : "the recorder has been discarded");
   dump_free(dump);
 }
 
@@ -225,8 +222,8 @@ void dump_start(const struct sonde_host *host, struct sonde_call *call,
   static const struct sonde_call_observer observer = {dump_cancelled, dump_wake};
   uint64_t now_unix_ns = clock_read_ns(CLOCK_REALTIME);
   struct error error;
-  const struct flight *flight = flights_find(request->id, &error);
-  int result = flight ? dump_check(request, now_unix_ns, &error) : -ENOENT;
+  const struct recorder *recorder = recorders_find(request->id, &error);
+  int result = recorder ? dump_check(request, now_unix_ns, &error) : -ENOENT;
   struct dump *dump = result == 0 ? malloc(sizeof *dump) : NULL;
   struct sonde_job *job = dump ? host->job_new(dump_run, dump) : NULL;
   if (!job) {
@@ -244,7 +241,7 @@ void dump_start(const struct sonde_host *host, struct sonde_call *call,
                         .to_unix_ns = to_ns,
                         .deadline_ns = clock_now_ns() + LIMIT_STORE_WAIT_MS * NS_PER_MS,
                         .fd = -1};
-  TEXT_COPY(dump->id, flight->stored.settings.id);
+  TEXT_COPY(dump->id, recorder->stored.settings.id);
   dump_count++;
   host->observe(call, &observer, dump);
   dump_wake(dump);

@@ -1,6 +1,6 @@
 #include "backends/recorder/lookup.h"
 
-#include "backends/recorder/flight.h"
+#include "backends/recorder/recorder.h"
 #include "base/clock.h"
 #include "modules/grants.h"
 #include "proto/record.h"
@@ -99,22 +99,22 @@ static void recall(const struct sonde_host *host, struct sonde_call *call, uint6
 void lookup_start(const struct sonde_host *host, struct sonde_call *call,
                   const sonde_RecorderModule *request) {
   struct error error;
-  const struct flight *flight = flights_find(request->id, &error);
-  if (!flight) {
+  const struct recorder *recorder = recorders_find(request->id, &error);
+  if (!recorder) {
     host->fail(call, -ENOENT, "%s", error.message);
     return;
   }
-  const struct shelved *shelved = shelf_find(&flight->tape.shelf, request->key);
-  struct module *held = shelved ? shelved->module : NULL;
+  const struct cached_module *cached = module_cache_find(&recorder->writer.cache, request->key);
+  struct module *held = cached ? cached->module : NULL;
   sonde_Module description;
   int fd;
-  if (request->key == shelf_kernel_key())
+  if (request->key == module_cache_kernel_key())
     grant(host, call, module_for_kernel());
   else if (held && module_readable_fd(held, false) != -ESTALE)
     grant(host, call, module_ref(held));
-  else if (shelved &&
-           (fd = keepsake_open(cursor_make(shelved->keepsake.data, shelved->keepsake.size), false,
-                               &description)) >= 0)
+  else if (cached && !(store_is_open() && cached->is_kept) &&
+           (fd = symbol_snapshot_open(cursor_make(cached->snapshot.data, cached->snapshot.size),
+                                      false, &description)) >= 0)
     grant(host, call, module_for_names(&description, fd, -1));
   else if (store_is_open())
     recall(host, call, request->key);

@@ -1,298 +1,330 @@
 #include "backends/recorder/recorder.h"
 
-#include "backends/recorder/dump.h"
-#include "backends/recorder/flight.h"
-#include "backends/recorder/lookup.h"
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/log.h"
 #include "base/quantity.h"
 #include "base/text.h"
-#include "budget/memory_budget.h"
-#include "proto/record.h"
-#include "stream/pump.h"
+#include "budget/cpu_budget.h"
+#include "proto/request_limits.h"
 #include <errno.h>
 
 enum {
-  DEFAULT_HZ = 19, // a prime, so that it falls in step with nothing
-  DEFAULT_KEEP_S = 24 * 3600,
-  DEFAULT_CPU_PERCENT = 1,
-  DEFAULT_MEMORY_BYTES = 32 * MIB,
-  DEFAULT_MEMORY_BYTES_PER_CPU = 2304 * KIB, // of which half can be rings
-  DEFAULT_STATE_BYTES = 256 * MIB,
+  // A service that restarts is back within moments. One that is not may be away for good.
+  FIRST_RETRY_MS = 250,
+  LAST_RETRY_DOUBLINGS = 5,
+  LONGEST_WAIT_S = 60,
+  RINGS_SHARE = 2,
 };
 
 static const struct sonde_host *host;
-static bool is_lasting, has_given_up;
-static struct sonde_job *shutdown_deadline;
+static const struct profile_source *source;
+static struct list recorders = LIST_INITIALIZER(recorders);
 
-static int fill_in(const sonde_RecorderStart *request, sonde_StoredRecorder *stored,
-                   struct error *error) {
-  *stored = (sonde_StoredRecorder){true, *request, .start_boot_ns = clock_read_ns(CLOCK_BOOTTIME)};
-  TEXT_COPY(stored->boot_id, boot_id());
-  sonde_RecorderStart *settings = &stored->settings;
-  if (!settings->id[0])
-    TEXT_COPY(settings->id, "default");
-  settings->has_target = true;
-  settings->target.at_exec = false;
-  settings->hz = settings->hz ? settings->hz : DEFAULT_HZ;
-  settings->keep_ns =
-      settings->keep_ns ? MIN(settings->keep_ns, INT64_MAX) : DEFAULT_KEEP_S * NS_PER_S;
-  if (!settings->cpu_budget_ppm)
-    settings->cpu_budget_ppm = DEFAULT_CPU_PERCENT * PPM_PER_PERCENT;
-  if (!settings->memory_budget_bytes) {
-    uint64_t bytes = MAX((uint64_t)sysconf(_SC_NPROCESSORS_CONF) * DEFAULT_MEMORY_BYTES_PER_CPU,
-                         DEFAULT_MEMORY_BYTES);
-    // A third of the agent's budget is left for other captures.
-    uint64_t agent_bytes = memory_budget_state().budget_bytes;
-    settings->memory_budget_bytes =
-        MAX(agent_bytes ? MIN(bytes, agent_bytes / 3 * 2) : bytes, LIMIT_MEMORY_BUDGET_MIN_BYTES);
+void recorders_init(const struct sonde_host *given_host,
+                    const struct profile_source *given_source) {
+  host = given_host;
+  source = given_source;
+}
+
+struct recorder *recorders_next(const struct recorder *recorder) {
+  struct list *link = recorder ? recorder->link.next : recorders.next;
+  return link == &recorders ? NULL : CONTAINER_OF(link, struct recorder, link);
+}
+
+static const char *recorder_id(const struct recorder *recorder) {
+  return recorder->stored.settings.id;
+}
+
+struct recorder *recorders_find(const char *id, struct error *error) {
+  struct recorder *first = recorders_next(NULL);
+  if (!id[0] && first && !recorders_next(first))
+    return first;
+  AUTO_BUFFER struct buffer ids = {0};
+  for (struct recorder *recorder = first; recorder; recorder = recorders_next(recorder)) {
+    if (strcmp(recorder_id(recorder), id[0] ? id : "default") == 0)
+      return recorder;
+    buffer_printf(&ids, "%s%s", ids.size ? ", " : "", recorder_id(recorder));
   }
-  if (!store_id_is_valid(settings->id))
-    return ERROR(error, -EINVAL,
-                 "'%s' cannot be a recorder's id; use letters, digits, '.', '_' and '-', and begin "
-                 "with a letter or a digit",
-                 settings->id);
-  if (settings->memory_budget_bytes < LIMIT_MEMORY_BUDGET_MIN_BYTES)
-    return ERROR(error, -EINVAL, "a recorder's memory budget must be at least %u MiB",
-                 LIMIT_MEMORY_BUDGET_MIN_BYTES / MIB);
-  return 0;
-}
-
-// Finds or makes the stopped recorder that is to have these settings.
-static int choose_flight(const sonde_StoredRecorder *stored, struct flight **flight,
-                         struct error *error) {
-  *flight = flights_find(stored->settings.id, error);
-  if (!*flight)
-    return flight_new(stored, (struct store_summary){0}, flight, error);
-  if ((*flight)->state != FLIGHT_STOPPED)
-    return ERROR(error, -EEXIST,
-                 "recorder '%s' is already running; stop it first, or give this one another --id",
-                 stored->settings.id);
-  return 0;
-}
-
-static void start(struct sonde_call *call, const void *request) {
-  sonde_StoredRecorder stored;
-  struct flight *flight = NULL;
-  struct error error;
-  int result = is_lasting ? fill_in(request, &stored, &error)
-                          : ERROR(&error, -EOPNOTSUPP,
-                                  "a recorder needs a lasting agent, and this one ends with its "
-                                  "session; use one that was started with --listen");
-  if (result < 0 || (result = choose_flight(&stored, &flight, &error)) < 0)
-    host->fail(call, result, "%s", error.message);
+  if (!first)
+    error_format(error, "this agent has no recorder; start one with `sonde recorder start TARGET`");
+  else if (id[0])
+    error_format(error, "there is no recorder '%s'; this agent has: %s", id, buffer_text(&ids));
   else
-    flight_start(flight, &stored, call);
+    error_format(error, "this agent has several recorders; choose one with --id: %s",
+                 buffer_text(&ids));
+  return NULL;
 }
 
-static int list_produce(void *context UNUSED, struct buffer *out, struct error *error UNUSED) {
-  for (const struct flight *flight = NULL; (flight = flights_next(flight));) {
-    sonde_Recorder description;
-    flight_describe(flight, &description);
-    record_append_message(out, sonde_RecorderRecord_RECORDER_RECORD_RECORDER, sonde_Recorder_fields,
-                          &description);
+void recorder_free(struct recorder *recorder) {
+  list_remove(&recorder->link);
+  segment_writer_free(&recorder->writer);
+  target_free(recorder->probe);
+  host->job_free(recorder->job);
+  free(recorder->earlier);
+  free(recorder);
+}
+
+void recorder_describe(const struct recorder *recorder, sonde_Recorder *description) {
+  *description =
+      (sonde_Recorder){true, recorder->stored.settings, sonde_RecorderState_RECORDER_WAITING};
+  if (recorder->state == RECORDER_RECORDING) {
+    description->state = sonde_RecorderState_RECORDER_RECORDING;
+    description->current_hz = source->current_hz(recorder->capture);
+  } else {
+    TEXT_COPY(description->state_reason, recorder->reason.message);
   }
-  return PUMP_DONE;
+  if (recorder->state == RECORDER_STOPPED || recorder->state == RECORDER_STOPPING)
+    description->state = sonde_RecorderState_RECORDER_STOPPED;
+  segment_writer_describe(&recorder->writer, description);
 }
 
-static void list(struct sonde_call *call, const void *request UNUSED) {
-  pump_start(host, call, list_produce, free, NULL);
+static void recorder_reply(struct recorder *recorder) {
+  free(recorder->earlier);
+  recorder->earlier = NULL;
+  if (!recorder->call)
+    return;
+  sonde_Recorder description;
+  recorder_describe(recorder, &description);
+  host->reply(recorder->call, &description);
+  recorder->call = NULL;
 }
 
-static void dump(struct sonde_call *call, const void *request) {
-  dump_start(host, call, request);
+static void history_discarded(void *context UNUSED, struct store_answer *answer) {
+  if (answer->reply.result < 0 && answer->reply.result != -ENOENT)
+    log_error("a discarded recorder could not be deleted from the state folder: %s",
+              answer->reply.error.message);
 }
 
-static void stop(struct sonde_call *call, const void *message) {
-  const sonde_RecorderStop *request = message;
-  struct error error;
-  struct flight *flight = flights_find(request->id, &error);
-  if (!flight)
-    host->fail(call, -ENOENT, "%s", error.message);
-  else if (flight->call)
-    host->fail(call, -EBUSY, "recorder '%s' is starting or stopping; try again",
-               flight->stored.settings.id);
-  else
-    flight_stop(flight, request->discard, call);
+static void recorder_halt(struct recorder *recorder) {
+  recorder->state = RECORDER_STOPPED;
+  host->job_stop(recorder->job);
+  target_free(recorder->probe);
+  recorder->probe = NULL;
+  recorder_reply(recorder);
+  if (!recorder->is_discarded)
+    return;
+  struct store_request request = {STORE_DISCARD};
+  TEXT_COPY(request.id, recorder_id(recorder));
+  if (store_is_open() && store_ask(&request, NULL, 0, -1, history_discarded, NULL) < 0)
+    log_error("the history of recorder %s could not be deleted from the state folder", request.id);
+  recorder_free(recorder);
 }
 
-static void open_module(struct sonde_call *call, const void *request) {
-  lookup_start(host, call, request);
+// Searching and attaching cost the same at any rate, so a target that keeps restarting is followed
+// only as often as the budgets allow.
+static uint64_t time_to_pay_ns(const struct recorder *recorder, uint64_t now_ns) {
+  uint64_t ppm = cpu_budget_tightest_ppm(recorder->stored.settings.cpu_budget_ppm);
+  uint64_t paid_ns = recorder->attempt_ns + (recorder->writer.cpu_ns - recorder->attempt_cpu_ns) /
+                                                MAX(ppm, 1U) * PPM_PER_WHOLE;
+  return MIN(paid_ns - MIN(paid_ns, now_ns), LONGEST_WAIT_S * NS_PER_S);
 }
 
-// Caches first, then the oldest history of any recorder.
-static void evict(uint64_t bytes) {
-  for (struct flight *flight = NULL; (flight = flights_next(flight));)
-    shelf_drop_caches(&flight->tape.shelf);
-  for (uint64_t freed = 0; freed < bytes;) {
-    struct tape *victim = NULL;
-    for (struct flight *flight = NULL; (flight = flights_next(flight));) {
-      const struct segment *oldest = history_oldest(&flight->tape.history);
-      if (oldest && !oldest->is_open &&
-          (!victim || oldest->first_unix_ns < history_oldest(&victim->history)->first_unix_ns))
-        victim = &flight->tape;
-    }
-    if (!victim)
+// A process id never comes back.
+static void recorder_wait_or_halt(struct recorder *recorder) {
+  const sonde_Target *target = &recorder->stored.settings.target;
+  if (target->pids_count || target->tids_count) {
+    recorder->stored.is_stopped = true;
+    archive_settings_changed(&recorder->writer.archive);
+    recorder_halt(recorder);
+    return;
+  }
+  recorder->state = RECORDER_WAITING;
+  uint64_t wait_ms = (uint64_t)FIRST_RETRY_MS
+                     << MIN(recorder->failed_attempts, LAST_RETRY_DOUBLINGS);
+  recorder->failed_attempts++;
+  uint64_t now_ns = clock_now_ns();
+  host->job_at(recorder->job, now_ns + MAX(wait_ms * NS_PER_MS, time_to_pay_ns(recorder, now_ns)));
+}
+
+// Settings that could not be read have no target. Their file may be of use to a later version.
+static void recorder_save_settings(struct recorder *recorder) {
+  if (recorder->stored.settings.has_target)
+    archive_settings_changed(&recorder->writer.archive);
+}
+
+static void recorder_fail(struct recorder *recorder, int error, const char *sentence) {
+  if (recorder->state == RECORDER_STOPPING) {
+    recorder_halt(recorder);
+  } else if (!recorder->call) {
+    if (strcmp(sentence, recorder->reason.message) != 0)
+      log_info("recorder %s is not recording: %s", recorder_id(recorder), sentence);
+    error_format(&recorder->reason, "%s", sentence);
+    recorder_wait_or_halt(recorder);
+  } else {
+    host->fail(recorder->call, error, "%s", sentence);
+    recorder->call = NULL;
+    if (!recorder->earlier) {
+      recorder_free(recorder);
       return;
-    freed += history_oldest(&victim->history)->capacity;
-    tape_evict(victim);
+    }
+    recorder->stored = *recorder->earlier;
+    recorder_save_settings(recorder);
+    recorder_halt(recorder);
   }
 }
 
-static uint64_t evictable(void) {
-  uint64_t bytes = 0;
-  for (const struct flight *flight = NULL; (flight = flights_next(flight));) {
-    const struct segment *open = history_open_segment(&flight->tape.history);
-    bytes += flight->tape.history.bytes - (open ? open->capacity : 0);
-  }
-  return bytes;
+static struct recorder *recorder_of(struct profile_sink *sink) {
+  return CONTAINER_OF(sink, struct recorder, sink);
 }
 
-static bool processes_are_the_same(const sonde_StoredRecorder *stored, const uint32_t *ids,
-                                   size_t count) {
-  for (size_t i = 0; i < count; i++) {
-    struct proc_stat stat;
-    if (strcmp(stored->boot_id, boot_id()) != 0 || proc_stat_read(ids[i], &stat) < 0 ||
-        stat.start_boot_ns > stored->start_boot_ns)
-      return false;
-  }
+static void sink_opened(struct profile_sink *sink, struct profile_stream *stream,
+                        const sonde_ProfileStarted *started, uint64_t kernel_buffer_bytes) {
+  struct recorder *recorder = recorder_of(sink);
+  segment_writer_open(&recorder->writer, stream, started, kernel_buffer_bytes);
+  recorder->state = RECORDER_RECORDING;
+  recorder->failed_attempts = 0;
+  recorder->reason.message[0] = 0;
+  log_info("recorder %s is recording at %u Hz%s%s", recorder_id(recorder), started->hz,
+           started->notice[0] ? "; " : "", started->notice);
+  if (recorder->call)
+    archive_settings_changed(&recorder->writer.archive);
+  recorder_reply(recorder);
+}
+
+static int sink_announce(struct profile_sink *sink, struct module *module,
+                         sonde_Module *description) {
+  return segment_writer_announce(&recorder_of(sink)->writer, module, description);
+}
+
+static bool sink_take(struct profile_sink *sink, struct buffer *backlog) {
+  struct recorder *recorder = recorder_of(sink);
+  struct segment_writer *writer = &recorder->writer;
+  segment_writer_take(writer, backlog);
+  source->charge(recorder->capture, writer->archive.helper_cpu_ns + writer->cache.cpu_ns);
+  writer->archive.helper_cpu_ns = writer->cache.cpu_ns = 0;
   return true;
 }
 
-static int load_stored(struct error *error) {
-  for (uint64_t index = 0;; index++) {
-    struct store_answer answer;
-    store_ask_now(&(struct store_request){STORE_LIST, .sequence = index}, &answer);
-    if (answer.reply.result == -ENOENT)
-      return 0;
-    sonde_StoredRecorder stored;
-    if (answer.reply.result < 0 ||
-        !record_decode(answer.payload, sonde_StoredRecorder_fields, &stored))
-      return ERROR(error, -EIO, "cannot read the stored recorders: %s", answer.reply.error.message);
-    struct flight *flight;
-    int result = flight_new(&stored, answer.reply.summary, &flight, error);
-    if (result < 0)
-      return result;
-  }
+static void sink_ended(struct profile_sink *sink, const sonde_ProfileTotals *totals UNUSED) {
+  struct recorder *recorder = recorder_of(sink);
+  recorder->capture = NULL;
+  segment_writer_close(&recorder->writer);
+  recorder_fail(recorder, -ESRCH, "its target has ended");
 }
 
-static void resume(struct flight *flight) {
-  sonde_StoredRecorder *stored = &flight->stored;
-  const sonde_Target *target = &stored->settings.target;
-  const char *reason = stored->is_stopped      ? "it was stopped before the agent started"
-                       : !is_lasting           ? "this agent only reads its history"
-                       : stored->is_configured ? "it is no longer in the agent's configuration"
-                       : !processes_are_the_same(stored, target->pids, target->pids_count) ||
-                               !processes_are_the_same(stored, target->tids, target->tids_count)
-                           ? "its target has ended"
-                           : NULL;
-  if (!reason) {
-    flight_start(flight, stored, NULL);
+static void sink_failed(struct profile_sink *sink, int error, const char *sentence) {
+  struct recorder *recorder = recorder_of(sink);
+  recorder->capture = NULL;
+  segment_writer_close(&recorder->writer);
+  recorder_fail(recorder, error, sentence);
+}
+
+static int recorder_attach(struct recorder *recorder, struct error *error) {
+  const sonde_RecorderStart *settings = &recorder->stored.settings;
+  // The clock, because a fleet's profiles are added up as time.
+  sonde_ProfileRequest request = {true, settings->target, "cpu-clock", settings->hz,
+                                  .cpu_budget_ppm = settings->cpu_budget_ppm};
+  recorder->state = RECORDER_ATTACHING;
+  uint64_t ring_bytes = MIN(settings->memory_budget_bytes / RINGS_SHARE,
+                            segment_writer_usable_bytes(settings->memory_budget_bytes) / 4 * 3);
+  return source->start(host, &request, ring_bytes, &recorder->sink, &recorder->capture, error);
+}
+
+static void recorder_run(void *context) {
+  struct recorder *recorder = context;
+  struct error error;
+  if (recorder->state != RECORDER_SEARCHING) {
+    recorder->attempt_ns = clock_now_ns();
+    recorder->attempt_cpu_ns = recorder->writer.cpu_ns;
+  }
+  recorder->state = RECORDER_SEARCHING;
+  uint64_t cpu_ns = clock_cpu_ns();
+  int result =
+      recorder->probe ? 0 : target_new(&recorder->stored.settings.target, &recorder->probe, &error);
+  if (result == 0)
+    result = target_search(recorder->probe, &error);
+  recorder->writer.cpu_ns += clock_cpu_ns() - cpu_ns;
+  if (result == -EAGAIN) {
+    host->job_at(recorder->job, 0);
     return;
   }
-  stored->is_stopped = true;
-  error_format(&flight->reason, "%s", reason);
+  target_free(recorder->probe);
+  recorder->probe = NULL;
+  if (result < 0 || (result = recorder_attach(recorder, &error)) < 0)
+    recorder_fail(recorder, result, error.message);
 }
 
-int recorder_configure(const struct recorder_settings *settings, struct error *error) {
-  flights_init(host, settings->source);
-  is_lasting = settings->is_lasting;
-  int result = 0;
-  if (settings->state_folder)
-    result = store_open(host, settings->state_folder,
-                        settings->state_bytes ? settings->state_bytes : DEFAULT_STATE_BYTES, error);
-  if (result == 0 && settings->state_folder)
-    result = load_stored(error);
-  for (size_t i = 0; result == 0 && is_lasting && i < settings->configured_count; i++) {
-    sonde_StoredRecorder stored;
-    struct flight *flight = NULL;
-    if ((result = fill_in(&settings->configured[i], &stored, error)) == 0 &&
-        (result = choose_flight(&stored, &flight, error)) == 0) {
-      stored.is_configured = true;
-      flight_start(flight, &stored, NULL);
-    } else if (result == -EBUSY) {
-      // Stored ones have taken the places, and only a running agent can discard those.
-      log_error("recorder %s is not started: %s", stored.settings.id, error->message);
-      result = 0;
+int recorder_new(const sonde_StoredRecorder *stored, struct store_summary summary,
+                 struct recorder **made, struct error *error) {
+  size_t count = 0;
+  LIST_FOR_EACH (link, &recorders)
+    count++;
+  if (count == LIMIT_RECORDERS)
+    return ERROR(error, -EBUSY,
+                 "the agent already has %u recorders, its limit; remove one with `sonde recorder "
+                 "stop --discard`",
+                 LIMIT_RECORDERS);
+  struct recorder *recorder = calloc(1, sizeof *recorder);
+  if (!recorder)
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
+  recorder->stored = *stored;
+  recorder->sink =
+      (struct profile_sink){sink_opened, sink_announce, sink_take, sink_ended, sink_failed};
+  recorder->job = host->job_new(recorder_run, recorder);
+  if (segment_writer_init(&recorder->writer, host, &recorder->stored, summary) < 0 ||
+      !recorder->job) {
+    recorder_free(recorder);
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
+  }
+  list_append(&recorders, &recorder->link);
+  *made = recorder;
+  return 0;
+}
+
+void recorder_start(struct recorder *recorder, const sonde_StoredRecorder *stored,
+                    struct sonde_call *call) {
+  if (call && recorder->stored.is_stopped) {
+    recorder->earlier = malloc(sizeof *recorder->earlier);
+    if (!recorder->earlier) {
+      host->fail(call, -ENOMEM, "the agent ran out of memory");
+      return;
     }
+    *recorder->earlier = recorder->stored;
   }
-  for (struct flight *flight = NULL; result == 0 && (flight = flights_next(flight));)
-    if (flight->state == FLIGHT_STOPPED)
-      resume(flight);
-  return result;
+  if (stored != &recorder->stored)
+    recorder->stored = *stored;
+  recorder->call = call;
+  recorder->state = RECORDER_WAITING;
+  recorder->failed_attempts = 0;
+  if (!call)
+    archive_settings_changed(&recorder->writer.archive);
+  host->job_at(recorder->job, 0);
 }
 
-static void give_up(void *context UNUSED) {
-  log_error("the disk of the state folder is not answering; the latest history is not stored");
-  has_given_up = true;
+void recorder_stop(struct recorder *recorder, bool discard, struct sonde_call *call) {
+  if (call) {
+    recorder->call = call;
+    recorder->is_discarded = discard;
+    if (recorder->state != RECORDER_STOPPED)
+      error_format(&recorder->reason, "it was told to stop");
+    recorder->stored.is_stopped = true;
+    archive_settings_changed(&recorder->writer.archive);
+  }
+  recorder->state = RECORDER_STOPPING;
+  if (recorder->capture)
+    source->stop(recorder->capture);
+  else
+    recorder_halt(recorder);
 }
 
-void recorder_shut_down(void) {
-  if (!flights_next(NULL) && store_is_idle())
-    return;
-  for (struct flight *flight = NULL; (flight = flights_next(flight));)
-    flight_stop(flight, false, NULL);
-  host->job_at(shutdown_deadline, clock_now_ns() + LIMIT_STORE_WAIT_MS * NS_PER_MS);
+bool recorder_catch_up(struct recorder *recorder, uint64_t unix_ns) {
+  if (segment_writer_complete_unix_ns(&recorder->writer) >= unix_ns)
+    return true;
+  recorder->writer.is_awaited = true;
+  if (recorder->state == RECORDER_RECORDING)
+    source->hurry(recorder->capture);
+  return false;
 }
 
-bool recorder_is_busy(void) {
-  for (const struct flight *flight = NULL; (flight = flights_next(flight));)
-    if (flight->capture || (!has_given_up && !flight_is_idle(flight)))
-      return true;
-  return !has_given_up && !store_is_idle();
+void recorder_store_again(struct recorder *recorder) {
+  // A Start saves the settings once it has its outcome.
+  if (!recorder->call || recorder->state == RECORDER_STOPPING)
+    recorder_save_settings(recorder);
+  archive_rewind(&recorder->writer.archive);
+  module_cache_store_again(&recorder->writer.cache);
 }
 
-static int recorder_init(const struct sonde_host *given) {
-  host = given;
-  memory_budget_on_pressure(evict, evictable);
-  shutdown_deadline = host->job_new(give_up, NULL);
-  return shutdown_deadline ? 0 : -ENOMEM;
+bool recorder_is_idle(const struct recorder *recorder) {
+  return !recorder->capture && module_cache_is_idle(&recorder->writer.cache) &&
+         archive_is_idle(&recorder->writer.archive);
 }
-
-static void recorder_deinit(void) {
-  while (flights_next(NULL))
-    flight_free(flights_next(NULL));
-  store_close();
-  host->job_free(shutdown_deadline);
-}
-
-static const struct sonde_method methods[] = {
-    {.name = "Start",
-     .id = sonde_RecorderMethod_RECORDER_START,
-     .rights = SONDE_RIGHT_PROFILE,
-     SONDE_REQUEST(sonde_RecorderStart),
-     .reply_type = sonde_Recorder_fields,
-     .handle = start},
-    {.name = "List",
-     .id = sonde_RecorderMethod_RECORDER_LIST,
-     .flags = SONDE_METHOD_STREAM,
-     .rights = SONDE_RIGHT_STATUS,
-     .handle = list},
-    {.name = "Dump",
-     .id = sonde_RecorderMethod_RECORDER_DUMP,
-     .flags = SONDE_METHOD_STREAM,
-     .rights = SONDE_RIGHT_PROFILE,
-     SONDE_REQUEST(sonde_RecorderDump),
-     .reply_type = sonde_RecorderWindow_fields,
-     .end_type = sonde_RecorderDumped_fields,
-     .handle = dump},
-    {.name = "Stop",
-     .id = sonde_RecorderMethod_RECORDER_STOP,
-     .rights = SONDE_RIGHT_PROFILE,
-     SONDE_REQUEST(sonde_RecorderStop),
-     .reply_type = sonde_Recorder_fields,
-     .handle = stop},
-    {.name = "OpenModule",
-     .id = sonde_RecorderMethod_RECORDER_OPEN_MODULE,
-     .flags = SONDE_METHOD_DURING_SHUTDOWN,
-     .rights = SONDE_RIGHT_PROFILE,
-     SONDE_REQUEST(sonde_RecorderModule),
-     .reply_type = sonde_Module_fields,
-     .handle = open_module},
-};
-
-const struct sonde_backend recorder_backend = {
-    SONDE_BACKEND_HEADER,   .name = "recorder",    .version = 1,
-    SONDE_METHODS(methods), .init = recorder_init, .deinit = recorder_deinit,
-};

@@ -1,5 +1,6 @@
 #include "backends/recorder/store.h"
 
+#include "backends/recorder/store/server.h"
 #include "base/clock.h"
 #include "base/list.h"
 #include "base/log.h"
@@ -38,7 +39,8 @@ static struct {
     STORE_READY,
     STORE_ANSWERING, // the first in the queue
   } state;
-  uint64_t spawned_ns;
+  uint64_t spawned_ns, generation;
+  void (*on_loss)(void);
   struct list queue;
   size_t queue_length;
   struct error failure; // why there is no helper
@@ -133,6 +135,10 @@ static void store_run(void *context UNUSED) {
     store.state = STORE_READY;
     if (was_asked)
       queue_answer_first(&answer);
+    if (answer.reply.generation != store.generation) {
+      store.generation = answer.reply.generation;
+      store.on_loss();
+    }
   }
   if (store.socket < 0 && queue_first() &&
       clock_now_ns() - store.spawned_ns > RESPAWN_MS * NS_PER_MS && store.state == STORE_READY)
@@ -154,19 +160,21 @@ static void store_run(void *context UNUSED) {
 }
 
 int store_open(const struct sonde_host *host, const char *path, uint64_t most_bytes,
-               struct error *error) {
+               void (*on_loss)(void), struct error *error) {
   if (strlen(path) >= sizeof store.settings->path)
     return ERROR(error, -ENAMETOOLONG, "the state folder's path is too long");
   store.host = host;
+  store.on_loss = on_loss;
   store.settings = calloc(1, sizeof *store.settings);
   store.job = host->job_new(store_run, NULL);
   if (!store.settings || !store.job)
     return ERROR(error, -ENOMEM, "out of memory");
   TEXT_COPY(store.settings->path, path);
   store.settings->most_bytes = most_bytes;
-  struct store_answer answer;
+  struct store_answer answer = {0};
   if (store_spawn() == 0)
     store_await(&answer);
+  store.generation = answer.reply.generation;
   store.state = STORE_READY;
   return store.socket < 0 ? ERROR(error, -EIO, "%s", store.failure.message) : 0;
 }

@@ -13,9 +13,10 @@ struct store_answer {
 
 typedef void store_handler(void *context, struct store_answer *answer);
 
-// Starts the helper, and waits until it has the folder. For the agent's start only.
+// Starts the helper, and waits until it has the folder. For the agent's start only. `on_loss` runs
+// when the folder may lack something that it was given.
 int store_open(const struct sonde_host *host, const char *path, uint64_t most_bytes,
-               struct error *error);
+               void (*on_loss)(void), struct error *error);
 // Also waits. The answer lasts until the next request.
 void store_ask_now(const struct store_request *request, struct store_answer *answer);
 void store_close(void);

@@ -6,7 +6,7 @@
 #include "backends/jit/jit.h"
 #include "backends/launcher/launcher.h"
 #include "backends/perftool/perftool.h"
-#include "backends/recorder/recorder.h"
+#include "backends/recorder/service.h"
 #include "backends/sampler/sampler.h"
 #include "backends/symbols/symbols.h"
 #include "backends/trace/trace.h"
@@ -45,20 +45,20 @@ int backends_register(struct registry *registry, const struct agent_options *opt
     if (options_backend_enabled(options, built_in[i]->name))
       result = registry_add(registry, built_in[i], &host, error);
   if (result == 0 && options_backend_enabled(options, recorder_backend.name))
-    result =
-        recorder_configure(&(struct recorder_settings){&sampler_source, !options->stdio,
-                                                       options->state_folder, options->state_bytes,
-                                                       options->recorders, options->recorder_count},
-                           error);
+    result = recorder_service_configure(
+        &(struct recorder_service_settings){&sampler_source, !options->stdio, options->state_folder,
+                                            options->state_bytes, options->recorders,
+                                            options->recorder_count},
+        error);
   for (size_t i = 0; result == 0 && i < options->module_count; i++)
     result = modules_load(registry, &host, options->modules[i], error);
   return result;
 }
 
 void backends_shut_down(void) {
-  recorder_shut_down();
+  recorder_service_shut_down();
 }
 
 bool backends_are_busy(void) {
-  return recorder_is_busy();
+  return recorder_service_is_busy();
 }

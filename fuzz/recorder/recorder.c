@@ -1,6 +1,6 @@
 // The recorder's files, the stream of a dump, and points in time. The harness writes the checksums,
 // so that the fuzzer gets past them, and then damages the file where the input says.
-#include "backends/recorder/keepsake.h"
+#include "backends/recorder/symbol_snapshot.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "fuzz/harness.h"
@@ -83,11 +83,12 @@ static void run_segment(const uint8_t *data, size_t size) {
   run_dump(dump.data, dump.size);
 }
 
-static void run_keepsake(const uint8_t *data, size_t size) {
+static void run_snapshot(const uint8_t *data, size_t size) {
   AUTO_BUFFER struct buffer file = {0}, sound = {0};
   bool is_damaged = write_blocks(cursor_make(data, size), BLOCKS_NAMES, &file, &sound);
   sonde_Module description;
-  AUTO_CLOSE int fd = keepsake_open(cursor_make(file.data, file.size), size % 2, &description);
+  AUTO_CLOSE int fd =
+      symbol_snapshot_open(cursor_make(file.data, file.size), size % 2, &description);
   assert(fd < 0 || !is_damaged || !data[2] || description.kind != sonde_ModuleKind_MODULE_FILE);
 }
 
@@ -96,18 +97,20 @@ static void run_keepsake(const uint8_t *data, size_t size) {
 static void run_module(const uint8_t *data, size_t size) {
   AUTO_CLOSE int fd = input_file(data, size);
   sonde_Module description = {.id = 1, .size = size % 2 ? size : MAX(size, LARGE_MODULE_BYTES)};
-  CLEANUP(keepsake_plan_free) struct keepsake_plan plan = {0};
+  CLEANUP(symbol_snapshot_plan_free) struct symbol_snapshot_plan plan = {0};
   if (!size || ftruncate(fd, (off_t)description.size) < 0 ||
-      keepsake_plan(&plan, fd, &description, false, 0) < 0 || plan.bytes > LONGEST_PLAN_BYTES)
+      symbol_snapshot_plan(&plan, fd, &description, false, 0) < 0 ||
+      plan.bytes > LONGEST_PLAN_BYTES)
     return;
   uint64_t headers_size = plan.section_count * sizeof *plan.sections;
   AUTO_BUFFER struct buffer file = {0};
-  keepsake_begin(&file, &description);
+  symbol_snapshot_begin(&file, &description);
   int result;
-  while ((result = keepsake_next(&plan, &file)) == 1)
+  while ((result = symbol_snapshot_next(&plan, &file)) == 1)
     continue;
   assert(result == 0);
-  AUTO_CLOSE int kept_fd = keepsake_open(cursor_make(file.data, file.size), false, &description);
+  AUTO_CLOSE int kept_fd =
+      symbol_snapshot_open(cursor_make(file.data, file.size), false, &description);
   AUTO_FREE uint8_t *kept = malloc(size);
   result = kept ? file_read_at(kept_fd, kept, size, 0) : -ENOMEM;
   assert(result == 0);
@@ -130,5 +133,5 @@ static void run_moment(const uint8_t *data, size_t size) {
     assert(strcmp(shown.text, moment_format(again_ns).text) == 0);
 }
 
-HARNESS_OF_PARTS({'s', run_segment}, {'k', run_keepsake}, {'e', run_module}, {'d', run_dump},
+HARNESS_OF_PARTS({'s', run_segment}, {'k', run_snapshot}, {'e', run_module}, {'d', run_dump},
                  {'t', run_moment})

@@ -1,4 +1,4 @@
-"""Helpers for the tests of the flight recorder and the budgets."""
+"""Helpers for the tests of the recorder and the budgets."""
 import json
 import struct
 import subprocess

@@ -5,7 +5,11 @@
 
 #include "proto/recorder.pb.h"
 #include "stream/driver_helper.h"
+#include <ctype.h>
 #include <limits.h>
+
+// Limit: a segment's length. Past it: the next begins.
+#define LIMIT_SEGMENT_S 60U
 
 #define STORE_HELPER_NAME "sonde-store"
 
@@ -20,15 +24,20 @@ enum store_verb {
   STORE_SAVE_SETTINGS, // a sonde_StoredRecorder
   STORE_DISCARD,
   // Bytes for segment `sequence`, at `offset`; none end it. -ESPIPE asks for it from its start.
+  // -EEXIST if all of it is there already.
   STORE_APPEND,
   // The first segment from `sequence` on that has part of the two times, as a descriptor for its
   // sound bytes. -ENOENT if there is none.
   STORE_READ,
   // A sonde_Module, and a descriptor for its file. An `offset` adds to a perf map; -ESPIPE if there
   // is none to add to. -EFBIG if it is too large to keep.
+  // With no descriptor, the file is looked for at its path; -ESTALE if it has changed.
   STORE_KEEP,
   // For `key`, a sonde_Module and a descriptor.
   STORE_RECALL,
+  // Only look at the folder, for the sake of the reply's generation. The last leaves out no file.
+  STORE_CHECK,
+  STORE_LAST_CHECK,
 };
 
 struct store_request {
@@ -50,6 +59,7 @@ struct store_reply {
   struct error error;           // also on success, for something that the log should have
   uint64_t cpu_ns;              // spent since the last reply
   struct store_summary summary; // of the request's recorder
+  uint64_t generation; // changes when what was stored may be gone, or can be stored after all
   uint64_t sequence, size, damaged_bytes;
   bool is_damaged;
 };
@@ -64,6 +74,9 @@ _Static_assert(sizeof(struct store_reply) <= KIB && sizeof(struct store_request)
 _Static_assert(sizeof(sonde_StoredRecorder) <= STORE_PAYLOAD_BYTES, "settings must fit");
 
 // Whether it can name a recorder, and so a folder.
-bool store_id_is_valid(const char *id);
-// The helper's main function.
-int store_serve(const void *settings, int fd, sonde_DriverTotals *totals, struct error *error);
+static inline bool store_id_is_valid(const char *id) {
+  size_t length = 0;
+  while (isalnum((unsigned char)id[length]) || (length && id[length] && strchr("._-", id[length])))
+    length++;
+  return length && !id[length] && length < pb_membersize(sonde_RecorderStart, id);
+}

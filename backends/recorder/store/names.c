@@ -1,8 +1,6 @@
-// The keepsakes in the state folder, which all recorders share. A file's time of modification is
-// when a recorder last used it.
-#include "backends/recorder/store/folder.h"
+#include "backends/recorder/store/names.h"
 
-#include "backends/recorder/keepsake.h"
+#include "backends/recorder/store/files.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "process/line_reader.h"
@@ -11,18 +9,12 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
-
-// Limit: files whose names are stored. Past it: the oldest is deleted.
-#define LIMIT_STORED_NAMES (16 * KIB)
-// Limit: one file's names, or a quarter of the folder if less. Past it: they are not stored.
-#define LIMIT_STORED_NAMES_BYTES (256 * MIB)
 
 enum {
-  KERNEL_PIECE_BYTES = 64 * KIB,
-  // No keepsake may push out most of the others.
-  LARGEST_SHARE = 4,
+  KERNEL_PIECE_BYTES = 64 * KIB
 };
+
+static const char folder_name[] = "names";
 
 struct names_name {
   char text[32];
@@ -40,56 +32,83 @@ static uint64_t table_key_of(uint64_t key, bool is_debug_file) {
 }
 
 static void note_file(void *context, const char *name) {
-  struct folder *folder = context;
-  struct stored_names found = {strtoull(name, NULL, 16), .is_debug_file = strstr(name, ".debug")};
+  struct names *names = context;
+  struct stored_snapshot found = {strtoull(name, NULL, 16),
+                                  .is_debug_file = strstr(name, ".debug")};
   struct stat status;
   if (strcmp(name, names_name(found.key, found.is_debug_file).text) != 0 ||
-      fstatat(folder->names_fd, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
+      fstatat(names->fd, name, &status, AT_SYMLINK_NOFOLLOW) < 0 || !S_ISREG(status.st_mode))
     return;
-  found.bytes = disk_bytes((uint64_t)status.st_size);
+  found.size = (uint64_t)status.st_size;
   found.used_unix_ms = timespec_ns(status.st_mtim) / NS_PER_MS;
   uint64_t key = table_key_of(found.key, found.is_debug_file);
-  struct stored_names *names = table_get(&folder->names, key);
-  if (!names &&
-      (!(names = calloc(1, sizeof *names)) || table_put(&folder->names, key, names) < 0)) {
-    free(names);
+  struct stored_snapshot *snapshot = table_get(&names->snapshots, key);
+  if (!snapshot && (!(snapshot = calloc(1, sizeof *snapshot)) ||
+                    table_put(&names->snapshots, key, snapshot) < 0)) {
+    free(snapshot);
     return;
   }
-  folder->names_bytes += found.bytes - names->bytes;
-  *names = found;
+  names->bytes += disk_bytes(found.size) - disk_bytes(snapshot->size);
+  *snapshot = found;
 }
 
-void names_load(struct folder *folder) {
-  folder_list(folder->names_fd, note_file, folder);
+int names_open(struct names *names, int parent_fd) {
+  int fd = files_enter(parent_fd, folder_name);
+  if (fd < 0)
+    return fd;
+  *names = (struct names){fd};
+  files_list(fd, note_file, names);
+  return 0;
 }
 
-bool names_drop_oldest(struct folder *folder, uint64_t before_unix_ms) {
-  struct stored_names *oldest = NULL;
-  TABLE_FOR_EACH (entry, &folder->names) {
-    struct stored_names *names = entry->value;
-    if (names->used_unix_ms < (oldest ? oldest->used_unix_ms : before_unix_ms))
-      oldest = names;
+void names_close(struct names *names) {
+  TABLE_FOR_EACH (entry, &names->snapshots)
+    free(entry->value);
+  table_free(&names->snapshots);
+  fd_close(&names->fd);
+  *names = (struct names){-1};
+}
+
+bool names_are_intact(const struct names *names, int parent_fd, bool is_thorough) {
+  bool is_intact = files_is_at(names->fd, parent_fd, folder_name);
+  if (!is_intact || !is_thorough)
+    return is_intact;
+  TABLE_FOR_EACH (entry, &names->snapshots) {
+    const struct stored_snapshot *snapshot = entry->value;
+    struct names_name name = names_name(snapshot->key, snapshot->is_debug_file);
+    if (files_has(names->fd, name.text, snapshot->size))
+      continue;
+    unlinkat(names->fd, name.text, 0);
+    is_intact = false;
   }
-  if (!oldest)
+  return is_intact;
+}
+
+bool names_touch(struct names *names, uint64_t key, bool is_debug_file) {
+  struct names_name name = names_name(key, is_debug_file);
+  const struct stored_snapshot *known =
+      table_get(&names->snapshots, table_key_of(key, is_debug_file));
+  if (known && !files_has(names->fd, name.text, known->size))
+    unlinkat(names->fd, name.text, 0);
+  if (utimensat(names->fd, name.text, NULL, AT_SYMLINK_NOFOLLOW) < 0)
     return false;
-  unlinkat(folder->names_fd, names_name(oldest->key, oldest->is_debug_file).text, 0);
-  folder->names_bytes -= oldest->bytes;
-  free(table_remove(&folder->names, table_key_of(oldest->key, oldest->is_debug_file)));
+  note_file(names, name.text);
   return true;
 }
 
-void names_drop_unused(struct folder *folder) {
-  uint64_t needed_ms = folder_oldest_unix_ms(folder);
-  while (names_drop_oldest(folder, needed_ms - MIN(needed_ms, 2 * STORE_USE_INTERVAL_MS)))
-    continue;
-}
-
-static int make_room(struct folder *folder, uint64_t size, uint64_t more_bytes) {
-  if (size > MIN(folder->most_bytes / LARGEST_SHARE, LIMIT_STORED_NAMES_BYTES))
-    return -EFBIG;
-  if (folder->names.count >= LIMIT_STORED_NAMES)
-    names_drop_oldest(folder, UINT64_MAX);
-  return folder_make_room(folder, disk_bytes(more_bytes)) ? 0 : -EFBIG;
+bool names_drop_oldest(struct names *names, uint64_t before_unix_ms) {
+  struct stored_snapshot *oldest = NULL;
+  TABLE_FOR_EACH (entry, &names->snapshots) {
+    struct stored_snapshot *snapshot = entry->value;
+    if (snapshot->used_unix_ms < (oldest ? oldest->used_unix_ms : before_unix_ms))
+      oldest = snapshot;
+  }
+  if (!oldest)
+    return false;
+  unlinkat(names->fd, names_name(oldest->key, oldest->is_debug_file).text, 0);
+  names->bytes -= disk_bytes(oldest->size);
+  free(table_remove(&names->snapshots, table_key_of(oldest->key, oldest->is_debug_file)));
+  return true;
 }
 
 static int write_out(int fd, struct buffer *out) {
@@ -98,9 +117,9 @@ static int write_out(int fd, struct buffer *out) {
   return result;
 }
 
-static int write_plan(int fd, struct keepsake_plan *plan, struct buffer *out) {
+static int write_plan(int fd, struct symbol_snapshot_plan *plan, struct buffer *out) {
   int result;
-  while ((result = write_out(fd, out)) == 0 && (result = keepsake_next(plan, out)) > 0)
+  while ((result = write_out(fd, out)) == 0 && (result = symbol_snapshot_next(plan, out)) > 0)
     continue;
   return result;
 }
@@ -128,66 +147,62 @@ static int read_kernel(struct buffer *out) {
   return result;
 }
 
-static int add_to(struct folder *folder, const char *name, struct keepsake_plan *plan) {
-  AUTO_CLOSE int fd = openat(folder->names_fd, name, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC);
-  AUTO_BUFFER struct buffer out = {0};
-  // What follows a torn block could never be read.
-  return fd < 0 || write_plan(fd, plan, &out) < 0 ? -ESPIPE : 0;
-}
-
-static bool is_unchanged(int fd, const struct stat *before) {
-  struct stat after;
-  return fstat(fd, &after) == 0 && after.st_size == before->st_size &&
-         timespec_ns(after.st_mtim) == timespec_ns(before->st_mtim);
-}
-
-static int write_keepsake(struct folder *folder, const struct store_request *request,
-                          const sonde_Module *description, int fd, const char *name) {
-  CLEANUP(keepsake_plan_free) struct keepsake_plan plan = {0};
-  AUTO_BUFFER struct buffer out = {0};
-  keepsake_begin(&out, description);
-  bool is_file = description->kind == sonde_ModuleKind_MODULE_FILE;
+int names_draft(struct names_draft *draft, const struct store_request *request,
+                const sonde_Module *description, int fd) {
+  *draft = (struct names_draft){description->key, request->offset,
+                                .is_debug_file = request->is_debug_file};
+  symbol_snapshot_begin(&draft->out, description);
   uint64_t size = request->is_debug_file ? description->debug_size : description->size;
-  struct stat status = {0};
-  if (is_file &&
-      (fstat(fd, &status) < 0 || (uint64_t)status.st_size != size ||
-       (!request->is_debug_file && timespec_ns(status.st_mtim) != description->modified_ns)))
+  if (description->kind == sonde_ModuleKind_MODULE_FILE &&
+      (fstat(fd, &draft->source) < 0 || (uint64_t)draft->source.st_size != size ||
+       (!request->is_debug_file && timespec_ns(draft->source.st_mtim) != description->modified_ns)))
     return -ESTALE;
-  int result = fd < 0
-                   ? read_kernel(&out)
-                   : keepsake_plan(&plan, fd, description, request->is_debug_file, request->offset);
-  if (result < 0 || (result = make_room(folder, request->offset + out.size + plan.bytes,
-                                        out.size + plan.bytes)) < 0)
-    return result;
-  if (request->offset)
-    return add_to(folder, name, &plan);
-  int file_fd = folder_begin_file(folder->names_fd);
-  if (file_fd < 0)
-    return file_fd;
-  result = write_plan(file_fd, &plan, &out);
-  if (is_file && !is_unchanged(fd, &status))
-    result = -ESTALE;
-  return folder_end_file(folder->names_fd, file_fd, name, result);
-}
-
-int names_keep(struct folder *folder, const struct store_request *request,
-               const sonde_Module *description, int fd) {
-  struct names_name name = names_name(description->key, request->is_debug_file);
-  bool is_there = utimensat(folder->names_fd, name.text, NULL, AT_SYMLINK_NOFOLLOW) == 0;
-  if (is_there)
-    note_file(folder, name.text);
-  if (is_there && description->kind != sonde_ModuleKind_MODULE_JIT)
-    return 0;
-  int result = write_keepsake(folder, request, description, fd, name.text);
-  note_file(folder, name.text);
+  int result = fd < 0 ? read_kernel(&draft->out)
+                      : symbol_snapshot_plan(&draft->plan, fd, description, request->is_debug_file,
+                                             request->offset);
+  draft->bytes = draft->out.size + draft->plan.bytes;
   return result;
 }
 
-int names_recall(const struct folder *folder, const struct store_request *request,
+void names_draft_free(struct names_draft *draft) {
+  buffer_free(&draft->out);
+  symbol_snapshot_plan_free(&draft->plan);
+}
+
+static int add_to(const struct names *names, const char *name, struct names_draft *draft) {
+  AUTO_CLOSE int fd = openat(names->fd, name, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC);
+  buffer_clear(&draft->out);
+  // What follows a torn block could never be read.
+  return fd < 0 || write_plan(fd, &draft->plan, &draft->out) < 0 ? -ESPIPE : 0;
+}
+
+static bool source_has_changed(const struct names_draft *draft) {
+  struct stat now;
+  return draft->source.st_mode &&
+         (fstat(draft->plan.fd, &now) < 0 || now.st_size != draft->source.st_size ||
+          timespec_ns(now.st_mtim) != timespec_ns(draft->source.st_mtim));
+}
+
+static int write_anew(const struct names *names, const char *name, struct names_draft *draft) {
+  int fd = files_begin(names->fd);
+  if (fd < 0)
+    return fd;
+  int result = write_plan(fd, &draft->plan, &draft->out);
+  return files_end(names->fd, fd, name, source_has_changed(draft) ? -ESTALE : result);
+}
+
+int names_write(struct names *names, struct names_draft *draft) {
+  struct names_name name = names_name(draft->key, draft->is_debug_file);
+  int result =
+      draft->offset ? add_to(names, name.text, draft) : write_anew(names, name.text, draft);
+  note_file(names, name.text);
+  return result;
+}
+
+int names_recall(const struct names *names, const struct store_request *request,
                  sonde_Module *description) {
-  AUTO_CLOSE int fd =
-      openat(folder->names_fd, names_name(request->key, request->is_debug_file).text,
-             O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+  AUTO_CLOSE int fd = openat(names->fd, names_name(request->key, request->is_debug_file).text,
+                             O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
   struct stat status;
   if (fd < 0 || fstat(fd, &status) < 0)
     return -errno;
@@ -195,8 +210,8 @@ int names_recall(const struct folder *folder, const struct store_request *reques
   void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
   if (bytes == MAP_FAILED)
     return -ENOENT;
-  int result = keepsake_open(cursor_make(bytes, (size_t)status.st_size), request->is_debug_file,
-                             description);
+  int result = symbol_snapshot_open(cursor_make(bytes, (size_t)status.st_size),
+                                    request->is_debug_file, description);
   munmap(bytes, (size_t)status.st_size);
   return result;
 }

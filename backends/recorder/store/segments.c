@@ -1,6 +1,6 @@
-// The recorders in the state folder: a folder for each, with its settings and its segments.
-#include "backends/recorder/store/folder.h"
+#include "backends/recorder/store/segments.h"
 
+#include "backends/recorder/store/files.h"
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/file.h"
@@ -51,13 +51,30 @@ static void set_size(struct stored_recorder *recorder, struct stored_segment *se
   segment->bytes = bytes;
 }
 
-static struct stored_segment *add_segment(struct stored_recorder *recorder,
-                                          struct stored_segment segment) {
+static struct stored_segment *insert_segment(struct stored_recorder *recorder, size_t index,
+                                             struct stored_segment segment) {
   if (ARRAY_RESERVE(recorder->segments, recorder->segment_capacity, recorder->segment_count + 1) <
       0)
     return NULL;
-  recorder->segments[recorder->segment_count] = segment;
-  return &recorder->segments[recorder->segment_count++];
+  struct stored_segment *place = recorder->segments + index;
+  memmove(place + 1, place, (recorder->segment_count++ - index) * sizeof *place);
+  *place = segment;
+  return place;
+}
+
+static void delete_segment(struct stored_recorder *recorder, size_t index) {
+  struct stored_segment *segment = recorder->segments + index;
+  unlinkat(recorder->fd, segment_name(segment).text, 0);
+  set_size(recorder, segment, 0);
+  memmove(segment, segment + 1, (--recorder->segment_count - index) * sizeof *segment);
+  recorder->open_index -= recorder->open_index > index;
+}
+
+static struct segment_contents examine(const struct stored_recorder *recorder,
+                                       const struct stored_segment *segment) {
+  AUTO_BUFFER struct buffer file = {0};
+  read_whole(recorder->fd, segment_name(segment).text, &file);
+  return blocks_read_segment(cursor_make(file.data, file.size), NULL);
 }
 
 static void seal(const struct stored_recorder *recorder, struct stored_segment *segment) {
@@ -68,9 +85,7 @@ static void seal(const struct stored_recorder *recorder, struct stored_segment *
 }
 
 static void recover(struct stored_recorder *recorder, struct stored_segment *segment) {
-  AUTO_BUFFER struct buffer file = {0};
-  read_whole(recorder->fd, segment_name(segment).text, &file);
-  struct segment_contents contents = blocks_read_segment(cursor_make(file.data, file.size), NULL);
+  struct segment_contents contents = examine(recorder, segment);
   segment->last_unix_ms = MAX(contents.last_unix_ns / NS_PER_MS + 1, segment->first_unix_ms);
   seal(recorder, segment);
   if (!contents.is_whole)
@@ -93,7 +108,7 @@ static void load_segment(void *context, const char *name) {
   struct stored_segment *segment;
   if (strcmp(name, segment_name(&found).text) == 0 && found.sequence < INT64_MAX &&
       fstatat(recorder->fd, name, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISREG(status.st_mode) &&
-      (segment = add_segment(recorder, found)))
+      (segment = insert_segment(recorder, recorder->segment_count, found)))
     set_size(recorder, segment, (uint64_t)status.st_size);
 }
 
@@ -102,29 +117,21 @@ static int compare_segments(const void *left, const void *right) {
   return (a->sequence > b->sequence) - (a->sequence < b->sequence);
 }
 
-struct stored_recorder *segments_recorder(struct folder *folder, const char *id, bool create) {
-  struct stored_recorder *unused = NULL;
-  for (size_t i = ARRAY_SIZE(folder->recorders); i-- > 0;)
-    if (!folder->recorders[i].id[0])
-      unused = &folder->recorders[i];
-    else if (strcmp(folder->recorders[i].id, id) == 0)
-      return &folder->recorders[i];
-  int fd =
-      create && unused && store_id_is_valid(id) ? folder_enter(folder->recorders_fd, id) : -ENOENT;
-  if (fd < 0) {
-    errno = -fd;
-    return NULL;
-  }
-  *unused = (struct stored_recorder){.fd = fd, .keep_ms = UINT64_MAX, .open_fd = -1};
-  TEXT_COPY(unused->id, id);
-  return unused;
+static uint64_t settings_changed_ns(const struct stored_recorder *recorder) {
+  struct stat status;
+  return fstatat(recorder->fd, settings_name, &status, AT_SYMLINK_NOFOLLOW) == 0
+             ? timespec_ns(status.st_ctim)
+             : 0;
 }
 
-static void load_recorder(void *context, const char *id) {
-  struct stored_recorder *recorder = segments_recorder(context, id, true);
-  if (!recorder)
-    return;
-  folder_list(recorder->fd, load_segment, recorder);
+int segments_open(struct stored_recorder *recorder, int parent_fd, const char *id) {
+  int fd = files_enter(parent_fd, id);
+  if (fd < 0)
+    return fd;
+  *recorder = (struct stored_recorder){.fd = fd, .keep_ms = UINT64_MAX, .open_fd = -1};
+  TEXT_COPY(recorder->id, id);
+  recorder->settings_changed_ns = settings_changed_ns(recorder);
+  files_list(recorder->fd, load_segment, recorder);
   if (recorder->segment_count)
     qsort(recorder->segments, recorder->segment_count, sizeof *recorder->segments,
           compare_segments);
@@ -133,10 +140,31 @@ static void load_recorder(void *context, const char *id) {
       recover(recorder, &recorder->segments[i]);
   sonde_StoredRecorder settings;
   segments_read_settings(recorder, &settings);
+  return 0;
 }
 
-void segments_load(struct folder *folder) {
-  folder_list(folder->recorders_fd, load_recorder, folder);
+void segments_close(struct stored_recorder *recorder) {
+  fd_close(&recorder->open_fd);
+  close(recorder->fd);
+  free(recorder->segments);
+  *recorder = (struct stored_recorder){0};
+}
+
+static bool segment_is_intact(const struct stored_recorder *recorder, size_t index) {
+  const struct stored_segment *segment = recorder->segments + index;
+  return files_has(recorder->fd, segment_name(segment).text, segment->bytes);
+}
+
+bool segments_are_intact(const struct stored_recorder *recorder, int parent_fd, bool is_thorough) {
+  bool is_intact = files_is_at(recorder->fd, parent_fd, recorder->id) &&
+                   settings_changed_ns(recorder) == recorder->settings_changed_ns &&
+                   (recorder->open_fd < 0 ||
+                    (segment_is_intact(recorder, recorder->open_index) &&
+                     files_is_at(recorder->open_fd, recorder->fd,
+                                 segment_name(recorder->segments + recorder->open_index).text)));
+  for (size_t i = 0; is_intact && is_thorough && i < recorder->segment_count; i++)
+    is_intact = segment_is_intact(recorder, i);
+  return is_intact;
 }
 
 struct store_summary segments_summarize(const struct stored_recorder *recorder) {
@@ -182,110 +210,105 @@ int segments_save_settings(struct stored_recorder *recorder, struct cursor encod
   blocks_append(&file, 0, encoded.at, cursor_left(&encoded));
   int fd = file.failed || !decode_settings(recorder, encoded, &settings)
                ? -ENOMEM
-               : folder_begin_file(recorder->fd);
-  return fd < 0 ? fd
-                : folder_end_file(recorder->fd, fd, settings_name,
-                                  file_write_all(fd, file.data, file.size));
+               : files_begin(recorder->fd);
+  if (fd < 0)
+    return fd;
+  int result = files_end(recorder->fd, fd, settings_name, file_write_all(fd, file.data, file.size));
+  if (result == 0)
+    recorder->settings_changed_ns = settings_changed_ns(recorder);
+  return result;
 }
 
 bool segments_drop_oldest(struct stored_recorder *recorder) {
-  if (recorder->segment_count <= (recorder->open_fd >= 0))
+  size_t index = recorder->open_fd >= 0 && recorder->open_index == 0;
+  if (index >= recorder->segment_count)
     return false;
-  unlinkat(recorder->fd, segment_name(recorder->segments).text, 0);
-  set_size(recorder, recorder->segments, 0);
-  memmove(recorder->segments, recorder->segments + 1,
-          --recorder->segment_count * sizeof *recorder->segments);
+  delete_segment(recorder, index);
   return true;
 }
 
-void segments_discard(struct folder *folder, struct stored_recorder *recorder) {
-  fd_close(&recorder->open_fd);
+void segments_discard(struct stored_recorder *recorder, int parent_fd) {
   while (recorder->segment_count)
-    unlinkat(recorder->fd, segment_name(&recorder->segments[--recorder->segment_count]).text, 0);
+    delete_segment(recorder, recorder->segment_count - 1);
   unlinkat(recorder->fd, settings_name, 0);
-  unlinkat(folder->recorders_fd, recorder->id, AT_REMOVEDIR);
-  close(recorder->fd);
-  free(recorder->segments);
-  *recorder = (struct stored_recorder){0};
-  names_drop_unused(folder);
+  unlinkat(parent_fd, recorder->id, AT_REMOVEDIR);
+  segments_close(recorder);
 }
 
-static struct stored_segment *last_segment(const struct stored_recorder *recorder) {
-  return recorder->segment_count ? &recorder->segments[recorder->segment_count - 1] : NULL;
-}
-
-static void end_segment(struct folder *folder, struct stored_recorder *recorder) {
-  struct stored_segment *last = last_segment(recorder);
+static void end_segment(struct stored_recorder *recorder) {
+  struct stored_segment *ended = recorder->segments + recorder->open_index;
   fdatasync(recorder->open_fd);
   fd_close(&recorder->open_fd);
-  seal(recorder, last);
-  uint64_t oldest_ms = last->last_unix_ms - MIN(last->last_unix_ms, recorder->keep_ms);
+  seal(recorder, ended);
+  uint64_t oldest_ms = ended->last_unix_ms - MIN(ended->last_unix_ms, recorder->keep_ms);
   while (recorder->segment_count > 1 && (recorder->segments[0].last_unix_ms < oldest_ms ||
                                          recorder->segment_count >= LIMIT_STORED_SEGMENTS))
     segments_drop_oldest(recorder);
-  names_drop_unused(folder);
 }
 
-// A segment that comes again from its start replaces what was written of it.
-static int begin_segment(struct folder *folder, struct stored_recorder *recorder,
-                         const struct store_request *request) {
+// A segment that comes again from its start replaces what was written of it, unless that is whole.
+static int begin_segment(struct stored_recorder *recorder, const struct store_request *request) {
   if (recorder->open_fd >= 0)
-    end_segment(folder, recorder);
-  struct stored_segment *last = last_segment(recorder);
-  if (last && last->sequence == request->sequence) {
-    unlinkat(recorder->fd, segment_name(last).text, 0);
-    set_size(recorder, last, 0);
-    recorder->segment_count--;
-  }
+    end_segment(recorder);
   uint64_t first_ms = request->first_unix_ns / NS_PER_MS;
+  size_t index = recorder->segment_count;
+  while (index && recorder->segments[index - 1].sequence >= request->sequence)
+    index--;
+  if (index < recorder->segment_count && recorder->segments[index].sequence == request->sequence) {
+    if (recorder->segments[index].first_unix_ms == first_ms &&
+        examine(recorder, recorder->segments + index).is_whole)
+      return -EEXIST;
+    delete_segment(recorder, index);
+  }
   struct stored_segment segment = {request->sequence, first_ms, first_ms, .is_open = true};
   AUTO_CLOSE int fd = openat(recorder->fd, segment_name(&segment).text,
                              O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
-  if (fd < 0 || !add_segment(recorder, segment))
+  if (fd < 0 || !insert_segment(recorder, index, segment))
     return -errno;
   recorder->open_fd = fd_take(&fd);
+  recorder->open_index = index;
   recorder->open_offset = 0;
   recorder->synced_ns = clock_now_ns();
   return 0;
 }
 
-// A write that fails is taken back, so that the file ends with a sound block.
-static int write_block(struct folder *folder, struct stored_recorder *recorder,
-                       const struct buffer *block) {
-  uint64_t size = last_segment(recorder)->bytes;
-  if (!folder_make_room(folder, disk_bytes(size + block->size) - disk_bytes(size)))
-    return -EFBIG;
-  for (;;) {
-    int result = lseek(recorder->open_fd, (off_t)size, SEEK_SET) < 0
-                     ? -errno
-                     : file_write_all(recorder->open_fd, block->data, block->size);
-    if (result == 0)
-      set_size(recorder, last_segment(recorder), size + block->size);
-    if (result == 0 || ftruncate(recorder->open_fd, (off_t)size) < 0 ||
-        (result != -ENOSPC && result != -EDQUOT) || !folder_yield_to_disk(folder))
-      return result;
-  }
+int segments_seek(struct stored_recorder *recorder, const struct store_request *request) {
+  if (!request->offset)
+    return begin_segment(recorder, request);
+  return recorder->open_fd >= 0 && recorder->open_offset == request->offset &&
+                 recorder->segments[recorder->open_index].sequence == request->sequence
+             ? 0
+             : -ESPIPE;
 }
 
-int segments_append(struct folder *folder, struct stored_recorder *recorder,
-                    const struct store_request *request, struct cursor bytes) {
-  int result = request->offset ? 0 : begin_segment(folder, recorder, request);
-  if (result < 0)
-    return result;
-  if (recorder->open_fd < 0 || last_segment(recorder)->sequence != request->sequence ||
-      recorder->open_offset != request->offset)
-    return -ESPIPE;
+uint64_t segments_growth(const struct stored_recorder *recorder, size_t size) {
+  uint64_t bytes = recorder->segments[recorder->open_index].bytes;
+  return disk_bytes(MAX(bytes, BLOCKS_FILE_HEADER_BYTES) + BLOCK_HEADER_BYTES + size) -
+         disk_bytes(bytes);
+}
+
+// A write that fails is taken back, so that the file ends with a sound block.
+static int write_at(int fd, uint64_t offset, const struct buffer *block) {
+  int result = lseek(fd, (off_t)offset, SEEK_SET) < 0
+                   ? -errno
+                   : file_write_all(fd, block->data, block->size);
+  return result < 0 && ftruncate(fd, (off_t)offset) < 0 ? -errno : result;
+}
+
+int segments_append(struct stored_recorder *recorder, uint64_t last_unix_ns, struct cursor bytes) {
+  struct stored_segment *segment = recorder->segments + recorder->open_index;
   AUTO_BUFFER struct buffer block = {0};
-  if (!request->offset)
+  if (!segment->bytes)
     blocks_append_header(&block, BLOCKS_SEGMENT);
-  blocks_append(&block, request->last_unix_ns, bytes.at, cursor_left(&bytes));
-  result = block.failed ? -ENOMEM : write_block(folder, recorder, &block);
+  blocks_append(&block, last_unix_ns, bytes.at, cursor_left(&bytes));
+  int result = block.failed ? -ENOMEM : write_at(recorder->open_fd, segment->bytes, &block);
   if (result < 0)
     return result;
-  last_segment(recorder)->last_unix_ms = request->last_unix_ns / NS_PER_MS + 1;
+  set_size(recorder, segment, segment->bytes + block.size);
+  segment->last_unix_ms = last_unix_ns / NS_PER_MS + 1;
   recorder->open_offset += cursor_left(&bytes);
   if (!cursor_left(&bytes)) {
-    end_segment(folder, recorder);
+    end_segment(recorder);
   } else if (clock_now_ns() - recorder->synced_ns >= SYNC_INTERVAL_MS * NS_PER_MS) {
     fdatasync(recorder->open_fd);
     recorder->synced_ns = clock_now_ns();

@@ -1,11 +1,10 @@
-// The store's process: takes each request from the agent, and answers it.
-#include "backends/recorder/store/folder.h"
+#include "backends/recorder/store/server.h"
 
+#include "backends/recorder/store/folder.h"
 #include "base/clock.h"
 #include "proto/frame.h"
 #include "proto/profile.pb.h"
 #include "proto/record.h"
-#include <ctype.h>
 #include <errno.h>
 #include <signal.h>
 
@@ -17,13 +16,6 @@ struct exchange {
   struct buffer message;
   bool is_free; // of charge to a budget
 };
-
-bool store_id_is_valid(const char *id) {
-  size_t length = 0;
-  while (isalnum((unsigned char)id[length]) || (length && id[length] && strchr("._-", id[length])))
-    length++;
-  return length && !id[length] && length < pb_membersize(sonde_RecorderStart, id);
-}
 
 static int serve_list(struct folder *folder, struct exchange *exchange) {
   uint64_t index = exchange->request.sequence;
@@ -40,7 +32,7 @@ static int serve_list(struct folder *folder, struct exchange *exchange) {
 static int serve_names(struct folder *folder, struct exchange *exchange) {
   sonde_Module description;
   if (exchange->request.verb == STORE_RECALL) {
-    int fd = names_recall(folder, &exchange->request, &description);
+    int fd = names_recall(&folder->names, &exchange->request, &description);
     if (fd >= 0)
       message_append(&exchange->message, sonde_Module_fields, &description);
     return fd;
@@ -49,17 +41,23 @@ static int serve_names(struct folder *folder, struct exchange *exchange) {
     return -EINVAL;
   // It is kept once for each boot, and costs as much as minutes of recording.
   exchange->is_free = description.kind == sonde_ModuleKind_MODULE_KERNEL;
-  return names_keep(folder, &exchange->request, &description, exchange->given_fd);
+  return folder_keep(folder, &exchange->request, &description, exchange->given_fd);
 }
 
 // Returns 0, a descriptor or a negative errno.
 static int serve(struct folder *folder, struct exchange *exchange) {
   const struct store_request *request = &exchange->request;
+  enum folder_check check = request->verb == STORE_LAST_CHECK ? FOLDER_CHECK_THOROUGH
+                            : request->verb == STORE_CHECK    ? FOLDER_CHECK_PERIODIC
+                                                              : FOLDER_CHECK_QUICK;
+  int result = folder_check(folder, check, &exchange->reply.error);
+  if (result < 0 || check != FOLDER_CHECK_QUICK)
+    return result;
   if (request->verb == STORE_LIST)
     return serve_list(folder, exchange);
   if (request->verb == STORE_KEEP || request->verb == STORE_RECALL)
     return serve_names(folder, exchange);
-  struct stored_recorder *recorder = segments_recorder(
+  struct stored_recorder *recorder = folder_recorder(
       folder, request->id, request->verb == STORE_SAVE_SETTINGS || request->verb == STORE_APPEND);
   if (!recorder)
     return -errno;
@@ -67,11 +65,11 @@ static int serve(struct folder *folder, struct exchange *exchange) {
   case STORE_SAVE_SETTINGS:
     return segments_save_settings(recorder, exchange->payload);
   case STORE_APPEND:
-    return segments_append(folder, recorder, request, exchange->payload);
+    return folder_append(folder, recorder, request, exchange->payload);
   case STORE_READ:
     return segments_read(recorder, request, &exchange->reply);
   default:
-    segments_discard(folder, recorder);
+    folder_discard(folder, recorder);
     return 0;
   }
 }
@@ -90,10 +88,11 @@ static int answer(struct folder *folder, struct helper_packet *packet) {
 
   struct store_reply *reply = &exchange.reply;
   reply->result = MIN(result, 0);
-  if (result < 0)
+  reply->generation = folder->generation;
+  if (result < 0 && folder->recorders_fd >= 0)
     error_format(&reply->error, "the state folder %s: %s", folder->path,
                  result == -EFBIG ? "it is at its size limit" : strerror(-result));
-  reply->summary = segments_summarize(segments_recorder(folder, exchange.request.id, false));
+  reply->summary = segments_summarize(folder_recorder(folder, exchange.request.id, false));
   uint64_t cpu_ns = clock_cpu_ns();
   reply->cpu_ns = exchange.is_free || !answered_cpu_ns ? 0 : cpu_ns - answered_cpu_ns;
   answered_cpu_ns = cpu_ns;
@@ -112,7 +111,8 @@ int store_serve(const void *settings, int fd UNUSED, sonde_DriverTotals *totals 
   int result = folder_open(&folder, settings, error);
   if (result < 0)
     return result;
-  result = helper_send(HELPER_SOCKET_FD, HELPER_RECORDS, &(struct store_reply){0},
+  result = helper_send(HELPER_SOCKET_FD, HELPER_RECORDS,
+                       &(struct store_reply){.generation = folder.generation},
                        sizeof(struct store_reply), -1);
   while (result == 0 && (result = helper_receive(HELPER_SOCKET_FD, &packet)) > 0)
     result = answer(&folder, &packet);

@@ -5,5 +5,5 @@ unit_tests += {'rights': {
     # Criterion has the main function.
     '-Dmain=sonded_main', '-Wno-missing-prototypes'],
   'dependencies': [session, profile, backends,
-    declare_dependency(link_args: '-Wl,--wrap=registry_add,--wrap=recorder_configure')],
+    declare_dependency(link_args: '-Wl,--wrap=registry_add,--wrap=recorder_service_configure')],
 }}

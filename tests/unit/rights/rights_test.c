@@ -1,6 +1,6 @@
 // The agent's real method tables behind the real dispatch, under every set of rights, which no
 // listener can give. Only the hooks and handlers are replaced, so that nothing is really done.
-#include "backends/recorder/recorder.h"
+#include "backends/recorder/service.h"
 #include "daemon/backends.h"
 #include "proto/frame.h"
 #include "proto/rights.h"
@@ -42,8 +42,8 @@ int __wrap_registry_add(struct registry *into, const struct sonde_backend *backe
   return __real_registry_add(into, &copies[into->count], given, error);
 }
 
-int __wrap_recorder_configure(const struct recorder_settings *settings UNUSED,
-                              struct error *error UNUSED) {
+int __wrap_recorder_service_configure(const struct recorder_service_settings *settings UNUSED,
+                                      struct error *error UNUSED) {
   return 0;
 }
 

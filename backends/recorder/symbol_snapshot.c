@@ -1,4 +1,4 @@
-#include "backends/recorder/keepsake.h"
+#include "backends/recorder/symbol_snapshot.h"
 
 #include "base/clock.h"
 #include "base/file.h"
@@ -16,7 +16,7 @@ enum {
   PIECE_BYTES = 64 * KIB,
 };
 
-void keepsake_begin(struct buffer *out, const sonde_Module *description) {
+void symbol_snapshot_begin(struct buffer *out, const sonde_Module *description) {
   AUTO_BUFFER struct buffer encoded = {0};
   if (!message_append(&encoded, sonde_Module_fields, description) || encoded.failed)
     out->failed = true;
@@ -24,16 +24,18 @@ void keepsake_begin(struct buffer *out, const sonde_Module *description) {
   blocks_append(out, 0, encoded.data, encoded.size);
 }
 
-void keepsake_plan_free(struct keepsake_plan *plan) {
+void symbol_snapshot_plan_free(struct symbol_snapshot_plan *plan) {
   free(plan->ranges);
   free(plan->sections);
-  *plan = (struct keepsake_plan){0};
+  *plan = (struct symbol_snapshot_plan){0};
 }
 
-static void plan_add(struct keepsake_plan *plan, uint64_t offset, uint64_t size, uint64_t end) {
+static void plan_add(struct symbol_snapshot_plan *plan, uint64_t offset, uint64_t size,
+                     uint64_t end) {
   if (offset >= end || !size)
     return;
-  plan->ranges[plan->range_count++] = (struct keepsake_range){offset, MIN(size, end - offset)};
+  plan->ranges[plan->range_count++] =
+      (struct symbol_snapshot_range){offset, MIN(size, end - offset)};
   plan->bytes += MIN(size, end - offset);
 }
 
@@ -54,7 +56,7 @@ static bool gives_names(const Elf64_Shdr *section, const char *name, bool is_go,
 }
 
 // False for a file that has no usable section headers.
-static bool plan_sections(struct keepsake_plan *plan, uint64_t size) {
+static bool plan_sections(struct symbol_snapshot_plan *plan, uint64_t size) {
   Elf64_Ehdr header;
   if (file_read_at(plan->fd, &header, sizeof header, 0) < 0 ||
       memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_ident[EI_CLASS] != ELFCLASS64 ||
@@ -90,9 +92,9 @@ static bool plan_sections(struct keepsake_plan *plan, uint64_t size) {
   return true;
 }
 
-int keepsake_plan(struct keepsake_plan *plan, int fd, const sonde_Module *description,
-                  bool is_debug_file, uint64_t offset) {
-  *plan = (struct keepsake_plan){.fd = fd};
+int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, int fd, const sonde_Module *description,
+                         bool is_debug_file, uint64_t offset) {
+  *plan = (struct symbol_snapshot_plan){.fd = fd};
   uint64_t size = is_debug_file ? description->debug_size : description->size;
   // A debug link has the checksum of the whole debug file, and the vDSO's code gives it names.
   bool stays_whole = description->kind != sonde_ModuleKind_MODULE_FILE ||
@@ -106,9 +108,9 @@ int keepsake_plan(struct keepsake_plan *plan, int fd, const sonde_Module *descri
 }
 
 // The ranges go last to first, and the section headers after them, over any that overlap.
-int keepsake_next(struct keepsake_plan *plan, struct buffer *out) {
+int symbol_snapshot_next(struct symbol_snapshot_plan *plan, struct buffer *out) {
   if (plan->range_count) {
-    struct keepsake_range *range = &plan->ranges[plan->range_count - 1];
+    struct symbol_snapshot_range *range = &plan->ranges[plan->range_count - 1];
     size_t size = (size_t)MIN(range->size, PIECE_BYTES);
     AUTO_FREE uint8_t *piece = malloc(size);
     int result = piece ? file_read_at(plan->fd, piece, size, range->offset) : -ENOMEM;
@@ -129,35 +131,40 @@ int keepsake_next(struct keepsake_plan *plan, struct buffer *out) {
 }
 
 // A device's number can change with a reboot.
-static int open_original(const sonde_Module *description) {
+int symbol_snapshot_open_original(const sonde_Module *description) {
   AUTO_CLOSE int root_fd = locate_root(&(struct viewpoint){0});
   AUTO_CLOSE int fd =
       description->path[0] == '/' ? locate_file(root_fd, description->path, false) : -1;
   struct stat status;
-  if (fd < 0 || fstat(fd, &status) < 0 || status.st_ino != description->inode ||
-      description->kind != sonde_ModuleKind_MODULE_FILE ||
-      (uint64_t)status.st_size != description->size ||
-      timespec_ns(status.st_mtim) != description->modified_ns)
+  if (fd < 0 || fstat(fd, &status) < 0 || status.st_ino != description->inode)
     return -ENOENT;
-  return fd_take(&fd);
+  bool is_the_same = description->kind == sonde_ModuleKind_MODULE_JIT
+                         ? (uint64_t)status.st_size >= description->size
+                         : (uint64_t)status.st_size == description->size &&
+                               timespec_ns(status.st_mtim) == description->modified_ns;
+  return is_the_same ? fd_take(&fd) : -ENOENT;
 }
 
-int keepsake_open(struct cursor keepsake, bool is_debug_file, sonde_Module *description) {
+bool symbol_snapshot_describe(struct cursor *snapshot, sonde_Module *description) {
   struct block block;
-  if (blocks_read_header(&keepsake, BLOCKS_NAMES) < 0 || !blocks_read(&keepsake, &block) ||
-      !record_decode(block.payload, sonde_Module_fields, description))
+  return blocks_read_header(snapshot, BLOCKS_NAMES) == 0 && blocks_read(snapshot, &block) &&
+         record_decode(block.payload, sonde_Module_fields, description);
+}
+
+int symbol_snapshot_open(struct cursor snapshot, bool is_debug_file, sonde_Module *description) {
+  if (!symbol_snapshot_describe(&snapshot, description))
     return -ENOENT;
-  AUTO_CLOSE int fd = is_debug_file ? -1 : open_original(description);
-  if (fd >= 0 || !cursor_left(&keepsake))
-    return fd >= 0 ? fd_take(&fd) : -ENOENT;
-  // Only a perf map is added to, and so only one can be of use with its end torn off.
   bool is_file = description->kind == sonde_ModuleKind_MODULE_FILE;
+  AUTO_CLOSE int fd = is_file && !is_debug_file ? symbol_snapshot_open_original(description) : -1;
+  if (fd >= 0 || !cursor_left(&snapshot))
+    return fd >= 0 ? fd_take(&fd) : -ENOENT;
   uint64_t size = is_debug_file ? description->debug_size : description->size;
-  fd = memfd_create("keepsake", MFD_CLOEXEC);
+  fd = memfd_create("snapshot", MFD_CLOEXEC);
   if (fd < 0 || (is_file && ftruncate(fd, (off_t)size) < 0))
     return -errno;
-  while (blocks_read(&keepsake, &block))
+  for (struct block block; blocks_read(&snapshot, &block);)
     if (pwrite(fd, block.payload.at, cursor_left(&block.payload), (off_t)block.tag) < 0)
       return -errno;
-  return is_file && cursor_left(&keepsake) ? -ENOENT : fd_take(&fd);
+  // Only a perf map is added to, and so only one can be of use with its end torn off.
+  return is_file && cursor_left(&snapshot) ? -ENOENT : fd_take(&fd);
 }

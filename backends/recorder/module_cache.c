@@ -1,0 +1,352 @@
+#include "backends/recorder/module_cache.h"
+
+#include "backends/recorder/store.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "proto/frame.h"
+#include <errno.h>
+
+// Limit: files that a recorder remembers. Past it: the least recently used is forgotten.
+#define LIMIT_RECORDER_MODULES 4096U
+// Limit: modules that a recorder holds open. Past it: the least recently used is closed.
+#define LIMIT_RECORDER_OPEN_MODULES 512U
+// Limit: one file's names, kept in memory. Past it: no copy is kept there.
+#define LIMIT_RECORDER_COPY_BYTES (2 * MIB)
+
+static void module_cache_run(void *context);
+
+int module_cache_init(struct module_cache *cache, const struct sonde_host *host) {
+  *cache = (struct module_cache){host, host->job_new(module_cache_run, cache)};
+  list_init(&cache->all);
+  list_init(&cache->pending);
+  return cache->job ? 0 : -ENOMEM;
+}
+
+static struct cached_module *cached_at(const struct module_cache *cache, struct list *link) {
+  return link == &cache->all ? NULL : CONTAINER_OF(link, struct cached_module, link);
+}
+
+static void finish_snapshot(struct module_cache *cache) {
+  store_forget(cache);
+  symbol_snapshot_plan_free(&cache->plan);
+  buffer_free(&cache->copy);
+  cache->busy = NULL;
+  cache->host->job_at(cache->job, 0);
+}
+
+static void let_go(struct module_cache *cache, struct cached_module *cached) {
+  if (cache->busy == cached)
+    finish_snapshot(cache);
+  list_remove(&cached->pending_link);
+  cache->held_count -= cached->module != NULL;
+  cache->idle_bytes += cached->module ? cached->snapshot.capacity : 0;
+  module_unref(cached->module);
+  cached->module = NULL;
+}
+
+static void unlink_cached(struct module_cache *cache, struct cached_module *cached) {
+  if (cache->untidy == cached)
+    cache->untidy = cached_at(cache, cached->link.next);
+  list_remove(&cached->link);
+}
+
+static void forget(struct module_cache *cache, struct cached_module *cached) {
+  let_go(cache, cached);
+  unlink_cached(cache, cached);
+  table_remove(&cache->by_key, cached->key);
+  cache->idle_bytes -= cached->snapshot.capacity;
+  cache->bytes -= sizeof *cached + cached->snapshot.capacity;
+  buffer_free(&cached->snapshot);
+  free(cached);
+}
+
+void module_cache_free(struct module_cache *cache) {
+  if (!cache->host)
+    return;
+  while (!list_is_empty(&cache->all))
+    forget(cache, cached_at(cache, cache->all.next));
+  table_free(&cache->by_key);
+  cache->host->job_free(cache->job);
+}
+
+static uint64_t hash_text(const char *text) {
+  return hash_bytes(text, strlen(text));
+}
+
+uint64_t module_cache_kernel_key(void) {
+  return hash_text(boot_id()) | 1;
+}
+
+// Keys are stored, but never computed again from what is stored: were the hash to change, a module
+// would only be kept twice.
+static uint64_t key_of(const struct module *module, const sonde_Module *description) {
+  if (module->kind == sonde_ModuleKind_MODULE_KERNEL)
+    return module_cache_kernel_key();
+  bool is_jit = module->kind == sonde_ModuleKind_MODULE_JIT;
+  uint64_t parts[] = {hash_text(module->path),
+                      hash_bytes(description->build_id.bytes, description->build_id.size),
+                      is_jit ? module->process_start_unix_ns : description->modified_ns,
+                      is_jit ? module->id : description->size, is_jit ? 0 : description->inode};
+  return hash_bytes(parts, sizeof parts) | 1;
+}
+
+// Takes the snapshot's memory, at its exact size.
+static void set_snapshot(struct module_cache *cache, struct cached_module *cached,
+                         struct buffer *snapshot) {
+  uint8_t *memory = snapshot->failed ? NULL : realloc(snapshot->memory, snapshot->size);
+  if (memory) {
+    cache->bytes += snapshot->size - cached->snapshot.capacity;
+    buffer_free(&cached->snapshot);
+    cached->snapshot = (struct buffer){memory, snapshot->size, memory, snapshot->size};
+    *snapshot = (struct buffer){0};
+  }
+  buffer_free(snapshot);
+}
+
+struct cached_module *module_cache_find(const struct module_cache *cache, uint64_t key) {
+  return table_get(&cache->by_key, key);
+}
+
+static struct cached_module *add_entry(struct module_cache *cache,
+                                       const sonde_Module *description) {
+  if (cache->by_key.count >= LIMIT_RECORDER_MODULES)
+    forget(cache, cached_at(cache, cache->all.next));
+  struct cached_module *cached = calloc(1, sizeof *cached);
+  if (!cached || table_put(&cache->by_key, description->key, cached) < 0) {
+    free(cached);
+    return NULL;
+  }
+  cached->key = description->key;
+  cache->bytes += sizeof *cached;
+  struct buffer snapshot = {0};
+  symbol_snapshot_begin(&snapshot, description);
+  set_snapshot(cache, cached, &snapshot);
+  return cached;
+}
+
+static void make_due(struct module_cache *cache, struct cached_module *cached) {
+  if (list_is_linked(&cached->pending_link) || cache->busy == cached)
+    return;
+  list_append(&cache->pending, &cached->pending_link);
+  cache->host->job_at(cache->job, 0);
+}
+
+int module_cache_add(struct module_cache *cache, struct module *module, sonde_Module *description,
+                     uint64_t sequence) {
+  if (module->kind == sonde_ModuleKind_MODULE_MISSING)
+    return 0;
+  description->key = key_of(module, description);
+  struct cached_module *cached = module_cache_find(cache, description->key);
+  if (cached && !cached->module)
+    cache->idle_bytes -= cached->snapshot.capacity;
+  if (!cached && !(cached = add_entry(cache, description)))
+    return -ENOMEM;
+  unlink_cached(cache, cached);
+  list_append(&cache->all, &cached->link);
+  cached->used_sequence = sequence;
+  if (!cached->module) {
+    cached->module = module_ref(module);
+    cache->held_count++;
+  }
+  for (struct list *link = cache->all.next; cache->held_count > LIMIT_RECORDER_OPEN_MODULES;
+       link = link->next)
+    let_go(cache, cached_at(cache, link));
+  if (!cached->kept_ns || (store_is_open() && !cached->is_too_large &&
+                           clock_now_ns() - cached->kept_ns > STORE_USE_INTERVAL_MS * NS_PER_MS))
+    make_due(cache, cached);
+  return 0;
+}
+
+// A perf map is stored piece by piece, as it grows.
+static void follow_perf_map(struct module_cache *cache, const sonde_Module *description,
+                            struct store_request *request) {
+  struct cached_module *cached = cache->busy;
+  if (cached->is_kept && description->inode == cached->kept_inode &&
+      description->size >= cached->kept_size)
+    request->offset = cached->kept_size;
+  cached->kept_inode = description->inode;
+  cached->kept_size = description->size;
+  struct buffer snapshot = {0};
+  symbol_snapshot_begin(&snapshot, description);
+  set_snapshot(cache, cached, &snapshot);
+}
+
+static void ask_store(struct module_cache *cache, bool is_debug_file, store_handler *handler) {
+  struct cached_module *cached = cache->busy;
+  const struct module *module = cached->module;
+  sonde_Module description = {0};
+  struct cursor snapshot = cursor_make(cached->snapshot.data, cached->snapshot.size);
+  if (module)
+    module_describe(module, &description);
+  else
+    symbol_snapshot_describe(&snapshot, &description);
+  description.key = cached->key;
+  struct store_request request = {STORE_KEEP, is_debug_file};
+  int fd = !module ? -1 : is_debug_file ? module->debug_file.fd : module->file.fd;
+  if (module && module->kind == sonde_ModuleKind_MODULE_JIT)
+    follow_perf_map(cache, &description, &request);
+  AUTO_BUFFER struct buffer encoded = {0};
+  if (!message_append(&encoded, sonde_Module_fields, &description) || encoded.failed ||
+      store_ask(&request, encoded.data, encoded.size, fd, handler, cache) < 0) {
+    cached->is_kept = false;
+    cached->kept_ns = 0;
+    finish_snapshot(cache);
+  }
+}
+
+static void debug_file_stored(void *context, struct store_answer *answer) {
+  struct module_cache *cache = context;
+  cache->cpu_ns += answer->reply.cpu_ns;
+  cache->busy->is_kept = answer->reply.result == 0;
+  // What is too large, or has been rewritten, will be no better at the next segment. And the
+  // kernel's symbols cost too much to read for each refusal of a disk.
+  int result = answer->reply.result;
+  bool is_kernel = cache->busy->key == module_cache_kernel_key();
+  cache->busy->is_too_large = is_kernel && result == -EFBIG;
+  if (result < 0 && result != -EFBIG && result != -ESTALE && (!is_kernel || result == -EPIPE))
+    cache->busy->kept_ns = 0;
+  finish_snapshot(cache);
+}
+
+static void file_stored(void *context, struct store_answer *answer) {
+  struct module_cache *cache = context;
+  const struct module *module = cache->busy->module;
+  if (answer->reply.result < 0 || !module || module->debug_file.fd < 0) {
+    debug_file_stored(cache, answer);
+    return;
+  }
+  cache->cpu_ns += answer->reply.cpu_ns;
+  ask_store(cache, true, debug_file_stored);
+}
+
+// A package manager replaces a file by renaming, which leaves the one that is held as it was.
+static bool might_be_overwritten(const char *path) {
+  static const char *const systems[] = {"/usr/", "/lib/",  "/lib64/",
+                                        "/bin/", "/sbin/", "/nix/store/"};
+  for (size_t i = 0; i < ARRAY_SIZE(systems); i++)
+    if (text_starts_with(path, systems[i]))
+      return text_starts_with(path, "/usr/local/");
+  return path[0] == '/';
+}
+
+static bool begin_copy(struct module_cache *cache, struct cached_module *cached) {
+  const struct module *module = cached->module;
+  sonde_Module description;
+  module_describe(module, &description);
+  if (module->kind != sonde_ModuleKind_MODULE_FILE || !might_be_overwritten(module->path) ||
+      symbol_snapshot_plan(&cache->plan, module->file.fd, &description, false, 0) < 0 ||
+      cache->plan.bytes > MIN(LIMIT_RECORDER_COPY_BYTES, cache->most_copied_bytes / 4) ||
+      cache->bytes + cache->plan.bytes > cache->most_copied_bytes)
+    return false;
+  buffer_append(&cache->copy, cached->snapshot.data, cached->snapshot.size);
+  return true;
+}
+
+static void begin_snapshot(struct module_cache *cache) {
+  struct cached_module *cached = cache->busy =
+      CONTAINER_OF(cache->pending.next, struct cached_module, pending_link);
+  list_remove(&cached->pending_link);
+  cached->kept_ns = clock_now_ns();
+  struct module *module = cached->module;
+  if (module && module->kind == sonde_ModuleKind_MODULE_JIT)
+    module_refresh_jit(module);
+  if (!module ||
+      (store_is_open() && (module->file.fd >= 0 || module->kind == sonde_ModuleKind_MODULE_KERNEL)))
+    ask_store(cache, false, file_stored);
+  else if (!begin_copy(cache, cached))
+    finish_snapshot(cache);
+}
+
+static void copy_next(struct module_cache *cache) {
+  uint64_t cpu_ns = clock_cpu_ns();
+  int result = symbol_snapshot_next(&cache->plan, &cache->copy);
+  cache->cpu_ns += clock_cpu_ns() - cpu_ns;
+  if (result > 0)
+    return;
+  struct cached_module *cached = cache->busy;
+  if (result == 0 && module_readable_fd(cached->module, false) >= 0) {
+    size_t size = cache->copy.size;
+    set_snapshot(cache, cached, &cache->copy);
+    cached->is_kept = cached->snapshot.size == size && cached->module->debug_file.fd < 0;
+  }
+  finish_snapshot(cache);
+}
+
+static bool perf_map_is_behind(struct cached_module *cached) {
+  struct module *module = cached->module;
+  if (module->kind != sonde_ModuleKind_MODULE_JIT || !store_is_open())
+    return false;
+  module_refresh_jit(module);
+  return module->file.inode != cached->kept_inode || module->file.size != cached->kept_size;
+}
+
+static void tidy_next(struct module_cache *cache) {
+  struct cached_module *cached = cache->untidy;
+  cache->untidy = cached_at(cache, cached->link.next);
+  struct module *module = cached->module;
+  if (store_is_open() && (!cached->kept_ns || (module && perf_map_is_behind(cached))))
+    make_due(cache, cached);
+  if (list_is_linked(&cached->pending_link) || cache->busy == cached)
+    return;
+  // The vDSO has no file from which it could be stored again, and costs nothing to hold.
+  bool is_unused = module && module->references == 1 && module->path[0] != '[' &&
+                   (cached->used_sequence + 1 < cache->sequence || module_is_gone(module));
+  bool has_nothing_to_keep =
+      module && module->kind == sonde_ModuleKind_MODULE_JIT && module->file.fd < 0;
+  if (cached->used_sequence < cache->oldest_sequence ||
+      (is_unused && cached->is_kept && store_is_open() && module_is_gone(module) &&
+       module->kind == sonde_ModuleKind_MODULE_FILE) ||
+      (is_unused && has_nothing_to_keep))
+    forget(cache, cached);
+  else if (is_unused && cached->is_kept)
+    let_go(cache, cached);
+  else if (is_unused)
+    module_rest(module);
+}
+
+static void module_cache_run(void *context) {
+  struct module_cache *cache = context;
+  while (!cache->host->should_yield())
+    if (cache->plan.ranges)
+      copy_next(cache);
+    else if (!cache->busy && !list_is_empty(&cache->pending))
+      begin_snapshot(cache);
+    else if (cache->untidy)
+      tidy_next(cache);
+    else
+      return;
+  cache->host->job_at(cache->job, 0);
+}
+
+void module_cache_tidy(struct module_cache *cache, uint64_t oldest_sequence, uint64_t sequence) {
+  cache->oldest_sequence = oldest_sequence;
+  cache->sequence = sequence;
+  if (!cache->untidy)
+    cache->untidy = cached_at(cache, cache->all.next);
+  cache->host->job_at(cache->job, 0);
+}
+
+void module_cache_store_again(struct module_cache *cache) {
+  if (cache->busy)
+    finish_snapshot(cache);
+  LIST_FOR_EACH (link, &cache->all) {
+    struct cached_module *cached = cached_at(cache, link);
+    cached->is_kept = false;
+    if (!cached->is_too_large)
+      make_due(cache, cached);
+  }
+}
+
+void module_cache_shrink(struct module_cache *cache) {
+  TABLE_FOR_EACH (entry, &cache->by_key) {
+    const struct cached_module *cached = entry->value;
+    if (cached->module)
+      module_rest(cached->module);
+  }
+}
+
+bool module_cache_is_idle(const struct module_cache *cache) {
+  return !cache->busy && !cache->untidy && list_is_empty(&cache->pending);
+}
