@@ -6,6 +6,7 @@ harness_test.py BUILD
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -68,7 +69,9 @@ class HarnessTest(unittest.TestCase):
         return dict(re.findall(r"Running: (\S+)\n(.*?\| digest \w+)", result.stderr, re.DOTALL))
 
     def test_an_input_does_the_same_whatever_ran_before(self) -> None:
-        inputs = sorted((HERE.parent.parent / "corpus/protocol").iterdir())
+        corpora = HERE.parent.parent / "corpus"
+        shutil.unpack_archive(corpora / "protocol.tar.xz", self.scratch)
+        inputs = sorted([*self.scratch.iterdir(), *(corpora / "protocol").iterdir()])
         forwards, backwards = self.transcripts(inputs), self.transcripts(inputs[::-1])
         self.assertEqual(len(forwards), len(inputs))
         self.assertEqual([name for name in forwards if forwards[name] != backwards[name]], [])
