@@ -25,6 +25,16 @@ if is_musl
     language: 'c')
 endif
 
+# nanopb has no pkg-config file, and from 0.4.8 keeps its headers in a folder of their own.
+nanopb_flags = []
+foreach prefix : cc.has_header('pb.h') ? [] : [get_option('prefix'), '/usr/local', '/usr']
+  flag = '-isystem' + meson.get_external_property('sys_root', '') + prefix / 'include/nanopb'
+  if nanopb_flags == [] and cc.has_header('pb.h', args: flag)
+    nanopb_flags = [flag]
+  endif
+endforeach
+add_project_arguments(nanopb_flags, language: 'c')
+
 includes = include_directories('.', 'core', 'core/include', 'clients')
 # The agent's libraries are linked by name and not by path, so that its static link finds archives.
 zlib = [dependency('zlib').partial_dependency(compile_args: true), cc.find_library('z')]

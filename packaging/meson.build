@@ -18,6 +18,7 @@ foreach name, parent : {'sonde': get_option('libdir'), 'sonde-backend': get_opti
       'prefix': fs.is_absolute(folder) ? get_option('prefix') : prefix,
       'includedir': '${prefix}' / get_option('includedir'),
       'libdir': '${prefix}' / get_option('libdir'),
+      'nanopb_flags': ' '.join(nanopb_flags).replace(meson.get_external_property('sys_root', '//'), ''),
       'version': meson.project_version(),
     })
 endforeach

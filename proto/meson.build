@@ -1,5 +1,4 @@
-# Debian's nanopb has no pkg-config file.
-nanopb = cc.find_library('protobuf-nanopb', has_headers: 'pb.h')
+nanopb = cc.find_library('protobuf-nanopb', has_headers: 'pb.h', header_args: nanopb_flags)
 nanopb_generator = find_program('nanopb_generator.py', 'nanopb_generator')
 
 schemas = [

@@ -1,3 +1,5 @@
+import ctypes
+import errno
 import os
 import shutil
 import signal
@@ -15,6 +17,36 @@ import support  # noqa: E402
 for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
     if signal.getsignal(number) == signal.SIG_IGN:
         signal.signal(number, lambda *_: None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--tier", choices=("quick", "slow", "all"), default="quick",
+                     help="quick leaves out the tests that are marked slow, and slow all others")
+    parser.addoption("--deny", default="", metavar="CALL,...",
+                     help="system calls that fail with EPERM in every test, as under a seccomp profile")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: a version matrix or a soak, for ./dev test --slow")
+    if config.option.deny:
+        deny(config.option.deny.split(","))
+
+
+def deny(calls):
+    """Needs root, since set-user-id programs have to go on working."""
+    allow, refuse, no_new_privileges = 0x7FFF0000, 0x50000 | errno.EPERM, 3
+    seccomp = ctypes.CDLL("libseccomp.so.2")
+    seccomp.seccomp_init.restype = ctypes.c_void_p
+    rules = ctypes.c_void_p(seccomp.seccomp_init(allow))
+    assert seccomp.seccomp_attr_set(rules, no_new_privileges, 0) == 0
+    for call in calls:
+        assert seccomp.seccomp_rule_add(rules, refuse, seccomp.seccomp_syscall_resolve_name(call.encode()), 0) == 0
+    assert seccomp.seccomp_load(rules) == 0
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.tier != "all":
+        items[:] = [item for item in items if bool(item.get_closest_marker("slow")) == (config.option.tier == "slow")]
 
 
 def pytest_sessionfinish(session):
