@@ -34,8 +34,8 @@ static int show_findings(struct client *client, struct json_builder *json) {
     return show_no_agent(&call.error, json);
   const sonde_HelloReply *hello = client_hello(client);
   struct error about;
-  error_format(&about, "version %s on %s, with io_uring", hello->agent_version,
-               hello->architecture);
+  error_format(&about, "version %s on %s, with %s", hello->agent_version, hello->architecture,
+               query_reactor(diagnosis.reactor));
   show(json, "agent", "the agent", true, about.message);
   bool may_execute = hello->rights & SONDE_RIGHT_EXECUTE;
   show(json, "launcher", "running commands", may_execute,

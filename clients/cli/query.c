@@ -1,7 +1,13 @@
 #include "cli/query.h"
 
+#include "base/text.h"
 #include <getopt.h>
 #include <stdio.h>
+
+const char *query_reactor(char *name) {
+  text_make_printable(name);
+  return *name ? name : "io_uring";
+}
 
 int query_print_json(struct json_builder *json) {
   const char *text = json_builder_text(json, JSON_C_TO_STRING_PRETTY | JSON_C_TO_STRING_SPACED);

@@ -13,5 +13,7 @@ typedef int query_failure_handler(const struct error *error, struct json_builder
 // Parses --json, connects, runs the handler and prints the JSON. `unreachable` may be NULL.
 int query_run(const struct global_options *global, int argc, char **argv, query_handler *handle,
               query_failure_handler *unreachable);
+// Makes the name that an agent gave fit to show.
+const char *query_reactor(char *name);
 // Returns the exit status.
 int query_print_json(struct json_builder *json);

@@ -64,6 +64,7 @@ static int show_status(struct client *client, struct json_builder *json) {
   show_text(json, "host", status.host);
   show_text(json, "kernel", status.kernel);
   show_text(json, "architecture", hello->architecture);
+  show_text(json, "reactor", query_reactor(status.reactor));
   show_number(json, "pid", "pid", status.pid);
   show_number(json, "uid", "uid", status.uid);
   show_list(json, "services", buffer_text(&services));
@@ -82,6 +83,7 @@ static int show_status(struct client *client, struct json_builder *json) {
   }
   show_number(json, "loop_turns", "loop turns", status.loop_turns);
   show_number(json, "longest_stall_ns", "longest stall", status.longest_stall_ns);
+  show_number(json, "longest_wall_stall_ns", "  in wall time", status.longest_wall_stall_ns);
   show_number(json, "sessions", "sessions", status.sessions);
   show_number(json, "sessions_refused", "sessions refused", status.sessions_refused);
   show_number(json, "accept_pauses", "accept pauses", status.accept_pauses);

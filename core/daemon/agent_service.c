@@ -44,6 +44,7 @@ static void get_status(struct sonde_call *call, const void *request UNUSED) {
       .peak_rss_bytes = proc_own_memory_bytes("VmHWM"),
       .loop_turns = loop_turn_count(),
       .longest_stall_ns = stall_meter.longest_ns,
+      .longest_wall_stall_ns = stall_meter.longest_wall_ns,
       .sessions = connection_counters()->open,
       .sessions_refused = connection_counters()->refused,
       .accept_pauses = listeners_pause_count(),
@@ -61,6 +62,7 @@ static void get_status(struct sonde_call *call, const void *request UNUSED) {
       .memory_evictions = memory.evictions,
       .memory_refusals = memory.refusals,
   };
+  TEXT_COPY(status.reactor, loop_reactor_name());
   struct utsname system;
   if (uname(&system) == 0) {
     TEXT_COPY(status.host, system.nodename);
@@ -146,6 +148,7 @@ static void diagnose(struct sonde_call *call, const void *request UNUSED) {
     if (registry->backends[i]->probe)
       registry->backends[i]->probe(&probe);
   }
+  TEXT_COPY(probe.diagnosis.reactor, loop_reactor_name());
   host->reply(call, &probe.diagnosis);
 }
 

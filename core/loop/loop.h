@@ -1,4 +1,4 @@
-// The reactor: the process's one io_uring.
+// The reactor: the process's one io_uring, or epoll where the kernel refuses that.
 //
 // The ring admits only accept, recv, send, poll and cancel, none of which needs a kernel worker
 // thread. Anything that is not a socket is polled through the ring and then read or written with
@@ -41,6 +41,11 @@ struct loop_operation {
   int fd;
   uint32_t size; // for a poll, its events
   void *data;
+  struct {
+    struct list link;            // while it is due for an attempt
+    struct loop_operation *next; // of those that wait for the same descriptor
+    int outcome;                 // poll events, or a negative errno
+  } epoll;
 };
 
 // A descriptor to read or write. One that is not a socket must be non-blocking.
@@ -49,10 +54,11 @@ struct loop_channel {
   bool is_socket;
 };
 
-// Keeps the CPU time of the longest turn since it was started.
+// Keeps the longest turn since it was started, in CPU time and in wall time. The second includes
+// waits in the kernel, and for a CPU.
 struct loop_stall_meter {
   struct list link;
-  uint64_t longest_ns;
+  uint64_t longest_ns, longest_wall_ns;
 };
 
 int loop_init(struct error *error);
@@ -60,6 +66,8 @@ int loop_init(struct error *error);
 void loop_deinit(void);
 // Waits until something is due, and runs its callbacks.
 void loop_turn(void);
+// "io_uring" or "epoll", only to be shown.
+const char *loop_reactor_name(void);
 
 // True once the running callback has had its share of the loop.
 bool loop_should_yield(void);

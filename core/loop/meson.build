@@ -2,4 +2,5 @@ liburing = [dependency('liburing', version: '>= 2.3').partial_dependency(compile
   cc.find_library('uring')]
 loop = declare_dependency(
   dependencies: [base, liburing],
-  link_with: static_library('loop', 'job.c', 'loop.c', 'timer.c', dependencies: [base, liburing]))
+  link_with: static_library('loop', 'epoll.c', 'job.c', 'loop.c', 'timer.c', 'uring.c',
+    dependencies: [base, liburing]))

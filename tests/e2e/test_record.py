@@ -303,13 +303,6 @@ def test_a_missing_privilege_says_what_to_do(start, ordinary, chain):
     assert done.returncode == 1 and "sudo" in done.stderr
 
 
-def test_forbidden_io_uring_says_what_to_do(forbid):
-    for argv in ((SONDE, "record", "--", "touch", "ran"), (SONDED, "--listen", "unix:s"), (SONDE, "doctor")):
-        done = run(forbid, "io_uring_setup", *argv, check=False)
-        assert done.returncode == 1 and "seccomp profile that allows io_uring_setup" in done.stderr + done.stdout
-    assert os.listdir() == []
-
-
 def test_doctor_says_what_works(forbid):
     def findings(*prefix):
         return {row["subject"]: row for row in json.loads(run(*prefix, SONDE, "doctor", "--json").stdout)}

@@ -7,6 +7,6 @@
 #include <unistd.h>
 
 static inline void require_agent(void) {
-  if (syscall(SYS_io_uring_setup, 0, NULL) < 0 && errno == ENOSYS)
-    cr_skip_test("the agent needs io_uring, which qemu-user lacks");
+  if (syscall(SYS_perf_event_open, NULL, 0, 0, -1, 0) < 0 && errno == ENOSYS)
+    cr_skip_test("the agent needs perf events and seccomp, which qemu-user lacks");
 }

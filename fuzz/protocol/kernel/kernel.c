@@ -215,10 +215,14 @@ ANSWER(socket, refuse(EAFNOSUPPORT))
 // Only the child's side of a fork calls these, or they follow a call that is always refused.
 #define UNREACHED(name) ANSWER(name, (finding("the agent called " #name), 0))
 
+UNREACHED(accept4)
 UNREACHED(chdir)
 UNREACHED(close_range)
 UNREACHED(dup2)
 UNREACHED(dup3)
+UNREACHED(epoll_create1)
+UNREACHED(epoll_ctl)
+UNREACHED(epoll_wait)
 UNREACHED(execvpe)
 UNREACHED(fsconfig)
 UNREACHED(fsmount)
@@ -228,6 +232,8 @@ UNREACHED(setresgid)
 UNREACHED(setresuid)
 UNREACHED(setsid)
 UNREACHED(siglongjmp)
+UNREACHED(timerfd_create)
+UNREACHED(timerfd_settime)
 UNREACHED(unshare)
 
 char **fake_environ = (char *[]){NULL};

@@ -39,7 +39,8 @@ STAND_IN(int, io_uring_queue_init, unsigned entries UNUSED, struct io_uring *rin
                                    .ktail = &state.tail,
                                    .cqes = state.completions,
                                    .ring_mask = COMPLETIONS - 1,
-                                   .ring_entries = COMPLETIONS}};
+                                   .ring_entries = COMPLETIONS},
+                            .features = IORING_FEAT_EXT_ARG | IORING_FEAT_RSRC_TAGS};
   return 0;
 }
 
