@@ -20,6 +20,7 @@ static int take_record(void *context, uint64_t type, struct cursor payload) {
   text_make_printable(process.comm);
   text_make_printable(process.command);
   text_make_printable(process.state);
+  text_make_printable(process.cgroup);
   return listing->handle(listing->context, &process);
 }
 

@@ -10,6 +10,7 @@
 #include "daemon/listener.h"
 #include "loop/loop.h"
 #include "modules/module.h"
+#include "process/cgroup.h"
 #include "process/procfs.h"
 #include "profile/profile_stream.h"
 #include "proto/agent.pb.h"
@@ -85,7 +86,15 @@ static int process_describe(uint32_t pid, struct buffer *out) {
                            .state = {stat.state},
                            .threads = stat.threads,
                            .cpu_ns = stat.cpu_ns,
-                           .rss_bytes = stat.rss_bytes};
+                           .rss_bytes = stat.rss_bytes,
+                           .children_cpu_ns = stat.children_cpu_ns,
+                           .age_ns = MAX(clock_read_ns(CLOCK_BOOTTIME), stat.start_boot_ns + 1) -
+                                     stat.start_boot_ns};
+  struct cgroup_name *cgroup = NULL;
+  cgroup_name_read(pid, &cgroup);
+  TEXT_COPY(process.cgroup, cgroup_name_text(cgroup));
+  cgroup_name_unref(cgroup);
+  text_make_printable(process.cgroup);
   TEXT_COPY(process.comm, stat.comm);
   // Reading a command line waits for the process's memory lock, which a process that is stuck in
   // the kernel may hold for good.

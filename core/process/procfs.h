@@ -22,7 +22,7 @@ struct proc_stat {
   char comm[64];
   char state;
   uint32_t parent_pid, threads;
-  uint64_t cpu_ns, rss_bytes;
+  uint64_t cpu_ns, children_cpu_ns, rss_bytes;
   uint64_t start_boot_ns; // on CLOCK_BOOTTIME
   bool is_kernel_thread, has_execed;
   uint32_t last_cpu;
