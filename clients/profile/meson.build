@@ -2,6 +2,6 @@ client_profile_dependencies = [libsonde, symbols, cc.find_library('m')]
 client_profile = declare_dependency(
   dependencies: client_profile_dependencies,
   link_with: static_library('client-profile',
-    'amount.c', 'call_tree.c', 'labels.c', 'profile.c', 'ranking.c', 'recording.c',
+    'amount.c', 'call_tree.c', 'copier.c', 'labels.c', 'profile.c', 'ranking.c', 'recording.c',
     'sample_totals.c', 'sources.c', 'symbolizer.c',
     dependencies: client_profile_dependencies))
