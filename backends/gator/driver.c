@@ -12,7 +12,6 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -20,6 +19,7 @@
 #define LIMIT_GATOR_BUFFER_BYTES (256 * MIB)
 
 const char gator_helper_name[] = "sonde-gator";
+static const char relay_name[] = "sonde-relay";
 
 enum {
   RESPONSE_TYPE_NONE = 0,
@@ -160,19 +160,31 @@ static int driver_disable(struct driver *driver) {
   return was_ours ? driver_set(driver, "enable", 0) : 0;
 }
 
-// Exits with 0 at the driver's end, or with the errno of a failure.
-static _Noreturn void relay_run(const struct driver *driver, pid_t helper) {
-  close(HELPER_SOCKET_FD);
-  size_t size = (size_t)driver->started.buffer_bytes;
+// Gets the pipe with its request, and then the buffer. Exits with 0 at the driver's end, or with
+// the errno of a failure.
+static int relay_run(const void *request, int pipe) {
+  static struct helper_packet packet;
+  size_t size = (size_t) * (const uint64_t *)request;
   uint8_t *bytes = malloc(size);
-  if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != helper || !bytes)
+  if (!bytes || helper_receive(HELPER_SOCKET_FD, &packet) <= 0)
     _exit(ENOMEM);
-  for (;;) {
-    ssize_t got = TEMP_FAILURE_RETRY(pread(driver->buffer, bytes, size, 0));
-    int result = got < 0 ? -errno : file_write_all(driver->pipe, bytes, (size_t)got);
+  for (int buffer = helper_fds_take(&packet.fds, 0);;) {
+    ssize_t got = TEMP_FAILURE_RETRY(pread(buffer, bytes, size, 0));
+    int result = got < 0 ? -errno : file_write_all(pipe, bytes, (size_t)got);
     if (got == 0 || result < 0)
       _exit(-result);
   }
+}
+
+HELPER_DEFINE(relay_name, relay_run, uint64_t)
+
+static int relay_spawn(struct driver *driver) {
+  uint32_t pid = 0;
+  struct helper_launch launch = {relay_name, &driver->started.buffer_bytes, sizeof(uint64_t),
+                                 driver->pipe};
+  AUTO_CLOSE int socket = helper_spawn(&launch, &pid);
+  driver->relay = (pid_t)pid;
+  return socket < 0 ? socket : helper_send(socket, 0, NULL, 0, driver->buffer);
 }
 
 // Not before the driver is enabled: until then, a read gives 0 as it does at the end.
@@ -183,13 +195,8 @@ static int relay_start(struct driver *driver) {
     result = helper_tell(HELPER_DESCRIPTOR, &driver->started, sizeof driver->started, in);
   }
   fd_close(&in);
-  pid_t helper = getpid(), relay = result < 0 ? 0 : fork();
-  if (result == 0 && relay == 0)
-    relay_run(driver, helper);
-  driver->relay = MAX(relay, 0);
-  if (result == 0)
-    result = relay < 0 ? -errno
-                       : helper_tell(HELPER_STARTED, &driver->started, sizeof driver->started, -1);
+  if (result == 0 && (result = relay_spawn(driver)) == 0)
+    result = helper_tell(HELPER_STARTED, &driver->started, sizeof driver->started, -1);
   return result < 0 ? ERROR(driver->error, result, "cannot start reading the gator driver: %s",
                             strerror(-result))
                     : 0;
@@ -260,4 +267,4 @@ static int driver_run(const void *request, int fd UNUSED, sonde_DriverTotals *to
   return result < 0 ? result : disabled;
 }
 
-HELPER_DEFINE(gator_helper_name, driver_run, sonde_GatorRequest)
+DRIVER_HELPER_DEFINE(gator_helper_name, driver_run, sonde_GatorRequest)

@@ -1,4 +1,4 @@
-recorder_dependencies = [profile, driver_pump, zlib]
+recorder_dependencies = [profile, helper, zlib]
 recorder = declare_dependency(
   dependencies: recorder_dependencies,
   link_with: static_library('recorder',

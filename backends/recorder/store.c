@@ -48,13 +48,10 @@ static struct {
 
 static struct helper_packet packet;
 
-static void helper_exited(void *context UNUSED, uint32_t pid UNUSED, int status UNUSED) {}
-
 static int store_spawn(void) {
   store.spawned_ns = clock_now_ns();
   store.state = STORE_STARTING;
-  struct helper_launch launch = {STORE_HELPER_NAME, store.settings, sizeof *store.settings, -1,
-                                 helper_exited};
+  struct helper_launch launch = {STORE_HELPER_NAME, store.settings, sizeof *store.settings, -1};
   int result = helper_spawn(&launch, NULL);
   if (result < 0)
     return ERROR(&store.failure, result, "cannot start the state folder's helper: %s",
@@ -77,19 +74,19 @@ static bool store_receive(struct store_answer *answer) {
   int result = helper_receive(store.socket, &packet);
   if (result == -EAGAIN)
     return false;
-  if (result > 0 && packet.type == HELPER_RECORDS && packet.size >= sizeof answer->reply) {
+  if (result > 0 && packet.type == STORE_PACKET_REPLY && packet.size >= sizeof answer->reply) {
     memcpy(&answer->reply, packet.bytes, sizeof answer->reply);
     answer->payload =
         cursor_make(packet.bytes + sizeof answer->reply, packet.size - sizeof answer->reply);
-    answer->fd = packet.fd;
+    answer->fd = helper_fds_take(&packet.fds, 0);
     agent_cpu_budget_add(answer->reply.cpu_ns);
     if (answer->reply.result == 0 && answer->reply.error.message[0])
       log_info("%s", answer->reply.error.message);
     return true;
   }
-  fd_close(&packet.fd);
-  if (result > 0 && packet.type == HELPER_FAILED)
-    store.failure = ((const struct helper_failure *)(const void *)packet.bytes)->error;
+  helper_fds_close(&packet.fds);
+  if (result > 0 && packet.type == STORE_PACKET_FAILURE)
+    memcpy(&store.failure, packet.bytes, sizeof store.failure);
   else
     error_format(&store.failure, "the state folder's helper has stopped%s%s",
                  result < 0 ? ": " : "", result < 0 ? strerror(-result) : "");
@@ -121,7 +118,8 @@ static void queue_answer_first(struct store_answer *answer) {
 static void store_send_first(void) {
   const struct queued *first = queue_first();
   store.state = STORE_ANSWERING;
-  int result = helper_send(store.socket, HELPER_REQUEST, &first->request, first->size, first->fd);
+  int result =
+      helper_send(store.socket, STORE_PACKET_REQUEST, &first->request, first->size, first->fd);
   if (result < 0) {
     error_format(&store.failure, "cannot reach the state folder's helper: %s", strerror(-result));
     store_hang_up();
@@ -181,7 +179,7 @@ int store_open(const struct sonde_host *host, const char *path, uint64_t most_by
 
 void store_ask_now(const struct store_request *request, struct store_answer *answer) {
   answer_failure(answer);
-  if (helper_send(store.socket, HELPER_REQUEST, request, sizeof *request, -1) == 0)
+  if (helper_send(store.socket, STORE_PACKET_REQUEST, request, sizeof *request, -1) == 0)
     store_await(answer);
 }
 

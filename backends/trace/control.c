@@ -399,7 +399,7 @@ static int control_run(const void *request, int cgroup_fd, sonde_DriverTotals *t
   return result;
 }
 
-HELPER_DEFINE(trace_helper_name, control_run, struct trace_order)
+DRIVER_HELPER_DEFINE(trace_helper_name, control_run, struct trace_order)
 
 static int sweeper_run(const void *request UNUSED, int fd UNUSED, sonde_DriverTotals *totals UNUSED,
                        struct error *error) {
@@ -409,4 +409,4 @@ static int sweeper_run(const void *request UNUSED, int fd UNUSED, sonde_DriverTo
   return MIN(root, 0);
 }
 
-HELPER_DEFINE(trace_sweeper_name, sweeper_run, char)
+DRIVER_HELPER_DEFINE(trace_sweeper_name, sweeper_run, char)

@@ -8,6 +8,7 @@
 #include "daemon/connection.h"
 #include "daemon/listener.h"
 #include "daemon/systemd.h"
+#include "helper/call.h"
 #include "loop/job.h"
 #include "loop/loop.h"
 #include "loop/timer.h"
@@ -142,6 +143,7 @@ static void agent_run(void) {
   systemd_notify_close();
   log_debug("every session has closed; stopping the backends");
   registry_deinit(&agent.registry);
+  helper_calls_deinit();
   reaper_deinit();
   job_free(agent.signal_job);
   loop_deinit();

@@ -1,4 +1,4 @@
-modules_dependencies = [proto, budget, loop, process, stream, elf, unwind]
+modules_dependencies = [proto, budget, loop, process, helper, stream, elf, unwind]
 modules = declare_dependency(
   dependencies: modules_dependencies,
   link_with: static_library('modules',

@@ -4,3 +4,10 @@ process = declare_dependency(
     'cgroup.c', 'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'roster.c', 'seize.c',
     'spawn.c', 'target.c', host_machine.cpu_family() == 'aarch64' ? 'aarch64_restart.c' : [],
     dependencies: [proto, loop]))
+
+helper = declare_dependency(
+  dependencies: [budget, process],
+  link_with: static_library('helper',
+    '../helper/call.c', '../helper/helper.c', '../helper/memory.c', '../helper/packet.c',
+    '../helper/worker.c',
+    dependencies: process))

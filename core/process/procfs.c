@@ -141,6 +141,17 @@ bool proc_has_capability(unsigned capability) {
          (sets[capability / 32].effective >> capability % 32 & 1);
 }
 
+int64_t proc_monotonic_offset_ns(void) {
+  char text[128];
+  char *at = file_read_text(text, sizeof text, "/proc/self/timens_offsets") > 0
+                 ? strstr(text, "monotonic")
+                 : NULL;
+  if (!at)
+    return 0;
+  int64_t seconds = strtoll(at + strlen("monotonic"), &at, 10);
+  return seconds * (int64_t)NS_PER_S + strtoll(at, NULL, 10);
+}
+
 long proc_sysctl(const char *name, long fallback) {
   char text[32];
   return file_read_text(text, sizeof text, "/proc/sys/%s", name) > 0 ? strtol(text, NULL, 10)

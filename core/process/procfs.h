@@ -44,6 +44,8 @@ int proc_status_number(uint32_t id, const char *key, bool last, uint64_t *value)
 // One of this process's sizes, such as "VmHWM"; 0 if unknown.
 uint64_t proc_own_memory_bytes(const char *key);
 bool proc_has_capability(unsigned capability);
+// What to add to a time from perf or BPF to get that of clock_now_ns: not 0 in a time namespace.
+int64_t proc_monotonic_offset_ns(void);
 // A setting below /proc/sys, or `fallback`.
 long proc_sysctl(const char *name, long fallback);
 

@@ -2,78 +2,10 @@
 
 #include "base/clock.h"
 #include "process/procfs.h"
-#include "process/spawn.h"
 #include "proto/record.h"
-#include <errno.h>
-#include <fcntl.h>
-#include <signal.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/socket.h>
 
-union descriptor_space {
-  struct cmsghdr header;
-  char bytes[CMSG_SPACE(sizeof(int))];
-};
-
-static const char own_program[] = "/proc/self/exe";
 static struct buffer records;
-
-int helper_send(int socket, enum helper_message type, const void *data, size_t size, int fd) {
-  struct iovec parts[] = {{&type, sizeof type}, {(void *)data, size}};
-  union descriptor_space space = {
-      {.cmsg_len = CMSG_LEN(sizeof fd), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
-  memcpy(CMSG_DATA(&space.header), &fd, sizeof fd);
-  struct msghdr message = {.msg_iov = parts,
-                           .msg_iovlen = ARRAY_SIZE(parts),
-                           .msg_control = fd < 0 ? NULL : &space,
-                           .msg_controllen = fd < 0 ? 0 : sizeof space};
-  return TEMP_FAILURE_RETRY(sendmsg(socket, &message, MSG_NOSIGNAL)) < 0 ? -errno : 0;
-}
-
-int helper_receive(int socket, struct helper_packet *packet) {
-  struct iovec parts[] = {{&packet->type, sizeof packet->type},
-                          {packet->bytes, sizeof packet->bytes}};
-  union descriptor_space space = {0};
-  struct msghdr message = {.msg_iov = parts,
-                           .msg_iovlen = ARRAY_SIZE(parts),
-                           .msg_control = &space,
-                           .msg_controllen = sizeof space};
-  packet->fd = -1;
-  ssize_t got;
-  // A peer that left with a message unread is reported once, ahead of what it had sent.
-  do
-    got = recvmsg(socket, &message, MSG_CMSG_CLOEXEC);
-  while (got < 0 && (errno == EINTR || errno == ECONNRESET));
-  if (got < (ssize_t)sizeof packet->type)
-    return got < 0 ? -errno : 0;
-  if (CMSG_FIRSTHDR(&message))
-    memcpy(&packet->fd, CMSG_DATA(&space.header), sizeof packet->fd);
-  packet->size = (size_t)got - sizeof packet->type;
-  return message.msg_flags & MSG_CTRUNC ? -EMFILE : 1;
-}
-
-int helper_spawn(const struct helper_launch *launch, uint32_t *pid) {
-  int ends[2];
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
-    return -errno;
-  AUTO_CLOSE int ours = ends[0];
-  AUTO_CLOSE int theirs = ends[1];
-  if (fcntl(ours, F_SETFL, O_NONBLOCK) < 0)
-    return -errno;
-  const char *arguments[] = {own_program, launch->name, NULL};
-  const int fds[] = {-1, -1, -1, [HELPER_SOCKET_FD] = theirs};
-  struct spawn_options options = {(char *const *)arguments, fds, ARRAY_SIZE(fds),
-                                  .status_changed = launch->exited, .context = launch->context};
-  struct child child = {0, -1};
-  int result = helper_send(ours, HELPER_REQUEST, launch->request, launch->request_size, launch->fd);
-  if (result < 0 || (result = spawn_child(&options, &child)) < 0)
-    return result;
-  fd_close(&child.gate_fd);
-  if (pid)
-    *pid = child.pid;
-  return fd_take(&ours);
-}
 
 static int records_flush(void) {
   int result = records.failed ? -ENOMEM : 0;
@@ -136,34 +68,15 @@ static uint64_t children_cpu_ns(void) {
   return timeval_ns(usage.ru_utime) + timeval_ns(usage.ru_stime);
 }
 
-// It has to outlive the agent to clean up, also when a service manager signals them both.
-static void outlive_agent(void) {
-  prctl(PR_SET_PDEATHSIG, 0);
-  signal(SIGTERM, SIG_IGN);
-  signal(SIGINT, SIG_IGN);
-  signal(SIGPIPE, SIG_IGN);
-}
-
-void helper_enter(const char *name, helper_main *run, size_t request_size, char **argv) {
-  static struct helper_packet request;
-  if (!argv || !argv[0] || strcmp(argv[0], own_program) != 0 || !argv[1] ||
-      strcmp(argv[1], name) != 0)
-    return;
-  prctl(PR_SET_NAME, name);
-  outlive_agent();
-  struct rlimit limit;
-  if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
-  if (helper_receive(HELPER_SOCKET_FD, &request) <= 0 || request.size != request_size)
-    _exit(EXIT_FAILURE);
-
+int driver_helper_run(driver_helper_main *run, const void *request, int fd) {
+  helper_outlive_agent();
   sonde_DriverTotals totals = {0};
   struct helper_failure failure = {0};
-  failure.code = run(request.bytes, request.fd, &totals, &failure.error);
+  failure.code = run(request, fd, &totals, &failure.error);
   totals.agent_cpu_ns = clock_cpu_ns() + children_cpu_ns();
   if (failure.code < 0)
     helper_send(HELPER_SOCKET_FD, HELPER_FAILED, &failure, sizeof failure, -1);
   else
     helper_tell(HELPER_TOTALS, &totals, sizeof totals, -1);
-  _exit(failure.code < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
+  return failure.code;
 }

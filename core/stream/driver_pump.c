@@ -177,7 +177,8 @@ static void pump_hear_setup(struct driver_pump *pump, struct helper_packet *pack
       pump_fail(pump, -E2BIG, "there are too many events and threads to describe; choose fewer");
   } else if (packet->type == HELPER_DESCRIPTOR) {
     struct error error;
-    int result = pump->source->adopt(pump->context, fd_take(&packet->fd), packet->bytes, &error);
+    int result =
+        pump->source->adopt(pump->context, helper_fds_take(&packet->fds, 0), packet->bytes, &error);
     if (result < 0)
       pump_fail(pump, result, error.message);
   } else if (packet->type == HELPER_STARTED) {
@@ -201,7 +202,7 @@ static void pump_hear(struct driver_pump *pump, struct helper_packet *packet) {
   } else if (packet->type == HELPER_STOPPED && pump->state == PUMP_STOPPING) {
     pump->state = PUMP_DRAINING;
   }
-  fd_close(&packet->fd);
+  helper_fds_close(&packet->fds);
 }
 
 static void pump_hang_up(struct driver_pump *pump) {

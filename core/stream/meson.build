@@ -3,6 +3,6 @@ stream = declare_dependency(
   link_with: static_library('stream', 'pump.c', dependencies: proto))
 
 driver_pump = declare_dependency(
-  dependencies: [budget, process],
+  dependencies: helper,
   link_with: static_library('driver_pump', 'driver_helper.c', 'driver_pump.c', 'fifo.c',
-    dependencies: process))
+    dependencies: helper))

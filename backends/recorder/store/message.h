@@ -3,8 +3,9 @@
 // each request in turn. The first is struct store_settings.
 #pragma once
 
+#include "base/error.h"
+#include "helper/helper.h"
 #include "proto/recorder.pb.h"
-#include "stream/driver_helper.h"
 #include <ctype.h>
 #include <limits.h>
 
@@ -16,6 +17,12 @@
 struct store_settings {
   char path[PATH_MAX];
   uint64_t most_bytes;
+};
+
+enum store_packet {
+  STORE_PACKET_REQUEST,
+  STORE_PACKET_REPLY,
+  STORE_PACKET_FAILURE, // struct error, and the helper exits
 };
 
 enum store_verb {

@@ -77,14 +77,14 @@ static int serve(struct folder *folder, struct exchange *exchange) {
 static int answer(struct folder *folder, struct helper_packet *packet) {
   static uint64_t answered_cpu_ns;
   struct exchange exchange = {.payload = cursor_make(packet->bytes, packet->size),
-                              .given_fd = packet->fd};
+                              .given_fd = helper_fds_take(&packet->fds, 0)};
   if (!cursor_take(&exchange.payload, sizeof exchange.request))
     return -EPROTO;
   memcpy(&exchange.request, packet->bytes, sizeof exchange.request);
   buffer_append(&exchange.message, &exchange.reply, sizeof exchange.reply);
   int result = serve(folder, &exchange);
   AUTO_CLOSE int fd = result > 0 ? result : -1;
-  fd_close(&packet->fd);
+  fd_close(&exchange.given_fd);
 
   struct store_reply *reply = &exchange.reply;
   reply->result = MIN(result, 0);
@@ -100,18 +100,17 @@ static int answer(struct folder *folder, struct helper_packet *packet) {
   if (message.failed || !message.data)
     return -ENOMEM;
   memcpy(message.data, reply, sizeof *reply);
-  return helper_send(HELPER_SOCKET_FD, HELPER_RECORDS, message.data, message.size, fd);
+  return helper_send(HELPER_SOCKET_FD, STORE_PACKET_REPLY, message.data, message.size, fd);
 }
 
-int store_serve(const void *settings, int fd UNUSED, sonde_DriverTotals *totals UNUSED,
-                struct error *error) {
+static int serve_all(const struct store_settings *settings, struct error *error) {
   static struct folder folder;
   static struct helper_packet packet;
   signal(SIGXFSZ, SIG_IGN);
   int result = folder_open(&folder, settings, error);
   if (result < 0)
     return result;
-  result = helper_send(HELPER_SOCKET_FD, HELPER_RECORDS,
+  result = helper_send(HELPER_SOCKET_FD, STORE_PACKET_REPLY,
                        &(struct store_reply){.generation = folder.generation},
                        sizeof(struct store_reply), -1);
   while (result == 0 && (result = helper_receive(HELPER_SOCKET_FD, &packet)) > 0)
@@ -119,4 +118,13 @@ int store_serve(const void *settings, int fd UNUSED, sonde_DriverTotals *totals 
   return result < 0
              ? ERROR(error, result, "the state folder's helper failed: %s", strerror(-result))
              : 0;
+}
+
+int store_serve(const void *settings, int fd UNUSED) {
+  helper_outlive_agent();
+  struct error error;
+  int result = serve_all(settings, &error);
+  if (result < 0)
+    helper_send(HELPER_SOCKET_FD, STORE_PACKET_FAILURE, &error, sizeof error, -1);
+  return result;
 }

@@ -4,4 +4,4 @@
 #include "backends/recorder/store/message.h"
 
 // The helper's main function.
-int store_serve(const void *settings, int fd, sonde_DriverTotals *totals, struct error *error);
+int store_serve(const void *settings, int fd);

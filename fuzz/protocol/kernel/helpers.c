@@ -2,12 +2,12 @@
 // agent's global variables. seal.py gathers those into one section.
 #include "fuzz/protocol/kernel/kernel.h"
 
-#include "stream/driver_helper.h"
+#include "helper/helper.h"
 #include <string.h>
 #include <sys/wait.h>
 
 enum {
-  FIBERS = 6,
+  FIBERS = 10,
   STACK_BYTES = MIB,
   SAVED_REGISTERS = 6,
 };

@@ -30,6 +30,7 @@ enum {
   FIRST_CHILD_PID = 30,
   MAX_TASKS = 96,
   MAX_FDS = 160,
+  MAX_PASSED = 32, // descriptors with one message
   CPU_COUNT = 2,
   PAGE_BYTES = 4096,
   // Every process runs target.S, with this layout.
@@ -64,7 +65,7 @@ struct node {
 
 struct packet {
   struct packet *next;
-  struct file *passed;
+  struct file *passed[MAX_PASSED]; // NULL after the last
   size_t start, size;
   uint8_t data[];
 };
@@ -215,6 +216,7 @@ void pipe_new(struct file *ends[2]);
 void sockets_new(struct file *ends[2], bool keeps_boundaries);
 void queues_close(struct file *file);
 ssize_t queue_write(struct queue *queue, const void *data, size_t size, struct file *passed);
+// `passed` is NULL, or has room for MAX_PASSED.
 ssize_t queue_read(struct queue *queue, void *out, size_t size, struct file **passed);
 ssize_t socket_receive(struct file *file, struct msghdr *message);
 

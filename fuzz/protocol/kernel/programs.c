@@ -2,6 +2,7 @@
 #include "fuzz/protocol/kernel/kernel.h"
 
 #include "backends/perftool/command_line.h"
+#include "helper/helper.h"
 #include <linux/perf_event.h>
 #include <stdio.h>
 #include <string.h>
@@ -66,6 +67,11 @@ void program_run(struct task *process) {
     helper_run(process);
   } else if (process->program == PROGRAM_EXECUTOR) {
     executor_run(process);
+  } else if (process->program == PROGRAM_RELAY && !process->has_answered) {
+    struct file *passed[MAX_PASSED] = {0}; // its pipe
+    queue_read(process->fds[HELPER_SOCKET_FD]->in, scratch, sizeof scratch, passed);
+    process->fds[STDOUT_FILENO] = passed[0];
+    process->has_answered = true;
   } else if (process->program == PROGRAM_PERF && !process->has_answered) {
     process->has_answered = true;
     file_write(process->fds[STDOUT_FILENO], "PERFILE2\x10\0\0\0\0\0\0", 16);
@@ -160,7 +166,8 @@ void task_act(struct task *task, uint8_t choice, uint8_t detail) {
     events_note(task, PERF_RECORD_SWITCH, task);
     break;
   case ACTION_CLOSE:
-    if (process->program == PROGRAM_HELPER || process->program == PROGRAM_GUARDIAN)
+    if (process->program == PROGRAM_HELPER || process->program == PROGRAM_GUARDIAN ||
+        (process->program == PROGRAM_RELAY && !process->has_answered))
       break;
     file_unref(process->fds[detail % 5]);
     process->fds[detail % 5] = NULL;

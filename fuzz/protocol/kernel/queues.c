@@ -34,7 +34,8 @@ static void queue_pop(struct queue *queue) {
   struct packet *packet = queue->first;
   queue->first = packet->next;
   queue->size -= packet->size - packet->start;
-  file_unref(packet->passed);
+  for (size_t i = 0; i < MAX_PASSED; i++)
+    file_unref(packet->passed[i]);
   free(packet);
 }
 
@@ -69,7 +70,7 @@ ssize_t queue_write(struct queue *queue, const void *data, size_t size, struct f
   if (!size)
     return 0;
   struct packet *packet = zeroed(sizeof *packet + size);
-  *packet = (struct packet){.passed = file_ref(passed), .size = size};
+  *packet = (struct packet){.passed = {file_ref(passed)}, .size = size};
   memcpy(packet->data, data, size);
   *(queue->first ? &queue->last->next : &queue->first) = packet;
   queue->last = packet;
@@ -90,10 +91,10 @@ ssize_t queue_read(struct queue *queue, void *out, size_t size, struct file **pa
     done += part;
     packet->start += part;
     queue->size -= part;
-    is_last = queue->keeps_boundaries || packet->passed;
+    is_last = queue->keeps_boundaries || packet->passed[0];
     if (passed) {
-      *passed = packet->passed;
-      packet->passed = NULL;
+      memcpy(passed, packet->passed, sizeof packet->passed);
+      memset(packet->passed, 0, sizeof packet->passed);
     }
     if (queue->keeps_boundaries || packet->start == packet->size)
       queue_pop(queue);
@@ -110,8 +111,8 @@ ssize_t socket_receive(struct file *file, struct msghdr *message) {
     size += message->msg_iov[i].iov_len;
   if (!file->in->keeps_boundaries)
     size = MIN(size, kernel.transfer_limit);
-  struct file *passed = NULL;
-  ssize_t got = queue_read(file->in, bytes, MIN(size, sizeof bytes), &passed);
+  struct file *passed[MAX_PASSED] = {0};
+  ssize_t got = queue_read(file->in, bytes, MIN(size, sizeof bytes), passed);
   if (got < 0)
     return got;
   for (size_t i = 0, done = 0; done < (size_t)got; i++) {
@@ -119,14 +120,22 @@ ssize_t socket_receive(struct file *file, struct msghdr *message) {
     memcpy(message->msg_iov[i].iov_base, bytes + done, part);
     done += part;
   }
-  int fd = passed && !call_fails() ? fd_install(file_ref(passed)) : -1;
-  message->msg_flags = passed && fd < 0 ? MSG_CTRUNC : 0;
-  message->msg_controllen = fd < 0 ? 0 : CMSG_SPACE(sizeof fd);
-  file_unref(passed);
-  if (fd >= 0) {
+  int fds[MAX_PASSED];
+  size_t count = 0;
+  message->msg_flags = 0;
+  for (size_t i = 0; i < MAX_PASSED && passed[i]; i++) {
+    if (!message->msg_flags && CMSG_LEN((count + 1) * sizeof(int)) <= message->msg_controllen &&
+        !call_fails() && (fds[count] = fd_install(file_ref(passed[i]))) >= 0)
+      count++;
+    else
+      message->msg_flags = MSG_CTRUNC;
+    file_unref(passed[i]);
+  }
+  message->msg_controllen = count ? CMSG_SPACE(count * sizeof(int)) : 0;
+  if (count) {
     struct cmsghdr *header = message->msg_control;
-    *header = (struct cmsghdr){CMSG_LEN(sizeof fd), SOL_SOCKET, SCM_RIGHTS};
-    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    *header = (struct cmsghdr){CMSG_LEN(count * sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(header), fds, count * sizeof(int));
   }
   return got;
 }
@@ -190,14 +199,17 @@ STAND_IN(ssize_t, sendmsg, int fd, const struct msghdr *message, int flags) {
   struct file *file = socket_await(fd, flags, is_writable);
   if (!file || call_fails())
     return -1;
-  int passed = -1;
+  int passed[MAX_PASSED];
   const struct cmsghdr *header = CMSG_FIRSTHDR(message);
+  size_t count = header ? (header->cmsg_len - CMSG_LEN(0)) / sizeof(int) : 0;
   if (header)
-    memcpy(&passed, CMSG_DATA(header), sizeof passed);
+    memcpy(passed, CMSG_DATA(header), count * sizeof(int));
   struct bytes bytes = {0};
   for (size_t i = 0; i < message->msg_iovlen; i++)
     bytes_append(&bytes, message->msg_iov[i].iov_base, message->msg_iov[i].iov_len);
-  ssize_t put = queue_write(file->out, bytes.data, bytes.size, fd_file(passed));
+  ssize_t put = queue_write(file->out, bytes.data, bytes.size, NULL);
+  for (size_t i = 0; put > 0 && i < count; i++)
+    file->out->last->passed[i] = file_ref(fd_file(passed[i]));
   bytes_free(&bytes);
   return libc_result(put);
 }

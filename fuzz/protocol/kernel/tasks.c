@@ -188,8 +188,8 @@ static void child_prepare(struct task *child, const struct spawn_options *option
     require_right(SONDE_RIGHT_EXECUTE, "launch a command");
     child->program = strstr(name, "target") ? PROGRAM_TARGET : PROGRAM_MISSING;
   } else if (strcmp(name, "/proc/self/exe") == 0) {
-    child->program = PROGRAM_HELPER;
     name = options->arguments[1];
+    child->program = strcmp(name, "sonde-relay") == 0 ? PROGRAM_RELAY : PROGRAM_HELPER;
   } else if (strstr(name, "sonde-executor")) {
     require_right(SONDE_RIGHT_EXECUTE, "start an executor");
     child->program = PROGRAM_EXECUTOR;
@@ -213,12 +213,9 @@ STAND_IN(pid_t, fork, void) {
   child->parent = kernel.current;
   if (spawning) {
     child_prepare(child, spawning);
-  } else if (kernel.current == kernel.agent) {
+  } else {
     snprintf(child->comm, sizeof child->comm, "sonde-guardian");
     child->fds[STDIN_FILENO] = file_ref(fd_file(kernel.last_pipe[0]));
-  } else {
-    child->program = PROGRAM_RELAY;
-    child->fds[STDOUT_FILENO] = file_ref(fd_file(kernel.last_pipe[1]));
   }
   trace("process %d forks %d %s", kernel.current->tid, child->tid, child->name);
   kernel.activity++;

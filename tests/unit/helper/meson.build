@@ -1,0 +1,1 @@
+unit_tests += {'helper': {'sources': files('call_test.c'), 'dependencies': helper}}
