@@ -75,6 +75,7 @@ void recorder_describe(const struct recorder *recorder, sonde_Recorder *descript
   }
   if (recorder->state == RECORDER_STOPPED || recorder->state == RECORDER_STOPPING)
     description->state = sonde_RecorderState_RECORDER_STOPPED;
+  description->target_since_unix_ns = recorder->stored.target_since_unix_ns;
   segment_writer_describe(&recorder->writer, description);
 }
 

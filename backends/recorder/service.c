@@ -10,6 +10,7 @@
 #include "base/quantity.h"
 #include "base/text.h"
 #include "budget/memory_budget.h"
+#include "proto/frame.h"
 #include "proto/record.h"
 #include <errno.h>
 
@@ -60,8 +61,29 @@ static int fill_in(const sonde_RecorderStart *request, sonde_StoredRecorder *sto
   return 0;
 }
 
+static bool processes_are_the_same(const sonde_StoredRecorder *stored, const uint32_t *ids,
+                                   size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    struct proc_stat stat;
+    if (strcmp(stored->boot_id, boot_id()) != 0 || proc_stat_read(ids[i], &stat) < 0 ||
+        stat.start_boot_ns > stored->start_boot_ns)
+      return false;
+  }
+  return true;
+}
+
+static bool target_is_the_same(const sonde_StoredRecorder *earlier, const sonde_Target *target) {
+  AUTO_BUFFER struct buffer old = {0};
+  AUTO_BUFFER struct buffer new = {0};
+  return message_append(&old, sonde_Target_fields, &earlier->settings.target) &&
+         message_append(&new, sonde_Target_fields, target) && old.size &&
+         old.size == new.size &&memcmp(old.data, new.data, old.size) == 0 &&
+         processes_are_the_same(earlier, target->pids, target->pids_count) &&
+         processes_are_the_same(earlier, target->tids, target->tids_count);
+}
+
 // Finds or makes the stopped recorder that is to have these settings.
-static int choose_recorder(const sonde_StoredRecorder *stored, struct recorder **recorder,
+static int choose_recorder(sonde_StoredRecorder *stored, struct recorder **recorder,
                            struct error *error) {
   *recorder = recorders_find(stored->settings.id, error);
   if (!*recorder)
@@ -70,6 +92,10 @@ static int choose_recorder(const sonde_StoredRecorder *stored, struct recorder *
     return ERROR(error, -EEXIST,
                  "recorder '%s' is already running; stop it first, or give this one another --id",
                  stored->settings.id);
+  const sonde_StoredRecorder *earlier = &(*recorder)->stored;
+  stored->target_since_unix_ns = target_is_the_same(earlier, &stored->settings.target)
+                                     ? earlier->target_since_unix_ns
+                                     : clock_read_ns(CLOCK_REALTIME);
   return 0;
 }
 
@@ -138,17 +164,6 @@ static uint64_t evictable(void) {
     bytes += recorder->writer.history.bytes - (open ? open->capacity : 0);
   }
   return bytes;
-}
-
-static bool processes_are_the_same(const sonde_StoredRecorder *stored, const uint32_t *ids,
-                                   size_t count) {
-  for (size_t i = 0; i < count; i++) {
-    struct proc_stat stat;
-    if (strcmp(stored->boot_id, boot_id()) != 0 || proc_stat_read(ids[i], &stat) < 0 ||
-        stat.start_boot_ns > stored->start_boot_ns)
-      return false;
-  }
-  return true;
 }
 
 static int load_stored(struct error *error) {

@@ -1,6 +1,6 @@
 #include "base/clock.h"
 #include "base/quantity.h"
-#include "bridges/http/ledger.h"
+#include "bridges/http/checkpoint.h"
 #include "bridges/http/pusher.h"
 #include "cli/command.h"
 #include "recorder/recorders.h"
@@ -52,7 +52,7 @@ static int parse_option(struct pusher_options *push, struct ingest_options *inge
   case OPTION_ID:
     return text_parse("--id", &push->recorder_id, error);
   case OPTION_SERVICE:
-    return text_parse("--service", &ingest->service, error);
+    return text_parse("--service", &ingest->series.service, error);
   case OPTION_TENANT:
     return text_parse("--tenant", &ingest->tenant, error);
   case OPTION_BEARER_FILE:
@@ -66,9 +66,9 @@ static int parse_option(struct pusher_options *push, struct ingest_options *inge
   case OPTION_STATE_DIR:
     return text_parse("--state-dir", &push->state_folder, error);
   case OPTION_LABEL:
-    if (ingest->label_count == LIMIT_PUSH_LABELS)
+    if (ingest->series.label_count == LIMIT_PUSH_LABELS)
       return ERROR(error, -EINVAL, "at most %u labels can be given", LIMIT_PUSH_LABELS);
-    ingest->labels[ingest->label_count++] = optarg;
+    ingest->series.labels[ingest->series.label_count++] = optarg;
     return 0;
   case OPTION_INTERVAL:
     return seconds_parse("--interval", LIMIT_PUSH_INTERVAL_S, &push->interval_s, error);
@@ -108,14 +108,14 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"help", no_argument, NULL, 'h'},
       {0},
   };
-  AUTO_FREE char *default_folder = ledger_default_folder();
+  AUTO_FREE char *default_folder = checkpoint_default_folder();
   struct pusher_options push = {recorder_address(global->address),
                                 global->token_file,
                                 .recorder_id = "",
                                 .state_folder = default_folder,
                                 .interval_s = DEFAULT_INTERVAL_S,
                                 .catch_up_s = DEFAULT_CATCH_UP_S};
-  struct ingest_options destination = {.service = "sonde"};
+  struct ingest_options destination = {.series.service = "sonde"};
   struct error error;
   for (int option; (option = getopt_long(argc, argv, ":h", known, NULL)) != -1;) {
     int result = parse_option(&push, &destination, option, &error);

@@ -5,5 +5,7 @@ harnesses += {'http': {
     '--wrap=MHD_lookup_connection_value',
     '--wrap=MHD_basic_auth_get_username_password',
     '--wrap=MHD_free',
+    '--wrap=MHD_get_connection_info',
+    '--wrap=peer_find_user',
   ]))],
 }}

@@ -23,6 +23,7 @@ struct MHD_Connection {
     char *name, *value; // the value is NULL for a line with no '='
   } fields[FIELDS];
   size_t count;
+  bool is_stranger;
 };
 
 // The linker puts these in place of the real ones.
@@ -34,6 +35,23 @@ const char *find_field(struct MHD_Connection *request, enum MHD_ValueKind kind,
 char *copy_login(struct MHD_Connection *request,
                  char **password) __asm__("__wrap_MHD_basic_auth_get_username_password");
 void free_login(void *text) __asm__("__wrap_MHD_free");
+
+const union MHD_ConnectionInfo *describe(struct MHD_Connection *request,
+                                         enum MHD_ConnectionInfoType type,
+                                         ...) __asm__("__wrap_MHD_get_connection_info");
+int find_user(int fd, uid_t *user) __asm__("__wrap_peer_find_user");
+
+const union MHD_ConnectionInfo *describe(struct MHD_Connection *request,
+                                         enum MHD_ConnectionInfoType type UNUSED, ...) {
+  static union MHD_ConnectionInfo info;
+  info.connect_fd = request->is_stranger;
+  return &info;
+}
+
+int find_user(int fd, uid_t *user) {
+  *user = geteuid() + (uid_t)fd;
+  return 0;
+}
 
 int visit_fields(struct MHD_Connection *request, enum MHD_ValueKind kind,
                  MHD_KeyValueIteratorN visit, void *context) {
@@ -141,6 +159,9 @@ static void run_guard(const uint8_t *data, size_t size) {
   if (is_admitted(&(struct guard){"", LISTEN_HOST}, &request))
     assert((!authority || may_be_local(authority)) &&
            !header_has(&request, "Sec-Fetch-Site", "-site"));
+  request.is_stranger = true;
+  bool admitted = is_admitted(&(struct guard){"", LISTEN_HOST}, &request);
+  assert(!admitted);
 }
 
 HARNESS_OF_PARTS({'p', run_profile}, {'h', run_history}, {'g', run_guard})

@@ -1,88 +1,20 @@
-"""`sonde push`, against a stand-in for Pyroscope that was written from its API documentation."""
+"""`sonde push`, against a stand-in for Pyroscope."""
 import base64
-import gzip
+import hashlib
 import os
 import re
 import signal
 import socket
 import ssl
-import threading
 import time
-from collections import namedtuple
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
 
 import pytest
 from fleet import (CHAIN, SECRET, SECRET_FILE, Daemon, busy, make_certificate,  # noqa: F401
                    no_proxy, start_recorder)
+from pyroscope import CLOSE, HANG, HANG_IN_OUTAGE, INVALID, OUTAGE, PUSH, pyroscope  # noqa: F401
+from recorders import Phases, phases  # noqa: F401
 from support import TIMEOUT_S, Agent, Profile, run, sonde, wait_for_cpu, wait_until
-
-Upload = namedtuple("Upload", "service labels window body headers time status")
-HANG, CLOSE = "hang", "close"
-
-
-class Ingest(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-
-    def log_message(self, *_):
-        pass
-
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers["Content-Length"]))
-        url = urlsplit(self.path)
-        query = dict(parse_qsl(url.query, strict_parsing=True))
-        name = re.fullmatch(r"([\w./-]+)\{(.*)\}", query.get("name", ""))
-        if url.path != "/ingest":
-            return self.answer(404)
-        if not name or query["format"] != "pprof" or b"nanoseconds" not in gzip.decompress(body):
-            return self.answer(400)
-        status, headers = self.server.script.pop(0) if self.server.script else (self.server.usual, {})
-        labels = dict(pair.split("=", 1) for pair in name[2].split(","))
-        self.server.uploads.append(Upload(name[1], labels, (int(query["from"]), int(query["until"])),
-                                          body, self.headers, time.monotonic(), status))
-        if status == HANG:
-            self.server.release.wait(TIMEOUT_S)
-        if status == CLOSE:
-            self.close_connection = True
-        else:
-            self.answer(200 if status == HANG else status, headers)
-
-    def answer(self, status, headers=None):
-        # Careless servers quote the request.
-        body = b"" if status == 200 else f"no, {self.headers['Authorization']}".encode()
-        self.send_response(status)
-        for name, value in {**(headers or {}), "Content-Length": len(body)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-
-class Pyroscope(ThreadingHTTPServer):
-    """Answers with the statuses in `script`, and then with `usual`."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Ingest)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.script, self.usual, self.uploads = [], 200, []
-        self.release = threading.Event()
-
-    def accepted(self):
-        return [upload for upload in self.uploads if upload.status in (200, HANG)]
-
-    def check_nothing_came_twice(self):
-        windows = [upload.window for upload in self.accepted()]
-        assert windows and all(begin < end for begin, end in windows)
-        assert all(a[1] <= b[0] for a, b in zip(windows, windows[1:])), windows
-
-
-@pytest.fixture
-def pyroscope():
-    with Pyroscope() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield server
-        server.release.set()
-        server.shutdown()
 
 
 @pytest.fixture(autouse=True)
@@ -102,14 +34,14 @@ def push_once(*arguments, status=0, **environment):
     return done.stderr
 
 
-def ledger():
+def checkpoint():
     [path] = Path("state/sonde").iterdir()
     return path
 
 
 def rewind(seconds):
     """As if the last push had stopped this long ago."""
-    ledger().write_text(f"sonde-push-1 {int(time.time()) - seconds} 0\r\n")
+    checkpoint().write_text(f"sonde-push-1 {int(time.time()) - seconds} 0\r\n")
 
 
 def stacks_of(upload):
@@ -134,8 +66,10 @@ def test_every_sample_arrives_once_through_an_outage_and_restarts(start, busy, p
     lost, limited, first = pyroscope.uploads[:3]
     assert lost.window == limited.window == first.window and first.time - limited.time >= 2
     assert lost.headers["Authorization"] == f"Bearer {SECRET}"
-    assert first.headers["X-Scope-OrgID"] == "team-a" and first.service == "shop/web"
-    assert first.labels == {"zone": "eu west&=1", "host": socket.gethostname(), "recorder": "default"}
+    assert first.headers["X-Scope-OrgID"] == "team-a" and first.path == PUSH
+    assert first.labels == {"__name__": "process_cpu", "__delta__": "false", "pyroscope_spy": "sonde",
+                            "service_name": "shop/web",
+                            "zone": "eu west&=1", "host": socket.gethostname(), "recorder": "default"}
 
     agent.stop()
     pusher.wait_for_log("no agent is listening")
@@ -177,7 +111,7 @@ def test_a_window_in_flight_is_not_sent_again_after_a_kill_or_a_stop(start, agen
     assert pusher.process.wait(TIMEOUT_S) == 0
     assert re.search(r"windows: 1 sent, \d+ empty, 1 dropped", pusher.log.read_text())
     pyroscope.check_nothing_came_twice()
-    assert ledger().read_text().split() == ["sonde-push-1", str(pyroscope.uploads[1].window[1]), "0" * 10]
+    assert checkpoint().read_text().split() == ["sonde-push-1", str(pyroscope.uploads[1].window[1]), "0" * 10]
 
 
 def test_refusals_keep_the_window_and_the_secret(agent, busy, pyroscope):
@@ -193,8 +127,9 @@ def test_refusals_keep_the_window_and_the_secret(agent, busy, pyroscope):
     basic = base64.b64encode(f"me:{SECRET}".encode()).decode()
     with socket.create_server(("127.0.0.1", 0)) as elsewhere:
         location = {"Location": f"http://127.0.0.1:{elsewhere.getsockname()[1]}/ingest"}
-        pyroscope.script = [(307, location), (401, {}), (400, {})]
-        for cause in "307 (a redirect is not followed", "401 (check the credentials", "dropped 1 window":
+        pyroscope.script = [(307, location), (401, {}), (400, {}), (INVALID, {})]
+        for cause in ("307 (a redirect is not followed", "401 (check the credentials", "400 (check the URL",
+                      "dropped 1 window"):
             log = push_once(agent, url, "--ca-file", "tls.crt", "--user", "me", status=1,
                             SONDE_PUSH_PASSWORD=SECRET)
             assert cause in log and "no, Basic ***" in log and basic not in log
@@ -202,7 +137,7 @@ def test_refusals_keep_the_window_and_the_secret(agent, busy, pyroscope):
         pytest.raises(BlockingIOError, elsewhere.accept)
     assert {upload.headers["Authorization"] for upload in pyroscope.uploads} == {f"Basic {basic}"}
     windows = [upload.window for upload in pyroscope.uploads]
-    assert windows[:3] == windows[:1] * 3 and windows[0] not in windows[3:]
+    assert windows[:4] == windows[:1] * 4 and windows[0] not in windows[4:]
 
 
 def test_what_cannot_be_sent_in_time_is_dropped_and_counted(start, agent, busy, pyroscope):
@@ -222,8 +157,64 @@ def test_what_cannot_be_sent_in_time_is_dropped_and_counted(start, agent, busy, 
     assert int(old) >= 400 and 900 < int(old) + int(gone) <= 1000
     assert f" {int(old) + int(gone)} dropped" in log
 
-    ledger().write_text("sonde-push-2 what comes later")
+    checkpoint().write_text("sonde-push-3 1 2")
     assert "is damaged, or from a later version" in push_once(agent, pyroscope.url, status=1)
+
+
+@pytest.fixture
+def varied(start, agent, phases):
+    """A stopped recorder with hundreds of deep stacks. Returns how many samples it has."""
+    target = Phases(start, phases)
+    run(*agent.client, "recorder", "start", "-F", 1999, "--cpu-budget", "100%", "-p", target.pid)
+    target.do("varied", 200)
+    run(*agent.client, "recorder", "stop")
+    run(*agent.client, "recorder", "dump", "-o", "all.folded")
+    return Profile("all.folded").total
+
+
+@pytest.mark.parametrize("routes", ["both", "only /ingest"])
+def test_an_outage_of_storage_loses_nothing(agent, varied, pyroscope, routes):
+    pyroscope.has_push_route = routes == "both"
+    pyroscope.script = [(OUTAGE, {})]
+    assert ("answered 503" if routes == "both" else "answered 422") in push_once(agent, pyroscope.url)
+    assert pyroscope.stored_samples() == varied
+
+
+@pytest.mark.parametrize("limit", [{"max_rows": 50}, {"max_bytes": 6000}, {"burst_bytes": 17000}, {"max_series": 0}])
+def test_what_is_past_a_limit_of_the_server_is_sent_in_a_form_that_is_not(agent, varied, pyroscope, limit):
+    vars(pyroscope).update(limit)
+    push_once(agent, pyroscope.url, "--interval", 3600, "--catch-up", "2h")
+    assert len(pyroscope.accepted()) < len(pyroscope.uploads)
+    assert pyroscope.stored_samples() == varied
+
+
+def test_a_window_that_is_partly_sent_goes_on_after_a_restart(start, agent, varied, pyroscope):
+    options = (pyroscope.url, "--interval", 3600, "--catch-up", "2h")
+    pyroscope.max_rows, pyroscope.script = 50, [(200, {}), (200, {}), (OUTAGE, {}), (HANG_IN_OUTAGE, {})]
+    pusher = Daemon(start, "push", *push(agent, *options, "--once"))
+    wait_until(lambda: not pyroscope.script)
+    pusher.process.kill()
+    pusher.process.wait()
+    assert checkpoint().read_text().startswith("sonde-push-2 ")
+    push_once(agent, *options)
+    assert pyroscope.stored_samples() == varied
+
+
+def test_a_clock_ahead_of_the_server_and_wrong_labels_keep_the_window(agent, varied, pyroscope):
+    pyroscope.max_labels = 3
+    assert "check the URL and the labels" in push_once(agent, pyroscope.url, status=1)
+    pyroscope.max_labels, pyroscope.clock_errors_s = 30, [-3600]
+    assert "outside of ingestion window" in push_once(agent, pyroscope.url)
+    assert pyroscope.stored_samples() == varied
+
+
+def test_progress_of_the_first_format_is_found_and_opens(agent, varied, pyroscope, work):
+    identity = f"{work}/agent.sock\ndefault\n{pyroscope.url}/ingest\n"
+    path = Path("state/sonde", "push-" + hashlib.sha256(identity.encode()).hexdigest()[:24])
+    path.parent.mkdir(parents=True)
+    path.write_text(f"sonde-push-1 {int(time.time()) + 1:010} {0:010}\n")
+    assert "windows: 0 sent" in push_once(agent, pyroscope.url)
+    assert checkpoint() == path
 
 
 def test_wrong_usage_is_named_without_a_secret(agent, pyroscope):

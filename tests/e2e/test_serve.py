@@ -20,6 +20,7 @@ from support import BUILD, ROOT, SONDE, TIMEOUT_S, Agent, Profile, run, sonde, w
 PROFILE = "/debug/pprof/profile"
 HISTORY = "/debug/pprof/history"
 BEARER = {"Authorization": f"Bearer {SECRET}"}
+OURS = ("-p", os.getpid())  # the test, and all that it starts
 UNSHARE = ["unshare"] + ["--map-root-user"] * (os.geteuid() != 0)
 
 Reply = namedtuple("Reply", "status headers text")
@@ -70,11 +71,11 @@ class Server(Daemon):
 
 @pytest.fixture
 def serve(start, agent, busy):
-    """Starts servers whose default target is `busy`, so no mistake profiles the whole machine."""
+    """Starts servers whose target is `busy`, so no mistake profiles the whole machine."""
     started = []
 
-    def start_server(*options, client=agent.client):
-        started.append(Server(start, client, "-p", busy, *options))
+    def start_server(*options, client=agent.client, target=("-p", busy)):
+        started.append(Server(start, client, *target, *options))
         return started[-1]
 
     yield start_server
@@ -95,7 +96,7 @@ def pprof(*argv, **options):
 
 
 def test_pprof_pulls_a_profile_and_shows_why_one_is_refused(serve, start, chain):
-    server = serve()
+    server = serve(target=OURS)
     other = start(shutil.copy(chain, "./other")).pid
     traces = pprof("-traces", f"{server.url}{PROFILE}?seconds=1&hz=999&pid={other}").stdout
     assert "Type: cpu" in traces and re.search(r"inner\n +outer\n +main\n", traces)
@@ -105,7 +106,7 @@ def test_pprof_pulls_a_profile_and_shows_why_one_is_refused(serve, start, chain)
 
 
 def test_parameters_choose_the_target_rate_mode_and_format(serve, start):
-    server = serve()
+    server = serve(target=OURS)
     name = f"nap{os.getpid()}"
     sleeper = start(shutil.copy(shutil.which("sleep"), f"./{name}"), 1000).pid
     wait_until(lambda: ") S " in Path(f"/proc/{sleeper}/stat").read_text())
@@ -113,7 +114,7 @@ def test_parameters_choose_the_target_rate_mode_and_format(serve, start):
     waits.expect(f"^{name};.*nanosleep", 99)
     assert waits.total > 100
     # With no target and `seconds` twice, as Parca can ask.
-    server.folded(f"{PROFILE}?seconds=0.3&seconds=600&hz=999").expect(f"^chain;.*{CHAIN}")
+    serve().folded(f"{PROFILE}?seconds=0.3&seconds=600&hz=999").expect(f"^chain;.*{CHAIN}")
     graph = server.get(f"{PROFILE}?seconds=0.05&format=svg")
     assert graph.headers["Content-Type"] == "image/svg+xml" and "<svg" in graph.text
     assert graph.headers["Content-Security-Policy"].startswith("sandbox")
@@ -126,9 +127,9 @@ def test_with_no_target_anywhere_it_asks_for_the_whole_machine(start, forbid):
 
 
 def test_bad_requests_are_refused_with_their_cause(serve):
-    server = serve()
+    server = serve(target=())
     for path, status, cause in [
-        (f"{PROFILE}?pdi=1", 400, "'pdi' is not a parameter here; use seconds, format, pid,"),
+        (f"{PROFILE}?pdi=1", 400, "'pdi' is not a parameter here; use seconds, format, keep, pid,"),
         (f"{PROFILE}?seconds=0", 400, "seconds: '0' is not a time"),
         (f"{PROFILE}?seconds=1e9", 400, "seconds: '1e9' is not a time"),
         (f"{PROFILE}?hz=10001", 400, "from 1 to 10000"),
@@ -289,7 +290,7 @@ def test_sonde_loads_no_http_library_and_finds_its_sibling_anywhere(work):
 
 
 def test_recorder_windows_hold_what_ran_then(serve, start, agent, busy, chain):
-    server = serve()
+    server = serve(target=())
     assert server.get(HISTORY).status == 404
     began = time.time()
     past = start(shutil.copy(chain, "./past"))

@@ -7,7 +7,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select
 from support import wait_for_cpu, wait_until
 from test_browser import HOSTILE, browser  # noqa: F401
-from test_serve import guarded, serve  # noqa: F401
+from test_serve import OURS, guarded, serve  # noqa: F401
 
 
 def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, agent, busy, guarded,
@@ -18,7 +18,7 @@ def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, 
     hostile = start("/usr/bin/python3", "-c", rename, work).pid
     wait_for_cpu(hostile, 0.1)
     start_recorder(agent, hostile)
-    server = serve(*guarded)
+    server = serve(*guarded, target=OURS)
 
     def find(selector):
         return browser.find_element(By.CSS_SELECTOR, selector)

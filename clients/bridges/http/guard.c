@@ -2,6 +2,8 @@
 
 #include "base/text.h"
 #include "bridges/http/listener.h"
+#include "bridges/http/peer.h"
+#include <errno.h>
 #include <gnutls/gnutls.h>
 #include <microhttpd.h>
 #include <string.h>
@@ -65,6 +67,29 @@ static bool is_from_another_site(struct MHD_Connection *connection, const char *
   return (origin && !url_is_at(origin, authority)) || (referrer && !url_is_at(referrer, authority));
 }
 
+static bool admits_user(const struct guard *guard, struct MHD_Connection *connection,
+                        struct reply *refusal) {
+  uid_t user;
+  int result = peer_find_user(
+      MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd, &user);
+  if (result < 0) {
+    reply_say(refusal, MHD_HTTP_FORBIDDEN,
+              "the kernel does not say which user is asking (%s); start the server with "
+              "--bearer-file",
+              result == -ENOENT ? "it finds no such socket" : strerror(-result));
+    return false;
+  }
+  bool is_known = user == 0 || user == geteuid();
+  for (size_t i = 0; i < guard->user_count; i++)
+    is_known |= user == guard->users[i];
+  if (!is_known)
+    reply_say(refusal, MHD_HTTP_FORBIDDEN,
+              "this server answers only the user who started it, and root; for others, start it "
+              "with --allow-user %u or with --bearer-file",
+              user);
+  return is_known;
+}
+
 bool guard_admits(const struct guard *guard, struct MHD_Connection *connection, bool is_public,
                   struct reply *refusal) {
   const char *authority = header(connection, MHD_HTTP_HEADER_HOST);
@@ -82,7 +107,7 @@ bool guard_admits(const struct guard *guard, struct MHD_Connection *connection, 
     reply_say(refusal, MHD_HTTP_FORBIDDEN,
               "a server with no token takes no request from another site's page");
   } else {
-    return true;
+    return is_public || admits_user(guard, connection, refusal);
   }
   return false;
 }

@@ -24,11 +24,9 @@
 #define LIMIT_PUSH_PARTING_MS 5000U
 
 #define LABEL_NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
-// Pyroscope's `name{label=value,...}` has no way to quote these.
-#define LABEL_VALUE_STOPS ",{}"
 
 enum {
-  EXCERPT_BYTES = 200,                           // of a server's complaint
+  EXCERPT_BYTES = 400,                           // of a server's complaint
   COMPLAINT_BYTES = 4 * LIMIT_PUSH_SECRET_BYTES, // room for a secret that begins in the excerpt
 };
 
@@ -36,13 +34,14 @@ struct ingest {
   const struct ingest_options *options;
   CURL *curl;
   struct buffer url;
+  enum pyroscope_route route;
   struct buffer secret, credentials; // as given, and as sent
 };
 
 struct attempt {
   const struct ingest_window *window;
   const struct interrupts *interrupts;
-  struct buffer complaint;
+  struct buffer request, complaint;
   uint64_t signal_ns;
   bool was_sent;
 };
@@ -57,21 +56,22 @@ static bool is_plain(const char *text) {
 static bool has_label(const struct ingest_options *options, size_t count, const char *name,
                       size_t length) {
   for (size_t i = 0; i < count; i++)
-    if (strncmp(options->labels[i], name, length) == 0 && options->labels[i][length] == '=')
+    if (strncmp(options->series.labels[i], name, length) == 0 &&
+        options->series.labels[i][length] == '=')
       return true;
   return false;
 }
 
 static int check_names(const struct ingest_options *options, struct error *error) {
-  if (!is_plain(options->service) ||
-      options->service[strspn(options->service, LABEL_NAME_LETTERS "-/")])
+  if (!is_plain(options->series.service) ||
+      options->series.service[strspn(options->series.service, LABEL_NAME_LETTERS "-/")])
     return ERROR(error, -EINVAL, "--service takes a name of letters, digits and _ . - /");
   if (options->tenant && !is_plain(options->tenant))
     return ERROR(error, -EINVAL, "--tenant takes one line of text");
   if (options->user && (!is_plain(options->user) || strchr(options->user, ':')))
     return ERROR(error, -EINVAL, "--user takes a name alone; the password goes in --password-file");
-  for (size_t i = 0; i < options->label_count; i++) {
-    const char *label = options->labels[i];
+  for (size_t i = 0; i < options->series.label_count; i++) {
+    const char *label = options->series.labels[i];
     size_t length = strspn(label, LABEL_NAME_LETTERS);
     if (!length || label[length] != '=' || isdigit((unsigned char)label[0]) ||
         text_starts_with(label, "__"))
@@ -79,7 +79,7 @@ static int check_names(const struct ingest_options *options, struct error *error
                    "'%.64s' is not NAME=VALUE, with a name of letters, digits, _ and . that begins "
                    "with neither a digit nor __",
                    label);
-    if (!is_plain(label + length + 1) || strpbrk(label, LABEL_VALUE_STOPS))
+    if (!is_plain(label + length + 1) || strpbrk(label, PYROSCOPE_LABEL_STOPS))
       return ERROR(error, -EINVAL,
                    "the label %.*s needs a value of 1 to %u bytes, with no comma or brace",
                    (int)length, label, LIMIT_PUSH_TEXT_BYTES);
@@ -126,8 +126,9 @@ static int parse_url(struct ingest *ingest, bool *is_exposed, struct error *erro
     ingest->url.size--;
   // The first slashes are the scheme's, and a host may be called "ingest".
   const char *path = strchr(buffer_text(&ingest->url) + scheme.size + strlen("://"), '/');
-  if (!path || !text_ends_with(path, "/ingest"))
-    buffer_append_text(&ingest->url, "/ingest");
+  for (size_t i = 0; path && i < ARRAY_SIZE(pyroscope_paths); i++)
+    if (text_ends_with(path, pyroscope_paths[i]))
+      ingest->url.size -= strlen(pyroscope_paths[i]);
   buffer_text(&ingest->url);
   return ingest->url.failed ? ERROR(error, -ENOMEM, "out of memory") : 0;
 }
@@ -215,30 +216,21 @@ const char *ingest_url(const struct ingest *ingest) {
   return (const char *)ingest->url.data;
 }
 
-static void put_default_label(struct buffer *out, const struct ingest_options *options,
-                              const char *name, const char *value) {
-  if (!value[0] || has_label(options, options->label_count, name, strlen(name)))
+static void build_request(const struct ingest *ingest, const struct pyroscope_profile *profile,
+                          struct buffer *url, struct buffer *body) {
+  buffer_printf(url, "%s%s", ingest_url(ingest), pyroscope_paths[ingest->route]);
+  if (ingest->route == PYROSCOPE_PUSH) {
+    pyroscope_write_push(&ingest->options->series, profile, body);
     return;
-  buffer_printf(out, "%s%s=", out->size ? "," : "", name);
-  for (; *value; value++)
-    buffer_append_byte(out, strchr(LABEL_VALUE_STOPS, *value) ? '_' : (uint8_t)*value);
-}
-
-static void build_url(const struct ingest *ingest, const struct ingest_window *window,
-                      struct buffer *out) {
-  const struct ingest_options *options = ingest->options;
-  AUTO_BUFFER struct buffer labels = {0};
-  for (size_t i = 0; i < options->label_count; i++)
-    buffer_printf(&labels, "%s%s", i ? "," : "", options->labels[i]);
-  put_default_label(&labels, options, "host", window->host);
-  put_default_label(&labels, options, "recorder", window->recorder);
-  char *escaped = curl_easy_escape(ingest->curl, buffer_text(&labels), 0);
-  buffer_printf(
-      out, "%s?name=%s%%7B%s%%7D&from=%" PRIu64 "&until=%" PRIu64 "&format=pprof&spyName=sonde",
-      ingest_url(ingest), options->service, escaped ? escaped : "", window->from_s,
-      window->until_s);
-  out->failed |= labels.failed || !escaped;
+  }
+  AUTO_BUFFER struct buffer name = {0};
+  pyroscope_write_name(&ingest->options->series, profile, &name);
+  char *escaped = curl_easy_escape(ingest->curl, buffer_text(&name), 0);
+  buffer_printf(url, "?name=%s&from=%" PRIu64 "&until=%" PRIu64 "&format=pprof&spyName=sonde",
+                escaped ? escaped : "", profile->from_s, profile->until_s);
+  url->failed |= name.failed || !escaped;
   curl_free(escaped);
+  buffer_append(body, profile->pprof.data, profile->pprof.size);
 }
 
 static bool add_header(struct curl_slist **headers, const char *start, const char *value) {
@@ -251,7 +243,9 @@ static bool add_header(struct curl_slist **headers, const char *start, const cha
 
 static bool build_headers(struct ingest *ingest, struct curl_slist **headers) {
   const struct ingest_options *options = ingest->options;
-  return add_header(headers, "Content-Type: ", "application/octet-stream") &&
+  return add_header(headers, "Content-Type: ",
+                    ingest->route == PYROSCOPE_PUSH ? "application/proto"
+                                                    : "application/octet-stream") &&
          add_header(headers, "Expect:", "") &&
          (!options->tenant || add_header(headers, "X-Scope-OrgID: ", options->tenant)) &&
          (!ingest->secret.size ||
@@ -296,8 +290,8 @@ static CURLcode perform(struct ingest *ingest, struct attempt *attempt, const ch
   curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
   curl_easy_setopt(curl, CURLOPT_USERAGENT, "sonde/" SONDE_VERSION);
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
-  curl_easy_setopt(curl, CURLOPT_POSTFIELDS, attempt->window->pprof.data);
-  curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)attempt->window->pprof.size);
+  curl_easy_setopt(curl, CURLOPT_POSTFIELDS, attempt->request.data);
+  curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)attempt->request.size);
   curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
   curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT_MS, (long)LIMIT_PUSH_CONNECT_MS);
   curl_easy_setopt(curl, CURLOPT_TIMEOUT_MS, (long)LIMIT_PUSH_REQUEST_MS);
@@ -329,20 +323,13 @@ static void blot_out(struct buffer *text, const struct buffer *secret) {
 
 static void judge_status(struct ingest *ingest, struct attempt *attempt, long status,
                          struct ingest_result *result) {
-  const char *advice = "";
-  if (status / 100 == 2) {
-    result->outcome = INGEST_ACCEPTED;
-  } else if (status == 408 || status == 425 || status == 429 || status >= 500) {
-    result->outcome = INGEST_FAILED;
-  } else if (status < 400 || status == 401 || status == 403 || status == 404 || status == 405 ||
-             status == 407) {
-    result->outcome = INGEST_MISDIRECTED;
-    advice = status < 400                     ? " (a redirect is not followed: give the final URL)"
-             : status == 404 || status == 405 ? " (check the URL)"
-                                              : " (check the credentials and --tenant)";
-  } else {
-    result->outcome = INGEST_REJECTED;
-  }
+  result->outcome = pyroscope_judge(ingest->route, status, buffer_text(&attempt->complaint));
+  const char *advice = result->outcome != PUSH_MISDIRECTED ? ""
+                       : status < 400 ? " (a redirect is not followed: give the final URL)"
+                       : status == 401 || status == 403 || status == 407
+                           ? " (check the credentials and --tenant)"
+                       : status == 400 ? " (check the URL and the labels)"
+                                       : " (check the URL)";
   curl_off_t retry_after_s = 0;
   curl_easy_getinfo(ingest->curl, CURLINFO_RETRY_AFTER, &retry_after_s);
   result->retry_after_s = (uint64_t)MAX(retry_after_s, 0);
@@ -355,34 +342,46 @@ static void judge_status(struct ingest *ingest, struct attempt *attempt, long st
                trimmed[0] ? ": " : "", trimmed);
 }
 
-struct ingest_result ingest_send(struct ingest *ingest, const struct ingest_window *window,
-                                 const struct interrupts *interrupts) {
-  struct ingest_result result = {INGEST_FAILED};
-  if (load_credentials(ingest, &result.error) < 0)
-    return result;
+// Returns the status, or 0 if none came.
+static long try_route(struct ingest *ingest, const struct ingest_window *window,
+                      const struct interrupts *interrupts, struct ingest_result *result) {
   AUTO_BUFFER struct buffer url = {0};
   struct curl_slist *headers = NULL;
   struct attempt attempt = {window, interrupts};
   char detail[CURL_ERROR_SIZE] = "";
   long status = 0;
   CURLcode code = CURLE_OUT_OF_MEMORY;
-  build_url(ingest, window, &url);
-  if (!url.failed && build_headers(ingest, &headers)) {
+  build_request(ingest, &window->profile, &url, &attempt.request);
+  if (!url.failed && !attempt.request.failed && build_headers(ingest, &headers)) {
     code = perform(ingest, &attempt, buffer_text(&url), headers, detail);
     curl_easy_getinfo(ingest->curl, CURLINFO_RESPONSE_CODE, &status);
   }
   // The status is the acknowledgement, whatever becomes of the rest of the response.
   if (status >= 200) {
-    judge_status(ingest, &attempt, status, &result);
+    judge_status(ingest, &attempt, status, result);
   } else {
-    error_format(&result.error, "cannot send to %s: %s", ingest_url(ingest),
+    error_format(&result->error, "cannot send to %s: %s", ingest_url(ingest),
                  detail[0] ? detail : curl_easy_strerror(code));
-    if (code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE)
-      result.outcome = INGEST_MISDIRECTED;
-    else if (code == CURLE_ABORTED_BY_CALLBACK && attempt.was_sent)
-      result.outcome = INGEST_ABANDONED;
+    bool is_distrusted = code == CURLE_PEER_FAILED_VERIFICATION || code == CURLE_SSL_CACERT_BADFILE;
+    result->outcome = is_distrusted ? PUSH_MISDIRECTED : PUSH_FAILED;
   }
   curl_slist_free_all(headers);
+  buffer_free(&attempt.request);
   buffer_free(&attempt.complaint);
+  return status;
+}
+
+struct ingest_result ingest_send(struct ingest *ingest, const struct ingest_window *window,
+                                 const struct interrupts *interrupts) {
+  struct ingest_result result = {PUSH_FAILED};
+  if (load_credentials(ingest, &result.error) < 0)
+    return result;
+  // Each profile tries the better route first: a 404 can also be a proxy's, during an outage.
+  ingest->route = PYROSCOPE_PUSH;
+  long status = try_route(ingest, window, interrupts, &result);
+  if (status == 404 || status == 405 || status == 501) {
+    ingest->route = PYROSCOPE_INGEST;
+    try_route(ingest, window, interrupts, &result);
+  }
   return result;
 }

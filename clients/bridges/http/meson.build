@@ -14,7 +14,8 @@ http_dependencies = [
 http_bridge = declare_dependency(
   dependencies: http_dependencies,
   link_with: static_library('http-bridge',
-    'guard.c', 'home.c', 'ingest.c', 'job.c', 'ledger.c', 'listener.c', 'metrics.c', 'overview.c',
-    'own_agent.c', 'parameters.c', 'profiles.c', 'pusher.c', 'question.c', 'reply.c', 'server.c',
+    'checkpoint.c', 'graphs.c', 'guard.c', 'home.c', 'ingest.c', 'job.c', 'listener.c', 'metrics.c',
+    'overview.c', 'own_agent.c', 'parameters.c', 'peer.c', 'profiles.c', 'pusher.c', 'pyroscope.c',
+    'question.c', 'reply.c', 'scope.c', 'server.c', 'window.c',
     home_bytes,
     dependencies: http_dependencies))

@@ -151,8 +151,9 @@ void answer_metrics(const struct question *question, struct reply *reply) {
   struct error error;
   int result = agent_status_fetch(client, &status, &error);
   // An agent may have no recorder service, or keep it from us.
-  if (result < 0 || ((result = recorders_list(client, &recorders, &error)) < 0 &&
-                     result != -ENOSYS && result != -EACCES)) {
+  if (result < 0 ||
+      ((result = scope_list_recorders(&question->bound, client, &recorders, &error)) < 0 &&
+       result != -ENOSYS && result != -EACCES)) {
     reply_say(reply, reply_status_for(result), "%s", error.message);
     return;
   }

@@ -15,6 +15,7 @@
 enum parameter {
   SECONDS,
   FORMAT,
+  KEEP,
   PID,
   NAME,
   CGROUP,
@@ -33,8 +34,9 @@ enum {
   DEFAULT_HISTORY_S = 60,
 };
 
-static const char *const names[PARAMETER_COUNT] = {
-    "seconds", "format", "pid", "name", "cgroup", "unit", "hz", "mode", "id", "last", "from", "to"};
+static const char *const names[PARAMETER_COUNT] = {"seconds", "format", "keep", "pid",  "name",
+                                                   "cgroup",  "unit",   "hz",   "mode", "id",
+                                                   "last",    "from",   "to"};
 
 static const struct reply_format formats[] = {
     {"pprof", CONTENT_PPROF, pprof_write},
@@ -44,14 +46,14 @@ static const struct reply_format formats[] = {
 };
 
 struct query {
-  enum parameter first_own, last_own; // the route's, besides SECONDS and FORMAT
+  enum parameter first_own, last_own; // the route's, besides those up to KEEP
   const char *values[PARAMETER_COUNT];
   struct error *error;
   int result;
 };
 
 static bool query_knows(const struct query *query, enum parameter parameter) {
-  return parameter <= FORMAT || (parameter >= query->first_own && parameter <= query->last_own);
+  return parameter <= KEEP || (parameter >= query->first_own && parameter <= query->last_own);
 }
 
 static int query_add(struct query *query, const char *name, const char *value) {
@@ -96,6 +98,9 @@ static int query_read(struct query *query, struct MHD_Connection *connection,
   if (!question->format)
     return ERROR(query->error, -EINVAL, "'%.64s' is not a format; use pprof, html, svg or folded",
                  format);
+  question->is_kept = query->values[KEEP];
+  if (question->is_kept && strcmp(query->values[KEEP], "1") != 0)
+    return ERROR(query->error, -EINVAL, "keep: give 1, or leave it out");
   // Reading line tables takes time, and the other formats have no place for lines.
   question->symbols.inlined_frames_only =
       question->format->content != CONTENT_PPROF && question->format->content != CONTENT_HTML;
@@ -124,9 +129,10 @@ static int parse_target(const char *const *values, sonde_Target *target, struct 
     if (is_given)
       return ERROR(error, -EINVAL, "give only one of pid, name, cgroup and unit");
     is_given = true;
-    *target = (sonde_Target){0};
     if (target_option_parse(options[each], values[each], target, error) < 0)
       return blame(each, error);
+    if (!target_is_set(target))
+      return ERROR(error, -EINVAL, "%s is empty", names[each]);
   }
   return 0;
 }

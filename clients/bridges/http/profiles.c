@@ -1,4 +1,5 @@
 // The answers that are profiles: a new capture, or a window of a recorder's history.
+#include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "bridges/http/job.h"
@@ -6,6 +7,7 @@
 #include "capture/quality.h"
 #include "recorder/history.h"
 #include "run/arguments.h"
+#include <errno.h>
 #include <microhttpd.h>
 
 static void write_profile(const struct question *question, const struct profile *profile,
@@ -45,11 +47,50 @@ static void explain_refusal(const struct question *question, const struct captur
             capture->call.error.message);
 }
 
+// Also gives the title of a single process, by its name.
+static bool choose_target(const struct question *question, struct scope *scope,
+                          sonde_Target *target, struct buffer *title, struct reply *reply) {
+  struct error error;
+  int result = 0;
+  *scope = (struct scope){&question->bound};
+  if (!question->bound.target.all_processes || target->pids_count == 1) {
+    AUTO_CLIENT struct client *client = question_connect(question, reply);
+    if (!client)
+      return false;
+    result = scope_load(scope, &question->bound, client, &error);
+  }
+  if (result < 0 || (result = scope_narrow(scope, target, &error)) < 0) {
+    reply_say(reply, reply_status_for(result), "%s", error.message);
+    return false;
+  }
+  const sonde_Process *process =
+      target->pids_count == 1 ? scope_find(scope, target->pids[0]) : NULL;
+  if (process)
+    buffer_printf(title, "%s, pid %u", process->comm, process->pid);
+  return true;
+}
+
+// The sentence goes into the profile as well as the header, as a saved graph has no headers.
+static void annotate(struct profile *profile, const char *title, const char *sentence) {
+  if (!profile || profile_failed(profile))
+    return;
+  struct profile_info info = *profile_info(profile);
+  AUTO_BUFFER struct buffer quality = {0};
+  buffer_printf(&quality, "%s%s%s", sentence, sentence[0] ? "; " : "", info.quality);
+  info.quality = buffer_text(&quality);
+  info.title = title[0] ? title : info.title;
+  profile_set_info(profile, &info);
+}
+
 void answer_profile(const struct question *question, struct reply *reply) {
   static char *const no_command[] = {NULL};
   CLEANUP(capture_free)
   struct capture capture = {question->capture, no_command, question->symbols, question->mode};
   capture.wants_timeline = question->format->content == CONTENT_HTML;
+  AUTO_SCOPE struct scope scope = {0};
+  AUTO_BUFFER struct buffer title = {0};
+  if (!choose_target(question, &scope, &capture.request.target, &title, reply))
+    return;
   struct error error;
   if (capture_start(&capture, question->address, question->token_file, &error) < 0) {
     log_error("%s", error.message);
@@ -68,8 +109,44 @@ void answer_profile(const struct question *question, struct reply *reply) {
   }
   struct quality quality;
   AUTO_PROFILE struct profile *profile = capture_build_profile(&capture, &quality);
+  // The kernel itself keeps a capture of a cgroup inside it.
+  if (capture.request.target.pids_count)
+    scope_trim(&scope, &profile);
+  const sonde_ProfileTotals *totals = capture_totals(&capture);
+  AUTO_BUFFER struct buffer warnings = {0};
+  if (strcmp(totals->end_reason, "exit") == 0)
+    buffer_printf(&warnings, "the process exited after %.1f s of the %g s asked for",
+                  (double)totals->duration_ns / NS_PER_S,
+                  (double)question->capture.duration_ns / NS_PER_S);
+  annotate(profile, buffer_text(&title), buffer_text(&warnings));
   write_profile(question, profile, reply);
-  set_warning(reply, capture.started.notice);
+  buffer_printf(&warnings, "\n%s", capture.started.notice);
+  set_warning(reply, buffer_text(&warnings));
+}
+
+// Picks among the recorders that are inside, as the agent does among all, and leaves out what
+// such a one has from an earlier target.
+static int choose_window(const struct question *question, struct client *client,
+                         sonde_RecorderDump *window, struct error *error) {
+  CLEANUP(recorders_free) struct recorders recorders = {0};
+  int result = scope_list_recorders(&question->bound, client, &recorders, error);
+  const sonde_Recorder *chosen = result < 0 ? NULL : recorders_choose(&recorders, window->id);
+  if (!chosen)
+    return result < 0 ? result
+                      : ERROR(error, -ENOENT,
+                              "this server has no such recorder; /v1/overview lists those that "
+                              "sample only its target");
+  TEXT_COPY(window->id, chosen->settings.id);
+  uint64_t since_ns = chosen->target_since_unix_ns;
+  uint64_t to_ns = window->to_unix_ns ? window->to_unix_ns : clock_read_ns(CLOCK_REALTIME);
+  uint64_t from_ns = window->last_ns ? to_ns - MIN(to_ns, window->last_ns) : window->from_unix_ns;
+  if (from_ns >= since_ns)
+    return 0;
+  if (to_ns <= since_ns)
+    return ERROR(error, -ENOENT, "the recorder has no history of this server's target until then");
+  window->last_ns = 0;
+  window->from_unix_ns = since_ns;
+  return 0;
 }
 
 void answer_history(const struct question *question, struct reply *reply) {
@@ -80,11 +157,27 @@ void answer_history(const struct question *question, struct reply *reply) {
                                     .wants_timeline = question->format->content == CONTENT_HTML};
   CLEANUP(history_free) struct history history = {0};
   struct error error;
-  int result = history_fetch(client, &request, &history, &error);
-  if (result < 0) {
+  // Whoever opens a kept graph may be anywhere, and the page gives its times in their zone.
+  if (question->is_kept) {
+    setenv("TZ", "UTC0", true);
+    tzset();
+  }
+  int result = question->bound.target.all_processes
+                   ? 0
+                   : choose_window(question, client, &request.window, &error);
+  if (result < 0 || (result = history_fetch(client, &request, &history, &error)) < 0) {
     reply_say(reply, reply_status_for(result), "%s", error.message);
     return;
   }
+  AUTO_SCOPE struct scope scope = {0};
+  const sonde_RecorderStart *settings = &history.window.recorder.settings;
+  const sonde_Target *bound = &question->bound.target;
+  if (settings->target.pids_count && (bound->cgroup[0] || bound->unit[0]) &&
+      (result = scope_load(&scope, &question->bound, client, &error)) < 0) {
+    reply_say(reply, reply_status_for(result), "%s", error.message);
+    return;
+  }
+  scope_trim(&scope, &history.profile);
   write_profile(question, history.profile, reply);
   set_warning(reply, buffer_text(&history.warnings));
 }

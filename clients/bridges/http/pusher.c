@@ -3,10 +3,10 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "bridges/http/ledger.h"
+#include "bridges/http/checkpoint.h"
 #include "bridges/http/question.h"
+#include "bridges/http/window.h"
 #include "capture/quality.h"
-#include "formats/pprof.h"
 #include "recorder/history.h"
 #include "recorder/moment.h"
 #include "recorder/recorders.h"
@@ -22,10 +22,21 @@
 // Limit: failures in a row, with `--once`. Past it: the command fails.
 #define LIMIT_PUSH_ONCE_ATTEMPTS 4U
 
+// Limit: rows of one request. Past it: the window is sent in parts.
+#define LIMIT_PUSH_PART_ROWS 12000U
+// Limit: one request's profile, uncompressed. Past it: the window is sent in parts.
+#define LIMIT_PUSH_PART_BYTES (1 * MIB)
+
 enum {
+  // No server's burst is below this, so a smaller part that is throttled only has to wait.
+  LEAST_BURST_BYTES = 16 * KIB,
+  // After this many requests in a row have been taken, the limits are tried afresh.
+  RELEARN_REQUESTS = 256,
   FIRST_BACKOFF_MS = 500,
   SETTLE_MS = 100, // after a window's end, for its last samples to reach the agent
 };
+
+static const struct part_limits default_limits = {LIMIT_PUSH_PART_ROWS, LIMIT_PUSH_PART_BYTES};
 
 enum step {
   STEP_GO_ON,
@@ -37,18 +48,23 @@ struct pusher {
   const struct pusher_options *options;
   struct ingest *ingest;
   const struct interrupts *interrupts;
-  struct ledger ledger;
+  struct checkpoint checkpoint;
   sonde_Recorder recorder; // as last seen
   sonde_AgentStatus agent;
-  struct ingest_window window; // held while its `pprof` is not empty
-  uint64_t end_s;              // where to stop
-  uint64_t stagger_ns;         // so that a fleet does not send all at once
+  struct window window;
+  struct part part; // of it, in `request`
+  struct part_limits limits;
+  struct ingest_window request;
+  unsigned successes; // in a row
+  bool has_delivered, has_lost_part;
+  uint64_t end_s;      // where to stop
+  uint64_t stagger_ns; // so that a fleet does not send all at once
   uint64_t retry_after_s;
   unsigned failures; // in a row
   uint64_t sent, empty, dropped, retries;
   struct buffer warned; // the gist of the last window's warnings
   struct error error;
-  bool ledger_has_failed;
+  bool checkpoint_has_failed;
 };
 
 static uint64_t now_s(void) {
@@ -73,7 +89,9 @@ static uint64_t window_start_s(const struct pusher *pusher, uint64_t within_s) {
 }
 
 static uint64_t window_end_s(const struct pusher *pusher) {
-  return MIN(window_start_s(pusher, pusher->ledger.next_s) + pusher->options->interval_s,
+  if (pusher->checkpoint.at.rows)
+    return pusher->checkpoint.at.until_s;
+  return MIN(window_start_s(pusher, pusher->checkpoint.at.next_s) + pusher->options->interval_s,
              pusher->end_s);
 }
 
@@ -83,13 +101,18 @@ static uint64_t horizon_s(const struct pusher *pusher) {
   return window_start_s(pusher, time_s - MIN(pusher->options->catch_up_s, time_s));
 }
 
+static enum step note(struct pusher *pusher, struct progress at) {
+  return checkpoint_store(&pusher->checkpoint, at, &pusher->error) < 0 ? STEP_FATAL : STEP_GO_ON;
+}
+
 static enum step settle_until(struct pusher *pusher, uint64_t until_s) {
-  buffer_free(&pusher->window.pprof);
-  return ledger_store(&pusher->ledger, until_s, 0, &pusher->error) < 0 ? STEP_FATAL : STEP_GO_ON;
+  window_close(&pusher->window);
+  pusher->has_lost_part = false;
+  return note(pusher, (struct progress){until_s});
 }
 
 static enum step drop_until(struct pusher *pusher, uint64_t until_s, const char *reason) {
-  uint64_t from_s = pusher->ledger.next_s, interval_s = pusher->options->interval_s;
+  uint64_t from_s = pusher->checkpoint.at.next_s, interval_s = pusher->options->interval_s;
   uint64_t count = (until_s + interval_s - 1) / interval_s - from_s / interval_s;
   pusher->dropped += count;
   log_error("dropped %" PRIu64 " window%s, from %s to %s (%" PRIu64 " so far): %s", count,
@@ -106,12 +129,11 @@ static int find_recorder(struct pusher *pusher, struct client *client) {
     return result;
   const char *id =
       pusher->recorder.settings.id[0] ? pusher->recorder.settings.id : pusher->options->recorder_id;
-  for (size_t i = 0; i < recorders.count; i++)
-    if ((!id[0] && recorders.count == 1) ||
-        strcmp(recorders.all[i].settings.id, id[0] ? id : "default") == 0) {
-      pusher->recorder = recorders.all[i];
-      return 0;
-    }
+  const sonde_Recorder *chosen = recorders_choose(&recorders, id);
+  if (chosen) {
+    pusher->recorder = *chosen;
+    return 0;
+  }
   if (id[0])
     return ERROR(&pusher->error, -ENOENT, "the agent has no recorder called '%s'", id);
   return ERROR(&pusher->error, -ENOENT, "%s",
@@ -140,8 +162,23 @@ static void describe_identity(const struct pusher *pusher, struct buffer *out) {
   AUTO_FREE char *path = strncasecmp(address, "unix:", strlen("unix:")) == 0
                              ? realpath(address + strlen("unix:"), NULL)
                              : NULL;
-  buffer_printf(out, "%s\n%s\n%s\n%s", path ? path : address, pusher->recorder.settings.id,
+  buffer_printf(out, "%s\n%s\n%s/ingest\n%s", path ? path : address, pusher->recorder.settings.id,
                 ingest_url(pusher->ingest), tenant ? tenant : "");
+}
+
+// Nothing was wrong with the server when the request left, so it has most likely been stored.
+static enum step recover(struct pusher *pusher) {
+  static const char reason[] =
+      "the last push ended while sending it, so the server may have it already";
+  struct progress at = pusher->checkpoint.at;
+  if (!at.rows)
+    return drop_until(pusher, at.until_s, reason);
+  if (at.sending_rows <= at.settled_rows)
+    return STEP_GO_ON;
+  log_error("a part of the window from %s is not sent again: %s",
+            moment_format(at.next_s * NS_PER_S).text, reason);
+  at.settled_rows = at.sending_rows;
+  return at.settled_rows == at.rows ? settle_until(pusher, at.until_s) : note(pusher, at);
 }
 
 static enum step begin(struct pusher *pusher) {
@@ -150,23 +187,22 @@ static enum step begin(struct pusher *pusher) {
   if (!client)
     return STEP_RETRY;
   describe_identity(pusher, &identity);
-  struct ledger *ledger = &pusher->ledger;
+  struct checkpoint *checkpoint = &pusher->checkpoint;
   if (identity.failed)
     return ERROR(&pusher->error, STEP_RETRY, "out of memory");
-  if (ledger_open(ledger, pusher->options->state_folder, buffer_text(&identity), &pusher->error) <
-      0)
+  if (checkpoint_open(checkpoint, pusher->options->state_folder, buffer_text(&identity),
+                      &pusher->error) < 0)
     return STEP_FATAL;
   pusher->failures = 0;
   enum step step = STEP_GO_ON;
   uint64_t oldest_s = pusher->recorder.oldest_unix_ns / NS_PER_S;
-  if (!ledger->next_s)
+  if (!checkpoint->at.next_s)
     step = settle_until(pusher, MAX(oldest_s ? oldest_s : now_s(), horizon_s(pusher)));
-  else if (ledger->sending_until_s > ledger->next_s)
-    step = drop_until(pusher, ledger->sending_until_s,
-                      "the last push ended while sending it, so the server may have it already");
+  else if (checkpoint->at.until_s > checkpoint->at.next_s)
+    step = recover(pusher);
   log_info("pushing the recorder '%s' to %s, from %s on; progress is kept in %s",
            pusher->recorder.settings.id, ingest_url(pusher->ingest),
-           moment_format(ledger->next_s * NS_PER_S).text, ledger->path);
+           moment_format(checkpoint->at.next_s * NS_PER_S).text, checkpoint->path);
   return step;
 }
 
@@ -187,8 +223,8 @@ static enum step fetch(struct pusher *pusher) {
   AUTO_CLIENT struct client *client = visit_agent(pusher);
   if (!client)
     return STEP_RETRY;
-  struct ingest_window *window = &pusher->window;
-  window->from_s = pusher->ledger.next_s;
+  struct pyroscope_profile *window = &pusher->request.profile;
+  window->from_s = pusher->checkpoint.at.next_s;
   window->until_s = window_end_s(pusher);
   uint64_t oldest_s = MIN(pusher->recorder.oldest_unix_ns / NS_PER_S, pusher->end_s);
   if (oldest_s >= window->until_s)
@@ -210,60 +246,115 @@ static enum step fetch(struct pusher *pusher) {
     pusher->failures = 0;
     return settle_until(pusher, window->until_s);
   }
-  struct error error;
-  window->pprof.failed = profile_failed(history.profile);
-  if (!window->pprof.failed && pprof_write(history.profile, NULL, &window->pprof, &error) < 0)
-    return drop_until(pusher, window->until_s, error.message);
-  if (!window->pprof.failed)
-    return STEP_GO_ON;
-  buffer_free(&window->pprof);
-  return ERROR(&pusher->error, STEP_RETRY, "out of memory");
+  if (window_open(&pusher->window, &history.profile) < 0)
+    return ERROR(&pusher->error, STEP_RETRY, "out of memory");
+  window->is_wall = strcmp(profile_info(pusher->window.profile)->time_name, "wall") == 0;
+  uint64_t rows = pusher->checkpoint.at.rows;
+  return !rows || rows == pusher->window.totals.count
+             ? STEP_GO_ON
+             : drop_until(pusher, window->until_s,
+                          "a part was sent earlier, and the window now reads differently");
 }
 
+// Of the held window, with `sending` rows on their way.
+static struct progress progress_with(const struct pusher *pusher, uint64_t settled,
+                                     uint64_t sending) {
+  const struct pyroscope_profile *window = &pusher->request.profile;
+  uint64_t rows = pusher->window.totals.count;
+  if (!settled && (!sending || sending == rows))
+    return (struct progress){window->from_s, sending ? window->until_s : 0};
+  return (struct progress){window->from_s, window->until_s, rows, settled, settled + sending};
+}
+
+// What goes to a server that has been failing is not noted: if no answer comes, it is sent again.
 static bool note_sending(void *context) {
   struct pusher *pusher = context;
-  pusher->ledger_has_failed = ledger_store(&pusher->ledger, pusher->window.from_s,
-                                           pusher->window.until_s, &pusher->error) < 0;
-  return !pusher->ledger_has_failed;
+  pusher->checkpoint_has_failed =
+      !pusher->failures && note(pusher, progress_with(pusher, pusher->checkpoint.at.settled_rows,
+                                                      pusher->part.rows)) == STEP_FATAL;
+  return !pusher->checkpoint_has_failed;
+}
+
+static enum step settle_part(struct pusher *pusher) {
+  uint64_t settled = pusher->checkpoint.at.settled_rows + pusher->part.rows;
+  uint64_t until_s = pusher->request.profile.until_s;
+  pusher->failures = 0;
+  if (settled < pusher->window.totals.count)
+    return note(pusher, progress_with(pusher, settled, 0));
+  if (pusher->has_lost_part)
+    return drop_until(pusher, until_s, "the server refused a part of it");
+  pusher->sent++;
+  return settle_until(pusher, until_s);
+}
+
+static enum step accept_part(struct pusher *pusher) {
+  if (pusher->failures)
+    log_info("sending works again");
+  pusher->has_delivered = true;
+  if (++pusher->successes % RELEARN_REQUESTS == 0) {
+    pusher->limits.rows = default_limits.rows;
+    pusher->limits.bytes = default_limits.bytes;
+  }
+  return settle_part(pusher);
+}
+
+static enum step give_up_part(struct pusher *pusher, const char *reason) {
+  pusher->failures = 0;
+  if (pusher->part.rows == pusher->window.totals.count)
+    return drop_until(pusher, pusher->request.profile.until_s, reason);
+  log_error("dropped %" PRIu64 " samples of the window from %s: %s", pusher->part.samples,
+            moment_format(pusher->request.profile.from_s * NS_PER_S).text, reason);
+  pusher->has_lost_part = true;
+  return settle_part(pusher);
+}
+
+// False if nothing about the next request can be made easier to take.
+static bool lower_limits(struct pusher *pusher, enum push_outcome outcome) {
+  const struct part *part = &pusher->part;
+  if (outcome == PUSH_TOO_MANY_SERIES && !pusher->limits.has_few_series) {
+    log_error("the server has as many series as it allows, so from now on samples are sent without "
+              "their comm, cgroup, container_id and unit");
+    return pusher->limits.has_few_series = true;
+  }
+  if (part->rows == 1 || (outcome != PUSH_TOO_LARGE &&
+                          (outcome != PUSH_THROTTLED || part->bytes <= LEAST_BURST_BYTES)))
+    return false;
+  pusher->limits.rows = part->rows / 2;
+  return true;
 }
 
 static enum step deliver(struct pusher *pusher) {
-  struct ingest_result result = ingest_send(pusher->ingest, &pusher->window, pusher->interrupts);
-  if (pusher->ledger_has_failed)
+  uint64_t settled = pusher->checkpoint.at.settled_rows;
+  if (window_write_part(&pusher->window, (uint32_t)settled, &pusher->limits,
+                        &pusher->request.profile.pprof, &pusher->part, &pusher->error) < 0)
+    return STEP_RETRY;
+  struct ingest_result result = ingest_send(pusher->ingest, &pusher->request, pusher->interrupts);
+  if (pusher->checkpoint_has_failed)
     return STEP_FATAL;
-  switch (result.outcome) {
-  case INGEST_ACCEPTED:
-    if (pusher->failures)
-      log_info("sending works again");
-    pusher->failures = 0;
-    pusher->sent++;
-    return settle_until(pusher, pusher->window.until_s);
-  case INGEST_REJECTED:
-    pusher->failures = 0;
-    return drop_until(pusher, pusher->window.until_s, result.error.message);
-  case INGEST_ABANDONED:
-    return drop_until(
-        pusher, pusher->window.until_s,
-        "no answer came before the push had to stop, so the server may have it already");
-  case INGEST_FAILED:
-  case INGEST_MISDIRECTED:
-    break;
-  }
-  if (ledger_store(&pusher->ledger, pusher->window.from_s, 0, &pusher->error) < 0)
+  if (result.outcome == PUSH_ACCEPTED)
+    return accept_part(pusher);
+  pusher->successes = 0;
+  bool is_easier = lower_limits(pusher, result.outcome);
+  if (result.outcome == PUSH_REJECTED || (result.outcome == PUSH_TOO_LARGE && !is_easier))
+    return give_up_part(pusher, result.error.message);
+  if (note(pusher, progress_with(pusher, settled, 0)) == STEP_FATAL)
     return STEP_FATAL;
+  if (result.outcome == PUSH_TOO_LARGE)
+    return STEP_GO_ON;
+  pusher->failures = is_easier ? 0 : pusher->failures;
   pusher->error = result.error;
   pusher->retry_after_s = MIN(result.retry_after_s, LIMIT_PUSH_RETRY_AFTER_S);
   // What has never worked is the user's to mend. What has may be a proxy being replaced.
-  return result.outcome == INGEST_MISDIRECTED && !pusher->sent ? STEP_FATAL : STEP_RETRY;
+  return result.outcome == PUSH_MISDIRECTED && !pusher->has_delivered ? STEP_FATAL : STEP_RETRY;
 }
 
 static enum step advance(struct pusher *pusher) {
-  if (pusher->ledger.fd < 0)
+  if (pusher->checkpoint.fd < 0)
     return begin(pusher);
   uint64_t until_s = window_end_s(pusher), too_old_s = MIN(horizon_s(pusher), pusher->end_s);
   if (until_s <= too_old_s)
     return drop_until(pusher, too_old_s, "older than --catch-up");
-  if (pusher->window.pprof.size)
+  if (pusher->window.profile)
     return deliver(pusher);
   uint64_t due_ns = until_s * NS_PER_S + SETTLE_MS * NS_PER_MS + pusher->stagger_ns;
   return pause_until(pusher, CLOCK_REALTIME, due_ns) ? fetch(pusher) : STEP_GO_ON;
@@ -289,27 +380,28 @@ bool pusher_run(const struct pusher_options *options, struct ingest *ingest) {
       options,
       ingest,
       interrupts_catch(),
-      .ledger.fd = -1,
+      .checkpoint.fd = -1,
       .end_s = options->is_once ? now_s() + 1 : UINT64_MAX,
       .stagger_ns =
           options->is_once
               ? 0
               : random_below(MIN(options->interval_s - 1, options->catch_up_s / 2) * NS_PER_S)};
-  pusher.window = (struct ingest_window){.host = pusher.agent.host,
-                                         .recorder = pusher.recorder.settings.id,
-                                         .may_send = note_sending,
-                                         .context = &pusher};
+  pusher.limits = default_limits;
+  pusher.request = (struct ingest_window){
+      {.host = pusher.agent.host, .recorder = pusher.recorder.settings.id}, note_sending, &pusher};
   enum step step = STEP_GO_ON;
-  while (step == STEP_GO_ON && !pusher.interrupts->signal && pusher.ledger.next_s < pusher.end_s)
+  while (step == STEP_GO_ON && !pusher.interrupts->signal &&
+         pusher.checkpoint.at.next_s < pusher.end_s)
     if ((step = advance(&pusher)) == STEP_RETRY)
       step = back_off(&pusher);
   if (step == STEP_FATAL)
     log_error("%s", pusher.error.message);
   log_info("windows: %" PRIu64 " sent, %" PRIu64 " empty, %" PRIu64 " dropped; retries: %" PRIu64,
            pusher.sent, pusher.empty, pusher.dropped, pusher.retries);
-  buffer_free(&pusher.window.pprof);
+  window_close(&pusher.window);
+  buffer_free(&pusher.request.profile.pprof);
   buffer_free(&pusher.warned);
-  ledger_close(&pusher.ledger);
-  bool is_whole = !pusher.dropped && pusher.ledger.next_s >= pusher.end_s;
+  checkpoint_close(&pusher.checkpoint);
+  bool is_whole = !pusher.dropped && pusher.checkpoint.at.next_s >= pusher.end_s;
   return step != STEP_FATAL && (!options->is_once || is_whole);
 }

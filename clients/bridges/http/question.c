@@ -11,6 +11,14 @@ struct client *question_connect(const struct question *question, struct reply *r
   return client;
 }
 
+const sonde_Recorder *recorders_choose(const struct recorders *recorders, const char *id) {
+  for (size_t i = 0; i < recorders->count; i++)
+    if ((!id[0] && recorders->count == 1) ||
+        strcmp(recorders->all[i].settings.id, id[0] ? id : "default") == 0)
+      return &recorders->all[i];
+  return NULL;
+}
+
 int agent_status_fetch(struct client *client, sonde_AgentStatus *status, struct error *error) {
   struct client_call call = {.service = "agent",
                              .method = sonde_AgentMethod_AGENT_GET_STATUS,

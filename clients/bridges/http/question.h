@@ -3,6 +3,7 @@
 #pragma once
 
 #include "bridges/http/reply.h"
+#include "bridges/http/scope.h"
 #include "capture/capture.h"
 #include "proto/agent.pb.h"
 #include "proto/recorder.pb.h"
@@ -17,8 +18,10 @@ struct reply_format {
 struct question {
   const char *address, *token_file; // the agent's
   struct symbol_options symbols;
+  struct scope_bound bound;
   const struct reply_format *format;
-  sonde_ProfileRequest capture;
+  bool is_kept;                 // for the page
+  sonde_ProfileRequest capture; // with no target unless the request names one
   enum capture_mode mode;
   sonde_RecorderDump window;
 };
@@ -29,4 +32,6 @@ answerer answer_profile, answer_history, answer_overview, answer_health, answer_
 
 // NULL, with a refusal in `reply`, if the agent cannot be reached.
 struct client *question_connect(const struct question *question, struct reply *reply);
+// The one that the agent would take for this id, which may be "". NULL if there is none.
+const sonde_Recorder *recorders_choose(const struct recorders *recorders, const char *id);
 int agent_status_fetch(struct client *client, sonde_AgentStatus *status, struct error *error);

@@ -78,6 +78,7 @@ struct MHD_Response *reply_to_response(const struct reply *reply) {
       {"Content-Disposition",
        content == CONTENT_PPROF ? "attachment; filename=\"profile.pb.gz\"" : ""},
       {"Sonde-Warning", reply->head.warning},
+      {"Sonde-Graph", reply->head.graph_id},
       // pprof shows the text of an error only with this.
       {"X-Go-Pprof", status != MHD_HTTP_OK ? "1" : ""},
       {"WWW-Authenticate", status == MHD_HTTP_UNAUTHORIZED ? "Bearer realm=\"sonde\"" : ""},

@@ -18,6 +18,7 @@ struct reply_head {
   unsigned status;
   enum content content;
   char warning[1024]; // of gaps in a profile, or ""
+  char graph_id[17];  // if the server keeps it
 };
 
 struct reply {

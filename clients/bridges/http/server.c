@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "bridges/http/graphs.h"
 #include "bridges/http/home.h"
 #include "bridges/http/job.h"
 #include "bridges/http/metrics.h"
@@ -44,6 +45,7 @@ static const struct route routes[] = {
     {"/healthz", answer_health, .is_public = true},
     {"/metrics", answer_metrics},
     {"/v1/overview", answer_overview},
+    {"/v1/graph"},
     {"/debug/pprof/profile", answer_profile, parameters_parse_profile},
     {"/debug/pprof/history", answer_history, parameters_parse_history},
 };
@@ -55,6 +57,7 @@ struct task {
   const struct route *route;
   struct job job;
   size_t request_count;
+  bool is_kept;
 };
 
 struct request {
@@ -71,6 +74,7 @@ struct server {
   struct MHD_Daemon *daemon;
   struct buffer certificate, key;
   struct own_agent own_agent;
+  struct graphs graphs;
   struct server_counters counters;
   struct list tasks, waiting;
   struct error library_message;
@@ -90,7 +94,9 @@ static void note_agent(struct server *server, struct reply *reply) {
 
 static void task_finish(struct server *server, struct task *task) {
   struct reply *reply = &task->job.reply;
-  if (task->route->answer == answer_metrics) {
+  if (task->is_kept && reply->head.status == MHD_HTTP_OK) {
+    graphs_keep(&server->graphs, reply);
+  } else if (task->route->answer == answer_metrics) {
     note_agent(server, reply);
     metrics_finish(&server->counters, reply);
   } else if (task->route->answer == answer_health) {
@@ -107,6 +113,7 @@ static struct task *task_start(struct server *server, const struct route *route,
   if (!task)
     return NULL;
   task->route = route;
+  task->is_kept = question->is_kept;
   list_append(&server->tasks, &task->link);
   server->counters.profiles += route->parse != NULL;
   job_start(&task->job, route->answer, question,
@@ -166,8 +173,12 @@ static void request_begin(struct server *server, struct request *request) {
   struct reply *reply = &request->own_reply;
   struct question question = server->options->defaults;
   struct error error;
-  if (!route->answer)
+  if (!route->answer && route->is_public)
     home_write(reply);
+  else if (!route->answer)
+    graphs_answer(&server->graphs,
+                  MHD_lookup_connection_value(request->connection, MHD_GET_ARGUMENT_KIND, "id"),
+                  reply);
   else if (server->is_stopping)
     reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
   else if (route->parse && route->parse(request->connection, &question, &error) < 0)
@@ -363,6 +374,7 @@ static void server_free(struct server *server) {
   if (server->daemon)
     MHD_stop_daemon(server->daemon);
   own_agent_stop(&server->own_agent);
+  graphs_free(&server->graphs);
   fd_close(&server->signal_fd);
   buffer_free(&server->certificate);
   buffer_free(&server->key);
@@ -373,6 +385,7 @@ int server_run(struct server_options *options, struct error *error) {
   list_init(&server.tasks);
   list_init(&server.waiting);
   server.counters.start_unix_ns = clock_read_ns(CLOCK_REALTIME);
+  options->defaults.bound.started_ns = clock_now_ns();
   server.counters.max_profiles = options->max_profiles;
   int result = catch_signals(&server, error);
   if (result < 0 || (result = start_daemon(&server, error)) < 0)
