@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/maps.h"
 #include "base/text.h"
 #include "lib/client.h"
 #include "run/interrupts.h"
@@ -242,19 +243,12 @@ uint64_t bench_status_number(pid_t pid, const char *field) {
 }
 
 uint64_t bench_ring_bytes(pid_t pid) {
-  char path[32], line[PATH_MAX + 128];
-  snprintf(path, sizeof path, "/proc/%d/maps", pid);
-  FILE *maps = fopen(path, "re");
-  if (!maps)
-    return 0;
+  AUTO_MAPS struct maps maps;
+  maps_open(&maps, (uint32_t)pid);
   uint64_t bytes = 0;
-  while (fgets(line, sizeof line, maps))
-    if (text_ends_with(line, " anon_inode:[perf_event]\n")) {
-      char *dash;
-      uint64_t start = strtoull(line, &dash, 16);
-      bytes += strtoull(dash + 1, NULL, 16) - start;
-    }
-  fclose(maps);
+  for (struct proc_mapping mapping; maps_next(&maps, &mapping);)
+    if (strcmp(mapping.path, "anon_inode:[perf_event]") == 0)
+      bytes += mapping.end - mapping.start;
   return bytes;
 }
 

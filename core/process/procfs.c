@@ -5,7 +5,6 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "proto/request_limits.h"
-#include <ctype.h>
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -13,7 +12,6 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
-#include <sys/sysmacros.h>
 
 // The kernel's PF_ flags, as /proc/PID/stat shows them.
 enum {
@@ -156,33 +154,6 @@ long proc_sysctl(const char *name, long fallback) {
   char text[32];
   return file_read_text(text, sizeof text, "/proc/sys/%s", name) > 0 ? strtol(text, NULL, 10)
                                                                      : fallback;
-}
-
-static bool take_number(char **at, int base, char separator, uint64_t *value) {
-  char *end;
-  *value = strtoull(*at, &end, base);
-  if (!isxdigit((unsigned char)**at) || *end != separator)
-    return false;
-  *at = end + 1;
-  return true;
-}
-
-bool proc_mapping_parse(char *line, struct proc_mapping *mapping) {
-  *mapping = (struct proc_mapping){0};
-  if (!take_number(&line, 16, '-', &mapping->start) ||
-      !take_number(&line, 16, ' ', &mapping->end) || strnlen(line, 5) < 5 ||
-      mapping->end <= mapping->start)
-    return false;
-  mapping->executable = line[2] == 'x';
-  line += 5;
-  uint64_t major, minor;
-  if (!take_number(&line, 16, ' ', &mapping->offset) || !take_number(&line, 16, ':', &major) ||
-      !take_number(&line, 16, ' ', &minor))
-    return false;
-  mapping->device = makedev((unsigned)major, (unsigned)minor);
-  mapping->inode = strtoull(line, &line, 10);
-  mapping->path = line + strspn(line, " ");
-  return true;
 }
 
 uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping) {

@@ -1,7 +1,7 @@
 // What /proc and /sys say about processes, threads and CPUs.
 #pragma once
 
-#include "base/macros.h"
+#include "base/maps.h"
 #include "proto/request_limits.h"
 #include <errno.h>
 
@@ -48,18 +48,6 @@ bool proc_has_capability(unsigned capability);
 int64_t proc_monotonic_offset_ns(void);
 // A setting below /proc/sys, or `fallback`.
 long proc_sysctl(const char *name, long fallback);
-
-struct proc_mapping {
-  uint64_t start, end, offset;
-  uint64_t device, inode;
-  uint64_t generation; // of the inode; 0 if unknown
-  uint64_t time_ns;    // when it was made, on CLOCK_MONOTONIC; 0 if unknown
-  bool executable;
-  const char *path; // "" for anonymous memory
-};
-
-// Parses one line of /proc/PID/maps in place.
-bool proc_mapping_parse(char *line, struct proc_mapping *mapping);
 
 // A hash of a mapping of a file's code, and 0 for any other. The sum over a process tells whether
 // its code has changed.
