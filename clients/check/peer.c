@@ -1,7 +1,7 @@
 #include "check/peer.h"
 
 #include "base/clock.h"
-#include "check/requests.h"
+#include "check/frames.h"
 #include <assert.h>
 #include <errno.h>
 

@@ -8,7 +8,6 @@
 
 enum {
   FIRST_UNKNOWN_NUMBER = 0xf000,
-  PADDING_FIELD = 2000,
 };
 
 static const struct {
@@ -24,19 +23,6 @@ static const struct {
     [HARMLESS_DEBUG_STATUS] = {"debug", sonde_DebugMethod_DEBUG_GET_STATUS, SONDE_RIGHT_DEBUG},
     [HARMLESS_JIT_INFO] = {"jit", sonde_JitMethod_JIT_GET_REMOTE_INFO, SONDE_RIGHT_EXECUTE},
 };
-
-static struct frame request_make(uint32_t service, uint32_t method) {
-  return (struct frame){
-      .kind = FRAME_REQUEST, .service = (uint16_t)service, .method = (uint16_t)method};
-}
-
-struct frame request_hello(void) {
-  return request_make(SESSION_SERVICE_ID, sonde_SessionMethod_SESSION_HELLO);
-}
-
-struct frame request_ping(void) {
-  return request_make(SESSION_SERVICE_ID, sonde_SessionMethod_SESSION_PING);
-}
 
 struct frame request_unknown(struct peer *peer) {
   uint32_t number = trial_pick(peer->trial, FIRST_UNKNOWN_NUMBER, UINT16_MAX);
@@ -67,23 +53,4 @@ bool peer_open_for(struct peer *peer, struct trial *trial, enum harmless_method 
     return true;
   trial_skip(trial, "this needs the '%s' service, and the right to it", harmless[method].service);
   return false;
-}
-
-struct frame frame_of_call(struct frame request, uint32_t id, enum frame_kind kind) {
-  return (struct frame){
-      .kind = (uint8_t)kind, .service = request.service, .method = request.method, .id = id};
-}
-
-struct frame frame_with_body(struct frame frame, const void *body, size_t size) {
-  frame.body = body;
-  frame.size = (uint32_t)size;
-  return frame;
-}
-
-void message_pad(struct buffer *message, size_t size) {
-  buffer_append_varint(message, PADDING_FIELD << 3 | PB_WT_STRING);
-  size_t left = size - message->size;
-  buffer_append_varint(message, left - (left < 16 * KIB ? 2 : 3));
-  while (message->size < size && !message->failed)
-    buffer_append_byte(message, 0);
 }

@@ -2,10 +2,9 @@
 // if the agent fails to refuse one that it should.
 #pragma once
 
+#include "check/frames.h"
 #include "check/peer.h"
 
-struct frame request_hello(void);
-struct frame request_ping(void);
 // A number that no service has, or a method far above those of service 0. Never a guess at a
 // method of another service, which may be a plug-in's.
 struct frame request_unknown(struct peer *peer);
@@ -25,9 +24,3 @@ bool request_is_allowed(const struct peer *peer, enum harmless_method method);
 // Opens the peer and finds a method that it may call. Otherwise the trial has its verdict.
 bool peer_open_for(struct peer *peer, struct trial *trial, enum harmless_method method,
                    struct frame *request);
-
-// Another frame of the same call.
-struct frame frame_of_call(struct frame request, uint32_t id, enum frame_kind kind);
-struct frame frame_with_body(struct frame frame, const void *body, size_t size);
-// Fills a message up to `size` bytes with a field that no schema has. It must grow by 200 or more.
-void message_pad(struct buffer *message, size_t size);

@@ -5,8 +5,8 @@
 #include "proto/record.h"
 #include "proto/trace.pb.h"
 #include "trace/driver_capture.h"
+#include "trace/format_choice.h"
 #include "trace/json_text.h"
-#include "trace/writer.h"
 #include <errno.h>
 #include <inttypes.h>
 

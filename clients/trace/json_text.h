@@ -2,7 +2,9 @@
 // would cost many times more than capturing it did.
 #pragma once
 
-#include "trace/event_type.h"
+#include "base/buffer.h"
+#include "base/macros.h"
+#include <string.h>
 
 static inline void json_put_raw(struct buffer *out, const char *text, size_t size) {
   // Inline, so that a literal is copied with a few moves.
@@ -24,6 +26,3 @@ void json_put_number(struct buffer *out, uint64_t number);
 void json_put_microseconds(struct buffer *out, uint64_t ns);
 // Quoted and escaped. A byte that is not part of printable UTF-8 becomes '?'.
 void json_put_text(struct buffer *out, const char *text, size_t size);
-// An object with each of the event's own fields; null for one that is cut off.
-void json_put_fields(struct buffer *out, const struct event_type *type, const uint8_t *data,
-                     size_t size);

@@ -1,7 +1,7 @@
 // The formats with one event on each line: text, and JSON Lines.
 #include "base/clock.h"
 #include "base/text.h"
-#include "trace/json_text.h"
+#include "trace/json_fields.h"
 #include "trace/writer.h"
 #include <inttypes.h>
 

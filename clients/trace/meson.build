@@ -4,8 +4,8 @@ trace_dependencies = [
 trace_decoder = declare_dependency(
   dependencies: trace_dependencies,
   link_with: static_library('trace-decoder',
-    'dat.c', 'decoder.c', 'event_type.c', 'json_text.c', 'lines.c', 'page.c',
-    'timeline.c', 'writer.c',
+    'dat.c', 'decoder.c', 'event_type.c', 'format_choice.c', 'json_fields.c', 'json_text.c',
+    'lines.c', 'page.c', 'timeline.c', 'writer.c',
     dependencies: trace_dependencies))
 
 sonde_dependencies += trace_decoder

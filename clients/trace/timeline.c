@@ -2,7 +2,7 @@
 // become slices that say what the thread was doing. A slice is written only if both of its ends
 // were seen and nothing between them can have been missed.
 #include "proto/request_limits.h"
-#include "trace/json_text.h"
+#include "trace/json_fields.h"
 #include "trace/writer.h"
 
 enum {

@@ -24,11 +24,6 @@ struct trace_format {
 
 extern const struct trace_format text_format, json_lines_format, timeline_format, dat_format;
 
-// By `name` if that is not NULL, else by extension, in any letter case; "-" is text. NULL, with the
-// choices in `error`, if unknown.
-const struct trace_format *trace_format_for(const char *name, const char *path,
-                                            struct error *error);
-
 static inline bool trace_format_needs_events(const struct trace_format *format) {
   return format->event;
 }

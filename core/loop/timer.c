@@ -48,7 +48,7 @@ void loop_timers_run(uint64_t now_ns, void (*before_each)(void)) {
     list_remove(link);
     list_append(&due, link);
   }
-  struct list end_of_turn;
+  static struct list end_of_turn;
   list_append(&due, &end_of_turn);
   while (due.next != &end_of_turn) {
     struct loop_timer *timer = timer_of(due.next);

@@ -172,37 +172,35 @@ static void call_wake_writer(struct sonde_call *call) {
     call->observer.writable(call->context);
 }
 
-static void call_receive_credit(struct sonde_call *call, const struct frame *frame) {
+static const char *call_receive_credit(struct sonde_call *call, const struct frame *frame) {
   struct cursor body = cursor_make(frame->body, frame->size);
   uint32_t bytes = cursor_u32(&body);
-  if (body.failed) {
-    session_close(call->session, -EPROTO, "a credit frame needs a 4-byte count");
-    return;
-  }
+  if (body.failed)
+    return "a credit frame needs a 4-byte count";
   call->send_credit = MIN(call->send_credit + bytes, UINT32_MAX);
   call_wake_writer(call);
+  return NULL;
 }
 
-static void call_receive_upload(struct sonde_call *call, const struct frame *frame) {
+static const char *call_receive_upload(struct sonde_call *call, const struct frame *frame) {
   bool is_end = frame->kind == FRAME_END;
-  if (call->upload_ended || (!is_end && frame->size > call->receive_credit)) {
-    session_close(call->session, -EPROTO, "data came after its end or beyond its credit");
-    return;
-  }
+  if (call->upload_ended || (!is_end && frame->size > call->receive_credit))
+    return "data came after its end or beyond its credit";
   call->upload_ended = is_end;
   size_t size = is_end ? 0 : frame->size;
   call->receive_credit -= size;
   if (call->observer.received && (size || is_end))
     call->observer.received(call->context, is_end ? NULL : frame->body, size);
+  return NULL;
 }
 
-void call_receive(struct sonde_call *call, const struct frame *frame) {
-  if (frame->kind == FRAME_CANCEL)
-    call_cancel(call);
-  else if (frame->kind == FRAME_CREDIT)
-    call_receive_credit(call, frame);
-  else
-    call_receive_upload(call, frame);
+const char *call_receive(struct sonde_call *call, const struct frame *frame) {
+  if (frame->kind == FRAME_CREDIT)
+    return call_receive_credit(call, frame);
+  if (frame->kind != FRAME_CANCEL)
+    return call_receive_upload(call, frame);
+  call_cancel(call);
+  return NULL;
 }
 
 // An observer may complete any of the session's calls, so no position in the list is kept across

@@ -72,17 +72,18 @@ static void client_call_finish(struct sonde_session *session, struct client_call
   free(call);
 }
 
-void client_call_receive_reply(struct sonde_session *session, const struct frame *frame) {
+const char *client_call_receive_reply(struct sonde_session *session, const struct frame *frame) {
   struct client_call *call = client_call_find(session, frame->id);
-  if (!call) {
-    session_close(session, -EPROTO, "a reply answers no call");
-  } else if (frame->status) {
+  if (!call)
+    return "a reply answers no call";
+  if (frame->status) {
     struct error failure;
     int error = frame_failure(frame, failure.message, sizeof failure.message);
     client_call_finish(session, call, error, failure.message, strlen(failure.message));
   } else {
     client_call_finish(session, call, 0, frame->body, frame->size);
   }
+  return NULL;
 }
 
 void client_calls_abandon(struct sonde_session *session) {

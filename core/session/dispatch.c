@@ -87,17 +87,47 @@ static void dispatch_request(struct sonde_session *session, const struct frame *
     session->options.close_fd(fd_take(&session->request_fd));
 }
 
-void session_dispatch(struct sonde_session *session, const struct frame *frame) {
+static void session_dispatch(struct sonde_session *session, const struct frame *frame) {
+  const char *violation = NULL;
   if (session->state == SESSION_AWAITING_HELLO) {
     session_hello(session, frame);
   } else if (frame->kind == FRAME_REQUEST) {
     dispatch_request(session, frame);
   } else if (frame->kind == FRAME_REPLY) {
-    client_call_receive_reply(session, frame);
+    violation = client_call_receive_reply(session, frame);
   } else if (frame->kind != FRAME_EVENT) {
     // No call is no error: the frame may have crossed the call's end on the wire.
     struct sonde_call *call = call_find(session, frame->id);
     if (call)
-      call_receive(call, frame);
+      violation = call_receive(call, frame);
   }
+  if (violation)
+    session_close(session, -EPROTO, violation);
+}
+
+enum session_step session_step(struct sonde_session *session) {
+  if (session->input.failed || session->output.failed) {
+    // Frames are appended whole or not at all, so the output is still well formed.
+    session->output.failed = false;
+    session_close(session, -ENOMEM, "the agent ran out of memory");
+  }
+  // Streams can fill twice their limit. Input goes on past that, or they could shut out a cancel.
+  if (session->state == SESSION_CLOSED || session->output.size >= 3 * LIMIT_SESSION_OUTPUT_BYTES)
+    return SESSION_BLOCKED;
+
+  struct frame frame;
+  size_t limit =
+      session->state == SESSION_AWAITING_HELLO ? LIMIT_HELLO_BODY_BYTES : LIMIT_FRAME_BODY_BYTES;
+  int parsed = frame_parse(session->input.data, session->input.size, limit, &frame);
+  if (parsed == 0)
+    return SESSION_NEEDS_INPUT;
+  if (parsed < 0) {
+    session_close(session, -EPROTO,
+                  parsed == -EMSGSIZE ? "a frame is larger than the limit"
+                                      : "a frame is of no known kind; this is a sonde agent");
+    return SESSION_BLOCKED;
+  }
+  session_dispatch(session, &frame);
+  buffer_consume(&session->input, FRAME_HEADER_BYTES + frame.size);
+  return SESSION_STEPPED;
 }

@@ -23,16 +23,13 @@ struct sonde_session {
   void *slots[LIMIT_SERVICES];
 };
 
-// session.c
+// output.c
 void session_unref(struct sonde_session *session);
 // To be called after appending to the output.
 void session_wrote(struct sonde_session *session);
 // Answers a request that never became a call.
 void session_refuse(struct sonde_session *session, const struct frame *request, int error,
                     const char *format, ...) PRINTF_LIKE(4);
-
-// dispatch.c
-void session_dispatch(struct sonde_session *session, const struct frame *frame);
 
 // hello.c
 void session_hello(struct sonde_session *session, const struct frame *frame);
@@ -41,13 +38,14 @@ void session_hello(struct sonde_session *session, const struct frame *frame);
 struct sonde_call *call_new(struct sonde_session *session, const struct sonde_method *method,
                             const struct frame *request);
 struct sonde_call *call_find(struct sonde_session *session, uint32_t id);
-// Handles a data, credit, cancel or end frame.
-void call_receive(struct sonde_call *call, const struct frame *frame);
+// Handles a data, credit, cancel or end frame. Returns NULL, or how the frame breaks the protocol.
+const char *call_receive(struct sonde_call *call, const struct frame *frame);
 void calls_cancel(struct sonde_session *session);
 void calls_wake_writers(struct sonde_session *session);
 void calls_fill_host(struct sonde_host *host);
 
 // client_call.c: calls and events to the client
-void client_call_receive_reply(struct sonde_session *session, const struct frame *frame);
+// Returns as call_receive does.
+const char *client_call_receive_reply(struct sonde_session *session, const struct frame *frame);
 void client_calls_abandon(struct sonde_session *session);
 void client_calls_fill_host(struct sonde_host *host);

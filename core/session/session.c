@@ -5,8 +5,6 @@
 #include "proto/session.pb.h"
 #include <assert.h>
 #include <errno.h>
-#include <stdarg.h>
-#include <stdio.h>
 
 struct sonde_session *session_new(const struct session_options *options) {
   struct sonde_session *session = calloc(1, sizeof *session);
@@ -19,14 +17,6 @@ struct sonde_session *session_new(const struct session_options *options) {
   list_init(&session->calls);
   list_init(&session->client_calls);
   return session;
-}
-
-void session_unref(struct sonde_session *session) {
-  if (--session->references)
-    return;
-  buffer_free(&session->input);
-  buffer_free(&session->output);
-  free(session);
 }
 
 void session_free(struct sonde_session *session) {
@@ -43,13 +33,6 @@ enum session_state session_state(const struct sonde_session *session) {
 
 const char *session_peer(const struct sonde_session *session) {
   return session->peer;
-}
-
-void session_wrote(struct sonde_session *session) {
-  if (session->output.size >= LIMIT_SESSION_OUTPUT_BYTES)
-    session->streams_starved = true;
-  if (session->options.wake)
-    session->options.wake(session->options.context);
 }
 
 void session_close(struct sonde_session *session, int error, const char *sentence) {
@@ -90,23 +73,6 @@ void session_shut_down(struct sonde_session *session) {
     session_close(session, -ESHUTDOWN, "the agent is shutting down");
 }
 
-void session_refuse(struct sonde_session *session, const struct frame *request, int error,
-                    const char *format, ...) {
-  struct error refusal;
-  va_list arguments;
-  va_start(arguments, format);
-  vsnprintf(refusal.message, sizeof refusal.message, format, arguments);
-  va_end(arguments);
-  log_debug("%s: call %u refused: %s", session->peer, request->id, refusal.message);
-  session->options.registry->counters.requests_failed++;
-  struct frame reply = {.kind = FRAME_REPLY,
-                        .service = request->service,
-                        .method = request->method,
-                        .id = request->id};
-  frame_append_failure(&session->output, reply, error, refusal.message);
-  session_wrote(session);
-}
-
 void session_receive(struct sonde_session *session, const void *bytes, size_t size) {
   if (session->state != SESSION_CLOSED)
     buffer_append(&session->input, bytes, size);
@@ -119,33 +85,6 @@ void session_receive_fd(struct sonde_session *session, int fd) {
     session->options.close_fd(fd);
   else
     session->passed_fds[session->passed_fd_count++] = fd;
-}
-
-enum session_step session_step(struct sonde_session *session) {
-  if (session->input.failed || session->output.failed) {
-    // Frames are appended whole or not at all, so the output is still well formed.
-    session->output.failed = false;
-    session_close(session, -ENOMEM, "the agent ran out of memory");
-  }
-  // Streams can fill twice their limit. Input goes on past that, or they could shut out a cancel.
-  if (session->state == SESSION_CLOSED || session->output.size >= 3 * LIMIT_SESSION_OUTPUT_BYTES)
-    return SESSION_BLOCKED;
-
-  struct frame frame;
-  size_t limit =
-      session->state == SESSION_AWAITING_HELLO ? LIMIT_HELLO_BODY_BYTES : LIMIT_FRAME_BODY_BYTES;
-  int parsed = frame_parse(session->input.data, session->input.size, limit, &frame);
-  if (parsed == 0)
-    return SESSION_NEEDS_INPUT;
-  if (parsed < 0) {
-    session_close(session, -EPROTO,
-                  parsed == -EMSGSIZE ? "a frame is larger than the limit"
-                                      : "a frame is of no known kind; this is a sonde agent");
-    return SESSION_BLOCKED;
-  }
-  session_dispatch(session, &frame);
-  buffer_consume(&session->input, FRAME_HEADER_BYTES + frame.size);
-  return SESSION_STEPPED;
 }
 
 void session_take_output(struct sonde_session *session, struct buffer *empty) {
