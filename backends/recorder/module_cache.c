@@ -135,7 +135,8 @@ static void make_due(struct module_cache *cache, struct cached_module *cached) {
 
 int module_cache_add(struct module_cache *cache, struct module *module, sonde_Module *description,
                      uint64_t sequence) {
-  if (module->kind == sonde_ModuleKind_MODULE_MISSING)
+  if (module->kind == sonde_ModuleKind_MODULE_MISSING ||
+      module->kind == sonde_ModuleKind_MODULE_RUNTIME)
     return 0;
   description->key = key_of(module, description);
   struct cached_module *cached = module_cache_find(cache, description->key);

@@ -81,6 +81,7 @@ void module_unref(struct module *module) {
   file_close(&module->file);
   file_close(&module->debug_file);
   fd_close(&module->folder_fd);
+  interner_free(&module->functions);
   free(module);
   count--;
 }
@@ -164,6 +165,10 @@ struct module *module_for_mapping(const struct viewpoint *viewpoint,
 
 struct module *module_for_kernel(void) {
   return module_new(sonde_ModuleKind_MODULE_KERNEL, "[kernel]");
+}
+
+struct module *module_for_runtime(const char *language) {
+  return module_new(sonde_ModuleKind_MODULE_RUNTIME, language);
 }
 
 // Anyone can write in /tmp, and an earlier process with the same pid may have left a map there.

@@ -3,6 +3,7 @@
 // outlasts deletion; it is parsed only once a frame lands in it.
 #pragma once
 
+#include "base/interner.h"
 #include "modules/locate.h"
 #include "proto/profile.pb.h"
 #include "unwind/unwind.h"
@@ -29,6 +30,8 @@ struct module {
   int folder_fd;
   uint32_t owner_uid;
   uint64_t process_start_unix_ns;
+  // Of a runtime's module, by number: a 32-bit first line, the name, a NUL and the file.
+  struct interner functions;
   char path[];
 };
 
@@ -37,6 +40,7 @@ struct module *module_for_mapping(const struct viewpoint *viewpoint,
                                   const struct proc_mapping *mapping);
 struct module *module_for_jit(const struct viewpoint *viewpoint, uint32_t pid);
 struct module *module_for_kernel(void);
+struct module *module_for_runtime(const char *language);
 // One that only gives names, from files that stand for those in `description`. Takes both
 // descriptors, of which `debug_fd` may be -1.
 struct module *module_for_names(const sonde_Module *description, int fd, int debug_fd);
