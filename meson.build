@@ -38,6 +38,7 @@ add_project_arguments(nanopb_flags, language: 'c')
 includes = include_directories('.', 'core', 'core/include', 'clients')
 # The agent's libraries are linked by name and not by path, so that its static link finds archives.
 zlib = [dependency('zlib').partial_dependency(compile_args: true), cc.find_library('z')]
+zstd = [dependency('libzstd').partial_dependency(compile_args: true), cc.find_library('zstd')]
 # Turns its inputs into a list of bytes for C to include.
 list_bytes = ['sh', '-c', 'od -An -v -tu1 "$@" | sed -E "s/[0-9]+/&,/g"', 'sh', '@INPUT@']
 
@@ -64,11 +65,11 @@ sonde_executor = executable('sonde-executor', kwargs: jit_executor, install: tru
 # They are not in libdir: the client finds them from bin, and some are for other architectures.
 static_agent_folder = 'lib' / 'sonde'
 static_agent = []
-static_link = ['-static-pie', '-luring', '-lz', '-lprotobuf-nanopb']
+static_link = ['-static-pie', '-luring', '-lz', '-lzstd', '-lprotobuf-nanopb']
 if get_option('static_agent').require(
     get_option('b_sanitize') == 'none' and not get_option('fuzz') and
     cc.links('int main(void) { return 0; }', args: static_link, name: 'a static agent'),
-    error_message: 'it needs the archives of libc, liburing and zlib, and no sanitizer').allowed()
+    error_message: 'it needs the archives of libc, liburing, zlib and zstd, and no sanitizer').allowed()
   static_agent = executable('sonded-' + host_machine.cpu_family(), static_agent_sources,
     objects: sonded.extract_objects(agent_sources),
     dependencies: [session, profile, backends],

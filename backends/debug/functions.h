@@ -14,7 +14,7 @@ struct function {
 };
 
 // Gives each function from symbol number `*position` on to `visit`, until that returns false. Then
-// returns 1, with `*position` just past it. Otherwise returns 0 at the end, -ENOMEM, or -EAGAIN to
+// returns 1, with `*position` just past it. Otherwise returns 0 at the end, or -EAGAIN to
 // be called again in a later turn.
 int functions_visit(const struct module *module, uint64_t *position,
                     bool (*visit)(void *context, const struct function *function), void *context);

@@ -1,20 +1,8 @@
-// A .debug_* section, which may be compressed in the standard way or as GNU's .zdebug_*.
-// Names here leave out the prefix: "info" is .debug_info.
+// Reads and inflates the sections that elf/debug_section.h finds.
 #pragma once
 
+#include "elf/debug_section.h"
 #include "symbols/elf_image.h"
-
-enum section_compression {
-  SECTION_PLAIN,
-  SECTION_ZLIB,
-  SECTION_ZSTD,
-};
-
-struct debug_section {
-  uint64_t offset, stored_size; // in the file, after any compression header
-  uint64_t size;                // of the contents; 0 if there is no such section
-  enum section_compression compression;
-};
 
 bool debug_section_exists(const struct elf_image *image, const char *name);
 

@@ -101,7 +101,7 @@ static void write_headers(struct dwarf_file *file) {
   headers->file = (Elf64_Ehdr){
       .e_ident = {ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3, ELFCLASS64, ELFDATA2LSB, EV_CURRENT},
       .e_type = ET_DYN,
-      .e_machine = file->image->machine,
+      .e_machine = file->image->elf->header.e_machine,
       .e_version = EV_CURRENT,
       .e_shoff = offsetof(struct image_headers, sections),
       .e_ehsize = sizeof(Elf64_Ehdr),

@@ -8,7 +8,7 @@
 struct function_ranges {
   struct blob eh_frame, debug_frame; // until the first search
   uint64_t eh_frame_address;
-  size_t word_bytes;
+  bool is_32_bit;
   struct range_index index;
 };
 

@@ -24,7 +24,8 @@ static int read_chunks(struct lazy_section *section, uint64_t start, uint64_t en
       section->chunk_is_read[chunk++] = true;
     size_t size = (size_t)(MIN(chunk * chunk_bytes, section->stored.size) - from);
     blob_prepare_memory(section->data + from, size);
-    int result = file_bytes_read(file, section->stored.offset + from, section->data + from, size);
+    int result =
+        file_bytes_read(file, section->stored.stored.offset + from, section->data + from, size);
     if (result < 0)
       return result;
   }
@@ -47,9 +48,9 @@ static int inflate_start(struct lazy_section *section, uint64_t end) {
   z_stream *stream = section->stream;
   while (section->ready_bytes < end) {
     uint8_t input[STREAM_INPUT_BYTES];
-    size_t size = (size_t)MIN(sizeof input, section->stored.stored_size - section->consumed_bytes);
-    int result = file_bytes_read(section->image->file,
-                                 section->stored.offset + section->consumed_bytes, input, size);
+    size_t size = (size_t)MIN(sizeof input, section->stored.stored.size - section->consumed_bytes);
+    int result = file_bytes_read(
+        section->image->file, section->stored.stored.offset + section->consumed_bytes, input, size);
     if (result < 0)
       return result;
     stream->next_in = input;

@@ -1,20 +1,21 @@
 symbols_dependencies = [
   base,
+  elf,
   cc.find_library('iberty', has_headers: 'libiberty/demangle.h'),
   dependency('libdeflate'),
   dependency('libdw'),
   dependency('libelf'),
   dependency('liblzma'),
-  dependency('libzstd'),
   dependency('dl'),
   zlib,
+  zstd,
 ]
 
 symbols = declare_dependency(
   dependencies: symbols_dependencies,
   link_with: static_library('symbols',
     'blob.c', 'debug_info.c', 'debug_section.c', 'debuginfod.c', 'demangle.c', 'dwarf_file.c',
-    'dwarf_names.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c', 'go_table.c',
+    'dwarf_names.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c', 'go_names.c',
     'lazy_section.c', 'module_files.c', 'module_names.c', 'perf_map.c', 'range_index.c', 'stubs.c',
     'symbol_table.c', 'kernel_cache.c', 'kernel_symbols.c',
     # Without it, libiberty's header declares a basename that conflicts with glibc's.

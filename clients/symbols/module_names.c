@@ -4,7 +4,7 @@
 #include "symbols/debug_section.h"
 #include "symbols/demangle.h"
 #include "symbols/function_ranges.h"
-#include "symbols/go_table.h"
+#include "symbols/go_names.h"
 #include "symbols/module_files.h"
 #include "symbols/stubs.h"
 #include <errno.h>
@@ -25,7 +25,7 @@ struct module_names {
   struct symbol_table separate; // that of its debug file
   struct symbol_table mini;     // that of .gnu_debugdata, which leaves out the dynamic symbols
   struct symbol_table dynamic;
-  struct go_table go;
+  struct go_names go;
   struct stubs stubs;
   struct function_ranges ranges;
   struct debug_info *dwarf;
@@ -70,9 +70,7 @@ static void load_gap_tables(struct module_names *names) {
   function_ranges_load(&names->ranges, binary, names->files.debug);
 }
 
-static void load_stripped_tables(struct module_names *names) {
-  if (names->is_go)
-    go_table_load(&names->go, names->files.binary);
+static void load_mini_debug_info(struct module_names *names) {
   struct elf_image *mini = module_files_unpack_mini_debug(&names->files);
   if (!mini)
     return;
@@ -91,18 +89,22 @@ struct module_names *module_names_open(const struct module_source *source,
   struct elf_image *binary = names->files.binary;
   names->with_inlined = options->source_lines;
   names->with_lines = options->source_lines && !options->inlined_frames_only;
-  names->is_go = go_table_is_go(binary);
+  names->is_go = elf_file_is_go(elf_image_headers(binary));
   names->is_vdso = strcmp(source->path, "[vdso]") == 0;
 
   symbol_table_load(&names->full, binary, SHT_SYMTAB);
   if (!has_full_table(names))
     seek_debug_file(names);
   if (!has_full_table(names))
-    load_stripped_tables(names);
+    load_mini_debug_info(names);
+  // Go's own table says as much as its DWARF, which is compressed.
+  if (names->is_go && (!has_full_table(names) || names->with_inlined))
+    go_names_load(&names->go, binary, names->with_inlined);
   if (!has_full_table(names) || gap_tables_bytes(binary) <= (uint64_t)EAGER_GAP_TABLES_BYTES)
     load_gap_tables(names);
   if (binary)
-    file_bytes_settle(binary->file, !names->has_gap_tables || debug_section_exists(binary, "info"));
+    file_bytes_settle(binary->file, !names->has_gap_tables || names->go.function_data ||
+                                        debug_section_exists(binary, "info"));
   return names;
 }
 
@@ -114,7 +116,7 @@ void module_names_free(struct module_names *names) {
   symbol_table_free(&names->separate);
   symbol_table_free(&names->mini);
   symbol_table_free(&names->dynamic);
-  go_table_free(&names->go);
+  go_names_free(&names->go);
   stubs_free(&names->stubs);
   function_ranges_free(&names->ranges);
   module_files_free(&names->files);
@@ -222,13 +224,10 @@ size_t module_names_lookup(struct module_names *names, uint64_t address, struct 
     }
   }
   uint64_t start = address;
-  const char *symbol = go_table_find(&names->go, address, names->with_lines, frames)
-                           ? frames[0].system_name
-                           : find_symbol(names, address, &start);
-
-  size_t count = 0;
+  size_t count = go_names_lookup(&names->go, address, names->with_lines, frames, capacity);
+  const char *symbol = count ? frames[count - 1].system_name : find_symbol(names, address, &start);
   bool is_nameless = !symbol && !names->separate.has_local_code && !names->full.has_local_code;
-  if ((names->with_inlined || is_nameless) && get_dwarf(names))
+  if (!count && (names->with_inlined || is_nameless) && get_dwarf(names))
     count = debug_info_lookup(names->dwarf, address, is_nameless, frames,
                               names->with_inlined ? capacity : 1);
   count = MAX(count, 1);

@@ -23,13 +23,13 @@ struct plt_reader {
 };
 
 static bool is_plt_section(const struct elf_image *image, const Elf64_Shdr *section) {
-  const char *name = blob_string(&image->section_names, section->sh_name);
+  const char *name = elf_file_section_name(image->elf, section);
   return text_starts_with(name, ".plt") || strcmp(name, ".iplt") == 0;
 }
 
 bool stubs_is_plt(const struct elf_image *image, uint64_t address) {
-  for (size_t i = 0; image && i < image->section_count; i++) {
-    const Elf64_Shdr *section = &image->sections[i];
+  for (size_t i = 0; image && i < image->elf->section_count; i++) {
+    const Elf64_Shdr *section = &image->elf->sections[i];
     if (address - section->sh_addr < section->sh_size && is_plt_section(image, section))
       return true;
   }
@@ -123,14 +123,14 @@ static void read_arm64_stubs(struct plt_reader *reader, const struct blob *bytes
 
 // Relative relocations come first, can run to megabytes, and are never a stub's.
 static uint64_t count_relative(struct elf_image *image) {
-  AUTO_BLOB struct blob dynamic = {0};
-  elf_image_load_section(image, elf_image_section_of_type(image, SHT_DYNAMIC), &dynamic);
-  return elf_image_dynamic_value(image, &dynamic, DT_RELACOUNT);
+  uint64_t count;
+  elf_file_dynamic_values(image->elf, &(uint64_t){DT_RELACOUNT}, 1, &count);
+  return count;
 }
 
 void stubs_load_plt(struct stubs *stubs, struct elf_image *image) {
-  if (!image || image->word_bytes != 8 ||
-      (image->machine != EM_X86_64 && image->machine != EM_AARCH64))
+  if (!image || image->elf->word_bytes != 8 ||
+      (image->elf->header.e_machine != EM_X86_64 && image->elf->header.e_machine != EM_AARCH64))
     return;
   struct plt_reader reader = {stubs};
   read_relocations(&reader, image, ".rela.plt", 0);
@@ -142,8 +142,8 @@ void stubs_load_plt(struct stubs *stubs, struct elf_image *image) {
     const Elf64_Shdr *section = elf_image_section(image, names[i]);
     AUTO_BLOB struct blob code = {0};
     if (section && elf_image_load_section(image, section, &code) == 0)
-      (image->machine == EM_X86_64 ? read_x86_stubs : read_arm64_stubs)(&reader, &code,
-                                                                        section->sh_addr);
+      (image->elf->header.e_machine == EM_X86_64 ? read_x86_stubs : read_arm64_stubs)(
+          &reader, &code, section->sh_addr);
   }
   range_index_free(&reader.slots);
 }
@@ -171,7 +171,7 @@ void stubs_load_jumps(struct stubs *stubs, struct elf_image *image,
         symbol.size > JUMP_FUNCTION_BYTES ||
         elf_image_load_address(image, symbol.start, symbol.size, &code) < 0)
       continue;
-    uint64_t destination = read_jump(image->machine, &code, symbol.start);
+    uint64_t destination = read_jump(image->elf->header.e_machine, &code, symbol.start);
     if (destination)
       range_index_add(&stubs->jump_targets, destination, 1, i);
   }

@@ -4,26 +4,12 @@
 // Limit: symbols at one address. Past it: the rest do not compete for its name.
 #define LIMIT_SYMBOL_ALIASES 256U
 
-static size_t entry_bytes(const struct symbol_table *table) {
-  return table->word_bytes == 8 ? sizeof(Elf64_Sym) : sizeof(Elf32_Sym);
-}
-
 size_t symbol_table_count(const struct symbol_table *table) {
-  return table->symbols.size / entry_bytes(table);
+  return (size_t)table->layout.count;
 }
 
 static inline struct symbol decode(const struct symbol_table *table, size_t number) {
-  Elf64_Sym entry;
-  if (table->word_bytes == 8) {
-    memcpy(&entry, table->symbols.data + number * sizeof entry, sizeof entry);
-  } else {
-    Elf32_Sym narrow;
-    memcpy(&narrow, table->symbols.data + number * sizeof narrow, sizeof narrow);
-    if (table->machine == EM_ARM)
-      narrow.st_value &= ~1U; // the Thumb bit
-    entry = (Elf64_Sym){narrow.st_name,  narrow.st_info,  narrow.st_other,
-                        narrow.st_shndx, narrow.st_value, narrow.st_size};
-  }
+  Elf64_Sym entry = elf_symbols_decode(&table->layout, table->symbols.data, number);
   return (struct symbol){.name = blob_string(&table->strings, entry.st_name),
                          .start = entry.st_value,
                          .size = entry.st_size,
@@ -36,72 +22,13 @@ struct symbol symbol_table_get(const struct symbol_table *table, size_t number) 
   return number < symbol_table_count(table) ? decode(table, number) : (struct symbol){.name = ""};
 }
 
-static int load_from_sections(struct symbol_table *table, struct elf_image *image,
-                              const Elf64_Shdr *section) {
-  if (section->sh_link >= image->section_count || section->sh_entsize != entry_bytes(table) ||
-      image->sections[section->sh_link].sh_type != SHT_STRTAB)
-    return -EBADMSG;
-  int result = elf_image_load_section(image, section, &table->symbols);
-  if (result < 0)
-    return result;
-  return elf_image_load_section(image, &image->sections[section->sh_link], &table->strings);
-}
-
-// The table ends with the chain of the highest bucket, whose last word has its low bit set.
-static uint64_t count_by_gnu_hash(struct elf_image *image, uint64_t address) {
-  AUTO_BLOB struct blob header = {0}, buckets = {0}, chain = {0};
-  elf_image_load_address(image, address, 16, &header);
-  struct cursor cursor = blob_cursor(&header, 0);
-  uint64_t bucket_count = cursor_u32(&cursor);
-  uint64_t first_hashed = cursor_u32(&cursor);
-  address += 16 + (uint64_t)cursor_u32(&cursor) * image->word_bytes;
-  elf_image_load_address(image, address, bucket_count * 4, &buckets);
-  uint64_t last = 0;
-  for (cursor = blob_cursor(&buckets, 0); cursor_left(&cursor);) {
-    uint64_t first = cursor_u32(&cursor);
-    last = MAX(last, first);
-  }
-  if (last < first_hashed)
-    return first_hashed;
-  elf_image_load_address(image, address + (bucket_count + last - first_hashed) * 4, 4096, &chain);
-  for (cursor = blob_cursor(&chain, 0); cursor_left(&cursor) && !(cursor_u32(&cursor) & 1);)
-    last++;
-  return last + 1;
-}
-
-static uint64_t count_by_hash(struct elf_image *image, uint64_t address) {
-  AUTO_BLOB struct blob header = {0};
-  elf_image_load_address(image, address, 8, &header);
-  struct cursor cursor = blob_cursor(&header, 4);
-  return cursor_u32(&cursor);
-}
-
-static int load_from_segments(struct symbol_table *table, struct elf_image *image) {
-  const Elf64_Phdr *segment = elf_image_segment(image, PT_DYNAMIC);
-  AUTO_BLOB struct blob dynamic = {0};
-  if (segment)
-    elf_image_load(image, segment->p_offset, segment->p_filesz, &dynamic);
-  uint64_t symbols = elf_image_dynamic_value(image, &dynamic, DT_SYMTAB);
-  uint64_t hash = elf_image_dynamic_value(image, &dynamic, DT_HASH);
-  uint64_t gnu_hash = elf_image_dynamic_value(image, &dynamic, DT_GNU_HASH);
-  if (!symbols || (!hash && !gnu_hash))
-    return 0;
-  uint64_t count = hash ? count_by_hash(image, hash) : count_by_gnu_hash(image, gnu_hash);
-  int result = elf_image_load_address(image, symbols, count * entry_bytes(table), &table->symbols);
-  if (result < 0)
-    return result;
-  return elf_image_load_address(image, elf_image_dynamic_value(image, &dynamic, DT_STRTAB),
-                                elf_image_dynamic_value(image, &dynamic, DT_STRSZ),
-                                &table->strings);
-}
-
-static int note_code_sections(struct symbol_table *table, const struct elf_image *image) {
-  table->code_sections = calloc(image->section_count + 1, sizeof *table->code_sections);
+static int note_code_sections(struct symbol_table *table, const struct elf_file *file) {
+  table->code_sections = calloc(file->section_count + 1, sizeof *table->code_sections);
   if (!table->code_sections)
     return -ENOMEM;
-  table->section_count = image->section_count;
-  for (size_t i = 0; i < image->section_count; i++) {
-    const Elf64_Shdr *section = &image->sections[i];
+  table->section_count = file->section_count;
+  for (size_t i = 0; i < file->section_count; i++) {
+    const Elf64_Shdr *section = &file->sections[i];
     if (section->sh_flags & SHF_EXECINSTR)
       table->code_sections[i] =
           (struct range){section->sh_addr, (uint32_t)MIN(section->sh_size, UINT32_MAX)};
@@ -112,16 +39,16 @@ static int note_code_sections(struct symbol_table *table, const struct elf_image
 void symbol_table_load(struct symbol_table *table, struct elf_image *image, uint32_t type) {
   if (!image)
     return;
-  table->word_bytes = image->word_bytes;
-  table->machine = image->machine;
-  const Elf64_Shdr *section = elf_image_section_of_type(image, type);
-  int result = 0;
-  if (section)
-    result = load_from_sections(table, image, section);
-  else if (type == SHT_DYNSYM && !image->section_count)
-    result = load_from_segments(table, image);
-  if (result == 0 && table->symbols.size)
-    result = note_code_sections(table, image);
+  const struct elf_symbols *layout = &table->layout;
+  int result = elf_symbols_open(image->elf, type, &table->layout);
+  if (result == 0 && !layout->count)
+    return;
+  if (result == 0)
+    result = elf_image_load(image, layout->entries.offset, layout->entries.size, &table->symbols);
+  if (result == 0)
+    result = elf_image_load(image, layout->names.offset, layout->names.size, &table->strings);
+  if (result == 0)
+    result = note_code_sections(table, image->elf);
   if (elf_image_note(image, result) < 0)
     symbol_table_free(table);
 }

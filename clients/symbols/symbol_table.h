@@ -1,6 +1,7 @@
 // One ELF symbol table, searched for the code symbol at an address.
 #pragma once
 
+#include "elf/symbols.h"
 #include "symbols/elf_image.h"
 #include "symbols/range_index.h"
 
@@ -14,8 +15,7 @@ struct symbol {
 // Zeroed is empty.
 struct symbol_table {
   struct blob symbols, strings;
-  size_t word_bytes;
-  uint16_t machine;
+  struct elf_symbols layout;
   struct range *code_sections; // by section number; empty for a section that is not code
   size_t section_count;
   struct range_index index;

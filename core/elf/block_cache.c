@@ -1,7 +1,6 @@
 #include "elf/block_cache.h"
 
 #include "base/hash.h"
-#include <errno.h>
 
 // Limit: cached contents of files. Past it: blocks are read again.
 #define LIMIT_BLOCK_CACHE_BYTES (512 * KIB)
@@ -27,11 +26,6 @@ struct block_cache {
   uint8_t storage[BLOCK_COUNT][BLOCK_BYTES];
 };
 
-uint64_t file_serial_next(void) {
-  static uint64_t last;
-  return ++last;
-}
-
 struct block_cache *block_cache_new(void) {
   struct block_cache *cache = malloc(sizeof *cache);
   if (cache)
@@ -43,13 +37,13 @@ void block_cache_free(struct block_cache *cache) {
   free(cache);
 }
 
-static struct cursor block_get(struct block_cache *cache, const struct file_range *range,
+static struct cursor block_get(struct block_cache *cache, struct elf_source *source,
                                uint64_t number) {
-  struct block *set = cache->sets[hash_u64((range->serial << 40) ^ number) % (BLOCK_COUNT / WAYS)];
+  struct block *set = cache->sets[hash_u64((source->serial << 40) ^ number) % (BLOCK_COUNT / WAYS)];
   struct block *oldest = set;
   uint32_t now = ++cache->clock;
   for (struct block *block = set; block < set + WAYS; block++) {
-    if (block->number == number && block->serial == range->serial) {
+    if (block->number == number && block->serial == source->serial) {
       block->last_use = now;
       return cursor_make(cache->storage[block->storage - 1], block->size);
     }
@@ -59,9 +53,8 @@ static struct cursor block_get(struct block_cache *cache, const struct file_rang
   if (!oldest->storage)
     oldest->storage = ++cache->storage_used;
   uint8_t *bytes = cache->storage[oldest->storage - 1];
-  ssize_t got =
-      TEMP_FAILURE_RETRY(pread(range->fd, bytes, BLOCK_BYTES, (off_t)(number * BLOCK_BYTES)));
-  oldest->serial = got > 0 ? range->serial : 0;
+  ssize_t got = elf_source_read(source, bytes, BLOCK_BYTES, number * BLOCK_BYTES);
+  oldest->serial = got > 0 ? source->serial : 0;
   oldest->number = got > 0 ? number : UINT64_MAX;
   oldest->size = (uint16_t)MAX(got, 0);
   oldest->last_use = now;
@@ -71,12 +64,13 @@ static struct cursor block_get(struct block_cache *cache, const struct file_rang
 struct cursor block_cache_read(struct block_cache *cache, const struct file_range *range,
                                uint64_t offset, void *out, size_t size) {
   struct cursor result = cursor_make(out, size);
-  if (offset > range->size || size > range->size - offset)
+  if (cache ? offset > range->size || size > range->size - offset
+            : file_range_read(range, offset, out, size) < 0)
     cursor_fail(&result);
-  for (size_t done = 0; done < size && !result.failed;) {
+  for (size_t done = 0; cache && done < size && !result.failed;) {
     uint64_t position = range->offset + offset + done;
     size_t wanted = MIN(size - done, BLOCK_BYTES - position % BLOCK_BYTES);
-    struct cursor block = block_get(cache, range, position / BLOCK_BYTES);
+    struct cursor block = block_get(cache, range->source, position / BLOCK_BYTES);
     cursor_take(&block, position % BLOCK_BYTES);
     const uint8_t *bytes = cursor_take(&block, wanted);
     if (bytes)

@@ -1,17 +1,7 @@
 // Small reads of files, served from a fixed number of recently used blocks.
 #pragma once
 
-#include "base/cursor.h"
-
-// Some bytes of an open file. Descriptors and addresses are reused, so the cache goes by `serial`.
-struct file_range {
-  int fd;
-  uint64_t serial;
-  uint64_t offset, size;
-};
-
-// A number that no other file of this process has had.
-uint64_t file_serial_next(void);
+#include "elf/source.h"
 
 struct block_cache;
 
@@ -19,7 +9,7 @@ struct block_cache *block_cache_new(void);
 void block_cache_free(struct block_cache *cache);
 
 // The `size` bytes at `offset` in `range`, copied to `out`. The cursor is failed if any of them
-// lies outside the range or cannot be read.
+// lies outside the range or cannot be read. With a NULL cache, the source is asked each time.
 struct cursor block_cache_read(struct block_cache *cache, const struct file_range *range,
                                uint64_t offset, void *out, size_t size);
 

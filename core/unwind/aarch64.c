@@ -32,9 +32,6 @@ const char arch_name[] = "aarch64";
 // numbers.
 const uint64_t arch_perf_register_mask = (UINT64_C(1) << ARCH_REGISTER_COUNT) - 1;
 
-// x19 to x30.
-const uint64_t arch_preserved_registers = UINT64_C(0xfff) << 19;
-
 void arch_registers_from_perf(struct unwind_registers *registers, const void *values) {
   memcpy(registers->value, values, ARCH_REGISTER_COUNT * sizeof *registers->value);
   registers->pc = registers->value[ARCH_PC];
@@ -149,7 +146,7 @@ enum return_site arch_return_site(struct code *code, uint64_t pc) {
 // function, so the run must do as no function does: clear the link register, or call without
 // having saved it.
 static bool is_process_start(struct code *code, uint64_t address) {
-  uint64_t entry = elf_file_entry(code->file), at = entry;
+  uint64_t entry = code->file->header.e_entry, at = entry;
   bool is_start = elf_file_is_program(code->file), is_after_call = false;
   if (!entry || address - entry >= START_MAX_BYTES)
     return false;

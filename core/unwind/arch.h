@@ -84,4 +84,6 @@ static inline uint64_t arch_code_address(uint64_t return_address) {
 
 // The registers that a call leaves as they were, as a mask like `known`. A link register is among
 // them: a function must return with the value that it was entered with.
-extern const uint64_t arch_preserved_registers;
+static const uint64_t arch_preserved_registers =
+    ARCH_HAS_LINK_REGISTER ? UINT64_C(0xfff) << 19           // x19 to x30
+                           : 1U << 3 | 1U << 6 | 0xfU << 12; // rbx, rbp and r12 to r15

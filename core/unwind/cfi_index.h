@@ -1,7 +1,8 @@
 // Finds the FDE for an address by binary search of .eh_frame_hdr, in the file.
 #pragma once
 
-#include "unwind/cfi_entry.h"
+#include "elf/cfi_entry.h"
+#include "unwind/row.h"
 
 struct cfi_index {
   struct elf_part header;

@@ -40,7 +40,10 @@ enum {
   DW_CFA_OPERAND_MASK = 0x3f,
 };
 
-// While the program runs, an expression's offset counts from the start of the reader's bytes.
+// The CIE's instructions, then the FDE's.
+static uint8_t instructions[LIMIT_UNWIND_CIE_BYTES + LIMIT_UNWIND_FDE_BYTES];
+
+// While the program runs, an expression's offset counts from the start of `instructions`.
 struct rules {
   struct rule cfa; // the last register and offset, which outlive an expression
   struct rule cfa_expression;
@@ -107,7 +110,7 @@ static struct rule read_expression(struct program *program, bool is_address) {
   return (struct rule){.kind = RULE_EXPRESSION,
                        .size = (uint8_t)size,
                        .is_address = is_address,
-                       .offset = (int32_t)(expression.at - program->reader->bytes)};
+                       .offset = (int32_t)(expression.at - instructions)};
 }
 
 static void note_depth(struct program *program) {
@@ -134,7 +137,7 @@ static void advance(struct program *program, uint64_t steps) {
 
 static void set_location(struct program *program) {
   struct cfi_reader *reader = program->reader;
-  ptrdiff_t position = program->code.at - (reader->bytes + LIMIT_UNWIND_CIE_BYTES);
+  ptrdiff_t position = program->code.at - (instructions + LIMIT_UNWIND_CIE_BYTES);
   struct pointer_bases bases = {
       .here = program->section->part.address + program->fde->program_offset + (uint64_t)position,
       .function = program->fde->start,
@@ -246,14 +249,13 @@ static bool run(struct program *program, struct cursor code) {
   return !program->code.failed;
 }
 
-// A row outlives the reader's bytes, so it takes its own copy of each expression.
-static bool keep_expression(const struct cfi_reader *reader, struct row *row, struct rule *rule,
-                            size_t *used) {
+// A row outlives the instructions, so it takes its own copy of each expression.
+static bool keep_expression(struct row *row, struct rule *rule, size_t *used) {
   if (rule->kind != RULE_EXPRESSION)
     return true;
   if (rule->size > sizeof row->expressions - *used)
     return false;
-  memcpy(row->expressions + *used, reader->bytes + rule->offset, rule->size);
+  memcpy(row->expressions + *used, instructions + rule->offset, rule->size);
   rule->offset = (int32_t)*used;
   *used += rule->size;
   return true;
@@ -274,16 +276,16 @@ static bool finish(struct program *program, struct row *row) {
     *rule = now->registers[number];
     if (rule->kind == RULE_CFA && rule->offset < -program->deepest)
       row->in_red_zone |= register_bit(number);
-    if (!keep_expression(program->reader, row, rule, &used))
+    if (!keep_expression(row, rule, &used))
       return false;
   }
-  return keep_expression(program->reader, row, &row->cfa, &used);
+  return keep_expression(row, &row->cfa, &used);
 }
 
 bool cfi_program_run(struct cfi_reader *reader, const struct cfi_section *section,
                      const struct fde *fde, uint64_t address, struct row *row) {
   uint64_t size = fde->next_offset - fde->program_offset;
-  if (size > LIMIT_UNWIND_FDE_BYTES)
+  if (size > LIMIT_UNWIND_FDE_BYTES || reader->cie.return_register >= ARCH_REGISTER_COUNT)
     return false;
   reader->work += size;
   struct rules remembered[LIMIT_UNWIND_REMEMBERED_ROW_COUNT];
@@ -296,10 +298,12 @@ bool cfi_program_run(struct cfi_reader *reader, const struct cfi_section *sectio
       .end = fde->end,
       .remembered = remembered,
   };
-  if (!run(&program, reader->cie.program))
+  size_t common_size = cursor_left(&reader->cie.program);
+  memcpy(instructions, reader->cie.program.at, common_size);
+  if (!run(&program, cursor_make(instructions, common_size)))
     return false;
   program.initial = program.now;
   return run(&program, block_cache_read(reader->blocks, &section->part.bytes, fde->program_offset,
-                                        reader->bytes + LIMIT_UNWIND_CIE_BYTES, size)) &&
+                                        instructions + LIMIT_UNWIND_CIE_BYTES, size)) &&
          finish(&program, row);
 }

@@ -21,14 +21,17 @@ struct cfi_run {
   uint32_t offset;      // of the first FDE
 };
 
-void cfi_scan_open(struct cfi_scan *scan, const struct cfi_section *section, bool is_compressed,
-                   uint64_t code_start, uint64_t code_size) {
+void cfi_scan_open(struct cfi_scan *scan, const struct cfi_section *section,
+                   const struct debug_section *compressed, uint64_t code_start,
+                   uint64_t code_size) {
   *scan = (struct cfi_scan){
       .section = *section,
-      .state = is_compressed ? CFI_SCAN_INFLATING : CFI_SCAN_INDEXING,
+      .state = compressed ? CFI_SCAN_INFLATING : CFI_SCAN_INDEXING,
       .code_start = code_start,
       .code_size = code_size,
   };
+  if (compressed)
+    scan->compressed = *compressed;
 }
 
 void cfi_scan_close(struct cfi_scan *scan) {
@@ -39,7 +42,7 @@ void cfi_scan_close(struct cfi_scan *scan) {
 
 static void inflate_slice(struct cfi_scan *scan) {
   if (!scan->inflater)
-    scan->inflater = inflater_new(&scan->section.part);
+    scan->inflater = inflater_new(&scan->compressed);
   int result =
       scan->inflater ? inflater_advance(scan->inflater, &scan->section.part.bytes) : -EBADMSG;
   if (result == -EAGAIN)
@@ -87,6 +90,8 @@ static void index_slice(struct cfi_scan *scan, struct cfi_reader *reader) {
     }
     struct fde fde;
     enum cfi_entry_kind kind = cfi_entry_read(reader, &scan->section, offset, &fde);
+    if (scan->section.part.bytes.source->would_wait || scan->section.file->source->would_wait)
+      return;
     if (kind == CFI_ENTRY_BAD || offset > UINT32_MAX ||
         (kind == CFI_ENTRY_FDE && fde_is_live(scan, &fde) &&
          !add_fde(scan, &fde, (uint32_t)offset))) {

@@ -2,7 +2,9 @@
 // mostly in the order of their code, so one small entry stands for a whole run of them.
 #pragma once
 
-#include "unwind/cfi_entry.h"
+#include "elf/cfi_entry.h"
+#include "elf/debug_section.h"
+#include "unwind/row.h"
 
 enum cfi_scan_state {
   CFI_SCAN_INFLATING,
@@ -15,6 +17,7 @@ enum cfi_scan_state {
 struct cfi_scan {
   struct cfi_section section;
   enum cfi_scan_state state;
+  struct debug_section compressed;
   struct inflater *inflater;
   uint64_t code_start, code_size;
   uint64_t next_offset;
@@ -23,9 +26,9 @@ struct cfi_scan {
   size_t count, capacity;
 };
 
-// `code_size` must fit in 32 bits.
-void cfi_scan_open(struct cfi_scan *scan, const struct cfi_section *section, bool is_compressed,
-                   uint64_t code_start, uint64_t code_size);
+// `code_size` must fit in 32 bits. `compressed` is NULL, or has the section's bytes.
+void cfi_scan_open(struct cfi_scan *scan, const struct cfi_section *section,
+                   const struct debug_section *compressed, uint64_t code_start, uint64_t code_size);
 void cfi_scan_close(struct cfi_scan *scan);
 
 // Leaves the FDE's CIE in the reader. If there is no FDE, narrows the row's range to the gap.

@@ -1,82 +1,87 @@
 #include "unwind/inflater.h"
 
 #include "base/file.h"
-#include <elf.h>
 #include <errno.h>
 #include <sys/mman.h>
 #include <zlib.h>
+#include <zstd.h>
 
 enum {
   CHUNK_BYTES = 8 * KIB
 };
 
 struct inflater {
-  struct file_range input, output;
-  z_stream stream;
+  struct debug_section section;
+  struct fd_source output;
+  uint64_t read_bytes, written_bytes;
+  z_stream zlib;
+  ZSTD_DCtx *zstd; // NULL for zlib
 };
 
-// Returns the inflated size, or 0, and moves `input` past the header.
-static uint64_t read_header(struct file_range *input, bool is_elf_form) {
-  uint8_t bytes[sizeof(Elf64_Chdr)];
-  size_t size = is_elf_form ? sizeof bytes : 12;
-  if (input->size < size || file_read_at(input->fd, bytes, size, input->offset) < 0)
-    return 0;
-  input->offset += size;
-  input->size -= size;
-  struct cursor header = cursor_make(bytes, size);
-  if (!is_elf_form) {
-    cursor_take(&header, 4);
-    return memcmp(bytes, "ZLIB", 4) == 0 ? __builtin_bswap64(cursor_u64(&header)) : 0;
-  }
-  uint32_t type = cursor_u32(&header);
-  cursor_u32(&header);
-  return type == ELFCOMPRESS_ZLIB ? cursor_u64(&header) : 0;
-}
-
-struct inflater *inflater_new(const struct elf_part *section) {
-  struct file_range input = section->bytes;
-  uint64_t size = read_header(&input, section->is_compressed);
-  if (size == 0 || size > LIMIT_UNWIND_INFLATED_BYTES)
-    return NULL;
-  struct inflater *inflater = calloc(1, sizeof *inflater);
+struct inflater *inflater_new(const struct debug_section *section) {
+  struct inflater *inflater =
+      section->size <= LIMIT_UNWIND_INFLATED_BYTES ? calloc(1, sizeof *inflater) : NULL;
   if (!inflater)
     return NULL;
-  inflater->input = input;
-  inflater->output = (struct file_range){
-      .fd = memfd_create("debug_frame", MFD_CLOEXEC), .serial = file_serial_next(), .size = size};
-  if (inflater->output.fd >= 0 && inflateInit(&inflater->stream) == Z_OK)
+  inflater->section = *section;
+  inflater->output = fd_source_make(memfd_create("debug_frame", MFD_CLOEXEC));
+  if (section->compression == SECTION_ZSTD && (inflater->zstd = ZSTD_createDCtx()))
+    ZSTD_DCtx_setParameter(inflater->zstd, ZSTD_d_windowLogMax,
+                           __builtin_ctzll(LIMIT_UNWIND_INFLATED_BYTES));
+  if (inflater->output.fd >= 0 && (inflater->zstd || inflateInit(&inflater->zlib) == Z_OK))
     return inflater;
   inflater_free(inflater);
   return NULL;
 }
 
+static void end_streams(struct inflater *inflater) {
+  inflateEnd(&inflater->zlib);
+  ZSTD_freeDCtx(inflater->zstd);
+  inflater->zstd = NULL;
+}
+
 void inflater_free(struct inflater *inflater) {
   if (!inflater)
     return;
-  inflateEnd(&inflater->stream);
+  end_streams(inflater);
   fd_close(&inflater->output.fd);
   free(inflater);
 }
 
-// Returns 1 at the end of the stream, 0 before it, or a negative errno.
-static int inflate_chunk(struct inflater *inflater) {
-  uint8_t input[CHUNK_BYTES], output[CHUNK_BYTES];
-  z_stream *stream = &inflater->stream;
-  size_t size = MIN(sizeof input, inflater->input.size - stream->total_in);
-  int result =
-      file_read_at(inflater->input.fd, input, size, inflater->input.offset + stream->total_in);
-  if (result < 0)
-    return result;
-  stream->next_in = input;
-  stream->avail_in = (uInt)size;
-  stream->next_out = output;
-  stream->avail_out = sizeof output;
+// Returns 1 at the end of a stream, 0 before it, or -EBADMSG.
+static int decompress(struct inflater *inflater, ZSTD_inBuffer *in, ZSTD_outBuffer *out) {
+  if (inflater->zstd) {
+    size_t hint = ZSTD_decompressStream(inflater->zstd, out, in);
+    return ZSTD_isError(hint) || (!in->pos && !out->pos) ? -EBADMSG : hint == 0;
+  }
+  z_stream *stream = &inflater->zlib;
+  stream->next_in = (Bytef *)in->src;
+  stream->avail_in = (uInt)in->size;
+  stream->next_out = out->dst;
+  stream->avail_out = (uInt)out->size;
   int status = inflate(stream, Z_NO_FLUSH);
+  in->pos = in->size - stream->avail_in;
+  out->pos = out->size - stream->avail_out;
   stream->next_in = stream->next_out = NULL;
-  if ((status != Z_OK && status != Z_STREAM_END) || stream->total_out > inflater->output.size)
-    return -EBADMSG;
-  result = file_write_all(inflater->output.fd, output, sizeof output - stream->avail_out);
-  return result < 0 ? result : status == Z_STREAM_END;
+  return status == Z_OK || status == Z_STREAM_END ? status == Z_STREAM_END : -EBADMSG;
+}
+
+// Returns 1 at the end of the section, 0 before it, or a negative errno.
+static int inflate_chunk(struct inflater *inflater) {
+  const struct debug_section *section = &inflater->section;
+  uint8_t input[CHUNK_BYTES], output[CHUNK_BYTES];
+  ZSTD_inBuffer in = {input, MIN(sizeof input, section->stored.size - inflater->read_bytes)};
+  ZSTD_outBuffer out = {output, sizeof output};
+  int result = file_range_read(&section->stored, inflater->read_bytes, input, in.size);
+  int status = result < 0 ? result : decompress(inflater, &in, &out);
+  inflater->read_bytes += in.pos;
+  inflater->written_bytes += out.pos;
+  if (status < 0 || inflater->written_bytes > section->size)
+    return status < 0 ? status : -EBADMSG;
+  result = file_write_all(inflater->output.fd, output, out.pos);
+  // A linker may write several zstd frames.
+  bool is_done = status && (!inflater->zstd || inflater->read_bytes == section->stored.size);
+  return result < 0 ? result : is_done;
 }
 
 int inflater_advance(struct inflater *inflater, struct file_range *contents) {
@@ -85,9 +90,9 @@ int inflater_advance(struct inflater *inflater, struct file_range *contents) {
     result = inflate_chunk(inflater);
   if (result <= 0)
     return result < 0 ? result : -EAGAIN;
-  if (inflater->stream.total_out != inflater->output.size)
+  if (inflater->written_bytes != inflater->section.size)
     return -EBADMSG;
-  inflateEnd(&inflater->stream);
-  *contents = inflater->output;
+  end_streams(inflater);
+  *contents = (struct file_range){&inflater->output.source, 0, inflater->written_bytes};
   return 0;
 }

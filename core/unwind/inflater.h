@@ -2,7 +2,7 @@
 // any other file, and takes none of the agent's own pages.
 #pragma once
 
-#include "elf/elf_file.h"
+#include "elf/debug_section.h"
 
 // Limit: inflated or indexed in one turn. Past it: it goes on in the next.
 #define LIMIT_UNWIND_INDEX_SLICE_BYTES (64 * KIB)
@@ -11,9 +11,8 @@
 
 struct inflater;
 
-// The section is in ELF's compressed form, or else in the older one of .zdebug sections. NULL if
-// it is malformed, too large or not in zlib's format, or if resources are short.
-struct inflater *inflater_new(const struct elf_part *section);
+// NULL if the section is too large, or if resources are short.
+struct inflater *inflater_new(const struct debug_section *section);
 void inflater_free(struct inflater *inflater);
 
 // Returns -EAGAIN while there is more to do, another negative errno, or 0 with `*contents` set.

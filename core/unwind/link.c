@@ -66,8 +66,10 @@ static bool find_callee(struct walk *walk, uint64_t pc, struct unwind_frame *cal
     return false;
   const struct unwind_region *region = walk_region(walk, pc - 1);
   callee->module = region->module;
-  if (!table_find_callee(region->table, &walk->unwinder->reader, pc - region->bias,
-                         &callee->address))
+  bool is_found = table_find_callee(region->table, &walk->unwinder->reader, pc - region->bias,
+                                    &callee->address);
+  walk->unwinder->is_waiting |= table_would_wait(region->table);
+  if (!is_found)
     return false;
   *rule = walk_rule(walk, QUESTION_CALLING_RULE, callee->address + region->bias);
   return true;

@@ -2,7 +2,7 @@
 
 #include "unwind/cfi_program.h"
 #include "unwind/flow.h"
-#include <elf.h>
+#include <errno.h>
 
 // Limit: the span of a module's code. Past it: code beyond it has no rules.
 #define LIMIT_UNWIND_CODE_SPAN_BYTES UINT32_MAX
@@ -21,7 +21,7 @@ struct unwind_table *unwind_table_new(const struct elf_file *file,
   table->file = file;
   table->debug_file = debug_file;
   uint64_t end;
-  if (elf_file_machine(file) == ARCH_ELF_MACHINE &&
+  if (file->header.e_machine == ARCH_ELF_MACHINE &&
       elf_file_code_range(file, &table->code_start, &end) && end <= INT64_MAX)
     table->code_size = MIN(end + 1 - table->code_start, LIMIT_UNWIND_CODE_SPAN_BYTES);
   table->first_key = next_key;
@@ -39,62 +39,46 @@ void unwind_table_free(struct unwind_table *table) {
 }
 
 static void read_header(struct unwind_table *table, struct block_cache *blocks) {
-  table->has_read_header = true;
-  table->eh_frame.file = table->file;
-  struct elf_part header;
+  const struct elf_file *file = table->file;
+  struct elf_part header = elf_segment_part(file, elf_file_segment(file, PT_GNU_EH_FRAME));
   uint64_t address = 0;
-  if (!elf_file_segment(table->file, PT_GNU_EH_FRAME, &header) || !header.bytes.size)
-    return;
-  enum lookup found = cfi_index_open(&table->index, blocks, &header, &address);
-  bool is_placed = elf_file_part_at(table->file, address, &table->eh_frame.part);
+  enum lookup found =
+      header.bytes.size ? cfi_index_open(&table->index, blocks, &header, &address) : LOOKUP_NONE;
+  table->eh_frame.file = file;
+  bool is_placed = header.bytes.size && elf_file_part_at(file, address, &table->eh_frame.part);
   table->is_bad = found == LOOKUP_BAD || (found == LOOKUP_FOUND && !is_placed);
+  table->has_read_header = !table_would_wait(table);
 }
-
-enum section {
-  SECTION_DEBUG_FRAME,
-  SECTION_ZDEBUG_FRAME,
-  SECTION_EH_FRAME,
-  SECTION_TEXT,
-  SECTION_GO,
-  SECTION_GO_RELOCATED,
-  SECTION_COUNT,
-};
 
 static void open_debug_frame(struct unwind_table *table, struct cfi_scan *scan,
-                             const struct elf_part *parts) {
-  bool is_old_form = !parts[SECTION_DEBUG_FRAME].bytes.size;
-  struct cfi_section section = {
-      .file = table->file,
-      .part = parts[is_old_form ? SECTION_ZDEBUG_FRAME : SECTION_DEBUG_FRAME],
-      .is_debug_frame = true,
-  };
-  cfi_scan_open(scan, &section, is_old_form || section.part.is_compressed, table->code_start,
-                table->code_size);
+                             const struct elf_file *file) {
+  struct debug_section found;
+  int result = elf_debug_section(file, "frame", &found);
+  struct cfi_section section = {table->file, {found.stored}, .is_debug_frame = true};
+  cfi_scan_open(scan, &section, found.compression == SECTION_PLAIN ? NULL : &found,
+                table->code_start, table->code_size);
+  if (result < 0)
+    scan->state = CFI_SCAN_INCOMPLETE;
 }
 
-static void read_sections(struct unwind_table *table, struct block_cache *blocks) {
-  static const char *const names[SECTION_COUNT] = {".debug_frame", ".zdebug_frame",
-                                                   ".eh_frame",    ".text",
-                                                   ".gopclntab",   ".data.rel.ro.gopclntab"};
-  struct elf_part parts[SECTION_COUNT];
-  table->has_read_sections = true;
-  elf_file_sections(table->file, names, SECTION_COUNT, parts);
+// False if it must be repeated.
+static bool read_sections(struct unwind_table *table) {
+  int result = go_table_open(&table->go, table->file);
+  if (result == -EINPROGRESS || result == -EAGAIN)
+    return false;
+  const Elf64_Shdr *eh_frame = elf_file_section(table->file, ".eh_frame");
   if (!table->index.count) {
-    if (parts[SECTION_EH_FRAME].bytes.size)
-      table->eh_frame.part = parts[SECTION_EH_FRAME];
-    cfi_scan_open(&table->scans[0], &table->eh_frame, false, table->code_start, table->code_size);
+    if (eh_frame)
+      table->eh_frame.part = elf_section_part(table->file, eh_frame);
+    cfi_scan_open(&table->scans[0], &table->eh_frame, NULL, table->code_start, table->code_size);
   }
-  go_table_open(&table->go, blocks,
-                &parts[parts[SECTION_GO].bytes.size ? SECTION_GO : SECTION_GO_RELOCATED],
-                parts[SECTION_TEXT].address);
   // Go's .debug_frame says less than its own table, and knows no roots.
-  if (table->go.function_count)
-    return;
-  open_debug_frame(table, &table->scans[1], parts);
-  if (table->debug_file) {
-    elf_file_sections(table->debug_file, names, SECTION_ZDEBUG_FRAME + 1, parts);
-    open_debug_frame(table, &table->scans[2], parts);
+  if (!table->go.function_count) {
+    open_debug_frame(table, &table->scans[1], table->file);
+    open_debug_frame(table, &table->scans[2], table->debug_file);
   }
+  table->has_read_sections = !table_would_wait(table);
+  return table->has_read_sections;
 }
 
 static enum lookup find_indexed(struct unwind_table *table, struct cfi_reader *reader,
@@ -123,8 +107,8 @@ static enum lookup find_fde(struct unwind_table *table, struct cfi_reader *reade
   *section = &table->eh_frame;
   enum lookup found =
       table->index.count ? find_indexed(table, reader, address, fde, row) : LOOKUP_NONE;
-  if (found == LOOKUP_NONE && !table->has_read_sections)
-    read_sections(table, reader->blocks);
+  if (found == LOOKUP_NONE && !table->has_read_sections && !read_sections(table))
+    return LOOKUP_AGAIN;
   for (size_t i = 0; i < ARRAY_SIZE(table->scans) && found == LOOKUP_NONE; i++) {
     *section = &table->scans[i].section;
     found = cfi_scan_find(&table->scans[i], reader, address, fde, row);
@@ -132,8 +116,12 @@ static enum lookup find_fde(struct unwind_table *table, struct cfi_reader *reade
   return found;
 }
 
+// Begins each question.
 static void code_open(struct code *code, const struct unwind_table *table,
                       struct cfi_reader *reader) {
+  table->file->source->would_wait = false;
+  if (table->debug_file)
+    table->debug_file->source->would_wait = false;
   code->file = table->file;
   code->blocks = reader->blocks;
   code->work = &reader->work;
@@ -146,7 +134,7 @@ static enum lookup find_stated_row(struct unwind_table *table, struct cfi_reader
   struct fde fde;
   enum lookup found = find_fde(table, reader, address, &section, &fde, row);
   if (found == LOOKUP_NONE)
-    return go_table_find(&table->go, reader->blocks, address, row, &reader->work);
+    return go_rules_find(&table->go, reader->blocks, address, row, &reader->work);
   if (found != LOOKUP_FOUND)
     return found;
   // In a damaged file, an FDE may claim addresses for which the search finds another.
@@ -156,7 +144,7 @@ static enum lookup find_stated_row(struct unwind_table *table, struct cfi_reader
   row->start = MAX(row->start, start);
   row->end = MIN(row->end, end);
   // Some roots have the rules of an ordinary function.
-  if ((fde.start == elf_file_entry(table->file) && elf_file_is_program(table->file)) ||
+  if ((fde.start == table->file->header.e_entry && elf_file_is_program(table->file)) ||
       (fde.end - fde.start <= TRAMPOLINE_MAX_BYTES &&
        arch_return_site(code, fde.start) == RETURN_SITE_ROOT))
     row_set_root(row);
@@ -194,6 +182,8 @@ enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader
     found = find_stated_row(table, reader, &code, address, row);
   else
     found = deduce_row(&code, question, address, row) ? LOOKUP_FOUND : LOOKUP_NONE;
+  if (table_would_wait(table))
+    return LOOKUP_AGAIN;
   if (found == LOOKUP_BAD || address < row->start || address >= row->end) {
     row->start = address;
     row->end = address + 1;

@@ -3,8 +3,12 @@
 
 #include "unwind/cfi_index.h"
 #include "unwind/cfi_scan.h"
-#include "unwind/go_table.h"
+#include "unwind/go_rules.h"
 #include "unwind/unwind.h"
+
+// Limit: rules interpreted in one walk. Past it: it goes on in the next turn; at four times this,
+// the stack is marked `[truncated]`.
+#define LIMIT_UNWIND_WALK_WORK_BYTES (128 * KIB)
 
 // What can be asked about an address. Each has its own cache keys.
 enum question {
@@ -36,6 +40,12 @@ static inline bool table_covers(const struct unwind_table *table, uint64_t addre
 static inline uint64_t table_key(const struct unwind_table *table, enum question question,
                                  uint64_t address) {
   return table->first_key + question * table->code_size + (address - table->code_start);
+}
+
+// Whether the last question to the table met a read that would wait. Its answer then means nothing.
+static inline bool table_would_wait(const struct unwind_table *table) {
+  return table->file->source->would_wait ||
+         (table->debug_file && table->debug_file->source->would_wait);
 }
 
 // The addresses below must be ones that the table covers.

@@ -29,14 +29,18 @@ static bool walk_through_region(struct walk *walk, const struct unwind_region *r
       unwinder->last_slots[slot_count++] =
           frame.sp - (ARCH_HAS_LINK_REGISTER ? rule.return_slot * UINT64_C(8) : 8);
     address = frame.pc - 1;
-  } while (region_holds(&local, address) && count < walk->capacity);
+  } while (region_holds(&local, address) && count < walk->capacity &&
+           (frame.sp - stack.start < stack.size || !stack.other_count));
   walk->count = count;
   unwinder->last_slot_count = slot_count;
   if (steps) {
     frame_store(frame, &walk->registers);
     walk->is_return = walk->has_dropped_values = true;
   }
-  return !is_stuck || step_slowly(walk, region, rule);
+  bool goes_on = !is_stuck || step_slowly(walk, region, rule);
+  if (UNLIKELY(unwinder->is_waiting))
+    walk->count = count;
+  return goes_on && !unwinder->is_waiting;
 }
 
 static void walk_run(struct walk *walk) {
@@ -95,9 +99,9 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
   walk.capacity = capacity;
   walk.recent_count = 0;
   unwinder->reader.work = 0;
-  unwinder->has_learned = false;
+  unwinder->has_learned = unwinder->is_waiting = false;
   walk_run(&walk);
-  if (walk.wants_all) {
+  if (walk.wants_all && !unwinder->is_waiting) {
     walk.tracks_all = true;
     walk_run(&walk);
   }
@@ -105,5 +109,5 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
       walk_began_at_root(&walk))
     walk.end = UNWIND_WHOLE;
   *count = walk.count;
-  return walk.lacks_answer ? UNWIND_AGAIN : walk.end;
+  return unwinder->is_waiting ? UNWIND_WAIT : walk.lacks_answer ? UNWIND_AGAIN : walk.end;
 }

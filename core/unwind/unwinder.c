@@ -30,7 +30,9 @@ void unwinder_free(struct unwinder *unwinder) {
 static enum lookup find_row(struct unwinder *unwinder, struct unwind_table *table,
                             enum question question, uint64_t address, struct row *row) {
   unwinder->reader.work += 256; // the search, which may read the file
-  return table_find_row(table, &unwinder->reader, question, address, row);
+  enum lookup found = table_find_row(table, &unwinder->reader, question, address, row);
+  unwinder->is_waiting |= table_would_wait(table);
+  return found;
 }
 
 enum lookup unwinder_row(struct unwinder *unwinder, struct unwind_table *table,
@@ -80,6 +82,10 @@ uint32_t unwinder_number(struct unwinder *unwinder, struct unwind_table *table,
   if (known)
     return known->cfa_offset;
   uint32_t number = table_find_number(table, &unwinder->reader, question, pc);
+  if (table_would_wait(table)) {
+    unwinder->is_waiting = true;
+    return 0;
+  }
   struct compact_rule answer = {.kind = COMPACT_NUMBER};
   answer.cfa_offset = (number <= CFA_OFFSET_MASK ? number : 0) & CFA_OFFSET_MASK;
   rule_cache_put(&unwinder->rules, key, 0, 1, answer);

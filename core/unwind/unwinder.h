@@ -19,6 +19,7 @@ struct unwinder {
   size_t last_slot_count;
   struct compact_rule frame_pointer_rule;
   bool has_learned; // this walk has added to `rules`, so a second try would get further
+  bool is_waiting;  // this walk has met a read that would wait, and can trust nothing since
   struct cfi_reader reader;
 };
 

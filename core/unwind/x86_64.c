@@ -16,9 +16,6 @@ const char arch_name[] = "x86_64";
 const uint64_t arch_perf_register_mask =
     ((1U << (PERF_REG_X86_IP + 1)) - 1) | 0xffU << PERF_REG_X86_R8;
 
-// rbx, rbp and r12 to r15.
-const uint64_t arch_preserved_registers = 1U << 3 | 1U << ARCH_FP | 0xfU << 12;
-
 void arch_registers_from_perf(struct unwind_registers *registers, const void *values) {
   // The DWARF numbers of ax, bx, cx, dx, si, di, bp, sp and ip, which r8 to r15 follow.
   static const uint8_t numbers[] = {0, 3, 2, 1, 4, 5, 6, 7, 16};
@@ -140,7 +137,7 @@ enum return_site arch_return_site(struct code *code, uint64_t pc) {
 // Whether `address` is in the straight run of code at the entry point. That of a library may be any
 // function, so the run must copy the stack pointer as no function does: before claiming any stack.
 static bool is_process_start(struct code *code, uint64_t address) {
-  uint64_t entry = elf_file_entry(code->file), at = entry, callee = 0;
+  uint64_t entry = code->file->header.e_entry, at = entry, callee = 0;
   bool is_start = elf_file_is_program(code->file), has_called = false;
   if (!entry || address - entry >= START_MAX_BYTES)
     return false;

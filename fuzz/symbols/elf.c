@@ -1,6 +1,6 @@
-// The input is an ELF file, for both of its readers: the agent asks it everything, and the client
+// The input is an ELF file, for both of its users: the agent asks it everything, and the client
 // names addresses in its code.
-#include "elf/elf_file.h"
+#include "elf/symbols.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include "symbols/elf_image.h"
@@ -57,10 +57,16 @@ static void read_as_agent(const uint8_t *data, size_t size) {
     elf_file_bias(file, 0x500000, 0x2000, part.bytes.offset & ~UINT64_C(0xfff), &bias);
     check_part(blocks, &part, data, size);
   }
-  if (elf_file_segment(file, PT_GNU_EH_FRAME, &part))
-    check_part(blocks, &part, data, size);
-  elf_file_sections(file, (const char *const[]){".eh_frame"}, 1, &part);
+  part = elf_segment_part(file, elf_file_segment(file, PT_GNU_EH_FRAME));
   check_part(blocks, &part, data, size);
+  part = elf_section_part(file, elf_file_section(file, ".eh_frame"));
+  check_part(blocks, &part, data, size);
+  for (int is_dynamic = 0; is_dynamic < 2; is_dynamic++) {
+    Elf64_Sym found[2] = {0};
+    elf_symbols_find(file, is_dynamic ? SHT_DYNSYM : SHT_SYMTAB,
+                     (const char *const[]){"main", "exported"}, 2, &(uint64_t){0}, found);
+    assert(!found[0].st_name || memmem(data, size, "main", 4));
+  }
   elf_file_is_program(file);
   elf_file_free(file);
 }
@@ -77,9 +83,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   name_range(names, 0, size);
   struct elf_image *image;
   if (elf_image_open(file_bytes_from_remote(&source.file), &image) == 0)
-    for (size_t i = 0; i < MIN(image->section_count, 64); i++)
-      if (image->sections[i].sh_flags & SHF_EXECINSTR)
-        name_range(names, image->sections[i].sh_addr, image->sections[i].sh_size);
+    for (size_t i = 0; i < MIN(image->elf->section_count, 64); i++)
+      if (image->elf->sections[i].sh_flags & SHF_EXECINSTR)
+        name_range(names, image->elf->sections[i].sh_addr, image->elf->sections[i].sh_size);
   elf_image_free(image);
   module_names_free(names);
   return 0;

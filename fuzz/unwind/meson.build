@@ -3,6 +3,6 @@ harnesses += {
   'stack-walk': {'sources': files('walk.c', 'module.c'), 'dependencies': unwind},
   'stack-walk-arm': {
     'sources': [files('walk.c', 'module.c'), unwind_sources, unwind_cpu_sources['aarch64']],
-    'dependencies': [elf, zlib, declare_dependency(compile_args: '-DUNWIND_FOR_AARCH64')],
+    'dependencies': [elf, zlib, zstd, declare_dependency(compile_args: '-DUNWIND_FOR_AARCH64')],
   },
 }

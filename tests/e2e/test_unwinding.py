@@ -77,6 +77,7 @@ LAYOUTS = {
     "debug-frame-4": f"{NO_EH_FRAME} -g -Wa,--gdwarf-cie-version=4",
     "debug-frame-64-bit": f"{NO_EH_FRAME} -g -gdwarf64 -fno-dwarf2-cfi-asm",
     "debug-frame-compressed": f"{NO_EH_FRAME} -g -gz=zlib",
+    "debug-frame-zstd": f"{NO_EH_FRAME} -g -Wl,--compress-debug-sections=zstd",
     "debug-frame-compressed-gnu": f"{NO_EH_FRAME} -g -gz=zlib-gnu",
 }
 if IS_AARCH64:

@@ -1,4 +1,5 @@
 // Names from the tables inside one file.
+#include "base/buffer.h"
 #include "workshop.h"
 #include <string.h>
 
@@ -160,28 +161,27 @@ Test(tables, vdso_functions_name_what_they_jump_to) {
 
 static void expect_go_named(const char *environment, const char *flags) {
   shell("%s go build %s -o full $F/program.go && strip -o bare full", environment, flags);
-  struct module_names *full = open_local("full", true), *bare = open_local("bare", true);
+  struct module_names *bare = open_local("bare", true);
   EXPECT_NAME(bare, address_of("full", "runtime.goexit") + 1, "runtime.goexit");
   struct extent cold = extent_of("full", "main.cold");
-  size_t with_line = 0;
+  AUTO_BUFFER struct buffer found = {0};
   for (uint64_t address = cold.start; address < cold.start + cold.size; address++) {
-    struct frame_name wanted[4], found;
-    size_t count = module_names_lookup(full, address, wanted, ARRAY_SIZE(wanted));
-    module_names_lookup(bare, address, &found, 1);
-    cr_assert_str_eq(wanted[count - 1].name, "main.cold");
-    cr_assert_str_eq(found.name, "main.cold");
-    cr_assert_eq(found.line, count == 1 ? wanted[0].line : 0);
-    cr_assert_str_eq(found.file, count == 1 ? FIXTURES "/program.go" : "");
-    with_line += count == 1;
+    struct frame_name frames[4];
+    size_t count = module_names_lookup(bare, address, frames, ARRAY_SIZE(frames));
+    for (size_t i = 0; i < count; i++)
+      buffer_printf(&found, "%s\n%s:%u\n", frames[i].name, frames[i].file, frames[i].line);
   }
-  cr_expect(with_line > 0 && with_line < cold.size);
+  cr_expect_str_eq(buffer_text(&found),
+                   shell("seq %lu %lu | llvm-symbolizer -e full | sed -e 's/:[0-9]*$//' -e '/^$/d'",
+                         cold.start, cold.start + cold.size - 1));
+  cr_expect(has_stack(bare, cold, "main.cold;main.ring"));
 }
 
-Test(tables, stripped_go_has_names_and_lines) {
+Test(tables, stripped_go_has_names_lines_and_inlined_calls) {
   expect_go_named("", "");
 }
 
-Test(tables, stripped_go_from_a_c_linker_has_names_and_lines) {
+Test(tables, stripped_go_from_a_c_linker_has_names_lines_and_inlined_calls) {
   expect_go_named("CGO_ENABLED=1", "-buildmode=pie -ldflags=-linkmode=external");
 }
 

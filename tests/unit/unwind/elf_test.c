@@ -1,5 +1,6 @@
 #include "base/file.h"
 #include "elf/elf_file.h"
+#include "elf/symbols.h"
 #include "program.h"
 #include <criterion/criterion.h>
 #include <elf.h>
@@ -97,7 +98,8 @@ Test(elf, the_block_cache_reads_a_file_larger_than_itself) {
   for (uint32_t i = 0; i < COUNT; i++)
     numbers[i] = i;
   AUTO_CLOSE int fd = file_of(numbers, COUNT * sizeof *numbers);
-  struct file_range range = {fd, file_serial_next(), 4, (COUNT - 1) * sizeof *numbers};
+  struct fd_source source = fd_source_make(fd);
+  struct file_range range = {&source.source, 4, (COUNT - 1) * sizeof *numbers};
   struct block_cache *cache = block_cache_new();
   uint32_t out[700];
   for (uint64_t i = 0, at = 0; i < 5000; i++, at = (at + 77777) % (COUNT - 701))
@@ -106,4 +108,31 @@ Test(elf, the_block_cache_reads_a_file_larger_than_itself) {
       cr_assert_fail("wrong bytes at %lu", at);
   cr_expect(block_cache_read(cache, &range, range.size - 2, out, 4).failed);
   block_cache_free(cache);
+}
+
+Test(elf, finds_symbols_by_name_in_every_kind_of_table) {
+  static const char *const builds[] = {"-Wl,--hash-style=gnu", "-Wl,--hash-style=sysv"};
+  static const char *const names[] = {"v1", "absent", "v5000", "abort"};
+  for (size_t i = 0; i < 2 * ARRAY_SIZE(builds); i++) {
+    setenv("FLAGS", builds[i / 2], 1);
+    AUTO_CLOSE int fd = open(
+        program_build("(seq 5000 | sed 's/.*/char v&[&];/'; echo 'void abort(), *p = abort;') >v.c"
+                      " && gcc -w -shared $FLAGS -o program v.c"),
+        O_RDWR);
+    if (i % 2) // no section headers
+      cr_assert_eq(pwrite(fd, &(uint64_t){0}, 8, offsetof(Elf64_Ehdr, e_shoff)), 8);
+    AUTO_ELF_FILE struct elf_file *file = NULL;
+    cr_assert_eq(elf_file_open(fd, &file), 0);
+    for (int is_dynamic = (int)(i % 2); is_dynamic < 2; is_dynamic++) {
+      Elf64_Sym found[ARRAY_SIZE(names)] = {0};
+      uint64_t position = 0;
+      int result, slices = 0;
+      while ((result = elf_symbols_find(file, is_dynamic ? SHT_DYNSYM : SHT_SYMTAB, names,
+                                        ARRAY_SIZE(names), &position, found)) == -EINPROGRESS)
+        slices++;
+      cr_expect(result == 0 && slices == (is_dynamic && i < 2 ? 0 : 2), "%zu: %d", i, slices);
+      cr_expect(found[0].st_size == 1 && found[2].st_size == 5000 && !found[1].st_name &&
+                !found[3].st_name);
+    }
+  }
 }

@@ -1,10 +1,12 @@
 // Generated rules, in forms that no tool here writes, and malformed ones.
+#include "elf/cfi_entry.h"
 #include "tiny_module.h"
-#include "unwind/cfi_entry.h"
 #include "unwind/inflater.h"
 #include <criterion/criterion.h>
 #include <elf.h>
+#include <errno.h>
 #include <zlib.h>
+#include <zstd.h>
 
 // The module has two functions: the one under test, and a root.
 enum {
@@ -197,19 +199,32 @@ Test(rules, every_version_and_width) {
   cr_expect_eq(outcome_of(module_make((struct form){.version = 5}, WORD_3)), -UNWIND_BAD_RULE);
 }
 
-static struct tiny_module compressed_module(bool is_elf_form, int size_error) {
+enum packing {
+  PACKED_GNU,
+  PACKED_ZLIB,
+  PACKED_ZSTD,
+  PACKING_COUNT
+};
+
+static struct tiny_module compressed_module(enum packing packing, int size_error) {
   struct tiny_module module = module_make(
       (struct form){.is_debug_frame = true, .version = 1, .filler_count = 20000}, WORD_3);
   AUTO_BUFFER struct buffer plain = module.rules;
   uint64_t stated = plain.size + (uint64_t)size_error;
   module.rules = (struct buffer){0};
-  if (is_elf_form) {
+  if (packing != PACKED_GNU) {
     module.section_flags = SHF_COMPRESSED;
-    buffer_append(&module.rules, &(Elf64_Chdr){ELFCOMPRESS_ZLIB, 0, stated}, sizeof(Elf64_Chdr));
+    buffer_append(&module.rules, &(Elf64_Chdr){packing, 0, stated}, sizeof(Elf64_Chdr));
   } else {
     module.section_name = ".zdebug_frame";
     buffer_append_text(&module.rules, "ZLIB");
     put(&module.rules, __builtin_bswap64(stated), 8);
+  }
+  if (packing == PACKED_ZSTD) { // in two frames, as lld writes it
+    for (size_t at = 0, half = (plain.size + 1) / 2; at < plain.size; at += half)
+      module.rules.size += ZSTD_compress(buffer_reserve(&module.rules, half), half, plain.data + at,
+                                         MIN(half, plain.size - at), 1);
+    return module;
   }
   uLongf size = plain.size;
   cr_assert_eq(compress(buffer_reserve(&module.rules, size), &size, plain.data, plain.size), Z_OK);
@@ -218,8 +233,8 @@ static struct tiny_module compressed_module(bool is_elf_form, int size_error) {
 }
 
 Test(rules, a_large_compressed_section_is_indexed_in_slices_and_once) {
-  for (int is_elf_form = 0; is_elf_form < 2; is_elf_form++) {
-    struct tiny_module module = compressed_module(is_elf_form, 0);
+  for (enum packing packing = 0; packing < PACKING_COUNT; packing++) {
+    struct tiny_module module = compressed_module(packing, 0);
     tiny_module_open(&module);
     struct tiny_walk walk = walk_at(&module, 4);
     cr_expect_eq(outcome(walk), 3);
@@ -231,8 +246,9 @@ Test(rules, a_large_compressed_section_is_indexed_in_slices_and_once) {
 
 Test(rules, a_compressed_section_that_lies_about_its_size_is_bad) {
   const int errors[] = {-1, 1, LIMIT_UNWIND_INFLATED_BYTES};
-  for (size_t i = 0; i < ARRAY_SIZE(errors); i++)
-    cr_expect_eq(outcome_of(compressed_module(true, errors[i])), -UNWIND_BAD_RULE);
+  for (size_t i = 0; i < 2 * ARRAY_SIZE(errors); i++)
+    cr_expect_eq(outcome_of(compressed_module(i % 2 ? PACKED_ZLIB : PACKED_ZSTD, errors[i / 2])),
+                 -UNWIND_BAD_RULE);
 }
 
 Test(rules, every_instruction) {
@@ -359,7 +375,7 @@ Test(rules, a_file_that_shrinks_while_open_spoils_only_itself) {
 static struct tiny_module go_module(uint32_t magic, uint8_t flags) {
   struct tiny_module module = {.section_name = ".gopclntab"};
   size_t words = magic == 0xfffffff0 ? 10 : 11;
-  uint64_t header[] = {magic | UINT64_C(0x0801) << 48, 2, 0, TINY_CODE, 72, 0, 0, 72, 88};
+  uint64_t header[] = {magic | UINT64_C(0x0801) << 48, 2, 0, TINY_CODE, 72, 72, 72, 72, 88};
   buffer_append(&module.rules, header, sizeof header);
   buffer_append(&module.rules, "\0\x02\x04\x30\x7c\0\x02\x7f\0\0\0\0\0\0\0", 16);
   uint32_t table[] = {FUNCTION - TINY_CODE, 20, ROOT - TINY_CODE, (uint32_t)(20 + words * 4),
@@ -378,5 +394,52 @@ Test(rules, both_layouts_of_the_go_table) {
     cr_expect_eq(outcome_of(go_module(magic, 0)), ARCH_HAS_LINK_REGISTER ? 0 : 3);
     cr_expect_eq(outcome_of(go_module(magic, 2)), ARCH_HAS_LINK_REGISTER ? -UNWIND_STACK_CUT : 7,
                  "a function that moves sp");
+  }
+}
+
+// Has each block only when it is asked for again, and never in the same walk.
+struct slow_source {
+  struct elf_source source;
+  struct elf_source *real;
+  uint8_t ages[1024];
+  size_t waits;
+};
+
+static ssize_t slow_read(struct elf_source *source, void *out, size_t size, uint64_t offset) {
+  struct slow_source *slow = (struct slow_source *)source;
+  uint8_t *age = &slow->ages[offset / KIB % sizeof slow->ages];
+  *age = MAX(*age, 1);
+  return *age == 1 ? -EAGAIN : slow->real->read(slow->real, out, size, offset);
+}
+
+static void slow_deliver(struct slow_source *slow) {
+  cr_assert_lt(slow->waits++, 2000);
+  for (size_t i = 0; i < sizeof slow->ages; i++)
+    slow->ages[i] = slow->ages[i] ? 2 : 0;
+}
+
+Test(rules, a_read_that_would_wait_spoils_no_later_answer) {
+  struct tiny_module modules[] = {
+      module_make(usual, WORD_3),
+      module_make((struct form){.version = 1, .filler_count = 200}, WORD_3),
+      compressed_module(PACKED_GNU, 0), compressed_module(PACKED_ZSTD, 0),
+      go_module(0xfffffff1, 0)};
+  for (struct tiny_module *module = modules; module < modules + ARRAY_SIZE(modules); module++) {
+    tiny_module_open(module);
+    int wanted = outcome(walk_at(module, 4));
+    struct slow_source slow = {{slow_read, file_serial_next()}, module->file->source};
+    AUTO_ELF_FILE struct elf_file *file = NULL;
+    while (elf_file_open_source(&slow.source, &file) == -EAGAIN)
+      slow_deliver(&slow);
+    unwind_table_free(module->region.table);
+    module->region.table = unwind_table_new(file, NULL);
+    slow.waits = 0;
+    struct tiny_walk walk;
+    while ((walk = walk_at(module, 4)).end == UNWIND_WAIT) {
+      cr_assert(walk.count && walk.frames[0].address == FUNCTION + 4);
+      slow_deliver(&slow);
+    }
+    cr_expect(wanted >= 0 && outcome(walk) == wanted && slow.waits, "module %zd", module - modules);
+    tiny_module_close(module);
   }
 }

@@ -3,20 +3,15 @@
 #pragma once
 
 #include "elf/elf_file.h"
-#include "unwind/row.h"
 
-// Limit: one function's rules. Past it: they are not used.
-#define LIMIT_UNWIND_FDE_BYTES (128 * KIB)
 // Limit: rules that functions share. Past it: they are not used.
 #define LIMIT_UNWIND_CIE_BYTES 256U
-// Limit: rules interpreted in one walk. Past it: it goes on in the next turn; at four times this,
-// the stack is marked `[truncated]`.
-#define LIMIT_UNWIND_WALK_WORK_BYTES (128 * KIB)
 
 struct cfi_section {
-  const struct elf_file *file; // for pointers that are stored elsewhere in it
+  const struct elf_file *file; // for pointers that are stored elsewhere in it; may be NULL
   struct elf_part part;
   bool is_debug_frame;
+  bool is_32_bit;
 };
 
 struct cie {
@@ -27,15 +22,16 @@ struct cie {
   uint8_t pointer_encoding;
   uint8_t segment_size;
   bool has_augmentation_data, is_signal_frame;
+  bool is_unusual; // in its version or augmentation, which other readers may not know
   struct cursor program;
 };
 
 // What reading needs. It keeps the last CIE, which is most often the next one too.
 struct cfi_reader {
-  struct block_cache *blocks;
-  size_t work; // done in this walk, in the unit of LIMIT_UNWIND_WALK_WORK_BYTES
+  struct block_cache *blocks; // may be NULL
+  size_t work;                // the caller's own count
   struct cie cie;
-  uint8_t bytes[LIMIT_UNWIND_CIE_BYTES + LIMIT_UNWIND_FDE_BYTES]; // the CIE's, then the FDE's
+  uint8_t bytes[LIMIT_UNWIND_CIE_BYTES];
 };
 
 enum cfi_entry_kind {

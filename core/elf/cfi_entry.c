@@ -1,4 +1,4 @@
-#include "unwind/cfi_entry.h"
+#include "elf/cfi_entry.h"
 
 enum {
   // A 64-bit length and CIE pointer, two addresses, alignment and the size of the augmentation.
@@ -82,24 +82,29 @@ static bool entry_read(struct cfi_reader *reader, const struct cfi_section *sect
   return true;
 }
 
+static uint8_t encoding_in(const struct cfi_section *section, uint8_t encoding) {
+  return section->is_32_bit && (encoding & 7) == POINTER_NATIVE ? encoding | POINTER_U32 : encoding;
+}
+
 // `address` is that of the first byte of `data`.
-static bool cie_read_augmentation(struct cie *cie, const char *letters, struct cursor data,
-                                  uint64_t address) {
+static bool cie_read_augmentation(const struct cfi_section *section, struct cie *cie,
+                                  const char *letters, struct cursor data, uint64_t address) {
   const uint8_t *start = data.at;
   for (; *letters; letters++) {
     if (*letters == 'R') {
-      cie->pointer_encoding = cursor_u8(&data);
+      cie->pointer_encoding = encoding_in(section, cursor_u8(&data));
     } else if (*letters == 'S') {
       cie->is_signal_frame = true;
     } else if (*letters == 'L') {
       cursor_u8(&data);
     } else if (*letters == 'P') {
-      uint8_t encoding = cursor_u8(&data);
+      uint8_t encoding = encoding_in(section, cursor_u8(&data));
       struct pointer_bases bases = {.here = address + (uint64_t)(data.at - start)};
       if (encoding != POINTER_OMITTED)
         cfi_pointer_read(&data, encoding & (POINTER_INDIRECT - 1), bases);
     } else if (*letters != 'B' && *letters != 'G') {
       // The size of its data is unknown, so nothing after it can be found.
+      cie->is_unusual = true;
       return !data.failed && !strchr(letters, 'R');
     }
   }
@@ -110,9 +115,10 @@ static bool cie_load(struct cfi_reader *reader, const struct cfi_section *sectio
                      uint64_t offset) {
   struct cie *cie = &reader->cie;
   uint64_t position = section->part.bytes.offset + offset;
-  if (cie->serial == section->part.bytes.serial && cie->position == position)
+  if (cie->serial == section->part.bytes.source->serial && cie->position == position)
     return true;
-  *cie = (struct cie){.position = position};
+  *cie =
+      (struct cie){.position = position, .pointer_encoding = encoding_in(section, POINTER_NATIVE)};
   struct entry entry;
   if (!entry_read(reader, section, offset, reader->bytes, LIMIT_UNWIND_CIE_BYTES, &entry) ||
       !entry.is_cie || entry.next_offset - offset > LIMIT_UNWIND_CIE_BYTES)
@@ -122,6 +128,7 @@ static bool cie_load(struct cfi_reader *reader, const struct cfi_section *sectio
   const char *augmentation = cursor_string(body);
   if (version != 1 && version != 3 && version != 4)
     return false;
+  cie->is_unusual = version == 4 || (augmentation[0] && augmentation[0] != 'z');
   if (strncmp(augmentation, "eh", 2) == 0) {
     cursor_u64(body);
     augmentation += 2;
@@ -133,22 +140,22 @@ static bool cie_load(struct cfi_reader *reader, const struct cfi_section *sectio
   cie->code_alignment = cursor_varint(body);
   cie->data_alignment = cursor_sleb128(body);
   uint64_t return_register = version == 1 ? cursor_u8(body) : cursor_varint(body);
-  cie->return_register = (uint8_t)return_register;
+  cie->return_register = (uint8_t)MIN(return_register, UINT8_MAX);
   cie->has_augmentation_data = augmentation[0] == 'z';
   if (cie->has_augmentation_data) {
     uint64_t size = cursor_varint(body);
     uint64_t address = section->part.address + offset + (uint64_t)(body->at - reader->bytes);
-    if (!cie_read_augmentation(cie, augmentation + 1, cursor_slice(body, size), address))
+    if (!cie_read_augmentation(section, cie, augmentation + 1, cursor_slice(body, size), address))
       return false;
   } else if (strcmp(augmentation, "S") == 0) {
     cie->is_signal_frame = true;
   } else if (augmentation[0]) {
     return false;
   }
-  if (body->failed || return_register >= ARCH_REGISTER_COUNT)
+  if (body->failed)
     return false;
   cie->program = *body;
-  cie->serial = section->part.bytes.serial;
+  cie->serial = section->part.bytes.source->serial;
   return true;
 }
 
