@@ -2,7 +2,6 @@
 
 #include "backends/debug/aarch64_code.h"
 #include "backends/debug/debug_system.h"
-#include "backends/debug/sites.h"
 #include "process/aarch64_restart.h"
 #include <elf.h>
 #include <errno.h>
@@ -133,15 +132,8 @@ struct cpu_instruction cpu_next_instruction(const struct cpu_registers *register
                                   sizeof instruction};
 }
 
-struct sequence cpu_sequence_at(const struct sites *sites, uint64_t pc) {
-  uint8_t code[2 * SEQUENCE_REACH_BYTES];
-  uint64_t address = pc - SEQUENCE_REACH_BYTES;
-  size_t size = sites_read(sites, address, code, sizeof code);
-  if (!size) {
-    address = pc & -(uint64_t)getpagesize();
-    size = sites_read(sites, address, code, sizeof code);
-  }
-  return size ? aarch64_sequence_at(pc, address, cursor_make(code, size)) : (struct sequence){0};
+struct sequence cpu_sequence_at(uint64_t pc, uint64_t address, struct cursor code) {
+  return aarch64_sequence_at(pc, address, code);
 }
 
 static bool is_endless_wait(const struct user_regs_struct *r) {

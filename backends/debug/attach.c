@@ -1,13 +1,11 @@
 #include "backends/debug/attach.h"
 
 #include "backends/debug/debug_system.h"
-#include "backends/debug/guardian.h"
-#include "backends/debug/launch.h"
+#include "backends/debug/launched.h"
 #include "backends/debug/schedule.h"
 #include "backends/debug/stops.h"
 #include "backends/debug/watcher.h"
 #include "base/clock.h"
-#include "base/log.h"
 #include "process/reaper.h"
 #include <errno.h>
 #include <sys/wait.h>
@@ -22,9 +20,7 @@ enum {
 };
 
 // The interrupter holds a thread only for a moment, unless the thread will not stop.
-static int await_shared(struct debuggee *debuggee, uint32_t tid, int result, struct error *error) {
-  if (result != -EEXIST)
-    return ERROR(error, result, "the agent ran out of memory");
+static int await_shared(struct debuggee *debuggee, uint32_t tid, struct error *error) {
   proc_ids_close(&debuggee->attach.threads);
   if (clock_now_ns() - debuggee->attach.start_ns < LIMIT_DEBUG_SHARE_MS * NS_PER_MS)
     return -EINPROGRESS;
@@ -61,7 +57,7 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
   struct invocation *thread;
   int result = invocation_new(debuggee, tid, ROLE_THREAD, &thread);
   if (result < 0)
-    return await_shared(debuggee, tid, result, error);
+    return ERROR(error, result, "the agent ran out of memory");
   // A new thread that was ours from birth may have had its first stop reaped unseen.
   siginfo_t info;
   if (debug_ptrace(PTRACE_GETSIGINFO, tid, 0, (uintptr_t)&info) == 0 &&
@@ -75,6 +71,9 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
   invocation_free(thread);
   if (result == -EAGAIN || result == -ESRCH || thread_is_dead(tid))
     return 0;
+  uint64_t tracer = 0;
+  if (proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer == (uint64_t)getppid())
+    return await_shared(debuggee, tid, error);
   // In an exec, a dead thread's id can pass to a live one between the two looks.
   return ++debuggee->attach.refusals < REFUSALS_BELIEVED
              ? 0
@@ -88,7 +87,7 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
   if (!debuggee->watches_leader) {
     int result = reaper_trace(debuggee->pid, stops_handle_status, debuggee);
     if (result < 0)
-      return await_shared(debuggee, debuggee->pid, result, error);
+      return ERROR(error, result, "the agent ran out of memory");
     debuggee->watches_leader = true;
   }
   if (clock_now_ns() - debuggee->attach.start_ns > LIMIT_DEBUG_ATTACH_MS * NS_PER_MS)
@@ -120,6 +119,17 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
   return refuse_unreadable(debuggee->pid, result ?: -ESRCH, error);
 }
 
+void attach_begin(struct debuggee *debuggee, bool at_exec) {
+  if (debuggee->phase == DEBUGGEE_DETACHING) {
+    debuggee->phase = DEBUGGEE_ATTACHING;
+    debuggee->awaits_exec = at_exec;
+    debuggee->attach.start_ns = clock_now_ns();
+    debuggee->attach.refusals = 0;
+    proc_ids_close(&debuggee->attach.threads);
+  }
+  debuggee_wake(debuggee);
+}
+
 int attach_continue(struct debuggee *debuggee) {
   struct error error;
   int result = seize_threads(debuggee, &error);
@@ -140,65 +150,4 @@ int attach_continue(struct debuggee *debuggee) {
   debuggee->is_stale = true;
   launched_release(debuggee->launched);
   return 0;
-}
-
-static int check_target(uint32_t id, uint32_t *pid, struct error *error) {
-  uint64_t group;
-  struct proc_stat stat;
-  int result = id ? proc_status_number(id, "Tgid", false, &group) : -ESRCH;
-  if (result == 0)
-    result = proc_stat_read((uint32_t)group, &stat);
-  if (result < 0 && !proc_is_gone(result))
-    return refuse_unreadable(id, result, error);
-  if (result != 0)
-    return ERROR(error, -ESRCH,
-                 "there is no process %u on the agent's machine; `sonde ps` lists them", id);
-  *pid = (uint32_t)group;
-  uint32_t agent = (uint32_t)getpid();
-  if (*pid == agent || (stat.parent_pid == agent && strcmp(stat.comm, GUARDIAN_NAME) == 0))
-    return ERROR(error, -EINVAL, "process %u is the agent itself, which cannot stop itself", *pid);
-  if (debug_is_transport(*pid))
-    return ERROR(error, -EINVAL,
-                 "process %u carries a connection to this agent, which stopping it would cut",
-                 *pid);
-  return 0;
-}
-
-static int debuggee_open(uint32_t pid, struct debuggee **opened, struct error *error) {
-  struct debuggee *debuggee = debuggee_find(pid);
-  unsigned count = 0;
-  for (EACH(struct debuggee, other, debuggee_list()))
-    count++;
-  if (!debuggee && count >= LIMIT_DEBUG_PROCESSES)
-    return ERROR(error, -ENOSPC, "the agent is already debugging %u processes, its limit", count);
-  if (!debuggee && !(debuggee = debuggee_new(pid)))
-    return ERROR(error, -ENOMEM, "the agent ran out of memory");
-  *opened = debuggee;
-  return 0;
-}
-
-struct watcher *attach_begin(struct sonde_call *call, const sonde_DebugAttach *options) {
-  struct error error;
-  uint32_t pid;
-  struct debuggee *debuggee;
-  struct watcher *watcher;
-  int result = check_target(options->pid, &pid, &error);
-  if (result == 0)
-    result = debuggee_open(pid, &debuggee, &error);
-  if (result == 0)
-    result = watcher_new(debuggee, call, options, &watcher, &error);
-  if (result != 0) {
-    debug_host->fail(call, result, "%s", error.message);
-    return NULL;
-  }
-  log_line(LOG_LEVEL_AUDIT, "debugging process %u", pid);
-  if (debuggee->phase == DEBUGGEE_DETACHING) {
-    debuggee->phase = DEBUGGEE_ATTACHING;
-    debuggee->awaits_exec = options->at_exec;
-    debuggee->attach.start_ns = clock_now_ns();
-    debuggee->attach.refusals = 0;
-    proc_ids_close(&debuggee->attach.threads);
-  }
-  debuggee_wake(debuggee);
-  return watcher;
 }

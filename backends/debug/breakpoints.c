@@ -1,7 +1,7 @@
 #include "backends/debug/breakpoints.h"
 
+#include "backends/debug/events.h"
 #include "backends/debug/functions.h"
-#include "backends/debug/watcher.h"
 #include "base/text.h"
 #include "proto/record.h"
 #include "stream/pump.h"
@@ -106,8 +106,8 @@ static void breakpoint_placed(struct debuggee *debuggee, struct breakpoint *brea
     return;
   sonde_DebugBreakpoint event;
   breakpoint_describe(debuggee, breakpoint, &event);
-  watchers_tell(debuggee, sonde_DebugRecord_DEBUG_RECORD_BREAKPOINT_RESOLVED,
-                sonde_DebugBreakpoint_fields, &event);
+  events_send(debuggee, sonde_DebugRecord_DEBUG_RECORD_BREAKPOINT_RESOLVED,
+              sonde_DebugBreakpoint_fields, &event);
 }
 
 static bool breakpoint_wants(const struct debuggee *debuggee, const struct breakpoint *breakpoint,
@@ -162,7 +162,7 @@ static void loader_hook_update(struct debuggee *debuggee) {
   struct breakpoint *hook = NULL;
   bool is_wanted = false;
   for (EACH(struct watcher, watcher, &debuggee->watchers))
-    is_wanted |= !watcher->is_leaving && !watcher->options.leave_loader;
+    is_wanted |= !watcher->is_detaching && !watcher->options.leave_loader;
   for (EACH(struct breakpoint, breakpoint, &debuggee->breakpoints)) {
     is_wanted |= breakpoint->owner != 0;
     if (!breakpoint->owner)
@@ -186,7 +186,7 @@ int breakpoints_resolve(struct debuggee *debuggee) {
 int breakpoints_take_site(struct debuggee *debuggee, uint64_t address, bool anywhere,
                           struct error *error) {
   bool is_code = images_is_code(debuggee, address);
-  if (!is_code && images_doubt(debuggee))
+  if (!is_code && images_invalidate(debuggee))
     return -EAGAIN;
   if (!is_code && !anywhere)
     return ERROR(error, -EINVAL, "there is no code at 0x%" PRIx64, address);
@@ -215,7 +215,7 @@ static int watchpoint_place(struct debuggee *debuggee, const sonde_DebugBreakpoi
         "a watchpoint covers 1, 2, 4 or 8 bytes, at an address that is a multiple of that");
   int result = sites_guard(&debuggee->sites);
   if (result < 0)
-    return ERROR(error, -ENOSPC, "cannot start the guardian process: %s", strerror(-result));
+    return ERROR(error, -ENOSPC, "cannot start the watchdog process: %s", strerror(-result));
   for (size_t slot = 0; slot < CPU_WATCH_SLOTS; slot++)
     if (!debuggee->watches[slot].id) {
       debuggee->sites.table->has_watchpoints = true;
@@ -259,7 +259,7 @@ static int breakpoint_create(struct task *task, struct error *error) {
   else if (debuggee->scan_failure)
     debuggee->is_stale = true;
   else if (task->watcher->options.leave_loader)
-    images_doubt(debuggee);
+    images_invalidate(debuggee);
   if (result < 0) {
     breakpoint_remove(debuggee, breakpoint);
     return result;
@@ -313,12 +313,12 @@ int breakpoints_remove_task(struct task *task, struct error *error) {
 }
 
 struct listing {
-  uint32_t pid, last_id;
+  uint32_t last_id;
 };
 
 static int listing_produce(void *context, struct buffer *out, struct error *error UNUSED) {
   struct listing *listing = context;
-  const struct debuggee *debuggee = debuggee_find(listing->pid);
+  const struct debuggee *debuggee = debuggee_current;
   if (!debuggee)
     return PUMP_DONE;
   for (EACH(struct breakpoint, breakpoint, &debuggee->breakpoints))
@@ -337,7 +337,6 @@ int breakpoints_list_task(struct task *task, struct error *error) {
   struct listing *listing = calloc(1, sizeof *listing);
   if (!listing)
     return ERROR(error, -ENOMEM, "the agent ran out of memory");
-  listing->pid = task->debuggee->pid;
   pump_start(debug_host, task->call, listing_produce, free, listing);
   return 0;
 }

@@ -14,7 +14,7 @@ static int task_succeed(struct task *task) {
 
 int control_detach(struct task *task, struct error *error UNUSED) {
   task->watcher->detach_call = task->call;
-  watcher_leave(task->watcher);
+  watcher_detach(task->watcher);
   return 0;
 }
 

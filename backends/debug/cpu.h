@@ -14,6 +14,7 @@ typedef uint8_t cpu_code;
 enum {
   CPU_WATCH_SLOTS = 4,
   CPU_WATCH_IS_EARLY = false,
+  CPU_HAS_SEQUENCES = false,
   CPU_INSTRUCTION_BYTES = 15,
 };
 #elif defined(__aarch64__)
@@ -22,11 +23,10 @@ typedef uint32_t cpu_code;
 enum {
   CPU_WATCH_SLOTS = 4,
   CPU_WATCH_IS_EARLY = true, // it traps before the access
+  CPU_HAS_SEQUENCES = true,
   CPU_INSTRUCTION_BYTES = 4,
 };
 #endif
-
-struct sites;
 
 struct cpu_registers {
   struct user_regs_struct general;
@@ -76,7 +76,8 @@ struct cpu_instruction {
 struct cpu_instruction cpu_next_instruction(const struct cpu_registers *registers,
                                             struct cursor code);
 
-struct sequence cpu_sequence_at(const struct sites *sites, uint64_t pc);
+// `code` is what lies at `address`, and has the instructions around `pc`.
+struct sequence cpu_sequence_at(uint64_t pc, uint64_t address, struct cursor code);
 
 // Some waits fail with EINTR after any stop. For those with no timeout, changes the registers so
 // that the wait goes on, and returns true.

@@ -1,28 +1,22 @@
 #include "backends/debug/debug.h"
 
-#include "backends/debug/attach.h"
-#include "backends/debug/breakpoints.h"
-#include "backends/debug/launch.h"
-#include "backends/debug/requests.h"
-#include "backends/debug/stops.h"
-#include "backends/debug/strays.h"
+#include "backends/debug/eligibility.h"
+#include "backends/debug/relay.h"
+#include "backends/debug/tracer.h"
+#include "base/text.h"
+#include "process/procfs.h"
 #include <linux/capability.h>
 
 _Static_assert(pb_arraysize(sonde_DebugContexts, contexts) == LIMIT_DEBUG_PROCESSES, "schema");
 
-const struct sonde_host *debug_host;
+TRACER_DEFINE(TRACER_NAME, debug_tracer)
+
+static const struct sonde_host *host;
 
 static int debug_init(const struct sonde_host *given) {
-  debug_host = given;
-  return strays_init(given);
-}
-
-// What is left waits for a thread that is blocked in the kernel, which our exit lets go.
-static void debug_deinit(void) {
-  for (EACH(struct debuggee, debuggee, debuggee_list()))
-    debuggee_free(debuggee);
-  launched_free_all();
-  strays_deinit();
+  host = given;
+  relay_init(given);
+  return 0;
 }
 
 static void debug_probe(struct sonde_probe *probe) {
@@ -39,58 +33,56 @@ static void debug_probe(struct sonde_probe *probe) {
       {"debugging other users' processes", is_privileged},
   };
   for (size_t i = 0; i < ARRAY_SIZE(findings); i++)
-    debug_host->report(probe, findings[i].subject, findings[i].works,
-                       findings[i].works ? "" : cure);
+    host->report(probe, findings[i].subject, findings[i].works, findings[i].works ? "" : cure);
 }
 
-static void attach(struct sonde_call *call, const void *request) {
-  attach_begin(call, request);
+static const struct sonde_method *method_find(sonde_DebugMethod id) {
+  const struct sonde_method *method = debug_backend.methods;
+  while (method->id != id)
+    method++;
+  return method;
+}
+
+static void attach(struct sonde_call *call, const void *message) {
+  sonde_DebugAttach request = *(const sonde_DebugAttach *)message;
+  struct error error;
+  int result = eligibility_check(request.pid, &request.pid, &error);
+  if (result < 0)
+    host->fail(call, result, "%s", error.message);
+  else
+    relay_attach(call, method_find(sonde_DebugMethod_DEBUG_ATTACH), &request, request.pid, NULL);
+}
+
+static void launch(struct sonde_call *call, const void *message) {
+  const sonde_DebugLaunch_arguments_t *packed = &((const sonde_DebugLaunch *)message)->arguments;
+  const char *name = (const char *)packed->bytes;
+  if (!packed->size || !name[0] || name[packed->size - 1])
+    host->fail(call, -EINVAL, "a command needs a name, and a NUL after each argument");
+  else
+    relay_attach(call, method_find(sonde_DebugMethod_DEBUG_LAUNCH), message, 0, name);
 }
 
 static void get_status(struct sonde_call *call, const void *request UNUSED) {
-  sonde_DebugStatus status = {.stops = stops_count(), .missed_events = watchers_missed_events()};
-  for (EACH(struct debuggee, debuggee, debuggee_list())) {
-    status.contexts++;
-    status.invocations += debuggee->thread_count;
-    status.breakpoints += debuggee->breakpoint_count;
-  }
-  debug_host->reply(call, &status);
+  sonde_DebugStatus status;
+  relay_status(&status);
+  host->reply(call, &status);
 }
 
 static void list_contexts(struct sonde_call *call, const void *request UNUSED) {
-  sonde_DebugContexts reply = {0};
-  for (EACH(struct debuggee, debuggee, debuggee_list()))
-    if (debuggee->phase == DEBUGGEE_ATTACHED)
-      debuggee_describe(debuggee, &reply.contexts[reply.contexts_count++]);
-  debug_host->reply(call, &reply);
+  sonde_DebugContexts reply;
+  relay_contexts(&reply);
+  for (size_t i = 0; i < reply.contexts_count; i++) {
+    sonde_DebugContext *context = &reply.contexts[i];
+    proc_comm_read(context->pid, context->name, sizeof context->name);
+    text_make_printable(context->name);
+  }
+  host->reply(call, &reply);
 }
 
-// The methods that wait their turn on one process: name, id, request, reply, flags and task.
-#define QUEUED_METHODS(METHOD)                                                                     \
-  METHOD(Detach, DETACH, Process, NULL, 0, control_detach)                                         \
-  METHOD(MakeReady, MAKE_READY, Process, NULL, 0, control_make_ready)                              \
-  METHOD(GetModule, GET_MODULE, ModuleQuery, sonde_DebugModulePage_fields, 0, inspect_module)      \
-  METHOD(GetFunction, GET_FUNCTION, FunctionQuery, sonde_DebugFunctionCode_fields, 0,              \
-         inspect_function)                                                                         \
-  METHOD(ListInvocations, LIST_INVOCATIONS, InvocationQuery, NULL, SONDE_METHOD_STREAM,            \
-         inspect_invocations)                                                                      \
-  METHOD(Suspend, SUSPEND, Threads, NULL, 0, control_suspend)                                      \
-  METHOD(Resume, RESUME, Threads, NULL, 0, control_resume)                                         \
-  METHOD(Step, STEP, Step, NULL, 0, control_step)                                                  \
-  METHOD(GetLocal, GET_LOCAL, Local, sonde_DebugValue_fields, 0, locals_get)                       \
-  METHOD(SetLocal, SET_LOCAL, Local, NULL, 0, locals_set)                                          \
-  METHOD(ListBreakpoints, LIST_BREAKPOINTS, Process, NULL, SONDE_METHOD_STREAM,                    \
-         breakpoints_list_task)                                                                    \
-  METHOD(AddBreakpoint, ADD_BREAKPOINT, Breakpoint, sonde_DebugBreakpoint_fields, 0,               \
-         breakpoints_add_task)                                                                     \
-  METHOD(RemoveBreakpoint, REMOVE_BREAKPOINT, Breakpoint, NULL, 0, breakpoints_remove_task)        \
-  METHOD(SendSignal, SEND_SIGNAL, Signal, NULL, 0, control_send_signal)                            \
-  METHOD(SetStopSignals, SET_STOP_SIGNALS, StopSignals, NULL, 0, control_set_stop_signals)
-
 #define DEFINE_HANDLER(method, number, request, reply, method_flags, task)                         \
-  static void queue_##task(struct sonde_call *call, const void *message) {                         \
-    _Static_assert(offsetof(sonde_Debug##request, pid) == 0, "schema");                            \
-    debuggee_queue(call, message, sizeof(sonde_Debug##request), task);                             \
+  static void relay_##task(struct sonde_call *call, const void *message) {                         \
+    relay_request(call, method_find(sonde_DebugMethod_DEBUG_##number), message,                    \
+                  ((const sonde_Debug##request *)message)->pid);                                   \
   }
 
 #define DEFINE_METHOD(method, number, request, reply, method_flags, task)                          \
@@ -100,7 +92,7 @@ static void list_contexts(struct sonde_call *call, const void *request UNUSED) {
    .rights = SONDE_RIGHT_DEBUG,                                                                    \
    SONDE_REQUEST(sonde_Debug##request),                                                            \
    .reply_type = (reply),                                                                          \
-   .handle = queue_##task},
+   .handle = relay_##task},
 
 QUEUED_METHODS(DEFINE_HANDLER)
 
@@ -119,7 +111,7 @@ static const struct sonde_method methods[] = {{.name = "Attach",
                                                SONDE_REQUEST(sonde_DebugLaunch),
                                                .reply_type = sonde_DebugContext_fields,
                                                .end_type = sonde_DebugEnd_fields,
-                                               .handle = launch_handle},
+                                               .handle = launch},
                                               {.name = "GetStatus",
                                                .id = sonde_DebugMethod_DEBUG_GET_STATUS,
                                                .rights = SONDE_RIGHT_DEBUG,
@@ -134,5 +126,5 @@ static const struct sonde_method methods[] = {{.name = "Attach",
 
 const struct sonde_backend debug_backend = {
     SONDE_BACKEND_HEADER, .name = "debug",      .version = 1,           SONDE_METHODS(methods),
-    .init = debug_init,   .probe = debug_probe, .deinit = debug_deinit,
+    .init = debug_init,   .probe = debug_probe, .deinit = relay_deinit,
 };

@@ -1,16 +1,12 @@
 #include "backends/debug/debug_system.h"
 
-#include "backends/debug/cpu.h"
 #include "base/file.h"
 #include "process/procfs.h"
 #include "process/seize.h"
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 
 // Limit: one wait for a thread inside an exec. Past it: it is tried again.
@@ -28,22 +24,6 @@ int debug_seize(uint32_t tid) {
   int seized = seize_in_time(tid, options, LIMIT_DEBUG_SEIZE_US);
   int interrupted = debug_ptrace(PTRACE_INTERRUPT, tid, 0, 0);
   return interrupted == 0 || seized == 0 ? interrupted : seized;
-}
-
-bool debug_trap_is_queued(uint32_t tid) {
-  siginfo_t queued[16];
-  struct __ptrace_peeksiginfo_args range = {.nr = ARRAY_SIZE(queued)};
-  for (;; range.off += ARRAY_SIZE(queued)) {
-    int count = debug_ptrace(PTRACE_PEEKSIGINFO, tid, (uintptr_t)&range, (uintptr_t)queued);
-    for (int i = 0; i < count; i++) {
-      uint64_t blocked = 0;
-      if (queued[i].si_signo == SIGTRAP && cpu_trap_of(&queued[i]) != CPU_TRAP_NONE)
-        return debug_ptrace(PTRACE_GETSIGMASK, tid, sizeof blocked, (uintptr_t)&blocked) == 0 &&
-               !(blocked >> (SIGTRAP - 1) & 1);
-    }
-    if (count < (int)ARRAY_SIZE(queued))
-      return false;
-  }
 }
 
 int debug_kill(uint32_t pid, uint32_t tid, uint32_t signal) {
@@ -101,43 +81,4 @@ size_t debug_memory_read(int fd, uint64_t address, void *out, size_t size) {
 size_t debug_memory_write(int fd, uint64_t address, const void *data, size_t size) {
   ssize_t put = pwrite(fd, data, size, (off_t)address);
   return (size_t)MAX(put, 0);
-}
-
-static bool any_fd(uint32_t pid, bool (*matches)(int folder, const char *name, const void *wanted),
-                   const void *wanted) {
-  char path[32];
-  snprintf(path, sizeof path, "/proc/%u/fd", pid);
-  DIR *folder = opendir(path);
-  if (!folder)
-    return false;
-  bool found = false;
-  for (const struct dirent *entry; !found && (entry = readdir(folder));)
-    found = entry->d_name[0] != '.' && matches(dirfd(folder), entry->d_name, wanted);
-  closedir(folder);
-  return found;
-}
-
-// The log may go to a socket too, but the agent never waits for that.
-static bool is_socket_to(int folder UNUSED, const char *name, const void *pid) {
-  int fd = (int)strtol(name, NULL, 10), listens = 0;
-  struct ucred peer;
-  return fd != STDOUT_FILENO && fd != STDERR_FILENO &&
-         getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) == 0 &&
-         (uint32_t)peer.pid == *(const uint32_t *)pid &&
-         getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &(socklen_t){sizeof listens}) == 0 &&
-         !listens;
-}
-
-static bool is_writer_of(int folder, const char *name, const void *pipe_name) {
-  char link[64] = "";
-  struct stat status;
-  return readlinkat(folder, name, link, sizeof link - 1) > 0 && strcmp(link, pipe_name) == 0 &&
-         fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0 && (status.st_mode & S_IWUSR);
-}
-
-bool debug_is_transport(uint32_t pid) {
-  char input[64] = "";
-  return any_fd((uint32_t)getpid(), is_socket_to, &pid) ||
-         (readlink("/proc/self/fd/0", input, sizeof input - 1) > 0 &&
-          strncmp(input, "pipe:", strlen("pipe:")) == 0 && any_fd(pid, is_writer_of, input));
 }

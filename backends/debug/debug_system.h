@@ -12,9 +12,6 @@ int debug_ptrace(int request, uint32_t tid, uintptr_t address, uintptr_t data);
 // -EAGAIN: an exec is in the way.
 int debug_seize(uint32_t tid);
 
-// Whether a trap that the CPU raised is still queued for a stopped thread.
-bool debug_trap_is_queued(uint32_t tid);
-
 // With `tid` 0, to the process.
 int debug_kill(uint32_t pid, uint32_t tid, uint32_t signal);
 
@@ -29,6 +26,3 @@ int debug_memory_open(uint32_t tid);
 // These return how many bytes they moved before the first that they could not.
 size_t debug_memory_read(int fd, uint64_t address, void *out, size_t size);
 size_t debug_memory_write(int fd, uint64_t address, const void *data, size_t size);
-
-// Whether the process is at the other end of one of the agent's connections.
-bool debug_is_transport(uint32_t pid);

@@ -1,8 +1,6 @@
 // A debugged process, with its threads and the sessions that watch it.
 //
-// Wait statuses and requests only change what is recorded here. One job per process then brings
-// the process in line with the record: it stops and resumes threads, reads modules, reports stops
-// and runs the queued requests. Each part can be repeated, so the job may give way anywhere.
+// Wait statuses and requests only change what is recorded here; reconcile.h acts on it.
 #pragma once
 
 #include "backends/debug/cpu.h"
@@ -10,14 +8,16 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/table.h"
+#include "process/reaper.h"
 #include "profile/tracker.h"
 #include "proto/debug.pb.h"
 #include "sonde/backend.h"
 
 extern const struct sonde_host *debug_host;
+// A tracer has one process at a time, or NULL.
+extern struct debuggee *debuggee_current;
 
 struct debuggee {
-  struct list link;
   uint32_t pid;
   enum {
     DEBUGGEE_ATTACHING,
@@ -25,6 +25,7 @@ struct debuggee {
     DEBUGGEE_DETACHING,
   } phase;
   struct sonde_job *job;
+  reaper_handler *status_changed; // for each of its threads
   struct list watchers, tasks;
 
   struct list invocations;
@@ -72,18 +73,11 @@ struct task {
   _Alignas(8) char request[];
 };
 
-struct debuggee *debuggee_new(uint32_t pid);
-void debuggee_free(struct debuggee *debuggee);
-struct debuggee *debuggee_find(uint32_t pid);
-struct list *debuggee_list(void);
 void debuggee_wake(struct debuggee *debuggee);
+// Leaves out the name.
 void debuggee_describe(const struct debuggee *debuggee, sonde_DebugContext *context);
 // Any thread through which /proc shows the process.
 uint32_t debuggee_live_tid(const struct debuggee *debuggee);
-
-// `request` begins with the pid.
-void debuggee_queue(struct sonde_call *call, const void *request, size_t size,
-                    int (*run)(struct task *task, struct error *error));
 
 // For `for` loops over the lists above. The body may remove the current item, and no other.
 #define EACH(type, item, head)                                                                     \

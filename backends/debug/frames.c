@@ -1,10 +1,11 @@
 #include "backends/debug/frames.h"
 
 #include "backends/debug/debug_system.h"
-#include "backends/debug/images.h"
-#include "backends/debug/watcher.h"
+#include "backends/debug/events.h"
+#include "backends/debug/image_scan.h"
+#include "backends/debug/tracer_host.h"
 #include "base/text.h"
-#include "profile/stack_table.h"
+#include "profile/walk.h"
 #include "unwind/code.h"
 #include "unwind/unwinder.h"
 #include <errno.h>
@@ -72,7 +73,7 @@ static int thread_walk(struct invocation *thread, struct raw_sample *sample, str
       break;
   }
   // Code can be mapped without the loader's knowledge.
-  return stack->truncation == TRUNCATION_NO_MAPPING && images_doubt(debuggee) ? -EAGAIN : 0;
+  return stack->truncation == TRUNCATION_NO_MAPPING && images_invalidate(debuggee) ? -EAGAIN : 0;
 }
 
 int frames_describe(struct invocation *thread, bool with_stack, sonde_DebugInvocation *out) {
@@ -94,8 +95,9 @@ int frames_describe(struct invocation *thread, bool with_stack, sonde_DebugInvoc
   for (; count < stack.count && at <= last; count++) {
     const struct unwind_frame *frame = &stack.frames[count];
     if (frame->module && (!count || frame->module != frame[-1].module))
-      watchers_grant(thread->debuggee, frame->module);
-    at = varint_put(varint_put(at, frame_module_id(frame)), frame->address);
+      events_grant(thread->debuggee, frame->module);
+    at = varint_put(varint_put(at, frame->module ? tracer_module_id(frame->module) : 0),
+                    frame->address);
   }
   out->frames.size = (pb_size_t)(at - out->frames.bytes);
   if (count < stack.count)

@@ -1,127 +1,6 @@
 #include "backends/debug/images.h"
 
-#include "backends/debug/breakpoints.h"
-#include "backends/debug/debug_system.h"
-#include "backends/debug/watcher.h"
-#include "base/array.h"
-#include "process/line_reader.h"
-#include <elf.h>
-#include <errno.h>
-
-// The executable mappings, as one reading found them.
-struct code_map {
-  struct tracker *tracker;
-  struct thread *thread;
-  struct shared_range {
-    uint64_t start, end;
-  } * shared;
-  size_t shared_count, shared_capacity;
-};
-
-struct image_scan {
-  struct code_map *code;
-  struct line_reader lines;
-};
-
-static void code_map_free(struct code_map *code) {
-  if (!code)
-    return;
-  tracker_free(code->tracker);
-  free(code->shared);
-  free(code);
-}
-
-static void scan_stop(struct debuggee *debuggee) {
-  if (!debuggee->scan)
-    return;
-  code_map_free(debuggee->scan->code);
-  line_reader_close(&debuggee->scan->lines);
-  free(debuggee->scan);
-  debuggee->scan = NULL;
-}
-
-static void read_auxiliary_vector(struct debuggee *debuggee, uint32_t tid) {
-  Elf64_auxv_t entries[128];
-  ssize_t size = debug_read_auxiliary_vector(tid, entries, sizeof entries);
-  for (ssize_t i = 0; i < size / (ssize_t)sizeof *entries; i++) {
-    if (entries[i].a_type == AT_BASE)
-      debuggee->loader_bias = entries[i].a_un.a_val;
-    if (entries[i].a_type == AT_ENTRY)
-      debuggee->entry = entries[i].a_un.a_val;
-  }
-}
-
-static int scan_start(struct debuggee *debuggee) {
-  uint32_t tid = debuggee_live_tid(debuggee);
-  struct image_scan *scan = debuggee->scan = malloc(sizeof *scan);
-  if (!scan)
-    return -ENOMEM;
-  struct code_map *code = scan->code = calloc(1, sizeof *code);
-  int result = line_reader_open(&scan->lines, "/proc/%u/maps", tid);
-  if (result < 0)
-    return result;
-  if (!code || !(code->tracker = tracker_new()))
-    return -ENOMEM;
-  // As after an exec, the tracker starts with no mappings, and waits to be told of them.
-  tracker_rename(code->tracker, debuggee->pid, tid, "", true);
-  code->thread = tracker_find_thread(code->tracker, tid);
-  if (!debuggee->entry)
-    read_auxiliary_vector(debuggee, tid);
-  for (EACH(struct image, image, &debuggee->images))
-    image->is_seen = false;
-  return code->thread ? 0 : -ENOMEM;
-}
-
-static void image_note(struct debuggee *debuggee, struct module *module, uint64_t bias,
-                       const struct proc_mapping *mapping) {
-  for (EACH(struct image, image, &debuggee->images))
-    if (image->module == module && image->bias == bias) {
-      image->is_seen = true;
-      image->code_end = MAX(image->code_end, mapping->end);
-      return;
-    }
-  struct image *image = malloc(sizeof *image);
-  if (!image) {
-    debuggee->scan_failure = -ENOMEM;
-    return;
-  }
-  *image = (struct image){.module = module_ref(module),
-                          .serial = ++debuggee->last_image_serial,
-                          .bias = bias,
-                          .code_start = mapping->start,
-                          .code_end = mapping->end,
-                          .is_seen = true};
-  list_append(&debuggee->images, &image->link);
-}
-
-static void scan_line(struct debuggee *debuggee, char *line) {
-  struct code_map *code = debuggee->scan->code;
-  const char *permissions = strchr(line, ' ');
-  bool is_shared = permissions && strnlen(permissions, 5) == 5 && permissions[4] == 's';
-  struct proc_mapping mapping;
-  if (!proc_mapping_parse(line, &mapping) || !mapping.executable)
-    return;
-  // Left out, or it would pass for private code, which a breakpoint may be written to.
-  if (is_shared && ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) < 0) {
-    debuggee->scan_failure = -ENOMEM;
-    return;
-  }
-  if (is_shared)
-    code->shared[code->shared_count++] = (struct shared_range){mapping.start, mapping.end};
-  tracker_map(code->tracker, debuggee->pid, code->thread->tid, &mapping);
-  const struct region *region = address_space_find(code->thread->process->space, mapping.start);
-  if (tracker_dropped_mappings(code->tracker))
-    debuggee->scan_failure = -ENOMEM;
-  if (!region || !region->module)
-    return;
-  struct viewpoint viewpoint = thread_viewpoint(code->thread);
-  struct module *module = region->module;
-  module_prepare(module, &viewpoint);
-  uint64_t bias = mapping.start - mapping.offset;
-  if (module->problem || elf_file_bias(module->file.elf, mapping.start, mapping.end - mapping.start,
-                                       mapping.offset, &bias))
-    image_note(debuggee, module, bias, &mapping);
-}
+#include "backends/debug/tracer_host.h"
 
 static bool image_holds(const struct image *image, uint64_t address) {
   return address >= image->code_start && address < image->code_end;
@@ -134,77 +13,10 @@ void image_describe(const struct debuggee *debuggee, const struct image *image,
                                 .code_start = image->code_start,
                                 .code_end = image->code_end,
                                 .is_program = image_holds(image, debuggee->entry)};
-  module_describe(image->module, &module->file);
+  tracer_describe_module(image->module, &module->file);
 }
 
-static void image_announce(struct debuggee *debuggee, struct image *image,
-                           sonde_DebugRecord record) {
-  sonde_DebugModule module;
-  image_describe(debuggee, image, &module);
-  watchers_tell(debuggee, record, sonde_DebugModule_fields, &module);
-}
-
-static void image_unload(struct debuggee *debuggee, struct image *image) {
-  breakpoints_forget_image(debuggee, image);
-  if (image->is_announced)
-    image_announce(debuggee, image, sonde_DebugRecord_DEBUG_RECORD_MODULE_UNLOADED);
-  list_remove(&image->link);
-  module_unref(image->module);
-  free(image);
-}
-
-static void scan_finish(struct debuggee *debuggee) {
-  code_map_free(debuggee->code);
-  debuggee->code = debuggee->scan->code;
-  debuggee->scan->code = NULL;
-  for (EACH(struct image, image, &debuggee->images))
-    if (!image->is_seen && !debuggee->scan_failure)
-      image_unload(debuggee, image);
-  for (EACH(struct image, image, &debuggee->images))
-    if (!image->is_announced) {
-      image->is_announced = true;
-      watchers_grant(debuggee, image->module);
-      image_announce(debuggee, image, sonde_DebugRecord_DEBUG_RECORD_MODULE_LOADED);
-    }
-}
-
-int images_update(struct debuggee *debuggee) {
-  // Until its exec, a launched program has only the modules of whatever started it.
-  if (debuggee->awaits_exec)
-    return 0;
-  if (!debuggee->scan && debuggee->is_stale) {
-    debuggee->is_stale = debuggee->has_run_since_scan = false;
-    debuggee->scan_failure = scan_start(debuggee);
-    if (debuggee->scan_failure)
-      scan_stop(debuggee);
-  }
-  if (!debuggee->scan)
-    return 0;
-  char *line;
-  int result;
-  while ((result = line_reader_next(&debuggee->scan->lines, &line)) > 0) {
-    scan_line(debuggee, line);
-    if (debug_host->should_yield())
-      return -EAGAIN;
-  }
-  // A thread that is exiting shows no mappings, which says nothing about the process.
-  if (result == 0 && debuggee->scan->code->thread->process->space)
-    scan_finish(debuggee);
-  scan_stop(debuggee);
-  return debuggee->is_stale ? -EAGAIN : 0;
-}
-
-void images_clear(struct debuggee *debuggee) {
-  scan_stop(debuggee);
-  for (EACH(struct image, image, &debuggee->images))
-    image_unload(debuggee, image);
-  code_map_free(debuggee->code);
-  debuggee->code = NULL;
-  debuggee->entry = 0;
-  debuggee->is_stale = true;
-}
-
-bool images_doubt(struct debuggee *debuggee) {
+bool images_invalidate(struct debuggee *debuggee) {
   if (debuggee->awaits_exec || !debuggee->has_run_since_scan)
     return false;
   debuggee->is_stale = true;
@@ -214,7 +26,7 @@ bool images_doubt(struct debuggee *debuggee) {
 
 struct image *images_find(const struct debuggee *debuggee, uint32_t module_id) {
   for (EACH(struct image, image, &debuggee->images))
-    if (image->module->id == module_id)
+    if (tracer_module_id(image->module) == module_id)
       return image;
   return NULL;
 }

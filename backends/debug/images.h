@@ -11,13 +11,18 @@ struct image {
   bool is_seen, is_announced; // by the reading that is under way, and to the sessions
 };
 
-// If `is_stale` is set, reads the mappings and tells the sessions what has changed. Returns 0 or
-// -EAGAIN.
-int images_update(struct debuggee *debuggee);
-// Unloads them all.
-void images_clear(struct debuggee *debuggee);
+// The executable mappings, as one reading found them.
+struct code_map {
+  struct tracker *tracker;
+  struct thread *thread;
+  struct shared_range {
+    uint64_t start, end;
+  } * shared;
+  size_t shared_count, shared_capacity;
+};
+
 // Asks for another reading, unless nothing has run since the last. Returns whether it did.
-bool images_doubt(struct debuggee *debuggee);
+bool images_invalidate(struct debuggee *debuggee);
 
 struct image *images_find(const struct debuggee *debuggee, uint32_t module_id);
 struct image *images_at(const struct debuggee *debuggee, uint64_t address);

@@ -4,6 +4,7 @@
 #include "backends/debug/frames.h"
 #include "backends/debug/functions.h"
 #include "backends/debug/images.h"
+#include "backends/debug/tracer_host.h"
 #include "backends/debug/watcher.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -52,7 +53,7 @@ int inspect_module(struct task *task, struct error *error) {
   const sonde_DebugModuleQuery *query = (const void *)task->request;
   const struct image *image = images_find(task->debuggee, query->module);
   // JIT code is in stacks, but is no image.
-  const struct module *module = grants_find(debug_host->call_session(task->call), query->module);
+  const struct grant *grant = table_get(&task->watcher->grants, query->module);
   sonde_DebugModulePage page = {.has_module = true, .module.has_file = true};
   if (image) {
     image_describe(task->debuggee, image, &page.module);
@@ -63,8 +64,8 @@ int inspect_module(struct task *task, struct error *error) {
     if (result == -ENOMEM)
       return ERROR(error, result, "the agent ran out of memory");
     page.next_page = result ? position : 0;
-  } else if (module) {
-    module_describe(module, &page.module.file);
+  } else if (grant) {
+    tracer_describe_module(grant->module, &page.module.file);
   } else {
     return ERROR(error, -ENOENT, "process %u has no module %u", query->pid, query->module);
   }
@@ -107,7 +108,7 @@ struct listing {
 
 static int listing_produce(void *context, struct buffer *out, struct error *error) {
   struct listing *listing = context;
-  struct debuggee *debuggee = debuggee_find(listing->pid);
+  struct debuggee *debuggee = debuggee_current;
   if (listing->next == listing->count)
     return PUMP_DONE;
   if (!watcher_find(debuggee, listing->session))

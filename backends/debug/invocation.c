@@ -1,10 +1,9 @@
 #include "backends/debug/invocation.h"
 
 #include "backends/debug/debug_system.h"
+#include "backends/debug/events.h"
 #include "backends/debug/images.h"
-#include "backends/debug/stops.h"
-#include "backends/debug/strays.h"
-#include "backends/debug/watcher.h"
+#include "backends/debug/untracked.h"
 #include "base/clock.h"
 #include "process/reaper.h"
 #include <errno.h>
@@ -26,13 +25,13 @@ int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role
     free(thread);
     return -ENOMEM;
   }
-  int result = tid == debuggee->pid ? 0 : reaper_trace(tid, stops_handle_status, debuggee);
+  int result = tid == debuggee->pid ? 0 : reaper_trace(tid, debuggee->status_changed, debuggee);
   if (result < 0) {
     free(table_remove(&debuggee->by_tid, tid));
     return result;
   }
   *thread = (struct invocation){.debuggee = debuggee, .tid = tid, .role = role};
-  stray_forget(tid);
+  untracked_forget(tid);
   invocation_expect_stop(thread);
   list_append(&debuggee->invocations, &thread->link);
   debuggee->thread_count += role == ROLE_THREAD;
@@ -42,8 +41,8 @@ int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role
 
 void invocation_announce(const struct invocation *thread, sonde_DebugRecord record) {
   if (thread->role == ROLE_THREAD)
-    watchers_tell(thread->debuggee, record, sonde_DebugInvocation_fields,
-                  &(sonde_DebugInvocation){.tid = thread->tid});
+    events_send(thread->debuggee, record, sonde_DebugInvocation_fields,
+                &(sonde_DebugInvocation){.tid = thread->tid});
 }
 
 void invocation_free(struct invocation *thread) {
@@ -195,6 +194,16 @@ void invocation_restore_mask(struct invocation *thread) {
   thread->has_saved_mask = false;
 }
 
+void invocation_check_mask(struct invocation *thread, bool has_trapped) {
+  uint64_t mask;
+  if (mask_call(thread, PTRACE_GETSIGMASK, &mask) < 0 || mask == thread->last_mask)
+    return;
+  if (has_trapped && (mask | SIGNAL_BIT(SIGTRAP)) == thread->last_mask)
+    mask_call(thread, PTRACE_SETSIGMASK, &thread->last_mask);
+  else
+    thread->last_mask = mask;
+}
+
 void invocation_detach(struct invocation *thread) {
   invocation_end_wait_for_handler(thread);
   if (thread->has_had_watches)
@@ -205,9 +214,22 @@ void invocation_detach(struct invocation *thread) {
     invocation_expect_stop(thread);
 }
 
+static struct sequence sequence_at(const struct sites *sites, uint64_t pc) {
+  uint8_t code[2 * SEQUENCE_REACH_BYTES];
+  uint64_t address = pc - SEQUENCE_REACH_BYTES;
+  size_t size = sites_read(sites, address, code, sizeof code);
+  if (!size) {
+    address = pc & -(uint64_t)getpagesize();
+    size = sites_read(sites, address, code, sizeof code);
+  }
+  return size ? cpu_sequence_at(pc, address, cursor_make(code, size)) : (struct sequence){0};
+}
+
 bool invocation_begin_sequence(struct invocation *thread) {
   struct debuggee *debuggee = thread->debuggee;
-  struct sequence found = cpu_sequence_at(&debuggee->sites, cpu_pc(invocation_registers(thread)));
+  if (!CPU_HAS_SEQUENCES)
+    return false;
+  struct sequence found = sequence_at(&debuggee->sites, cpu_pc(invocation_registers(thread)));
   thread->sequence = found;
   for (size_t i = 0; i < found.exit_count; i++)
     if (images_is_shared_code(debuggee, found.exits[i]) ||

@@ -3,12 +3,14 @@
 
 #include "backends/debug/debuggee.h"
 
+#define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
+
 enum invocation_role {
   ROLE_THREAD,
   // A child that shares the memory, as after vfork. It meets the breakpoints, so it is traced and
   // taken past them until it execs, but no session hears of it.
-  ROLE_GUEST,
-  ROLE_LEAVER, // to be detached at its next stop
+  ROLE_VFORK_CHILD,
+  ROLE_DETACHING, // to be detached at its next stop
 };
 
 // Zeroed is no step.
@@ -46,6 +48,7 @@ struct invocation {
   int passing_signal;   // has been seen once, and will come again
   bool has_saved_mask;  // signals are blocked for the length of one step
   uint64_t saved_mask;
+  uint64_t last_mask; // at its last stop
 
   struct step_plan step;
   bool has_step_flag; // it was last resumed for one instruction
@@ -71,7 +74,7 @@ struct invocation {
   } report;
 };
 
-// For a thread that is traced and will stop. Returns -EEXIST if something else in the agent has it.
+// For a thread that is traced and will stop.
 int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role role,
                    struct invocation **made);
 void invocation_free(struct invocation *thread);
@@ -108,6 +111,8 @@ void invocation_stop_again(struct invocation *thread);
 // Keeps signals from other sources waiting until the next stop.
 void invocation_defer_signals(struct invocation *thread);
 void invocation_restore_mask(struct invocation *thread);
+// The kernel unblocks SIGTRAP to report a trap. After one of ours, this blocks it again.
+void invocation_check_mask(struct invocation *thread, bool has_trapped);
 void invocation_detach(struct invocation *thread);
 
 // Puts traps at the exits of the sequence at the thread's pc. False if there is none to be had.

@@ -17,12 +17,12 @@ enum {
   OVERDUE_MS = 5
 };
 
-static bool thread_is_leaving(const struct invocation *thread) {
-  return thread->role == ROLE_LEAVER || thread->debuggee->phase == DEBUGGEE_DETACHING;
+static bool thread_is_detaching(const struct invocation *thread) {
+  return thread->role == ROLE_DETACHING || thread->debuggee->phase == DEBUGGEE_DETACHING;
 }
 
 static bool thread_may_run(const struct invocation *thread) {
-  return thread->debuggee->phase == DEBUGGEE_ATTACHED && thread->role != ROLE_LEAVER &&
+  return thread->debuggee->phase == DEBUGGEE_ATTACHED && thread->role != ROLE_DETACHING &&
          !invocation_is_suspended(thread);
 }
 
@@ -60,9 +60,9 @@ static bool thread_await(struct invocation *thread) {
 }
 
 // A thread that is to stay stopped must not be left with anything half done: its registers would
-// mislead, and a step flag would kill it if the agent died. That flag can go while its stop is on
+// mislead, and a step flag would kill it if the tracer died. That flag can go while its stop is on
 // the way to the sessions.
-static bool thread_is_untidy(const struct invocation *thread) {
+static bool thread_is_mid_operation(const struct invocation *thread) {
   if (thread->signal)
     return thread->signal_is_quiet;
   return (thread->has_step_flag && !thread->report.reason) || thread->stop == STOP_IN_CALL;
@@ -102,14 +102,14 @@ static bool thread_bring_to_rest(struct invocation *thread) {
     invocation_interrupt(thread);
     return thread_await(thread);
   }
-  if (thread_is_leaving(thread)) {
+  if (thread_is_detaching(thread)) {
     invocation_detach(thread);
     return false;
   }
   if (!thread_may_run(thread))
     invocation_forget_touches(thread);
   invocation_update_watches(thread);
-  if (thread_may_run(thread) || !thread_is_untidy(thread))
+  if (thread_may_run(thread) || !thread_is_mid_operation(thread))
     return false;
   thread_skip_handler(thread);
   invocation_stop_again(thread);
@@ -120,7 +120,7 @@ int schedule_stop(struct debuggee *debuggee) {
   int result = 0;
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
     bool has_work = thread->state == INVOCATION_STOPPED
-                        ? thread_is_leaving(thread)
+                        ? thread_is_detaching(thread)
                         : thread->state == INVOCATION_RUNNING && !thread_may_run(thread);
     if (thread_bring_to_rest(thread))
       result = -EINPROGRESS;

@@ -1,13 +1,9 @@
 #include "backends/debug/sites.h"
 
 #include "backends/debug/debug_system.h"
-#include "backends/debug/guardian.h"
+#include "backends/debug/watchdog.h"
 #include <errno.h>
 #include <sys/mman.h>
-
-#define SITES_FOR_EACH(site, table)                                                                \
-  for (__typeof__ (&(table)->sites[0])(site) = (table)->sites;                                     \
-       (site) < (table)->sites + (table)->count; (site)++)
 
 int sites_open(struct sites *sites, uint32_t pid, uint32_t tid) {
   AUTO_CLOSE int fd = debug_memory_open(tid);
@@ -27,7 +23,7 @@ void sites_close(struct sites *sites) {
   sites_disarm(sites);
   sites->table->count = 0;
   sites->table->has_watchpoints = false;
-  fd_close(&sites->guardian_fd);
+  fd_close(&sites->watchdog_fd);
   fd_close(&sites->memory_fd);
   munmap(sites->table, sizeof *sites->table);
   sites->table = NULL;
@@ -36,42 +32,12 @@ void sites_close(struct sites *sites) {
 int sites_guard(struct sites *sites) {
   if (!sites->table)
     return -ESRCH;
-  if (sites->guardian_fd < 0)
-    sites->guardian_fd = guardian_start(sites);
-  return MIN(sites->guardian_fd, 0);
+  if (sites->watchdog_fd < 0)
+    sites->watchdog_fd = watchdog_start(sites->pid, sites->table, sites->memory_fd);
+  return MIN(sites->watchdog_fd, 0);
 }
 
 static const cpu_code trap = CPU_TRAP_CODE;
-
-static bool code_read(int fd, uint64_t address, cpu_code *code) {
-  return debug_memory_read(fd, address, code, sizeof *code) == sizeof *code;
-}
-
-static bool code_write(int fd, uint64_t address, cpu_code code) {
-  return debug_memory_write(fd, address, &code, sizeof code) == sizeof code;
-}
-
-// The program may have rewritten or unmapped the code, so only a trap is ever replaced.
-static void site_restore(const struct site *site, int fd) {
-  cpu_code code;
-  if (code_read(fd, site->address, &code) && code == trap)
-    code_write(fd, site->address, site->original);
-}
-
-static void site_lift(struct site *site, int fd) {
-  if (site->is_inserted)
-    site_restore(site, fd);
-  site->is_inserted = false;
-}
-
-static void site_insert(struct site *site, int fd) {
-  if (!site->is_inserted && code_read(fd, site->address, &site->original))
-    site->is_inserted = code_write(fd, site->address, trap);
-}
-
-void site_table_restore(const struct site_table *table, int memory_fd) {
-  SITES_FOR_EACH(site, table) site_restore(site, memory_fd);
-}
 
 struct site *sites_find(const struct sites *sites, uint64_t address) {
   for (uint32_t i = 0; sites->table && i < sites->table->count; i++)
@@ -104,13 +70,13 @@ int sites_acquire(struct sites *sites, uint64_t address) {
   bool is_new = site == table->sites + table->count;
   if (is_new || !site->users) {
     cpu_code original;
-    if (!code_read(sites->memory_fd, address, &original))
+    if (debug_memory_read(sites->memory_fd, address, &original, sizeof original) != sizeof original)
       return -EFAULT;
     *site = (struct site){.address = address, .original = original};
     table->count += is_new;
     if (sites->is_armed)
       site_insert(site, sites->memory_fd);
-    if (sites->is_armed ? !site->is_inserted : !code_write(sites->memory_fd, address, original))
+    if (sites->is_armed ? !site->is_inserted : !site_is_writable(site, sites->memory_fd))
       return -EFAULT;
   }
   site->users++;

@@ -1,33 +1,16 @@
 // The memory of a debugged process, and the addresses in it where a trap replaces the code.
 //
 // Traps are in memory only while the sites are armed, which is only while some thread runs. So
-// whatever happens to the agent, a process that is wholly stopped has its own code.
+// whatever happens to the tracer, a process that is wholly stopped has its own code.
 #pragma once
 
-#include "backends/debug/cpu.h"
-
-// Limit: addresses of breakpoints, of steps and of removed ones. Past it: refused.
-#define LIMIT_DEBUG_SITES 2048U
-
-struct site {
-  uint64_t address;
-  uint32_t users; // 0 for one that is kept only because a child may have inherited its trap
-  cpu_code original;
-  bool is_inserted;
-};
-
-// Shared with the guardian.
-struct site_table {
-  uint32_t count;
-  bool has_watchpoints;
-  struct site sites[LIMIT_DEBUG_SITES];
-};
+#include "backends/debug/site_table.h"
 
 // Closed while `table` is NULL, as when zeroed.
 struct sites {
   struct site_table *table;
   uint32_t pid;
-  int memory_fd, guardian_fd;
+  int memory_fd, watchdog_fd;
   bool is_armed, can_trap;
 };
 
@@ -35,11 +18,11 @@ struct sites {
 int sites_open(struct sites *sites, uint32_t pid, uint32_t tid);
 // Restores the code.
 void sites_close(struct sites *sites);
-// Starts the guardian, if it is not running yet.
+// Starts the watchdog, if it is not running yet.
 int sites_guard(struct sites *sites);
 
 // Returns 0, -EFAULT for memory that cannot be changed, -EINVAL where no instruction can begin,
-// -ENOEXEC for a process of another instruction set, -ENOSPC, or why there is no guardian.
+// -ENOEXEC for a process of another instruction set, -ENOSPC, or why there is no watchdog.
 int sites_acquire(struct sites *sites, uint64_t address);
 void sites_release(struct sites *sites, uint64_t address);
 // NULL unless it has users.
@@ -51,8 +34,6 @@ void sites_disarm(struct sites *sites);
 void sites_lift(struct sites *sites, uint64_t start, uint64_t end);
 // Forgets the sites with no users. No thread may be in the middle of a fork.
 void sites_collect(struct sites *sites);
-// Takes the traps out of the process, or out of a copy of it.
-void site_table_restore(const struct site_table *table, int memory_fd);
 
 // These see and change the program's own bytes, and return how many they moved.
 size_t sites_read(const struct sites *sites, uint64_t address, void *out, size_t size);

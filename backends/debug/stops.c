@@ -2,9 +2,11 @@
 
 #include "backends/debug/breakpoints.h"
 #include "backends/debug/debug_system.h"
+#include "backends/debug/events.h"
 #include "backends/debug/frames.h"
-#include "backends/debug/images.h"
-#include "backends/debug/strays.h"
+#include "backends/debug/image_scan.h"
+#include "backends/debug/queued_trap.h"
+#include "backends/debug/untracked.h"
 #include "backends/debug/watcher.h"
 #include "base/clock.h"
 #include <errno.h>
@@ -105,7 +107,7 @@ static bool take_breakpoint_trap(struct invocation *thread) {
   struct cpu_registers *registers = invocation_registers(thread);
   uint64_t address = cpu_trap_address(registers);
   const struct site *site =
-      thread->role == ROLE_LEAVER ? NULL : sites_find(&thread->debuggee->sites, address);
+      thread->role == ROLE_DETACHING ? NULL : sites_find(&thread->debuggee->sites, address);
   bool is_ours = site && !(cpu_is_trap(site->original) && thread->passed_pc == address);
   if (!is_ours && cpu_has_trap_at(thread->tid, address))
     return false;
@@ -165,8 +167,11 @@ static bool take_trap(struct invocation *thread, const siginfo_t *info) {
 static void thread_signalled(struct invocation *thread, int signal) {
   struct debuggee *debuggee = thread->debuggee;
   siginfo_t info;
-  if (debug_ptrace(PTRACE_GETSIGINFO, thread->tid, 0, (uintptr_t)&info) < 0 ||
-      (signal == SIGTRAP && take_trap(thread, &info)))
+  if (debug_ptrace(PTRACE_GETSIGINFO, thread->tid, 0, (uintptr_t)&info) < 0)
+    return;
+  bool is_our_trap = signal == SIGTRAP && take_trap(thread, &info);
+  invocation_check_mask(thread, is_our_trap);
+  if (is_our_trap)
     return;
   thread->signal = signal;
   thread->signal_is_quiet = true;
@@ -176,11 +181,11 @@ static void thread_signalled(struct invocation *thread, int signal) {
   }
   if (thread->role != ROLE_THREAD || debuggee->phase != DEBUGGEE_ATTACHED || debuggee->awaits_exec)
     return;
-  watchers_tell(debuggee, sonde_DebugRecord_DEBUG_RECORD_SIGNAL_RECEIVED, sonde_DebugSignal_fields,
-                &(sonde_DebugSignal){debuggee->pid, thread->tid, (uint32_t)signal});
+  events_send(debuggee, sonde_DebugRecord_DEBUG_RECORD_SIGNAL_RECEIVED, sonde_DebugSignal_fields,
+              &(sonde_DebugSignal){debuggee->pid, thread->tid, (uint32_t)signal});
   uint32_t holders = 0;
   for (EACH(struct watcher, watcher, &debuggee->watchers))
-    if (!watcher->is_leaving && (watcher->options.stop_signals & SIGNAL_BIT(signal)))
+    if (!watcher->is_detaching && (watcher->options.stop_signals & SIGNAL_BIT(signal)))
       holders |= watcher->bit;
   if (holders) {
     thread->signal_is_quiet = false;
@@ -192,13 +197,15 @@ static void thread_signalled(struct invocation *thread, int signal) {
 static void thread_interrupted(struct invocation *thread, int signal) {
   thread->is_job_stopped = signal != SIGTRAP;
   // The interruption overtook a trap, which would kill the thread if it were detached now.
-  if (debug_trap_is_queued(thread->tid)) {
+  if (trap_is_queued(thread->tid)) {
     debug_ptrace(PTRACE_CONT, thread->tid, 0, 0);
     thread->state = INVOCATION_STOPPING;
     thread->stopping_since_ns = clock_now_ns();
-  } else if (!thread->is_job_stopped) {
-    invocation_resume_wait(thread);
+    return;
   }
+  invocation_check_mask(thread, false);
+  if (!thread->is_job_stopped)
+    invocation_resume_wait(thread);
 }
 
 static enum invocation_role child_role(struct invocation *parent, int event) {
@@ -207,9 +214,9 @@ static enum invocation_role child_role(struct invocation *parent, int event) {
     flags = event == PTRACE_EVENT_FORK    ? 0
             : event == PTRACE_EVENT_VFORK ? CLONE_VM
                                           : CLONE_VM | CLONE_THREAD;
-  return !(flags & CLONE_VM) || parent->role == ROLE_LEAVER ? ROLE_LEAVER
-         : flags & CLONE_THREAD                             ? parent->role
-                                                            : ROLE_GUEST;
+  return !(flags & CLONE_VM) || parent->role == ROLE_DETACHING ? ROLE_DETACHING
+         : flags & CLONE_THREAD                                ? parent->role
+                                                               : ROLE_VFORK_CHILD;
 }
 
 // With no memory to follow a thread, the sessions end: it would die of their breakpoints, and a
@@ -220,12 +227,12 @@ static struct invocation *thread_follow(struct debuggee *debuggee, uint32_t tid,
   int result = invocation_new(debuggee, tid, role, &thread);
   if (result == 0)
     return thread;
-  if (result == -ENOMEM && role != ROLE_LEAVER) {
+  if (result == -ENOMEM && role != ROLE_DETACHING) {
     if (debuggee->sites.table)
       site_table_restore(debuggee->sites.table, debuggee->sites.memory_fd);
     watchers_run_out_of_memory(debuggee);
   }
-  stray_release(tid);
+  untracked_release(tid);
   return NULL;
 }
 
@@ -238,7 +245,7 @@ static void thread_made_child(struct invocation *parent, int event) {
   if (!tid || table_get(&debuggee->by_tid, tid) || debug_kill(tid, 0, 0) == -ESRCH)
     return;
   enum invocation_role role = child_role(parent, event);
-  if (role == ROLE_LEAVER && parent->role != ROLE_LEAVER && debuggee->sites.table) {
+  if (role == ROLE_DETACHING && parent->role != ROLE_DETACHING && debuggee->sites.table) {
     AUTO_CLOSE int memory_fd = debug_memory_open(tid);
     site_table_restore(debuggee->sites.table, memory_fd);
   }
@@ -265,7 +272,7 @@ static void process_execed(struct debuggee *debuggee) {
     if (thread->role == ROLE_THREAD)
       invocation_free(thread);
     else
-      thread->role = ROLE_LEAVER;
+      thread->role = ROLE_DETACHING;
   }
   breakpoints_forget_program(debuggee);
   images_clear(debuggee);
@@ -281,7 +288,7 @@ static void process_execed(struct debuggee *debuggee) {
   sites_open(&debuggee->sites, debuggee->pid, debuggee->pid);
   for (EACH(struct watcher, watcher, &debuggee->watchers)) {
     bool stops = debuggee->awaits_exec ? watcher->options.suspend : watcher->options.stop_at_exec;
-    if (stops && !watcher->is_leaving) {
+    if (stops && !watcher->is_detaching) {
       holders |= watcher->bit;
       is_reported = true;
     }
@@ -319,7 +326,7 @@ static void thread_stopped(struct invocation *thread, int event, int signal) {
     thread_made_child(thread, event);
     break;
   case PTRACE_EVENT_EXEC:
-    thread->role = ROLE_LEAVER;
+    thread->role = ROLE_DETACHING;
     break;
   default:
     break;
@@ -364,8 +371,8 @@ static int stop_report(struct invocation *thread) {
   memcpy(stop.breakpoints, thread->report.breakpoints, sizeof stop.breakpoints);
   stop.registers.size = sizeof thread->registers;
   memcpy(stop.registers.bytes, invocation_registers(thread), sizeof thread->registers);
-  watchers_tell(thread->debuggee, sonde_DebugRecord_DEBUG_RECORD_STOPPED, sonde_DebugStop_fields,
-                &stop);
+  events_send(thread->debuggee, sonde_DebugRecord_DEBUG_RECORD_STOPPED, sonde_DebugStop_fields,
+              &stop);
   stop_count++;
   return 0;
 }

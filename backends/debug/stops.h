@@ -3,8 +3,6 @@
 
 #include "backends/debug/invocation.h"
 
-#define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
-
 // A reaper_handler, whose context is the debuggee.
 void stops_handle_status(void *context, uint32_t tid, int status);
 

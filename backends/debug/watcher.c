@@ -1,59 +1,41 @@
 #include "backends/debug/watcher.h"
 
 #include "backends/debug/breakpoints.h"
-#include "backends/debug/images.h"
+#include "backends/debug/events.h"
+#include "backends/debug/image_scan.h"
 #include "backends/debug/invocation.h"
-#include "backends/debug/launch.h"
+#include "backends/debug/launched.h"
+#include "base/text.h"
 #include "proto/record.h"
-#include "stream/pump.h"
 #include <errno.h>
 
 // Limit: sessions on one process. Past it: refused.
 #define LIMIT_DEBUG_WATCHERS 32U
-// Limit: events that wait for a session. Past it: it gets `MISSED`.
-#define LIMIT_DEBUG_BACKLOG_BYTES (1 * MIB)
-
-static uint64_t missed_events;
-
-uint64_t watchers_missed_events(void) {
-  return missed_events;
-}
 
 struct watcher *watcher_find(struct debuggee *debuggee, const struct sonde_session *session) {
   if (!debuggee)
     return NULL;
   for (EACH(struct watcher, watcher, &debuggee->watchers))
-    if (!watcher->is_leaving && debug_host->call_session(watcher->call) == session)
+    if (!watcher->is_detaching && debug_host->call_session(watcher->call) == session)
       return watcher;
   return NULL;
 }
 
 static void watcher_free(struct watcher *watcher) {
   list_remove(&watcher->link);
-  grants_unref(watcher->grants);
+  TABLE_FOR_EACH (entry, &watcher->grants) {
+    struct grant *grant = entry->value;
+    module_unref(grant->module);
+    free(grant);
+  }
+  table_free(&watcher->grants);
   buffer_free(&watcher->backlog);
   free(watcher);
 }
 
-static void watcher_admit_loss(struct watcher *watcher) {
-  if (watcher->missed.events)
-    record_append_message(&watcher->backlog, sonde_DebugRecord_DEBUG_RECORD_MISSED,
-                          sonde_DebugMissed_fields, &watcher->missed);
-  watcher->missed = (sonde_DebugMissed){0};
-}
-
-static void watcher_flush(struct watcher *watcher) {
-  if (stream_flush(debug_host, watcher->call, &watcher->backlog) && watcher->missed.events) {
-    watcher_admit_loss(watcher);
-    stream_flush(debug_host, watcher->call, &watcher->backlog);
-  }
-  if (watcher->backlog.failed && watcher->debuggee)
-    debuggee_wake(watcher->debuggee);
-}
-
 static void watcher_writable(void *context) {
   struct watcher *watcher = context;
-  watcher_flush(watcher);
+  events_flush(watcher);
   if (watcher->debuggee) {
     launched_wake(watcher->debuggee->launched);
   } else if (watcher->backlog.failed) {
@@ -67,9 +49,9 @@ static void watcher_writable(void *context) {
 
 static void watcher_cancelled(void *context) {
   struct watcher *watcher = context;
-  if (watcher->debuggee && !watcher->is_leaving) {
+  if (watcher->debuggee && !watcher->is_detaching) {
     launched_abandon(watcher);
-    watcher_leave(watcher);
+    watcher_detach(watcher);
   }
 }
 
@@ -79,7 +61,7 @@ void watchers_run_out_of_memory(struct debuggee *debuggee) {
   debuggee_wake(debuggee);
 }
 
-void watchers_drop_deaf(struct debuggee *debuggee) {
+void watchers_drop_stalled(struct debuggee *debuggee) {
   for (EACH(struct watcher, watcher, &debuggee->watchers))
     if (watcher->backlog.failed)
       watcher_cancelled(watcher);
@@ -99,10 +81,8 @@ int watcher_new(struct debuggee *debuggee, struct sonde_call *call,
     return ERROR(error, -ENOSPC, "process %u already has %u sessions attached, the limit",
                  debuggee->pid, LIMIT_DEBUG_WATCHERS);
   struct watcher *watcher = calloc(1, sizeof *watcher);
-  if (!watcher || !(watcher->grants = grants_for_session(session))) {
-    free(watcher);
+  if (!watcher)
     return ERROR(error, -ENOMEM, "the agent ran out of memory");
-  }
   watcher->debuggee = debuggee;
   watcher->call = call;
   watcher->options = *options;
@@ -115,14 +95,14 @@ int watcher_new(struct debuggee *debuggee, struct sonde_call *call,
 
 void watchers_check_ready(struct debuggee *debuggee) {
   for (EACH(struct watcher, watcher, &debuggee->watchers))
-    if (!watcher->is_ready && !watcher->is_leaving)
+    if (!watcher->is_ready && !watcher->is_detaching)
       return;
   debuggee->is_held = false;
 }
 
-void watcher_leave(struct watcher *watcher) {
+void watcher_detach(struct watcher *watcher) {
   struct debuggee *debuggee = watcher->debuggee;
-  watcher->is_leaving = true;
+  watcher->is_detaching = true;
   for (EACH(struct task, task, &debuggee->tasks))
     if (task->watcher == watcher)
       task->watcher = NULL;
@@ -137,7 +117,7 @@ void watcher_leave(struct watcher *watcher) {
   watchers_check_ready(debuggee);
   debuggee_wake(debuggee);
   for (EACH(struct watcher, other, &debuggee->watchers))
-    if (!other->is_leaving)
+    if (!other->is_detaching)
       return;
   debuggee->phase = DEBUGGEE_DETACHING;
   breakpoints_remove_all(debuggee);
@@ -145,7 +125,7 @@ void watcher_leave(struct watcher *watcher) {
 }
 
 void watcher_fail(struct watcher *watcher, int result, const struct error *error) {
-  watcher_leave(watcher);
+  watcher_detach(watcher);
   launched_forget_watcher(watcher);
   if (watcher->detach_call)
     debug_host->reply(watcher->detach_call, NULL);
@@ -153,19 +133,21 @@ void watcher_fail(struct watcher *watcher, int result, const struct error *error
   watcher_free(watcher);
 }
 
-static void watcher_welcome(struct watcher *watcher) {
+static void watcher_send_initial_state(struct watcher *watcher) {
   struct debuggee *debuggee = watcher->debuggee;
   struct buffer *out = &watcher->backlog;
   sonde_DebugContext context;
   debuggee_describe(debuggee, &context);
+  proc_comm_read(debuggee->pid, context.name, sizeof context.name);
+  text_make_printable(context.name);
   debug_host->reply(watcher->call, &context);
-  watcher->is_welcomed = true;
+  watcher->has_initial_state = true;
   record_append_message(out, sonde_DebugRecord_DEBUG_RECORD_CONTEXT_REGISTERED,
                         sonde_DebugContext_fields, &context);
   for (EACH(struct image, image, &debuggee->images)) {
     sonde_DebugModule module;
     image_describe(debuggee, image, &module);
-    grants_add(watcher->grants, image->module);
+    events_grant_to(watcher, image->module);
     record_append_message(out, sonde_DebugRecord_DEBUG_RECORD_MODULE_LOADED,
                           sonde_DebugModule_fields, &module);
   }
@@ -176,7 +158,7 @@ static void watcher_welcome(struct watcher *watcher) {
       record_append_message(out, sonde_DebugRecord_DEBUG_RECORD_INVOCATION_REGISTERED,
                             sonde_DebugInvocation_fields, &invocation);
   }
-  watcher_flush(watcher);
+  events_flush(watcher);
   launched_wake(debuggee->launched);
 }
 
@@ -192,26 +174,26 @@ static bool watcher_suspend_all(struct watcher *watcher) {
   return is_any_running;
 }
 
-int watchers_welcome(struct debuggee *debuggee) {
+int watchers_send_initial_state(struct debuggee *debuggee) {
   for (EACH(struct watcher, watcher, &debuggee->watchers)) {
-    if (watcher->is_welcomed || watcher->is_leaving)
+    if (watcher->has_initial_state || watcher->is_detaching)
       continue;
     if (watcher->options.suspend && !watcher->has_suspended && !debuggee->awaits_exec &&
         watcher_suspend_all(watcher))
       return -EAGAIN;
-    watcher_welcome(watcher);
+    watcher_send_initial_state(watcher);
   }
   return 0;
 }
 
-void watchers_dismiss(struct debuggee *debuggee) {
+void watchers_finish_detach(struct debuggee *debuggee) {
   for (EACH(struct watcher, watcher, &debuggee->watchers)) {
-    if (!watcher->is_leaving)
+    if (!watcher->is_detaching)
       continue;
     launched_forget_watcher(watcher);
     if (watcher->detach_call)
       debug_host->reply(watcher->detach_call, NULL);
-    if (!watcher->is_welcomed) {
+    if (!watcher->has_initial_state) {
       debug_host->fail(watcher->call, watcher->end.has_exited ? -ESRCH : -ECANCELED,
                        "process %u has exited, or the call was cancelled", debuggee->pid);
       watcher_free(watcher);
@@ -219,36 +201,9 @@ void watchers_dismiss(struct debuggee *debuggee) {
     }
     list_remove(&watcher->link);
     watcher->debuggee = NULL;
-    watcher_admit_loss(watcher);
+    events_append_missed(watcher);
     record_append_message(&watcher->backlog, sonde_DebugRecord_DEBUG_RECORD_CONTEXT_UNREGISTERED,
                           sonde_DebugEnd_fields, &watcher->end);
     watcher_writable(watcher);
   }
-}
-
-void watchers_tell(struct debuggee *debuggee, sonde_DebugRecord record, const pb_msgdesc_t *type,
-                   const void *message) {
-  for (EACH(struct watcher, watcher, &debuggee->watchers)) {
-    if (!watcher->is_welcomed || watcher->is_leaving)
-      continue;
-    // Once one is missed, so are all until the count has gone out, which keeps it in its place.
-    if (watcher->missed.events || watcher->backlog.size >= LIMIT_DEBUG_BACKLOG_BYTES) {
-      watcher->missed.events++;
-      watcher->missed.stops += record == sonde_DebugRecord_DEBUG_RECORD_STOPPED;
-      missed_events++;
-    } else {
-      record_append_message(&watcher->backlog, record, type, message);
-      watcher_flush(watcher);
-    }
-  }
-}
-
-void watcher_tell_output(struct watcher *watcher, const void *bytes, size_t size) {
-  record_append(&watcher->backlog, sonde_DebugRecord_DEBUG_RECORD_OUTPUT, bytes, size);
-  watcher_flush(watcher);
-}
-
-void watchers_grant(struct debuggee *debuggee, struct module *module) {
-  for (EACH(struct watcher, watcher, &debuggee->watchers))
-    grants_add(watcher->grants, module);
 }

@@ -158,7 +158,8 @@ struct cpu_instruction cpu_next_instruction(const struct cpu_registers *register
   return (struct cpu_instruction){repeats ? INSTRUCTION_REPEATED : INSTRUCTION_PLAIN};
 }
 
-struct sequence cpu_sequence_at(const struct sites *sites UNUSED, uint64_t pc UNUSED) {
+struct sequence cpu_sequence_at(uint64_t pc UNUSED, uint64_t address UNUSED,
+                                struct cursor code UNUSED) {
   return (struct sequence){0};
 }
 

@@ -40,11 +40,13 @@ void grants_session_closed(const struct sonde_session *session) {
 }
 
 int grants_add(struct grants *grants, struct module *module) {
-  if (!table_get(&grants->modules, module->id)) {
-    if (table_put(&grants->modules, module->id, module) < 0)
-      return -ENOMEM;
-    module_ref(module);
-  }
+  struct module *before = table_get(&grants->modules, module->id);
+  if (before == module)
+    return 0;
+  if (table_put(&grants->modules, module->id, module) < 0)
+    return -ENOMEM;
+  module_ref(module);
+  module_unref(before);
   return 0;
 }
 

@@ -13,5 +13,6 @@ void grants_unref(struct grants *grants);
 // Drops the session's own reference.
 void grants_session_closed(const struct sonde_session *session);
 
+// Replaces any other module with the same id.
 int grants_add(struct grants *grants, struct module *module);
 struct module *grants_find(const struct sonde_session *session, uint32_t module_id);

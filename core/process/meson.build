@@ -9,5 +9,6 @@ helper = declare_dependency(
   dependencies: [budget, process],
   link_with: static_library('helper',
     '../helper/call.c', '../helper/helper.c', '../helper/memory.c', '../helper/packet.c',
+    '../helper/tracer_link.c',
     '../helper/worker.c',
     dependencies: process))

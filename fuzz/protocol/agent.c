@@ -122,6 +122,9 @@ bool agent_turn(void) {
 }
 
 void agent_sleep(uint64_t limit_ns) {
+  for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
+    if (task->wake_ns && !task->is_stalled)
+      limit_ns = MIN(limit_ns, task->wake_ns);
   kernel.now_ns = MAX(kernel.now_ns, MIN(loop_timers_next_ns(), limit_ns));
 }
 
@@ -147,15 +150,18 @@ static bool has_calls(void) {
 
 static bool has_tracees(void) {
   for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
-    if (task->is_traced)
+    if (task->tracer)
       return true;
   return false;
 }
 
-// A debugger may let go of a program that it launched, and the agent then discards its output.
-static bool may_be_let_go(const struct task *task) {
-  return task->parent == kernel.agent && task->life == TASK_ALIVE && task->execs &&
-         task->program == PROGRAM_TARGET && kernel.rights & SONDE_RIGHT_DEBUG;
+// A debugger may let go of a program that it launched, and its tracer then discards the output.
+static bool may_be_let_go(const struct task *child) {
+  for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
+    if (task->parent == child && child->parent == kernel.agent && task->life == TASK_ALIVE &&
+        task->execs && task->program == PROGRAM_TARGET)
+      return true;
+  return false;
 }
 
 static bool has_children(void) {

@@ -103,6 +103,11 @@ class Crowd:
             found.add(text.split(f"\n{field}:")[1].split()[0])
         return found
 
+    def masks(self):
+        """The blocked signals of each thread."""
+        return [re.search(r"SigBlk:\t(\w+)", Path(f"/proc/{self.pid}/task/{tid}/status").read_text())[1]
+                for tid in self.tids()]
+
     def is_free(self):
         return self.statuses("TracerPid") == {"0"} and not self.statuses("State") & {"t", "T"}
 

@@ -66,7 +66,7 @@ def test_children_do_not_die_of_inherited_breakpoints(agent, start, debuggees):
     target.finish()
 
 
-def test_attach_races_exec_without_a_stray_trap(agent, start, debuggees):
+def test_attach_races_exec_without_leaving_a_trap(agent, start, debuggees):
     target = Crowd(start, debuggees, "exec")
     for _ in range(100):
         debugger = Debugger(agent, target.pid)
@@ -178,38 +178,6 @@ def test_a_process_that_was_stopped_stays_stopped(agent, start, debuggees):
     target.finish()
 
 
-@pytest.mark.parametrize("state", ["at a breakpoint", "after a step", "running"])
-def test_the_target_outlives_sigkill_of_the_agent(agent, start, debuggees, state):
-    target = Crowd(start, debuggees, "count")
-    debugger = Debugger(agent, target.pid)
-    work = debugger.function("work")
-    debugger.ask("ADD_BREAKPOINT", function="work")
-    if state == "running":
-        debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE, size=8, address=debugger.variable("last_input"))
-        debugger.ask("ADD_BREAKPOINT", function="counted")
-    target.go()
-    tid = debugger.event("STOPPED").invocation.tid
-    if state == "after a step":
-        debugger.ask("STEP", tid=tid)
-        debugger.event("STOPPED")
-        debugger.threads()  # answered once the thread has lost its step flag
-    if state == "running":
-        # The threads have the watchpoint, and wait in a job stop until the guardian is done.
-        debugger.ask("SEND_SIGNAL", signal=signal.SIGSTOP)
-        debugger.ask("RESUME", tids=[target.pid])
-        wait_until(lambda: debugger.threads()[0].is_job_stopped)
-        assert target.code_at(work.function.address) == TRAP
-    [guardian] = Path(f"/proc/{agent.pid}/task/{agent.pid}/children").read_text().split()
-    guardian_fd = os.pidfd_open(int(guardian))
-    agent.process.kill()
-    agent.process.wait()
-    select.select([guardian_fd], [], [])
-    os.close(guardian_fd)
-    assert work.code.startswith(target.code_at(work.function.address))
-    os.kill(target.pid, signal.SIGCONT)
-    target.finish()
-
-
 def test_the_agent_refuses_itself_and_its_transport_and_shares_with_the_interrupter(agent, start, debuggees):
     assert "the agent itself" in attach_refusal(agent, agent.pid)
     assert "no process 0" in attach_refusal(agent, 0)
@@ -228,7 +196,9 @@ def test_the_agent_refuses_itself_and_its_transport_and_shares_with_the_interrup
 
     wait_until(target.is_free)
     debugger = Debugger(agent, target.pid)
-    assert f"already traced by process {agent.pid}" in sonde("stacks", "-p", target.pid, check=False).stderr
+    [tracer] = target.statuses("TracerPid")
+    assert f"already traced by process {tracer}" in sonde("debug", "-p", target.pid, check=False).stderr
+    assert "the agent itself" in attach_refusal(agent, int(tracer))
     debugger.close()
     target.finish()
 

@@ -99,7 +99,13 @@ def test_a_child_is_killed_at_each_stage(stage, victim):
         if found := stage.descendants():
             found[victim].kill()
 
-    at_each_stage(stage, kill, 3)
+    def renew_target():
+        # docs/debugger.md: with the tracer gone, a thread can reach a breakpoint before the watchdog does.
+        if stage.scenario.__name__ == "debug" and victim == 0 and not stage.target.answers():
+            assert stage.target.process.wait() == -signal.SIGTRAP
+            stage.renew_target()
+
+    at_each_stage(stage, kill, 3, after=renew_target)
 
 
 @on("trace")
@@ -129,10 +135,7 @@ def test_both_sides_are_killed_at_each_stage(stage):
     def start_again():
         stage.agent.process.wait(TIMEOUT_S)
         expect_none(stage.traces)
-        if not stage.target.answers():
-            # docs/debugger.md: a running thread can reach a breakpoint before the guardian does.
-            assert stage.scenario.__name__ == "debug" and stage.target.process.wait() == -signal.SIGTRAP
-            stage.renew_target()
+        assert stage.target.answers()
         stage.launch()
 
     at_each_stage(stage, kill, 2, delays=(0, 0.002), after=start_again)

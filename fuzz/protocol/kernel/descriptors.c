@@ -78,7 +78,7 @@ uint32_t file_poll(const struct file *file) {
       events |= POLLOUT;
     return events | (file->out && !file->out->has_reader ? POLLERR : 0);
   case FILE_SIGNALS:
-    return kernel.child_signals != kernel.child_signals_read ? POLLIN : 0;
+    return kernel.child_signals != file->signals_read ? POLLIN : 0;
   case FILE_PROCESS:
     return process_has_ended(file->task) ? POLLIN : 0;
   case FILE_EVENT:
@@ -162,7 +162,7 @@ ssize_t file_read(struct file *file, void *out, size_t size) {
   if (file->kind == FILE_SIGNALS) {
     if (!file_poll(file))
       return -EAGAIN;
-    kernel.child_signals_read = kernel.child_signals;
+    file->signals_read = kernel.child_signals;
     memcpy(out, &(struct signalfd_siginfo){SIGCHLD}, sizeof(struct signalfd_siginfo));
     return sizeof(struct signalfd_siginfo);
   }

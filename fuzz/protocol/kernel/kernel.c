@@ -50,7 +50,7 @@ void kernel_boot(bool is_privileged, bool has_counters) {
 }
 
 static void require_target_unharmed(const struct task *task) {
-  REQUIRE(!task->is_traced, "thread %d is still traced", task->tid);
+  REQUIRE(!task->tracer, "thread %d is still traced", task->tid);
   if (kernel.may_leave_traces || task->life != TASK_ALIVE)
     return;
   REQUIRE(!(task->debug_registers[7] & 0xff), "thread %d still has a watchpoint", task->tid);

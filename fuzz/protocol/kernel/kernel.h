@@ -99,7 +99,7 @@ struct file {
   struct task *task;
   unsigned execs; // of `task`, when its memory was opened
   struct perf_event *event;
-  uint64_t pages_read;
+  uint64_t pages_read, signals_read;
 };
 
 enum program {
@@ -108,7 +108,7 @@ enum program {
   PROGRAM_PERF,
   PROGRAM_EXECUTOR,
   PROGRAM_HELPER,
-  PROGRAM_GUARDIAN,
+  PROGRAM_WATCHDOG,
   PROGRAM_RELAY,
   PROGRAM_MISSING,
 };
@@ -127,7 +127,8 @@ struct task {
   bool has_status;
   int status;
 
-  bool is_traced, is_stopped, wants_interrupt, is_stepping, wants_call_stop;
+  struct task *tracer;
+  bool is_stopped, wants_interrupt, is_stepping, wants_call_stop;
   unsigned long options, message;
   siginfo_t info;
   struct user_regs_struct registers;
@@ -140,6 +141,8 @@ struct task {
   struct file *gate, *fds[MAX_FDS];
   uint8_t *memory;
   struct fiber *fiber;
+  struct ring_state *ring;
+  uint64_t wake_ns; // while a helper waits on its ring with a timeout; otherwise 0
 };
 
 struct fault {
@@ -150,7 +153,7 @@ struct fault {
 extern struct kernel {
   uint64_t now_ns, tick_ns; // each reading of the clock takes a tick
   uint64_t random, activity, last_event_id;
-  uint64_t child_signals, child_signals_read, trace_pages;
+  uint64_t child_signals, trace_pages;
   struct task tasks[MAX_TASKS], *agent, *current;
   size_t task_count;
   int next_pid, last_pipe[2];
@@ -249,6 +252,9 @@ void task_report(struct task *task, int status);
 void tasks_run(void);
 // Where the running process would block. That is a finding if it is the serving agent.
 void task_wait(bool (*is_ready)(const void *context), const void *context);
+
+// ring.c
+void ring_release(struct task *process);
 
 // tracing.c
 void tracee_stop(struct task *task, int event, int signal, int code);

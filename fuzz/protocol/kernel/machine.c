@@ -133,7 +133,8 @@ static bool describe_task(struct node *node, const struct task *task, const char
     bytes_printf(out,
                  "Name:\tx\nTgid:\t%d\nPPid:\t%d\nTracerPid:\t%d\nUid:\t0\t0\t0\t0\nNSpid:\t%d\n"
                  "NStgid:\t%d\nVmHWM:\t900 kB\nVmRSS:\t800 kB\nRssAnon:\t400 kB\n",
-                 process->tid, parent, task->is_traced ? AGENT_PID : 0, task->tid, process->tid);
+                 process->tid, parent, task->tracer ? task->tracer->tid : 0, task->tid,
+                 process->tid);
   else if (strcmp(name, "/comm") == 0 || strcmp(name, "/cmdline") == 0)
     bytes_printf(out, "%s\n", task->comm);
   else if (strcmp(name, "/cgroup") == 0)

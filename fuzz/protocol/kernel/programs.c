@@ -39,7 +39,7 @@ static void process_exec(struct task *process, const char *name) {
   snprintf(process->comm, sizeof process->comm, "%s", name);
   events_exec(process);
   process->message = (unsigned long)process->tid;
-  if (process->is_traced && process->options & PTRACE_O_TRACEEXEC)
+  if (process->tracer && process->options & PTRACE_O_TRACEEXEC)
     tracee_stop(process, PTRACE_EVENT_EXEC, SIGTRAP, 0);
   kernel.activity++;
 }
@@ -76,7 +76,7 @@ void program_run(struct task *process) {
     process->has_answered = true;
     file_write(process->fds[STDOUT_FILENO], "PERFILE2\x10\0\0\0\0\0\0", 16);
     file_write(process->fds[PERF_FD_ACKNOWLEDGE], "ack\n", 5);
-  } else if ((process->program == PROGRAM_GUARDIAN &&
+  } else if ((process->program == PROGRAM_WATCHDOG &&
               file_read(process->fds[STDIN_FILENO], scratch, 1) == 0) ||
              (process->program == PROGRAM_RELAY &&
               node_find(GATOR_PATH "/enable")->content.data[0] == '0')) {
@@ -93,9 +93,10 @@ static void task_fork(struct task *task, bool is_thread) {
     memcpy(child->memory, process->memory, MEMORY_BYTES);
   child->registers = task->registers;
   events_note(task, PERF_RECORD_FORK, child);
-  if (!task->is_traced || !(task->options & PTRACE_O_TRACECLONE))
+  if (!task->tracer || !(task->options & PTRACE_O_TRACECLONE))
     return;
-  child->is_traced = child->wants_interrupt = true;
+  child->tracer = task->tracer;
+  child->wants_interrupt = true;
   child->options = task->options;
   task->message = (unsigned long)child->tid;
   tracee_stop(task, is_thread ? PTRACE_EVENT_CLONE : PTRACE_EVENT_FORK, SIGTRAP, 0);
@@ -117,12 +118,12 @@ static void target_act(struct task *task, enum action action, uint8_t detail) {
     // An exec waits until the tracer has reaped the other threads.
     bool has_traced_threads = false;
     for (const struct task *other = kernel.tasks; other < kernel.tasks + kernel.task_count; other++)
-      has_traced_threads |= other != task && other->leader == task && other->is_traced;
+      has_traced_threads |= other != task && other->leader == task && other->tracer;
     if (!has_traced_threads)
       process_exec(task, "target");
   } else if (action == ACTION_END_THREAD && task != task->leader) {
     task_end(task, 0);
-  } else if (action == ACTION_WATCHED_ACCESS && task->is_traced &&
+  } else if (action == ACTION_WATCHED_ACCESS && task->tracer &&
              task->debug_registers[7] >> detail % 4 * 2 & 1) {
     task->debug_registers[6] = 1U << detail % 4;
     tracee_stop(task, 0, SIGTRAP, TRAP_HWBKPT);
@@ -166,7 +167,7 @@ void task_act(struct task *task, uint8_t choice, uint8_t detail) {
     events_note(task, PERF_RECORD_SWITCH, task);
     break;
   case ACTION_CLOSE:
-    if (process->program == PROGRAM_HELPER || process->program == PROGRAM_GUARDIAN ||
+    if (process->program == PROGRAM_HELPER || process->program == PROGRAM_WATCHDOG ||
         (process->program == PROGRAM_RELAY && !process->has_answered))
       break;
     file_unref(process->fds[detail % 5]);
@@ -178,7 +179,7 @@ void task_act(struct task *task, uint8_t choice, uint8_t detail) {
   case ACTION_OWN:
     if (process->program == PROGRAM_EXECUTOR)
       executor_act(process, detail);
-    else if (process->program != PROGRAM_GUARDIAN)
+    else if (process->program != PROGRAM_WATCHDOG)
       file_read(process->fds[STDIN_FILENO], scratch, sizeof scratch);
     break;
   default:

@@ -1,6 +1,8 @@
-// io_uring, under the real reactor. Entering the ring never waits: the harness moves the clock.
+// io_uring, under the real reactor. The agent never waits in it: the harness moves the clock.
+// A helper that has a ring gives way to the others each time that it enters.
 #include "fuzz/protocol/kernel/kernel.h"
 
+#include "base/clock.h"
 #include <liburing.h>
 #include <poll.h>
 #include <string.h>
@@ -18,16 +20,20 @@ struct operation {
   bool is_cancelled;
 };
 
-static struct {
+struct ring_state {
   unsigned submit_head, submit_tail, flags, head, tail;
   struct io_uring_sqe submissions[SUBMISSIONS];
   struct io_uring_cqe completions[COMPLETIONS];
   struct operation operations[OPERATIONS];
   size_t count;
-} state;
+};
+
+#define state (*kernel.current->ring)
 
 STAND_IN(int, io_uring_queue_init, unsigned entries UNUSED, struct io_uring *ring,
          unsigned flags UNUSED) {
+  static struct ring_state of_agent;
+  kernel.current->ring = kernel.current->fiber ? zeroed(sizeof state) : &of_agent;
   state.submit_head = state.submit_tail = state.head = state.tail = 0;
   *ring = (struct io_uring){.sq = {.khead = &state.submit_head,
                                    .ktail = &state.submit_tail,
@@ -46,6 +52,16 @@ STAND_IN(int, io_uring_queue_init, unsigned entries UNUSED, struct io_uring *rin
 
 STAND_IN(void, io_uring_queue_exit, struct io_uring *ring UNUSED) {
   REQUIRE(!state.count, "%zu operations are still in the ring", state.count);
+}
+
+void ring_release(struct task *process) {
+  if (!process->ring || process == kernel.agent)
+    return;
+  for (size_t i = 0; i < process->ring->count; i++)
+    file_unref(process->ring->operations[i].file);
+  free(process->ring);
+  process->ring = NULL;
+  process->wake_ns = 0;
 }
 
 STAND_IN(int, io_uring_register, unsigned fd UNUSED, unsigned opcode UNUSED,
@@ -69,12 +85,12 @@ static void submit(const struct io_uring_sqe *entry) {
     for (size_t i = 0; i < state.count; i++)
       state.operations[i].is_cancelled |= state.operations[i].entry.user_data == entry->addr;
     complete(entry, 0, 0);
-  } else if (entry->fd < 0 || entry->fd >= MAX_FDS || !kernel.agent->fds[entry->fd]) {
+  } else if (entry->fd < 0 || entry->fd >= MAX_FDS || !kernel.current->fds[entry->fd]) {
     complete(entry, -EBADF, 0);
   } else {
     REQUIRE(state.count < OPERATIONS, "operations are piling up");
     state.operations[state.count++] =
-        (struct operation){*entry, file_ref(kernel.agent->fds[entry->fd]), UINT64_MAX};
+        (struct operation){*entry, file_ref(kernel.current->fds[entry->fd]), UINT64_MAX};
   }
 }
 
@@ -118,8 +134,25 @@ STAND_IN(int, io_uring_submit, struct io_uring *ring) {
   return 0;
 }
 
-STAND_IN(int, io_uring_submit_and_get_events, struct io_uring *ring) {
+// Helpers only poll.
+static bool has_work(const void *context) {
+  const struct task *process = context;
+  const struct ring_state *ring = process->ring;
+  for (const struct operation *it = ring->operations; it < ring->operations + ring->count; it++)
+    if (it->is_cancelled || (file_poll(it->file) & (it->entry.poll32_events | POLLHUP | POLLERR) &&
+                             file_wakes(it->file, it->entry.poll32_events) != it->wakes))
+      return true;
+  return ring->head != ring->tail || (process->wake_ns && kernel.now_ns >= process->wake_ns);
+}
+
+static int enter(struct io_uring *ring, uint64_t wake_ns) {
   fake_io_uring_submit(ring);
+  if (kernel.current->fiber) {
+    kernel.current->wake_ns = wake_ns;
+    kernel.activity += has_work(kernel.current);
+    helper_wait(has_work, kernel.current);
+    kernel.current->wake_ns = 0;
+  }
   unsigned first = state.tail;
   for (size_t i = 0; i < state.count; i++) {
     size_t place = (i + kernel.shuffle) % state.count;
@@ -141,14 +174,20 @@ STAND_IN(int, io_uring_submit_and_get_events, struct io_uring *ring) {
   return 0;
 }
 
+STAND_IN(int, io_uring_submit_and_get_events, struct io_uring *ring) {
+  return enter(ring, kernel.now_ns);
+}
+
 STAND_IN(int, io_uring_submit_and_wait, struct io_uring *ring, unsigned count UNUSED) {
-  return fake_io_uring_submit_and_get_events(ring);
+  return enter(ring, 0);
 }
 
 STAND_IN(int, io_uring_submit_and_wait_timeout, struct io_uring *ring,
          struct io_uring_cqe **first UNUSED, unsigned count UNUSED,
-         struct __kernel_timespec *timeout UNUSED, sigset_t *mask UNUSED) {
-  return fake_io_uring_submit_and_get_events(ring);
+         struct __kernel_timespec *timeout, sigset_t *mask UNUSED) {
+  return enter(ring, timeout ? kernel.now_ns + (uint64_t)timeout->tv_sec * NS_PER_S +
+                                   (uint64_t)timeout->tv_nsec
+                             : 0);
 }
 
 STAND_IN(int, __io_uring_get_cqe, struct io_uring *ring UNUSED,

@@ -72,8 +72,18 @@ size_t task_threads(const struct task *leader) {
 void task_report(struct task *task, int status) {
   task->status = status;
   task->has_status = true;
-  kernel.child_signals += task->is_traced || task->parent == kernel.agent;
+  kernel.child_signals += task->tracer || task->parent;
   kernel.activity++;
+}
+
+static void tracee_abandon(struct task *task) {
+  REQUIRE(kernel.may_leave_traces || task->life != TASK_ALIVE,
+          "a tracer exited without detaching from thread %d", task->tid);
+  task->tracer = NULL;
+  task->is_stopped = task->wants_interrupt = task->is_stepping = task->wants_call_stop = false;
+  task->has_status = task->life == TASK_ZOMBIE;
+  if (task->life == TASK_ZOMBIE && !task->parent)
+    task->life = TASK_GONE;
 }
 
 void task_end(struct task *task, int status) {
@@ -82,9 +92,10 @@ void task_end(struct task *task, int status) {
   trace("task %d (%s) ends with status %#x", task->tid, task->comm, status);
   events_note(task, PERF_RECORD_EXIT, task);
   task->is_stopped = false;
-  task->life = task->is_traced || task->parent ? TASK_ZOMBIE : TASK_GONE;
+  task->life = task->tracer || task->parent ? TASK_ZOMBIE : TASK_GONE;
   task_report(task, status);
   helper_release(task);
+  ring_release(task);
   for (int fd = 0; fd < MAX_FDS; fd++) {
     file_unref(task->fds[fd]);
     task->fds[fd] = NULL;
@@ -93,6 +104,9 @@ void task_end(struct task *task, int status) {
   task->gate = NULL;
   free(task->memory);
   task->memory = NULL;
+  for (EACH_TASK(tracee))
+    if (tracee->tracer == task)
+      tracee_abandon(tracee);
   for (EACH_TASK(child))
     if (child->parent == task) {
       child->parent = NULL;
@@ -141,7 +155,7 @@ static void task_run(struct task *task) {
     int signal = __builtin_ctzll(task->signals) + 1;
     task->signals &= task->signals - 1;
     kernel.activity++;
-    if (task->is_traced)
+    if (task->tracer)
       tracee_stop(task, 0, signal, SI_USER);
     else
       task_deliver(task, signal);
@@ -207,14 +221,14 @@ static void child_prepare(struct task *child, const struct spawn_options *option
 STAND_IN(pid_t, fork, void) {
   if (call_fails())
     return -1;
-  struct task *child = task_new(0, NULL, PROGRAM_GUARDIAN, kernel.current->comm);
+  struct task *child = task_new(0, NULL, PROGRAM_WATCHDOG, kernel.current->comm);
   if (!child)
     return refuse(EAGAIN);
   child->parent = kernel.current;
   if (spawning) {
     child_prepare(child, spawning);
   } else {
-    snprintf(child->comm, sizeof child->comm, "sonde-guardian");
+    snprintf(child->comm, sizeof child->comm, "sonde-watchdog");
     child->fds[STDIN_FILENO] = file_ref(fd_file(kernel.last_pipe[0]));
   }
   trace("process %d forks %d %s", kernel.current->tid, child->tid, child->name);
@@ -225,7 +239,7 @@ STAND_IN(pid_t, fork, void) {
 static struct task *waitable(const struct task *waiter, int pid) {
   for (size_t i = 0; i < kernel.task_count; i++) {
     struct task *task = &kernel.tasks[(i + kernel.shuffle) % kernel.task_count];
-    bool is_ours = task->parent == waiter || (task->is_traced && waiter == kernel.agent);
+    bool is_ours = (task->tracer ? task->tracer : task->parent) == waiter;
     bool awaits_threads = task->life == TASK_ZOMBIE && task_threads(task) > 1;
     if (is_ours && task->has_status && !awaits_threads && (pid == -1 || pid == task->tid))
       return task;
@@ -248,8 +262,11 @@ STAND_IN(pid_t, waitpid, pid_t pid, int *status, int options) {
     return 0;
   task->has_status = false;
   if (task->life == TASK_ZOMBIE) {
-    task->life = TASK_GONE;
-    task->is_traced = false;
+    task->tracer = NULL;
+    if (task->parent && task->parent != kernel.current)
+      task_report(task, task->status);
+    else
+      task->life = TASK_GONE;
   }
   if (status)
     *status = task->status;

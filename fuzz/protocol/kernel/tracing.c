@@ -1,4 +1,4 @@
-// ptrace, as the agent uses it: threads are seized, and only the agent traces.
+// ptrace, as the agent uses it: threads are seized.
 #include "fuzz/protocol/kernel/kernel.h"
 
 #include "sonde/backend.h"
@@ -28,7 +28,7 @@ void tracee_step(struct task *task) {
   process_copy(task->leader, task->registers.rip++, &byte, NULL, 1);
   if (byte != 0xcc && task->registers.rip - CODE_START >= CODE_BYTES)
     task->registers.rip = CODE_START;
-  if (task->is_traced && (byte == 0xcc || task->is_stepping)) {
+  if (task->tracer && (byte == 0xcc || task->is_stepping)) {
     tracee_stop(task, 0, SIGTRAP, byte == 0xcc ? SI_KERNEL : TRAP_TRACE);
   } else if (byte == 0xcc) {
     REQUIRE(kernel.may_leave_traces, "task %d died of a breakpoint that was left", task->tid);
@@ -43,8 +43,10 @@ static long tracee_resume(struct task *task, long request, uintptr_t signal) {
   task->is_stopped = task->has_status = false;
   task->is_stepping = request == PTRACE_SINGLESTEP;
   task->wants_call_stop = request == PTRACE_SYSCALL;
-  if (request == PTRACE_DETACH)
-    task->is_traced = task->wants_interrupt = false;
+  if (request == PTRACE_DETACH) {
+    task->tracer = NULL;
+    task->wants_interrupt = false;
+  }
   if (signal && task->status >> 16 == 0)
     task_deliver(task, (int)signal);
   kernel.activity++;
@@ -118,20 +120,20 @@ long tracee_request(long request, int tid, uintptr_t address, uintptr_t data) {
     require_right(SONDE_RIGHT_DEBUG, "trace a thread");
     // The agent's own machinery is modelled only as far as the agent uses it.
     enum program program = task->leader->program;
-    if (task->is_traced || task->life != TASK_ALIVE ||
+    if (task->tracer || task->life != TASK_ALIVE ||
         (program != PROGRAM_TARGET && program != PROGRAM_MISSING && program != PROGRAM_EXECUTOR))
       return refuse(EPERM);
     trace("task %d is seized", tid);
-    task->is_traced = true;
+    task->tracer = kernel.current;
     task->options = data;
     return 0;
   }
-  if (task->is_traced && request == PTRACE_INTERRUPT) {
+  if (task->tracer == kernel.current && request == PTRACE_INTERRUPT) {
     task->wants_interrupt = true;
     kernel.activity++;
     return 0;
   }
-  if (!task->is_traced || !task->is_stopped || task->is_killed)
+  if (task->tracer != kernel.current || !task->is_stopped || task->is_killed)
     return refuse(ESRCH);
   return libc_result(stopped_request(task, request, address, data));
 }

@@ -4,10 +4,10 @@
 
 #include "sonde/backend.h"
 
-int strays_init(const struct sonde_host *given);
-void strays_deinit(void);
+int untracked_init(const struct sonde_host *given);
 
 // Detaches the thread, now or at its first stop.
-void stray_release(uint32_t tid);
+void untracked_release(uint32_t tid);
 // The thread is followed after all.
-void stray_forget(uint32_t tid);
+void untracked_forget(uint32_t tid);
+bool untracked_are_waiting(void);

@@ -1,9 +1,8 @@
-#include "backends/debug/launch.h"
+#include "backends/debug/launched.h"
 
-#include "backends/debug/attach.h"
 #include "backends/debug/debug_system.h"
+#include "backends/debug/events.h"
 #include "base/clock.h"
-#include "base/log.h"
 #include "process/spawn.h"
 #include <errno.h>
 #include <poll.h>
@@ -15,7 +14,6 @@ enum {
 };
 
 struct launched {
-  struct list link;
   struct child child;
   struct watcher *watcher;
   bool is_orphan, is_released;
@@ -24,26 +22,25 @@ struct launched {
   char name[];
 };
 
-static struct list all = LIST_INITIALIZER(all);
+static bool is_any_open;
+
+bool launched_is_open(void) {
+  return is_any_open;
+}
 
 static void launched_free(struct launched *launched) {
   debug_host->job_free(launched->job);
   fd_close(&launched->output_fd);
   fd_close(&launched->child.gate_fd);
-  list_remove(&launched->link);
+  is_any_open = false;
   free(launched);
-}
-
-void launched_free_all(void) {
-  for (EACH(struct launched, launched, &all))
-    launched_free(launched);
 }
 
 static ssize_t output_relay(struct launched *launched) {
   uint8_t bytes[16 * KIB];
   ssize_t got = read(launched->output_fd, bytes, sizeof bytes);
   if (got > 0 && launched->watcher)
-    watcher_tell_output(launched->watcher, bytes, (size_t)got);
+    events_send_output(launched->watcher, bytes, (size_t)got);
   return got < 0 ? -errno : got;
 }
 
@@ -56,7 +53,7 @@ static void output_await(struct launched *launched) {
 static void output_ready(void *context) {
   struct launched *launched = context;
   const struct watcher *watcher = launched->watcher;
-  if (watcher && (!watcher->is_welcomed || watcher->backlog.size))
+  if (watcher && (!watcher->has_initial_state || watcher->backlog.size))
     return;
   ssize_t got = output_relay(launched);
   if (got > 0)
@@ -79,23 +76,20 @@ void launched_release(struct launched *launched) {
   spawn_release(&launched->child);
 }
 
-void launched_exited(struct debuggee *debuggee) {
+int launched_exited(struct debuggee *debuggee, struct error *error) {
   struct launched *launched = debuggee->launched;
   if (!launched || !launched->watcher)
-    return;
+    return 0;
   int result = debuggee->awaits_exec ? spawn_exec_result(&launched->child) : 0;
-  if (result < 0) {
-    struct error error;
-    error_format(&error, "cannot run '%s' on the agent's machine: %s", launched->name,
+  if (result < 0)
+    return ERROR(error, result, "cannot run '%s' on the agent's machine: %s", launched->name,
                  strerror(-result));
-    watcher_fail(launched->watcher, result, &error);
-    return;
-  }
   // Only what the pipe holds now: a child of the program may go on writing for good.
   int unread = 0;
   ioctl(launched->output_fd, FIONREAD, &unread);
   for (ssize_t got; unread > 0 && (got = output_relay(launched)) > 0;)
     unread -= (int)got;
+  return 0;
 }
 
 void launched_abandon(const struct watcher *watcher) {
@@ -138,35 +132,35 @@ static int launched_spawn(struct launched *launched, const sonde_DebugLaunch_arg
   return result;
 }
 
-void launch_handle(struct sonde_call *call, const void *message) {
-  const sonde_DebugLaunch *request = message;
-  const sonde_DebugLaunch_arguments_t *packed = &request->arguments;
+int launched_new(const sonde_DebugLaunch_arguments_t *packed, struct launched **made) {
   const char *name = (const char *)packed->bytes;
-  if (!packed->size || !name[0] || name[packed->size - 1]) {
-    debug_host->fail(call, -EINVAL, "a command needs a name, and a NUL after each argument");
-    return;
-  }
   size_t name_size = strlen(name) + 1;
   struct launched *launched = malloc(sizeof *launched + name_size);
-  if (!launched) {
-    debug_host->fail(call, -ENOMEM, "the agent ran out of memory");
-    return;
-  }
+  if (!launched)
+    return -ENOMEM;
   *launched = (struct launched){.child.gate_fd = -1, .output_fd = -1};
   memcpy(launched->name, name, name_size);
-  list_append(&all, &launched->link);
+  is_any_open = true;
   int result = launched_spawn(launched, packed);
-  if (result < 0) {
-    debug_host->fail(call, result, "cannot start a process: %s", strerror(-result));
-  } else {
-    log_line(LOG_LEVEL_AUDIT, "process %u will run %s", launched->child.pid, name);
-    sonde_DebugAttach options = request->options;
-    options.pid = launched->child.pid;
-    options.at_exec = true;
-    launched->watcher = attach_begin(call, &options);
-  }
-  if (launched->watcher)
-    launched->watcher->debuggee->launched = launched;
+  if (result < 0)
+    launched_free(launched);
+  else
+    *made = launched;
+  return result;
+}
+
+uint32_t launched_pid(const struct launched *launched) {
+  return launched->child.pid;
+}
+
+void launched_assign(struct launched *launched, struct watcher *watcher) {
+  launched->watcher = watcher;
+  if (watcher)
+    watcher->debuggee->launched = launched;
   else
     launched_free(launched);
+}
+
+struct watcher *launched_watcher(const struct launched *launched) {
+  return launched->watcher;
 }
