@@ -14,7 +14,7 @@ def depends(package):
 
 def test_the_agent_needs_none_of_the_clients_libraries(packages):
     [agent], [client] = packages.glob("sonde-agent_*.deb"), packages.glob("sonde_*.deb")
-    assert depends(agent) == {"libc6", "libgcc-s1", "liburing2", "zlib1g"}
+    assert depends(agent) == {"libc6", "libgcc-s1", "liburing2", "libzstd1", "zlib1g"}
     assert {"sonde-agent", "libdw1", "libmicrohttpd12"} < depends(client)
 
 
