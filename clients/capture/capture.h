@@ -1,12 +1,11 @@
-// The client's side of one profile: the connection, the command if there is one, the stream, and
-// the names.
+// The client's side of one profile: the run, the stream, and the names.
 #pragma once
 
+#include "profile/recording.h"
 #include "profile/symbolizer.h"
-#include "run/launch.h"
+#include "run/run.h"
 
 enum capture_mode {
-  CAPTURE_MODE_DEFAULT, // by CPU, or by interrupts where perf events are denied
   CAPTURE_MODE_CPU,
   CAPTURE_MODE_WALL,
   CAPTURE_MODE_INTERRUPT,
@@ -20,35 +19,37 @@ struct capture {
   sonde_ProfileRequest request;
   char *const *command; // ends with NULL; may be empty
   struct symbol_options symbols;
-  enum capture_mode mode; // once started, the one in use
-  bool wants_timeline;
+  enum capture_mode mode;
+  enum profile_times times;
 
-  struct client *client;
-  const struct interrupts *interrupts;
-  struct launch *launch;
+  struct run run;
   struct client_call call;
   sonde_ProfileStarted started;
   sonde_ProfileTotals final_totals;
   struct recording recording;
   struct symbolizer symbolizer;
-  bool is_stopping;
-  uint64_t start_ns, end_ns, refreshed_ns, stream_bytes;
+  uint64_t end_ns, refreshed_ns, stream_bytes;
+  uint32_t shown_notices;
 };
 
-// Connects and starts sampling. From then on, Ctrl-C stops the capture in order.
+// Connects and starts sampling. From then on, Ctrl-C stops the capture in order. A command waits
+// for run_release.
 int capture_start(struct capture *capture, const char *address, const char *token_file,
                   struct error *error);
-// Only starts sampling, for a caller that has set `client`.
+// Only starts sampling, for a caller that has set `run.client`.
 int capture_begin(struct capture *capture, struct error *error);
+// Drops the stream and all that it brought, and starts another for the rest of the duration.
+// Returns false, having done nothing, if the end is near.
+bool capture_restart(struct capture *capture);
 void capture_free(struct capture *capture);
 
-// Does what is due, waiting up to `timeout_ms`, or until `other` (which may be NULL) is ready.
-// Returns false once the stream has ended, however it did.
+// Adds what the user can do, if the failure was a denial of perf events.
+void capture_name_ways_forward(int result, bool can_interrupt, struct error *error);
+
+// As run_step, and keeps the names up to date.
 bool capture_step(struct capture *capture, struct pollfd *other, int timeout_ms);
-void capture_stop(struct capture *capture);
+// Logs what the agent has had to say since the last call.
+void capture_show_notices(struct capture *capture);
 
 // The agent's last word, which after a lost connection is an earlier one.
 const sonde_ProfileTotals *capture_totals(const struct capture *capture);
-
-// Deals with a command that is still running, and returns the exit status.
-int capture_finish(struct capture *capture);

@@ -37,7 +37,8 @@ static int add_profile(struct destinations *destinations, const char *path, stru
   // Reading line tables takes time, and keeping times takes memory.
   if (profile_format_has_lines(format))
     destinations->symbols.inlined_frames_only = false;
-  destinations->wants_timeline |= profile_format_has_times(format);
+  enum profile_times times = profile_format_times(format);
+  destinations->times = MAX(destinations->times, times);
   return 0;
 }
 
@@ -89,9 +90,12 @@ bool destinations_write(struct destinations *destinations, const struct profile 
     if (result < 0)
       log_error("%s", error.message);
   }
+  return !has_failed;
+}
+
+void destinations_list(const struct destinations *destinations, const struct profile *profile) {
   if (!destinations->is_quiet && profile_total(profile))
     profile_print_hottest(profile, HOTTEST_ROWS, stderr);
-  return !has_failed;
 }
 
 void destinations_sum_up(const struct destinations *destinations, const struct profile *profile) {

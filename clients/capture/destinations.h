@@ -27,7 +27,7 @@ struct destinations {
   size_t count, profile_count;
   // What they need of the profile.
   struct symbol_options symbols;
-  bool wants_timeline;
+  enum profile_times times;
   bool is_quiet;
 };
 
@@ -43,8 +43,10 @@ int destinations_check(struct destinations *destinations, struct error *error);
 // Proves that each can be written.
 int destinations_open(struct destinations *destinations, struct error *error);
 
-// Writes each and, unless quiet, prints the hottest functions. False after saying what failed.
+// Writes each. False after saying what failed.
 bool destinations_write(struct destinations *destinations, const struct profile *profile,
                         const struct buffer *statistics);
+// Unless quiet: the hottest functions.
+void destinations_list(const struct destinations *destinations, const struct profile *profile);
 // Unless quiet: what was written, and the quality line.
 void destinations_sum_up(const struct destinations *destinations, const struct profile *profile);

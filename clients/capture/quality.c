@@ -14,7 +14,7 @@ enum {
 
 static uint64_t capture_duration_ns(const struct capture *capture) {
   return capture->call.result == 0 ? capture_totals(capture)->duration_ns
-                                   : capture->end_ns - capture->start_ns;
+                                   : capture->end_ns - capture->run.start_ns;
 }
 
 // For each second that the target ran, which is what the rate asked for means too. By wall clock
@@ -69,6 +69,10 @@ void quality_write_accounts(const struct quality *quality, struct buffer *out) {
   buffer_printf(out, ", %.1f%% of frames unnamed",
                 100.0 * (double)quality->symbols.unnamed_frames /
                     (double)MAX(quality->symbols.frames, 1U));
+  if (quality->symbols.folded_samples)
+    buffer_printf(out, ", %.1f%% under " PROFILE_RARE_NAME " to bound memory",
+                  100.0 * (double)quality->symbols.folded_samples /
+                      (double)capture->recording.weighted_count);
   size_t problems = problem_count(&capture->symbolizer);
   if (problems)
     buffer_printf(out, ", %zu unreadable module%s", problems, problems == 1 ? "" : "s");
@@ -113,7 +117,7 @@ static void add_problems(struct json_builder *json, const struct symbolizer *sym
   for (size_t i = 0; i < symbolizer->source_count; i++)
     if (module_problem(symbolizer, i)) {
       json_object *module = json_add(json, modules, NULL, json_object_new_object());
-      json_add_text(json, module, "path", symbolizer->recording->modules[i].path);
+      json_add_text(json, module, "path", symbolizer->decoder->modules[i].path);
       json_add_text(json, module, "problem", module_problem(symbolizer, i));
     }
 }
@@ -137,6 +141,8 @@ void quality_add_json(const struct quality *quality, struct json_builder *json) 
                                            : totals.seen);
   json_add_number(json, json->root, "samples", samples);
   json_add_number(json, json->root, "weighted_samples", capture->recording.weighted_count);
+  json_add_number(json, json->root, "events",
+                  capture->started.weight_is_time ? 0 : capture->recording.weight);
   json_add_number(json, json->root, "slowed_ns", totals.slowed_ns);
   json_add_number(json, json->root, "lowest_hz",
                   totals.lowest_hz ? totals.lowest_hz : capture->started.hz);
@@ -145,11 +151,12 @@ void quality_add_json(const struct quality *quality, struct json_builder *json) 
   add_tallies(json, NULL, "troubles", totals.troubles, totals.troubles_count);
   json_add_number(json, json->root, "frames", quality->symbols.frames);
   json_add_number(json, json->root, "unnamed_frames", quality->symbols.unnamed_frames);
+  json_add_number(json, json->root, "folded_samples", quality->symbols.folded_samples);
   add_problems(json, &capture->symbolizer);
   json_add(json, json->root, "kernel_frames",
            json_object_new_boolean(capture->started.kernel_frames));
   json_add_number(json, json->root, "stream_bytes", capture->stream_bytes);
-  json_add_number(json, json->root, "wire_bytes", client_bytes_received(capture->client));
+  json_add_number(json, json->root, "wire_bytes", client_bytes_received(capture->run.client));
   json_add_number(json, json->root, "agent_cpu_ns", totals.agent_cpu_ns);
   json_add_number(json, json->root, "agent_peak_rss_bytes", totals.agent_peak_rss_bytes);
   json_add_number(json, json->root, "longest_stall_ns", totals.longest_stall_ns);
@@ -173,7 +180,7 @@ void quality_write_problems(const struct quality *quality, struct buffer *out) {
     if (module_problem(symbolizer, i)) {
       buffer_printf(out,
                     "%s could not be read in full, so names or source lines may be missing: %s\n",
-                    symbolizer->recording->modules[i].path, module_problem(symbolizer, i));
+                    symbolizer->decoder->modules[i].path, module_problem(symbolizer, i));
       shown++;
     }
   if (quality->symbols.unnamed_jit_frames > quality->capture->recording.weighted_count / 20)
@@ -206,7 +213,7 @@ static void advise_on_emptiness(const struct capture *capture) {
   else if (!capture->started.kernel_frames &&
            totals->target_cpu_ns > 10 * capture->started.period_ns)
     log_info("no samples: the target ran only in the kernel; run as root to sample there");
-  else if (capture->launch && totals->duration_ns > 100 * NS_PER_MS &&
+  else if (capture->run.launch && totals->duration_ns > 100 * NS_PER_MS &&
            totals->target_cpu_ns < NS_PER_MS / 20)
     log_info(
         "no samples: the kernel stops sampling at the exec of a setuid program; start it first, "
@@ -247,27 +254,31 @@ void quality_advise(const struct quality *quality) {
   advise_on_losses(capture_totals(quality->capture));
 }
 
-struct profile *capture_build_profile(struct capture *capture, struct quality *quality) {
-  const sonde_ProfileStarted *started = &capture->started;
+struct profile *capture_name_samples(struct capture *capture, const struct aggregate *samples,
+                                     struct quality *quality) {
   *quality = (struct quality){capture};
-  struct profile *profile = symbolizer_build(&capture->symbolizer, started, &quality->symbols);
+  struct profile *profile =
+      symbolizer_build(&capture->symbolizer, samples, &capture->started, &quality->symbols);
   if (!profile)
     return NULL;
   AUTO_BUFFER struct buffer title = {0};
-  AUTO_BUFFER struct buffer line = {0};
   target_describe(&capture->request.target, capture->command, &title);
+  struct profile_info info = *profile_info(profile);
+  info.title = buffer_text(&title);
+  profile_set_info(profile, &info);
+  return profile;
+}
+
+struct profile *capture_build_profile(struct capture *capture, struct quality *quality) {
+  struct profile *profile = capture_name_samples(capture, &capture->recording.samples, quality);
+  if (!profile)
+    return NULL;
+  profile_weigh_by_time(profile);
+  AUTO_BUFFER struct buffer line = {0};
   quality_write_line(quality, &line);
-  profile_set_info(
-      profile, &(struct profile_info){.title = buffer_text(&title),
-                                      .quality = buffer_text(&line),
-                                      .time_name = started->wall_clock  ? "wall"
-                                                   : started->period_ns ? "cpu"
-                                                                        : "",
-                                      .event_name = started->weight_is_time ? "" : started->event,
-                                      .period_ns = started->period_ns,
-                                      .start_unix_ns = started->start_unix_ns,
-                                      .duration_ns = capture_duration_ns(capture),
-                                      .host = started->host,
-                                      .slot_ns = capture->recording.slot_ns});
+  struct profile_info info = *profile_info(profile);
+  info.quality = buffer_text(&line);
+  info.duration_ns = capture_duration_ns(capture);
+  profile_set_info(profile, &info);
   return profile;
 }

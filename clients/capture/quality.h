@@ -24,3 +24,6 @@ void sentences_log(const struct buffer *sentences);
 // The named profile of a capture that has ended, with its title and quality line. Fills in
 // `quality`. NULL when out of memory.
 struct profile *capture_build_profile(struct capture *capture, struct quality *quality);
+// The same for samples from aggregate_take, while the capture goes on. It has no quality line.
+struct profile *capture_name_samples(struct capture *capture, const struct aggregate *samples,
+                                     struct quality *quality);

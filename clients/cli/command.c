@@ -170,9 +170,8 @@ static int run(int argc, char **argv) {
   }
   if (wants_help)
     return command_other_option('h', argv);
-  if (running && running->needs_lasting_agent && address.deploys)
-    return command_usage_error("a deployed agent ends with this command, and a recorder needs one "
-                               "that lasts; install the service on that host, and drop --deploy");
+  if (running && running->not_deployable && address.deploys)
+    return command_usage_error("%s", running->not_deployable);
   return running ? running->run(&global, argc, argv)
                  : command_usage_error("'%s' is not a command", argv[0]);
 }

@@ -22,11 +22,15 @@ struct command {
   // `argv[0]` is the command's name, and getopt is ready for a fresh scan. Returns the exit status.
   int (*run)(const struct global_options *global, int argc, char **argv);
   const char *program; // instead of `help` and `run`: the sibling that takes the whole command line
-  bool needs_lasting_agent;
+  const char *not_deployable; // why it cannot work with --deploy, or NULL
 };
 
 // The whole of a program that has these commands. Returns the exit status.
 int command_main(const struct command *const *known, size_t count, int argc, char **argv);
+
+#define RECORDER_NOT_DEPLOYABLE                                                                    \
+  "a deployed agent ends with this command, and a recorder needs one that lasts; install the "     \
+  "service on that host, and drop --deploy"
 
 // Reports wrong usage of the running command, and points to its help. Returns EXIT_USAGE.
 int command_usage_error(const char *format, ...) PRINTF_LIKE(1);

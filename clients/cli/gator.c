@@ -132,7 +132,7 @@ static int take_record(void *context, uint64_t type, struct cursor payload) {
     return 0;
   gator->bytes += cursor_left(&payload);
   buffer_append(&gator->data.pending, payload.at, cursor_left(&payload));
-  gator->capture.wants_stop |=
+  gator->capture.run.wants_stop |=
       (gator->data.is_live ? stream_file_flush : stream_file_drain)(&gator->data) < 0;
   return 0;
 }

@@ -8,47 +8,50 @@
 #include <inttypes.h>
 
 enum {
-  OPTION_DEADLINE = OPTION_FIRST_OWN,
+  OPTION_DEADLINE = OPTION_AFTER_DESTINATIONS,
+  OPTION_MODE,
 
   FAILED = -2, // in place of an exit status: the program's error, or the session's end, says why
 };
 
-struct run {
+struct jit_run {
   struct program program;
   const char **arguments;
   struct jit_options options;
-  struct client *client;
+  struct run link; // only its connection and its signals
   struct sonde_jit *jit;
   struct profiling profiling;
-  const struct interrupts *interrupts; // once the objects are linked
   bool is_cancelled;
 };
 
-static void run_free(struct run *run) {
+static void jit_run_free(struct jit_run *run) {
   program_free(&run->program);
   profiling_free(&run->profiling);
   sonde_jit_close(run->jit);
-  client_close(run->client);
+  run_free(&run->link);
   free(run->program.paths);
   free(run->program.libraries);
   free(run->arguments);
 }
 
-static int parse_options(struct run *run, int argc, char **argv) {
+static int parse_options(struct jit_run *run, int argc, char **argv) {
   static const struct option known[] = {
       {"profile", required_argument, NULL, 'o'},
       {"output", required_argument, NULL, 'o'},
       {"deadline", required_argument, NULL, OPTION_DEADLINE},
       {"freq", required_argument, NULL, 'F'},
+      {"mode", required_argument, NULL, OPTION_MODE},
+      {"quiet", no_argument, NULL, 'q'},
       {"library", required_argument, NULL, 'l'},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
   uint32_t *hz = &run->profiling.capture.request.hz;
   struct program *program = &run->program;
+  struct destinations *outputs = &run->profiling.outputs;
   struct error error;
   uint64_t deadline_ns = 0;
-  for (int option; (option = getopt_long(argc, argv, "-:hF:l:o:", known, NULL)) != -1;) {
+  for (int option; (option = getopt_long(argc, argv, "-:hF:l:o:q", known, NULL)) != -1;) {
     int result = 0;
     if (option == 1)
       program->paths[program->path_count++] = optarg;
@@ -58,10 +61,10 @@ static int parse_options(struct run *run, int argc, char **argv) {
       result = rate_parse(optarg, hz, &error);
     else if (option == OPTION_DEADLINE)
       result = duration_parse(optarg, &deadline_ns, &error);
-    else if (option == 'o' && run->profiling.path)
-      result = ERROR(&error, -EINVAL, "give --profile once; `sonde report` converts a profile");
-    else if (option == 'o')
-      run->profiling.path = optarg;
+    else if (option == OPTION_MODE)
+      result = capture_mode_parse(optarg, &run->profiling.capture.mode, &error);
+    else if (option == 'o' || option == 'q')
+      result = destinations_parse(outputs, option, optarg, &error);
     else
       return command_other_option(option, argv);
     if (result < 0)
@@ -69,37 +72,35 @@ static int parse_options(struct run *run, int argc, char **argv) {
   }
   if (!program->path_count)
     return command_usage_error("name at least one object, such as main.o");
-  if (*hz && !run->profiling.path)
-    return command_usage_error("-F needs --profile");
+  if ((*hz || run->profiling.capture.mode) && !outputs->profile_count)
+    return command_usage_error("%s needs --profile", *hz ? "-F" : "--mode");
   run->options.deadline_ms =
       (uint32_t)MIN(deadline_ns / NS_PER_MS + (deadline_ns % NS_PER_MS != 0), UINT32_MAX);
   run->arguments[0] = program->paths[0];
   memcpy(run->arguments + 1, argv + optind, (size_t)(argc - optind) * sizeof(char *));
-  int result = profiling_prepare(&run->profiling, &error);
-  if (result == -EINVAL)
+  if (outputs->profile_count && destinations_check(outputs, &error) < 0)
     return command_usage_error("%s", error.message);
-  return result < 0 ? command_fail("%s", error.message) : KEEP_GOING;
+  return destinations_open(outputs, &error) < 0 ? command_fail("%s", error.message) : KEEP_GOING;
 }
 
 // Ctrl-C stops the capture first, and then the code.
 static void turn(void *context) {
-  struct run *run = context;
+  struct jit_run *run = context;
   profiling_step(&run->profiling);
-  if (run->interrupts && run->interrupts->signal && !run->is_cancelled) {
+  if (run->link.interrupts && run->link.interrupts->signal && !run->is_cancelled) {
     run->is_cancelled = true;
     jit_cancel(run->jit);
   }
 }
 
-static int link_and_run(struct run *run) {
+static int link_and_run(struct jit_run *run) {
   struct program *program = &run->program;
   if (program_link(program, run->jit) < 0)
     return FAILED;
-  run->interrupts = interrupts_catch();
-  client_give_up_on(run->client, &run->interrupts->insisted);
+  run_catch_signals(&run->link);
   int32_t value = 0;
   int result =
-      profiling_start(&run->profiling, run->client, jit_info(run->jit)->pid, &program->error)
+      profiling_start(&run->profiling, run->link.client, jit_info(run->jit)->pid, &program->error)
           ?: program_run(program, run->arguments, &value);
   profiling_stop(&run->profiling);
   return result < 0 ? FAILED : value & 0xff;
@@ -107,24 +108,25 @@ static int link_and_run(struct run *run) {
 
 static int run_objects(const struct global_options *global, int argc, char **argv) {
   size_t most = (size_t)argc + 1;
-  CLEANUP(run_free)
-  struct run run = {.program = {calloc(most, sizeof(char *)), calloc(most, sizeof(char *))},
-                    .arguments = calloc(most, sizeof(char *)),
-                    .options = {.relays_input = true, .turn = turn, .context = &run}};
+  CLEANUP(jit_run_free)
+  struct jit_run run = {.program = {calloc(most, sizeof(char *)), calloc(most, sizeof(char *))},
+                        .arguments = calloc(most, sizeof(char *)),
+                        .options = {.relays_input = true, .turn = turn, .context = &run}};
   struct program *program = &run.program;
-  if (!program->paths || !program->libraries || !run.arguments)
+  if (!program->paths || !program->libraries || !run.arguments ||
+      destinations_init(&run.profiling.outputs, argc) < 0)
     return command_fail("out of memory");
   int status = parse_options(&run, argc, argv);
   if (status != KEEP_GOING)
     return status;
   signal(SIGPIPE, SIG_IGN);
   if (program_read(program) < 0 ||
-      client_connect(global->address, global->token_file, &run.client, &program->error) < 0 ||
-      jit_open(run.client, &run.options, &run.jit, &program->error) < 0)
+      run_connect(&run.link, global->address, global->token_file, NULL, &program->error) < 0 ||
+      jit_open(run.link.client, &run.options, &run.jit, &program->error) < 0)
     return command_fail("%s", program->error.message);
 
   status = link_and_run(&run);
-  status = run.is_cancelled ? 128 + run.interrupts->signal : jit_finish(run.jit, status);
+  status = run.is_cancelled ? 128 + run.link.interrupts->signal : jit_finish(run.jit, status);
   if (status == FAILED)
     status = command_fail("%s", program->error.message);
   int profile_status = profiling_write(&run.profiling, program->paths[0]);
@@ -198,6 +200,8 @@ static int dispatch(const struct global_options *global, int argc, char **argv) 
 
 const struct command jit_command = {
     .name = "jit",
+    .not_deployable = "a deployed agent has no executor to run objects in; install sonde-agent on "
+                      "that host, and drop --deploy",
     .summary = "run objects on the agent's machine, confined, and profile them",
     .help = "Usage: sonde [-H ADDRESS] jit run [OPTIONS] OBJECT.o... [-- ARGUMENT...]\n"
             "       sonde [-H ADDRESS] jit info [--json]\n"
@@ -206,8 +210,10 @@ const struct command jit_command = {
             "confined process on the agent's machine. It exits with main's status. Compile with\n"
             "`cc -O2 -fPIC -c`. info shows the target to compile for, and the limits there.\n"
             "\n"
-            "  -o, --output FILE    also write a profile: .html, .svg, .folded, .pb.gz or .pprof\n"
+            "  -o, --output FILE    also write a profile, as `sonde record` does; may be repeated\n"
             "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"
+            "      --mode MODE      cpu (default), wall, or interrupt, which needs no perf events\n"
+            "  -q, --quiet          print only the program's output, and errors\n"
             "      --deadline TIME  end main after this long, such as 10, 500ms or 5m\n"
             "  -l, --library NAME   first load a library of the agent's machine, such as\n"
             "                       libz.so.1; may be repeated\n"

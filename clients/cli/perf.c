@@ -7,7 +7,7 @@
 #include "formats/stream_file.h"
 #include "proto/perftool.pb.h"
 #include "run/arguments.h"
-#include "run/launch.h"
+#include "run/run.h"
 #include "trace/driver_capture.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -33,9 +33,7 @@ struct perf {
   const char *path;
   struct stream_file output;
 
-  struct client *client;
-  struct launch *launch;
-  const struct interrupts *interrupts;
+  struct run run;
   struct client_call call;
   sonde_PerfStarted started;
   sonde_PerfExit exit;
@@ -48,8 +46,7 @@ static int output_received(void *context, const uint8_t *data, size_t size) {
 }
 
 static void perf_free(struct perf *perf) {
-  launch_free(perf->launch);
-  client_close(perf->client);
+  run_free(&perf->run);
   stream_file_close(&perf->output);
 }
 
@@ -189,39 +186,16 @@ static int parse_options(struct perf *perf, int argc, char **argv) {
   return KEEP_GOING;
 }
 
-// Until `*condition` holds or the call is done. perf may have nothing to say for a long time.
-static void perf_wait(struct perf *perf, const bool *condition) {
-  while (!*condition && !perf->call.is_done) {
-    struct pollfd fds[] = {{perf->interrupts->fd, POLLIN}, {-1}};
-    if (perf->launch && perf->call.has_replied)
-      fds[1] = launch_pollfd(perf->launch);
-    client_poll(perf->client, fds, ARRAY_SIZE(fds), 1000);
-    if (perf->launch)
-      launch_service(perf->launch, fds[1].revents);
-    // The agent sees for itself when a command that perf watches exits.
-    if (perf->interrupts->signal ||
-        (perf->launch && launch_has_exited(perf->launch) && target_is_set(&perf->request.target))) {
-      client_cancel(perf->client, &perf->call);
-      client_wait(perf->client, &perf->call);
-    } else if (!*condition) {
-      client_probe_silence(perf->client);
-    }
-  }
-}
-
 static int perf_attach(struct perf *perf, const struct global_options *global,
                        struct error *error) {
-  int result = client_connect(global->address, global->token_file, &perf->client, error);
-  if (result == 0 && perf->command[0])
-    result = launch_prepare(perf->client, perf->command, &perf->launch, error);
+  int result = run_connect(&perf->run, global->address, global->token_file, perf->command, error);
   if (result < 0)
     return result;
-  perf->interrupts = interrupts_catch();
-  client_give_up_on(perf->client, &perf->interrupts->insisted);
+  run_catch_signals(&perf->run);
+  perf->run.distrusts_silence = true;
   sonde_PerfRequest request = perf->request;
   request.has_target = true;
-  if (!target_is_set(&request.target))
-    request.target.pids[request.target.pids_count++] = launch_pid(perf->launch);
+  run_target_command(&perf->run, &request.target);
   perf->call = (struct client_call){.service = "perftool",
                                     .method = perf->collects ? sonde_PerfMethod_PERF_METHOD_COLLECT
                                                              : sonde_PerfMethod_PERF_METHOD_STREAM,
@@ -234,16 +208,12 @@ static int perf_attach(struct perf *perf, const struct global_options *global,
                                     .received = output_received,
                                     .context = &perf->output,
                                     .passed_fd = request.to_descriptor ? &perf->output.fd : NULL};
-  client_start(perf->client, &perf->call);
-  perf->call.request = NULL;
-  perf_wait(perf, &perf->call.has_replied);
-  *error = perf->call.error;
-  return perf->call.has_replied ? 0 : perf->call.result;
+  return run_start(&perf->run, &perf->call, error);
 }
 
 static void perf_announce(const struct perf *perf) {
-  bool can_be_stopped = perf->started.id.size && !client_is_private(perf->client);
-  if (perf->is_quiet || (perf->launch && !can_be_stopped))
+  bool can_be_stopped = perf->started.id.size && !client_is_private(perf->run.client);
+  if (perf->is_quiet || (perf->run.launch && !can_be_stopped))
     return;
   AUTO_BUFFER struct buffer title = {0};
   target_describe(&perf->request.target, perf->command, &title);
@@ -270,7 +240,7 @@ static int perf_conclude(struct perf *perf) {
     log_info("perf says: %s", perf->exit.warnings);
   if (strcmp(perf->exit.end_reason, "size") == 0)
     log_info("the run was cut short at its size limit; a streamed run has none");
-  else if (client_saw_shutdown(perf->client))
+  else if (client_saw_shutdown(perf->run.client))
     log_info("the run ended because the agent is shutting down");
   if (!output->is_live && !perf->is_quiet)
     log_info("wrote %s (%llu bytes)", perf->path, (unsigned long long)output->written);
@@ -298,31 +268,22 @@ static int run_tool(const struct global_options *global, int argc, char **argv) 
   if (perf_attach(&perf, global, &error) < 0)
     return command_fail("%s", error.message);
   perf_announce(&perf);
-  if (perf.launch && perf.call.is_done)
+  if (perf.run.launch && perf.call.is_done)
     return command_fail("'%s' was not run: %s", perf.command[0],
                         perf.call.result < 0 ? perf.call.error.message
                                              : "perf had already stopped");
-  if (perf.launch && launch_release(perf.launch, &error) < 0) {
-    log_error("%s", error.message);
-    client_cancel(perf.client, &perf.call);
-    client_wait(perf.client, &perf.call);
-    status = launch_exit_status(perf.launch);
-    return status ? status : EXIT_FAILURE;
-  }
-  perf_wait(&perf, &perf.call.is_done);
-  status = perf_conclude(&perf);
-  if (!perf.launch)
+  if ((status = run_release(&perf.run)))
+    run_stop(&perf.run);
+  run_wait(&perf.run);
+  if (status)
     return status;
-  // Neither perf's failure nor a full buffer is a reason to end the program that it was watching.
-  const char *reason = perf.exit.end_reason;
-  bool was_told_to_end = strcmp(reason, "size") != 0 &&
-                         (strcmp(reason, "exit") != 0 || target_is_set(&perf.request.target));
-  launch_finish(perf.launch, perf.interrupts, was_told_to_end && perf.call.result == 0);
-  int command_status = launch_exit_status(perf.launch);
-  return command_status ? command_status : status;
+  // `sonde perf stop` and the agent's shutdown end a run as Ctrl-C does.
+  perf.run.is_stopping |=
+      strcmp(perf.exit.end_reason, "stop") == 0 || strcmp(perf.exit.end_reason, "cancel") == 0;
+  return run_finish(&perf.run, perf.exit.end_reason, perf_conclude(&perf));
 }
 
-static int run_stop(const struct global_options *global, int argc, char **argv) {
+static int stop_by_id(const struct global_options *global, int argc, char **argv) {
   static const struct option known[] = {{"help", no_argument, NULL, 'h'}, {0}};
   int option = getopt_long(argc, argv, ":h", known, NULL);
   if (option != -1)
@@ -352,7 +313,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"record", .run = run_tool},
       {"stat", .run = run_tool},
       {"mem", .run = run_tool},
-      {"stop", .run = run_stop},
+      {"stop", .run = stop_by_id},
   };
   return command_run_action(actions, ARRAY_SIZE(actions), global, argc, argv);
 }

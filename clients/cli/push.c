@@ -139,7 +139,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
 
 const struct command push_command = {
     .name = "push",
-    .needs_lasting_agent = true,
+    .not_deployable = RECORDER_NOT_DEPLOYABLE,
     .summary = "send a recorder's history to Pyroscope",
     .help =
         "Usage: sonde [-H ADDRESS] push [OPTIONS] URL\n"

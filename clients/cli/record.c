@@ -46,7 +46,7 @@ static int parse_options(struct record *record, int argc, char **argv) {
   if (destinations_check(&record->outputs, &error) < 0)
     return command_usage_error("%s", error.message);
   capture->symbols = record->outputs.symbols;
-  capture->wants_timeline = record->outputs.wants_timeline;
+  capture->times = record->outputs.times;
   return KEEP_GOING;
 }
 
@@ -59,45 +59,55 @@ static void show_progress(const struct capture *capture, uint64_t elapsed_ns) {
     fprintf(stderr, ", %" PRIu64 " lost", lost);
   fprintf(stderr, "%s; %s\r",
           !samples && elapsed_ns > IDLE_HINT_MS * NS_PER_MS ? " (the target is idle)" : "",
-          capture->is_stopping ? "stopping" : "Ctrl-C to stop");
+          capture->run.is_stopping ? "stopping" : "Ctrl-C to stop");
 }
 
 static void wait_for_end(struct record *record) {
   struct capture *capture = &record->capture;
   bool has_progress = !record->outputs.is_quiet && screen_is_at(STDERR_FILENO);
-  for (uint64_t shown_ns = capture->start_ns;
+  for (uint64_t shown_ns = capture->run.start_ns;
        capture_step(capture, NULL, has_progress ? PROGRESS_INTERVAL_MS : INT32_MAX);) {
     uint64_t now_ns = clock_now_ns();
+    // A command's output is not to be broken into.
+    if (!record->outputs.is_quiet && !capture->run.launch &&
+        capture->shown_notices < capture->recording.decoder.notices.count) {
+      fputs(has_progress ? "\033[K" : "", stderr);
+      capture_show_notices(capture);
+    }
     // From then on the terminal is the command's.
-    has_progress = has_progress && !(capture->launch && launch_has_written(capture->launch) &&
-                                     isatty(STDOUT_FILENO));
+    has_progress =
+        has_progress &&
+        !(capture->run.launch && launch_has_written(capture->run.launch) && isatty(STDOUT_FILENO));
     if (has_progress && now_ns - shown_ns >= PROGRESS_INTERVAL_MS * NS_PER_MS / 2 &&
         tcgetpgrp(STDERR_FILENO) == getpgrp()) {
-      show_progress(capture, now_ns - capture->start_ns);
+      show_progress(capture, now_ns - capture->run.start_ns);
       shown_ns = now_ns;
     }
   }
   if (has_progress)
     fputs("\033[K", stderr);
-  if (capture->call.result < 0)
-    log_error("%s; keeping what was captured", capture->call.error.message);
-  else if (client_saw_shutdown(capture->client))
-    log_info("the capture ended because the agent is shutting down");
+  run_explain_end(&capture->run);
 }
 
-static int write_results(struct record *record) {
+// The files are written at once, but nothing is said of them until a command has had its last word.
+static int finish(struct record *record) {
   struct capture *capture = &record->capture;
   struct quality quality;
   AUTO_PROFILE struct profile *profile = capture_build_profile(capture, &quality);
-  if (!profile)
-    return command_fail("out of memory");
   AUTO_BUFFER struct buffer statistics = {0};
-  quality_write_json(&quality, &statistics);
-  bool is_written = destinations_write(&record->outputs, profile, &statistics);
-  if (!record->outputs.is_quiet)
-    quality_advise(&quality);
+  if (profile)
+    quality_write_json(&quality, &statistics);
+  int status = !profile ? command_fail("out of memory")
+               : destinations_write(&record->outputs, profile, &statistics) ? EXIT_SUCCESS
+                                                                            : EXIT_FAILURE;
+  status = run_finish(&capture->run, capture_totals(capture)->end_reason, status);
+  if (!profile || record->outputs.is_quiet)
+    return status;
+  destinations_list(&record->outputs, profile);
+  capture_show_notices(capture);
+  quality_advise(&quality);
   destinations_sum_up(&record->outputs, profile);
-  return is_written ? EXIT_SUCCESS : EXIT_FAILURE;
+  return status;
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
@@ -112,21 +122,20 @@ static int run(const struct global_options *global, int argc, char **argv) {
     return command_fail("%s", error.message);
 
   struct capture *capture = &record.capture;
-  status = sampling_start(capture, global);
-  if (status != KEEP_GOING)
-    return status;
+  if (capture_start(capture, global->address, global->token_file, &error) < 0)
+    return command_fail("%s", error.message);
   AUTO_BUFFER struct buffer title = {0};
   target_describe(&capture->request.target, capture->command, &title);
-  if (!record.outputs.is_quiet && !capture->launch)
+  if (!record.outputs.is_quiet && !capture->run.launch)
     log_info("sampling %s (%s)%s", buffer_text(&title),
              capture->started.wall_clock ? "wall clock" : capture->started.event,
              capture->request.duration_ns ? "" : " until it exits or Ctrl-C");
   if (!record.outputs.is_quiet && capture->started.notice[0])
     log_info("%s", capture->started.notice);
+  if ((status = run_release(&capture->run)))
+    return status;
   wait_for_end(&record);
-  status = write_results(&record);
-  int command_status = capture_finish(capture);
-  return command_status ? command_status : status;
+  return finish(&record);
 }
 
 const struct command record_command = {

@@ -55,8 +55,10 @@ static int ask(const struct global_options *global, struct client_call *call,
   call->service = "recorder";
   call->reply_type = sonde_Recorder_fields;
   call->reply = recorder;
-  if (client_call(client, call) < 0)
+  if (client_call(client, call) < 0) {
+    capture_name_ways_forward(call->result, false, &call->error);
     return command_fail("%s", call->error.message);
+  }
   recorder_make_printable(recorder);
   return EXIT_SUCCESS;
 }
@@ -77,7 +79,7 @@ static int take_start_option(void *context, int option, struct error *error) {
   }
 }
 
-static int run_start(const struct global_options *global, int argc, char **argv) {
+static int start_action(const struct global_options *global, int argc, char **argv) {
   static const struct option known[] = {
       COMMON_OPTIONS,
       TARGET_LONG_OPTIONS,
@@ -120,7 +122,7 @@ static int take_stop_option(void *context, int option, struct error *error UNUSE
   return option == OPTION_DISCARD ? 0 : OPTION_NOT_TAKEN;
 }
 
-static int run_stop(const struct global_options *global, int argc, char **argv) {
+static int stop_action(const struct global_options *global, int argc, char **argv) {
   static const struct option known[] = {
       COMMON_OPTIONS, {"discard", no_argument, NULL, OPTION_DISCARD}, {0}};
   sonde_RecorderStop request = {0};
@@ -156,7 +158,7 @@ static int show_list(struct client *client, struct json_builder *json) {
   return EXIT_SUCCESS;
 }
 
-static int run_list(const struct global_options *global, int argc, char **argv) {
+static int list_action(const struct global_options *global, int argc, char **argv) {
   return query_run(global, argc, argv, show_list, NULL);
 }
 
@@ -197,6 +199,7 @@ static int dump_write(struct dump *dump) {
                         moment_format(recorder->newest_unix_ns).text);
   }
   bool is_written = destinations_write(&dump->outputs, history->profile, &history->statistics);
+  destinations_list(&dump->outputs, history->profile);
   if (!dump->outputs.is_quiet) {
     sentences_log(&history->warnings);
     if (!profile_total(history->profile))
@@ -207,7 +210,7 @@ static int dump_write(struct dump *dump) {
   return is_written ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-static int run_dump(const struct global_options *global, int argc, char **argv) {
+static int dump_action(const struct global_options *global, int argc, char **argv) {
   static const struct option known[] = {
       COMMON_OPTIONS,
       DESTINATION_LONG_OPTIONS,
@@ -232,7 +235,7 @@ static int run_dump(const struct global_options *global, int argc, char **argv) 
                                moment_format(dump.window.to_unix_ns).text);
   if (destinations_check(&dump.outputs, &error) < 0)
     return command_usage_error("%s", error.message);
-  struct history_request request = {dump.window, dump.outputs.symbols, dump.outputs.wants_timeline};
+  struct history_request request = {dump.window, dump.outputs.symbols, dump.outputs.times};
   if (destinations_open(&dump.outputs, &error) < 0 ||
       client_connect(global->address, global->token_file, &dump.client, &error) < 0 ||
       history_fetch(dump.client, &request, &dump.history, &error) < 0)
@@ -242,10 +245,10 @@ static int run_dump(const struct global_options *global, int argc, char **argv) 
 
 static int run(const struct global_options *global, int argc, char **argv) {
   static const struct command actions[] = {
-      {"start", .run = run_start},
-      {"list", .run = run_list},
-      {"dump", .run = run_dump},
-      {"stop", .run = run_stop},
+      {"start", .run = start_action},
+      {"list", .run = list_action},
+      {"dump", .run = dump_action},
+      {"stop", .run = stop_action},
   };
   struct global_options lasting = {recorder_address(global->address), global->token_file};
   return command_run_action(actions, ARRAY_SIZE(actions), &lasting, argc, argv);
@@ -253,7 +256,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
 
 const struct command recorder_command = {
     .name = "recorder",
-    .needs_lasting_agent = true,
+    .not_deployable = RECORDER_NOT_DEPLOYABLE,
     .summary = "keep a history of stacks in the agent, and look back at it",
     .help =
         "Usage: sonde [-H ADDRESS] recorder start [OPTIONS] TARGET\n"

@@ -1,6 +1,5 @@
 #include "cli/sampling.h"
 
-#include "base/log.h"
 #include "base/text.h"
 #include "cli/target.h"
 #include <errno.h>
@@ -23,6 +22,9 @@ int sampling_option_parse(struct capture *capture, int option, struct error *err
     return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
   case OPTION_MODE:
     return capture_mode_parse(optarg, &capture->mode, error);
+  case OPTION_NATIVE:
+    request->runtime_frames = sonde_RuntimeFrames_RUNTIME_FRAMES_WITH_NATIVE;
+    return 0;
   case 'g': // perf's flag for what is always done
     return 0;
   default:
@@ -42,15 +44,4 @@ int sampling_check(struct capture *capture, char **argv) {
   if (capture->mode == CAPTURE_MODE_WALL && capture->request.target.cpus[0])
     return command_usage_error("-C does not go with --mode wall: a waiting thread is on no CPU");
   return KEEP_GOING;
-}
-
-int sampling_start(struct capture *capture, const struct global_options *global) {
-  struct error error;
-  if (capture_start(capture, global->address, global->token_file, &error) == 0)
-    return KEEP_GOING;
-  log_error("%s", error.message);
-  // As from a shell: 127 for a command that is not there.
-  return capture->call.has_replied && capture->launch
-             ? MAX(launch_exit_status(capture->launch), EXIT_FAILURE)
-             : EXIT_FAILURE;
 }

@@ -1,4 +1,4 @@
-// What `record` and `top` share: the options that choose what is sampled, and the start.
+// What `record` and `top` share: the options that choose what is sampled.
 #pragma once
 
 #include "capture/capture.h"
@@ -9,6 +9,7 @@ enum {
   OPTION_DURATION = 0x200, // past every command's own
   OPTION_CPU_BUDGET,
   OPTION_MODE,
+  OPTION_NATIVE,
 };
 
 #define SAMPLING_SHORT_OPTIONS "F:c:e:g" TARGET_SHORT_OPTIONS
@@ -17,7 +18,8 @@ enum {
       {"event", required_argument, NULL, 'e'},                                                     \
       {"duration", required_argument, NULL, OPTION_DURATION},                                      \
       {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET},                                  \
-      {"mode", required_argument, NULL, OPTION_MODE}, TARGET_LONG_OPTIONS
+      {"mode", required_argument, NULL, OPTION_MODE},                                              \
+      {"native", no_argument, NULL, OPTION_NATIVE}, TARGET_LONG_OPTIONS
 #define SAMPLING_HELP                                                                              \
   "      --duration TIME  such as 10, 0.5, 500ms or 5m; a COMMAND then gets SIGTERM\n"             \
   "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"                    \
@@ -27,11 +29,10 @@ enum {
   "      --cpu-budget N%  lower the rate to keep the agent within this share of a core\n"          \
   "      --mode MODE      cpu: sample threads while they run (default)\n"                          \
   "                       wall: also while they wait, by elapsed time\n"                           \
-  "                       interrupt: stop running threads briefly; needs no perf events,\n"        \
-  "                       and is the default where they are denied\n"
+  "                       interrupt: stop running threads briefly; needs no perf events\n"         \
+  "      --native         also show a language runtime's own C frames\n"
 
 // As an option_parser.
 int sampling_option_parse(struct capture *capture, int option, struct error *error);
-// These return KEEP_GOING, or the exit status after saying why. The first follows the options.
+// After the options. Returns KEEP_GOING, or the exit status after saying why.
 int sampling_check(struct capture *capture, char **argv);
-int sampling_start(struct capture *capture, const struct global_options *global);

@@ -3,7 +3,7 @@
 #include "base/screen.h"
 #include "base/text.h"
 #include "cli/sampling.h"
-#include "top/compaction.h"
+#include "top/intake.h"
 #include "top/table.h"
 #include "top/terminal.h"
 #include <errno.h>
@@ -14,13 +14,12 @@
 #define LIMIT_TOP_WINDOW_UPDATES 600
 // Limit: the least `--delay`. Past it: less is refused.
 #define LIMIT_TOP_DELAY_MIN_MS 100
-// Limit: stack nodes or threads remembered. Past it: those that the agent has forgotten are
-// dropped.
-#define LIMIT_TOP_TABLE_ROWS (256 * 1024)
 // Limit: modules whose names are loaded. Past it: those with no recent sample are unloaded.
 #define LIMIT_TOP_LOADED_MODULES 256
 // Limit: modules ever seen. Past it: the capture starts afresh.
 #define LIMIT_TOP_MODULES (64 * 1024)
+// Limit: functions of language runtimes ever seen. Past it: the capture starts afresh.
+#define LIMIT_TOP_FUNCTIONS (512 * 1024)
 
 enum {
   OPTION_WINDOW = OPTION_FIRST_OWN,
@@ -39,7 +38,7 @@ struct top {
   size_t row_limit; // 0 for the default
   enum view_order order;
 
-  struct compaction compaction;
+  struct intake intake;
   struct window window;
   struct view view;
   struct buffer title;
@@ -109,8 +108,8 @@ static int parse_options(struct top *top, int argc, char **argv) {
 
 static int update(struct top *top) {
   uint64_t now_ns = clock_now_ns();
-  AUTO_PROFILE struct profile *profile = compaction_take(&top->compaction, &top->capture);
-  uint64_t lost = MAX(compaction_lost(&top->compaction, &top->capture), top->lost);
+  AUTO_PROFILE struct profile *profile = intake_take(&top->intake, &top->capture);
+  uint64_t lost = MAX(intake_lost(&top->intake, &top->capture), top->lost);
   int result = profile
                    ? window_add(&top->window, profile, now_ns - top->updated_ns, lost - top->lost)
                    : -ENOMEM;
@@ -134,7 +133,7 @@ static void draw(struct top *top) {
   AUTO_BUFFER struct buffer lines = {0};
   AUTO_BUFFER struct buffer title = {0};
   buffer_printf(&title, "sonde top%s%s: %s", top->is_paused ? " [paused]" : "",
-                top->compaction.restarts ? " [restarted]" : "", buffer_text(&top->title));
+                top->intake.restarts ? " [restarted]" : "", buffer_text(&top->title));
   table_write_line(&layout, "1", buffer_text(&title), &lines);
   table_write(&layout, &top->view, top->lost, &lines);
   for (size_t row = MIN(rows, top->view.count) + OTHER_SCREEN_LINES; row < terminal_size().rows;
@@ -153,7 +152,7 @@ static void print(struct top *top) {
   table_write(&layout, &top->view, top->lost, &lines);
   // Such as a pipe into head(1).
   if (puts(buffer_text(&lines)) < 0 || fflush(stdout) != 0) {
-    capture_stop(&top->capture);
+    run_stop(&top->capture.run);
     if (errno == EPIPE)
       clearerr(stdout);
   }
@@ -187,7 +186,7 @@ static void obey(struct top *top, int key) {
     break;
   case 'q':
   case 'Q':
-    capture_stop(&top->capture);
+    run_stop(&top->capture.run);
     break;
   default:
     break;
@@ -195,7 +194,7 @@ static void obey(struct top *top, int key) {
 }
 
 static int watch(struct top *top) {
-  top->updated_ns = top->capture.start_ns;
+  top->updated_ns = top->capture.run.start_ns;
   for (;;) {
     uint64_t waited_ns = MIN(clock_now_ns() - top->updated_ns, top->delay_ns);
     uint64_t wait_ms = (top->delay_ns - waited_ns) / NS_PER_MS + 1;
@@ -222,7 +221,7 @@ static const struct capture *starting;
 // A command would write over the screen and take its keys. The transport is forked before there is
 // a client, and keeps its standard error.
 static void after_fork(void) {
-  if (starting && starting->client)
+  if (starting && starting->run.client)
     terminal_disconnect_streams(STDIN_FILENO);
 }
 
@@ -231,10 +230,11 @@ static int start(struct top *top, const struct global_options *global) {
   if (top->has_screen)
     pthread_atfork(NULL, NULL, after_fork);
   starting = capture;
-  int status = sampling_start(capture, global);
+  struct error error;
+  int result = capture_start(capture, global->address, global->token_file, &error);
   starting = NULL;
-  if (status != KEEP_GOING)
-    return status;
+  if (result < 0)
+    return command_fail("%s", error.message);
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&capture->request.target, capture->command, &target);
   buffer_printf(&top->title, "%s of %s",
@@ -244,9 +244,12 @@ static int start(struct top *top, const struct global_options *global) {
     text_make_printable((char *)buffer_text(&top->title));
   if (capture->started.notice[0])
     log_info("%s", capture->started.notice);
-  top->has_screen = top->has_screen && terminal_enter() == 0;
   if (!top->has_screen)
     log_info("sampling %s", buffer_text(&top->title));
+  int status = run_release(&capture->run);
+  if (status)
+    return status;
+  top->has_screen = top->has_screen && terminal_enter() == 0;
   return KEEP_GOING;
 }
 
@@ -256,7 +259,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
       .capture.symbols = {.source_lines = true, .inlined_frames_only = true},
       .delay_ns = NS_PER_S,
       .window_ns = DEFAULT_WINDOW_S * NS_PER_S,
-      .compaction.limits = {LIMIT_TOP_TABLE_ROWS, LIMIT_TOP_LOADED_MODULES, LIMIT_TOP_MODULES},
+      .intake.limits = {LIMIT_TOP_LOADED_MODULES, LIMIT_TOP_MODULES, LIMIT_TOP_FUNCTIONS},
       .has_screen = screen_is_at(STDOUT_FILENO),
   };
   int status = parse_options(&top, argc, argv);
@@ -267,13 +270,14 @@ static int run(const struct global_options *global, int argc, char **argv) {
   if (result < 0)
     return command_fail("out of memory");
   print(&top);
+  capture_show_notices(&top.capture);
   if (top.capture.call.result < 0)
     log_error("%s", top.capture.call.error.message);
-  else if (client_saw_shutdown(top.capture.client))
+  else if (client_saw_shutdown(top.capture.run.client))
     log_info("the agent is shutting down");
   else if (strcmp(capture_totals(&top.capture)->end_reason, "exit") == 0)
     log_info("the target has exited");
-  return capture_finish(&top.capture);
+  return run_finish(&top.capture.run, capture_totals(&top.capture)->end_reason, EXIT_SUCCESS);
 }
 
 const struct command top_command = {

@@ -199,7 +199,7 @@ static int list_events(struct trace *trace) {
                              .request = &request,
                              .received = listing_received,
                              .context = &listing};
-  int result = client_call(trace->capture.client, &call);
+  int result = client_call(trace->capture.run.client, &call);
   if (listing.is_json)
     json_put(&listing.out, listing.out.size ? "\n]\n" : "[]\n");
   CLEANUP(stream_file_close) struct stream_file file = {0};
@@ -240,7 +240,7 @@ static int decode(void *context, const uint8_t *data, size_t size) {
     struct stream_file *file = &trace->writers[i].file;
     has_taker |= (file->is_live ? stream_file_flush(file) : file->failure) == 0;
   }
-  trace->capture.wants_stop |= !has_taker;
+  trace->capture.run.wants_stop |= !has_taker;
   return result;
 }
 
@@ -257,11 +257,7 @@ static int start(struct trace *trace) {
   target_describe(&request->target, trace->command, &title);
   request->has_target = request->has_options = true;
   request->options = capture->options;
-  capture->command_is_target = !target_is_set(&request->target);
-  if (capture->command_is_target) {
-    request->target.pids[request->target.pids_count++] = launch_pid(capture->launch);
-    request->target.at_exec = true;
-  }
+  request->target.at_exec = run_target_command(&capture->run, &request->target);
   capture->call = (struct client_call){.service = "trace",
                                        .method = sonde_TraceMethod_TRACE_METHOD_START,
                                        .request_type = sonde_TraceRequest_fields,
@@ -274,7 +270,7 @@ static int start(struct trace *trace) {
   if (!status && !capture->is_quiet && trace->started.omits_memory)
     log_info("buffers and file names in system calls are left empty: some of these events copy a "
              "program's data, which needs the right 'debug' (sonded --allow debug)");
-  if (!status && !capture->is_quiet && !capture->launch)
+  if (!status && !capture->is_quiet && !capture->run.launch)
     log_info("tracing %s (%u kind%s of event)%s", buffer_text(&title), trace->started.event_count,
              trace->started.event_count == 1 ? "" : "s",
              capture->options.duration_ns ? "" : " until it exits or Ctrl-C");
@@ -357,12 +353,13 @@ static int run(const struct global_options *global, int argc, char **argv) {
       driver_capture_connect(&trace.capture, global->address, global->token_file, trace.command);
   if (status || trace.is_listing)
     return status ? status : list_events(&trace);
-  if ((status = start(&trace)))
+  if ((status = start(&trace)) || (status = run_release(&trace.capture.run)))
     return status;
   driver_capture_wait(&trace.capture);
   status = write_outputs(&trace);
   int reported = report(&trace);
-  return driver_capture_finish(&trace.capture, status ? status : reported);
+  return run_finish(&trace.capture.run, trace.capture.totals.end_reason,
+                    status ? status : reported);
 }
 
 const struct command trace_command = {

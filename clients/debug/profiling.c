@@ -14,10 +14,8 @@ int debug_profiling_start(struct debugger *debugger, uint32_t hz,
   if (!profiling)
     return ERROR(&debugger->error, -ENOMEM, "out of memory");
   struct capture *capture = &profiling->capture;
-  capture->client = debugger->client;
+  capture->run.client = debugger->client;
   capture->symbols = debugger->symbols;
-  // The interrupter cannot have threads that the debugger holds.
-  capture->mode = CAPTURE_MODE_CPU;
   capture->request =
       (sonde_ProfileRequest){.target = {.pids_count = 1, .pids = {debugger->pid}}, .hz = hz};
   int result = capture_begin(capture, &debugger->error);
@@ -31,10 +29,7 @@ int debug_profiling_start(struct debugger *debugger, uint32_t hz,
 void debug_profiling_free(struct debug_profiling *profiling) {
   if (!profiling)
     return;
-  struct capture *capture = &profiling->capture;
-  client_abandon(capture->client, &capture->call);
-  symbolizer_free(&capture->symbolizer);
-  recording_free(&capture->recording);
+  capture_free(&profiling->capture);
   free(profiling);
 }
 
@@ -50,8 +45,8 @@ int debug_profiling_stop(struct debugger *debugger, struct debug_profiling **pro
   CLEANUP(output_free) struct output_file *file = NULL;
   if (path && (!format || output_file_open(path, &file, error) < 0))
     return -EINVAL;
-  capture_stop(capture);
-  client_wait(capture->client, &capture->call);
+  run_stop(&capture->run);
+  run_wait(&capture->run);
 
   struct quality quality;
   AUTO_PROFILE struct profile *profile = capture_build_profile(capture, &quality);

@@ -113,7 +113,7 @@ static int reserve_output(struct walk *walk, struct buffer *out) {
     size += (uint64_t)lines[i] * (walk->name_sizes[tree->nodes[i].frame] + 1);
   }
   size += (uint64_t)lines[0] * ENDING_BYTES;
-  if (size > LIMIT_PROFILE_FILE_BYTES)
+  if (!profile_bytes_fit(size))
     return -EFBIG;
   uint8_t *room = buffer_reserve(out, size);
   if (!room)
@@ -151,8 +151,7 @@ int folded_write(const struct profile *profile, const struct profile *old, struc
     return result;
   result = reserve_output(&walk, out);
   if (result == -EFBIG)
-    return ERROR(error, result, "the folded stacks would take over %u MiB; use .html",
-                 LIMIT_PROFILE_FILE_BYTES / MIB);
+    return ERROR(error, result, "the folded stacks would be too large");
   if (result < 0 || append_lines(&walk, out) < 0)
     return ERROR(error, -ENOMEM, "out of memory");
   return 0;

@@ -12,8 +12,9 @@ enum {
 };
 
 static const char *const kind_names[] = {
-    [FRAME_NATIVE] = "native",       [FRAME_KERNEL] = "kernel", [FRAME_JIT] = "jit",
-    [FRAME_TRUNCATED] = "truncated", [FRAME_THREAD] = "thread", [FRAME_STATE] = "state",
+    [FRAME_NATIVE] = "native",   [FRAME_KERNEL] = "kernel",       [FRAME_JIT] = "jit",
+    [FRAME_RUNTIME] = "runtime", [FRAME_TRUNCATED] = "truncated", [FRAME_THREAD] = "thread",
+    [FRAME_STATE] = "state",
 };
 
 static double percent(const struct ranking *ranking, enum side side,
@@ -108,7 +109,7 @@ static void append_json(const struct ranking *ranking, size_t rows, struct buffe
     json_object *summary = side_object(&json, json.root, ranking, side);
     json_add_text(&json, summary, "title", info->title);
     json_add_text(&json, summary, "quality", info->quality);
-    json_add_text(&json, summary, "value", info->count_name);
+    json_add_text(&json, summary, "value", *info->event_name ? info->event_name : info->count_name);
     json_add_text(&json, summary, "unit", info->count_unit);
     json_add_number(&json, summary, "total", ranking->tree.nodes[0].total[side]);
   }

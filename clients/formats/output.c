@@ -1,22 +1,28 @@
 #include "formats/output.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "formats/folded.h"
 #include "formats/page.h"
 #include "formats/pprof.h"
 #include "formats/svg.h"
+#include "profile/copier.h"
 #include <errno.h>
 #include <string.h>
 
 struct profile_format {
   const char *extension;
-  int (*write)(const struct profile *profile, const struct profile *old, struct buffer *out,
-               struct error *error);
+  profile_writer *write;
+  enum profile_times times;
+  bool has_lines, compares;
 };
 
 static const struct profile_format formats[] = {
-    {".folded", folded_write}, {".html", page_write},   {".svg", svg_write},
-    {".pb.gz", pprof_write},   {".pprof", pprof_write},
+    {".folded", folded_write, .compares = true},
+    {".html", page_write, PROFILE_TIMES_COARSE, .has_lines = true, .compares = true},
+    {".svg", svg_write, .compares = true},
+    {".pb.gz", pprof_write, .has_lines = true},
+    {".pprof", pprof_write, .has_lines = true},
 };
 
 static const struct profile_format *find_format(const char *path) {
@@ -44,7 +50,7 @@ const struct profile_format *profile_format_for(const char *path, struct error *
 
 const struct profile_format *comparison_format_for(const char *path, struct error *error) {
   const struct profile_format *format = find_format(path);
-  if (format && format->write != pprof_write)
+  if (format && format->compares)
     return format;
   error_format(
       error, "cannot write a comparison as \"%s\"; name a file that ends in .html, .svg or .folded",
@@ -53,21 +59,59 @@ const struct profile_format *comparison_format_for(const char *path, struct erro
 }
 
 bool profile_format_has_lines(const struct profile_format *format) {
-  return format->write == pprof_write || format->write == page_write;
+  return format->has_lines;
 }
 
-bool profile_format_has_times(const struct profile_format *format) {
-  return format->write == page_write;
+enum profile_times profile_format_times(const struct profile_format *format) {
+  return format->times;
+}
+
+static int write_once(const struct profile *profile, const struct profile *old,
+                      profile_writer *write, struct buffer *out, struct error *error) {
+  buffer_free(out);
+  out->failed = profile_failed(profile) || (old && profile_failed(old));
+  int result = out->failed ? 0 : write(profile, old, out, error);
+  return result == 0 && out->failed ? ERROR(error, -ENOMEM, "out of memory") : result;
+}
+
+static bool is_too_large(int result) {
+  return result == -EFBIG || result == -E2BIG || result == -ENOMEM;
+}
+
+// Returns whether that made it smaller.
+static bool fold_further(struct profile *profile) {
+  if (!profile || profile_failed(profile))
+    return false;
+  struct profile_sizes before = profile_sizes(profile);
+  profile_fold(profile);
+  struct profile_sizes after = profile_sizes(profile);
+  return MAX(after.stacks, after.samples) < MAX(before.stacks, before.samples);
+}
+
+int profile_encode(const struct profile *profile, const struct profile *old, profile_writer *write,
+                   struct buffer *out, struct error *error) {
+  int result = write_once(profile, old, write, out, error);
+  if (!is_too_large(result) || profile_failed(profile) || (old && profile_failed(old)))
+    return result;
+  buffer_free(out);
+  AUTO_PROFILE struct profile *folded = profile_copy(profile);
+  AUTO_PROFILE struct profile *folded_old = old ? profile_copy(old) : NULL;
+  for (bool is_smaller = folded && (folded_old || !old); is_smaller && is_too_large(result);) {
+    is_smaller = fold_further(folded);
+    is_smaller |= fold_further(folded_old);
+    result = write_once(folded, folded_old, write, out, error);
+  }
+  if (result == 0)
+    log_info("an output would have been too large, so its rarest stacks are folded under %s",
+             PROFILE_RARE_NAME);
+  return result;
 }
 
 int comparison_write(const struct profile *profile, const struct profile *old,
                      const struct profile_format *format, struct output_file *file,
                      struct error *error) {
   AUTO_BUFFER struct buffer out = {0};
-  out.failed = profile_failed(profile) || (old && profile_failed(old));
-  int result = out.failed ? 0 : format->write(profile, old, &out, error);
-  if (result == 0 && out.failed)
-    result = ERROR(error, -ENOMEM, "out of memory");
+  int result = profile_encode(profile, old, format->write, &out, error);
   return result < 0 ? result : output_file_commit(file, out.data, out.size, error);
 }
 

@@ -1,6 +1,7 @@
 // A file that appears whole or not at all, and the choice of a profile's format by extension.
 #pragma once
 
+#include "base/buffer.h"
 #include "base/error.h"
 #include "profile/profile.h"
 #include <stdio.h>
@@ -12,8 +13,18 @@ int output_file_open(const char *path, struct output_file **file, struct error *
 // Writes the contents and puts the file in place.
 int output_file_commit(struct output_file *file, const void *data, size_t size,
                        struct error *error);
+// What root saw of other users and of the kernel is for whoever ran sudo, and for no one else.
+void output_give_to_user(int fd);
 // Discards the file unless it was committed. Accepts NULL.
 void output_file_free(struct output_file *file);
+
+// `old` is NULL but for a comparison. Returns -EFBIG or -E2BIG for a profile that is too large for
+// the memory, or for the format's reader.
+typedef int profile_writer(const struct profile *profile, const struct profile *old,
+                           struct buffer *out, struct error *error);
+// Calls the writer, and if the profile is too large, does so again with its rarest stacks folded.
+int profile_encode(const struct profile *profile, const struct profile *old, profile_writer *write,
+                   struct buffer *out, struct error *error);
 
 struct profile_format;
 
@@ -33,5 +44,5 @@ void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out
 
 // Whether the format has a place for source files and lines.
 bool profile_format_has_lines(const struct profile_format *format);
-// Whether the format has a place for the slots of samples. The others add them up.
-bool profile_format_has_times(const struct profile_format *format);
+// How much of the samples' times it has a place for.
+enum profile_times profile_format_times(const struct profile_format *format);

@@ -89,6 +89,14 @@ static struct spare_name spare_name(void) {
   return name;
 }
 
+void output_give_to_user(int fd) {
+  const char *user = getenv("SUDO_UID"), *group = getenv("SUDO_GID");
+  uint64_t uid, gid;
+  if (geteuid() == 0 && user && group && text_to_u64(user, UINT32_MAX, &uid) == 0 &&
+      text_to_u64(group, UINT32_MAX, &gid) == 0 && fchown(fd, (uid_t)uid, (gid_t)gid) == 0)
+    fchmod(fd, 0600);
+}
+
 static int create_named(const struct output_file *file, const char *name) {
   int fd = openat(file->folder, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   return fd < 0 ? -errno : fd;
@@ -174,6 +182,8 @@ static int fill(const struct output_file *file, int fd, const void *data, size_t
     // Neither is possible for every user on every file system, and the profile matters more.
     UNUSED int ignored = fchown(fd, old.st_uid, old.st_gid);
     fchmod(fd, old.st_mode & 0777);
+  } else {
+    output_give_to_user(fd);
   }
   int result = file_write_all(fd, data, size);
   // Some file systems report a full disk no sooner than this.

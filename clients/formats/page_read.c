@@ -113,7 +113,7 @@ static uint32_t read_mapping(struct reader *reader, struct values *values) {
   mapping.start = take_number(reader, values, UINT64_MAX);
   mapping.limit = take_number(reader, values, UINT64_MAX);
   mapping.offset = take_number(reader, values, UINT64_MAX);
-  mapping.code = (enum profile_code)take_number(reader, values, PROFILE_CODE_JIT);
+  mapping.code = (enum profile_code)take_number(reader, values, PROFILE_CODE_RUNTIME);
   return profile_add_mapping(reader->profile, &mapping);
 }
 

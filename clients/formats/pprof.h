@@ -17,6 +17,7 @@ int pprof_read(struct profile *profile, const void *data, size_t size, const cha
 // Each is followed by a mapping's path.
 #define PPROF_KERNEL_COMMENT "kernel code: "
 #define PPROF_JIT_COMMENT "jit code: "
+#define PPROF_RUNTIME_COMMENT "runtime code: "
 
 enum wire_type {
   WIRE_VARINT = 0,

@@ -47,7 +47,7 @@ struct reader {
   struct sample_type types[LIMIT_PPROF_SAMPLE_TYPES];
   size_t type_count, count_column, time_column, event_column;
   struct profile_info info;
-  struct interner kernel_paths, jit_paths;
+  struct interner kernel_paths, jit_paths, runtime_paths;
   struct table mappings, functions, locations; // from id to index
   struct profile_line *lines;
   size_t line_capacity, lines_read;
@@ -60,6 +60,7 @@ static void reader_free(struct reader *reader) {
   free(reader->string_starts);
   interner_free(&reader->kernel_paths);
   interner_free(&reader->jit_paths);
+  interner_free(&reader->runtime_paths);
   table_free(&reader->mappings);
   table_free(&reader->functions);
   table_free(&reader->locations);
@@ -199,6 +200,8 @@ static void read_comments(struct reader *reader, struct cursor list) {
       check_memory(reader, interner_text(&reader->kernel_paths, rest) ? 0 : -ENOMEM);
     else if ((rest = after(comment, PPROF_JIT_COMMENT)))
       check_memory(reader, interner_text(&reader->jit_paths, rest) ? 0 : -ENOMEM);
+    else if ((rest = after(comment, PPROF_RUNTIME_COMMENT)))
+      check_memory(reader, interner_text(&reader->runtime_paths, rest) ? 0 : -ENOMEM);
   }
 }
 
@@ -274,6 +277,8 @@ static void read_mapping(struct reader *reader, struct cursor message) {
     mapping.code = PROFILE_CODE_KERNEL;
   else if (interner_find(&reader->jit_paths, mapping.path, length, &unused))
     mapping.code = PROFILE_CODE_JIT;
+  else if (interner_find(&reader->runtime_paths, mapping.path, length, &unused))
+    mapping.code = PROFILE_CODE_RUNTIME;
   bool is_blank = !length && !*mapping.build_id && !mapping.limit && !mapping.code;
   remember(reader, &reader->mappings, fields.of[MAPPING_ID],
            is_blank ? PROFILE_NONE : profile_add_mapping(reader->profile, &mapping));

@@ -65,7 +65,8 @@ static void put_info(struct writer *writer) {
     put_value_type(writer, PPROF_SAMPLE_TYPE, info->time_name, "nanoseconds");
     put_value_type(writer, PPROF_PERIOD_TYPE, info->time_name, "nanoseconds");
     put_number(&writer->file, PPROF_PERIOD, info->period_ns);
-    put_text(writer, &writer->file, PPROF_DEFAULT_SAMPLE_TYPE, info->time_name);
+    put_text(writer, &writer->file, PPROF_DEFAULT_SAMPLE_TYPE,
+             *info->event_name ? info->event_name : info->time_name);
   } else { // pprof merges no profile that lacks a period type
     put_value_type(writer, PPROF_PERIOD_TYPE, info->count_name, info->count_unit);
   }
@@ -132,6 +133,31 @@ static void put_mapping(struct writer *writer, uint32_t id, const struct profile
     put_comment(writer, PPROF_KERNEL_COMMENT, mapping->path);
   if (mapping->code == PROFILE_CODE_JIT)
     put_comment(writer, PPROF_JIT_COMMENT, mapping->path);
+  if (mapping->code == PROFILE_CODE_RUNTIME)
+    put_comment(writer, PPROF_RUNTIME_COMMENT, mapping->path);
+}
+
+// A mapping with no range gets the one that its locations span.
+static void put_mappings(struct writer *writer) {
+  struct profile_sizes sizes = profile_sizes(writer->profile);
+  AUTO_FREE struct { uint64_t start, limit; } *spans = calloc(sizes.mappings + 1, sizeof *spans);
+  writer->file.failed |= !spans;
+  for (uint32_t i = 0; spans && i < sizes.locations; i++) {
+    struct profile_location location = profile_location(writer->profile, i);
+    __auto_type span = &spans[MIN(location.mapping, sizes.mappings)];
+    if (!location.address)
+      continue;
+    span->start = span->limit ? MIN(span->start, location.address) : location.address;
+    span->limit = MAX(span->limit, location.address + 1);
+  }
+  for (uint32_t i = 0; spans && i < sizes.mappings; i++) {
+    struct profile_mapping mapping = *profile_mapping(writer->profile, i);
+    if (!mapping.limit) {
+      mapping.start = mapping.code == PROFILE_CODE_NATIVE ? mapping.start : spans[i].start;
+      mapping.limit = spans[i].limit;
+    }
+    put_mapping(writer, i + 1, &mapping);
+  }
 }
 
 // pprof would try to symbolize a location with no mapping, so those share a blank one.
@@ -175,19 +201,17 @@ int pprof_write(const struct profile *profile, UNUSED const struct profile *old,
     return ERROR(error, -ENOMEM, "out of memory");
   writer.file.failed = !interner_text(&writer.strings, "");
   put_info(&writer);
-  for (uint32_t i = 0; i < totals.count && writer.file.size <= LIMIT_PROFILE_FILE_BYTES; i++)
+  for (uint32_t i = 0; i < totals.count && profile_bytes_fit(writer.file.size); i++)
     put_sample(&writer, &totals.rows[i]);
-  for (uint32_t i = 0; i < sizes.mappings; i++)
-    put_mapping(&writer, i + 1, profile_mapping(profile, i));
+  put_mappings(&writer);
   put_locations(&writer);
   for (uint32_t i = 0; i < sizes.functions; i++)
     put_function(&writer, i);
   for (uint32_t i = 0; i < writer.strings.count; i++)
     put_bytes(&writer.file, PPROF_STRING, interner_key(&writer.strings, i),
               interner_key_size(&writer.strings, i));
-  if (writer.file.size > LIMIT_PROFILE_FILE_BYTES)
-    return ERROR(error, -EFBIG, "the pprof data would take over %u MiB; use .html",
-                 LIMIT_PROFILE_FILE_BYTES / MIB);
+  if (!profile_bytes_fit(writer.file.size))
+    return ERROR(error, -EFBIG, "the pprof data would be too large");
   gzip_compress(&writer.file, out);
   return 0;
 }

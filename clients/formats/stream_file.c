@@ -124,8 +124,10 @@ static bool commit_by_link(const struct stream_file *file) {
   char link[32], path[PATH_MAX];
   snprintf(link, sizeof link, "/proc/self/fd/%d", file->fd);
   struct stat old;
-  if (lstat(file->path, &old) < 0)
+  if (lstat(file->path, &old) < 0) {
+    output_give_to_user(file->fd);
     return linkat(AT_FDCWD, link, AT_FDCWD, file->path, AT_SYMLINK_FOLLOW) == 0;
+  }
   if (!S_ISREG(old.st_mode))
     return false;
   UNUSED int ignored = fchown(file->fd, old.st_uid, old.st_gid);

@@ -34,7 +34,7 @@ enum {
   NOTE_COLUMNS = 175,
 };
 
-// The first six are the kinds of frame.
+// The first ones are the kinds of frame.
 enum paint {
   PAINT_INLINED = FRAME_STATE + 1,
   PAINT_GONE,
@@ -58,6 +58,7 @@ static const struct {
     [FRAME_NATIVE] = {"native", 0xf79a6b, 0xfbd277},
     [FRAME_KERNEL] = {"kernel", 0xa9b4f7, 0xc9b2f5},
     [FRAME_JIT] = {"JIT", 0x86d19b, 0xb7e08a},
+    [FRAME_RUNTIME] = {"script", 0xf2a3c9, 0xf7c2dc},
     [FRAME_TRUNCATED] = {"truncated", 0xc2304a, 0, true},
     [FRAME_THREAD] = {NULL, 0xd5dae2},
     [FRAME_STATE] = {"not running", 0x64748b, 0, true},
@@ -208,7 +209,7 @@ static int append_frames(struct picture *picture) {
     if (node->depth >= picture->rows || width_of(tree, node) < narrowest_frame)
       continue;
     append_frame(picture, node, MARGIN + lefts[i]);
-    if (picture->out->size > LIMIT_PROFILE_FILE_BYTES)
+    if (!profile_bytes_fit(picture->out->size))
       return -EFBIG;
     double x = lefts[i];
     for (uint32_t child = node->first_child; child; child = tree->nodes[child].next_sibling) {
@@ -351,8 +352,7 @@ int svg_write(const struct profile *profile, const struct profile *old, struct b
     if (result == 0)
       result = append_picture(&picture);
     if (result == -EFBIG)
-      error_format(error, "the SVG would take over %u MiB; use .html",
-                   LIMIT_PROFILE_FILE_BYTES / MIB);
+      error_format(error, "the SVG would be too large");
     else if (result < 0)
       error_format(error, "out of memory");
   }

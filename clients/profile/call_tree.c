@@ -61,7 +61,9 @@ static uint32_t add_frame(struct builder *builder, enum call_frame_kind kind, co
   struct buffer *key = &builder->key;
   buffer_clear(key);
   buffer_append_byte(
-      key, (uint8_t)(kind == FRAME_JIT || builder->style == TREE_FOLDED ? FRAME_NATIVE : kind));
+      key, (uint8_t)(kind == FRAME_JIT || kind == FRAME_RUNTIME || builder->style == TREE_FOLDED
+                         ? FRAME_NATIVE
+                         : kind));
   if (kind == FRAME_STATE)
     buffer_printf(key, "[%s]", name);
   else
@@ -147,6 +149,10 @@ static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t fra
 }
 
 static void name_location(struct builder *builder, uint32_t index) {
+  static const enum call_frame_kind kinds[] = {[PROFILE_CODE_NATIVE] = FRAME_NATIVE,
+                                               [PROFILE_CODE_KERNEL] = FRAME_KERNEL,
+                                               [PROFILE_CODE_JIT] = FRAME_JIT,
+                                               [PROFILE_CODE_RUNTIME] = FRAME_RUNTIME};
   struct profile_location location = profile_location(builder->profile, index);
   size_t first = builder->location_frame_count;
   if (ARRAY_RESERVE(builder->location_frames, builder->location_frame_capacity,
@@ -159,12 +165,11 @@ static void name_location(struct builder *builder, uint32_t index) {
   if (location.mapping != PROFILE_NONE) {
     const struct profile_mapping *mapping = profile_mapping(builder->profile, location.mapping);
     module = basename(mapping->path);
-    if (mapping->code != PROFILE_CODE_NATIVE)
-      kind = mapping->code == PROFILE_CODE_KERNEL ? FRAME_KERNEL : FRAME_JIT;
+    kind = kinds[mapping->code];
   }
   for (size_t i = location.line_count; i-- > 0 && !builder->result;) {
     const char *name = profile_function(builder->profile, location.lines[i].function)->name;
-    bool is_gap = strcmp(name, PROFILE_TRUNCATED_NAME) == 0;
+    bool is_gap = strcmp(name, PROFILE_TRUNCATED_NAME) == 0 || strcmp(name, PROFILE_RARE_NAME) == 0;
     builder->location_frames[builder->location_frame_count++] =
         add_frame(builder, is_gap ? FRAME_TRUNCATED : kind, *name ? name : "[unknown]", module);
   }
@@ -195,7 +200,8 @@ static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t sta
 static void add_sample(struct builder *builder, const struct profile_sample *sample,
                        enum side side) {
   uint32_t node = 0;
-  if (builder->style != TREE_MERGED || sample->stack == PROFILE_NONE) {
+  if ((builder->style != TREE_MERGED && !profile_info(builder->profile)->lacks_threads) ||
+      sample->stack == PROFILE_NONE) {
     const char *comm = profile_thread(builder->profile, sample->thread)->comm;
     bool is_blank = !comm[strspn(comm, " ")];
     uint32_t frame = add_frame(builder, FRAME_THREAD, is_blank ? "[unnamed]" : comm, "");
@@ -204,7 +210,7 @@ static void add_sample(struct builder *builder, const struct profile_sample *sam
   node = add_stack(builder, node, sample->stack);
   if (*sample->state && strcmp(sample->state, "running") != 0)
     node = add_child(builder, node, add_frame(builder, FRAME_STATE, sample->state, ""), false);
-  builder->tree->nodes[node].self[side] += sample->count;
+  builder->tree->nodes[node].self[side] += profile_weight(builder->profile, sample);
 }
 
 static int add_profile(struct call_tree *tree, enum side side, enum call_tree_style style) {
@@ -223,7 +229,7 @@ static int add_profile(struct call_tree *tree, enum side side, enum call_tree_st
       sample_totals_build(&totals, profile) < 0)
     builder.result = -ENOMEM;
   for (uint32_t i = 0; i < totals.count && !builder.result; i++)
-    if (totals.rows[i].count)
+    if (profile_weight(profile, &totals.rows[i]))
       add_sample(&builder, &totals.rows[i], side);
   free(builder.stacks);
   free(builder.pending);

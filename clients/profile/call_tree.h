@@ -18,12 +18,14 @@ enum call_frame_kind {
   FRAME_NATIVE,
   FRAME_KERNEL,
   FRAME_JIT,
-  FRAME_TRUNCATED,
+  FRAME_RUNTIME,
+  FRAME_TRUNCATED, // or folded
   FRAME_THREAD,
   FRAME_STATE,
 };
 
-// One name. JIT and native code of one name are one frame, as folded files cannot tell them apart.
+// One name. JIT, runtime and native code of one name are one frame, as folded files cannot tell
+// them apart.
 struct call_frame {
   const char *name;
   const char *module; // a file's base name; "" if unknown
@@ -35,7 +37,7 @@ struct call_node {
   uint32_t parent; // always lower than the node's own index
   uint32_t frame;
   uint32_t first_child, next_sibling;
-  uint64_t self[SIDE_COUNT], total[SIDE_COUNT];
+  uint64_t self[SIDE_COUNT], total[SIDE_COUNT]; // weights
   uint32_t depth;
   bool is_inlined; // everywhere that this path was seen
 };

@@ -1,84 +1,124 @@
 #include "profile/copier.h"
 
-void profile_copier_init(struct profile_copier *copier, const struct profile *from,
-                         struct profile *to) {
-  struct profile_sizes sizes = profile_sizes(from);
-  *copier = (struct profile_copier){from,
-                                    to,
-                                    calloc(sizes.mappings + 1, sizeof(uint32_t)),
-                                    calloc(sizes.functions + 1, sizeof(uint32_t)),
-                                    calloc(sizes.locations + 1, sizeof(uint32_t)),
-                                    calloc(sizes.stacks + 1, sizeof(uint32_t)),
-                                    calloc(sizes.stacks + 1, sizeof(uint32_t))};
-  if (!copier->mappings || !copier->functions || !copier->locations || !copier->stacks ||
-      !copier->pending)
-    profile_fail(to);
+#include "base/array.h"
+#include <string.h>
+
+void profile_copier_clear(struct profile_copier *copier) {
+  free(copier->mappings.indexes);
+  free(copier->functions.indexes);
+  free(copier->locations.indexes);
+  free(copier->stacks.indexes);
+  free(copier->threads.indexes);
+  free(copier->chain);
+  free(copier->lines);
+  *copier = (struct profile_copier){copier->from, copier->to};
 }
 
-void profile_copier_free(struct profile_copier *copier) {
-  free(copier->mappings);
-  free(copier->functions);
-  free(copier->locations);
-  free(copier->stacks);
-  free(copier->pending);
-}
-
-static uint32_t copy_mapping(struct profile_copier *copier, uint32_t index) {
-  if (index == PROFILE_NONE)
-    return index;
-  if (!copier->mappings[index])
-    copier->mappings[index] =
-        profile_add_mapping(copier->to, profile_mapping(copier->from, index)) + 1;
-  return copier->mappings[index] - 1;
-}
-
-static uint32_t copy_function(struct profile_copier *copier, uint32_t index) {
-  if (!copier->functions[index])
-    copier->functions[index] =
-        profile_add_function(copier->to, profile_function(copier->from, index)) + 1;
-  return copier->functions[index] - 1;
+static bool cover(struct copied_rows *rows, size_t count) {
+  if (count <= rows->count)
+    return true;
+  if (ARRAY_RESERVE(rows->indexes, rows->capacity, count) < 0)
+    return false;
+  memset(rows->indexes + rows->count, 0, (count - rows->count) * sizeof *rows->indexes);
+  rows->count = count;
+  return true;
 }
 
 static uint32_t copy_location(struct profile_copier *copier, uint32_t index) {
-  if (copier->locations[index])
-    return copier->locations[index] - 1;
+  if (copier->locations.indexes[index])
+    return copier->locations.indexes[index] - 1;
   struct profile_location location = profile_location(copier->from, index);
-  AUTO_FREE struct profile_line *lines = calloc(location.line_count, sizeof *lines);
-  if (!lines) {
+  if (ARRAY_RESERVE(copier->lines, copier->line_capacity, location.line_count) < 0) {
     profile_fail(copier->to);
     return 0;
   }
-  for (size_t i = 0; i < location.line_count; i++) {
-    lines[i] = location.lines[i];
-    lines[i].function = copy_function(copier, lines[i].function);
+  if (location.mapping != PROFILE_NONE) {
+    uint32_t *mapping = &copier->mappings.indexes[location.mapping];
+    if (!*mapping)
+      *mapping =
+          profile_add_mapping(copier->to, profile_mapping(copier->from, location.mapping)) + 1;
+    location.mapping = *mapping - 1;
   }
-  location.lines = lines;
-  location.mapping = copy_mapping(copier, location.mapping);
-  copier->locations[index] = profile_add_location(copier->to, &location) + 1;
-  return copier->locations[index] - 1;
+  for (size_t i = 0; i < location.line_count; i++) {
+    struct profile_line line = location.lines[i];
+    uint32_t *function = &copier->functions.indexes[line.function];
+    if (!*function)
+      *function =
+          profile_add_function(copier->to, profile_function(copier->from, line.function)) + 1;
+    copier->lines[i] = (struct profile_line){*function - 1, line.line};
+  }
+  location.lines = copier->lines;
+  return (copier->locations.indexes[index] = profile_add_location(copier->to, &location) + 1) - 1;
 }
 
-static uint32_t copy_stack(struct profile_copier *copier, uint32_t index) {
-  size_t pending = 0;
-  for (; index != PROFILE_NONE && !copier->stacks[index];
-       index = profile_stack(copier->from, index).caller)
-    copier->pending[pending++] = index;
-  uint32_t copy = index == PROFILE_NONE ? PROFILE_NONE : copier->stacks[index] - 1;
-  while (pending-- > 0) {
-    index = copier->pending[pending];
-    copy = profile_add_stack(copier->to, copy,
-                             copy_location(copier, profile_stack(copier->from, index).location));
-    copier->stacks[index] = copy + 1;
+static uint32_t copy_stack(struct profile_copier *copier, uint32_t at) {
+  size_t waiting = 0;
+  for (; at != PROFILE_NONE && !copier->stacks.indexes[at];
+       at = profile_stack(copier->from, at).caller) {
+    if (ARRAY_RESERVE(copier->chain, copier->chain_capacity, waiting + 1) < 0) {
+      profile_fail(copier->to);
+      return 0;
+    }
+    copier->chain[waiting++] = at;
   }
-  return copy;
+  uint32_t stack = at == PROFILE_NONE ? at : copier->stacks.indexes[at] - 1;
+  while (waiting--) {
+    at = copier->chain[waiting];
+    stack = profile_add_stack(copier->to, stack,
+                              copy_location(copier, profile_stack(copier->from, at).location));
+    copier->stacks.indexes[at] = stack + 1;
+  }
+  return stack;
+}
+
+static bool cover_all(struct profile_copier *copier) {
+  struct profile_sizes sizes = profile_sizes(copier->from);
+  if (!cover(&copier->mappings, sizes.mappings) || !cover(&copier->functions, sizes.functions) ||
+      !cover(&copier->locations, sizes.locations) || !cover(&copier->stacks, sizes.stacks) ||
+      !cover(&copier->threads, sizes.threads))
+    profile_fail(copier->to);
+  return !profile_failed(copier->to);
 }
 
 void profile_copy_sample(struct profile_copier *copier, const struct profile_sample *sample,
                          const struct profile_thread *thread) {
-  if (profile_failed(copier->to))
+  if (!cover_all(copier))
     return;
   struct profile_sample copy = *sample;
-  copy.stack = copy_stack(copier, sample->stack);
   copy.thread = profile_add_thread(copier->to, thread);
+  copy.stack = copy_stack(copier, sample->stack);
   profile_add_sample(copier->to, &copy);
+}
+
+void profile_copier_translate(struct profile_copier *copier, struct profile_sample *sample) {
+  if (!cover_all(copier))
+    return;
+  uint32_t *thread = &copier->threads.indexes[sample->thread];
+  if (!*thread)
+    *thread = profile_add_thread(copier->to, profile_thread(copier->from, sample->thread)) + 1;
+  sample->thread = *thread - 1;
+  sample->stack = copy_stack(copier, sample->stack);
+}
+
+void profile_copier_add(struct profile_copier *copier, struct timed_sample timed) {
+  if (profile_fold_if_full(copier->to))
+    copier->stacks.count = 0;
+  profile_copier_translate(copier, &timed.sample);
+  profile_add_timed(copier->to, timed);
+}
+
+struct profile *profile_copy(const struct profile *profile) {
+  AUTO_PROFILE_COPIER struct profile_copier copier = {profile, profile_new()};
+  if (!copier.to)
+    return NULL;
+  profile_set_info(copier.to, profile_info(profile));
+  for (uint32_t i = 0, count = profile_sizes(profile).samples; i < count; i++) {
+    struct profile_sample sample = *profile_sample(profile, i);
+    profile_copier_translate(&copier, &sample);
+    profile_add_sample(copier.to, &sample);
+  }
+  if (!profile_failed(copier.to))
+    return copier.to;
+  profile_free(copier.to);
+  return NULL;
 }

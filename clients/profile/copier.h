@@ -1,22 +1,42 @@
-// Copies chosen samples from one profile into another, each with only the rows that it refers to.
+// Copies rows of one profile into another, each with all that it refers to, and only once. The
+// source may grow meanwhile.
 #pragma once
 
 #include "profile/profile.h"
 
-struct profile_copier {
-  const struct profile *from;
-  struct profile *to;
-  // By the index in `from`: that in `to` plus one, or 0.
-  uint32_t *mappings, *functions, *locations, *stacks;
-  uint32_t *pending; // stacks between a sample and its nearest caller that has been copied
+// What each row of a table has become, plus one; 0 for those not yet copied.
+struct copied_rows {
+  uint32_t *indexes;
+  size_t count, capacity;
 };
 
-// Borrows both. Like every failure here, one to allocate marks `to`.
-void profile_copier_init(struct profile_copier *copier, const struct profile *from,
-                         struct profile *to);
-void profile_copier_free(struct profile_copier *copier);
-// `sample` has a stack of `from`, and is given `thread` instead of its own.
+struct profile_copier {
+  const struct profile *from;
+  struct profile *to; // fails when out of memory
+
+  struct copied_rows mappings, functions, locations, stacks, threads;
+  uint32_t *chain; // stacks that wait for their callers
+  struct profile_line *lines;
+  size_t chain_capacity, line_capacity;
+};
+
+static inline void profile_copier_init(struct profile_copier *copier, const struct profile *from,
+                                       struct profile *to) {
+  *copier = (struct profile_copier){from, to};
+}
+
+// Leaves it ready, and with nothing copied.
+void profile_copier_clear(struct profile_copier *copier);
+
+#define AUTO_PROFILE_COPIER CLEANUP(profile_copier_clear)
+
+// Gives the sample the thread and the stack that it has in `to`.
+void profile_copier_translate(struct profile_copier *copier, struct profile_sample *sample);
+// Also adds it there, at its time, and within the bound on memory.
+void profile_copier_add(struct profile_copier *copier, struct timed_sample timed);
+// Adds a sample of `from` in the same slot, and with `thread` instead of its own.
 void profile_copy_sample(struct profile_copier *copier, const struct profile_sample *sample,
                          const struct profile_thread *thread);
 
-#define AUTO_PROFILE_COPIER CLEANUP(profile_copier_free)
+// The whole of a profile. NULL when out of memory.
+struct profile *profile_copy(const struct profile *profile);

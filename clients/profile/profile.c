@@ -1,6 +1,5 @@
 #include "profile/profile.h"
 
-#include "base/array.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include <assert.h>
@@ -9,11 +8,11 @@
 // Rows are the interners' own keys. Their text is interned first, so equal text is an equal
 // pointer.
 struct profile {
-  struct interner texts, mappings, functions, locations, stacks, threads, sample_keys;
-  struct profile_sample *samples;
-  size_t sample_capacity;
+  struct interner texts, mappings, functions, locations, threads;
+  struct sample_table table;
   struct profile_info info;
-  uint64_t total;
+  struct profile_sample sums;
+  const char *last_state;
   struct buffer scratch;
   bool failed;
 };
@@ -37,11 +36,9 @@ void profile_free(struct profile *profile) {
   interner_free(&profile->mappings);
   interner_free(&profile->functions);
   interner_free(&profile->locations);
-  interner_free(&profile->stacks);
   interner_free(&profile->threads);
-  interner_free(&profile->sample_keys);
+  sample_table_clear(&profile->table);
   buffer_free(&profile->scratch);
-  free(profile->samples);
   free(profile);
 }
 
@@ -92,6 +89,7 @@ void profile_set_info(struct profile *profile, const struct profile_info *info) 
   copy.count_name = is_named ? add_text(profile, info->count_name) : "samples";
   copy.count_unit = is_named ? add_text(profile, info->count_unit) : "count";
   profile->info = copy;
+  profile->table.slot_ns = copy.slot_ns;
 }
 
 uint32_t profile_add_mapping(struct profile *profile, const struct profile_mapping *mapping) {
@@ -125,9 +123,17 @@ uint32_t profile_add_location(struct profile *profile, const struct profile_loca
 }
 
 uint32_t profile_add_stack(struct profile *profile, uint32_t caller, uint32_t location) {
-  assert(profile->failed || caller == PROFILE_NONE || caller < profile->stacks.count);
-  struct profile_stack row = {caller, location};
-  return add_row(profile, &profile->stacks, &row, sizeof row);
+  assert(profile->failed || caller == PROFILE_NONE || caller < profile->table.stack_count);
+  uint32_t stack = 0;
+  profile->failed =
+      profile->failed || sample_table_add_stack(&profile->table, caller, location, &stack) < 0;
+  return stack;
+}
+
+uint32_t profile_add_marker(struct profile *profile, const char *name) {
+  struct profile_line line = {
+      profile_add_function(profile, &(struct profile_function){name, name})};
+  return profile_add_location(profile, &(struct profile_location){PROFILE_NONE, 0, &line, 1});
 }
 
 uint32_t profile_add_thread(struct profile *profile, const struct profile_thread *thread) {
@@ -138,30 +144,58 @@ uint32_t profile_add_thread(struct profile *profile, const struct profile_thread
   return add_row(profile, &profile->threads, &row, sizeof row);
 }
 
-static void add_saturating(uint64_t *sum, uint64_t value) {
-  if (__builtin_add_overflow(*sum, value, sum))
-    *sum = UINT64_MAX;
-}
-
-void profile_sample_add_values(struct profile_sample *sum, const struct profile_sample *sample) {
-  add_saturating(&sum->count, sample->count);
-  add_saturating(&sum->time_ns, sample->time_ns);
-  add_saturating(&sum->events, sample->events);
+// Returns the row as the table is to have it.
+static struct profile_sample admit_sample(struct profile *profile, struct profile_sample sample) {
+  if (!sample.state || !profile->last_state || strcmp(sample.state, profile->last_state) != 0)
+    profile->last_state = add_text(profile, sample.state);
+  sample.state = profile->last_state;
+  profile_sample_add_values(&profile->sums, &sample);
+  return sample;
 }
 
 void profile_add_sample(struct profile *profile, const struct profile_sample *sample) {
-  const char *state = add_text(profile, sample->state);
-  uint64_t key[] = {(uint64_t)sample->thread << 32 | sample->stack, (uintptr_t)state, sample->slot};
-  size_t known = profile->sample_keys.count;
-  profile->failed |= ARRAY_RESERVE(profile->samples, profile->sample_capacity, known + 1) < 0;
-  uint32_t index = add_row(profile, &profile->sample_keys, key, sizeof key);
-  if (profile->failed)
-    return;
-  struct profile_sample *row = &profile->samples[index];
-  if (index == known)
-    *row = (struct profile_sample){sample->thread, sample->stack, state, .slot = sample->slot};
-  profile_sample_add_values(row, sample);
-  add_saturating(&profile->total, sample->count);
+  struct profile_sample row = admit_sample(profile, *sample);
+  profile->failed = profile->failed || sample_table_add(&profile->table, &row) < 0;
+}
+
+void profile_keep_times(struct profile *profile, enum profile_times times) {
+  sample_table_keep_times(&profile->table, times);
+  profile->info.slot_ns = profile->table.slot_ns;
+}
+
+void profile_add_timed(struct profile *profile, struct timed_sample timed) {
+  timed.sample = admit_sample(profile, timed.sample);
+  profile->failed = profile->failed || sample_table_add_timed(&profile->table, &timed) < 0;
+  profile->info.slot_ns = profile->table.slot_ns;
+}
+
+struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t index) {
+  const struct profile_info *info = &profile->info;
+  struct timed_sample timed = {*profile_sample(profile, index)};
+  if (__builtin_mul_overflow(timed.sample.slot, info->slot_ns, &timed.at_ns))
+    timed.at_ns = UINT64_MAX;
+  timed.is_span =
+      info->slot_ns && timed.sample.time_ns > info->slot_ns && strcmp(info->time_name, "wall") == 0;
+  return timed;
+}
+
+void profile_fold(struct profile *profile) {
+  struct fold_markers markers = {profile_add_marker(profile, PROFILE_RARE_NAME)};
+  markers.thread = profile_add_thread(profile, &(struct profile_thread){PROFILE_RARE_THREAD_NAME});
+  profile->failed = profile->failed || sample_table_fold(&profile->table, markers) < 0;
+  profile->info.slot_ns = profile->table.slot_ns;
+}
+
+bool profile_fold_if_full(struct profile *profile) {
+  bool is_full = sample_table_is_full(&profile->table);
+  if (is_full)
+    profile_fold(profile);
+  return is_full;
+}
+
+void profile_weigh_by_time(struct profile *profile) {
+  if (*profile->info.time_name && !*profile->info.event_name)
+    sample_table_weigh_by_time(&profile->table);
 }
 
 struct profile_sizes profile_sizes(const struct profile *profile) {
@@ -169,9 +203,9 @@ struct profile_sizes profile_sizes(const struct profile *profile) {
       .mappings = (uint32_t)profile->mappings.count,
       .functions = (uint32_t)profile->functions.count,
       .locations = (uint32_t)profile->locations.count,
-      .stacks = (uint32_t)profile->stacks.count,
+      .stacks = (uint32_t)profile->table.stack_count,
       .threads = (uint32_t)profile->threads.count,
-      .samples = (uint32_t)profile->sample_keys.count,
+      .samples = (uint32_t)profile->table.row_count,
   };
 }
 
@@ -195,7 +229,9 @@ struct profile_location profile_location(const struct profile *profile, uint32_t
 }
 
 struct profile_stack profile_stack(const struct profile *profile, uint32_t index) {
-  return *(const struct profile_stack *)interner_key(&profile->stacks, index);
+  assert(index < profile->table.stack_count);
+  const struct stack_node *node = &profile->table.stacks[index];
+  return (struct profile_stack){node->caller, node->location};
 }
 
 const struct profile_thread *profile_thread(const struct profile *profile, uint32_t index) {
@@ -203,14 +239,26 @@ const struct profile_thread *profile_thread(const struct profile *profile, uint3
 }
 
 const struct profile_sample *profile_sample(const struct profile *profile, uint32_t index) {
-  assert(index < profile->sample_keys.count);
-  return &profile->samples[index];
+  assert(index < profile->table.row_count);
+  return &profile->table.rows[index];
 }
 
 uint64_t profile_total(const struct profile *profile) {
-  return profile->total;
+  return profile->sums.count;
 }
 
 bool profile_counts_samples(const struct profile *profile) {
   return strcmp(profile->info.count_name, "samples") == 0;
+}
+
+uint64_t profile_weight(const struct profile *profile, const struct profile_sample *sample) {
+  return *profile->info.event_name ? sample->events : sample->count;
+}
+
+const struct profile_sample *profile_sums(const struct profile *profile) {
+  return &profile->sums;
+}
+
+uint32_t profile_weight_scale(const struct profile *profile) {
+  return strcmp(profile->info.count_unit, PROFILE_FRACTION_UNIT) == 0 ? PROFILE_FRACTION_SCALE : 1;
 }

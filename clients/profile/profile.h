@@ -4,25 +4,31 @@
 #pragma once
 
 #include "base/interner.h"
+#include "profile/fold.h"
+#include "profile/memory_limit.h"
+#include "profile/sample_table.h"
 
 // Limit: a name or a path. Past it: it is cut, and ends in `...`.
 #define LIMIT_PROFILE_TEXT_BYTES (16 * KIB)
-// Limit: a file that is read or written, uncompressed. Past it: refused.
-#define LIMIT_PROFILE_FILE_BYTES (512 * MIB)
 
-#define PROFILE_NONE UINT32_MAX
 // The outermost frame of a stack that did not reach its thread's root.
 #define PROFILE_TRUNCATED_NAME "[truncated]"
+// Generated code that has no name.
+#define PROFILE_JIT_NAME "[jit]"
+// The unit of counts that had fractions, and were multiplied by PROFILE_FRACTION_SCALE.
+#define PROFILE_FRACTION_UNIT "millionths"
+#define PROFILE_FRACTION_SCALE 1000000U
 
 enum profile_code {
   PROFILE_CODE_NATIVE,
   PROFILE_CODE_KERNEL,
   PROFILE_CODE_JIT,
+  PROFILE_CODE_RUNTIME, // a program's own functions; the mapping's path is the language's name
 };
 
 struct profile_mapping {
   const char *path, *build_id;
-  uint64_t start, limit, offset; // in the module's own addresses
+  uint64_t start, limit, offset; // all 0 where addresses are the module's own
   enum profile_code code;
 };
 
@@ -53,15 +59,6 @@ struct profile_thread {
   const char *cgroup, *container_id, *unit; // of its process; each "" where there is none
 };
 
-struct profile_sample {
-  uint32_t thread, stack; // the stack may be PROFILE_NONE
-  const char *state; // what the thread was doing in a wall-clock profile, such as "sleeping"; or ""
-  uint64_t count;    // samples
-  uint64_t time_ns;
-  uint64_t events; // of `event_name`
-  uint32_t slot;   // when: so many `slot_ns` after the profile's start
-};
-
 struct profile_info {
   const char *title;      // what was profiled
   const char *quality;    // the capture's quality line, or ""
@@ -72,8 +69,11 @@ struct profile_info {
   // What `count` measures in another producer's profile, such as "inuse_space" in "bytes".
   // Left empty, they become "samples" and "count".
   const char *count_name, *count_unit;
-  const char *host; // the target's machine, or ""
-  uint64_t slot_ns; // 0 if samples have no times
+  const char *host;     // the target's machine, or ""
+  uint64_t slot_ns;     // 0 if samples have no times
+  bool lacks_threads;   // as in most tools' folded stacks; it has one, with no name
+  bool is_partial;      // its file was cut short or damaged, as its quality line says
+  bool compares_shares; // against an old profile, and not amounts
 };
 
 struct profile;
@@ -92,8 +92,21 @@ uint32_t profile_add_thread(struct profile *profile, const struct profile_thread
 // Adds the values to the row with the same thread, stack, state and slot.
 void profile_add_sample(struct profile *profile, const struct profile_sample *sample);
 
-// Adds the count, time and events of `sample` to those of `sum`.
-void profile_sample_add_values(struct profile_sample *sum, const struct profile_sample *sample);
+// The location of a frame that is only a name, such as PROFILE_TRUNCATED_NAME.
+uint32_t profile_add_marker(struct profile *profile, const char *name);
+
+// Before the first sample, and after profile_set_info: chooses the slots for profile_add_timed.
+void profile_keep_times(struct profile *profile, enum profile_times times);
+void profile_add_timed(struct profile *profile, struct timed_sample timed);
+// A row at the start of its slot.
+struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t index);
+
+// Halves the profile as fold.h says, which renumbers its stacks.
+void profile_fold(struct profile *profile);
+// Does that if it has passed the bound on memory, and returns whether it did.
+bool profile_fold_if_full(struct profile *profile);
+// After the last sample: keeps the counts in proportion to the time that they stand for.
+void profile_weigh_by_time(struct profile *profile);
 
 // For a builder whose own allocation failed.
 void profile_fail(struct profile *profile);
@@ -121,3 +134,9 @@ const struct profile_sample *profile_sample(const struct profile *profile, uint3
 uint64_t profile_total(const struct profile *profile);
 // Whether `count` is a number of samples.
 bool profile_counts_samples(const struct profile *profile);
+// What every share is of: the events, where they were counted, and otherwise the count.
+uint64_t profile_weight(const struct profile *profile, const struct profile_sample *sample);
+// The sums of all counts, times and events.
+const struct profile_sample *profile_sums(const struct profile *profile);
+// How much weight makes one of its unit: 1, or PROFILE_FRACTION_SCALE.
+uint32_t profile_weight_scale(const struct profile *profile);

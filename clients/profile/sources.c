@@ -2,10 +2,12 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "profile/profile.h"
 #include "proto/symbols.pb.h"
 #include "symbols/kernel_cache.h"
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -219,6 +221,24 @@ void source_free(struct source *source) {
     perf_map_free(source->perf_map);
   kernel_symbols_free(&source->kernel);
   free(source);
+}
+
+size_t source_name(struct source *source, uint64_t address,
+                   struct frame_name names[static SOURCE_NAMES_MAX]) {
+  if (source && source->names)
+    return module_names_lookup(source->names, address, names, SOURCE_NAMES_MAX);
+  const char *name = !source            ? NULL
+                     : source->perf_map ? perf_map_lookup(source->perf_map, address)
+                                        : kernel_symbols_lookup(&source->kernel, address);
+  bool is_unnamed = !name;
+  // Where JIT functions start is unknown, and a frame for each address would shred the graph.
+  if (is_unnamed)
+    name = !source ? "[unknown]" : source->perf_map ? PROFILE_JIT_NAME : source->text;
+  if (is_unnamed && source)
+    snprintf(source->text, sizeof source->text, "%s+0x%" PRIx64, basename(source->module.path),
+             address);
+  names[0] = (struct frame_name){name, name, "", .is_unnamed = is_unnamed};
+  return 1;
 }
 
 const char *source_problem(const struct source *source) {

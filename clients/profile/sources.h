@@ -1,9 +1,9 @@
 // Where one recorded module's names come from: this machine if it has the very same file, and
-// otherwise the agent.
+// otherwise the agent; for a saved capture, a file that has the module's build id.
 #pragma once
 
 #include "lib/client.h"
-#include "profile/recording.h"
+#include "profile/decoder.h"
 #include "symbols/kernel_symbols.h"
 #include "symbols/module_names.h"
 #include "symbols/perf_map.h"
@@ -17,6 +17,11 @@ struct source {
   bool has_new_frames;                     // since its perf map was last read
   struct kernel_symbols kernel;            // of the kernel
   bool kernel_is_whole;                    // and not just the cache's part of it
+  char text[320];                          // a name that had to be made up
+};
+
+enum {
+  SOURCE_NAMES_MAX = 128
 };
 
 // Fetches what names need. NULL when out of memory.
@@ -30,6 +35,11 @@ void source_refresh(struct source *source, const struct recorded_module *module)
 // Many calls at once, as each is a round trip: the rest of each perf map with new frames, or all
 // of every one. A source may be NULL.
 void sources_read_perf_maps(struct source *const *sources, size_t count, bool from_start);
+
+// Inlined frames first, the real function last, valid until the next call. Returns how many, at
+// least one. The source may be NULL.
+size_t source_name(struct source *source, uint64_t address,
+                   struct frame_name names[static SOURCE_NAMES_MAX]);
 
 // Why names are missing, or NULL.
 const char *source_problem(const struct source *source);

@@ -1,27 +1,22 @@
 #include "profile/symbolizer.h"
 
 #include "base/array.h"
+#include "profile/fold.h"
 #include "profile/labels.h"
-#include <inttypes.h>
-#include <stdio.h>
 
-enum {
-  INLINED_FRAMES = 128
-};
-
-// What a recorded frame or stack has become. Zeroed is not yet.
-struct named {
-  bool is_known;
-  uint32_t index;
-  uint32_t depth, unnamed, unnamed_jit; // in frames, down from the root
+// What a frame of the aggregate has become, and what a sample through it adds to the totals.
+struct named_frame {
+  uint32_t location;
+  bool is_marker, is_rare, is_unnamed, lacks_perf_map;
 };
 
 struct builder {
   const struct symbolizer *symbolizer;
+  const struct aggregate *samples;
   struct profile *profile;
-  struct named *mappings, *frames, *stacks, *threads;
-  uint32_t *chain; // stacks that wait for their callers
-  size_t chain_capacity;
+  uint32_t *mappings; // for each module, its mapping plus one
+  struct named_frame *frames;
+  uint32_t *stacks, *threads;
 };
 
 void symbolizer_free(struct symbolizer *symbolizer) {
@@ -32,10 +27,10 @@ void symbolizer_free(struct symbolizer *symbolizer) {
 
 void symbolizer_open_sources(struct symbolizer *symbolizer) {
   // While a source is fetched, the capture goes on, and may add modules and move their array.
-  while (symbolizer->source_count < symbolizer->recording->module_count &&
+  while (symbolizer->source_count < symbolizer->decoder->module_count &&
          ARRAY_RESERVE(symbolizer->sources, symbolizer->source_capacity,
                        symbolizer->source_count + 1) == 0) {
-    struct recorded_module module = symbolizer->recording->modules[symbolizer->source_count];
+    struct recorded_module module = symbolizer->decoder->modules[symbolizer->source_count];
     symbolizer->sources[symbolizer->source_count++] =
         source_open(symbolizer->client, &module, symbolizer->options);
   }
@@ -44,7 +39,7 @@ void symbolizer_open_sources(struct symbolizer *symbolizer) {
 static void refresh_sources(struct symbolizer *symbolizer, bool is_last_time) {
   symbolizer_open_sources(symbolizer);
   for (size_t i = 0; i < symbolizer->source_count; i++) {
-    struct recorded_module module = symbolizer->recording->modules[i];
+    struct recorded_module module = symbolizer->decoder->modules[i];
     struct source *source = symbolizer->sources[i];
     if (!source)
       continue;
@@ -60,27 +55,26 @@ void symbolizer_refresh_sources(struct symbolizer *symbolizer) {
   refresh_sources(symbolizer, false);
 }
 
+// Addresses are the module's own, so a mapping needs no range, and is the same in every capture.
 static uint32_t mapping_for(struct builder *builder, size_t index) {
-  const struct recorded_module *module = &builder->symbolizer->recording->modules[index];
-  struct named *named = &builder->mappings[index];
-  if (!named->is_known) {
-    bool is_kernel = module->kind == sonde_ModuleKind_MODULE_KERNEL;
-    bool is_jit = module->kind == sonde_ModuleKind_MODULE_JIT;
-    struct profile_mapping mapping = {.path = module->path,
-                                      .build_id = module->build_id,
-                                      .start = is_kernel || is_jit ? module->lowest_address : 0,
-                                      .limit = module->highest_address + 1,
-                                      .code = is_kernel ? PROFILE_CODE_KERNEL
-                                              : is_jit  ? PROFILE_CODE_JIT
-                                                        : PROFILE_CODE_NATIVE};
-    *named = (struct named){true, profile_add_mapping(builder->profile, &mapping)};
+  const struct recorded_module *module = &builder->symbolizer->decoder->modules[index];
+  if (!builder->mappings[index]) {
+    struct profile_mapping mapping = {
+        .path = module->path,
+        // With a build id, offsets in a file would be taken for addresses when it is named again.
+        .build_id = module->kind == sonde_ModuleKind_MODULE_MISSING ? "" : module->build_id,
+        .code = module->kind == sonde_ModuleKind_MODULE_KERNEL    ? PROFILE_CODE_KERNEL
+                : module->kind == sonde_ModuleKind_MODULE_JIT     ? PROFILE_CODE_JIT
+                : module->kind == sonde_ModuleKind_MODULE_RUNTIME ? PROFILE_CODE_RUNTIME
+                                                                  : PROFILE_CODE_NATIVE};
+    builder->mappings[index] = profile_add_mapping(builder->profile, &mapping) + 1;
   }
-  return named->index;
+  return builder->mappings[index] - 1;
 }
 
-static uint32_t add_location(struct profile *profile, uint32_t mapping, uint64_t address,
-                             const struct frame_name *names, size_t count) {
-  struct profile_line lines[INLINED_FRAMES];
+uint32_t symbolizer_add_location(struct profile *profile, uint32_t mapping, uint64_t address,
+                                 const struct frame_name *names, size_t count) {
+  struct profile_line lines[SOURCE_NAMES_MAX];
   for (size_t i = 0; i < count; i++) {
     struct profile_function function = {names[i].name, names[i].system_name, names[i].file};
     lines[i] = (struct profile_line){profile_add_function(profile, &function), names[i].line};
@@ -88,150 +82,143 @@ static uint32_t add_location(struct profile *profile, uint32_t mapping, uint64_t
   return profile_add_location(profile, &(struct profile_location){mapping, address, lines, count});
 }
 
-static uint32_t add_marker(struct profile *profile, uint32_t caller, const char *name) {
-  return profile_add_stack(
-      profile, caller, add_location(profile, PROFILE_NONE, 0, &(struct frame_name){name, name}, 1));
+static uint32_t add_runtime_location(struct builder *builder, const struct recorded_frame *frame) {
+  const struct recorded_function *function = interner_key(
+      &builder->symbolizer->decoder->functions, (uint32_t)(frame->address >> RUNTIME_LINE_BITS));
+  struct frame_name name = {function->name, function->name, function->file,
+                            frame->address % (1U << RUNTIME_LINE_BITS)};
+  return symbolizer_add_location(builder->profile, mapping_for(builder, frame->module - 1), 0,
+                                 &name, 1);
 }
 
-// For every source but an ELF file's, which can have several names at one address.
-static struct frame_name plain_name(struct source *source, uint64_t address, char *text,
-                                    size_t text_size) {
-  if (!source)
-    return (struct frame_name){"[unknown]", "[unknown]", .is_unnamed = true};
-  const char *name = source->perf_map ? perf_map_lookup(source->perf_map, address)
-                                      : kernel_symbols_lookup(&source->kernel, address);
-  if (name)
-    return (struct frame_name){name, name};
-  // Where JIT functions start is unknown, and a frame for each address would shred the graph.
-  if (source->perf_map)
-    snprintf(text, text_size, "[jit]");
-  else
-    snprintf(text, text_size, "%s+0x%" PRIx64, basename(source->module.path), address);
-  return (struct frame_name){text, text, .is_unnamed = true};
-}
-
-static const struct named *name_frame(struct builder *builder, uint32_t index) {
-  struct named *named = &builder->frames[index];
-  if (named->is_known)
-    return named;
+static struct named_frame name_frame(struct builder *builder, const struct recorded_frame *frame) {
+  bool is_rare = frame->module == MODULE_OF_RARE;
+  if (is_rare || frame->module == MODULE_OF_TRUNCATED)
+    return (struct named_frame){
+        profile_add_marker(builder->profile, is_rare ? PROFILE_RARE_NAME : PROFILE_TRUNCATED_NAME),
+        .is_marker = true, .is_rare = is_rare};
   const struct symbolizer *symbolizer = builder->symbolizer;
-  const struct recorded_frame *frame = interner_key(&symbolizer->recording->frames, index);
   struct source *source = frame->module && frame->module <= symbolizer->source_count
                               ? symbolizer->sources[frame->module - 1]
                               : NULL;
-  struct frame_name names[INLINED_FRAMES];
-  char text[320];
-  size_t count = 1;
-  if (source && source->names)
-    count = module_names_lookup(source->names, frame->address, names, INLINED_FRAMES);
-  else
-    names[0] = plain_name(source, frame->address, text, sizeof text);
+  if (source && source->module.kind == sonde_ModuleKind_MODULE_RUNTIME)
+    return (struct named_frame){add_runtime_location(builder, frame)};
+  struct frame_name names[SOURCE_NAMES_MAX];
+  size_t count = source_name(source, frame->address, names);
   uint32_t mapping = source ? mapping_for(builder, frame->module - 1) : PROFILE_NONE;
   bool is_unnamed = names[count - 1].is_unnamed;
-  *named = (struct named){
-      true, add_location(builder->profile, mapping, frame->address, names, count), 1, is_unnamed,
-      is_unnamed && source && source->perf_map && !source->perf_map_size};
-  return named;
+  return (struct named_frame){
+      symbolizer_add_location(builder->profile, mapping, frame->address, names, count),
+      .is_unnamed = is_unnamed,
+      .lacks_perf_map = is_unnamed && source && source->perf_map && !source->perf_map_size};
 }
 
-static struct named name_stack(struct builder *builder, uint32_t index) {
-  const struct interner *stacks = &builder->symbolizer->recording->stacks;
-  size_t waiting = 0;
-  for (; index < RECORDING_TRUNCATED_ROOT && !builder->stacks[index].is_known;
-       index = ((const struct recorded_stack *)interner_key(stacks, index))->caller) {
-    if (ARRAY_RESERVE(builder->chain, builder->chain_capacity, waiting + 1) < 0) {
-      profile_fail(builder->profile);
-      return (struct named){0};
+static uint32_t name_thread(struct profile *profile, const struct recorded_thread *recorded) {
+  struct cgroup_labels labels = cgroup_labels(recorded->cgroup ? recorded->cgroup : "");
+  struct profile_thread thread = {recorded->comm,   recorded->pid,       recorded->tid,
+                                  recorded->cgroup, labels.container_id, labels.unit};
+  return profile_add_thread(profile, &thread);
+}
+
+static void add_stacks(struct builder *builder) {
+  const struct aggregate *samples = builder->samples;
+  for (uint32_t i = 0; i < samples->frames.count; i++)
+    builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i));
+  for (size_t i = 0; i < samples->table.stack_count; i++) {
+    const struct stack_node *node = &samples->table.stacks[i];
+    builder->stacks[i] = profile_add_stack(
+        builder->profile,
+        node->caller == PROFILE_NONE ? PROFILE_NONE : builder->stacks[node->caller],
+        builder->frames[node->location].location);
+  }
+}
+
+static void add_samples(struct builder *builder, const sonde_ProfileStarted *started) {
+  const struct aggregate *samples = builder->samples;
+  struct profile *profile = builder->profile;
+  for (uint32_t i = 0; i < samples->threads.count; i++)
+    builder->threads[i] = name_thread(profile, interner_key(&samples->threads, i));
+  for (size_t i = 0; i < samples->table.row_count; i++) {
+    struct profile_sample row = samples->table.rows[i];
+    row.thread = builder->threads[row.thread];
+    row.stack =
+        row.stack == PROFILE_NONE
+            ? profile_add_stack(profile, PROFILE_NONE, profile_add_marker(profile, "[unknown]"))
+            : builder->stacks[row.stack];
+    if (!started->wall_clock)
+      row.state = "";
+    if (!started->weight_is_time) {
+      row.events = row.time_ns;
+      row.time_ns = row.count * started->period_ns;
     }
-    builder->chain[waiting++] = index;
+    profile_add_sample(profile, &row);
   }
-  struct named stack = {true, PROFILE_NONE};
-  if (index == RECORDING_TRUNCATED_ROOT)
-    stack.index = add_marker(builder->profile, PROFILE_NONE, PROFILE_TRUNCATED_NAME);
-  else if (index != RECORDING_ROOT)
-    stack = builder->stacks[index];
-  while (waiting--) {
-    index = builder->chain[waiting];
-    const struct named *frame =
-        name_frame(builder, ((const struct recorded_stack *)interner_key(stacks, index))->frame);
-    stack = (struct named){true, profile_add_stack(builder->profile, stack.index, frame->index),
-                           stack.depth + 1, stack.unnamed + frame->unnamed,
-                           stack.unnamed_jit + frame->unnamed_jit};
-    builder->stacks[index] = stack;
-  }
-  if (stack.index == PROFILE_NONE)
-    stack.index = add_marker(builder->profile, PROFILE_NONE, "[unknown]");
-  return stack;
 }
 
-static const char *const state_names[_sonde_ThreadState_ARRAYSIZE] = {
-    [sonde_ThreadState_THREAD_RUNNING] = "running",
-    [sonde_ThreadState_THREAD_RUNNABLE] = "runnable",
-    [sonde_ThreadState_THREAD_SLEEPING] = "sleeping",
-    [sonde_ThreadState_THREAD_DISK_WAIT] = "disk wait",
-    [sonde_ThreadState_THREAD_STOPPED] = "stopped",
-    [sonde_ThreadState_THREAD_WAITING] = "waiting",
-    [sonde_ThreadState_THREAD_IN_KERNEL] = "in kernel",
-};
-
-static uint32_t thread_for(struct builder *builder, uint32_t index) {
-  struct named *named = &builder->threads[index];
-  if (!named->is_known) {
-    const struct recorded_thread *recorded =
-        interner_key(&builder->symbolizer->recording->threads, index);
-    struct cgroup_labels labels = cgroup_labels(recorded->cgroup ? recorded->cgroup : "");
-    struct profile_thread thread = {recorded->comm,   recorded->pid,       recorded->tid,
-                                    recorded->cgroup, labels.container_id, labels.unit};
-    *named = (struct named){true, profile_add_thread(builder->profile, &thread)};
+// Callees come after their callers, so going backwards sums the samples that pass through each.
+static void count_frames(const struct builder *builder, struct symbol_totals *totals) {
+  const struct sample_table *table = &builder->samples->table;
+  AUTO_FREE struct {
+    uint64_t all, folded;
+  } *through = calloc(table->stack_count + 1, sizeof *through);
+  if (!through) {
+    profile_fail(builder->profile);
+    return;
   }
-  return named->index;
+  for (size_t i = 0; i < table->row_count; i++)
+    if (table->rows[i].stack != PROFILE_NONE)
+      through[table->rows[i].stack].all += table->rows[i].count;
+  for (size_t i = table->stack_count; i-- > 0;) {
+    const struct named_frame *frame = &builder->frames[table->stacks[i].location];
+    uint64_t count = through[i].all, folded = frame->is_rare ? count : through[i].folded;
+    totals->frames += frame->is_marker ? 0 : count;
+    totals->unnamed_frames += frame->is_unnamed ? count : 0;
+    totals->unnamed_jit_frames += frame->lacks_perf_map ? count : 0;
+    uint32_t caller = table->stacks[i].caller;
+    if (caller == PROFILE_NONE) {
+      totals->folded_samples += folded;
+    } else {
+      through[caller].all += count;
+      through[caller].folded += folded;
+    }
+  }
 }
 
-static void add_sample(struct builder *builder, uint32_t index, const sonde_ProfileStarted *started,
-                       struct symbol_totals *totals) {
-  const struct recording *recording = builder->symbolizer->recording;
-  const struct recorded_sample *recorded = interner_key(&recording->samples, index);
-  struct named stack = name_stack(builder, recorded->stack);
-  struct recorded_sum sum = recording->sums[index];
-  struct profile_sample sample = {
-      .thread = thread_for(builder, recorded->thread),
-      .stack = stack.index,
-      .state = started->wall_clock ? state_names[recorded->state] : "",
-      .count = sum.count,
-      .time_ns = started->weight_is_time ? sum.weight : sum.count * started->period_ns,
-      .events = started->weight_is_time ? 0 : sum.weight,
-      .slot = recorded->slot,
-  };
-  profile_add_sample(builder->profile, &sample);
-  totals->frames += sum.count * stack.depth;
-  totals->unnamed_frames += sum.count * stack.unnamed;
-  totals->unnamed_jit_frames += sum.count * stack.unnamed_jit;
-}
-
-struct profile *symbolizer_build(struct symbolizer *symbolizer, const sonde_ProfileStarted *started,
+struct profile *symbolizer_build(struct symbolizer *symbolizer, const struct aggregate *samples,
+                                 const sonde_ProfileStarted *started,
                                  struct symbol_totals *totals) {
   refresh_sources(symbolizer, symbolizer->has_ended);
-  // Fetching debug info lets a running capture add samples; those wait for the next build.
-  const struct recording *recording = symbolizer->recording;
-  size_t sample_count = recording->samples.count;
   struct builder builder = {
       .symbolizer = symbolizer,
+      .samples = samples,
       .profile = profile_new(),
-      .mappings = calloc(recording->module_count + 1, sizeof *builder.mappings),
-      .frames = calloc(recording->frames.count + 1, sizeof *builder.frames),
-      .stacks = calloc(recording->stacks.count + 1, sizeof *builder.stacks),
-      .threads = calloc(recording->threads.count + 1, sizeof *builder.threads),
+      .mappings = calloc(symbolizer->source_count + 1, sizeof *builder.mappings),
+      .frames = calloc(samples->frames.count + 1, sizeof *builder.frames),
+      .stacks = calloc(samples->table.stack_count + 1, sizeof *builder.stacks),
+      .threads = calloc(samples->threads.count + 1, sizeof *builder.threads),
   };
   *totals = (struct symbol_totals){0};
   bool is_ready =
       builder.profile && builder.mappings && builder.frames && builder.stacks && builder.threads;
-  for (uint32_t i = 0; is_ready && i < sample_count; i++)
-    add_sample(&builder, i, started, totals);
+  if (is_ready) {
+    profile_set_info(
+        builder.profile,
+        &(struct profile_info){.time_name = started->wall_clock  ? "wall"
+                                            : started->period_ns ? "cpu"
+                                                                 : "",
+                               .event_name = started->weight_is_time ? "" : started->event,
+                               .period_ns = started->period_ns,
+                               .start_unix_ns = started->start_unix_ns,
+                               .host = started->host,
+                               .slot_ns = samples->table.slot_ns});
+    add_stacks(&builder);
+    add_samples(&builder, started);
+    count_frames(&builder, totals);
+  }
   free(builder.mappings);
   free(builder.frames);
   free(builder.stacks);
   free(builder.threads);
-  free(builder.chain);
   if (is_ready && !profile_failed(builder.profile))
     return builder.profile;
   profile_free(builder.profile);

@@ -31,10 +31,13 @@ static void fetch_set_window(struct fetch *fetch) {
     return;
   recording->to_ns = MAX(window->to_unix_ns, 1U);
   recording->from_ns = MIN(window->from_unix_ns, recording->to_ns);
-  if (fetch->request->wants_timeline)
-    recording->slot_ns = recording->to_ns - recording->from_ns <= SHORT_WINDOW_S * NS_PER_S
-                             ? SHORT_SLOT_MS * NS_PER_MS
-                             : NS_PER_S;
+  struct sample_table *table = &recording->samples.table;
+  sample_table_keep_times(table, fetch->request->times);
+  // A recorder takes few samples a second.
+  if (table->is_coarse)
+    table->slot_ns = recording->to_ns - recording->from_ns <= SHORT_WINDOW_S * NS_PER_S
+                         ? SHORT_SLOT_MS * NS_PER_MS
+                         : NS_PER_S;
 }
 
 static int dump_received(void *context, const uint8_t *data, size_t size) {
@@ -64,7 +67,7 @@ static void opening_finish(struct client *client, struct recording *recording,
   module->device = found->device;
   module->inode = found->inode;
   module->modified_ns = found->modified_ns;
-  const char *boot = interner_text(&recording->text, found->boot_id);
+  const char *boot = interner_text(&recording->decoder.text, found->boot_id);
   module->boot_id = boot ? boot : "";
 }
 
@@ -73,22 +76,22 @@ static int open_modules(struct fetch *fetch) {
   enum {
     AT_ONCE = LIMIT_SESSION_CALLS / 2
   };
-  struct client *client = fetch->capture.client;
+  struct client *client = fetch->capture.run.client;
   struct recording *recording = &fetch->capture.recording;
-  AUTO_FREE bool *used = recording_modules_in_use(recording);
+  AUTO_FREE bool *used = aggregate_modules_in_use(&recording->samples, &recording->decoder);
   AUTO_FREE struct opening *openings = malloc(AT_ONCE * sizeof *openings);
   if (!used || !openings)
     return -ENOMEM;
   sonde_RecorderModule request;
   TEXT_COPY(request.id, fetch->history->window.recorder.settings.id);
-  for (size_t next = 0, count = 0; next < recording->module_count; count = 0) {
-    for (; next < recording->module_count && count < AT_ONCE; next++) {
-      struct recorded_module *module = &recording->modules[next];
+  for (size_t next = 0, count = 0; next < recording->decoder.module_count; count = 0) {
+    for (; next < recording->decoder.module_count && count < AT_ONCE; next++) {
+      struct recorded_module *module = &recording->decoder.modules[next];
       module->id = 0;
       if (!used[next + 1]) {
         module->kind = sonde_ModuleKind_MODULE_MISSING;
         module->problem = "";
-      } else if ((request.key = module->key)) {
+      } else if (module->kind != sonde_ModuleKind_MODULE_RUNTIME && (request.key = module->key)) {
         struct opening *opening = &openings[count++];
         opening->module = module;
         opening->call = (struct client_call){"recorder",
@@ -143,6 +146,9 @@ static void write_warnings(const struct fetch *fetch, struct buffer *out) {
                   fetch->dumped.damaged_bytes);
   if (replay->started.period_ns && !replay->started.kernel_frames)
     buffer_append_text(out, "time in the kernel is left out; sampling it needs root\n");
+  const struct interner *notices = &replay->recording->decoder.notices;
+  for (uint32_t i = 0; i < notices->count; i++)
+    buffer_printf(out, "%s\n", (const char *)interner_key(notices, i));
   if (fetch->dumped.problem[0])
     buffer_printf(out, "stored history could not be read: %s\n", fetch->dumped.problem);
   if (recorder->storage_problem[0])
@@ -201,8 +207,8 @@ static int fetch_build(struct fetch *fetch) {
   if (!capture->started.period_ns)
     capture->started.period_ns = NS_PER_S / MAX(history->window.recorder.settings.hz, 1U);
   text_make_printable(capture->started.event);
-  capture->symbolizer =
-      (struct symbolizer){capture->client, &capture->recording, &fetch->request->symbols, true};
+  capture->symbolizer = (struct symbolizer){capture->run.client, &capture->recording.decoder,
+                                            &fetch->request->symbols, true};
 
   struct quality quality;
   if (open_modules(fetch) < 0 || !(history->profile = capture_build_profile(capture, &quality)))
@@ -229,7 +235,7 @@ int history_fetch(struct client *client, const struct history_request *request,
   fetch->history = history;
   fetch->replay.recording = &capture->recording;
   capture->command = no_command;
-  capture->client = client;
+  capture->run.client = client;
   capture->call = (struct client_call){"recorder",
                                        sonde_RecorderMethod_RECORDER_DUMP,
                                        sonde_RecorderDump_fields,

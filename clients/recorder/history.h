@@ -9,7 +9,7 @@
 struct history_request {
   sonde_RecorderDump window;
   struct symbol_options symbols;
-  bool wants_timeline; // keeps the samples' times, which only a page can show
+  enum profile_times times;
 };
 
 struct history {

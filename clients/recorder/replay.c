@@ -18,9 +18,7 @@ static int read_started(struct replay *replay, struct cursor payload) {
   sonde_ProfileStarted started;
   if (!record_decode(payload, sonde_ProfileStarted_fields, &started) || !started.period_ns)
     return -EPROTO;
-  replay->recording->time_ns = started.start_unix_ns;
-  replay->has_mixed_periods |=
-      replay->started.period_ns && replay->started.period_ns != started.period_ns;
+  replay->recording->decoder.time_ns = started.start_unix_ns;
   if (!replay->started.period_ns || started.period_ns <= replay->started.period_ns)
     replay->started = started;
   return 0;
@@ -80,10 +78,10 @@ static int read_outer(void *context, uint64_t type, struct cursor payload) {
   struct replay *replay = context;
   struct recording *recording = replay->recording;
   if (type == sonde_RecorderRecord_RECORDER_RECORD_SEGMENT) {
-    recording_begin_stream(recording);
-    recording->time_ns = 0;
-    recording->read_other = read_inner;
-    recording->context = replay;
+    profile_decoder_begin_stream(&recording->decoder);
+    recording->decoder.is_history = true;
+    recording->decoder.read_other = read_inner;
+    recording->decoder.other_context = replay;
     replay->is_in_segment = true;
   }
   if (type != sonde_RecorderRecord_RECORDER_RECORD_BYTES || !replay->is_in_segment)
@@ -108,14 +106,5 @@ void replay_finish(struct replay *replay) {
   for (size_t i = 0; i < totals->lost_count; i++)
     totals->seen += totals->lost[i].count;
   totals->duration_ns = recording->to_ns - recording->from_ns;
-  recording->weighted_count = 0;
-  for (struct recorded_sum *sum = recording->sums;
-       sum && sum < recording->sums + recording->samples.count; sum++) {
-    // A recorder that was started again at another rate must not tilt the graph.
-    if (replay->has_mixed_periods)
-      sum->count =
-          MAX((sum->weight + replay->started.period_ns / 2) / replay->started.period_ns, 1U);
-    recording->weighted_count += sum->count;
-    totals->target_cpu_ns += sum->weight;
-  }
+  totals->target_cpu_ns = recording->weight;
 }

@@ -16,7 +16,6 @@ struct replay_gap {
 struct replay {
   struct recording *recording;
   sonde_ProfileStarted started; // with the shortest period that any segment has
-  bool has_mixed_periods;
   sonde_ProfileTotals totals;
   uint64_t covered_ns, covered_to_unix_ns;
   struct replay_gap gaps[REPLAY_GAPS_KEPT]; // the first ones

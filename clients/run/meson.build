@@ -1,4 +1,4 @@
 run = declare_dependency(
   dependencies: libsonde,
-  link_with: static_library('run', 'arguments.c', 'interrupts.c', 'launch.c',
+  link_with: static_library('run', 'arguments.c', 'interrupts.c', 'launch.c', 'run.c',
     dependencies: libsonde))

@@ -67,10 +67,10 @@ void table_write(const struct table_layout *layout, const struct view *view, uin
   table_write_line(layout, "7", buffer_text(&line), out);
   for (size_t i = layout->first_row; i < end; i++) {
     const struct view_row *row = &view->rows[i];
-    double samples = (double)view->totals.samples;
+    double weight = (double)view->totals.weight;
     buffer_clear(&line);
-    buffer_printf(&line, "%5.1f%%  %5.1f%%  ", 100 * (double)row->self / samples,
-                  100 * (double)row->total / samples);
+    buffer_printf(&line, "%5.1f%%  %5.1f%%  ", 100 * (double)row->self / weight,
+                  100 * (double)row->total / weight);
     append_fitted(&line, row->name, columns, row->module[0]);
     if (row->module[0])
       buffer_printf(&line, "  %s", row->module);

@@ -26,7 +26,8 @@ int window_add(struct window *window, const struct profile *profile, uint64_t du
     return -ENOMEM;
   struct window_slice *slice = &window->slices[window->next];
   window->next = (window->next + 1) % window->length;
-  slice->totals = (struct window_totals){duration_ns, profile_total(profile), lost};
+  slice->totals = (struct window_totals){duration_ns, profile_total(profile), lost,
+                                         ranking.tree.nodes[0].total[SIDE_NEW]};
   buffer_clear(&slice->functions);
   for (size_t i = 0; i < ranking.count; i++) {
     const struct ranked_function *function = &ranking.functions[i];
@@ -50,6 +51,7 @@ void view_free(struct view *view) {
 static int view_add(struct view *view, const struct window_slice *slice) {
   view->totals.duration_ns += slice->totals.duration_ns;
   view->totals.samples += slice->totals.samples;
+  view->totals.weight += slice->totals.weight;
   view->totals.lost += slice->totals.lost;
   struct entry entry;
   for (size_t at = 0; at < slice->functions.size; at += sizeof entry + entry.key_size) {

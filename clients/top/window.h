@@ -6,6 +6,7 @@
 
 struct window_totals {
   uint64_t duration_ns, samples, lost;
+  uint64_t weight; // what the shares are of
 };
 
 struct window_slice {

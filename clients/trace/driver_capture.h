@@ -1,12 +1,12 @@
-// What `sonde trace` and `sonde gator` share: the pump's options, the connection, the command if
-// there is one, the wait for the end, and the agent's part of the quality line.
+// What `sonde trace` and `sonde gator` share: the pump's options, the run, and the agent's part of
+// the quality line.
 #pragma once
 
 #include "formats/json_builder.h"
 #include "formats/output.h"
 #include "proto/driver.pb.h"
 #include "run/arguments.h"
-#include "run/launch.h"
+#include "run/run.h"
 
 enum {
   OPTION_DURATION = OPTION_FIRST_OWN,
@@ -41,13 +41,9 @@ struct driver_capture {
   bool is_quiet;
 
   struct output_file *stats;
-  struct client *client;
-  const struct interrupts *interrupts;
-  struct launch *launch;
-  bool command_is_target;
+  struct run run;
   // The caller fills in the service, the method, the request, the reply and the receiver.
   struct client_call call;
-  bool wants_stop;           // for the receiver to set
   sonde_DriverTotals totals; // after a failure, only the reason and the duration
 };
 
@@ -59,7 +55,7 @@ int driver_option_parse(struct driver_capture *capture, int option, const char *
 // Connects, and prepares `command` if that is not empty.
 int driver_capture_connect(struct driver_capture *capture, const char *address,
                            const char *token_file, char *const *command);
-// Makes the call and lets the command run. From then on, Ctrl-C stops the capture in order.
+// Makes the call. From then on, Ctrl-C stops the capture in order. A command waits for run_release.
 int driver_capture_start(struct driver_capture *capture);
 // Returns once the stream has ended, however it did.
 void driver_capture_wait(struct driver_capture *capture);
@@ -68,6 +64,4 @@ void driver_capture_wait(struct driver_capture *capture);
 // statistics. Returns the exit status.
 int driver_capture_report(struct driver_capture *capture, const char *summary,
                           struct json_builder *json);
-// Deals with a command that is still running. Returns its exit status, or else `status`.
-int driver_capture_finish(struct driver_capture *capture, int status);
 void driver_capture_free(struct driver_capture *capture);

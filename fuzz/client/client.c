@@ -160,7 +160,7 @@ static void run_capture(const uint8_t *data, size_t size) {
   begin(data, size);
   struct capture capture = {.request.target = {.pids_count = 1, .pids = {1}},
                             .command = (char *const[]){NULL},
-                            .wants_timeline = size % 2};
+                            .times = size % 3};
   if (capture_start(&capture, ADDRESS, NULL, &(struct error){0}) == 0) {
     while (capture_step(&capture, NULL, 1000))
       continue;
@@ -224,7 +224,7 @@ static void run_recorder(const uint8_t *data, size_t size) {
   if (client_connect(ADDRESS, NULL, &client, &(struct error){0}) == 0) {
     list_recorders(client);
     dump_history(client, (struct history_request){.window.last_ns = size % 3 * 60 * NS_PER_S,
-                                                  .wants_timeline = size % 2});
+                                                  .times = size % 3});
     client_close(client);
   }
   fd_close(&agent_fd);

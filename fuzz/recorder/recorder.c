@@ -30,9 +30,10 @@ int locate_file(int root_fd UNUSED, const char *path UNUSED, bool follow_links U
 }
 
 static void run_dump(const uint8_t *data, size_t size) {
-  struct recording recording = {.from_ns = NOW_UNIX_NS,
-                                .to_ns = NOW_UNIX_NS + 600 * NS_PER_S,
-                                .slot_ns = size % 2 * NS_PER_MS};
+  struct recording recording = {
+      .from_ns = NOW_UNIX_NS,
+      .to_ns = NOW_UNIX_NS + 600 * NS_PER_S,
+      .samples.table = {.slot_ns = size % 3 * NS_PER_MS, .is_coarse = size % 2}};
   struct replay replay = {&recording};
   if (replay_feed(&replay, data, size / 2) == 0)
     replay_feed(&replay, data + size / 2, size - size / 2);
@@ -42,7 +43,7 @@ static void run_dump(const uint8_t *data, size_t size) {
     assert(recording.from_ns <= replay.gaps[i].from_unix_ns &&
            replay.gaps[i].from_unix_ns < replay.gaps[i].to_unix_ns &&
            replay.gaps[i].to_unix_ns <= recording.to_ns);
-  free(recording_modules_in_use(&recording));
+  free(aggregate_modules_in_use(&recording.samples, &recording.decoder));
   replay_free(&replay);
   recording_free(&recording);
 }

@@ -84,7 +84,7 @@ class Profile:
         self.stats = json.loads(Path(stats).read_text()) if stats else None
         self.stderr = stderr
         if self.stats:
-            assert self.stats["weighted_samples"] == self.total
+            assert (self.stats.get("events") or self.stats["weighted_samples"]) == self.total
             assert self.stats["seen"] == self.stats["samples"] + self.stats["lost"]
 
     def count(self, pattern):

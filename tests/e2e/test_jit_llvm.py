@@ -184,9 +184,11 @@ def test_an_ordinary_user_profiles_from_any_folder(objects, ordinary, work):
 
 
 def test_a_profile_is_made_where_perf_events_are_denied(objects, forbid):
-    done = run(forbid, "perf_event_open", SONDE, "jit", "run", "--profile", "p.folded",
-               objects["hot"], objects["helper"])
-    assert "perf events are denied" in done.stderr
+    argv = (forbid, "perf_event_open", SONDE, "jit", "run", "-q", "--profile", "p.folded",
+            objects["hot"], objects["helper"])
+    done = run(*argv, check=False)
+    assert done.returncode == 1 and "--mode interrupt" in done.stderr and not done.stdout
+    assert run(*argv, "--mode", "interrupt").stderr == ""
     Profile("p.folded").expect(r";_start;.*;main;(left|right);helper;spin", 50)
 
 

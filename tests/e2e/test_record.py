@@ -153,7 +153,7 @@ def test_only_the_chosen_cpus(start, chain):
 
 def test_another_event_with_a_period(history):
     profile = record("-e", "page-faults", "-c", 100, "-o", "out.pb.gz", "--", history, "faults")
-    assert 48 <= profile.count(";main;faults$") + profile.stats["lost"] <= 52
+    assert 48 <= profile.count(";main;faults$") / 100 + profile.stats["lost"] <= 52
     assert "page-faults/count" in run("go", "tool", "pprof", "-raw", "out.pb.gz").stdout
     record("-o", "cpu.pb.gz", "--", history, "faults")
     assert "cannot compare cpu with page-faults" in sonde("diff", "cpu.pb.gz", "out.pb.gz", check=False).stderr

@@ -5,6 +5,7 @@
 #include "bridges/http/job.h"
 #include "bridges/http/question.h"
 #include "capture/quality.h"
+#include "formats/output.h"
 #include "recorder/history.h"
 #include "run/arguments.h"
 #include <errno.h>
@@ -16,7 +17,7 @@ static void write_profile(const struct question *question, const struct profile 
   reply->head = (struct reply_head){MHD_HTTP_OK, question->format->content};
   if (!profile || profile_failed(profile))
     reply->body.failed = true;
-  else if (question->format->write(profile, NULL, &reply->body, &error) < 0)
+  else if (profile_encode(profile, NULL, question->format->write, &reply->body, &error) < 0)
     reply_say(reply, MHD_HTTP_INTERNAL_SERVER_ERROR, "%s", error.message);
   else if (reply->body.size > LIMIT_HTTP_REPLY_BYTES)
     reply_say(reply, MHD_HTTP_BAD_REQUEST,
@@ -32,19 +33,20 @@ static void set_warning(struct reply *reply, const char *text) {
     *out++ = (char)(*at == '\n' ? '|' : *at < ' ' || *at > '~' ? '?' : *at);
 }
 
-static void explain_refusal(const struct question *question, const struct capture *capture,
-                            const struct error *error, struct reply *reply) {
-  if (!capture->client) {
+static enum profile_times times_for(const struct question *question) {
+  return question->format->content == CONTENT_HTML ? PROFILE_TIMES_COARSE : PROFILE_TIMES_NONE;
+}
+
+static void explain_refusal(const struct capture *capture, const struct error *error,
+                            struct reply *reply) {
+  if (!capture->run.client) {
     reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "%s", error->message);
     return;
   }
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&capture->request.target, capture->command, &target);
-  reply_say(reply, reply_status_for(capture->call.result), "cannot profile %s: %s%s",
-            buffer_text(&target),
-            capture->mode != question->mode ? "perf events are denied, and with mode=interrupt: "
-                                            : "",
-            capture->call.error.message);
+  reply_say(reply, reply_status_for(capture->call.result), "cannot profile %s: %s",
+            buffer_text(&target), error->message);
 }
 
 // Also gives the title of a single process, by its name.
@@ -86,7 +88,7 @@ void answer_profile(const struct question *question, struct reply *reply) {
   static char *const no_command[] = {NULL};
   CLEANUP(capture_free)
   struct capture capture = {question->capture, no_command, question->symbols, question->mode};
-  capture.wants_timeline = question->format->content == CONTENT_HTML;
+  capture.times = times_for(question);
   AUTO_SCOPE struct scope scope = {0};
   AUTO_BUFFER struct buffer title = {0};
   if (!choose_target(question, &scope, &capture.request.target, &title, reply))
@@ -94,17 +96,18 @@ void answer_profile(const struct question *question, struct reply *reply) {
   struct error error;
   if (capture_start(&capture, question->address, question->token_file, &error) < 0) {
     log_error("%s", error.message);
-    explain_refusal(question, &capture, &error, reply);
+    explain_refusal(&capture, &error, reply);
     return;
   }
   while (capture_step(&capture, NULL, INT32_MAX)) {
   }
   // A scraper would take a part for the whole.
-  if (capture.call.result < 0 || client_saw_shutdown(capture.client) || capture.is_stopping) {
+  if (capture.call.result < 0 || client_saw_shutdown(capture.run.client) ||
+      capture.run.is_stopping) {
     reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "the capture was cut short: %s",
-              capture.call.result < 0 ? capture.call.error.message
-              : capture.is_stopping   ? "it was interrupted"
-                                      : "the agent is shutting down");
+              capture.call.result < 0   ? capture.call.error.message
+              : capture.run.is_stopping ? "it was interrupted"
+                                        : "the agent is shutting down");
     return;
   }
   struct quality quality;
@@ -153,8 +156,7 @@ void answer_history(const struct question *question, struct reply *reply) {
   AUTO_CLIENT struct client *client = question_connect(question, reply);
   if (!client)
     return;
-  struct history_request request = {question->window, question->symbols,
-                                    .wants_timeline = question->format->content == CONTENT_HTML};
+  struct history_request request = {question->window, question->symbols, times_for(question)};
   CLEANUP(history_free) struct history history = {0};
   struct error error;
   // Whoever opens a kept graph may be anywhere, and the page gives its times in their zone.

@@ -31,7 +31,7 @@ struct profile *example_profile(void) {
   const struct profile_mapping mappings[] = {
       {"/bin/app", "0123abcd", 0x1000, 0x9000, 0x200, PROFILE_CODE_NATIVE},
       {"ext4", "", 0xffffffff81000000, UINT64_MAX, 0, PROFILE_CODE_KERNEL},
-      {"/tmp/perf-7.map", "", 0, 0, 0, PROFILE_CODE_JIT},
+      {"/tmp/perf-7.map", "", 0x7f00, 0x7f01, 0, PROFILE_CODE_JIT},
   };
   for (size_t i = 0; i < ARRAY_SIZE(mappings); i++)
     profile_add_mapping(profile, &mappings[i]);
@@ -47,8 +47,8 @@ struct profile *example_profile(void) {
   uint32_t gap = call(profile, PROFILE_NONE, PROFILE_NONE, 0, PROFILE_TRUNCATED_NAME, NULL);
   uint32_t jit = call(profile, gap, 2, 0x7f00, "</script><b>", NULL);
   const struct profile_sample samples[] = {
-      {first, loop, "running", 3, 3000, 31},    {second, loop_end, "", 4, 4000, 42},
-      {first, kernel, "sleeping", 5, 5000, 0},  {worker, jit, NULL, 2, 2000, 20},
+      {first, loop, "running", 3, 3000, 4},     {second, loop_end, "", 4, 4000, 3},
+      {first, kernel, "sleeping", 5, 5000, 5},  {worker, jit, NULL, 2, 2000, 2},
       {nameless, PROFILE_NONE, "", 1, 1000, 1},
   };
   for (size_t i = 0; i < ARRAY_SIZE(samples); i++)

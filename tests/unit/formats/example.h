@@ -3,10 +3,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
-#include "profile/profile.h"
-
-typedef int profile_writer(const struct profile *profile, const struct profile *old,
-                           struct buffer *out, struct error *error);
+#include "formats/output.h"
 
 // Has every feature: mappings of each kind, inlining, states, awkward names, a stackless sample.
 struct profile *example_profile(void);

@@ -15,7 +15,7 @@ Test(profile, equal_rows_share_an_index_and_samples_add_up) {
   struct profile_sample again = *profile_sample(profile, 0);
   profile_add_sample(profile, &again);
   cr_expect_eq(profile_sizes(profile).samples, before.samples);
-  cr_expect_eq(profile_sample(profile, 0)->events, 62);
+  cr_expect_eq(profile_sample(profile, 0)->events, 8);
   cr_expect_eq(profile_total(profile), 18);
   again.state = "sleeping";
   profile_add_sample(profile, &again);

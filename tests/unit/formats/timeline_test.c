@@ -54,10 +54,10 @@ Test(timeline, formats_without_times_add_the_slots_up) {
 
 Test(timeline, only_a_page_has_times) {
   struct error error;
-  cr_expect(profile_format_has_times(profile_format_for("a.html", &error)));
+  cr_expect(profile_format_times(profile_format_for("a.html", &error)));
   const char *others[] = {"a.svg", "a.folded", "a.pb.gz", "-"};
   for (size_t i = 0; i < ARRAY_SIZE(others); i++)
-    cr_expect_not(profile_format_has_times(profile_format_for(others[i], &error)));
+    cr_expect_not(profile_format_times(profile_format_for(others[i], &error)));
 }
 
 Test(timeline, a_comparison_page_has_no_times) {

@@ -1,5 +1,5 @@
 // The limits of `sonde top` take days to reach, so these tests lower them.
-#include "top/compaction.h"
+#include "top/intake.h"
 
 #include "tests/unit/emulated.h"
 #include <criterion/criterion.h>
@@ -15,7 +15,7 @@ static void tear_down(void) {
     waitpid(target, NULL, 0);
 }
 
-TestSuite(compaction, .fini = tear_down, .timeout = 120);
+TestSuite(intake, .fini = tear_down, .timeout = 120);
 
 static void feed(uint8_t type, const uint8_t *payload, uint8_t size) {
   cr_assert_eq(recording_feed(&capture.recording, (uint8_t[]){type, size}, 2), 0);
@@ -26,19 +26,22 @@ static void feed(uint8_t type, const uint8_t *payload, uint8_t size) {
   feed(sonde_ProfileRecord_PROFILE_RECORD_##type, (uint8_t[]){__VA_ARGS__},                        \
        sizeof((uint8_t[]){__VA_ARGS__}))
 
-Test(compaction, what_the_agent_has_forgotten_is_dropped_and_the_rest_keeps_its_meaning) {
-  capture.symbolizer = (struct symbolizer){NULL, &capture.recording, &capture.symbols};
-  struct compaction compaction = {.limits = {4, SIZE_MAX, SIZE_MAX}};
+Test(intake, stacks_and_threads_keep_their_meaning_after_the_samples_are_taken) {
+  static char *const no_command[] = {NULL};
+  capture.command = no_command;
+  capture.symbolizer = (struct symbolizer){NULL, &capture.recording.decoder, &capture.symbols};
+  struct intake intake = {.limits = {SIZE_MAX, SIZE_MAX, SIZE_MAX}};
   for (uint8_t epoch = 1; epoch < 40; epoch++) {
     feed(sonde_ProfileRecord_PROFILE_RECORD_RESET, NULL, 0);
     FEED(THREAD, 1 << 3, epoch);
     FEED(FRAMES, 0, 0, epoch, 0, 100, 0, 101);
-    profile_free(compaction_take(&compaction, &capture));
-    cr_assert_eq(capture.recording.stacks.count, 3);
-    cr_assert_eq(capture.recording.threads.count, 1);
+    FEED(SAMPLE, 0, 3, 0);
+    profile_free(intake_take(&intake, &capture));
+    cr_assert_eq(capture.recording.samples.table.stack_count, 0);
+    cr_assert_eq(capture.recording.decoder.stack_count, 3);
 
     FEED(SAMPLE, 0, 4, 0);
-    AUTO_PROFILE struct profile *profile = compaction_take(&compaction, &capture);
+    AUTO_PROFILE struct profile *profile = intake_take(&intake, &capture);
     cr_assert_eq(profile_total(profile), 1);
     const struct profile_sample *sample = profile_sample(profile, 0);
     cr_assert_eq(profile_thread(profile, sample->thread)->pid, epoch);
@@ -73,35 +76,34 @@ static void start_capture(void) {
                error.message);
 }
 
-static void expect_named_samples(struct compaction *compaction) {
+static void expect_named_samples(struct intake *intake) {
   bool is_named = false;
   while (!is_named) {
-    while (!capture.recording.samples.count)
+    while (!capture.recording.samples.table.row_count)
       cr_assert(capture_step(&capture, NULL, 100), "%s", capture.call.error.message);
-    AUTO_PROFILE struct profile *profile = compaction_take(compaction, &capture);
+    AUTO_PROFILE struct profile *profile = intake_take(intake, &capture);
     for (uint32_t i = 0; i < profile_sizes(profile).functions; i++)
       is_named |= strstr(profile_function(profile, i)->name, "spin") != NULL;
   }
 }
 
-Test(compaction, names_are_unloaded_when_unused_and_come_back) {
+Test(intake, names_are_unloaded_when_unused_and_come_back) {
   start_capture();
-  struct compaction compaction = {.limits = {SIZE_MAX, 0, SIZE_MAX}};
-  expect_named_samples(&compaction);
-  profile_free(compaction_take(&compaction, &capture));
+  struct intake intake = {.limits = {0, SIZE_MAX, SIZE_MAX}};
+  expect_named_samples(&intake);
+  profile_free(intake_take(&intake, &capture));
   cr_assert_gt(capture.symbolizer.source_count, 0);
   for (size_t i = 0; i < capture.symbolizer.source_count; i++)
     cr_expect_null(capture.symbolizer.sources[i]);
-  expect_named_samples(&compaction);
-  cr_expect_eq(compaction.restarts, 0);
+  expect_named_samples(&intake);
+  cr_expect_eq(intake.restarts, 0);
 }
 
-Test(compaction, too_many_modules_start_the_capture_afresh) {
+Test(intake, too_many_modules_start_the_capture_afresh) {
   start_capture();
-  struct compaction compaction = {.limits = {SIZE_MAX, SIZE_MAX, 0}};
+  struct intake intake = {.limits = {SIZE_MAX, 0, SIZE_MAX}};
   for (unsigned round = 1; round <= 3; round++) {
-    expect_named_samples(&compaction);
-    cr_expect_geq(compaction.restarts, round);
-    cr_expect_eq(capture.recording.module_count, 0);
+    expect_named_samples(&intake);
+    cr_expect_geq(intake.restarts, round);
   }
 }

@@ -1,0 +1,42 @@
+// Decoded samples, summed by thread, stack, state and time, but not yet named. Its memory is
+// bounded: see fold.h. Zeroed is empty.
+#pragma once
+
+#include "profile/decoder.h"
+#include "profile/sample_table.h"
+
+// In place of a module, for the frames that are only markers.
+#define MODULE_OF_TRUNCATED UINT64_MAX
+#define MODULE_OF_RARE (UINT64_MAX - 1)
+
+// What the decoder's stacks or threads have become here, plus one; 0 for those not yet met.
+struct renumbering {
+  uint32_t *ours;
+  size_t count, capacity;
+};
+
+struct aggregate {
+  // Its locations are in `frames`. A row's `time_ns` is the sum of its samples' weights, whatever
+  // those measure.
+  struct sample_table table;
+  struct interner frames, threads; // of struct recorded_frame and struct recorded_thread
+
+  uint32_t epoch; // of the decoder
+  struct renumbering stack_numbers, thread_numbers;
+  uint32_t *chain; // stacks that wait for their callers
+  size_t chain_capacity;
+};
+
+// Leaves it empty, with its table's choice of slots.
+void aggregate_clear(struct aggregate *aggregate);
+// Moves the samples out. The caller clears the result.
+struct aggregate aggregate_take(struct aggregate *aggregate);
+
+// `timed` has the decoder's numbers for its thread and stack. Returns 0 or -ENOMEM.
+int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *decoder,
+                  struct timed_sample timed);
+
+// For each of the decoder's modules, from index 1, whether a sample has a frame in it. NULL when
+// out of memory.
+bool *aggregate_modules_in_use(const struct aggregate *aggregate,
+                               const struct profile_decoder *decoder);
