@@ -2,7 +2,7 @@
 
 #include "backends/interrupter/idle_watch.h"
 #include "base/table.h"
-#include "process/roster.h"
+#include "process/thread_list.h"
 #include "proto/request_limits.h"
 
 struct listed_thread {
@@ -15,7 +15,7 @@ struct listed_thread {
 struct rounds {
   struct target *target;
   struct snapshots *snapshots;
-  struct roster *roster;
+  struct thread_list *listing;
   struct table by_tid;
   struct list threads;
   uint64_t round;
@@ -27,7 +27,7 @@ struct rounds {
 
 struct rounds *rounds_new(struct target *target, struct snapshots *snapshots) {
   struct rounds *rounds = calloc(1, sizeof *rounds);
-  if (!rounds || !(rounds->roster = roster_new(target))) {
+  if (!rounds || !(rounds->listing = thread_list_new(target))) {
     free(rounds);
     return NULL;
   }
@@ -50,7 +50,7 @@ void rounds_free(struct rounds *rounds) {
   TABLE_FOR_EACH (entry, &rounds->by_tid)
     listed_free(entry->value);
   table_free(&rounds->by_tid);
-  roster_free(rounds->roster);
+  thread_list_free(rounds->listing);
   free(rounds);
 }
 
@@ -86,7 +86,7 @@ static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, ui
   listed = rounds->by_tid.count < LIMIT_CAPTURE_THREADS ? calloc(1, sizeof *listed) : NULL;
   if (!listed || table_put(&rounds->by_tid, tid, listed) < 0) {
     free(listed);
-    profile_stream_trouble(rounds->snapshots->stream, "threads_dropped", 1);
+    profile_stream_warn(rounds->snapshots->stream, "threads_dropped", 1);
     return NULL;
   }
   *listed = (struct listed_thread){.pid = (uint32_t)owner, .tid = tid, .idle = IDLE_WATCH_NONE};
@@ -163,9 +163,9 @@ bool rounds_step(struct rounds *rounds) {
   struct listed_thread *listed = rounds->unfinished;
   if (!listed) {
     uint32_t pid, tid;
-    enum roster_step step = roster_next(rounds->roster, &pid, &tid);
-    rounds->is_sweeping = step == ROSTER_END;
-    listed = step == ROSTER_THREAD ? find_or_add(rounds, pid, tid) : NULL;
+    enum listing_step step = thread_list_next(rounds->listing, &pid, &tid);
+    rounds->is_sweeping = step == LISTING_END;
+    listed = step == LISTING_FOUND ? find_or_add(rounds, pid, tid) : NULL;
   }
   if (listed)
     visit(rounds, listed);

@@ -3,6 +3,7 @@
 #include "backends/interrupter/round.h"
 #include "base/clock.h"
 #include "budget/cpu_budget.h"
+#include "profile/capture.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <linux/capability.h>
@@ -168,7 +169,7 @@ static void run_end_round(struct run *run) {
   uint64_t missed = earliest_ns > run->tick_ns ? (earliest_ns - run->tick_ns) / period_ns : 0;
   run->tick_ns += (missed + 1) * period_ns;
   run->snapshots.cost_ns = 0;
-  profile_stream_trouble(run->snapshots.stream, "ticks_missed", missed);
+  profile_stream_warn(run->snapshots.stream, "ticks_missed", missed);
 }
 
 // False if there is more to do at once.

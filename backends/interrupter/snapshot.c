@@ -162,7 +162,9 @@ static int snapshot_unwind(struct snapshot *snapshot) {
     return -EAGAIN;
   if (!snapshot->has_reloaded && may_have_new_code(thread, &stack, snapshot->time_ns))
     return snapshot_reload(snapshot, thread);
-  profile_stream_add(snapshots->stream, thread, &stack, snapshot->time_ns, snapshot->weight_ns);
+  struct sample_header header = {.time_ns = snapshot->time_ns,
+                                 .running.weight = snapshot->weight_ns};
+  profile_stream_add(snapshots->stream, &(struct sample){header, thread, stack}, 1);
   snapshots->target_cpu_ns += snapshot->weight_ns;
   return 0;
 }

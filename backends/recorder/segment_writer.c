@@ -165,7 +165,7 @@ static bool segment_is_over(const struct segment_writer *writer, uint64_t offset
 void segment_writer_take(struct segment_writer *writer, struct buffer *backlog) {
   bool has_failed = segment_writer_append(writer, backlog) < 0;
   if (has_failed)
-    profile_stream_trouble(writer->stream, "history_bytes_dropped", backlog->size);
+    profile_stream_warn(writer->stream, "history_bytes_dropped", backlog->size);
   buffer_consume(backlog, backlog->size);
   uint64_t offset_ns = clock_offset_ns();
   bool is_over = has_failed || segment_is_over(writer, offset_ns);

@@ -78,7 +78,7 @@ struct perf_event_attr event_for_switches(const struct event *event) {
   return attributes;
 }
 
-void event_add_history(struct perf_event_attr *attributes) {
+void event_add_sideband(struct perf_event_attr *attributes) {
   attributes->mmap = attributes->mmap2 = 1;
   attributes->comm = attributes->comm_exec = 1;
   attributes->task = 1;
@@ -91,7 +91,7 @@ int event_explain(int result, const char *subject, bool is_task, struct error *e
     return ERROR(
         error, result,
         "the agent ran out of descriptors for %s, which needs some for each thread on each "
-        "CPU; raise its limit (ulimit -Hn), or use --cgroup or -a",
+        "CPU; raise its limit (ulimit -Hn), or use -i, --cgroup or -a",
         subject);
   if (result == -ENOSYS || result == -EPERM || (result == -EACCES && is_privileged))
     return ERROR(error, -EACCES,
@@ -221,10 +221,7 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
                  "a wall-clock profile measures time on and off every CPU; leave out -e and -C");
   attributes->context_switch = attributes->exclude_idle = request->wall_clock;
   event->description.wall_clock = request->wall_clock;
-  // A period means nothing unless the event is known, so it always goes with the clock.
-  event->is_default_cycles = !name[0] && !request->period && !request->wall_clock;
-  const char *default_name = event->is_default_cycles ? "cycles" : "cpu-clock";
-  int result = event_set_kind(event, name[0] ? name : default_name, error);
+  int result = event_set_kind(event, name[0] ? name : "cpu-clock", error);
   if (result < 0)
     return result;
   if ((request->hz && request->period) || request->period > INT64_MAX)
@@ -242,16 +239,11 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
   return event_settle_kernel(event, error);
 }
 
-int event_check_cpu(struct event *event, unsigned cpu, struct error *error) {
+int event_check_cpu(const struct event *event, unsigned cpu, struct error *error) {
   int result = event->attributes.type == PERF_TYPE_SOFTWARE ? 0 : event_try(event, (int)cpu);
   if (result == 0)
     return 0;
   // Virtual machines often have no counters, and hybrid CPUs have them for one kind of core only.
-  if (event->is_default_cycles) {
-    event_set_kind(event, "cpu-clock", error);
-    event_set_rate(event, event->description.hz, 0);
-    return 0;
-  }
   if (result == -ENOENT || result == -EOPNOTSUPP || result == -ENODEV || result == -EINVAL)
     return ERROR(
         error, -EOPNOTSUPP,

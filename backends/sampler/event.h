@@ -8,13 +8,12 @@
 struct event {
   struct perf_event_attr attributes; // for taking samples
   sonde_ProfileStarted description;
-  uint32_t expected_hz;   // on one busy CPU
-  bool is_default_cycles; // may fall back to the CPU clock
+  uint32_t expected_hz; // on one busy CPU
 };
 
 int event_choose(const sonde_ProfileRequest *request, struct event *event, struct error *error);
-// Makes sure that the event can be had on `cpu`, falling back if it may.
-int event_check_cpu(struct event *event, unsigned cpu, struct error *error);
+// Makes sure that the event can be had on `cpu`.
+int event_check_cpu(const struct event *event, unsigned cpu, struct error *error);
 
 enum {
   // Also what tells a sample of a switch from one of the clock.
@@ -28,7 +27,7 @@ struct perf_event_attr event_for_switches(const struct event *event);
 // An event that counts nothing, with the record layout of all of the sampler's events.
 struct perf_event_attr event_dummy(void);
 // Makes an event also report mappings, forks, execs, names and exits.
-void event_add_history(struct perf_event_attr *attributes);
+void event_add_sideband(struct perf_event_attr *attributes);
 
 // A sentence for a refusal to open an event on `subject`, such as "process 12". Returns `result`.
 int event_explain(int result, const char *subject, bool is_task, struct error *error);

@@ -1,7 +1,8 @@
 sampler = declare_dependency(
   dependencies: profile,
   link_with: static_library('sampler',
-    'attach.c', 'capture.c', 'event.c', 'pace.c', 'perf_record.c', 'perf_system.c', 'reader.c',
-    'rings.c', 'sampler.c', 'sighting.c', 'wall.c', host_machine.cpu_family() + '.c',
+    'event.c', 'perf_system.c', 'sampler.c',
+    'perf/attach.c', 'perf/perf_source.c', 'perf/period.c', 'perf/reader.c', 'perf/record.c',
+    'perf/rings.c', 'perf/tasks.c',
     dependencies: profile))
 backends += sampler

@@ -3,15 +3,40 @@
 #include "process/procfs.h"
 #include <errno.h>
 #include <linux/capability.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 
-int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
+static bool counts_losses = true;
+
+bool perf_system_counts_losses(void) {
+  return counts_losses;
+}
+
+static int open_as_given(struct perf_event_attr *attributes, int pid, int cpu,
+                         unsigned long flags) {
   attributes->size = sizeof *attributes;
   long fd = syscall(SYS_perf_event_open, attributes, pid, cpu, -1, flags | PERF_FLAG_FD_CLOEXEC);
   return fd < 0 ? -errno : (int)fd;
+}
+
+int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
+  int fd = counts_losses ? open_as_given(attributes, pid, cpu, flags) : -EINVAL;
+  if (fd != -EINVAL)
+    return fd;
+  struct perf_event_attr older = *attributes;
+  older.read_format &= ~(uint64_t)PERF_FORMAT_LOST;
+  fd = open_as_given(&older, pid, cpu, flags);
+  counts_losses &= fd < 0;
+  return fd;
+}
+
+uint64_t perf_system_id(int fd) {
+  uint64_t id = 0;
+  ioctl(fd, PERF_EVENT_IOC_ID, &id);
+  return id;
 }
 
 int perf_system_redirect(int fd, int ring_fd) {
@@ -27,7 +52,8 @@ void perf_system_set_period(int fd, uint64_t period) {
 }
 
 int perf_system_read(int fd, uint64_t *words, size_t count) {
-  return read(fd, words, count * sizeof *words) == (ssize_t)(count * sizeof *words) ? 0 : -EIO;
+  memset(words, 0, count * sizeof *words);
+  return read(fd, words, count * sizeof *words) > 0 ? 0 : -EIO;
 }
 
 int perf_system_map(int fd, size_t data_size, struct perf_event_mmap_page **page) {

@@ -9,7 +9,10 @@ int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsig
 int perf_system_redirect(int fd, int ring_fd);
 void perf_system_disable(int fd);
 void perf_system_set_period(int fd, uint64_t period);
-// Reads `count` words, as laid out by the event's read_format.
+uint64_t perf_system_id(int fd);
+// Whether events count what they drop, as from Linux 6.0. Known once one has been opened.
+bool perf_system_counts_losses(void);
+// Reads `count` words, as laid out by the event's read_format. A count that it lacks is 0.
 int perf_system_read(int fd, uint64_t *words, size_t count);
 
 // Maps the control page and `data_size` bytes after it.

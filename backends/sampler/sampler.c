@@ -1,9 +1,10 @@
 #include "backends/sampler/sampler.h"
 
-#include "backends/sampler/capture.h"
 #include "backends/sampler/event.h"
+#include "backends/sampler/perf/perf_source.h"
 #include "backends/sampler/perf_system.h"
 #include "process/procfs.h"
+#include "profile/capture.h"
 #include <linux/capability.h>
 #include <sched.h>
 
@@ -14,8 +15,36 @@ static int sampler_init(const struct sonde_host *given) {
   return 0;
 }
 
+// The best first.
+static const struct source_type *const sources[] = {&perf_source};
+
+static int make_plan(const sonde_ProfileRequest *request, struct capture_plan *plan,
+                     struct error *error) {
+  *plan = (struct capture_plan){request};
+  size_t count = 0;
+  for (size_t i = 0; i < ARRAY_SIZE(sources); i++)
+    if (!request->source[0] || strcmp(request->source, sources[i]->name) == 0)
+      plan->sources[count++] = sources[i];
+  return count ? 0 : ERROR(error, -ENOENT, "this agent has no source '%s'", request->source);
+}
+
 static void start(struct sonde_call *call, const void *request) {
-  capture_start(host, call, request);
+  struct capture_plan plan;
+  struct error error;
+  int result = make_plan(request, &plan, &error);
+  if (result < 0)
+    host->fail(call, result, "%s", error.message);
+  else
+    capture_start(host, call, &plan);
+}
+
+static int start_in_background(const struct sonde_host *given UNUSED,
+                               const sonde_ProfileRequest *request, uint64_t buffer_bytes,
+                               struct profile_sink *sink, struct capture **capture,
+                               struct error *error) {
+  struct capture_plan plan;
+  int result = make_plan(request, &plan, error);
+  return result < 0 ? result : capture_start_background(&plan, buffer_bytes, sink, capture, error);
 }
 
 static void report(struct sonde_probe *probe, const char *subject, bool works, const char *cure) {
@@ -43,8 +72,7 @@ static void sampler_probe(struct sonde_probe *probe) {
          "Yama allows at most those of a command that sonde starts; run the agent as root, or: "
          "sudo sysctl kernel.yama.ptrace_scope=0");
   report(probe, "hardware counters", event_check_cpu(&event, (unsigned)sched_getcpu(), &error) == 0,
-         "there are none, as in most virtual machines; the CPU clock is used, and serves as well "
-         "for a flame graph");
+         "there are none, as in most virtual machines; only -e with a hardware event needs them");
   report(probe, "all names in deleted or replaced libraries",
          proc_has_capability(CAP_CHECKPOINT_RESTORE) || proc_has_capability(CAP_SYS_ADMIN),
          "run the agent as root, or give it CAP_CHECKPOINT_RESTORE");
@@ -70,5 +98,5 @@ const struct sonde_backend sampler_backend = {
 };
 
 const struct profile_source sampler_source = {
-    capture_start_unhurried, capture_cancel, capture_hurry, capture_charge, capture_current_hz,
+    start_in_background, capture_cancel, capture_hurry, capture_charge, capture_current_hz,
 };

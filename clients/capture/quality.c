@@ -10,6 +10,9 @@
 enum {
   STATS_VERSION = 1,
   PROBLEMS_SHOWN = 3,
+  // The kernel's account of a process is in ticks of 10 ms, and samples are whole periods.
+  LEAST_ACCOUNT_MS = 200,
+  LEAST_ACCOUNT_PERIODS = 20,
 };
 
 static uint64_t capture_duration_ns(const struct capture *capture) {
@@ -26,6 +29,26 @@ static double achieved_hz(const struct capture *capture) {
   uint64_t cpu_ns = totals->target_cpu_ns;
   uint64_t time_ns = cpu_ns ? cpu_ns : capture_duration_ns(capture);
   return time_ns ? (double)capture->recording.sample_count * 1e9 / (double)time_ns : 0;
+}
+
+// The share of the target's CPU time that the samples stand for; negative if too little is known.
+static double coverage(const struct capture *capture) {
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  if (totals->account_cpu_ns < LEAST_ACCOUNT_MS * NS_PER_MS ||
+      totals->account_cpu_ns / LEAST_ACCOUNT_PERIODS < capture->started.period_ns)
+    return -1;
+  return (double)totals->sampled_cpu_ns / (double)totals->account_cpu_ns;
+}
+
+static void write_coverage(const struct capture *capture, struct buffer *out) {
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  if (coverage(capture) < 0)
+    return;
+  buffer_printf(out, ", covering %.0f%% of its CPU time", 100 * coverage(capture));
+  double kernel_share = (double)totals->account_kernel_ns / (double)totals->account_cpu_ns;
+  if (!capture->started.kernel_frames && capture->mode != CAPTURE_MODE_INTERRUPT &&
+      kernel_share >= 0.01)
+    buffer_printf(out, " (%.0f%% was in the kernel)", 100 * kernel_share);
 }
 
 static const char *module_problem(const struct symbolizer *symbolizer, size_t index) {
@@ -66,6 +89,7 @@ void quality_write_accounts(const struct quality *quality, struct buffer *out) {
                 (double)capture_duration_ns(capture) / 1e9, achieved_hz(capture));
   write_tallies(out, "lost", totals->lost, totals->lost_count);
   write_tallies(out, "truncated", totals->truncated, totals->truncated_count);
+  write_coverage(capture, out);
   buffer_printf(out, ", %.1f%% of frames unnamed",
                 100.0 * (double)quality->symbols.unnamed_frames /
                     (double)MAX(quality->symbols.frames, 1U));
@@ -96,6 +120,9 @@ static void quality_write_line(const struct quality *quality, struct buffer *out
   buffer_printf(out, "; agent: %.1f ms CPU, %.1f MiB peak memory, %.1f ms longest stall",
                 (double)totals->agent_cpu_ns / 1e6, (double)totals->agent_peak_rss_bytes / MIB,
                 (double)totals->longest_stall_ns / 1e6);
+  if (totals->longest_wall_stall_ns)
+    buffer_printf(out, ", %.1f ms longest wall-clock stall",
+                  (double)totals->longest_wall_stall_ns / 1e6);
   if (capture->call.result < 0)
     buffer_append_text(out, "; cut short, so later losses are unknown");
 }
@@ -129,11 +156,18 @@ void quality_add_json(const struct quality *quality, struct json_builder *json) 
   uint64_t samples = capture->recording.sample_count;
   json_add_number(json, json->root, "version", STATS_VERSION);
   json_add_text(json, json->root, "mode", capture_mode_name(capture->mode));
+  json_add_text(json, json->root, "source", capture->started.source);
+  json_add_text(json, json->root, "source_reason", capture->started.source_reason);
   json_add_text(json, json->root, "event", capture->started.event);
   json_add_text(json, json->root, "end_reason",
                 capture->call.result < 0 ? "failure" : totals.end_reason);
   json_add_number(json, json->root, "duration_ns", capture_duration_ns(capture));
   json_add_number(json, json->root, "target_cpu_ns", totals.target_cpu_ns);
+  json_add_number(json, json->root, "account_cpu_ns", totals.account_cpu_ns);
+  json_add_number(json, json->root, "account_kernel_ns", totals.account_kernel_ns);
+  json_add_number(json, json->root, "sampled_cpu_ns", totals.sampled_cpu_ns);
+  if (coverage(capture) >= 0)
+    json_add(json, json->root, "coverage", json_object_new_double(coverage(capture)));
   json_add_number(json, json->root, "requested_hz", capture->started.hz);
   json_add_number(json, json->root, "achieved_hz", (uint64_t)MIN(achieved_hz(capture) + 0.5, 1e18));
   json_add_number(json, json->root, "seen",
@@ -160,6 +194,7 @@ void quality_add_json(const struct quality *quality, struct json_builder *json) 
   json_add_number(json, json->root, "agent_cpu_ns", totals.agent_cpu_ns);
   json_add_number(json, json->root, "agent_peak_rss_bytes", totals.agent_peak_rss_bytes);
   json_add_number(json, json->root, "longest_stall_ns", totals.longest_stall_ns);
+  json_add_number(json, json->root, "longest_wall_stall_ns", totals.longest_wall_stall_ns);
 }
 
 void statistics_write(struct json_builder *json, struct buffer *out) {
@@ -198,6 +233,13 @@ void sentences_log(const struct buffer *sentences) {
     }
 }
 
+static uint64_t tally_of(const sonde_Tally *tallies, size_t count, const char *reason) {
+  for (size_t i = 0; i < count; i++)
+    if (strcmp(tallies[i].reason, reason) == 0)
+      return tallies[i].count;
+  return 0;
+}
+
 static void advise_on_emptiness(const struct capture *capture) {
   const sonde_ProfileTotals *totals = capture_totals(capture);
   if (capture->call.result < 0 || totals->seen)
@@ -213,11 +255,8 @@ static void advise_on_emptiness(const struct capture *capture) {
   else if (!capture->started.kernel_frames &&
            totals->target_cpu_ns > 10 * capture->started.period_ns)
     log_info("no samples: the target ran only in the kernel; run as root to sample there");
-  else if (capture->run.launch && totals->duration_ns > 100 * NS_PER_MS &&
-           totals->target_cpu_ns < NS_PER_MS / 20)
-    log_info(
-        "no samples: the kernel stops sampling at the exec of a setuid program; start it first, "
-        "then attach as root with -p");
+  else if (tally_of(totals->troubles, totals->troubles_count, "threads_not_permitted"))
+    log_info("no samples: only root may sample a setuid program, or another user's");
   else if (strcmp(totals->end_reason, "exit") == 0)
     log_info("no samples: the target was idle or exited too soon, after %.1f ms of CPU time; give "
              "it more work, raise -F, or see where it waits with --mode wall",
@@ -226,13 +265,6 @@ static void advise_on_emptiness(const struct capture *capture) {
     log_info("no samples: the target was idle, with %.1f ms of CPU time; see where it waits with "
              "--mode wall, or find a busy process with `sonde ps`",
              (double)totals->target_cpu_ns / 1e6);
-}
-
-static uint64_t tally_of(const sonde_Tally *tallies, size_t count, const char *reason) {
-  for (size_t i = 0; i < count; i++)
-    if (strcmp(tallies[i].reason, reason) == 0)
-      return tallies[i].count;
-  return 0;
 }
 
 static void advise_on_losses(const sonde_ProfileTotals *totals) {

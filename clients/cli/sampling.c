@@ -22,6 +22,11 @@ int sampling_option_parse(struct capture *capture, int option, struct error *err
     return cpu_share_parse(optarg, &request->cpu_budget_ppm, error);
   case OPTION_MODE:
     return capture_mode_parse(optarg, &capture->mode, error);
+  case OPTION_SOURCE:
+    if (!optarg[0] || strlen(optarg) >= sizeof request->source)
+      return ERROR(error, -EINVAL, "'%s' is not the name of a source, such as bpf or perf", optarg);
+    TEXT_COPY(request->source, optarg);
+    return 0;
   case OPTION_NATIVE:
     request->runtime_frames = sonde_RuntimeFrames_RUNTIME_FRAMES_WITH_NATIVE;
     return 0;
@@ -41,6 +46,8 @@ int sampling_check(struct capture *capture, char **argv) {
     return command_usage_error("give either -F or -c");
   if (capture->mode > CAPTURE_MODE_CPU && capture->request.event[0])
     return command_usage_error("-e goes only with --mode cpu");
+  if (capture->mode == CAPTURE_MODE_INTERRUPT && capture->request.source[0])
+    return command_usage_error("--source does not go with --mode interrupt");
   if (capture->mode == CAPTURE_MODE_WALL && capture->request.target.cpus[0])
     return command_usage_error("-C does not go with --mode wall: a waiting thread is on no CPU");
   return KEEP_GOING;

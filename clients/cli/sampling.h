@@ -10,6 +10,7 @@ enum {
   OPTION_CPU_BUDGET,
   OPTION_MODE,
   OPTION_NATIVE,
+  OPTION_SOURCE,
 };
 
 #define SAMPLING_SHORT_OPTIONS "F:c:e:g" TARGET_SHORT_OPTIONS
@@ -19,17 +20,19 @@ enum {
       {"duration", required_argument, NULL, OPTION_DURATION},                                      \
       {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET},                                  \
       {"mode", required_argument, NULL, OPTION_MODE},                                              \
+      {"source", required_argument, NULL, OPTION_SOURCE},                                          \
       {"native", no_argument, NULL, OPTION_NATIVE}, TARGET_LONG_OPTIONS
 #define SAMPLING_HELP                                                                              \
   "      --duration TIME  such as 10, 0.5, 500ms or 5m; a COMMAND then gets SIGTERM\n"             \
   "  -F, --freq HZ        samples for each second of CPU time (default: 999)\n"                    \
   "  -c, --count N        instead of -F: one sample in every N events\n"                           \
   "  -e, --event EVENT    such as page-faults or cache-misses; add :u for user code only\n"        \
-  "                       (default: cycles, or cpu-clock where there are none)\n"                  \
+  "                       (default: cpu-clock)\n"                                                  \
   "      --cpu-budget N%  lower the rate to keep the agent within this share of a core\n"          \
   "      --mode MODE      cpu: sample threads while they run (default)\n"                          \
   "                       wall: also while they wait, by elapsed time\n"                           \
   "                       interrupt: stop running threads briefly; needs no perf events\n"         \
+  "      --source NAME    bpf, perf or a plug-in's (default: the best that is allowed)\n"          \
   "      --native         also show a language runtime's own C frames\n"
 
 // As an option_parser.

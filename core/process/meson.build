@@ -1,7 +1,7 @@
 process = declare_dependency(
   dependencies: [proto, loop],
   link_with: static_library('process',
-    'cgroup.c', 'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'roster.c', 'seize.c',
+    'cgroup.c', 'confine.c', 'line_reader.c', 'procfs.c', 'reaper.c', 'process_tree.c', 'thread_list.c', 'seize.c',
     'spawn.c', 'target.c', host_machine.cpu_family() == 'aarch64' ? 'aarch64_restart.c' : [],
     dependencies: [proto, loop]))
 

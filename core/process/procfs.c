@@ -74,6 +74,8 @@ int proc_stat_parse(const char *text, struct proc_stat *stat) {
   stat->parent_pid = (uint32_t)fields[4];
   stat->cpu_ns = (fields[14] + fields[15]) * tick_ns;
   stat->children_cpu_ns = (fields[16] + fields[17]) * tick_ns;
+  stat->kernel_ns = fields[15] * tick_ns;
+  stat->children_kernel_ns = fields[17] * tick_ns;
   stat->threads = (uint32_t)fields[20];
   stat->start_boot_ns = fields[22] * tick_ns;
   stat->rss_bytes = fields[24] * (uint64_t)getpagesize();

@@ -23,7 +23,8 @@ struct proc_stat {
   char state;
   uint32_t parent_pid, threads;
   uint64_t cpu_ns, children_cpu_ns, rss_bytes;
-  uint64_t start_boot_ns; // on CLOCK_BOOTTIME
+  uint64_t kernel_ns, children_kernel_ns; // parts of the CPU times
+  uint64_t start_boot_ns;                 // on CLOCK_BOOTTIME
   bool is_kernel_thread, has_execed;
   uint32_t last_cpu;
 };

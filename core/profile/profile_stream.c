@@ -4,6 +4,7 @@
 #include "base/table.h"
 #include "base/text.h"
 #include "budget/memory_budget.h"
+#include "helper/call.h"
 #include "loop/loop.h"
 #include "profile/stack_table.h"
 #include "proto/record.h"
@@ -30,7 +31,7 @@ struct profile_stream {
   uint32_t epoch, thread_count;
   uint32_t open_waits[TRUNCATION_COUNT];
   uint64_t sample_us, weight; // of the previous sample
-  uint32_t multiple, sent_multiple;
+  uint32_t sent_multiple;
   struct cgroup_name *cgroup; // of the previous thread
   uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns, complete_ns;
   uint64_t kernel_buffer_bytes, spent_ns;
@@ -44,16 +45,20 @@ uint32_t profile_stream_count(void) {
   return stream_count;
 }
 
+static uint64_t agent_cpu_ns(void) {
+  return clock_cpu_ns() + helper_calls_cpu_ns();
+}
+
 struct profile_stream *profile_stream_new_into(struct profile_sink *sink) {
   struct profile_stream *stream = calloc(1, sizeof *stream);
   if (!stream)
     return NULL;
   stream->sink = sink;
-  stream->multiple = stream->sent_multiple = 1;
+  stream->sent_multiple = 1;
   stream->epoch = 1;
   stream->start_ns = clock_now_ns();
   stream->sample_us = stream->start_ns / NS_PER_US;
-  stream->start_cpu_ns = clock_cpu_ns();
+  stream->start_cpu_ns = agent_cpu_ns();
   loop_stall_meter_start(&stream->stall_meter);
   stream_count++;
   return stream;
@@ -115,12 +120,15 @@ void profile_stream_lose(struct profile_stream *stream, const char *reason, uint
   tally(stream->totals.lost, &stream->totals.lost_count, reason, count);
 }
 
-void profile_stream_trouble(struct profile_stream *stream, const char *what, uint64_t count) {
+void profile_stream_warn(struct profile_stream *stream, const char *what, uint64_t count) {
   tally(stream->totals.troubles, &stream->totals.troubles_count, what, count);
 }
 
-void profile_stream_set_multiple(struct profile_stream *stream, uint32_t multiple) {
-  stream->multiple = multiple;
+void profile_stream_cover(struct profile_stream *stream, uint64_t account_cpu_ns,
+                          uint64_t account_kernel_ns, uint64_t sampled_cpu_ns) {
+  stream->totals.account_cpu_ns += account_cpu_ns;
+  stream->totals.account_kernel_ns += account_kernel_ns;
+  stream->totals.sampled_cpu_ns += sampled_cpu_ns;
 }
 
 void profile_stream_slowed(struct profile_stream *stream, uint64_t duration_ns, uint32_t hz) {
@@ -257,8 +265,11 @@ static inline void count_delivered(struct profile_stream *stream, enum truncatio
           count);
 }
 
-void profile_stream_add(struct profile_stream *stream, struct thread *thread,
-                        const struct stack *stack, uint64_t time_ns, uint64_t weight) {
+bool profile_stream_add(struct profile_stream *stream, const struct sample *sample,
+                        uint32_t multiple) {
+  struct thread *thread = sample->thread;
+  const struct stack *stack = &sample->stack;
+  uint64_t time_ns = sample->header.time_ns, weight = sample->header.running.weight;
   uint32_t number;
   int result = define_stack(stream, stack, &number);
   if (thread->stream_epoch != stream->epoch)
@@ -269,21 +280,22 @@ void profile_stream_add(struct profile_stream *stream, struct thread *thread,
     uint8_t payload[5 * VARINT_MAX_BYTES], *at = payload;
     at = varint_put(varint_put(at, thread->stream_number), number);
     at = varint_put(at, sample_us - stream->sample_us);
-    if (weight != stream->weight || stream->multiple != stream->sent_multiple)
+    if (weight != stream->weight || multiple != stream->sent_multiple)
       at = varint_put(at, weight);
-    if (stream->multiple != stream->sent_multiple)
-      at = varint_put(at, stream->multiple);
+    if (multiple != stream->sent_multiple)
+      at = varint_put(at, multiple);
     record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_SAMPLE, payload,
                   (size_t)(at - payload));
   }
   if (UNLIKELY(result < 0 || stream->backlog.failed)) {
     profile_stream_lose(stream, "no_memory", 1);
-    return;
+    return false;
   }
   stream->sample_us = sample_us;
   stream->weight = weight;
-  stream->sent_multiple = stream->multiple;
+  stream->sent_multiple = multiple;
   count_delivered(stream, stack->truncation, 1);
+  return true;
 }
 
 struct held_stack profile_stream_hold(struct profile_stream *stream, const struct stack *stack) {
@@ -365,8 +377,9 @@ static void totals_update(struct profile_stream *stream) {
     stream->totals.duration_ns = clock_now_ns() - stream->start_ns;
   stream->totals.agent_peak_rss_bytes =
       proc_own_memory_bytes("VmHWM") + stream->kernel_buffer_bytes;
-  stream->totals.agent_cpu_ns = clock_cpu_ns() - stream->start_cpu_ns;
+  stream->totals.agent_cpu_ns = agent_cpu_ns() - stream->start_cpu_ns;
   stream->totals.longest_stall_ns = stream->stall_meter.longest_ns;
+  stream->totals.longest_wall_stall_ns = stream->stall_meter.longest_wall_ns;
 }
 
 void profile_stream_flush(struct profile_stream *stream) {
@@ -399,7 +412,8 @@ uint64_t profile_stream_complete_ns(const struct profile_stream *stream) {
 void profile_stream_take_totals(struct profile_stream *stream, sonde_ProfileTotals *totals) {
   *totals = stream->totals;
   totals->agent_cpu_ns = stream->spent_ns;
-  totals->agent_peak_rss_bytes = totals->longest_stall_ns = stream->spent_ns = 0;
+  totals->agent_peak_rss_bytes = totals->longest_stall_ns = totals->longest_wall_stall_ns = 0;
+  stream->spent_ns = 0;
   stream->totals = (sonde_ProfileTotals){0};
 }
 

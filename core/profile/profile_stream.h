@@ -5,9 +5,6 @@
 #include "profile/profile_sink.h"
 #include "profile/walk.h"
 
-// Limit: profiles at once. Past it: refused.
-#define LIMIT_CAPTURES 64U
-
 struct profile_stream;
 
 // Samples may be added before the call's reply; they wait. NULL when out of memory.
@@ -25,17 +22,19 @@ void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *st
 
 // Ask before unwinding. If the backlog is full, counts the sample as lost and returns false.
 bool profile_stream_admit(struct profile_stream *stream);
-void profile_stream_add(struct profile_stream *stream, struct thread *thread,
-                        const struct stack *stack, uint64_t time_ns, uint64_t weight);
-// The next samples each stand for this many.
-void profile_stream_set_multiple(struct profile_stream *stream, uint32_t multiple);
+// A running sample that stands for `multiple` of its weight. False if it was counted as lost.
+bool profile_stream_add(struct profile_stream *stream, const struct sample *sample,
+                        uint32_t multiple);
+// Adds to the figures of ProfileTotals that have these names.
+void profile_stream_cover(struct profile_stream *stream, uint64_t account_cpu_ns,
+                          uint64_t account_kernel_ns, uint64_t sampled_cpu_ns);
 // A CPU budget has held the capture back for this much longer, at `hz` or else 0.
 void profile_stream_slowed(struct profile_stream *stream, uint64_t duration_ns, uint32_t hz);
 // Only for profile_stream_take_totals: a client is told of the whole agent's time instead.
 void profile_stream_spent(struct profile_stream *stream, uint64_t cpu_ns);
 // Counts samples that were taken and cannot be delivered.
 void profile_stream_lose(struct profile_stream *stream, const char *reason, uint64_t count);
-void profile_stream_trouble(struct profile_stream *stream, const char *what, uint64_t count);
+void profile_stream_warn(struct profile_stream *stream, const char *what, uint64_t count);
 
 // A stack that the client has been sent, for samples that are counted later. It lapses when the
 // stream starts over, and its samples then go without a stack. Zeroed has lapsed.

@@ -1,5 +1,6 @@
 // A source of samples. It opens, yields raw samples and sideband in time order, and closes. The
 // capture engine does the rest: target, duration, budget, walk, encoding, totals and the sink.
+// pipeline.h has the functions that a source calls.
 #pragma once
 
 #include "process/target.h"
@@ -13,7 +14,9 @@ struct sample_source {
   // Set by the engine, which owns what they point to.
   const struct source_type *type;
   const sonde_ProfileRequest *request;
-  struct target *target; // its search is over before `open`
+  struct sonde_call *call; // NULL for a recorder
+  const void *options;     // as in the capture's plan, and only during `init`
+  struct target *target;   // its search is over before `open`
   struct tracker *tracker;
   struct throttle *throttle;
   struct pipeline *pipeline;
@@ -24,6 +27,8 @@ struct sample_source {
   // Set by the source.
   sonde_ProfileStarted description; // by `init`; `open` may amend it
   uint64_t least_buffer_bytes;      // by `init`
+  bool keeps_every_sample;          // by `init`: weights stay as given, and a budget only rests
+  bool reports_wakeups;             // by `init`
   uint64_t buffer_bytes;            // by `open`
   uint64_t complete_ns;             // by `read`: everything from before this time has been yielded
   uint64_t next_read_ns;            // by `read`: when to read again at the latest; 0 for no wish
@@ -32,8 +37,9 @@ struct sample_source {
   bool has_finished;                // by `read`: there will be no more, so the capture ends
 };
 
-// Each hook but `init` does a slice of work. It returns 0 when done, -EAGAIN to be called again in
-// the next turn, or -EINPROGRESS to be called again after source_wake, and possibly sooner.
+// Only `open` may fail. Each hook but `init` does a slice of work. It returns 0 when done, -EAGAIN
+// to be called again in the next turn, or -EINPROGRESS to be called again after source_wake, and
+// possibly sooner.
 struct source_type {
   const char *name;
   size_t size; // of the source's own structure
@@ -53,6 +59,10 @@ struct source_type {
 // What happens to the target between its samples.
 struct sideband {
   enum sideband_kind {
+    // For what was running before the source began to follow it: each thread, and then, with any
+    // of its threads, the process, whose mappings are read now.
+    SIDEBAND_THREAD,
+    SIDEBAND_PROCESS,
     SIDEBAND_MAP, // of executable memory
     SIDEBAND_FORK,
     SIDEBAND_RENAME,
@@ -62,6 +72,7 @@ struct sideband {
     // These are needed only by wall clock.
     SIDEBAND_SWITCH_IN,
     SIDEBAND_SWITCH_OUT,
+    SIDEBAND_WAKE,
     SIDEBAND_SWITCHES_LOST, // of no one thread
   } kind;
   uint32_t pid, tid;
@@ -76,14 +87,3 @@ struct sideband {
     uint64_t lost_since_ns;
   };
 };
-
-// Both return 0 once they have taken it, or -EAGAIN: yield the same again in a later turn.
-int source_yield(struct sample_source *source, struct raw_sample *sample);
-int source_yield_sideband(struct sample_source *source, const struct sideband *sideband);
-
-// Counts samples that were taken and cannot be yielded.
-void source_lose(struct sample_source *source, const char *reason, uint64_t count);
-// Counts anything else that lowers the quality, in its own unit.
-void source_warn(struct sample_source *source, const char *what, uint64_t count);
-// Has the engine call the hook that is due, in the next turn.
-void source_wake(struct sample_source *source);

@@ -1,6 +1,7 @@
 #include "profile/stack_copy.h"
 
 #include "base/clock.h"
+#include "helper/memory.h"
 #include "proto/request_limits.h"
 #include <errno.h>
 #include <sys/uio.h>
@@ -23,11 +24,11 @@ void stack_touch(struct thread *thread, const struct raw_sample *sample) {
   thread->touched_ns = now_ns;
   thread->touch_pause_ns = MIN(2 * thread->touch_pause_ns + NS_PER_MS, NS_PER_S);
 
-  struct iovec pages[LIMIT_STACK_COPY_BYTES / (4 * KIB) + 1];
-  uint8_t discarded[ARRAY_SIZE(pages)];
-  uintptr_t sp = arch_stack_pointer(&sample->user.registers);
+  struct memory_range pages[LIMIT_STACK_COPY_BYTES / (4 * KIB) + 1];
+  uint64_t sp = arch_stack_pointer(&sample->user.registers);
   size_t count = 0;
   for (size_t at = sample->user.stack_size; at < LIMIT_STACK_COPY_BYTES; at += 4 * KIB)
-    pages[count++] = (struct iovec){(void *)(sp + at), 1};
-  process_vm_readv((pid_t)thread->tid, &(struct iovec){discarded, count}, 1, pages, count, 0);
+    pages[count++] = (struct memory_range){sp + at, 1};
+  if (count)
+    memory_read_start(NULL, thread->process->pid, thread->tid, pages, count, NULL);
 }

@@ -1,8 +1,8 @@
 // The harness is the kernel: it writes the input's records into small rings, also in the middle of
 // a pass. Each must come out once, unchanged and in time order, and is then parsed. As from the
 // kernel, a record's size is true and a multiple of 8; all else in it is the input's.
-#include "backends/sampler/perf_record.h"
-#include "backends/sampler/rings.h"
+#include "backends/sampler/perf/record.h"
+#include "backends/sampler/perf/rings.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include <assert.h>
@@ -54,6 +54,7 @@ static void check_record(struct cursor bytes, uint64_t fixed_period) {
   if (record.type == PERF_RECORD_SAMPLE) {
     const struct raw_sample *raw = &record.sample.raw;
     assert_inside(bytes, raw->kernel_chain, raw->kernel_depth * 8);
+    assert_inside(bytes, raw->user.chain, raw->user.chain_depth * 8);
     if (raw->user_state != USER_STATE_NONE)
       assert_inside(bytes, raw->user.stack, raw->user.stack_size);
   } else if (record.type == PERF_RECORD_MMAP2) {

@@ -112,7 +112,8 @@ def test_stopped_and_uninterruptible_threads_are_labelled(start, waits):
     stopped, parent = start_waiting(start, waits, "idle", 0), start_waiting(start, waits, "vfork", state="D")
     stopped.send_signal(signal.SIGSTOP)
     wait_until(lambda: states(stopped.pid) == {"T"})
-    profile = record(*WALL, "--duration", 0.2 * SLOWNESS, "-p", f"{stopped.pid},{parent.pid}", "-o", "out.pb.gz")
+    profile = record(*WALL, "--duration", 0.2 * SLOWNESS, "-p", f"{stopped.pid},{parent.pid}", "-i",
+                     "-o", "out.pb.gz")
     profile.expect(r";main;idle;wait_ms;epoll_p?wait;\[stopped\]$", 50, 50)
     # vfork has no frame, so on AArch64 its caller is in a register that /proc does not show.
     callers = r"\[unknown\]" if IS_AARCH64 else "main;in_vfork"

@@ -1,5 +1,5 @@
 // Rings in plain memory, written as the kernel writes them.
-#include "backends/sampler/rings.h"
+#include "backends/sampler/perf/rings.h"
 #include <criterion/criterion.h>
 
 enum {

@@ -1,4 +1,4 @@
 unit_tests += {'recorder': {
-  'sources': files('budget_test.c', 'labels_test.c', 'moment_test.c', 'pace_test.c'),
+  'sources': files('budget_test.c', 'labels_test.c', 'moment_test.c'),
   'dependencies': [recorder_client, sampler],
 }}

@@ -2,7 +2,8 @@
 #pragma once
 
 #include "base/cursor.h"
-#include "profile/walk.h"
+#include "process/procfs.h"
+#include "profile/sample.h"
 #include <linux/perf_event.h>
 
 struct perf_record {
@@ -10,7 +11,7 @@ struct perf_record {
   uint32_t pid, tid;
   union {
     struct {
-      uint64_t time_ns, event_id, period;
+      uint64_t event_id, period;
       bool is_inherited;  // taken by a thread's copy of the event
       uint64_t copy_size; // the room that the kernel set aside for the stack
       struct raw_sample raw;

@@ -1,4 +1,4 @@
-#include "backends/sampler/rings.h"
+#include "backends/sampler/perf/rings.h"
 
 #include "backends/sampler/perf_system.h"
 #include "budget/memory_budget.h"
@@ -12,12 +12,12 @@ enum {
   USUAL_LEAST_BYTES = 16 * SAMPLE_BYTES,
   LARGEST_RING_BYTES = 256 * SAMPLE_BYTES,
   WAKE_BYTES = 48 * SAMPLE_BYTES,
-  HISTORY_RING_BYTES = 128 * KIB,
+  SIDEBAND_RING_BYTES = 128 * KIB,
   // How long a ring should take to fill: gladly, and at the least.
   WANTED_MS = 64,
   NEEDED_MS = 12,
-  UNHURRIED_MS = 1500,
-  UNHURRIED_MOST_BYTES = 64 * SAMPLE_BYTES,
+  BACKGROUND_MS = 1500,
+  BACKGROUND_MOST_BYTES = 64 * SAMPLE_BYTES,
 };
 
 static size_t mapped_bytes; // by all captures
@@ -34,14 +34,14 @@ static size_t choose_size(size_t cpu_count, const struct ring_wishes *wishes) {
   size_t allowance = perf_system_ring_allowance();
   size_t left = allowance - MIN(allowance, mapped_bytes);
   size_t size = MAX(size_lasting(hz, WANTED_MS), (size_t)USUAL_LEAST_BYTES);
-  if (wishes->is_unhurried)
-    size = MAX(size, MIN(size_lasting(hz, UNHURRIED_MS), (size_t)UNHURRIED_MOST_BYTES));
+  if (wishes->is_background)
+    size = MAX(size, MIN(size_lasting(hz, BACKGROUND_MS), (size_t)BACKGROUND_MOST_BYTES));
   // Half of the locked-memory limit is left for other captures, unless the rate needs it.
   while (size > size_lasting(hz, NEEDED_MS) && size * cpu_count > left / 2)
     size /= 2;
   while (size > SMALLEST_RING_BYTES &&
          (size * cpu_count > MIN(left, LIMIT_CAPTURE_RING_BYTES) ||
-          (size + HISTORY_RING_BYTES) * cpu_count > wishes->most_bytes))
+          (size + SIDEBAND_RING_BYTES) * cpu_count > wishes->most_bytes))
     size /= 2;
   return size;
 }
@@ -52,7 +52,7 @@ static uint32_t wake_bytes(size_t size, uint32_t hz) {
   return (uint32_t)MIN(size - MIN(slack, size / 2), WAKE_BYTES) - SAMPLE_BYTES / 2;
 }
 
-static size_t cpu_count_of(const struct cpu_list *cpus) {
+size_t rings_cpu_count(const struct cpu_list *cpus) {
   size_t count = 0;
   for (size_t i = 0; i < ARRAY_SIZE(cpus->words); i++)
     count += (size_t)__builtin_popcountll(cpus->words[i]);
@@ -60,11 +60,12 @@ static size_t cpu_count_of(const struct cpu_list *cpus) {
 }
 
 uint64_t rings_least_bytes(const struct cpu_list *cpus) {
-  return cpu_count_of(cpus) * (SMALLEST_RING_BYTES + HISTORY_RING_BYTES);
+  return rings_cpu_count(cpus) * (SMALLEST_RING_BYTES + SIDEBAND_RING_BYTES);
 }
 
 int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ring_wishes *wishes) {
-  *rings = (struct rings){.cpu_count = cpu_count_of(cpus), .wants_history = wishes->wants_history};
+  *rings =
+      (struct rings){.cpu_count = rings_cpu_count(cpus), .wants_sideband = wishes->wants_sideband};
   size_t most = 2 * rings->cpu_count + 1;
   rings->cpus = calloc(most, sizeof *rings->cpus);
   rings->all = calloc(most, sizeof *rings->all);
@@ -80,20 +81,20 @@ int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ri
 }
 
 // A mapping that does not fit gives -ENOSPC.
-static int ring_map(struct ring *ring, unsigned cpu, size_t size, uint32_t hz, bool is_history) {
+static int ring_map(struct ring *ring, unsigned cpu, size_t size, uint32_t hz, bool is_sideband) {
   struct perf_event_attr attributes = event_dummy();
   attributes.disabled = 1;
   attributes.watermark = 1;
-  // History wakes the agent at once, so that it opens a new file before the file can go.
-  attributes.wakeup_watermark = is_history ? 1 : wake_bytes(size, hz);
+  // Sideband wakes the agent at once, so that it opens a new file before the file can go.
+  attributes.wakeup_watermark = is_sideband ? 1 : wake_bytes(size, hz);
   AUTO_CLOSE int fd = perf_system_open(&attributes, 0, (int)cpu, 0);
   if (fd < 0)
     return fd;
   struct perf_event_mmap_page *page;
   if (perf_system_map(fd, size, &page) < 0)
     return -ENOSPC;
-  *ring =
-      (struct ring){fd_take(&fd), cpu, is_history, page, (uint8_t *)page + page->data_offset, size};
+  *ring = (struct ring){fd_take(&fd), cpu, is_sideband, page, (uint8_t *)page + page->data_offset,
+                        size};
   mapped_bytes += size;
   memory_budget_reserve(size);
   return 0;
@@ -131,7 +132,7 @@ size_t rings_size(const struct rings *rings) {
 static int rings_make_do(struct rings *rings, struct error *error) {
   size_t kept = rings->count >= rings->cpu_count ? rings->cpu_count : 0;
   if (kept)
-    rings->wants_history = false;
+    rings->wants_sideband = false;
   else
     rings->sample_ring_size /= 2;
   while (rings->count > kept)
@@ -144,18 +145,18 @@ static int rings_make_do(struct rings *rings, struct error *error) {
                SMALLEST_RING_BYTES / KIB);
 }
 
-int rings_map_next(struct rings *rings, struct event *event, struct error *error) {
+int rings_map_next(struct rings *rings, const struct event *event, struct error *error) {
   if (!rings->cpu_count)
     return ERROR(error, -ENODEV, "none of the chosen CPUs is online");
-  if (rings->count == rings->cpu_count * (rings->wants_history ? 2 : 1))
+  if (rings->count == rings->cpu_count * (rings->wants_sideband ? 2 : 1))
     return 0;
-  bool is_history = rings->count >= rings->cpu_count;
+  bool is_sideband = rings->count >= rings->cpu_count;
   size_t index = rings->count % rings->cpu_count;
   unsigned cpu = rings->cpus[index];
   int result = ring_map(&rings->all[rings->count], cpu,
-                        is_history ? HISTORY_RING_BYTES : rings->sample_ring_size,
-                        event->expected_hz, is_history);
-  if (result == -ENOSPC || (result == -ENODEV && is_history))
+                        is_sideband ? SIDEBAND_RING_BYTES : rings->sample_ring_size,
+                        event->expected_hz, is_sideband);
+  if (result == -ENOSPC || (result == -ENODEV && is_sideband))
     return rings_make_do(rings, error);
   if (result == -ENODEV) {
     rings->cpus[index] = rings->cpus[--rings->cpu_count];
@@ -164,7 +165,7 @@ int rings_map_next(struct rings *rings, struct event *event, struct error *error
   if (result < 0)
     return event_explain(result, "any process", true, error);
   rings->count++;
-  result = is_history ? 0 : event_check_cpu(event, cpu, error);
+  result = is_sideband ? 0 : event_check_cpu(event, cpu, error);
   return result < 0 ? result : -EAGAIN;
 }
 

@@ -1,6 +1,6 @@
 // The kernel's ring buffers of one capture, and their records in time order.
 //
-// Each CPU has a ring for samples and, memory allowing, a small one for history (mappings, forks,
+// Each CPU has a ring for samples and, memory allowing, a small one for sideband (mappings, forks,
 // execs and exits), which a flood of samples then cannot push out. A dummy event on the agent
 // owns each ring, because a ring whose owner has exited polls as hung up for ever.
 #pragma once
@@ -12,7 +12,7 @@
 struct ring {
   int fd;
   unsigned cpu;
-  bool is_history;
+  bool is_sideband;
   struct perf_event_mmap_page *page;
   const uint8_t *data;
   size_t size;
@@ -23,11 +23,11 @@ struct ring {
 };
 
 struct rings {
-  // One sample ring for each CPU, then none or as many history rings, in the same order.
+  // One sample ring for each CPU, then none or as many sideband rings, in the same order.
   struct ring *all;
   size_t count, cpu_count;
   size_t sample_ring_size;
-  bool wants_history;
+  bool wants_sideband;
   unsigned *cpus;
 
   struct ring **heap; // the rings that have records in this pass, earliest first
@@ -37,23 +37,24 @@ struct rings {
 
 struct ring_wishes {
   uint32_t expected_hz;
-  bool wants_history;
-  bool is_unhurried;   // a ring should hold a second or more, to save wake-ups
+  bool wants_sideband;
+  bool is_background;  // a ring should hold a second or more, to save wake-ups
   uint64_t most_bytes; // over all rings
 };
 
+size_t rings_cpu_count(const struct cpu_list *cpus);
 // The least that rings on these CPUs can take.
 uint64_t rings_least_bytes(const struct cpu_list *cpus);
 int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ring_wishes *wishes);
 // Maps one more ring, shrinking them all if they do not fit. -EAGAIN until all are mapped.
-int rings_map_next(struct rings *rings, struct event *event, struct error *error);
+int rings_map_next(struct rings *rings, const struct event *event, struct error *error);
 // Unmaps one ring. False when none is left.
 bool rings_unmap_next(struct rings *rings);
 void rings_free(struct rings *rings);
 
 size_t rings_size(const struct rings *rings);
 
-static inline bool rings_have_history(const struct rings *rings) {
+static inline bool rings_have_sideband(const struct rings *rings) {
   return rings->count > rings->cpu_count;
 }
 

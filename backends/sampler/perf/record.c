@@ -1,4 +1,4 @@
-#include "backends/sampler/perf_record.h"
+#include "backends/sampler/perf/record.h"
 
 #include <sys/mman.h>
 #include <sys/sysmacros.h>
@@ -27,7 +27,7 @@ static void parse_chains(struct cursor *bytes, struct raw_sample *raw) {
 static void parse_sample(struct cursor *bytes, uint64_t fixed_period, struct perf_record *record) {
   struct raw_sample *raw = &record->sample.raw;
   *raw = (struct raw_sample){0};
-  record->sample.time_ns = cursor_u64(bytes);
+  cursor_u64(bytes); // the time, which the rings have read
   record->sample.event_id = cursor_u64(bytes);
   record->sample.is_inherited = cursor_u64(bytes) != record->sample.event_id;
   record->sample.period = fixed_period ? fixed_period : cursor_u64(bytes);

@@ -1,0 +1,30 @@
+// Copies of raw samples whose walk needs a helper's answer. Later samples pass them.
+#pragma once
+
+#include "base/list.h"
+#include "helper/call.h"
+#include "profile/sample.h"
+
+// Limit: a capture's samples that wait for a helper. Past it: they are sent marked `timed_out`.
+#define LIMIT_PARKED_BYTES (4 * MIB)
+
+struct parked_sample {
+  struct list link;
+  uint64_t parked_ns;
+  size_t size;
+  struct raw_sample raw;
+  uint64_t bytes[]; // what `raw` points to
+};
+
+struct parked_samples {
+  struct list all; // oldest first
+  size_t bytes;
+  struct helper_waiter waiter; // started once all have been tried since the last answer
+};
+
+void parked_init(struct parked_samples *parked);
+void parked_free(struct parked_samples *parked);
+
+// Returns 0, -ENOBUFS past the limit, or -ENOMEM.
+int parked_add(struct parked_samples *parked, const struct raw_sample *raw);
+void parked_remove(struct parked_samples *parked, struct parked_sample *sample);

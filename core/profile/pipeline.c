@@ -1,0 +1,184 @@
+#include "profile/pipeline.h"
+
+#include "loop/loop.h"
+#include "profile/stack_copy.h"
+
+void source_lose(struct sample_source *source, const char *reason, uint64_t count) {
+  profile_stream_lose(source->pipeline->stream, reason, count);
+}
+
+void source_warn(struct sample_source *source, const char *what, uint64_t count) {
+  profile_stream_warn(source->pipeline->stream, what, count);
+}
+
+void source_wake(struct sample_source *source) {
+  job_at(source->job, 0);
+}
+
+bool source_admit(struct sample_source *source) {
+  return profile_stream_admit(source->pipeline->stream);
+}
+
+int source_walk(struct sample_source *source, struct raw_sample *raw, struct sample *sample) {
+  sample->header = raw->header;
+  sample->thread = tracker_thread(source->tracker, raw->header.pid, raw->header.tid);
+  if (UNLIKELY(!sample->thread))
+    return -ENOMEM;
+  return walker_walk(source->pipeline->walker, source->tracker, sample->thread, raw,
+                     &sample->stack);
+}
+
+static void emit_running(struct sample_source *source, const struct sample *sample) {
+  struct pipeline *pipeline = source->pipeline;
+  uint32_t multiple = MAX(sample->header.running.multiple, 1U), copies = 1;
+  // On the wire a multiple means a lowered rate. Rounding alone can also give two.
+  if (UNLIKELY(multiple == 2) && source->throttle->slowdown == 1) {
+    copies = multiple;
+    multiple = 1;
+  }
+  while (copies--)
+    // A CPU's idle thread is in nobody's account.
+    if (profile_stream_add(pipeline->stream, sample, multiple) && sample->header.tid)
+      pipeline->sampled_ns += sample->header.running.weight * multiple;
+}
+
+void source_emit(struct sample_source *source, const struct sample *sample) {
+  struct pipeline *pipeline = source->pipeline;
+  if (LIKELY(sample->header.kind == SAMPLE_RUNNING)) {
+    emit_running(source, sample);
+  } else if (sample->header.kind == SAMPLE_BLOCKED) {
+    struct profile_span span = {profile_stream_hold(pipeline->stream, &sample->stack),
+                                sample->header.blocked.state, 1, source->description.period_ns};
+    profile_stream_add_span(pipeline->stream, sample->thread, &span);
+    return;
+  }
+  if (UNLIKELY(pipeline->wall))
+    wall_add_stack(pipeline->wall, sample);
+}
+
+// Returns 0 once the sample is accounted for, or as walker_walk.
+static int walk_and_emit(struct sample_source *source, struct raw_sample *raw, bool may_wait) {
+  struct sample sample;
+  int result = source_walk(source, raw, &sample);
+  if (UNLIKELY(result == -ENOMEM)) {
+    source_lose(source, "no_memory", raw->header.kind != SAMPLE_SWITCH);
+    return 0;
+  }
+  if (UNLIKELY(result == -EINPROGRESS) && !may_wait)
+    sample.stack.truncation = TRUNCATION_TIMED_OUT;
+  else if (UNLIKELY(result < 0))
+    return result;
+  source_emit(source, &sample);
+  if (UNLIKELY(sample.stack.truncation == TRUNCATION_UNREADABLE_STACK))
+    stack_touch(sample.thread, raw);
+  return 0;
+}
+
+// Returns 0 or -EAGAIN.
+static int deliver(struct sample_source *source, struct raw_sample *raw) {
+  struct parked_samples *parked = &source->pipeline->parked;
+  int result = walk_and_emit(source, raw, true);
+  if (LIKELY(result != -EINPROGRESS))
+    return result;
+  // The stack of a switch is of use only before the record that follows it.
+  if (raw->header.kind == SAMPLE_SWITCH)
+    return 0;
+  if (list_is_empty(&parked->all))
+    helper_waiter_start(&parked->waiter, source->job);
+  return parked_add(parked, raw) == 0 ? 0 : walk_and_emit(source, raw, false);
+}
+
+int source_yield(struct sample_source *source, struct raw_sample *raw) {
+  struct pipeline *pipeline = source->pipeline;
+  struct sample_header *header = &raw->header;
+  if (UNLIKELY(header->kind != SAMPLE_RUNNING))
+    return header->kind == SAMPLE_SWITCH || source_admit(source) ? deliver(source, raw) : 0;
+
+  uint64_t weight = header->running.weight;
+  if (LIKELY(!pipeline->chosen_multiple)) {
+    if (UNLIKELY(pipeline->wall))
+      wall_add_running(pipeline->wall, header);
+    uint32_t multiple =
+        source->keeps_every_sample ? 1 : throttle_choose(source->throttle, header->cpu, weight);
+    if (!multiple || !source_admit(source))
+      return 0;
+    pipeline->chosen_multiple = multiple;
+  }
+  header->running.multiple = pipeline->chosen_multiple;
+  if (source->throttle->weight_is_time && !source->keeps_every_sample)
+    header->running.weight = source->throttle->unit;
+  int result = deliver(source, raw);
+  header->running.weight = weight;
+  if (LIKELY(result == 0))
+    pipeline->chosen_multiple = 0;
+  return result;
+}
+
+int pipeline_resume(struct sample_source *source, uint64_t overdue_ns) {
+  struct parked_samples *parked = &source->pipeline->parked;
+  bool has_answer = !list_is_linked(&parked->waiter.link);
+  LIST_FOR_EACH (link, &parked->all) {
+    struct parked_sample *sample = CONTAINER_OF(link, struct parked_sample, link);
+    bool may_wait = sample->parked_ns >= overdue_ns;
+    if (may_wait && !has_answer)
+      break;
+    int result = walk_and_emit(source, &sample->raw, may_wait);
+    if (result == 0)
+      parked_remove(parked, sample);
+    // The next turn starts over, so one that has only looked goes on to the end.
+    if (result == -EAGAIN || (result == 0 && loop_should_yield()))
+      return -EAGAIN;
+  }
+  if (list_is_empty(&parked->all))
+    return 0;
+  helper_waiter_start(&parked->waiter, source->job);
+  return -EINPROGRESS;
+}
+
+// Its files are opened now, while they are sure to be there. Changes made since the source began
+// to follow it are applied on top.
+static int load_process(struct tracker *tracker, const struct sideband *sideband, bool is_repeat) {
+  struct thread *thread = tracker_thread(tracker, sideband->pid, sideband->tid);
+  if (thread && !is_repeat)
+    tracker_forget_process_mappings(tracker, thread->process);
+  return thread && tracker_load(tracker, thread) == -EAGAIN ? -EAGAIN : 0;
+}
+
+static int track(struct sample_source *source, const struct sideband *sideband) {
+  struct tracker *tracker = source->tracker;
+  uint32_t pid = sideband->pid, tid = sideband->tid;
+  switch (sideband->kind) {
+  case SIDEBAND_THREAD:
+    tracker_thread(tracker, pid, tid);
+    return 0;
+  case SIDEBAND_PROCESS:
+    return load_process(tracker, sideband, source->pipeline->loading_pid == pid);
+  case SIDEBAND_MAP:
+    return tracker_map(tracker, pid, tid, &sideband->mapping);
+  case SIDEBAND_FORK:
+    return tracker_fork(tracker, sideband->parent.pid, sideband->parent.tid, pid, tid);
+  case SIDEBAND_RENAME:
+  case SIDEBAND_EXEC:
+    tracker_rename(tracker, pid, tid, sideband->comm, sideband->kind == SIDEBAND_EXEC);
+    return 0;
+  case SIDEBAND_EXIT:
+    tracker_exit(tracker, tid);
+    target_thread_exited(source->target, tid);
+    return 0;
+  case SIDEBAND_MAPS_LOST:
+    tracker_forget_mappings(tracker);
+    return 0;
+  default:
+    return 0;
+  }
+}
+
+int source_yield_sideband(struct sample_source *source, const struct sideband *sideband) {
+  struct pipeline *pipeline = source->pipeline;
+  int result = track(source, sideband);
+  if (UNLIKELY(sideband->kind == SIDEBAND_PROCESS))
+    pipeline->loading_pid = result < 0 ? sideband->pid : 0;
+  if (UNLIKELY(pipeline->wall) && result == 0)
+    wall_add_sideband(pipeline->wall, sideband);
+  return result;
+}

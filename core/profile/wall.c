@@ -1,0 +1,401 @@
+#include "profile/wall.h"
+
+#include "base/clock.h"
+#include "base/table.h"
+#include "loop/loop.h"
+#include "process/thread_list.h"
+#include "profile/waiter.h"
+
+// Limit: looks for newly blocked threads. Past it: more waits share a stack.
+#define LIMIT_WALL_LOOKS_HZ 1000U
+// Limit: stacks of waits read. Past it: the oldest go first; others may be `[waiting]`.
+#define LIMIT_WALL_READS_HZ 16000U
+
+enum {
+  // How often the client hears that the open waits go on.
+  BEAT_MS = 200,
+  // Of a helper's time. One that takes longer has been waiting.
+  LONGEST_READ_US = 100,
+};
+
+struct wall {
+  struct sample_source *source;
+  const struct target *target;
+  struct thread_list *threads;
+  struct blocked_reader *reader;
+  struct wall_clock clock;
+  struct table waiters;
+  struct list all;
+  // A blocked waiter's stages, in order. While it is being read, it is in none.
+  struct list unread, postponed, read, open;
+  uint32_t own_pid, epoch;
+  bool has_room;
+  uint64_t look_ns, beat_ns, reads_left;
+};
+
+struct wall *wall_new(struct sample_source *source, struct walker *walker,
+                      struct profile_stream *stream) {
+  struct wall *wall = calloc(1, sizeof *wall);
+  if (!wall)
+    return NULL;
+  const struct target *target = wall->target = source->target;
+  wall->source = source;
+  uint64_t period_ns = source->description.period_ns;
+  wall->clock = (struct wall_clock){
+      source->tracker,
+      stream,
+      source->description.kernel_frames,
+      source->reports_wakeups,
+      period_ns,
+      ((NS_PER_S / LIMIT_WALL_LOOKS_HZ - 1) / period_ns + 1) * period_ns,
+      UINT64_MAX,
+      UINT64_MAX,
+  };
+  struct list *lists[] = {&wall->all, &wall->unread, &wall->postponed, &wall->read, &wall->open};
+  for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
+    list_init(lists[i]);
+  wall->own_pid = (uint32_t)getpid();
+  wall->reader = blocked_reader_new(source->tracker, walker, stream, source->job);
+  if (wall->reader && (target->kind == TARGET_TASKS || (wall->threads = thread_list_new(target))))
+    return wall;
+  wall_free(wall);
+  return NULL;
+}
+
+void wall_free(struct wall *wall) {
+  if (!wall)
+    return;
+  TABLE_FOR_EACH (entry, &wall->waiters)
+    free(entry->value);
+  table_free(&wall->waiters);
+  thread_list_free(wall->threads);
+  blocked_reader_free(wall->reader);
+  free(wall);
+}
+
+static struct waiter *first_of(const struct list *stage) {
+  return list_is_empty(stage) ? NULL : CONTAINER_OF(stage->next, struct waiter, stage);
+}
+
+static void move_to(struct list *stage, struct waiter *waiter) {
+  list_remove(&waiter->stage);
+  list_append(stage, &waiter->stage);
+}
+
+static bool may_be_blocked(const struct waiter *waiter) {
+  return waiter->phase == PHASE_BLOCKED || waiter->phase == PHASE_UNKNOWN;
+}
+
+static void begin_phase(struct wall *wall, struct waiter *waiter, enum waiter_phase phase,
+                        uint64_t time_ns) {
+  waiter_begin_phase(waiter, phase, time_ns);
+  list_remove(&waiter->stage);
+  if (may_be_blocked(waiter) && !waiter->is_kernel_thread && time_ns < wall->clock.stop_ns)
+    list_append(&wall->unread, &waiter->stage);
+}
+
+static void remove_waiter(struct wall *wall, struct waiter *waiter) {
+  waiter_finish(waiter);
+  table_remove(&wall->waiters, waiter->tid);
+  list_remove(&waiter->link);
+  list_remove(&waiter->stage);
+  free(waiter);
+}
+
+// NULL for a thread whose waits are not followed.
+static struct waiter *waiter_for(struct wall *wall, uint32_t pid, uint32_t tid, uint64_t time_ns) {
+  struct waiter *waiter = table_get(&wall->waiters, tid);
+  if (LIKELY(waiter))
+    return waiter;
+  // A CPU's events also see its idle thread, and the last switches of one that has exited.
+  if (!tid || tid > INT32_MAX || pid > INT32_MAX || pid == wall->own_pid)
+    return NULL;
+  const struct thread *thread = tracker_thread(wall->clock.tracker, pid, tid);
+  if (thread && thread->has_exited)
+    return NULL;
+  waiter = wall->waiters.count < LIMIT_CAPTURE_THREADS ? malloc(sizeof *waiter) : NULL;
+  if (!waiter || table_put(&wall->waiters, tid, waiter) < 0) {
+    free(waiter);
+    profile_stream_warn(wall->clock.stream, "switches_dropped", 1);
+    return NULL;
+  }
+  waiter_init(waiter, &wall->clock, pid, tid);
+  list_append(&wall->all, &waiter->link);
+  begin_phase(wall, waiter, PHASE_UNKNOWN, time_ns);
+  return waiter;
+}
+
+int wall_list_threads(struct wall *wall) {
+  uint32_t pid, tid;
+  enum listing_step step =
+      wall->threads ? thread_list_next(wall->threads, &pid, &tid) : LISTING_END;
+  if (step == LISTING_FOUND) {
+    uint64_t owner = pid;
+    if (owner || proc_status_number(tid, "Tgid", false, &owner) == 0)
+      waiter_for(wall, (uint32_t)owner, tid, 0);
+  }
+  return step == LISTING_END ? 0 : -EAGAIN;
+}
+
+void wall_start(struct wall *wall) {
+  wall->clock.start_ns = clock_now_ns();
+}
+
+void wall_stop(struct wall *wall) {
+  wall->clock.stop_ns = clock_now_ns();
+}
+
+static void switched_in(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
+  if (!waiter || waiter->phase == PHASE_RUNNING)
+    return;
+  waiter_end_as_off_cpu(waiter, time_ns);
+  begin_phase(wall, waiter, PHASE_RUNNING, time_ns);
+}
+
+static void switched_out(struct wall *wall, struct waiter *waiter, uint64_t time_ns,
+                         bool is_preempted) {
+  if (!waiter)
+    return;
+  waiter_end_as_running(waiter, time_ns);
+  begin_phase(wall, waiter, is_preempted ? PHASE_PREEMPTED : PHASE_BLOCKED, time_ns);
+  if (UNLIKELY(waiter->switch_stack.epoch) && !is_preempted)
+    waiter->blocked = (struct blocked_sample){
+        time_ns, time_ns, BLOCKED_WAITING, sonde_ThreadState_THREAD_WAITING, waiter->switch_stack};
+  waiter->switch_stack.epoch = 0;
+}
+
+static void woken(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
+  if (!waiter || !may_be_blocked(waiter))
+    return;
+  waiter_end_as_off_cpu(waiter, time_ns);
+  begin_phase(wall, waiter, PHASE_WOKEN, time_ns);
+}
+
+static void forked(struct wall *wall, const struct sideband *fork) {
+  struct waiter *waiter = table_get(&wall->waiters, fork->tid);
+  if (waiter && waiter->pid != fork->pid)
+    remove_waiter(wall, waiter);
+  if (wall->target->kind == TARGET_TASKS &&
+      (!wall->target->inherit || !table_get(&wall->waiters, fork->parent.tid)))
+    return;
+  waiter = waiter_for(wall, fork->pid, fork->tid, fork->time_ns);
+  if (!waiter || waiter->phase != PHASE_UNKNOWN || waiter->wait.epoch)
+    return;
+  begin_phase(wall, waiter, PHASE_PREEMPTED, fork->time_ns);
+  waiter->knows_delay = true;
+}
+
+static void exited(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
+  if (!waiter)
+    return;
+  waiter_end_as_running(waiter, time_ns);
+  remove_waiter(wall, waiter);
+}
+
+// Any thread may have run in the gap, so each is read again.
+static void switches_lost(struct wall *wall, uint64_t from_ns, uint64_t to_ns) {
+  LIST_FOR_EACH (link, &wall->all) {
+    struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
+    waiter_end_as_off_cpu(waiter, MAX(from_ns, waiter->since_ns));
+    waiter_lose_time(waiter, to_ns);
+    begin_phase(wall, waiter, PHASE_UNKNOWN, to_ns);
+  }
+}
+
+void wall_add_sideband(struct wall *wall, const struct sideband *sideband) {
+  uint32_t pid = sideband->pid, tid = sideband->tid;
+  uint64_t time_ns = sideband->time_ns;
+  switch (sideband->kind) {
+  case SIDEBAND_THREAD:
+    waiter_for(wall, pid, tid, time_ns);
+    break;
+  case SIDEBAND_EXEC:
+  case SIDEBAND_SWITCH_IN:
+    switched_in(wall, waiter_for(wall, pid, tid, time_ns), time_ns);
+    break;
+  case SIDEBAND_SWITCH_OUT:
+    switched_out(wall, waiter_for(wall, pid, tid, time_ns), time_ns, sideband->is_preempted);
+    break;
+  case SIDEBAND_WAKE:
+    woken(wall, table_get(&wall->waiters, tid), time_ns);
+    break;
+  case SIDEBAND_FORK:
+    forked(wall, sideband);
+    break;
+  case SIDEBAND_EXIT:
+    exited(wall, table_get(&wall->waiters, tid), time_ns);
+    break;
+  case SIDEBAND_SWITCHES_LOST:
+    switches_lost(wall, sideband->lost_since_ns, time_ns);
+    break;
+  default:
+    break;
+  }
+}
+
+void wall_add_running(struct wall *wall, const struct sample_header *header) {
+  struct waiter *waiter = waiter_for(wall, header->pid, header->tid, header->time_ns);
+  if (!waiter)
+    return;
+  if (!wall->clock.samples_kernel && header->time_ns > wall->clock.start_ns)
+    waiter->unsampled_ns -= (int64_t)header->running.weight;
+  waiter_end_as_running(waiter, header->time_ns);
+  begin_phase(wall, waiter, PHASE_RUNNING, header->time_ns);
+}
+
+// A kernel thread keeps its frames, having no others.
+static struct stack without_kernel_frames(const struct stack *stack) {
+  for (size_t i = 0; i < stack->count; i++) {
+    const struct module *module = stack->frames[i].module;
+    if (!module || module->kind != sonde_ModuleKind_MODULE_KERNEL)
+      return (struct stack){stack->frames + i, stack->count - i, stack->truncation};
+  }
+  return *stack;
+}
+
+void wall_add_stack(struct wall *wall, const struct sample *sample) {
+  struct waiter *waiter = table_get(&wall->waiters, sample->header.tid);
+  if (!waiter)
+    return;
+  struct stack user = without_kernel_frames(&sample->stack);
+  if (sample->header.kind == SAMPLE_RUNNING)
+    waiter_ran_in(waiter, profile_stream_hold(wall->clock.stream, &user));
+  else if (user.count)
+    waiter->switch_stack = profile_stream_hold(wall->clock.stream, &user);
+}
+
+int wall_take_readings(struct wall *wall) {
+  uint32_t tid;
+  struct blocked_sample sample;
+  int result;
+  while ((result = blocked_reader_take(wall->reader, &tid, &sample)) == 0) {
+    wall->source->extra_cost_ns +=
+        MIN(sample.end_ns - sample.start_ns, LONGEST_READ_US * NS_PER_US);
+    struct waiter *waiter = table_get(&wall->waiters, tid);
+    if (waiter && may_be_blocked(waiter) && sample.start_ns >= waiter->since_ns &&
+        !waiter->wait.epoch) {
+      waiter->blocked = sample;
+      waiter->is_kernel_thread = sample.kind == BLOCKED_KERNEL_THREAD;
+      move_to(&wall->read, waiter);
+    }
+    if (loop_should_yield())
+      return -EAGAIN;
+  }
+  return result;
+}
+
+// Asks for the stacks of the oldest waits. Those of a process that is already being read are
+// postponed, so that one that is stuck holds up no other. False if the loop needs a turn.
+static bool ask_for_stacks(struct wall *wall) {
+  bool is_done = true;
+  for (struct waiter *waiter; is_done && wall->reads_left && (waiter = first_of(&wall->unread));) {
+    if (!blocked_reader_add(wall->reader, waiter->pid, waiter->tid)) {
+      move_to(&wall->postponed, waiter);
+      continue;
+    }
+    list_remove(&waiter->stage);
+    wall->reads_left -= waiter->phase == PHASE_BLOCKED;
+    if (!waiter->knows_delay)
+      waiter_read_delay(waiter);
+    is_done = !loop_should_yield();
+  }
+  for (struct list *next = wall->unread.next; !list_is_empty(&wall->postponed);)
+    move_to(next, first_of(&wall->postponed));
+  blocked_reader_submit(wall->reader);
+  return is_done;
+}
+
+// When the stream starts over, the client forgets the open waits and their stacks.
+static void follow_epoch(struct wall *wall) {
+  uint32_t epoch = profile_stream_epoch(wall->clock.stream);
+  for (struct waiter *waiter; epoch != wall->epoch && (waiter = first_of(&wall->open));) {
+    waiter_close_wait(waiter);
+    move_to(&wall->unread, waiter);
+  }
+  wall->epoch = epoch;
+}
+
+// Tells the client of the oldest wait that was read, if it has lasted. False if there is none.
+static bool open_next(struct wall *wall, uint64_t known_ns) {
+  struct waiter *waiter = first_of(&wall->read);
+  if (!waiter || waiter->blocked.end_ns >= known_ns)
+    return false;
+  if (waiter->blocked.kind == BLOCKED_GONE) {
+    remove_waiter(wall, waiter);
+    return true;
+  }
+  if (waiter->blocked.kind != BLOCKED_WAITING) {
+    list_remove(&waiter->stage);
+    return true;
+  }
+  if (waiter->paid_tick >= wall->clock.tick)
+    return false;
+  // Its stack was read while the client had no room for it, or before the stream started over.
+  follow_epoch(wall);
+  if (waiter->blocked.stack.epoch != wall->epoch) {
+    move_to(&wall->unread, waiter);
+    return true;
+  }
+  int result = waiter_open_wait(waiter);
+  if (result != -ENOBUFS)
+    move_to(result == 0 ? &wall->open : &wall->read, waiter);
+  return result != -ENOBUFS;
+}
+
+// False if the client has no room; the time is then counted later.
+static bool beat(struct wall *wall, uint64_t known_ns) {
+  struct wall_clock *clock = &wall->clock;
+  uint64_t tick = MAX(wall_clock_ticks(clock, known_ns), clock->tick);
+  if (!profile_stream_extend_waits(clock->stream, tick - clock->tick, clock->period_ns))
+    return false;
+  clock->tick = tick;
+  return true;
+}
+
+uint64_t wall_look(struct wall *wall, uint64_t known_ns) {
+  struct wall_clock *clock = &wall->clock;
+  follow_epoch(wall);
+  bool is_due = known_ns >= wall->look_ns;
+  if (is_due) {
+    uint64_t stride = clock->look_period_ns / clock->period_ns;
+    wall->look_ns =
+        wall_clock_tick_time_ns(clock, (wall_clock_ticks(clock, known_ns) / stride + 1) * stride);
+    wall->reads_left = clock->look_period_ns / (NS_PER_S / LIMIT_WALL_READS_HZ);
+    clock->delay_reads_left = wall->reads_left;
+  }
+  if (known_ns >= wall->beat_ns) {
+    wall->beat_ns = known_ns + BEAT_MS * NS_PER_MS;
+    wall->has_room = beat(wall, known_ns);
+  }
+  while (wall->has_room && open_next(wall, known_ns))
+    if (loop_should_yield())
+      return 0;
+  if (!ask_for_stacks(wall))
+    return 0;
+  // An answer wakes the capture, which must not then read the waits that began meanwhile.
+  if (list_is_empty(&wall->unread))
+    wall->reads_left = 0;
+  return wall->look_ns;
+}
+
+int wall_read_rest(struct wall *wall) {
+  wall->reads_left = wall->clock.delay_reads_left = UINT64_MAX;
+  if (wall_take_readings(wall) == -EAGAIN || !ask_for_stacks(wall))
+    return -EAGAIN;
+  int result = wall_take_readings(wall);
+  return result != -ENODATA ? result : list_is_empty(&wall->unread) ? 0 : -EAGAIN;
+}
+
+bool wall_settle_next(struct wall *wall) {
+  if (list_is_empty(&wall->all))
+    return false;
+  struct waiter *waiter = CONTAINER_OF(wall->all.next, struct waiter, link);
+  struct proc_stat stat;
+  // A thread that execs takes its process's id, and its own ends without a record.
+  if (waiter->phase == PHASE_RUNNING && !wall->clock.samples_kernel &&
+      proc_thread_stat_read(waiter->pid, waiter->tid, &stat) == 0)
+    waiter_end_as_running(waiter, wall->clock.stop_ns);
+  waiter_end_as_off_cpu(waiter, UINT64_MAX);
+  remove_waiter(wall, waiter);
+  return true;
+}
