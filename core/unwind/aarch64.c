@@ -4,7 +4,9 @@
 #define MOVE_TO_X8(number) (0xd2800008U | (uint32_t)(number) << 5)
 #define MOVE_X0_FROM(number) (0xaa0003e0U | (uint32_t)(number) << 16)
 #define COMPARE_X0_WITH_ZERO 0xf100001fU
-#define LANDING_PAD 0xd503245fU // bti c
+#define CLEAR_X0 0xd2800000U
+#define STORE_X1_AS_LINK 0xf9004c01U // str x1, [x0, #0x98]
+#define LANDING_PAD 0xd503245fU      // bti c
 
 // The kernel's ABI, spelled out so that this file builds on any machine.
 enum {
@@ -73,7 +75,6 @@ void arch_go_frame(struct row *row, int32_t size, enum go_frame kind) {
   // The signal handler has pushed the link register of the code that it interrupted.
   int32_t pushed = is_injected ? 16 : 0;
   row_set_frame(row, ARCH_SP, size + pushed, size > 0);
-  row->has_left_stack = kind == GO_FRAME_WRITES_SP;
   row->is_signal_frame = is_injected;
   if (is_injected) {
     row->return_register = ARCH_PC;
@@ -118,6 +119,7 @@ static void row_set_signal_frame(struct row *row) {
 
 // glibc's __startcontext: perhaps a landing pad or a nop; mov x0, x19; cbnz x0; b
 // Go's goexit, entered at its second instruction: mov x0, x0; bl; mov x0, x0
+// Boost.Context's make_fcontext, after its own return: mov x0, #0; bl _exit
 static bool is_coroutine_root(struct code *code, uint64_t pc) {
   enum operation first = a64_instruction(code, pc).operation;
   uint64_t at = first == OPERATION_NOP || a64_word(code, pc) == LANDING_PAD ? pc + 4 : pc;
@@ -125,6 +127,10 @@ static bool is_coroutine_root(struct code *code, uint64_t pc) {
     return (a64_word(code, at + 4) & 0xff00001f) == 0xb5000000 &&
            a64_instruction(code, at + 8).operation == OPERATION_JUMP &&
            !instruction_is_call(a64_instruction(code, pc - 4));
+  if (a64_word(code, at) == CLEAR_X0)
+    return a64_instruction(code, pc - 4).operation == OPERATION_RETURN &&
+           a64_word(code, pc - 8) == STORE_X1_AS_LINK &&
+           a64_instruction(code, at + 4).operation == OPERATION_CALL;
   return first == OPERATION_CALL && a64_word(code, pc + 4) == MOVE_X0_FROM(0) &&
          a64_word(code, pc - 4) == MOVE_X0_FROM(0);
 }

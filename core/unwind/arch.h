@@ -48,6 +48,7 @@ enum {
   ARCH_RED_ZONE_BYTES = 128, // below the stack pointer, and free for a function to use
   ARCH_HAS_LINK_REGISTER = false,
   ARCH_INSTRUCTION_ALIGNMENT = 1,
+  ARCH_DIRECT_CALL_BYTES = 5,
 };
 
 static inline uint64_t arch_code_address(uint64_t return_address) {
@@ -65,6 +66,7 @@ enum {
   ARCH_RED_ZONE_BYTES = 0,
   ARCH_HAS_LINK_REGISTER = true, // a call leaves its return address in a register
   ARCH_INSTRUCTION_ALIGNMENT = 4,
+  ARCH_DIRECT_CALL_BYTES = 4,
 };
 
 // Without the bits of pointer authentication. Only the CPU knows how many there are, and one that

@@ -86,6 +86,26 @@ bool attempt_is_plausible(struct walk *walk, const struct attempt *attempt) {
           walk_return_site(walk, attempt->registers.pc) != RETURN_SITE_NONE);
 }
 
+bool walk_callee(struct walk *walk, uint64_t pc, uint64_t *callee) {
+  if (walk_return_site(walk, pc) != RETURN_SITE_DIRECT_CALL)
+    return false;
+  const struct unwind_region *region = walk_region(walk, arch_code_address(pc) - 1);
+  bool is_found = table_find_callee(region->table, &walk->unwinder->reader,
+                                    arch_code_address(pc) - region->bias, callee);
+  walk->unwinder->is_waiting |= table_would_wait(region->table);
+  *callee += region->bias;
+  return is_found;
+}
+
+bool walk_deduce_fp(struct walk *walk, uint64_t pc, uint64_t sp, uint64_t *fp) {
+  const struct unwind_region *region = walk_region(walk, pc - 1);
+  uint32_t size = region ? unwinder_number(walk->unwinder, region->table, QUESTION_FRAME_SIZE,
+                                           pc - region->bias)
+                         : 0;
+  *fp = sp + size - 1;
+  return size;
+}
+
 struct compact_rule walk_rule(struct walk *walk, enum question question, uint64_t address) {
   const struct unwind_region *region = walk_region(walk, address);
   if (!region)

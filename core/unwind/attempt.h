@@ -3,6 +3,9 @@
 
 #include "unwind/walk.h"
 
+// Limit: a frame that is searched for skipped callers. Past it: its frame pointer is not trusted.
+#define LIMIT_UNWIND_FRAME_CHECK_BYTES (4 * KIB)
+
 struct attempt {
   enum step step;
   bool is_signal_frame, is_compact, has_loose_sp;
@@ -27,6 +30,12 @@ bool walk_commit(struct walk *walk, const struct attempt *attempt);
 
 // Code that cannot be read, as JIT code cannot, is taken to have made an indirect call.
 enum return_site walk_return_site(struct walk *walk, uint64_t pc);
+
+// Where the call that returns to `pc` leads, if it is direct.
+bool walk_callee(struct walk *walk, uint64_t pc, uint64_t *callee);
+
+// Works out the frame pointer of a function at `pc`, if its frame has one size on every path.
+bool walk_deduce_fp(struct walk *walk, uint64_t pc, uint64_t sp, uint64_t *fp);
 
 // The answer for an address in memory. If there is none yet, the walk will be repeated.
 struct compact_rule walk_rule(struct walk *walk, enum question question, uint64_t address);

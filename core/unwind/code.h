@@ -45,7 +45,6 @@ enum return_site arch_return_site(struct code *code, uint64_t pc);
 
 enum go_frame {
   GO_FRAME_PLAIN,
-  GO_FRAME_WRITES_SP,
   // A signal handler makes it look as if the interrupted instruction had called these two.
   GO_FRAME_PREEMPTS,
   GO_FRAME_PANICS,

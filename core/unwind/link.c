@@ -33,11 +33,6 @@ bool link_rewind_signal_return(struct walk *walk) {
   return true;
 }
 
-bool link_is_cleared(const struct attempt *attempt) {
-  struct frame frame = frame_from(&attempt->registers);
-  return !frame.pc && !(frame.knows_fp && frame.fp);
-}
-
 bool link_settle_sp(struct walk *walk, struct compact_rule rule) {
   struct frame frame = frame_from(&walk->registers);
   if (rule.kind != COMPACT_FROM_SP)
@@ -62,16 +57,11 @@ bool link_confirms(struct walk *walk, const struct attempt *attempt) {
 // The function that was called directly from just before `pc`.
 static bool find_callee(struct walk *walk, uint64_t pc, struct unwind_frame *callee,
                         struct compact_rule *rule) {
-  if (walk_return_site(walk, pc) != RETURN_SITE_DIRECT_CALL)
+  uint64_t address;
+  if (!walk_callee(walk, pc, &address))
     return false;
-  const struct unwind_region *region = walk_region(walk, pc - 1);
-  callee->module = region->module;
-  bool is_found = table_find_callee(region->table, &walk->unwinder->reader, pc - region->bias,
-                                    &callee->address);
-  walk->unwinder->is_waiting |= table_would_wait(region->table);
-  if (!is_found)
-    return false;
-  *rule = walk_rule(walk, QUESTION_CALLING_RULE, callee->address + region->bias);
+  *callee = walk_frame(walk, address);
+  *rule = walk_rule(walk, QUESTION_CALLING_RULE, address);
   return true;
 }
 

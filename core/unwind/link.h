@@ -4,9 +4,6 @@
 
 #include "unwind/attempt.h"
 
-// Limit: a frame that is searched for skipped callers. Past it: its frame pointer is not trusted.
-#define LIMIT_UNWIND_FRAME_CHECK_BYTES (4 * KIB)
-
 // Whether interrupted code that has no rules seems to have its caller in the link register alone,
 // and not in the frame record.
 bool link_may_hold_caller(struct walk *walk);
@@ -14,9 +11,6 @@ bool link_may_hold_caller(struct walk *walk);
 // A thread that the kernel is bringing back from a signal handler is seen just past the trampoline,
 // perhaps in other code. If the walk begins so, moves it into the trampoline to begin again.
 bool link_rewind_signal_return(struct walk *walk);
-
-// Whether the attempt leads to the zeros that a program's entry point leaves in place of a caller.
-bool link_is_cleared(const struct attempt *attempt);
 
 // For a walk with a loose stack pointer, at a frame that has `rule`. Puts the pointer right if the
 // frame keeps a record. False if a step by the rule would rest on a guess.

@@ -1,6 +1,7 @@
 #include "unwind/slow_step.h"
 
 #include "unwind/link.h"
+#include "unwind/search.h"
 
 enum {
   X86_TRAMPOLINE_BYTES = 9
@@ -48,15 +49,20 @@ static bool attempt_frameless(struct walk *walk, struct attempt *attempt) {
          (ARCH_HAS_LINK_REGISTER || !is_stale_in_jit_frame(walk, site, attempt->registers.pc));
 }
 
+static bool step_without_frame_pointer(struct walk *walk, bool is_jit, enum unwind_end otherwise) {
+  return is_jit ? search_step(walk, otherwise) : walk_stop(walk, otherwise);
+}
+
 static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   struct frame frame = frame_from(&walk->registers);
   struct attempt attempt;
-  if (is_jit && !walk->is_return && attempt_frameless(walk, &attempt))
+  if (is_jit && (search_small_frame(walk, &attempt) ||
+                 (!walk->is_return && attempt_frameless(walk, &attempt))))
     return walk_commit(walk, &attempt);
   if (ARCH_HAS_LINK_REGISTER && link_may_hold_caller(walk))
     return walk_stop(walk, UNWIND_NO_RULE);
   if (!frame.knows_fp || frame.fp < frame.sp || frame.fp % 8)
-    return walk_stop(walk, UNWIND_NO_RULE);
+    return step_without_frame_pointer(walk, is_jit, UNWIND_NO_RULE);
   if (walk->tracks_all) {
     struct row row = {0};
     arch_frame_pointer_row(&row);
@@ -67,7 +73,7 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   attempt.has_loose_sp = ARCH_HAS_LINK_REGISTER;
   if (attempt.step != STEP_DONE) {
     bool is_near = frame.fp - walk->stack.start < walk->stack.size + LIMIT_UNWIND_FRAME_CHECK_BYTES;
-    return walk_stop(walk, is_near ? UNWIND_STACK_CUT : UNWIND_NO_RULE);
+    return step_without_frame_pointer(walk, is_jit, is_near ? UNWIND_STACK_CUT : UNWIND_NO_RULE);
   }
   enum return_site site = walk_return_site(walk, attempt.registers.pc);
   // JIT code keeps frames as a rule, and they are full of stale addresses. But compiled code that
@@ -75,7 +81,7 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
   bool is_doubtful = !is_jit || (site == RETURN_SITE_DIRECT_CALL &&
                                  walk_rule_kind(walk, attempt.registers.pc - 1) != COMPACT_NO_RULE);
   if (site == RETURN_SITE_NONE || (is_doubtful && frame_may_hide_caller(walk, is_jit)))
-    return walk_stop(walk, UNWIND_NO_RULE);
+    return step_without_frame_pointer(walk, is_jit, UNWIND_NO_RULE);
   return walk_commit(walk, &attempt);
 }
 
@@ -117,9 +123,9 @@ static bool step_without_rule(struct walk *walk, const struct unwind_region *reg
   attempt_rule(walk, region, question, pc, rule, &attempt);
   if (!is_sure && !link_confirms(walk, &attempt))
     return step_by_frame_pointer(walk, false);
-  if (attempt.step == STEP_DONE && !attempt_is_plausible(walk, &attempt) &&
-      !(ARCH_HAS_LINK_REGISTER && link_is_cleared(&attempt)))
-    return step_by_frame_pointer(walk, false);
+  if (attempt.step == STEP_DONE && !attempt_is_plausible(walk, &attempt))
+    return search_shows_entry(walk, &attempt, false) ? walk_stop(walk, UNWIND_WHOLE)
+                                                     : step_by_frame_pointer(walk, false);
   // Nothing calls a trampoline, so the byte before it belongs to something else.
   if (walk->is_return && (attempt.step == STEP_ROOT || rule.kind == COMPACT_NEEDS_ROW) &&
       walk_return_site(walk, walk->registers.pc) >= RETURN_SITE_SIGNAL)
@@ -136,11 +142,9 @@ static bool step_without_rule(struct walk *walk, const struct unwind_region *reg
 static void attempt_with_deduced_fp(struct walk *walk, const struct unwind_region *region,
                                     uint64_t address, struct compact_rule rule,
                                     struct attempt *attempt) {
-  uint32_t size = unwinder_number(walk->unwinder, region->table, QUESTION_FRAME_SIZE,
-                                  walk->registers.pc - region->bias);
-  if (!size)
+  uint64_t *values = walk->registers.value;
+  if (!walk_deduce_fp(walk, walk->registers.pc, values[ARCH_SP], &values[ARCH_FP]))
     return;
-  walk->registers.value[ARCH_FP] = walk->registers.value[ARCH_SP] + size - 1;
   walk->registers.known |= register_bit(ARCH_FP);
   attempt_rule(walk, region, QUESTION_RULE, address, rule, attempt);
   if (attempt->step == STEP_DONE && !attempt_is_plausible(walk, attempt))
@@ -166,6 +170,30 @@ static void attempt_with_guessed_red_zone(struct walk *walk, const struct unwind
   }
 }
 
+// A stated rule has led to something that follows no call. Either the rule is wrong, as those
+// written by hand can be, or nothing called this function. Its code tells which.
+static bool step_in_doubt(struct walk *walk, const struct unwind_region *region,
+                          const struct attempt *stated) {
+  uint64_t pc = walk->registers.pc - region->bias;
+  enum question question = walk->is_return ? QUESTION_DEDUCED_CALLER_RULE : QUESTION_DEDUCED_RULE;
+  struct compact_rule rule = unwinder_rule(walk->unwinder, region->table, question, pc);
+  if (rule.kind == COMPACT_MISSING)
+    return walk_stop(walk, UNWIND_AGAIN);
+  struct attempt deduced = {STEP_BAD};
+  if (rule.kind != COMPACT_NO_RULE)
+    attempt_rule(walk, region, question, pc, rule, &deduced);
+  if (deduced.step == STEP_ROOT || attempt_is_plausible(walk, &deduced))
+    return walk_commit(walk, &deduced);
+  bool is_deduced = deduced.step == STEP_DONE;
+  bool is_contradicted =
+      is_deduced && deduced.registers.value[ARCH_SP] != stated->registers.value[ARCH_SP];
+  if (!is_contradicted && search_shows_entry(walk, stated, is_deduced))
+    return walk_stop(walk, UNWIND_WHOLE);
+  if (!walk_region(walk, stated->registers.pc - 1))
+    return walk_stop(walk, UNWIND_NO_MAPPING);
+  return is_contradicted ? walk_stop(walk, UNWIND_NO_RULE) : walk_commit(walk, stated);
+}
+
 bool step_slowly(struct walk *walk, const struct unwind_region *region, struct compact_rule rule) {
   if (rule.kind == COMPACT_MISSING)
     return walk_stop(walk, UNWIND_AGAIN);
@@ -189,5 +217,7 @@ bool step_slowly(struct walk *walk, const struct unwind_region *region, struct c
   if (attempt.step == STEP_DONE && attempt.is_signal_frame && walk->is_return &&
       walk_return_site(walk, walk->registers.pc) == RETURN_SITE_SIGNAL)
     frame->address++;
+  if (walk->is_careful && attempt.step == STEP_DONE && !attempt_is_plausible(walk, &attempt))
+    return step_in_doubt(walk, region, &attempt);
   return walk_commit(walk, &attempt);
 }

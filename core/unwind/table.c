@@ -134,7 +134,7 @@ static enum lookup find_stated_row(struct unwind_table *table, struct cfi_reader
   struct fde fde;
   enum lookup found = find_fde(table, reader, address, &section, &fde, row);
   if (found == LOOKUP_NONE)
-    return go_rules_find(&table->go, reader->blocks, address, row, &reader->work);
+    return go_rules_find(&table->go, code, address, row);
   if (found != LOOKUP_FOUND)
     return found;
   // In a damaged file, an FDE may claim addresses for which the search finds another.
@@ -197,17 +197,20 @@ bool table_find_callee(struct unwind_table *table, struct cfi_reader *reader, ui
                        uint64_t *callee) {
   struct code code;
   code_open(&code, table, reader);
-  struct instruction call = arch_decode(code_at(&code, pc - ARCH_INSTRUCTION_ALIGNMENT));
+  struct instruction call = arch_decode(code_at(&code, pc - ARCH_DIRECT_CALL_BYTES));
   *callee = pc + (uint64_t)call.offset;
-  return call.operation == OPERATION_CALL && call.length == ARCH_INSTRUCTION_ALIGNMENT;
+  return call.operation == OPERATION_CALL && call.length == ARCH_DIRECT_CALL_BYTES;
 }
 
 uint32_t table_find_number(struct unwind_table *table, struct cfi_reader *reader,
                            enum question question, uint64_t pc) {
   struct code code;
   code_open(&code, table, reader);
+  // The first thread's stack holds the entry point, which may follow a call that never returns.
   if (question == QUESTION_RETURN_SITE)
-    return arch_return_site(&code, pc);
+    return pc == table->file->header.e_entry ? RETURN_SITE_NONE : arch_return_site(&code, pc);
+  if (question != QUESTION_FRAME_SIZE)
+    return go_rules_record(&table->go, &code, pc, question == QUESTION_GO_RECORD);
   const struct cfi_section *section;
   struct fde fde;
   struct row row = {0};

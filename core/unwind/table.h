@@ -18,6 +18,8 @@ enum question {
   QUESTION_CALLING_RULE,        // of the function that starts there, once it has made a call
   QUESTION_RETURN_SITE,
   QUESTION_FRAME_SIZE,
+  QUESTION_GO_RECORD,        // at an instruction that was about to run
+  QUESTION_GO_CALLER_RECORD, // inside a call
   QUESTION_COUNT,
 };
 
@@ -55,12 +57,12 @@ static inline bool table_would_wait(const struct unwind_table *table) {
 enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
                            enum question question, uint64_t address, struct row *row);
 
-// Where the call that returns to `pc` leads, if it is direct. For CPUs whose instructions all have
-// one length.
+// Where the call that returns to `pc` leads, if it is direct.
 bool table_find_callee(struct unwind_table *table, struct cfi_reader *reader, uint64_t pc,
                        uint64_t *callee);
 
-// Answers QUESTION_RETURN_SITE with an enum return_site, or QUESTION_FRAME_SIZE with one more than
-// the distance from the stack pointer to the frame pointer. 0 means none, or unknown.
+// Answers QUESTION_RETURN_SITE with an enum return_site, QUESTION_FRAME_SIZE with one more than the
+// distance from the stack pointer to the frame pointer, and those on Go as go_rules_record does.
+// 0 means none, or unknown.
 uint32_t table_find_number(struct unwind_table *table, struct cfi_reader *reader,
                            enum question question, uint64_t pc);

@@ -1,7 +1,9 @@
-// The walk. It tracks only pc, sp and fp, and starts again tracking every register in the rare
-// case that a rule turns out to need another.
+// The walk. It tracks only pc, sp and fp, and trusts stated rules. It starts again in the rare
+// cases that a rule turns out to need another register, or has led to something that follows no
+// call.
 #include "unwind/unwind.h"
 
+#include "unwind/records.h"
 #include "unwind/slow_step.h"
 
 // Steps through frames with simple rules while they stay in `region`, the first of them being
@@ -20,8 +22,8 @@ static bool walk_through_region(struct walk *walk, const struct unwind_region *r
     walk->frames[count++] = (struct unwind_frame){local.module, address - local.bias, frame.sp,
                                                   frame.knows_fp ? frame.fp : 0};
     rule = unwinder_rule(unwinder, local.table, QUESTION_RULE, address - local.bias);
-    is_stuck = !rule_is_simple(rule) || walk->tracks_all || walk_has_loose_sp(walk) ||
-               frame_step(&frame, rule, &stack) != STEP_DONE;
+    is_stuck = !rule_is_simple(rule) || walk->tracks_all || walk->is_careful ||
+               walk_has_loose_sp(walk) || frame_step(&frame, rule, &stack) != STEP_DONE;
     if (UNLIKELY(is_stuck))
       break;
     steps++;
@@ -43,28 +45,44 @@ static bool walk_through_region(struct walk *walk, const struct unwind_region *r
   return goes_on && !unwinder->is_waiting;
 }
 
-static void walk_run(struct walk *walk) {
+static void walk_by_rules(struct walk *walk) {
+  walk->end = UNWIND_TOO_DEEP;
+  while (walk->count < walk->capacity) {
+    const struct unwind_region *region = walk_region(walk, walk->registers.pc - walk->is_return);
+    if (!region) {
+      if (walk->count == 0)
+        walk_push(walk, (struct unwind_frame){NULL, walk->registers.pc, walk->stack.first.start});
+      walk->end = UNWIND_NO_MAPPING;
+      return;
+    }
+    if (!walk_through_region(walk, region))
+      return;
+  }
+}
+
+// Returns whether the walk must start again, as it has now been set up to.
+static bool walk_run(struct walk *walk) {
   const struct unwind_registers *first = &walk->input->registers;
   walk->registers.pc = first->pc;
   walk->registers.known = first->known;
   memcpy(walk->registers.value, first->value, ARCH_REGISTER_COUNT * sizeof *first->value);
   walk->is_return = walk->has_dropped_values = walk->wants_all = walk->has_loose_sp = false;
   walk->count = 0;
-  walk->end = UNWIND_TOO_DEEP;
-  while (walk->count < walk->capacity) {
-    const struct unwind_region *region = walk_region(walk, walk->registers.pc - walk->is_return);
-    if (!region) {
-      if (walk->count == 0)
-        walk->frames[walk->count++] =
-            (struct unwind_frame){NULL, walk->registers.pc, first->value[ARCH_SP]};
-      // Coroutine libraries end a stack with a return address of zero. Only a rule can have led
-      // here, as a guess is checked before it is taken.
-      walk->end = walk->is_return && !walk->registers.pc ? UNWIND_WHOLE : UNWIND_NO_MAPPING;
-      return;
-    }
-    if (!walk_through_region(walk, region))
-      return;
+  for (bool goes_on = true; goes_on;) {
+    walk_by_rules(walk);
+    if (LIKELY(walk->end == UNWIND_WHOLE) || walk->end == UNWIND_TOO_DEEP ||
+        walk->end == UNWIND_AGAIN || walk->unwinder->is_waiting)
+      return false;
+    if (walk->wants_all && !walk->tracks_all)
+      return walk->tracks_all = true;
+    if (!walk->is_careful && walk->is_return &&
+        walk_return_site(walk, walk->registers.pc) == RETURN_SITE_NONE)
+      return walk->is_careful = !walk->unwinder->is_waiting;
+    size_t count = walk->count;
+    goes_on = records_follow(walk) && !walk->unwinder->is_waiting;
+    walk->count = walk->unwinder->is_waiting ? count : walk->count;
   }
+  return false;
 }
 
 // The exit call that ends glibc's clone is its last instruction, so a thread in that call is seen
@@ -94,17 +112,14 @@ enum unwind_end unwinder_walk(struct unwinder *unwinder, const struct unwind_inp
   walk.stack = (struct stack_copy){top.bytes, top.start,     top.size,          0,
                                    top,       input->pieces, input->piece_count};
   prefetch_stack(unwinder, &walk.stack);
-  walk.tracks_all = walk.lacks_answer = false;
+  walk.tracks_all = walk.is_careful = walk.lacks_answer = false;
   walk.frames = frames;
   walk.capacity = capacity;
   walk.recent_count = 0;
   unwinder->reader.work = 0;
   unwinder->has_learned = unwinder->is_waiting = false;
-  walk_run(&walk);
-  if (walk.wants_all && !unwinder->is_waiting) {
-    walk.tracks_all = true;
-    walk_run(&walk);
-  }
+  while (walk_run(&walk))
+    continue;
   if (walk.count == 1 && (walk.end == UNWIND_STACK_CUT || walk.end == UNWIND_NO_MAPPING) &&
       walk_began_at_root(&walk))
     walk.end = UNWIND_WHOLE;

@@ -72,7 +72,7 @@ struct unwind_input {
 };
 
 enum unwind_end {
-  UNWIND_WHOLE,      // reached the thread's root
+  UNWIND_WHOLE,      // reached the entry point of a thread or a coroutine
   UNWIND_STACK_CUT,  // the next frame lies beyond the copy
   UNWIND_NO_RULE,    // no rule, and no frame pointer that can be trusted
   UNWIND_BAD_RULE,   // the module's rules are malformed or unreadable

@@ -13,6 +13,7 @@ struct walk {
   bool tracks_all;         // compact rules are not used
   bool has_dropped_values; // a compact rule was used, so other registers are unknown
   bool wants_all;          // and one of them was needed
+  bool is_careful;         // each return address is checked, even if a rule gave it
   bool lacks_answer;       // a guess was judged before the rules that bear on it were found
   bool has_loose_sp;       // the true stack pointer may be higher; see walk_has_loose_sp
   enum unwind_end end;
@@ -40,6 +41,20 @@ static inline const struct unwind_region *walk_region(struct walk *walk, uint64_
 static inline bool walk_stop(struct walk *walk, enum unwind_end end) {
   walk->end = end;
   return false;
+}
+
+// For code whose stack address is not known.
+static inline struct unwind_frame walk_frame(struct walk *walk, uint64_t address) {
+  const struct unwind_region *region = walk_region(walk, address);
+  return region ? (struct unwind_frame){region->module, address - region->bias}
+                : (struct unwind_frame){0};
+}
+
+static inline bool walk_push(struct walk *walk, struct unwind_frame frame) {
+  if (walk->count == walk->capacity)
+    return walk_stop(walk, UNWIND_TOO_DEEP);
+  walk->frames[walk->count++] = frame;
+  return true;
 }
 
 static inline bool walk_knows_fp(const struct walk *walk) {

@@ -69,9 +69,7 @@ void arch_frameless_row(const struct unwind_registers *registers, const struct s
 }
 
 void arch_go_frame(struct row *row, int32_t size, enum go_frame kind) {
-  bool writes_sp = kind == GO_FRAME_WRITES_SP;
-  row_set_frame(row, writes_sp ? ARCH_FP : ARCH_SP, writes_sp ? 16 : size + 8, size > 0);
-  row->has_left_stack = writes_sp && size == 0;
+  row_set_frame(row, ARCH_SP, size + 8, size > 0);
   row->is_signal_frame = kind == GO_FRAME_PREEMPTS;
 }
 
@@ -108,8 +106,11 @@ static void row_set_signal_frame(struct row *row) {
 
 // glibc's __start_context: mov %rbx, %rsp; mov (%rsp), %rdi; test %rdi, %rdi
 // Go's goexit, entered at its second instruction: nop; call; nop; int3
+// Boost.Context's make_fcontext: perhaps endbr64; xor %rdi, %rdi; call _exit; hlt
 static bool is_coroutine_root(struct code *code, uint64_t pc) {
-  return CODE_IS(code, pc, "\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff") ||
+  uint64_t body = CODE_IS(code, pc, "\xf3\x0f\x1e\xfa") ? pc + 4 : pc;
+  return (CODE_IS(code, body, "\x48\x31\xff\xe8") && CODE_IS(code, body + 8, "\xf4")) ||
+         CODE_IS(code, pc, "\x48\x89\xdc\x48\x8b\x3c\x24\x48\x85\xff") ||
          (CODE_IS(code, pc - 2, "\xcc\x90\xe8") && CODE_IS(code, pc + 5, "\x90\xcc"));
 }
 

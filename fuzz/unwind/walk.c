@@ -69,6 +69,18 @@ static void walk(struct world *world, const struct unwind_registers *registers,
   AUTO_FREE uint8_t *copy = malloc(1 + size);
   assert(copy);
   struct unwind_input input = {*registers, memcpy(copy + 1, words, size), size, find_region, world};
+  // The same words also serve as a second stack, and as the kernel's chain.
+  struct unwind_piece other = {STACK + 8 * STACK_WORDS + 64, copy + 1, size};
+  AUTO_FREE uint64_t *chain = malloc(8 + size);
+  assert(chain);
+  chain[0] = registers->pc;
+  memcpy(chain + 1, words, size);
+  if (size && words[0] / 8 % 2) {
+    input.pieces = &other;
+    input.piece_count = 1;
+    input.chain = (const uint8_t *)chain;
+    input.chain_depth = 1 + size / 8;
+  }
   struct result cold = walk_once(world, &input), warm = walk_once(world, &input);
   assert(cold.end == warm.end && cold.count == warm.count &&
          memcmp(cold.frames, warm.frames, cold.count * sizeof *cold.frames) == 0);

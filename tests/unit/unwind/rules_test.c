@@ -392,8 +392,7 @@ static struct tiny_module go_module(uint32_t magic, uint8_t flags) {
 Test(rules, both_layouts_of_the_go_table) {
   for (uint32_t magic = 0xfffffff0; magic <= 0xfffffff1; magic++) {
     cr_expect_eq(outcome_of(go_module(magic, 0)), ARCH_HAS_LINK_REGISTER ? 0 : 3);
-    cr_expect_eq(outcome_of(go_module(magic, 2)), ARCH_HAS_LINK_REGISTER ? -UNWIND_STACK_CUT : 7,
-                 "a function that moves sp");
+    cr_expect_eq(outcome_of(go_module(magic, 2)), -UNWIND_STACK_CUT, "a function that moves sp");
   }
 }
 
