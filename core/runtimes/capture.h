@@ -2,7 +2,10 @@
 // and into the agent, for threads that are blocked or stopped. See step.h for what it needs.
 #pragma once
 
+#include "runtimes/php/capture.h"
 #include "runtimes/python/capture.h"
+#include "runtimes/ruby/capture.h"
+#include "runtimes/v8/capture.h"
 
 // Repeat it, with the next entry after each RUNTIME_CAPTURE_WROTE, until RUNTIME_CAPTURE_LAST,
 // RUNTIME_ENTRIES entries or RUNTIME_STEPS steps.
@@ -17,6 +20,12 @@ STEP_INLINE int runtime_capture_step(const struct runtime_plan *plan, struct run
     result = step_write_text(progress, entry);
   } else if (plan->kind == RUNTIME_PYTHON) {
     result = python_step(plan, memo, progress, entry);
+  } else if (plan->kind == RUNTIME_V8) {
+    result = v8_step(plan, progress, entry);
+  } else if (plan->kind == RUNTIME_RUBY) {
+    result = ruby_step(plan, memo, progress, entry);
+  } else if (plan->kind == RUNTIME_PHP) {
+    result = php_step(plan, memo, progress, entry);
   }
   progress->written += result & RUNTIME_CAPTURE_WROTE;
   return result;

@@ -55,6 +55,10 @@ enum {
   RUNTIME_TEXT_PIECE_BYTES = 28,
 };
 
+enum {
+  RUNTIME_FRAME_ENDS_RUN = 1, // it was called from C, so it has a call of the interpreter's loop
+};
+
 struct runtime_entry {
   union {
     struct __attribute__((packed, aligned(4))) {
@@ -66,7 +70,7 @@ struct runtime_entry {
     char text[RUNTIME_TEXT_PIECE_BYTES];
   };
   uint8_t type;
-  uint8_t flags; // of a frame: the runtime's own. Of a text: whether it is the frame's last piece
+  uint8_t flags; // Of a frame: RUNTIME_FRAME_*. Of a text: whether it is the frame's last piece
   uint8_t text_index, text_size;
 };
 
@@ -80,11 +84,12 @@ struct runtime_text {
   uint64_t address, size;
 };
 
-// One sample's progress. The caller zeroes it, and sets the first five fields.
+// One sample's progress. The caller zeroes it, and sets the first six fields.
 struct runtime_progress {
   uint64_t pc, sp, fp;
   uint64_t thread_pointer; // 0 if unknown
   uint32_t tid;
+  uint64_t opcode_register; // r15 or x28, where PHP keeps its next instruction; 0 if unknown
 
   uint32_t phase, written, text_index;
   uint64_t slot[8];                              // indexed by an enum of the runtime's

@@ -247,6 +247,7 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
 
   uint64_t code = step_u64(progress, at[PY_FRAME_CODE]) & ~3ULL; // 3.14 tags it
   step_write(entry, RUNTIME_ENTRY_FRAME, code);
+  entry->flags = at[PY_MINOR] <= 10 ? RUNTIME_FRAME_ENDS_RUN : 0;
   entry->position = python_position(at, progress, code);
   if (!python_identify(at, progress, entry))
     return python_discard_run(at, progress, entry);

@@ -1,0 +1,37 @@
+// A runtime that runs in a process, and in those forked from it: all that the walker needs of it.
+#pragma once
+
+#include "runtimes/walk.h"
+
+struct runtime_instance {
+  struct runtime_facts facts;
+  uint32_t references;
+  struct module *module; // its own code
+  uint64_t notes[RUNTIME_NOTE_WORDS];
+  char sentence[256];
+};
+
+// NULL when out of memory.
+struct runtime_instance *runtime_instance_new(const struct runtime_build *build,
+                                              struct module *module);
+// Both accept NULL.
+struct runtime_instance *runtime_instance_ref(struct runtime_instance *instance);
+void runtime_instance_unref(struct runtime_instance *instance);
+
+// What must be read at each sample, or NULL if nothing need be. Accepts NULL.
+const struct runtime_plan *runtime_instance_plan(const struct runtime_instance *instance);
+
+// Sets all of `walk` but the options, the time and the room for frames. `captured` is
+// what came with the sample.
+void runtime_walk_begin(struct runtime_walk *walk, struct runtime_instance *instance,
+                        const void *captured, size_t captured_size);
+// For unwind_input.step_runtime.
+enum runtime_step runtime_walk_step(struct runtime_walk *walk, struct runtime_cursor *cursor);
+// Finds the functions. If `walk->is_waiting` is then set, call runtime_facts_send and start again.
+void runtime_walk_end(struct runtime_walk *walk, const struct unwind_frame *native, size_t count,
+                      bool is_whole, const void *jit);
+
+// A sentence that says why the build has only native frames, or NULL if it is known.
+const char *runtime_instance_problem(struct runtime_instance *instance);
+// The same for a running thread, where no source reads its frames at the sample.
+const char *runtime_instance_needs_bpf(struct runtime_instance *instance);

@@ -1,0 +1,114 @@
+// From CPython's captured frames to functions, each in the native frame that runs it.
+#include "runtimes/python/python.h"
+
+#include "runtimes/descriptors.h"
+#include "runtimes/runs.h"
+
+// False for a frame that is no function of the program's.
+static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
+  const struct runtime_entry *entry = &walk->entries[index];
+  struct runtime_texts texts;
+  if (UNLIKELY(runtime_entry_texts(walk, index, &texts)) &&
+      strcmp(texts.of[RUNTIME_TEXT_FILE], "__init__") != 0)
+    runtime_remember(walk, entry, texts.of[RUNTIME_TEXT_NAME], texts.of[RUNTIME_TEXT_FILE],
+                     (uint32_t)entry->extra);
+  const struct runtime_fact *code =
+      runtime_ask(walk, PY_QUESTION_CODE, entry->object, entry->cookie);
+  if (LIKELY(code)) {
+    if (!code->place_count)
+      return false;
+    // A frame that has yet to start is before its first instruction.
+    uint32_t line =
+        (int32_t)entry->position < 0
+            ? 0
+            : runtime_line_at(runtime_fact_payload(code), code->payload_size, entry->position);
+    *place = (struct runtime_place){runtime_fact_places(code)->function,
+                                    line || !code->payload_size ? line : (uint32_t)entry->extra};
+    return true;
+  }
+  if (walk->is_waiting)
+    return false;
+  const struct runtime_place *known = runtime_recall(walk, entry);
+  *place = known ? *known : runtime_unnamed(walk);
+  return true;
+}
+
+static bool is_evaluating(struct runtime_walk *walk, size_t host) {
+  return runtime_is_in_loop(walk, host, runtime_is_in_symbol(walk, host, PY_SYMBOL_EVAL));
+}
+
+// A call of the loop that is inside all those with frames has yet to link its own, or has unlinked
+// it.
+static void hide_idle_loop(struct runtime_walk *walk, size_t first_host) {
+  for (size_t i = 0; i < first_host && i < walk->native_count; i++)
+    if (runtime_is_in_symbol(walk, i, PY_SYMBOL_EVAL))
+      runtime_hide(walk, i);
+}
+
+// From 3.11.
+static void place_by_address(struct runtime_walk *walk, size_t first) {
+  size_t host = SIZE_MAX, next_host = 0;
+  for (size_t end = first; end < walk->entry_count; end++) {
+    const struct runtime_entry *boundary = &walk->entries[end];
+    if (boundary->type == RUNTIME_ENTRY_BOUNDARY)
+      host = runtime_host_of(walk, next_host, boundary->object);
+    else if (boundary->type == RUNTIME_ENTRY_END)
+      return;
+    else if (end + 1 < walk->entry_count)
+      continue;
+    else // the list was cut, within the frames of the next call of the loop
+      for (host = next_host; host < walk->native_count && !is_evaluating(walk, host);)
+        host++;
+    if (host == SIZE_MAX || (!next_host && host == walk->native_count && !walk->knows_thread)) {
+      walk->has_failed = true;
+      return;
+    }
+    if (!next_host)
+      hide_idle_loop(walk, host);
+    runtime_hide(walk, host);
+    struct runtime_place place;
+    for (; first <= end; first++)
+      if (walk->entries[first].type == RUNTIME_ENTRY_FRAME && place_of(walk, first, &place))
+        runtime_add(walk, place, host);
+    next_host = MIN(host + 1, walk->native_count);
+  }
+}
+
+static void python_frames(struct runtime_walk *walk) {
+  size_t first = 0;
+  for (size_t i = 0; i < walk->entry_count; i++)
+    first = walk->entries[i].type == RUNTIME_ENTRY_DISCARD ? i + 1 : first;
+  if (walk->facts->build.plan.at[PY_MINOR] < 11) {
+    runtime_place_runs(walk, &(struct runtime_runs){is_evaluating, place_of});
+    return;
+  }
+  place_by_address(walk, first);
+  // Without a thread pointer, a thread that runs no Python is given its neighbour's frames.
+  if (walk->has_failed && !walk->knows_thread) {
+    walk->has_failed = false;
+    for (size_t i = 0; i < walk->native_count; i++)
+      walk->has_failed |= runtime_is_in_symbol(walk, i, PY_SYMBOL_EVAL);
+    walk->count = 0;
+  }
+}
+
+const struct runtime python_runtime = {
+    .name = "Python",
+    .language = "python",
+    .versions = "3.8 to 3.14",
+    .library = "python",
+    .shows_file = true,
+    .symbols = (const char *const[]){[PY_SYMBOL_GET_VERSION] = "Py_GetVersion",
+                                     [PY_SYMBOL_RUNTIME] = "_PyRuntime",
+                                     [PY_SYMBOL_EVAL] = "_PyEval_EvalFrameDefault",
+                                     [PY_SYMBOL_VERSION] = "Py_Version",
+                                     [PY_SYMBOL_SINCE_3_8] = "PyConfig_Clear",
+                                     [PY_SYMBOL_SINCE_3_9] = "PyFrame_GetCode",
+                                     [PY_SYMBOL_SINCE_3_10] = "PyGC_Enable",
+                                     [PY_SYMBOL_TRACES_REFERENCES] = "_Py_ForgetReference",
+                                     NULL},
+    .section = ".PyRuntime",
+    .recognize = python_recognize,
+    .answer = python_answer,
+    .frames = python_frames,
+};
