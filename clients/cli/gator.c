@@ -1,11 +1,11 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "cli/command.h"
+#include "formats/json_text.h"
 #include "formats/stream_file.h"
 #include "proto/gator.pb.h"
 #include "proto/record.h"
 #include "trace/driver_capture.h"
-#include "trace/json_text.h"
 #include <errno.h>
 #include <inttypes.h>
 

@@ -2,11 +2,11 @@
 #include "base/text.h"
 #include "cli/command.h"
 #include "cli/target.h"
+#include "formats/json_text.h"
 #include "proto/record.h"
 #include "proto/trace.pb.h"
 #include "trace/driver_capture.h"
 #include "trace/format_choice.h"
-#include "trace/json_text.h"
 #include <errno.h>
 #include <inttypes.h>
 

@@ -2,237 +2,297 @@
 
 #include "base/array.h"
 #include "formats/input.h"
+#include "formats/json_scan.h"
 #include "formats/page_slots.h"
 #include <errno.h>
-#include <json.h>
-#include <string.h>
 
-// Limit: values in a page that is read. Past it: refused.
-#define LIMIT_PAGE_VALUES 16000000U
+// clang-format off
+#define PAGE_KEYS(KEY) \
+  KEY(title) KEY(quality) KEY(host) KEY(time_name) KEY(event_name) KEY(count_name) KEY(count_unit) \
+  KEY(period_ns) KEY(start_unix_ns) KEY(duration_ns) KEY(slot_ns) KEY(lacks_threads) \
+  KEY(mappings) KEY(functions) KEY(locations) KEY(lines) KEY(stacks) KEY(threads) \
+  KEY(thread_groups) KEY(states) KEY(samples) KEY(slots)
+// clang-format on
+#define AS_NUMBER(name) KEY_##name,
+#define AS_TEXT(name) #name,
+
+enum key {
+  PAGE_KEYS(AS_NUMBER) KEY_COUNT
+};
+
+static const char *const keys[] = {PAGE_KEYS(AS_TEXT)};
+
+enum {
+  TEXTS_AT_ONCE = KEY_count_unit + 1
+};
 
 // What each row of a table became in the profile, where equal rows merge.
 struct indexes {
   uint32_t *of;
-  size_t count;
-};
-
-// One table, read value by value.
-struct values {
-  const char *name;
-  json_object *array;
-  size_t next, count;
+  size_t count, capacity;
 };
 
 struct reader {
   struct profile *profile;
-  json_object *root, *data;
-  const char *damaged; // the first key whose value was wrong
+  bool is_packed;
+  struct cursor values[KEY_COUNT]; // what is still to read of each; one that is wrong has failed
   struct indexes mappings, functions, locations, stacks, threads;
-  struct values line_values, group_values;
+  bool has_groups;
+  struct buffer texts[TEXTS_AT_ONCE];
   struct profile_line *lines;
   size_t line_capacity;
+  // Of packed samples.
+  struct interner states;
+  struct page_rates rates;
+  uint64_t last_stack;
 };
 
 static void reader_free(struct reader *reader) {
-  json_object_put(reader->root);
   free(reader->mappings.of);
   free(reader->functions.of);
   free(reader->locations.of);
   free(reader->stacks.of);
   free(reader->threads.of);
+  for (size_t i = 0; i < ARRAY_SIZE(reader->texts); i++)
+    buffer_free(&reader->texts[i]);
   free(reader->lines);
+  interner_free(&reader->states);
 }
 
-static bool expect(struct reader *reader, const char *name, bool condition) {
-  if (!condition && !reader->damaged)
-    reader->damaged = name;
-  return condition;
+// The first key whose value was wrong, or NULL.
+static const char *damaged_key(const struct reader *reader) {
+  for (size_t i = 0; i < KEY_COUNT; i++)
+    if (reader->values[i].failed)
+      return keys[i];
+  return NULL;
 }
 
-static bool reader_is_sound(const struct reader *reader) {
-  return !reader->damaged && !profile_failed(reader->profile);
+static bool has_more(const struct reader *reader, enum key key) {
+  return cursor_left(&reader->values[key]);
 }
 
-static const char *as_text(struct reader *reader, const char *name, json_object *value) {
-  bool is_text = json_object_is_type(value, json_type_string);
-  return expect(reader, name, is_text) ? json_object_get_string(value) : "";
+// It lasts until the next text of that `place`.
+static const char *take_text(struct reader *reader, enum key key, size_t place) {
+  const char *text = json_scan_text(&reader->values[key], &reader->texts[place]);
+  if (reader->texts[place].failed)
+    profile_fail(reader->profile);
+  return text;
 }
 
-static uint64_t as_number(struct reader *reader, const char *name, json_object *value,
-                          uint64_t max) {
-  bool fits = json_object_is_type(value, json_type_int) && json_object_get_int64(value) >= 0 &&
-              json_object_get_uint64(value) <= max;
-  return expect(reader, name, fits) ? json_object_get_uint64(value) : 0;
+static uint64_t take_number(struct reader *reader, enum key key, uint64_t max) {
+  uint64_t number = json_scan_number(&reader->values[key]);
+  if (number > max)
+    cursor_fail(&reader->values[key]);
+  return MIN(number, max);
 }
 
-static bool has_key(const struct reader *reader, const char *key) {
-  return json_object_object_get_ex(reader->data, key, NULL);
+// A row of -1 is none.
+static uint32_t resolve(struct reader *reader, enum key key, const struct indexes *indexes,
+                        uint64_t row, bool may_be_none) {
+  if (row >= indexes->count && !(may_be_none && row == UINT64_MAX))
+    cursor_fail(&reader->values[key]);
+  return row < indexes->count ? indexes->of[row] : PROFILE_NONE;
 }
 
-static const char *text_at(struct reader *reader, const char *key) {
-  return as_text(reader, key, json_object_object_get(reader->data, key));
+static uint32_t take_index(struct reader *reader, enum key key, const struct indexes *indexes,
+                           bool may_be_none) {
+  uint64_t row = json_scan_word(&reader->values[key], "-1") ? UINT64_MAX
+                                                            : take_number(reader, key, UINT32_MAX);
+  return resolve(reader, key, indexes, row, may_be_none);
 }
 
-static uint64_t number_at(struct reader *reader, const char *key) {
-  return as_number(reader, key, json_object_object_get(reader->data, key), UINT64_MAX);
-}
-
-static struct values open_table(struct reader *reader, const char *name, size_t columns) {
-  struct values values = {name, json_object_object_get(reader->data, name)};
-  if (expect(reader, name, json_object_is_type(values.array, json_type_array)))
-    values.count = json_object_array_length(values.array);
-  expect(reader, name, values.count % columns == 0);
-  return values;
-}
-
-static json_object *take(struct values *values) {
-  return values->next < values->count ? json_object_array_get_idx(values->array, values->next++)
-                                      : NULL;
-}
-
-static const char *take_text(struct reader *reader, struct values *values) {
-  return as_text(reader, values->name, take(values));
-}
-
-static uint64_t take_number(struct reader *reader, struct values *values, uint64_t max) {
-  return as_number(reader, values->name, take(values), max);
-}
-
-static uint32_t take_index(struct reader *reader, struct values *values,
-                           const struct indexes *indexes, bool may_be_none) {
-  json_object *value = take(values);
-  if (may_be_none && json_object_get_int64(value) == -1)
-    return PROFILE_NONE;
-  uint64_t index = as_number(reader, values->name, value, UINT32_MAX);
-  return expect(reader, values->name, index < indexes->count) ? indexes->of[index] : PROFILE_NONE;
-}
-
-static uint32_t read_mapping(struct reader *reader, struct values *values) {
-  struct profile_mapping mapping = {.path = take_text(reader, values)};
-  mapping.build_id = take_text(reader, values);
-  mapping.start = take_number(reader, values, UINT64_MAX);
-  mapping.limit = take_number(reader, values, UINT64_MAX);
-  mapping.offset = take_number(reader, values, UINT64_MAX);
-  mapping.code = (enum profile_code)take_number(reader, values, PROFILE_CODE_RUNTIME);
+static uint32_t read_mapping(struct reader *reader) {
+  struct profile_mapping mapping = {.path = take_text(reader, KEY_mappings, 0)};
+  mapping.build_id = take_text(reader, KEY_mappings, 1);
+  mapping.start = take_number(reader, KEY_mappings, UINT64_MAX);
+  mapping.limit = take_number(reader, KEY_mappings, UINT64_MAX);
+  mapping.offset = take_number(reader, KEY_mappings, UINT64_MAX);
+  mapping.code = (enum profile_code)take_number(reader, KEY_mappings, PROFILE_CODE_RUNTIME);
   return profile_add_mapping(reader->profile, &mapping);
 }
 
-static uint32_t read_function(struct reader *reader, struct values *values) {
-  struct profile_function function = {.name = take_text(reader, values)};
-  function.system_name = take_text(reader, values);
-  function.file = take_text(reader, values);
+static uint32_t read_function(struct reader *reader) {
+  struct profile_function function = {.name = take_text(reader, KEY_functions, 0)};
+  function.system_name = take_text(reader, KEY_functions, 1);
+  function.file = take_text(reader, KEY_functions, 2);
   return profile_add_function(reader->profile, &function);
 }
 
-static uint32_t read_location(struct reader *reader, struct values *values) {
-  struct values *lines = &reader->line_values;
-  struct profile_location location = {take_index(reader, values, &reader->mappings, true)};
-  location.address = take_number(reader, values, UINT64_MAX);
-  location.line_count = take_number(reader, values, lines->count / PAGE_LINE_COLUMNS);
+static uint32_t read_location(struct reader *reader) {
+  struct profile_location location = {take_index(reader, KEY_locations, &reader->mappings, true)};
+  location.address = take_number(reader, KEY_locations, UINT64_MAX);
+  // A line takes at least "0,0," but for the last comma.
+  location.line_count =
+      take_number(reader, KEY_locations, (cursor_left(&reader->values[KEY_lines]) + 1) / 4);
+  if (!location.line_count)
+    cursor_fail(&reader->values[KEY_locations]);
   if (ARRAY_RESERVE(reader->lines, reader->line_capacity, location.line_count) < 0)
     profile_fail(reader->profile);
-  if (!expect(reader, values->name, location.line_count > 0) || !reader_is_sound(reader))
-    return 0;
-  for (size_t i = 0; i < location.line_count; i++) {
-    reader->lines[i].function = take_index(reader, lines, &reader->functions, false);
-    reader->lines[i].line = (uint32_t)take_number(reader, lines, UINT32_MAX);
+  for (size_t i = 0; i < location.line_count && !profile_failed(reader->profile); i++) {
+    reader->lines[i].function = take_index(reader, KEY_lines, &reader->functions, false);
+    reader->lines[i].line = (uint32_t)take_number(reader, KEY_lines, UINT32_MAX);
   }
   location.lines = reader->lines;
-  return profile_add_location(reader->profile, &location);
+  if (!reader->values[KEY_locations].failed && !reader->values[KEY_lines].failed &&
+      !profile_failed(reader->profile))
+    return profile_add_location(reader->profile, &location);
+  reader->values[KEY_locations].at = reader->values[KEY_locations].end;
+  return 0;
 }
 
-static uint32_t read_stack(struct reader *reader, struct values *values) {
-  uint32_t caller = take_index(reader, values, &reader->stacks, true);
-  uint32_t location = take_index(reader, values, &reader->locations, false);
-  return profile_add_stack(reader->profile, caller, location);
+static uint32_t read_stack(struct reader *reader) {
+  struct cursor *values = &reader->values[KEY_stacks];
+  uint32_t caller, location;
+  if (reader->is_packed) {
+    caller = resolve(reader, KEY_stacks, &reader->stacks,
+                     reader->stacks.count - page_take_digits(values), true);
+    location = resolve(reader, KEY_stacks, &reader->locations, page_take_digits(values), false);
+  } else {
+    caller = take_index(reader, KEY_stacks, &reader->stacks, true);
+    location = take_index(reader, KEY_stacks, &reader->locations, false);
+  }
+  return values->failed ? 0 : profile_add_stack(reader->profile, caller, location);
 }
 
-static uint32_t read_thread(struct reader *reader, struct values *values) {
-  struct profile_thread thread = {.comm = take_text(reader, values)};
-  thread.pid = (uint32_t)take_number(reader, values, UINT32_MAX);
-  thread.tid = (uint32_t)take_number(reader, values, UINT32_MAX);
-  if (reader->group_values.array) {
-    thread.cgroup = take_text(reader, &reader->group_values);
-    thread.container_id = take_text(reader, &reader->group_values);
-    thread.unit = take_text(reader, &reader->group_values);
+static uint32_t read_thread(struct reader *reader) {
+  struct profile_thread thread = {.comm = take_text(reader, KEY_threads, 0)};
+  thread.pid = (uint32_t)take_number(reader, KEY_threads, UINT32_MAX);
+  thread.tid = (uint32_t)take_number(reader, KEY_threads, UINT32_MAX);
+  if (reader->has_groups) {
+    thread.cgroup = take_text(reader, KEY_thread_groups, 1);
+    thread.container_id = take_text(reader, KEY_thread_groups, 2);
+    thread.unit = take_text(reader, KEY_thread_groups, 3);
   }
   return profile_add_thread(reader->profile, &thread);
 }
 
-static void read_table(struct reader *reader, const char *name, size_t columns,
-                       struct indexes *indexes,
-                       uint32_t (*read_row)(struct reader *reader, struct values *values)) {
-  struct values values = open_table(reader, name, columns);
-  indexes->of = calloc(values.count / columns + 1, sizeof *indexes->of);
-  if (!indexes->of) {
-    profile_fail(reader->profile);
-    return;
-  }
-  while (values.next < values.count && reader_is_sound(reader)) {
-    uint32_t index = read_row(reader, &values);
+static int read_table(struct reader *reader, enum key key, struct indexes *indexes,
+                      uint32_t (*read_row)(struct reader *reader), struct error *error) {
+  int result = damaged_key(reader) ? -EBADMSG : 0;
+  while (result == 0 && has_more(reader, key)) {
+    uint32_t index = read_row(reader);
+    if (ARRAY_RESERVE(indexes->of, indexes->capacity, indexes->count + 1) < 0 ||
+        profile_failed(reader->profile))
+      return ERROR(error, -ENOMEM, "out of memory");
     indexes->of[indexes->count++] = index;
+    result = input_check_rows(indexes->count, error);
+  }
+  return result;
+}
+
+static struct profile_sample take_plain_sample(struct reader *reader) {
+  struct profile_sample sample = {take_index(reader, KEY_samples, &reader->threads, false)};
+  sample.stack = take_index(reader, KEY_samples, &reader->stacks, true);
+  sample.state = take_text(reader, KEY_samples, 0);
+  sample.count = take_number(reader, KEY_samples, UINT64_MAX);
+  sample.time_ns = take_number(reader, KEY_samples, UINT64_MAX);
+  sample.events = take_number(reader, KEY_samples, UINT64_MAX);
+  return sample;
+}
+
+static struct profile_sample take_packed_sample(struct reader *reader) {
+  struct cursor *values = &reader->values[KEY_samples];
+  struct profile_sample sample = {
+      resolve(reader, KEY_samples, &reader->threads, page_take_digits(values), false)};
+  uint64_t step = page_take_digits(values);
+  reader->last_stack += step % 2 ? ~(step / 2) : step / 2;
+  sample.stack = resolve(reader, KEY_samples, &reader->stacks, reader->last_stack, true);
+  uint64_t state = page_take_values(values, &sample, &reader->rates);
+  if (state < reader->states.count)
+    sample.state = interner_key(&reader->states, (uint32_t)state);
+  else
+    cursor_fail(values);
+  return sample;
+}
+
+static void read_states(struct reader *reader) {
+  while (has_more(reader, KEY_states)) {
+    const char *state = take_text(reader, KEY_states, 0);
+    uint32_t index;
+    int result = interner_add(&reader->states, state, strlen(state), &index);
+    if (result < 0)
+      profile_fail(reader->profile);
+    if (result == 0)
+      cursor_fail(&reader->values[KEY_states]);
   }
 }
 
 static int read_samples(struct reader *reader, struct error *error) {
-  bool has_slots = profile_info(reader->profile)->slot_ns != 0;
-  struct page_slots_decoder slots = {has_slots ? text_at(reader, "slots") : ""};
-  int result = 0;
-  struct values values = open_table(reader, "samples", PAGE_SAMPLE_COLUMNS);
-  while (values.next < values.count && reader_is_sound(reader) && result == 0) {
-    struct profile_sample sample = {take_index(reader, &values, &reader->threads, false)};
-    sample.stack = take_index(reader, &values, &reader->stacks, true);
-    sample.state = take_text(reader, &values);
-    sample.count = take_number(reader, &values, UINT64_MAX);
-    sample.time_ns = take_number(reader, &values, UINT64_MAX);
-    sample.events = take_number(reader, &values, UINT64_MAX);
-    if (has_slots)
-      result = page_slots_decode_row(&slots, sample, reader->profile, error);
-    else
+  struct cursor *samples = &reader->values[KEY_samples], *slots = &reader->values[KEY_slots];
+  bool has_slots = profile_info(reader->profile)->slot_ns;
+  struct page_rates slot_rates = {0};
+  int result = damaged_key(reader) ? -EBADMSG : 0;
+  while (result == 0 && cursor_left(samples) && !slots->failed) {
+    struct profile_sample sample =
+        reader->is_packed ? take_packed_sample(reader) : take_plain_sample(reader);
+    if (samples->failed)
+      return -EBADMSG;
+    if (has_slots) {
+      result = page_slots_decode_row(slots, &slot_rates, sample, reader->profile, error);
+    } else {
       profile_add_sample(reader->profile, &sample);
-    expect(reader, "slots", !slots.is_damaged);
+      result = input_check_limits(reader->profile, error);
+    }
   }
-  if (result == 0 && reader_is_sound(reader))
-    expect(reader, "slots", !*slots.text);
+  if (result == 0 && has_slots && cursor_left(slots))
+    cursor_fail(slots);
   return result;
 }
 
-static int read_profile(struct reader *reader, struct error *error) {
+static void read_info(struct reader *reader) {
   struct profile_info info = {
-      .title = text_at(reader, "title"),
-      .quality = text_at(reader, "quality"),
-      .time_name = text_at(reader, "time_name"),
-      .event_name = text_at(reader, "event_name"),
-      .count_name = text_at(reader, "count_name"),
-      .count_unit = text_at(reader, "count_unit"),
-      .period_ns = number_at(reader, "period_ns"),
-      .start_unix_ns = number_at(reader, "start_unix_ns"),
-      .duration_ns = number_at(reader, "duration_ns"),
-      .host = has_key(reader, "host") ? text_at(reader, "host") : "",
-      .slot_ns = has_key(reader, "slot_ns") ? number_at(reader, "slot_ns") : 0,
+      .title = take_text(reader, KEY_title, KEY_title),
+      .quality = take_text(reader, KEY_quality, KEY_quality),
+      .host = has_more(reader, KEY_host) ? take_text(reader, KEY_host, KEY_host) : "",
+      .time_name = take_text(reader, KEY_time_name, KEY_time_name),
+      .event_name = take_text(reader, KEY_event_name, KEY_event_name),
+      .count_name = take_text(reader, KEY_count_name, KEY_count_name),
+      .count_unit = take_text(reader, KEY_count_unit, KEY_count_unit),
+      .period_ns = take_number(reader, KEY_period_ns, UINT64_MAX),
+      .start_unix_ns = take_number(reader, KEY_start_unix_ns, UINT64_MAX),
+      .duration_ns = take_number(reader, KEY_duration_ns, UINT64_MAX),
+      .slot_ns = has_more(reader, KEY_slot_ns) ? take_number(reader, KEY_slot_ns, UINT64_MAX) : 0,
+      .lacks_threads = json_scan_word(&reader->values[KEY_lacks_threads], "true"),
   };
   profile_set_info(reader->profile, &info);
-  reader->line_values = open_table(reader, "lines", PAGE_LINE_COLUMNS);
-  if (has_key(reader, "thread_groups"))
-    reader->group_values = open_table(reader, "thread_groups", PAGE_GROUP_COLUMNS);
-  read_table(reader, "mappings", PAGE_MAPPING_COLUMNS, &reader->mappings, read_mapping);
-  read_table(reader, "functions", PAGE_FUNCTION_COLUMNS, &reader->functions, read_function);
-  read_table(reader, "locations", PAGE_LOCATION_COLUMNS, &reader->locations, read_location);
-  read_table(reader, "stacks", PAGE_STACK_COLUMNS, &reader->stacks, read_stack);
-  read_table(reader, "threads", PAGE_THREAD_COLUMNS, &reader->threads, read_thread);
+}
+
+// Leaves the cursor on what lies between the quotes. Digits need no escapes.
+static void open_digits(struct cursor *value) {
+  const uint8_t *end = cursor_u8(value) == '"' ? memchr(value->at, '"', cursor_left(value)) : NULL;
+  if (end)
+    value->end = end;
+  else
+    cursor_fail(value);
+}
+
+static void open_tables(struct reader *reader) {
+  reader->has_groups = has_more(reader, KEY_thread_groups);
+  for (enum key key = KEY_mappings; key <= KEY_samples; key++)
+    if (reader->is_packed && (key == KEY_stacks || key == KEY_samples))
+      open_digits(&reader->values[key]);
+    else if (key == KEY_states ? reader->is_packed : key != KEY_thread_groups || reader->has_groups)
+      reader->values[key] = json_scan_items(reader->values[key]);
+  if (profile_info(reader->profile)->slot_ns)
+    open_digits(&reader->values[KEY_slots]);
+}
+
+static int read_profile(struct reader *reader, struct error *error) {
+  read_info(reader);
+  open_tables(reader);
+  if (reader->is_packed)
+    read_states(reader);
+  int result;
+  if ((result = read_table(reader, KEY_mappings, &reader->mappings, read_mapping, error)) < 0 ||
+      (result = read_table(reader, KEY_functions, &reader->functions, read_function, error)) < 0 ||
+      (result = read_table(reader, KEY_locations, &reader->locations, read_location, error)) < 0 ||
+      (result = read_table(reader, KEY_stacks, &reader->stacks, read_stack, error)) < 0 ||
+      (result = read_table(reader, KEY_threads, &reader->threads, read_thread, error)) < 0)
+    return result;
   return read_samples(reader, error);
 }
 
-// json-c spends about 64 bytes on a number, 6 times that on an array and 16 times on an object.
-// Punctuation inside names is counted too, as json-c's idea of a string is wider than JSON's.
-static size_t weigh(const char *json, const char *end) {
-  size_t weight = 0;
-  for (; json < end; json++)
-    weight += *json == ',' ? 1 : *json == '[' ? 6 : *json == '{' ? 16 : 0;
-  return weight;
-}
-
-static int parse_data(struct reader *reader, const char *text, struct error *error) {
+static int find_tables(struct reader *reader, const char *text, struct error *error) {
   const char *start = strstr(text, "id=\"sonde-data\"");
   if (!start)
     return ERROR(error, -EINVAL, "this page was not written by sonde, and holds no profile");
@@ -240,30 +300,26 @@ static int parse_data(struct reader *reader, const char *text, struct error *err
   const char *end = start ? strchr(++start, '<') : NULL;
   if (!end)
     return ERROR(error, -ENODATA, "the page is cut short; copy the file again");
-  if (weigh(start, end) > LIMIT_PAGE_VALUES)
-    return ERROR(error, -E2BIG, "the page has more than %u values, which is the limit",
-                 LIMIT_PAGE_VALUES);
-  json_tokener *tokener = json_tokener_new();
-  if (!tokener)
-    return ERROR(error, -ENOMEM, "out of memory");
-  reader->root = json_tokener_parse_ex(tokener, start, (int)(end - start));
-  json_tokener_free(tokener);
-  return reader->root ? 0 : ERROR(error, -EBADMSG, "the page's data is not valid JSON");
+  struct cursor root = cursor_make(start, (size_t)(end - start)), parts[3];
+  json_scan_members(&root, (const char *const[]){"version", "old", "profile"}, 3, parts);
+  uint64_t version = json_scan_number(&parts[0]);
+  if (version > PAGE_PACKED_VERSION)
+    return ERROR(error, -ENOTSUP, "a newer sonde wrote this page; upgrade to read it");
+  if (cursor_left(&parts[1]))
+    return ERROR(error, -EINVAL, INPUT_IS_A_COMPARISON);
+  reader->is_packed = version == PAGE_PACKED_VERSION;
+  json_scan_members(&parts[2], keys, KEY_COUNT, reader->values);
+  return root.failed || parts[0].failed || parts[2].failed
+             ? ERROR(error, -EBADMSG, "the page's data is not valid JSON, or has no profile")
+             : 0;
 }
 
 int page_read(struct profile *profile, const char *text, struct error *error) {
   CLEANUP(reader_free) struct reader reader = {.profile = profile};
-  int result = parse_data(&reader, text, error);
+  int result = find_tables(&reader, text, error);
   if (result < 0)
     return result;
-  reader.data = reader.root;
-  if (number_at(&reader, "version") > PAGE_DATA_VERSION)
-    return ERROR(error, -ENOTSUP, "a newer sonde wrote this page; upgrade to read it");
-  if (json_object_object_get(reader.root, "old"))
-    return ERROR(error, -EINVAL, INPUT_IS_A_COMPARISON);
-  reader.data = json_object_object_get(reader.root, "profile");
   result = read_profile(&reader, error);
-  if (reader.damaged)
-    return ERROR(error, -EBADMSG, "the page's data is damaged at \"%s\"", reader.damaged);
-  return result;
+  const char *key = damaged_key(&reader);
+  return key ? ERROR(error, -EBADMSG, "the page's data is damaged at \"%s\"", key) : result;
 }

@@ -1,34 +1,11 @@
 #include "formats/page_slots.h"
 
 #include "formats/input.h"
-#include <string.h>
 
-static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-
-enum {
-  DIGIT_BITS = 5,
-  DIGIT_CONTINUES = 1 << DIGIT_BITS,
-
-  // The values that a cell spells out, in the low bits of its first number.
-  HAS_COUNT = 1,
-  HAS_TIME = 2,
-  HAS_EVENTS = 4,
-  FLAG_BITS = 3,
-};
-
-static uint64_t multiply_saturating(uint64_t a, uint64_t b) {
-  uint64_t product;
-  return __builtin_mul_overflow(a, b, &product) ? UINT64_MAX : product;
-}
-
-// Takes the cell out of what is left of its row, and learns its rates.
-static void finish_cell(const struct profile_sample *cell, struct profile_sample *left,
-                        struct page_slots_rates *rates) {
+static void take_out(const struct profile_sample *cell, struct profile_sample *left) {
   left->count -= cell->count;
   left->time_ns -= cell->time_ns;
   left->events -= cell->events;
-  if (cell->count)
-    *rates = (struct page_slots_rates){cell->time_ns / cell->count, cell->events / cell->count};
 }
 
 struct place {
@@ -55,40 +32,23 @@ static uint64_t merge_factor(const struct profile *profile) {
         return steps[i] * power;
 }
 
-static void put_number(struct buffer *text, uint64_t number) {
-  for (; number >= DIGIT_CONTINUES; number >>= DIGIT_BITS)
-    buffer_append_byte(text, (uint8_t)digits[DIGIT_CONTINUES | number % DIGIT_CONTINUES]);
-  buffer_append_byte(text, (uint8_t)digits[number]);
-}
-
 static void put_cell(struct buffer *text, uint64_t gap, struct profile_sample cell,
-                     struct profile_sample *left, struct page_slots_rates *rates) {
+                     struct profile_sample *left, struct page_rates *rates) {
   // A row whose sum stopped at UINT64_MAX is less than its cells.
   cell.count = MIN(cell.count, left->count);
   cell.time_ns = MIN(cell.time_ns, left->time_ns);
   cell.events = MIN(cell.events, left->events);
-  unsigned flags =
-      (cell.count != 1 ? HAS_COUNT : 0) |
-      (cell.time_ns != multiply_saturating(cell.count, rates->time_ns) ? HAS_TIME : 0) |
-      (cell.events != multiply_saturating(cell.count, rates->events) ? HAS_EVENTS : 0);
-  put_number(text, gap << FLAG_BITS | flags);
-  if (flags & HAS_COUNT)
-    put_number(text, cell.count);
-  if (flags & HAS_TIME)
-    put_number(text, cell.time_ns);
-  if (flags & HAS_EVENTS)
-    put_number(text, cell.events);
-  finish_cell(&cell, left, rates);
+  page_put_values(text, gap, &cell, rates);
+  take_out(&cell, left);
 }
 
 // The places from `at` to `end` are those of one row, by slot.
 static void put_row(struct buffer *text, const struct profile *profile, const struct place *at,
-                    const struct place *end, struct profile_sample left,
-                    struct page_slots_rates *rates) {
+                    const struct place *end, struct profile_sample left, struct page_rates *rates) {
   uint64_t earlier_cells = 0, next_slot = 0;
   for (const struct place *place = at + 1; place < end; place++)
     earlier_cells += place->slot != place[-1].slot;
-  put_number(text, earlier_cells);
+  page_put_digits(text, earlier_cells);
   for (; earlier_cells > 0; earlier_cells--) {
     struct profile_sample cell = {.slot = at->slot};
     for (; at->slot == cell.slot; at++)
@@ -96,7 +56,7 @@ static void put_row(struct buffer *text, const struct profile *profile, const st
     put_cell(text, cell.slot - next_slot, cell, &left, rates);
     next_slot = cell.slot + 1;
   }
-  put_number(text, at->slot - next_slot);
+  page_put_digits(text, at->slot - next_slot);
 }
 
 uint64_t page_slots_encode(const struct profile *profile, const struct sample_totals *totals,
@@ -113,56 +73,38 @@ uint64_t page_slots_encode(const struct profile *profile, const struct sample_to
         (struct place){totals->row_of[i], (uint32_t)(profile_sample(profile, i)->slot / factor), i};
   qsort(places, count, sizeof *places, compare_places);
 
-  struct page_slots_rates rates = {0};
+  struct page_rates rates = {0};
   for (uint32_t first = 0, end = 0; first < count; first = end) {
     while (end < count && places[end].row == places[first].row)
       end++;
     put_row(text, profile, places + first, places + end, totals->rows[places[first].row], &rates);
   }
-  return multiply_saturating(profile_info(profile)->slot_ns, factor);
-}
-
-static uint64_t take_number(struct page_slots_decoder *decoder) {
-  uint64_t number = 0;
-  for (unsigned shift = 0; shift < 64; shift += DIGIT_BITS) {
-    const char *found = memchr(digits, *decoder->text, sizeof digits - 1);
-    if (!found)
-      break;
-    decoder->text++;
-    uint64_t digit = (uint64_t)(found - digits), bits = digit % DIGIT_CONTINUES;
-    if (bits > UINT64_MAX >> shift)
-      break;
-    number |= bits << shift;
-    if (digit < DIGIT_CONTINUES)
-      return number;
-  }
-  decoder->is_damaged = true;
-  return 0;
+  uint64_t slot_ns;
+  return __builtin_mul_overflow(profile_info(profile)->slot_ns, factor, &slot_ns) ? UINT64_MAX
+                                                                                  : slot_ns;
 }
 
 // Returns the slots skipped before it.
-static uint64_t take_cell(struct page_slots_decoder *decoder, struct profile_sample *cell,
-                          struct profile_sample *left) {
-  uint64_t head = take_number(decoder);
-  cell->count = head & HAS_COUNT ? take_number(decoder) : 1;
-  cell->time_ns = head & HAS_TIME ? take_number(decoder)
-                                  : multiply_saturating(cell->count, decoder->rates.time_ns);
-  cell->events = head & HAS_EVENTS ? take_number(decoder)
-                                   : multiply_saturating(cell->count, decoder->rates.events);
-  decoder->is_damaged |=
-      cell->count > left->count || cell->time_ns > left->time_ns || cell->events > left->events;
-  finish_cell(cell, left, &decoder->rates);
-  return head >> FLAG_BITS;
+static uint64_t take_cell(struct cursor *text, struct page_rates *rates,
+                          struct profile_sample *cell, struct profile_sample *left) {
+  uint64_t gap = page_take_values(text, cell, rates);
+  if (cell->count > left->count || cell->time_ns > left->time_ns || cell->events > left->events)
+    cursor_fail(text);
+  take_out(cell, left);
+  return gap;
 }
 
-int page_slots_decode_row(struct page_slots_decoder *decoder, struct profile_sample total,
-                          struct profile *profile, struct error *error) {
-  uint64_t earlier_cells = take_number(decoder), next_slot = 0;
+int page_slots_decode_row(struct cursor *text, struct page_rates *rates,
+                          struct profile_sample total, struct profile *profile,
+                          struct error *error) {
+  uint64_t earlier_cells = page_take_digits(text), next_slot = 0;
   for (uint64_t i = 0; i <= earlier_cells; i++) {
     struct profile_sample cell = total;
-    uint64_t gap = i < earlier_cells ? take_cell(decoder, &cell, &total) : take_number(decoder);
-    decoder->is_damaged |= gap > UINT32_MAX || next_slot + gap > UINT32_MAX;
-    if (decoder->is_damaged)
+    uint64_t gap =
+        i < earlier_cells ? take_cell(text, rates, &cell, &total) : page_take_digits(text);
+    if (gap > UINT32_MAX || next_slot + gap > UINT32_MAX)
+      cursor_fail(text);
+    if (text->failed)
       break;
     cell.slot = (uint32_t)(next_slot + gap);
     next_slot += gap + 1;

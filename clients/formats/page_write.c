@@ -1,196 +1,218 @@
 #include "formats/page.h"
 
 #include "base/text.h"
-#include "formats/json_builder.h"
+#include "formats/json_stream.h"
 #include "formats/markup.h"
 #include "formats/page_slots.h"
+#include "viewer/viewer.h"
 #include <errno.h>
 #include <string.h>
 
-static const unsigned char page_html[] = {
-#include "formats/page_html.inc"
-    0};
-static const unsigned char page_css[] = {
-#include "formats/page_css.inc"
-    0};
-static const unsigned char page_js[] = {
-#include "formats/page_js.inc"
-    0};
-
-// Appends values to the table last started.
-struct tables {
-  struct json_builder *json;
-  json_object *profile, *table;
-};
-
-static void start_table(struct tables *tables, const char *name) {
-  tables->table = json_add(tables->json, tables->profile, name, json_object_new_array());
+static void put_text(struct json_stream *json, const char *text) {
+  json_stream_text(json, NULL, text);
 }
 
-static void put_text(struct tables *tables, const char *text) {
-  json_add_text(tables->json, tables->table, NULL, text);
+static void put_number(struct json_stream *json, uint64_t number) {
+  json_stream_number(json, NULL, number);
 }
 
-static void put_number(struct tables *tables, uint64_t number) {
-  json_add_number(tables->json, tables->table, NULL, number);
+static void put_index(struct json_stream *json, uint32_t index) {
+  if (index == PROFILE_NONE)
+    json_stream_raw(json, NULL, "-1");
+  else
+    put_number(json, index);
 }
 
-static void put_index(struct tables *tables, uint32_t index) {
-  json_add(tables->json, tables->table, NULL,
-           json_object_new_int64(index == PROFILE_NONE ? -1 : (int64_t)index));
+static void add_info(struct json_stream *json, const struct profile_info *info) {
+  json_stream_text(json, "title", info->title);
+  json_stream_text(json, "quality", info->quality);
+  json_stream_text(json, "host", info->host);
+  json_stream_text(json, "time_name", info->time_name);
+  json_stream_text(json, "event_name", info->event_name);
+  json_stream_text(json, "count_name", info->count_name);
+  json_stream_text(json, "count_unit", info->count_unit);
+  json_stream_number(json, "period_ns", info->period_ns);
+  json_stream_number(json, "start_unix_ns", info->start_unix_ns);
+  json_stream_number(json, "duration_ns", info->duration_ns);
+  if (info->lacks_threads)
+    json_stream_raw(json, "lacks_threads", "true");
+  if (info->compares_shares)
+    json_stream_raw(json, "compares_shares", "true");
 }
 
-static void add_info(struct json_builder *json, json_object *out, const struct profile_info *info) {
-  json_add_text(json, out, "title", info->title);
-  json_add_text(json, out, "quality", info->quality);
-  json_add_text(json, out, "host", info->host);
-  json_add_text(json, out, "time_name", info->time_name);
-  json_add_text(json, out, "event_name", info->event_name);
-  json_add_text(json, out, "count_name", info->count_name);
-  json_add_text(json, out, "count_unit", info->count_unit);
-  json_add_number(json, out, "period_ns", info->period_ns);
-  json_add_number(json, out, "start_unix_ns", info->start_unix_ns);
-  json_add_number(json, out, "duration_ns", info->duration_ns);
-}
-
-static void add_code(struct tables *tables, const struct profile *profile) {
+static void add_code(struct json_stream *json, const struct profile *profile) {
   struct profile_sizes sizes = profile_sizes(profile);
-  start_table(tables, "mappings");
+  json_stream_open(json, "mappings", '[');
   for (uint32_t i = 0; i < sizes.mappings; i++) {
     const struct profile_mapping *mapping = profile_mapping(profile, i);
-    put_text(tables, mapping->path);
-    put_text(tables, mapping->build_id);
-    put_number(tables, mapping->start);
-    put_number(tables, mapping->limit);
-    put_number(tables, mapping->offset);
-    put_number(tables, mapping->code);
+    put_text(json, mapping->path);
+    put_text(json, mapping->build_id);
+    put_number(json, mapping->start);
+    put_number(json, mapping->limit);
+    put_number(json, mapping->offset);
+    put_number(json, mapping->code);
   }
-  start_table(tables, "functions");
+  json_stream_close(json, ']');
+  json_stream_open(json, "functions", '[');
   for (uint32_t i = 0; i < sizes.functions; i++) {
     const struct profile_function *function = profile_function(profile, i);
-    put_text(tables, function->name);
-    put_text(tables, function->system_name);
-    put_text(tables, function->file);
+    put_text(json, function->name);
+    put_text(json, function->system_name);
+    put_text(json, function->file);
   }
-  start_table(tables, "locations");
+  json_stream_close(json, ']');
+  json_stream_open(json, "locations", '[');
   for (uint32_t i = 0; i < sizes.locations; i++) {
     struct profile_location location = profile_location(profile, i);
-    put_index(tables, location.mapping);
-    put_number(tables, location.address);
-    put_number(tables, location.line_count);
+    put_index(json, location.mapping);
+    put_number(json, location.address);
+    put_number(json, location.line_count);
   }
-  start_table(tables, "lines");
+  json_stream_close(json, ']');
+  json_stream_open(json, "lines", '[');
   for (uint32_t i = 0; i < sizes.locations; i++) {
     struct profile_location location = profile_location(profile, i);
     for (size_t line = 0; line < location.line_count; line++) {
-      put_index(tables, location.lines[line].function);
-      put_number(tables, location.lines[line].line);
+      put_index(json, location.lines[line].function);
+      put_number(json, location.lines[line].line);
     }
   }
+  json_stream_close(json, ']');
 }
 
-static void add_groups(struct tables *tables, const struct profile *profile) {
+static void add_threads(struct json_stream *json, const struct profile *profile) {
   uint32_t count = profile_sizes(profile).threads;
   bool has_groups = false;
+  json_stream_open(json, "threads", '[');
   for (uint32_t i = 0; i < count; i++) {
     const struct profile_thread *thread = profile_thread(profile, i);
+    put_text(json, thread->comm);
+    put_number(json, thread->pid);
+    put_number(json, thread->tid);
     has_groups |= *thread->cgroup || *thread->container_id || *thread->unit;
   }
+  json_stream_close(json, ']');
   if (!has_groups)
     return;
-  start_table(tables, "thread_groups");
+  json_stream_open(json, "thread_groups", '[');
   for (uint32_t i = 0; i < count; i++) {
     const struct profile_thread *thread = profile_thread(profile, i);
-    put_text(tables, thread->cgroup);
-    put_text(tables, thread->container_id);
-    put_text(tables, thread->unit);
+    put_text(json, thread->cgroup);
+    put_text(json, thread->container_id);
+    put_text(json, thread->unit);
   }
+  json_stream_close(json, ']');
 }
 
-static void add_samples(struct tables *tables, const struct profile *profile,
+static void add_samples(struct json_stream *json, const struct profile *profile,
                         const struct sample_totals *totals) {
-  struct profile_sizes sizes = profile_sizes(profile);
-  start_table(tables, "stacks");
-  for (uint32_t i = 0; i < sizes.stacks; i++) {
-    put_index(tables, profile_stack(profile, i).caller);
-    put_index(tables, profile_stack(profile, i).location);
+  json_stream_open(json, "stacks", '[');
+  for (uint32_t i = 0, count = profile_sizes(profile).stacks; i < count; i++) {
+    put_index(json, profile_stack(profile, i).caller);
+    put_index(json, profile_stack(profile, i).location);
   }
-  start_table(tables, "threads");
-  for (uint32_t i = 0; i < sizes.threads; i++) {
-    const struct profile_thread *thread = profile_thread(profile, i);
-    put_text(tables, thread->comm);
-    put_number(tables, thread->pid);
-    put_number(tables, thread->tid);
-  }
-  start_table(tables, "samples");
+  json_stream_close(json, ']');
+  json_stream_open(json, "samples", '[');
   for (uint32_t i = 0; i < totals->count; i++) {
-    const struct profile_sample *sample = &totals->rows[i];
-    put_index(tables, sample->thread);
-    put_index(tables, sample->stack);
-    put_text(tables, sample->state);
-    put_number(tables, sample->count);
-    put_number(tables, sample->time_ns);
-    put_number(tables, sample->events);
+    const struct profile_sample *row = &totals->rows[i];
+    put_index(json, row->thread);
+    put_index(json, row->stack);
+    put_text(json, row->state);
+    put_number(json, row->count);
+    put_number(json, row->time_ns);
+    put_number(json, row->events);
   }
+  json_stream_close(json, ']');
 }
 
-static void add_slots(struct tables *tables, const struct profile *profile,
-                      const struct sample_totals *totals) {
-  AUTO_BUFFER struct buffer cells = {0};
-  uint64_t slot_ns = page_slots_encode(profile, totals, &cells);
-  json_add_number(tables->json, tables->profile, "slot_ns", slot_ns);
-  json_add_text(tables->json, tables->profile, "slots", buffer_text(&cells));
-  tables->json->failed |= cells.failed;
+// PROFILE_NONE counts as -1, by wrapping.
+static void pack_samples(struct json_stream *json, const struct profile *profile,
+                         const struct sample_totals *totals) {
+  uint32_t stack_count = profile_sizes(profile).stacks;
+  json_stream_number(json, "stack_rows", stack_count);
+  json_stream_raw(json, "stacks", "\"");
+  for (uint32_t i = 0; i < stack_count; i++) {
+    page_put_digits(json->out, i - profile_stack(profile, i).caller);
+    page_put_digits(json->out, profile_stack(profile, i).location);
+  }
+  buffer_append_byte(json->out, '"');
+
+  CLEANUP(interner_free) struct interner states = {0};
+  struct page_rates rates = {0};
+  json_stream_number(json, "sample_rows", totals->count);
+  json_stream_raw(json, "samples", "\"");
+  for (uint32_t i = 0, last_stack = 0, state = 0; i < totals->count; i++) {
+    const struct profile_sample *row = &totals->rows[i];
+    int64_t step = (int32_t)(row->stack - last_stack);
+    last_stack = row->stack;
+    if (!i || row->state != row[-1].state)
+      json->out->failed |= interner_add(&states, row->state, strlen(row->state), &state) < 0;
+    page_put_digits(json->out, row->thread);
+    page_put_digits(json->out, (uint64_t)(step < 0 ? -2 * step - 1 : 2 * step));
+    page_put_values(json->out, state, row, &rates);
+  }
+  buffer_append_byte(json->out, '"');
+  json_stream_open(json, "states", '[');
+  for (uint32_t i = 0; i < states.count; i++)
+    put_text(json, interner_key(&states, i));
+  json_stream_close(json, ']');
 }
 
-static void add_profile(struct json_builder *json, const char *key, const struct profile *profile,
-                        bool keeps_times) {
-  struct tables tables = {json, json_add(json, json->root, key, json_object_new_object())};
-  add_info(json, tables.profile, profile_info(profile));
-  add_code(&tables, profile);
-  add_groups(&tables, profile);
+static void add_profile(struct json_stream *json, const char *key, const struct profile *profile,
+                        bool is_packed, bool keeps_times) {
   AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
   if (sample_totals_build(&totals, profile) < 0) {
-    json->failed = true;
+    json->out->failed = true;
     return;
   }
-  add_samples(&tables, profile, &totals);
-  if (keeps_times && profile_info(profile)->slot_ns)
-    add_slots(&tables, profile, &totals);
+  json_stream_open(json, key, '{');
+  add_info(json, profile_info(profile));
+  add_code(json, profile);
+  add_threads(json, profile);
+  (is_packed ? pack_samples : add_samples)(json, profile, &totals);
+  if (keeps_times && profile_info(profile)->slot_ns) {
+    json_stream_raw(json, "slots", "\"");
+    uint64_t slot_ns = page_slots_encode(profile, &totals, json->out);
+    buffer_append_byte(json->out, '"');
+    json_stream_number(json, "slot_ns", slot_ns);
+  }
+  json_stream_close(json, '}');
 }
 
-// With no '<' in it, nothing in the JSON can end its script element.
-static void append_data(struct buffer *out, const char *json) {
-  for (const char *stop; (stop = strchr(json, '<')); json = stop + 1) {
-    buffer_append(out, json, (size_t)(stop - json));
-    buffer_append_text(out, "\\u003c");
-  }
-  buffer_append_text(out, json);
+static bool is_large(const struct profile *profile) {
+  return profile &&
+         MAX(profile_sizes(profile).stacks, profile_sizes(profile).samples) > LIMIT_PAGE_PLAIN_ROWS;
+}
+
+static void append_data(const struct profile *profile, const struct profile *old,
+                        struct buffer *out) {
+  bool is_packed = is_large(profile) || is_large(old);
+  struct json_stream json = {out};
+  json_stream_open(&json, NULL, '{');
+  json_stream_number(&json, "version", is_packed ? PAGE_PACKED_VERSION : PAGE_PLAIN_VERSION);
+  add_profile(&json, "profile", profile, is_packed, !old);
+  if (old)
+    add_profile(&json, "old", old, is_packed, false);
+  json_stream_close(&json, '}');
 }
 
 int page_write(const struct profile *profile, const struct profile *old, struct buffer *out,
                struct error *error) {
-  AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
-  json_add_number(&json, json.root, "version", PAGE_DATA_VERSION);
-  add_profile(&json, "profile", profile, !old);
-  if (old)
-    add_profile(&json, "old", old, false);
-  const char *data = json_builder_text(&json, JSON_C_TO_STRING_PLAIN);
-  if (!data)
-    return ERROR(error, -ENOMEM, "out of memory");
-
-  const char *rest = (const char *)page_html;
+  const char *rest = viewer_html;
   for (const char *slot; (slot = strstr(rest, "{{")); rest = strstr(slot, "}}") + 2) {
     buffer_append(out, rest, (size_t)(slot - rest));
     if (text_starts_with(slot, "{{title}}"))
       markup_append_text(out, profile_info(profile)->title);
     else if (text_starts_with(slot, "{{style}}"))
-      buffer_append_text(out, (const char *)page_css);
+      buffer_append_text(out, viewer_style);
     else if (text_starts_with(slot, "{{script}}"))
-      buffer_append_text(out, (const char *)page_js);
+      buffer_append_text(out, viewer_script);
     else
-      append_data(out, data);
+      append_data(profile, old, out);
   }
   buffer_append_text(out, rest);
-  return 0;
+  if (out->failed)
+    return ERROR(error, -ENOMEM, "out of memory");
+  return profile_bytes_fit(out->size) ? 0
+                                      : ERROR(error, -EFBIG, "the page would be too large to read");
 }

@@ -1,8 +1,8 @@
 #include "trace/event_type.h"
 
 #include "base/text.h"
+#include "formats/json_text.h"
 #include "proto/trace.pb.h"
-#include "trace/json_text.h"
 #include <errno.h>
 
 static bool is_number_size(uint32_t size) {

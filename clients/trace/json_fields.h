@@ -1,8 +1,8 @@
 // The fields of a trace event, as JSON.
 #pragma once
 
+#include "formats/json_text.h"
 #include "trace/event_type.h"
-#include "trace/json_text.h"
 
 // An object with each of the event's own fields; null for one that is cut off.
 void json_put_fields(struct buffer *out, const struct event_type *type, const uint8_t *data,

@@ -4,7 +4,7 @@ trace_dependencies = [
 trace_decoder = declare_dependency(
   dependencies: trace_dependencies,
   link_with: static_library('trace-decoder',
-    'dat.c', 'decoder.c', 'event_type.c', 'format_choice.c', 'json_fields.c', 'json_text.c',
+    'dat.c', 'decoder.c', 'event_type.c', 'format_choice.c', 'json_fields.c',
     'lines.c', 'page.c', 'timeline.c', 'writer.c',
     dependencies: trace_dependencies))
 

@@ -1,18 +1,9 @@
 """The HTML flame graph in a real browser, driven by pointer and keyboard."""
 
-import os
-import shutil
-
-import pytest
-from selenium import webdriver
-from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.chrome.service import Service
+from browsers import HOSTILE, ROW_HEIGHT, browser, page  # noqa: F401
+from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select
-from support import sonde
-
-ROW_HEIGHT = 20
-HOSTILE = "</script><b>"
 
 FOLDED = f"""\
 app;main;{HOSTILE};copy 20
@@ -21,78 +12,6 @@ app;main;parse;copy 20
 app;main;parse;read_[k] 30
 <img src=x>;[truncated];copy 20
 """
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium") or shutil.which("chromium-browser")
-    flags = """headless disable-gpu disable-quic no-first-run disable-background-networking
-        disable-component-update disable-sync disable-dev-shm-usage window-size=1200,800""".split()
-    flags.append(f"user-data-dir={tmp_path_factory.mktemp('chromium')}")
-    if os.geteuid() == 0:
-        flags.append("no-sandbox")
-    for flag in flags:
-        options.add_argument("--" + flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    with webdriver.Chrome(service=Service(shutil.which("chromedriver")), options=options) as driver:
-        yield driver
-
-
-class Page:
-    def __init__(self, browser, folder):
-        self.browser, self.folder = browser, folder
-
-    def open(self, *texts):
-        """Shows one folded profile, or the comparison of two."""
-        paths = [self.folder / f"<i>{index}" for index in range(len(texts))]
-        for path, text in zip(paths, texts):
-            path.write_text(text)
-        output = self.folder / "page.html"
-        command = "report" if len(texts) == 1 else "diff"
-        sonde(command, *paths, "-o", output)
-        self.browser.get(output.as_uri())
-        self.settle()
-
-    def __getitem__(self, name):
-        return self.browser.find_element(By.ID, name)
-
-    def settle(self):
-        self.browser.execute_async_script(
-            "requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
-
-    def pointer(self, row, across):
-        """A move to a row in view, at a fraction of the graph's width."""
-        self.settle()
-        box = self["canvas"].rect
-        actions = ActionChains(self.browser, duration=0)
-        actions.w3c_actions.pointer_action.move_to_location(
-            box["x"] + box["width"] * across, box["y"] + (row + 0.5) * ROW_HEIGHT)
-        return actions
-
-    def tooltip(self, row, across):
-        self.pointer(row, across).perform()
-        return self["tooltip"].text
-
-    def name(self, row, across):
-        return self.tooltip(row, across).split("\n")[0]
-
-    def colour(self, row, across):
-        self.settle()
-        return tuple(self.browser.execute_script(
-            """const [canvas, x, y] = arguments;
-            return [...canvas.getContext('2d').getImageData(canvas.width * x, y, 1, 1).data]""",
-            self["canvas"], across, row * ROW_HEIGHT + 2))
-
-    def press(self, *keys):
-        ActionChains(self.browser).send_keys(*keys).perform()
-
-
-@pytest.fixture
-def page(browser, tmp_path):
-    yield Page(browser, tmp_path)
-    # A script error, or a request that the page's policy had to block, would show here.
-    assert [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"] == []
 
 
 def test_names_stay_text(page):
@@ -170,9 +89,9 @@ def test_kinds_of_frame_differ_in_colour_in_both_themes(page):
 
 
 def test_a_comparison_shows_code_that_vanished(page):
-    page.open("v1;main;gone 40\nv1;main;same 60\n", "v2;main;added 4\nv2;main;same 6\n")
+    page.open("v1;main;gone 400\nv1;main;same 600\n", "v2;main;added 400\nv2;main;same 600\n")
     assert page.tooltip(2, 0.3) == (
-        "gone\nOld 40.0% 40 samples\nNew 0.0% 0 samples\nChange −40.00 points")
+        "gone\nOld 400 samples 40.0%\nNew 0 samples 0.0%\nChange −400 samples gone")
     added, gone = page.colour(2, 0.15), page.colour(2, 0.35)
     assert added[0] > added[2] and gone[0] < gone[2]
     Select(page["widths"]).select_by_value("new")

@@ -5,13 +5,11 @@ import string
 from pathlib import Path
 
 import pytest
-import test_browser
+from browsers import browser, page  # noqa: F401
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select
 from support import build, sonde
-
-browser, page = test_browser.browser, test_browser.page
 
 SECOND = 10**9
 PERIOD = SECOND // 100
@@ -80,12 +78,7 @@ class Strip:
     def open(self, rows=PHASES, **info):
         write_input("input.html", rows, **info)
         sonde("report", "input.html", "-o", "page.html")
-        self.visit("page.html")
-
-    def visit(self, path):
-        self.page.browser.execute_cdp_cmd("Emulation.setTimezoneOverride", {"timezoneId": "UTC"})
-        self.page.browser.get(Path(path).resolve().as_uri())
-        self.page.settle()
+        self.page.visit("page.html")
 
     def point(self, across):
         box = self.page["bars"].rect
@@ -170,7 +163,7 @@ def test_dragging_shows_one_phase_and_hides_the_other(page, strip):
 
 def test_the_phases_of_a_real_recording_can_be_told_apart(page, strip):
     sonde("record", "-o", "page.html", "--", build("programs/two_phases.c", "app"))
-    strip.visit("page.html")
+    page.visit("page.html")
 
     def search(name):
         page["search"].send_keys(Keys.CONTROL, "a", Keys.NULL, f"/^{name}$/")
@@ -216,7 +209,7 @@ def test_bars_show_idle_time_and_what_is_searched_for_or_zoomed_into(page, strip
     assert highlighted() == ("copy in server", "100.0%", "0.0%")
     page.press("/", Keys.ESCAPE)
     assert highlighted() == ("server", "100.0%", "75.0%")
-    page.press("i")
+    page.press(Keys.ESCAPE, "i")
     page.pointer(2, 0.45).click().perform()
     assert highlighted() == ("serve", "0.0%", "25.0%")
 
@@ -273,7 +266,7 @@ def test_one_slot_no_slots_and_comparisons_have_no_timeline(page, strip):
     assert not page["timeline"].is_displayed() and page.name(1, 0.5) == "server"
     strip.open()
     sonde("diff", "page.html", "page.html", "-o", "diff.html")
-    strip.visit("diff.html")
+    page.visit("diff.html")
     assert not page["timeline"].is_displayed() and page.name(1, 0.5) == "main"
 
 

@@ -1,8 +1,13 @@
 # The page's sources become lists of bytes that home.c includes.
+home_sources = {
+  'html': files('page/home.html'),
+  'css': files('page/home.css'),
+  'js': files('page/server.js', 'page/loads.js', 'page/viewer.js', 'page/recorders.js', 'page/home.js'),
+}
 home_bytes = []
-foreach language : ['html', 'css', 'js']
-  home_bytes += custom_target(input: 'page/home.' + language,
-    output: 'home_@0@.inc'.format(language), capture: true, command: list_bytes)
+foreach language, sources : home_sources
+  home_bytes += custom_target(input: sources, output: 'home_@0@.inc'.format(language),
+    capture: true, command: list_bytes)
 endforeach
 
 http_dependencies = [

@@ -152,6 +152,22 @@ static int choose_window(const struct question *question, struct client *client,
   return 0;
 }
 
+// A single process goes by the name that it had then.
+static void entitle_history(const struct profile *profile, const sonde_RecorderStart *settings,
+                            struct buffer *title) {
+  if (!profile || profile_failed(profile))
+    return;
+  buffer_printf(title, "recorder %s: ", settings->id);
+  const char *comm = NULL;
+  for (uint32_t i = 0; settings->target.pids_count == 1 && i < profile_sizes(profile).threads;
+       i++) {
+    const struct profile_thread *thread = profile_thread(profile, i);
+    if (thread->pid == settings->target.pids[0] && (!comm || thread->tid == thread->pid))
+      comm = thread->comm;
+  }
+  buffer_printf(title, "%s%s%s", comm ? comm : "", comm ? ", " : "", profile_info(profile)->title);
+}
+
 void answer_history(const struct question *question, struct reply *reply) {
   AUTO_CLIENT struct client *client = question_connect(question, reply);
   if (!client)
@@ -180,6 +196,9 @@ void answer_history(const struct question *question, struct reply *reply) {
     return;
   }
   scope_trim(&scope, &history.profile);
+  AUTO_BUFFER struct buffer title = {0};
+  entitle_history(history.profile, settings, &title);
+  annotate(history.profile, buffer_text(&title), "");
   write_profile(question, history.profile, reply);
   set_warning(reply, buffer_text(&history.warnings));
 }

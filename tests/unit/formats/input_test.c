@@ -58,7 +58,7 @@ Test(input, a_version_1_page_still_reads) {
 
 Test(input, a_damaged_page_is_refused) {
   const char *edits[][3] = {
-      {"\"version\":1", "\"version\":2", "newer sonde"},
+      {"\"version\":1", "\"version\":3", "newer sonde"},
       {"\"version\":1", "\"version\":1,\"old\":{}", "comparison"},
       {"[-1,0,0,1]", "[-1,0,1,1]", "\"stacks\""},
       {"[-1,4,1,0,5,2]", "[-1,4,0,0,5,2]", "\"locations\""},
@@ -76,15 +76,6 @@ Test(input, a_damaged_page_is_refused) {
                   at + strlen(edits[i][0]));
     example_expect_refusal(page.data, page.size, edits[i][2]);
   }
-}
-
-Test(input, a_page_of_countless_values_is_refused_before_parsing) {
-  AUTO_BUFFER struct buffer page = {0};
-  buffer_append_text(&page, "<html><script id=\"sonde-data\">[");
-  for (int i = 0; i < 1000000; i++)
-    buffer_append_text(&page, "{},");
-  buffer_append_text(&page, "{}]</script>");
-  example_expect_refusal(page.data, page.size, "the limit");
 }
 
 // The strings "" and "n", and one sample type "n".

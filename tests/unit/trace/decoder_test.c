@@ -1,7 +1,7 @@
 #include "example.h"
+#include "formats/json_text.h"
 #include "proto/record.h"
 #include "proto/trace.pb.h"
-#include "trace/json_text.h"
 #include "trace/page.h"
 #include "trace/writer.h"
 #include <criterion/criterion.h>

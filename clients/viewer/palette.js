@@ -11,6 +11,7 @@ const KIND_PAINTS = {
   native : {light : [ 0xf79a6b, 0xfbd277 ], dark : [ 0xdd8355, 0xdfb45c ], legend : 'native'},
   inlined : {light : [ 0x84d3dc, 0xa5dcf5 ], dark : [ 0x5fb4be, 0x7fbbd9 ], legend : 'inlined'},
   jit : {light : [ 0x86d19b, 0xb7e08a ], dark : [ 0x66b57e, 0x98c26c ], legend : 'JIT'},
+  runtime : {light : [ 0xf2a0cb, 0xf8c0d8 ], dark : [ 0xd983b3, 0xe2a0c0 ], legend : 'script'},
   kernel : {light : [ 0xa9b4f7, 0xc9b2f5 ], dark : [ 0x8d99e6, 0xb098e2 ], legend : 'kernel'},
   state : {light : [ 0x64748b ], dark : [ 0x55647a ], legend : 'not running'},
   truncated : {light : [ 0xc2304a ], dark : [ 0xb92f48 ], legend : 'truncated'},
@@ -35,6 +36,7 @@ const THEMES = {
   light : {
     outline : '#1d2430',
     muted : '#e9ebef',
+    narrow : '#f1f3f6',
     mutedLabel : '#6b7483',
     bar : '#f6ae6e',
     mutedBar : '#bcc3cf',
@@ -43,6 +45,7 @@ const THEMES = {
   dark : {
     outline : '#ffffff',
     muted : '#272c36',
+    narrow : '#1e222a',
     mutedLabel : '#98a2b3',
     bar : '#c98a52',
     mutedBar : '#525b6c',
@@ -51,15 +54,20 @@ const THEMES = {
 };
 /** @typedef {keyof THEMES} Theme */
 
-/** @param {CallNode} node */
-function kindPaint({frame, inlined}) {
-  return KIND_PAINTS[inlined && frame.kind === 'native' ? 'inlined' : frame.kind];
+/** @param {Kind} kind @param {boolean} inlined */
+function kindPaint(kind, inlined) {
+  return KIND_PAINTS[inlined && kind === 'native' ? 'inlined' : kind];
 }
 
-/** @param {number} now @param {number} old shares of their profiles */
-function changePaint(now, old) {
-  const ratio = Math.max(now / old, old / now);
-  const steps = ratio === Infinity ? 4 : ratio >= 2 ? 3 : ratio >= 1.25 ? 2 : Number(ratio >= 1.05);
+/** @param {Sampling} sampling @param {Pair} pair @param {boolean} ofShares */
+function changePaint(sampling, pair, ofShares) {
+  const {now, old} = ofShares ? sampling.shares(pair) : pair,
+              ratio = Math.max(now / old, old / now);
+  const steps = sampling.isNoise(pair, ofShares) ? Number(ratio === Infinity)
+                : ratio === Infinity             ? 4
+                : ratio >= 1.95                  ? 3
+                : ratio >= 1.25                  ? 2
+                                                 : Number(ratio >= 1.05);
   return CHANGE_PAINTS[4 + (now > old ? steps : -steps)];
 }
 

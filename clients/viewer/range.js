@@ -14,6 +14,8 @@ class RangePicker {
     this.ends = null;
     /** @type {{pointerId: number, x: number, anchor: number, hasMoved: boolean}?} */
     this.drag = null;
+    /** Tells one drag from the next. */
+    this.presses = 0;
     strip.addEventListener('pointerdown', event => this.press(event));
     strip.addEventListener('pointermove', event => this.move(event));
     strip.addEventListener('pointerup', event => this.release(event));
@@ -25,6 +27,15 @@ class RangePicker {
     const {ends} = this;
     return ends &&
            {first : Math.min(ends.anchor, ends.head), last : Math.max(ends.anchor, ends.head)};
+  }
+
+  /**
+   * For a range that was set in some other way.
+   * @param {SlotRange?} range
+   */
+  adopt(range) {
+    if (range?.first !== this.range?.first || range?.last !== this.range?.last)
+      this.ends = range && {anchor : range.first, head : range.last};
   }
 
   /** @param {number} slot */
@@ -75,6 +86,7 @@ class RangePicker {
       return;
     const anchor = this.endOpposite(clientX) ?? this.slotAt(clientX);
     this.drag = {pointerId, x : clientX, anchor, hasMoved : false};
+    this.presses++;
     this.strip.setPointerCapture(pointerId);
   }
 

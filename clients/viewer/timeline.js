@@ -9,7 +9,7 @@ class Timeline {
    * @param {Profile} profile
    * @param {Slots} slots
    * @param {Tooltip} tooltip
-   * @param {(range: SlotRange?) => void} onRange called at most once a frame
+   * @param {(range: SlotRange?, gesture: string) => void} onRange called at most once a frame
    */
   constructor(profile, slots, tooltip, onRange) {
     this.profile = profile;
@@ -29,7 +29,6 @@ class Timeline {
     this.isRangePending = false;
 
     byId('timeline', HTMLElement).hidden = false;
-    this.showRange();
     this.strip.addEventListener('pointermove', event => this.hover(event));
     for (const name of ['pointerdown', 'pointerleave', 'keydown'])
       this.strip.addEventListener(name, () => tooltip.hide());
@@ -56,18 +55,18 @@ class Timeline {
                                 slots.slotNs / 1e6);
   }
 
-  /** @param {Sample[]} samples */
-  show(samples) {
-    this.totals = this.slots.spread(samples);
+  /** @param {Uint8Array} rows a flag for each */
+  show(rows) {
+    this.totals = this.slots.spread(rows);
     this.peak = Math.max(...this.totals);
     byId('scale', HTMLElement).textContent = `${this.measure} per ${
         durationText(this.slots.slotNs)}, at most ${this.valueText(this.peak)}`;
   }
 
-  /** @param {Sample[]?} samples @param {string} name */
-  mark(samples, name) {
-    this.marked = samples && this.slots.spread(samples);
-    byId('marked', HTMLElement).hidden = !samples;
+  /** @param {Uint8Array?} rows @param {string} name */
+  mark(rows, name) {
+    this.marked = rows && this.slots.spread(rows);
+    byId('marked', HTMLElement).hidden = !rows;
     byId('marked-name', HTMLElement).textContent = name;
     this.draw();
   }
@@ -85,13 +84,15 @@ class Timeline {
     this.isRangePending = true;
     requestAnimationFrame(() => {
       this.isRangePending = false;
-      this.showRange();
-      this.onRange(this.picker.range);
+      this.onRange(this.picker.range, this.picker.range ? `range ${this.picker.presses}` : '');
     });
   }
 
-  showRange() {
-    const {range} = this.picker, {slots} = this;
+  /** @param {SlotRange?} range */
+  showRange(range) {
+    if (!this.isRangePending)
+      this.picker.adopt(range);
+    const {slots} = this;
     const box = byId('selection', HTMLElement), output = byId('range', HTMLElement);
     box.hidden = !range;
     output.classList.toggle('chosen', Boolean(range));

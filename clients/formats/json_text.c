@@ -1,4 +1,4 @@
-#include "trace/json_text.h"
+#include "formats/json_text.h"
 
 #include "base/text.h"
 

@@ -1,5 +1,5 @@
-// JSON written straight into a buffer. A trace has millions of events, and a document tree for each
-// would cost many times more than capturing it did.
+// JSON written straight into a buffer. A trace or a page has millions of values, and a document
+// tree for them would cost many times more than capturing them did.
 #pragma once
 
 #include "base/buffer.h"
