@@ -25,7 +25,7 @@ def includes():
                 if found or name.startswith("proto/"):  # the schemas' headers are generated
                     yield source.relative_to(ROOT), (found or ROOT / name).relative_to(ROOT)
                 else:
-                    assert name.endswith(".inc"), f"{source} includes {name}, which is neither here nor generated"
+                    assert name.endswith((".inc", ".pb.h")), f"{source} includes {name}, which is neither here nor generated"
 
 
 def is_allowed(user, used):
