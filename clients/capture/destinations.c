@@ -1,11 +1,17 @@
 #include "capture/destinations.h"
 
+#include "base/clock.h"
 #include "base/log.h"
+#include "capture/quality.h"
 #include <errno.h>
 #include <string.h>
 
+// Limit: how far a `.sonde` file lags behind what the client has received. Past it: it is written.
+#define LIMIT_UNSAVED_MS 1000U
+
 enum {
-  HOTTEST_ROWS = 10
+  HOTTEST_ROWS = 10,
+  UNSAVED_SHARE = 8, // of the rows that memory allows, so that they are saved long before any fold
 };
 
 struct destination {
@@ -13,6 +19,7 @@ struct destination {
   const struct profile_format *format; // NULL for the statistics
   struct output_file *file;
   bool is_written;
+  struct error failure; // of a .sonde file while the capture went on; or empty
 };
 
 int destinations_init(struct destinations *destinations, int argc) {
@@ -26,6 +33,8 @@ void destinations_free(struct destinations *destinations) {
   for (size_t i = 0; i < destinations->count; i++)
     output_file_free(destinations->all[i].file);
   free(destinations->all);
+  aggregate_clear(&destinations->unsaved);
+  capture_writer_free(&destinations->writer);
 }
 
 static int add_profile(struct destinations *destinations, const char *path, struct error *error) {
@@ -75,19 +84,88 @@ int destinations_open(struct destinations *destinations, struct error *error) {
   return result;
 }
 
+static bool is_streamed(const struct destination *destination) {
+  return destination->format && profile_format_is_streamed(destination->format);
+}
+
+void destinations_follow(struct destinations *destinations, struct capture *capture) {
+  capture->symbols = destinations->symbols;
+  for (struct destination *at = destinations->all; at < destinations->all + destinations->count;
+       at++) {
+    enum profile_times times =
+        at->format && !is_streamed(at) ? profile_format_times(at->format) : PROFILE_TIMES_NONE;
+    capture->times = MAX(capture->times, times);
+    destinations->is_following |= is_streamed(at);
+  }
+  sample_table_keep_times(&destinations->unsaved.table, PROFILE_TIMES_EXACT);
+  capture->recording.copy = destinations->is_following ? &destinations->unsaved : NULL;
+}
+
+// One that fails keeps what it has, and the capture goes on for the other outputs.
+static void append_to_streamed(struct destinations *destinations, const struct buffer *blocks) {
+  for (struct destination *at = destinations->all; at < destinations->all + destinations->count;
+       at++) {
+    struct error error;
+    if (!is_streamed(at) || at->failure.message[0])
+      continue;
+    if (blocks->failed)
+      error_format(&at->failure, "cannot write all of %s: out of memory", at->path);
+    else if (output_file_append(at->file, blocks->data, blocks->size, &error) < 0)
+      at->failure = error;
+  }
+}
+
+void destinations_save(struct destinations *destinations, struct capture *capture) {
+  uint64_t now_ns = clock_now_ns(), elapsed_ns = now_ns - capture->run.start_ns;
+  // A young capture is saved more often, so that a kill never loses most of it.
+  uint64_t interval_ns = MIN(elapsed_ns / 4, LIMIT_UNSAVED_MS * NS_PER_MS);
+  bool is_due = capture->call.is_done ||
+                !profile_rows_fit(UNSAVED_SHARE * destinations->unsaved.table.stack_count) ||
+                now_ns - destinations->saved_ns >= interval_ns;
+  if (!destinations->is_following || !is_due ||
+      (destinations->saved_ns && !destinations->unsaved.table.row_count))
+    return;
+  destinations->saved_ns = now_ns;
+  CLEANUP(aggregate_clear) struct aggregate samples = aggregate_take(&destinations->unsaved);
+  AUTO_PROFILE struct profile *part = capture_name_samples(capture, &samples, &(struct quality){0});
+  AUTO_BUFFER struct buffer blocks = {.failed = !part};
+  if (part) {
+    struct profile_info info = *profile_info(part);
+    info.duration_ns = elapsed_ns;
+    profile_set_info(part, &info);
+    capture_writer_add(&destinations->writer, part, &blocks);
+  }
+  append_to_streamed(destinations, &blocks);
+}
+
+static int write_one(const struct destinations *destinations, const struct destination *destination,
+                     const struct profile *profile, const struct buffer *statistics,
+                     struct error *error) {
+  if (destination->failure.message[0])
+    return ERROR(error, -EIO, "%s", destination->failure.message);
+  if (destinations->is_following && is_streamed(destination))
+    return output_file_commit(destination->file, "", 0, error);
+  if (destination->format)
+    return profile_write(profile, destination->format, destination->file, error);
+  return statistics->failed
+             ? ERROR(error, -ENOMEM, "out of memory")
+             : output_file_commit(destination->file, statistics->data, statistics->size, error);
+}
+
 bool destinations_write(struct destinations *destinations, const struct profile *profile,
                         const struct buffer *statistics) {
+  if (destinations->is_following) {
+    AUTO_BUFFER struct buffer blocks = {0};
+    capture_writer_finish(&destinations->writer, profile, &blocks);
+    append_to_streamed(destinations, &blocks);
+  }
   bool has_failed = false;
   for (struct destination *at = destinations->all; at < destinations->all + destinations->count;
        at++) {
     struct error error;
-    int result = at->format ? profile_write(profile, at->format, at->file, &error)
-                 : statistics->failed
-                     ? ERROR(&error, -ENOMEM, "out of memory")
-                     : output_file_commit(at->file, statistics->data, statistics->size, &error);
-    at->is_written = result >= 0;
-    has_failed |= result < 0;
-    if (result < 0)
+    at->is_written = write_one(destinations, at, profile, statistics, &error) >= 0;
+    has_failed |= !at->is_written;
+    if (!at->is_written)
       log_error("%s", error.message);
   }
   return !has_failed;

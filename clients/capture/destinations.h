@@ -1,6 +1,8 @@
 // The files that a profile is written to, and the options that choose them and their contents.
 #pragma once
 
+#include "capture/capture.h"
+#include "formats/capture_file.h"
 #include "formats/output.h"
 #include "run/arguments.h"
 #include "symbols/module_names.h"
@@ -17,8 +19,10 @@ enum {
     "quiet", no_argument, NULL, 'q'                                                                \
   }
 #define DESTINATION_HELP                                                                           \
-  "  -o, --output FILE    .html (default: sonde.html), .svg, .folded, .pb.gz or .pprof;\n"         \
-  "                       - is folded stacks on standard output; may be repeated\n"                \
+  "  -o, --output FILE    .html (default: sonde.html); .sonde, the whole capture; .svg, "          \
+  ".folded,\n"                                                                                     \
+  "                       .pb.gz, .pprof, .speedscope.json or .firefox.json; - is folded stacks\n" \
+  "                       on standard output; may be repeated\n"                                   \
   "      --stats FILE     also write the quality line as JSON\n" SYMBOL_HELP                       \
   "  -q, --quiet          print only errors\n"
 
@@ -29,6 +33,12 @@ struct destinations {
   struct symbol_options symbols;
   enum profile_times times;
   bool is_quiet;
+
+  // While a capture is saved as it goes.
+  bool is_following;
+  struct aggregate unsaved;
+  struct capture_writer writer;
+  uint64_t saved_ns;
 };
 
 // With room for all that `argc` arguments can give. Returns 0 or -ENOMEM.
@@ -42,6 +52,11 @@ int destinations_parse(struct destinations *destinations, int option, const char
 int destinations_check(struct destinations *destinations, struct error *error);
 // Proves that each can be written.
 int destinations_open(struct destinations *destinations, struct error *error);
+
+// Before a capture starts: has it gather what the outputs need.
+void destinations_follow(struct destinations *destinations, struct capture *capture);
+// After each of its steps, the last one too: adds to any .sonde file, if that is due.
+void destinations_save(struct destinations *destinations, struct capture *capture);
 
 // Writes each. False after saying what failed.
 bool destinations_write(struct destinations *destinations, const struct profile *profile,

@@ -45,8 +45,7 @@ static int parse_options(struct record *record, int argc, char **argv) {
   struct error error;
   if (destinations_check(&record->outputs, &error) < 0)
     return command_usage_error("%s", error.message);
-  capture->symbols = record->outputs.symbols;
-  capture->times = record->outputs.times;
+  destinations_follow(&record->outputs, capture);
   return KEEP_GOING;
 }
 
@@ -67,6 +66,7 @@ static void wait_for_end(struct record *record) {
   bool has_progress = !record->outputs.is_quiet && screen_is_at(STDERR_FILENO);
   for (uint64_t shown_ns = capture->run.start_ns;
        capture_step(capture, NULL, has_progress ? PROGRESS_INTERVAL_MS : INT32_MAX);) {
+    destinations_save(&record->outputs, capture);
     uint64_t now_ns = clock_now_ns();
     // A command's output is not to be broken into.
     if (!record->outputs.is_quiet && !capture->run.launch &&
@@ -87,6 +87,7 @@ static void wait_for_end(struct record *record) {
   if (has_progress)
     fputs("\033[K", stderr);
   run_explain_end(&capture->run);
+  destinations_save(&record->outputs, capture);
 }
 
 // The files are written at once, but nothing is said of them until a command has had its last word.

@@ -1,15 +1,36 @@
 #include "cli/report.h"
 
+#include "base/clock.h"
 #include "base/text.h"
+#include "capture/quality.h"
 #include "cli/command.h"
+#include "formats/detail_listing.h"
 #include "formats/input.h"
-#include "formats/listing.h"
 #include "formats/output.h"
-#include <getopt.h>
+#include "profile/merge.h"
+#include "recorder/moment.h"
+#include "run/arguments.h"
+#include <errno.h>
 #include <string.h>
 
 enum {
+  OPTION_JSON = OPTION_FIRST_OWN,
+  OPTION_VALUE,
+  OPTION_SORT,
+  OPTION_FOCUS, // these three are in the order of `patterns`
+  OPTION_IGNORE,
+  OPTION_THREAD,
+  OPTION_FROM,
+  OPTION_TO,
+  OPTION_CALLERS,
+  OPTION_LINES,
+  OPTION_SOURCE_DIR,
+  OPTION_SHARES,
+  OPTION_FAIL_ABOVE,
+
   DEFAULT_ROWS = 20,
+  DAY_S = 24 * 60 * 60,
+  FIRST_UNIX_TIME_S = 100000000, // no capture lasts for three years
 };
 
 struct destination {
@@ -19,11 +40,20 @@ struct destination {
 };
 
 struct report {
+  bool is_comparison;
   struct destination *outputs;
   size_t output_count;
+  enum profile_times times;
+  bool has_rows, fills_standard_output, wants_listing, compares_shares, has_gate;
+  double gate_percent;
   struct listing_options listing;
-  bool wants_listing;
-  const char *value;
+  struct detail_options details;
+  struct input_options input;
+  struct symbol_options symbols;
+  struct {
+    regex_t compiled;
+    bool is_given;
+  } patterns[3];
   struct profile *profile, *old;
 };
 
@@ -31,77 +61,221 @@ static void report_free(struct report *report) {
   for (size_t i = 0; i < report->output_count; i++)
     output_file_free(report->outputs[i].file);
   free(report->outputs);
+  for (size_t i = 0; i < ARRAY_SIZE(report->patterns); i++)
+    if (report->patterns[i].is_given)
+      regfree(&report->patterns[i].compiled);
   profile_free(report->profile);
   profile_free(report->old);
 }
 
-static int parse_options(struct report *report, int argc, char **argv, bool is_comparison) {
-  static const struct option options[] = {
-      {"output", required_argument, NULL, 'o'}, {"rows", required_argument, NULL, 'n'},
-      {"json", no_argument, NULL, 'j'},         {"value", required_argument, NULL, 'V'},
-      {"help", no_argument, NULL, 'h'},         {0},
+static uint64_t distance_from(const struct profile_info *info, uint64_t unix_ns) {
+  uint64_t end_ns = info->start_unix_ns + info->duration_ns;
+  return unix_ns < info->start_unix_ns ? info->start_unix_ns - unix_ns
+                                       : unix_ns - MIN(unix_ns, end_ns);
+}
+
+// A bare time counts from the profile's start, and a time ago from its end. A time of day is the
+// one nearest to it.
+static int time_parse(const char *text, const struct profile_info *info, uint64_t *since_ns,
+                      struct error *error) {
+  *since_ns = 0;
+  if ((text[0] == '0' && strtod(text, NULL) == 0 && !strchr(text, ':')) ||
+      (duration_parse(text, since_ns, error) == 0 && *since_ns < FIRST_UNIX_TIME_S * NS_PER_S))
+    return 0;
+  uint64_t end_ns = info->start_unix_ns + info->duration_ns, unix_ns, later_ns;
+  if (moment_parse(text, end_ns, &unix_ns, error) < 0)
+    return -EINVAL;
+  if (strchr(text, ':') && !info->start_unix_ns)
+    return ERROR(error, -EINVAL,
+                 "it does not say when it began; count from its start, as in --from 2.5");
+  if (strchr(text, ':') && moment_parse(text, end_ns + DAY_S * NS_PER_S, &later_ns, error) == 0 &&
+      distance_from(info, later_ns) < distance_from(info, unix_ns))
+    unix_ns = later_ns;
+  *since_ns = unix_ns - MIN(unix_ns, info->start_unix_ns);
+  return 0;
+}
+
+static int take_time(const char **time, struct error *error) {
+  *time = optarg;
+  return time_parse(optarg, &(struct profile_info){.start_unix_ns = clock_read_ns(CLOCK_REALTIME)},
+                    &(uint64_t){0}, error);
+}
+
+static int take_pattern(struct report *report, int option, const regex_t **pattern,
+                        struct error *error) {
+  __auto_type slot = &report->patterns[option - OPTION_FOCUS];
+  if (slot->is_given)
+    return ERROR(error, -EINVAL, "give each filter once; 'a|b' matches either");
+  int code = regcomp(&slot->compiled, optarg, REG_EXTENDED);
+  char cause[128];
+  regerror(code, &slot->compiled, cause, sizeof cause);
+  slot->is_given = code == 0;
+  *pattern = &slot->compiled;
+  return code ? ERROR(error, -EINVAL, "'%s' is not a regular expression: %s", optarg, cause) : 0;
+}
+
+static int take_output(struct report *report, struct error *error) {
+  const struct profile_format *format =
+      (report->is_comparison ? comparison_format_for : profile_format_for)(optarg, error);
+  if (!format)
+    return -EINVAL;
+  report->outputs[report->output_count++] = (struct destination){optarg, format};
+  report->fills_standard_output |= strcmp(optarg, "-") == 0 || strcmp(optarg, "/dev/stdout") == 0;
+  enum profile_times times =
+      report->is_comparison ? PROFILE_TIMES_NONE : profile_format_times(format);
+  report->times = MAX(report->times, times);
+  return 0;
+}
+
+static int take_gate(struct report *report, struct error *error) {
+  char *end;
+  report->has_gate = true;
+  report->gate_percent = strtod(optarg, &end);
+  return end > optarg && report->gate_percent >= 0 && report->gate_percent < 1e9 &&
+                 (!*end || strcmp(end, "%") == 0)
+             ? 0
+             : ERROR(error, -EINVAL, "--fail-above takes a percentage, such as 10%%, not '%s'",
+                     optarg);
+}
+
+static int parse_option(void *context, int option, struct error *error) {
+  struct report *report = context;
+  struct profile_filter *filter = &report->input.filter;
+  uint64_t rows;
+  switch (option) {
+  case 'o':
+    return take_output(report, error);
+  case 'n':
+    if (text_to_u64(optarg, UINT32_MAX, &rows) < 0)
+      return ERROR(error, -EINVAL, "--rows takes a whole number, not '%s'", optarg);
+    report->has_rows = true;
+    report->listing.rows = rows ? (size_t)rows : SIZE_MAX;
+    return 0;
+  case OPTION_JSON:
+    report->listing.as_json = true;
+    return 0;
+  case OPTION_VALUE:
+    report->input.value = optarg;
+    return 0;
+  case OPTION_SORT:
+    return sort_order_parse(optarg, &report->listing.is_by_total, error);
+  case OPTION_FOCUS:
+    return take_pattern(report, option, &filter->focus, error);
+  case OPTION_IGNORE:
+    return take_pattern(report, option, &filter->ignore, error);
+  case OPTION_THREAD:
+    return take_pattern(report, option, &filter->thread, error);
+  case OPTION_FROM:
+    return take_time(&filter->from, error);
+  case OPTION_TO:
+    return take_time(&filter->to, error);
+  case OPTION_CALLERS:
+    report->details.callers_of = optarg;
+    return 0;
+  case OPTION_LINES:
+    report->details.lines_of = optarg;
+    return 0;
+  case OPTION_SOURCE_DIR:
+    report->details.source_dir = optarg;
+    return 0;
+  case OPTION_SHARES:
+    report->compares_shares = true;
+    return 0;
+  case OPTION_FAIL_ABOVE:
+    return take_gate(report, error);
+  default:
+    return symbol_option_parse(option, optarg, &report->symbols, error);
+  }
+}
+
+#define SHARED_OPTIONS                                                                             \
+  {"output", required_argument, NULL, 'o'}, {"rows", required_argument, NULL, 'n'},                \
+      {"json", no_argument, NULL, OPTION_JSON}, {"value", required_argument, NULL, OPTION_VALUE},  \
+      {"sort", required_argument, NULL, OPTION_SORT},                                              \
+      {"focus", required_argument, NULL, OPTION_FOCUS},                                            \
+      {"ignore", required_argument, NULL, OPTION_IGNORE},                                          \
+      {"thread", required_argument, NULL, OPTION_THREAD},                                          \
+      {"from", required_argument, NULL, OPTION_FROM}, {"to", required_argument, NULL, OPTION_TO},  \
+      {"help", no_argument, NULL, 'h'}, DEBUG_DIR_OPTION
+
+static int parse_options(struct report *report, int argc, char **argv) {
+  static const struct option report_options[] = {
+      SHARED_OPTIONS,
+      {"callers", required_argument, NULL, OPTION_CALLERS},
+      {"lines", required_argument, NULL, OPTION_LINES},
+      {"source-dir", required_argument, NULL, OPTION_SOURCE_DIR},
+      {0},
   };
-  struct error error;
-  uint64_t rows = 0;
-  bool has_rows = false, fills_standard_output = false;
-  for (int option; (option = getopt_long(argc, argv, ":ho:n:", options, NULL)) != -1;) {
-    if (option == 'o') {
-      const struct profile_format *format =
-          (is_comparison ? comparison_format_for : profile_format_for)(optarg, &error);
-      if (!format)
-        return command_usage_error("%s", error.message);
-      report->outputs[report->output_count++] = (struct destination){optarg, format};
-      fills_standard_output |= strcmp(optarg, "-") == 0 || strcmp(optarg, "/dev/stdout") == 0;
-    } else if (option == 'n') {
-      if (text_to_u64(optarg, UINT32_MAX, &rows) < 0)
-        return command_usage_error("--rows takes a whole number, not '%s'", optarg);
-      has_rows = true;
-    } else if (option == 'j') {
-      report->listing.as_json = true;
-    } else if (option == 'V') {
-      report->value = optarg;
-    } else {
-      return command_other_option(option, argv);
-    }
-  }
-  bool asks_for_listing = has_rows || report->listing.as_json;
-  if (asks_for_listing && fills_standard_output)
+  static const struct option diff_options[] = {
+      SHARED_OPTIONS,
+      {"shares", no_argument, NULL, OPTION_SHARES},
+      {"fail-above", required_argument, NULL, OPTION_FAIL_ABOVE},
+      {0},
+  };
+  int status = command_parse_options(
+      argc, argv, ":ho:n:", report->is_comparison ? diff_options : report_options, parse_option,
+      report);
+  if (status != KEEP_GOING)
+    return status;
+  const struct detail_options *details = &report->details;
+  if (details->callers_of && details->lines_of &&
+      strcmp(details->callers_of, details->lines_of) != 0)
+    return command_usage_error("--callers and --lines go together only for one function");
+  bool asks_for_listing =
+      report->has_rows || report->listing.as_json || details->callers_of || details->lines_of;
+  if (asks_for_listing && report->fills_standard_output)
     return command_usage_error("the list and -o cannot share standard output; give -o a file");
-  report->wants_listing =
-      asks_for_listing || !report->output_count || (is_comparison && !fills_standard_output);
-  report->listing.rows = rows ? (size_t)rows : asks_for_listing ? SIZE_MAX : DEFAULT_ROWS;
+  report->wants_listing = asks_for_listing || !report->output_count ||
+                          (report->is_comparison && !report->fills_standard_output);
+  if (!report->has_rows)
+    report->listing.rows = report->listing.as_json ? SIZE_MAX : DEFAULT_ROWS;
+  report->input.filter.parse_time = time_parse;
+  report->input.needs_no_times = report->times == PROFILE_TIMES_NONE;
+  report->input.needs_only_coarse_times = report->times == PROFILE_TIMES_COARSE;
+  const char *servers = getenv("DEBUGINFOD_URLS");
+  report->input.symbols =
+      report->symbols.debug_dirs || (servers && *servers) ? &report->symbols : NULL;
   return KEEP_GOING;
 }
 
-// "" if the file does not say, as folded stacks do not.
-static const char *sampled_kind(const struct profile *profile) {
-  const struct profile_info *info = profile_info(profile);
-  return info->time_name[0] ? info->time_name : info->event_name;
+static int check_paths(const struct report *report, char **paths, int count) {
+  if (report->is_comparison ? count != 2 : count == 0)
+    return command_usage_error(report->is_comparison
+                                   ? "name two profiles, the old one first"
+                                   : "name one profile or more, or - for standard input");
+  int standard_inputs = 0;
+  for (int i = 0; i < count; i++)
+    standard_inputs += strcmp(paths[i], "-") == 0;
+  return standard_inputs > 1 ? command_usage_error("only one profile can come from standard input")
+                             : KEEP_GOING;
 }
 
-static int read_inputs(struct report *report, char **paths, bool is_comparison) {
-  struct error error;
-  if (is_comparison && profile_read(*paths++, report->value, &report->old, &error) < 0)
-    return command_fail("%s", error.message);
-  if (profile_read(*paths, report->value, &report->profile, &error) < 0)
-    return command_fail("%s", error.message);
-  if (!is_comparison)
-    return KEEP_GOING;
-  const char *before = profile_info(report->old)->count_name;
-  const char *now = profile_info(report->profile)->count_name;
-  if (strcmp(before, now) == 0) {
-    before = sampled_kind(report->old);
-    now = sampled_kind(report->profile);
-  }
-  if (before[0] && now[0] && strcmp(before, now) != 0)
-    return command_fail("cannot compare %s with %s; give two profiles of one kind", before, now);
-  return KEEP_GOING;
+static int read_inputs(struct report *report, char **paths, size_t count, struct error *error) {
+  if (!report->is_comparison)
+    return profile_read_all(paths, count, &report->input, &report->profile, error);
+  int result = profile_read_all(paths, 1, &report->input, &report->old, error)
+                   ?: profile_read_all(paths + 1, 1, &report->input, &report->profile, error)
+                   ?: profile_check_kinds(report->old, report->profile, "compare", error);
+  if (result < 0)
+    return result;
+  // A part would pass for an improvement.
+  const struct profile *sides[] = {report->old, report->profile};
+  for (size_t i = 0; report->has_gate && i < ARRAY_SIZE(sides); i++)
+    if (profile_info(sides[i])->is_partial)
+      return ERROR(error, -ENODATA, "%s is incomplete, so --fail-above cannot judge it", paths[i]);
+  struct profile_info info = *profile_info(report->profile);
+  info.compares_shares = report->compares_shares;
+  profile_set_info(report->profile, &info);
+  return 0;
 }
 
 static int print_listing(const struct report *report, struct error *error) {
   AUTO_BUFFER struct buffer text = {0};
   struct output_file *file = NULL;
-  int result = listing_write(report->profile, report->old, &report->listing, &text, error);
+  int result =
+      report->details.callers_of || report->details.lines_of
+          ? detail_listing_write(report->profile, &report->listing, &report->details, &text, error)
+          : listing_write(report->profile, report->old, &report->listing, &text, error);
   if (result == 0)
     result = output_file_open("-", &file, error);
   if (result == 0)
@@ -110,29 +284,31 @@ static int print_listing(const struct report *report, struct error *error) {
   return result;
 }
 
-int report_run(int argc, char **argv, int input_count) {
-  CLEANUP(report_free) struct report report = {.listing.has_heading = true};
-  report.outputs = calloc((size_t)argc, sizeof *report.outputs);
+static int judge(const struct report *report) {
+  AUTO_BUFFER struct buffer sentences = {0};
+  struct error error;
+  int result = listing_write_regressions(report->profile, report->old, report->gate_percent,
+                                         &sentences, &error);
+  sentences_log(&sentences);
+  return result < 0 ? command_fail("%s", error.message) : result ? EXIT_REGRESSION : EXIT_SUCCESS;
+}
+
+int report_run(int argc, char **argv, bool is_comparison) {
+  CLEANUP(report_free)
+  struct report report = {is_comparison, calloc((size_t)argc, sizeof *report.outputs),
+                          .listing.has_heading = true, .symbols.source_lines = true};
   if (!report.outputs)
     return command_fail("out of memory");
-  bool is_comparison = input_count == 2;
-  int status = parse_options(&report, argc, argv, is_comparison);
-  if (status != KEEP_GOING)
+  int status = parse_options(&report, argc, argv);
+  if (status != KEEP_GOING ||
+      (status = check_paths(&report, argv + optind, argc - optind)) != KEEP_GOING)
     return status;
-  char **paths = argv + optind;
-  if (argc - optind != input_count)
-    return command_usage_error(is_comparison ? "name two profiles, the old one first"
-                                             : "name one profile, or - for standard input");
-  if (is_comparison && strcmp(paths[0], "-") == 0 && strcmp(paths[1], "-") == 0)
-    return command_usage_error("only one profile can come from standard input");
-
   struct error error;
   for (size_t i = 0; i < report.output_count; i++)
     if (output_file_open(report.outputs[i].path, &report.outputs[i].file, &error) < 0)
       return command_fail("%s", error.message);
-  status = read_inputs(&report, paths, is_comparison);
-  if (status != KEEP_GOING)
-    return status;
+  if (read_inputs(&report, argv + optind, (size_t)(argc - optind), &error) < 0)
+    return command_fail("%s", error.message);
 
   status = EXIT_SUCCESS;
   for (size_t i = 0; i < report.output_count; i++) {
@@ -142,23 +318,27 @@ int report_run(int argc, char **argv, int input_count) {
   }
   if (report.wants_listing && print_listing(&report, &error) < 0)
     status = command_fail("%s", error.message);
-  return status;
+  return status == EXIT_SUCCESS && report.has_gate ? judge(&report) : status;
 }
 
 static int run(UNUSED const struct global_options *global, int argc, char **argv) {
-  return report_run(argc, argv, 1);
+  return report_run(argc, argv, false);
 }
 
 const struct command report_command = {
     .name = "report",
-    .summary = "list a saved profile's hottest functions, or convert it",
-    .help = "Usage: sonde report [OPTIONS] FILE\n"
+    .summary = "list, filter, merge or convert saved profiles",
+    .help = "Usage: sonde report [OPTIONS] FILE...\n"
             "\n"
-            "Lists the hottest functions of FILE: a page that sonde wrote, a pprof profile or\n"
-            "folded stacks, gzipped or not. - is standard input.\n"
+            "Lists the hottest functions in the sum of the FILEs: what sonde wrote, or any tool's\n"
+            "pprof or folded stacks, gzipped or not. - is standard input.\n"
             "\n"
-            "  -o, --output FILE  convert it instead, to .html, .svg, .folded, .pb.gz or .pprof;\n"
-            "                     - is folded stacks on standard output; may be "
-            "repeated\n" REPORT_OPTIONS_HELP,
+            "  -o, --output FILE    convert instead, to any format of `sonde record`; - is folded\n"
+            "                       stacks on standard output; may be repeated\n"
+            "      --callers FUNCTION\n"
+            "                       show its callers and callees; a name, or else an RE\n"
+            "      --lines FUNCTION show its time by source line\n"
+            "      --source-dir DIR where the source files are, if they have "
+            "moved\n" REPORT_OPTIONS_HELP,
     .run = run,
 };

@@ -58,6 +58,7 @@ static void top_free(struct top *top) {
 static int parse_option(void *context, int option, struct error *error) {
   struct top *top = context;
   uint64_t rows;
+  bool is_by_total;
   switch (option) {
   case 'n':
     if (text_to_u64(optarg, INT32_MAX, &rows) < 0 || !rows)
@@ -69,10 +70,10 @@ static int parse_option(void *context, int option, struct error *error) {
   case OPTION_WINDOW:
     return duration_parse(optarg, &top->window_ns, error);
   case OPTION_SORT:
-    top->order = strcasecmp(optarg, "total") == 0 ? BY_TOTAL : BY_SELF;
-    return top->order == BY_TOTAL || strcasecmp(optarg, "self") == 0
-               ? 0
-               : ERROR(error, -EINVAL, "--sort takes self or total, not '%s'", optarg);
+    if (sort_order_parse(optarg, &is_by_total, error) < 0)
+      return -EINVAL;
+    top->order = is_by_total ? BY_TOTAL : BY_SELF;
+    return 0;
   case OPTION_NO_INLINE:
   case OPTION_DEBUG_DIR:
     return symbol_option_parse(option, optarg, &top->capture.symbols, error);

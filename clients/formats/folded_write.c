@@ -2,7 +2,7 @@
 #include "formats/folded.h"
 
 #include "base/array.h"
-#include "profile/call_tree.h"
+#include "formats/input_limits.h"
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -34,7 +34,16 @@ enum {
   ENDING_BYTES = 48
 };
 
-static char *put_count(char *end, uint64_t count) {
+static char *put_count(char *end, const struct call_tree *tree, enum side side, uint32_t node) {
+  uint32_t scale = profile_weight_scale(tree->profiles[side]);
+  uint64_t count = tree->nodes[node].self[side];
+  bool has_fraction = false;
+  for (; scale > 1; scale /= 10, count /= 10)
+    // Three decimals could be taken for a group of thousands.
+    if ((has_fraction |= count % 10 != 0 || (scale == 10000 && count / 10 % 10 != 0)))
+      *--end = (char)('0' + count % 10);
+  if (has_fraction)
+    *--end = '.';
   do
     *--end = (char)('0' + count % 10);
   while (count /= 10);
@@ -47,11 +56,11 @@ static const char *ending_of(const struct walk *walk, const struct task *task,
                              char room[ENDING_BYTES]) {
   if (!task->is_line)
     return ";";
-  const uint64_t *counts = walk->tree.nodes[task->node].self;
   room[ENDING_BYTES - 2] = '\n';
   room[ENDING_BYTES - 1] = 0;
-  char *start = put_count(room + ENDING_BYTES - 2, counts[SIDE_NEW]);
-  return walk->tree.profiles[SIDE_OLD] ? put_count(start, counts[SIDE_OLD]) : start;
+  char *start = put_count(room + ENDING_BYTES - 2, &walk->tree, SIDE_NEW, task->node);
+  return walk->tree.profiles[SIDE_OLD] ? put_count(start, &walk->tree, SIDE_OLD, task->node)
+                                       : start;
 }
 
 static const char *name_of(const struct walk *walk, const struct task *task) {
@@ -108,6 +117,8 @@ static int reserve_output(struct walk *walk, struct buffer *out) {
     walk->name_sizes[i] = (uint32_t)strlen(tree->frames[i].name);
   uint64_t size = 0;
   for (uint32_t i = tree->node_count; i-- > 1;) {
+    if (tree->nodes[i].depth > LIMIT_INPUT_STACK_FRAMES)
+      return -EFBIG;
     lines[i] += has_line(&tree->nodes[i]);
     lines[tree->nodes[i].parent] += lines[i];
     size += (uint64_t)lines[i] * (walk->name_sizes[tree->nodes[i].frame] + 1);
@@ -133,7 +144,7 @@ static int append_lines(struct walk *walk, struct buffer *out) {
     buffer_append(&walk->path, name_of(walk, &task),
                   walk->name_sizes[walk->tree.nodes[task.node].frame]);
     buffer_append_text(&walk->path, ending_of(walk, &task, room));
-    if (walk->path.failed)
+    if (walk->path.failed || walk->path.size > LIMIT_INPUT_PIECE_BYTES)
       result = -ENOMEM;
     else if (task.is_line)
       buffer_append(out, walk->path.data, walk->path.size);

@@ -1,19 +1,24 @@
-// Reading a saved profile, whose format is told by its content.
+// Reading saved profiles, whose formats are told by their contents.
 #pragma once
 
 #include "base/buffer.h"
-#include "base/error.h"
-#include "profile/profile.h"
+#include "formats/input_limits.h"
+#include "profile/filter.h"
+#include "symbols/module_names.h"
 
-// "-" is standard input. `value` names the pprof sample type to count, or is NULL for the usual.
+// Zeroed takes every sample, as it is.
+struct input_options {
+  const char *value; // the sample type to count, or NULL for the usual
+  struct profile_filter filter;
+  bool needs_no_times, needs_only_coarse_times;
+  const struct symbol_options *symbols; // to name a .sonde file again, or NULL
+};
+
+// Merges the files. "-" is standard input.
+int profile_read_all(char *const *paths, size_t count, const struct input_options *options,
+                     struct profile **profile, struct error *error);
 int profile_read(const char *path, const char *value, struct profile **profile,
                  struct error *error);
-// The same for bytes in memory, which it uses as scratch space.
+// The same for bytes in memory, which it takes.
 int profile_parse(struct buffer *data, const char *value, struct profile **profile,
                   struct error *error);
-
-// For the readers: fails once the profile is too large or out of memory.
-int input_check_limits(const struct profile *profile, struct error *error);
-int input_check_rows(size_t rows, struct error *error);
-
-#define INPUT_IS_A_COMPARISON "this is a comparison; give one of the profiles it was made from"

@@ -2,10 +2,12 @@
 
 #include "base/log.h"
 #include "base/text.h"
+#include "formats/capture_file.h"
 #include "formats/folded.h"
 #include "formats/page.h"
 #include "formats/pprof.h"
 #include "formats/svg.h"
+#include "formats/viewer_json.h"
 #include "profile/copier.h"
 #include <errno.h>
 #include <string.h>
@@ -23,6 +25,9 @@ static const struct profile_format formats[] = {
     {".svg", svg_write, .compares = true},
     {".pb.gz", pprof_write, .has_lines = true},
     {".pprof", pprof_write, .has_lines = true},
+    {".sonde", capture_file_write, PROFILE_TIMES_EXACT, .has_lines = true},
+    {".speedscope.json", speedscope_write, PROFILE_TIMES_EXACT, .has_lines = true},
+    {".firefox.json", firefox_write, PROFILE_TIMES_EXACT, .has_lines = true},
 };
 
 static const struct profile_format *find_format(const char *path) {
@@ -43,7 +48,7 @@ const struct profile_format *profile_format_for(const char *path, struct error *
   if (!format)
     error_format(error,
                  "cannot tell a format from \"%s\"; name a file that ends in .html, .svg, "
-                 ".folded, .pb.gz or .pprof",
+                 ".sonde, .folded, .pb.gz, .pprof, .speedscope.json or .firefox.json",
                  path);
   return format;
 }
@@ -64,6 +69,10 @@ bool profile_format_has_lines(const struct profile_format *format) {
 
 enum profile_times profile_format_times(const struct profile_format *format) {
   return format->times;
+}
+
+bool profile_format_is_streamed(const struct profile_format *format) {
+  return format->write == capture_file_write;
 }
 
 static int write_once(const struct profile *profile, const struct profile *old,

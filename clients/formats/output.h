@@ -13,6 +13,9 @@ int output_file_open(const char *path, struct output_file **file, struct error *
 // Writes the contents and puts the file in place.
 int output_file_commit(struct output_file *file, const void *data, size_t size,
                        struct error *error);
+// Puts the file in place with these first contents, or adds to them. A commit then adds the last.
+int output_file_append(struct output_file *file, const void *data, size_t size,
+                       struct error *error);
 // What root saw of other users and of the kernel is for whoever ran sudo, and for no one else.
 void output_give_to_user(int fd);
 // Discards the file unless it was committed. Accepts NULL.
@@ -46,3 +49,5 @@ void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out
 bool profile_format_has_lines(const struct profile_format *format);
 // How much of the samples' times it has a place for.
 enum profile_times profile_format_times(const struct profile_format *format);
+// Whether it is the .sonde file, which can be written as a capture goes.
+bool profile_format_is_streamed(const struct profile_format *format);

@@ -21,6 +21,7 @@ enum output_way {
   OUTPUT_STANDARD,
   OUTPUT_STREAM,   // a FIFO, a device, or a descriptor's link such as /dev/stdout
   OUTPUT_IN_PLACE, // a file that is a mount point, which no rename can replace
+  OUTPUT_GROWING,  // a file that has been put in place, and is added to
   OUTPUT_REPLACE,
 };
 
@@ -244,15 +245,32 @@ static int write_contents(struct output_file *file, const void *data, size_t siz
       return -errno;
     result = file_write_all(file->fd, data, size);
     return result == 0 && ftruncate(file->fd, (off_t)size) < 0 ? -errno : result;
+  case OUTPUT_GROWING:
+    return file_write_all(file->fd, data, size);
   case OUTPUT_REPLACE:
     break;
   }
   return replace(file, data, size);
 }
 
+int output_file_append(struct output_file *file, const void *data, size_t size,
+                       struct error *error) {
+  int result = write_contents(file, data, size);
+  if (result == 0 && file->way == OUTPUT_REPLACE) {
+    fd_close(&file->fd);
+    file->fd = openat(file->folder, file->name, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC);
+    result = file->fd < 0 ? -errno : 0;
+  }
+  if (file->way == OUTPUT_REPLACE || file->way == OUTPUT_IN_PLACE)
+    file->way = OUTPUT_GROWING;
+  return result < 0 ? explain(file, result, error) : 0;
+}
+
 int output_file_commit(struct output_file *file, const void *data, size_t size,
                        struct error *error) {
   int result = write_contents(file, data, size);
+  if (result == 0 && file->way == OUTPUT_GROWING && fdatasync(file->fd) < 0 && errno != EINVAL)
+    result = -errno;
   fd_close(&file->fd);
   return result < 0 ? explain(file, result, error) : 0;
 }

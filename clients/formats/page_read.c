@@ -1,7 +1,7 @@
 #include "formats/page.h"
 
 #include "base/array.h"
-#include "formats/input.h"
+#include "formats/input_limits.h"
 #include "formats/json_scan.h"
 #include "formats/page_slots.h"
 #include <errno.h>

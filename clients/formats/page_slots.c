@@ -1,6 +1,6 @@
 #include "formats/page_slots.h"
 
-#include "formats/input.h"
+#include "formats/input_limits.h"
 
 static void take_out(const struct profile_sample *cell, struct profile_sample *left) {
   left->count -= cell->count;

@@ -2,14 +2,14 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "base/error.h"
+#include "formats/input_stream.h"
 #include "profile/profile.h"
 
 // Writes it gzipped. `old` is unused.
 int pprof_write(const struct profile *profile, const struct profile *old, struct buffer *out,
                 struct error *error);
-// Reads it uncompressed. `value` names the sample type to count, or is NULL.
-int pprof_read(struct profile *profile, const void *data, size_t size, const char *value,
+// `value` names the sample type to count, or is NULL.
+int pprof_read(struct profile *profile, struct input_stream *stream, const char *value,
                struct error *error);
 
 #define PPROF_TITLE_COMMENT "title: "

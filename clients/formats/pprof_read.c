@@ -1,11 +1,12 @@
-// Messages may come in any order, so the file is scanned once for each kind, referents first.
+// Messages may come in any order, so the file is read twice. The first pass keeps all but the
+// samples, which are most of it; that is then scanned once for each kind, referents first.
 #include "formats/pprof.h"
 
 #include "base/array.h"
 #include "base/cursor.h"
 #include "base/table.h"
 #include "base/text.h"
-#include "formats/input.h"
+#include "formats/input_limits.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
@@ -32,18 +33,21 @@ struct sample_type {
 };
 
 enum {
-  NO_COLUMN = LIMIT_PPROF_SAMPLE_TYPES // in a sample's values, always zero
+  BYTES_FOR_A_ROW = 64,                 // in judging how far a file has inflated
+  NO_COLUMN = LIMIT_PPROF_SAMPLE_TYPES, // in a sample's values, always zero
 };
 
 // After the first failure, `result` is set and nothing more is added to the profile.
 struct reader {
   struct profile *profile;
-  struct cursor file;
+  struct input_stream *stream;
+  struct buffer tables; // the file without its samples and strings
   struct error *error;
   int result;
 
-  struct buffer text; // every string, terminated
-  size_t *string_starts, string_count, string_capacity, text_used;
+  struct interner texts;
+  uint32_t *strings; // each an id in `texts`
+  size_t string_count, string_capacity, text_used;
   struct sample_type types[LIMIT_PPROF_SAMPLE_TYPES];
   size_t type_count, count_column, time_column, event_column;
   struct profile_info info;
@@ -51,13 +55,21 @@ struct reader {
   struct table mappings, functions, locations; // from id to index
   struct profile_line *lines;
   size_t line_capacity, lines_read;
-  uint32_t *frames;
-  size_t frame_capacity;
+  uint32_t *dense_locations; // those whose ids count up from 1, as is usual
+  size_t dense_count, dense_capacity;
+  struct interner thread_keys;       // of struct profile_thread, with our own texts
+  uint32_t *threads, *frames, *path; // the last has the previous sample's stacks, from the root
+  size_t thread_capacity, frame_capacity, path_capacity, path_depth;
 };
 
 static void reader_free(struct reader *reader) {
-  buffer_free(&reader->text);
-  free(reader->string_starts);
+  buffer_free(&reader->tables);
+  interner_free(&reader->texts);
+  free(reader->strings);
+  free(reader->dense_locations);
+  interner_free(&reader->thread_keys);
+  free(reader->threads);
+  free(reader->path);
   interner_free(&reader->kernel_paths);
   interner_free(&reader->jit_paths);
   interner_free(&reader->runtime_paths);
@@ -80,7 +92,7 @@ static bool check_memory(struct reader *reader, int result) {
 
 static bool check_rows(struct reader *reader, size_t rows) {
   if (!reader->result)
-    reader->result = input_check_rows(rows, reader->error);
+    reader->result = input_check_expansion(rows, reader->stream->file_size, reader->error);
   return !reader->result;
 }
 
@@ -100,7 +112,7 @@ static bool next_field(struct reader *reader, struct cursor *message, struct fie
     cursor_fail(message);
   }
   if (message->failed || !field->number)
-    FAIL(reader, -EBADMSG, "it is not pprof, folded stacks or a sonde page, or it is cut short");
+    FAIL(reader, -EBADMSG, "it is not pprof or another kind of profile, or it is cut short");
   return !reader->result;
 }
 
@@ -124,34 +136,74 @@ static struct scalars read_scalars(struct reader *reader, struct cursor message)
 
 static void for_each(struct reader *reader, unsigned number,
                      void (*read)(struct reader *reader, struct cursor message)) {
-  struct cursor file = reader->file;
+  struct cursor file = cursor_make(reader->tables.data, reader->tables.size);
   size_t rows = 0;
   for (struct field field; next_field(reader, &file, &field);)
     if (field.number == number && check_rows(reader, ++rows))
       read(reader, field.bytes);
 }
 
-static void read_string(struct reader *reader, struct cursor bytes) {
-  if (!check_memory(reader, ARRAY_RESERVE(reader->string_starts, reader->string_capacity,
-                                          reader->string_count + 1)))
-    return;
-  reader->string_starts[reader->string_count++] = reader->text.size;
-  buffer_append(&reader->text, bytes.at, cursor_left(&bytes));
-  buffer_append_byte(&reader->text, 0);
-  check_memory(reader, reader->text.failed ? -ENOMEM : 0);
+// The next field of the file itself, valid until the next call. `whole` has its tag too.
+static bool next_in_stream(struct reader *reader, struct cursor *whole, struct field *field) {
+  struct input_stream *stream = reader->stream;
+  buffer_consume(&stream->window, cursor_left(whole));
+  reader->result = reader->result ?: input_stream_fill(stream, 2 * VARINT_MAX_BYTES, reader->error);
+  struct cursor head = cursor_make(stream->window.data, stream->window.size);
+  uint64_t size = (cursor_varint(&head) & 7) == WIRE_BYTES ? cursor_varint(&head) : 0;
+  if (size > LIMIT_INPUT_PIECE_BYTES)
+    FAIL(reader, -E2BIG,
+         "it is not pprof, or has a message of more than %u MiB, which is the limit",
+         LIMIT_INPUT_PIECE_BYTES / MIB);
+  reader->result =
+      reader->result ?: input_stream_fill(stream, size + 2 * VARINT_MAX_BYTES, reader->error);
+  struct cursor rest = *whole = cursor_make(stream->window.data, stream->window.size);
+  bool has_field = next_field(reader, &rest, field);
+  whole->end = rest.at;
+  return has_field;
 }
 
-static const char *string_at(struct reader *reader, uint64_t index) {
+static void read_string(struct reader *reader, struct cursor bytes) {
+  // The profile cuts what is longer.
+  size_t size = MIN(cursor_left(&bytes), (size_t)LIMIT_PROFILE_TEXT_BYTES + 1),
+         known = reader->texts.count;
+  if (check_rows(reader, reader->string_count + 1) &&
+      check_memory(reader, ARRAY_RESERVE(reader->strings, reader->string_capacity,
+                                         reader->string_count + 1)) &&
+      check_memory(reader, interner_add(&reader->texts, bytes.at, size,
+                                        &reader->strings[reader->string_count])))
+    reader->string_count++;
+  reader->text_used += reader->texts.count > known ? size : 0;
+}
+
+static void read_tables(struct reader *reader) {
+  struct cursor whole = cursor_make(NULL, 0);
+  for (struct field field; next_in_stream(reader, &whole, &field);) {
+    if (field.number == PPROF_STRING)
+      read_string(reader, field.bytes);
+    else if (field.number != PPROF_SAMPLE)
+      buffer_append(&reader->tables, whole.at, cursor_left(&whole));
+    check_memory(reader, reader->tables.failed ? -ENOMEM : 0);
+    check_rows(reader, (reader->tables.size + reader->text_used) / BYTES_FOR_A_ROW);
+  }
+}
+
+// For a text that is only compared. Equal ones are the same pointer.
+static const char *peek_string(struct reader *reader, uint64_t index) {
   if (index >= reader->string_count)
     FAIL_DAMAGED(reader, "string %" PRIu64 " is missing", index);
-  if (reader->result)
-    return "";
-  const char *text = (const char *)reader->text.data + reader->string_starts[index];
-  reader->text_used += strlen(text);
+  return reader->result ? "" : interner_key(&reader->texts, reader->strings[index]);
+}
+
+static const char *use_text(struct reader *reader, const char *text) {
+  reader->text_used += text ? strlen(text) : 0;
   if (reader->text_used > LIMIT_PPROF_TEXT_USE_BYTES)
     FAIL(reader, -E2BIG, "its names add up to more than %u MiB, which is the limit",
          LIMIT_PPROF_TEXT_USE_BYTES / MIB);
   return text;
+}
+
+static const char *string_at(struct reader *reader, uint64_t index) {
+  return use_text(reader, peek_string(reader, index));
 }
 
 // A table holds no NULL, and this keeps PROFILE_NONE from becoming one on any machine.
@@ -241,7 +293,11 @@ static void choose_columns(struct reader *reader, const char *value, const char 
   if (strcmp(reader->info.count_name, "samples") != 0)
     return;
   reader->time_column = other_column_in(reader, "nanoseconds");
-  reader->event_column = other_column_in(reader, "count");
+  // Events are what shares are of, unless samples are asked for, or it is some other tool's count.
+  size_t events = other_column_in(reader, "count"), shown = column_named(reader, usual);
+  if (!value &&
+      (reader->info.title || events == (shown == NO_COLUMN ? reader->type_count - 1 : shown)))
+    reader->event_column = events;
   if (reader->time_column != NO_COLUMN)
     reader->info.time_name = reader->types[reader->time_column].name;
   if (reader->event_column != NO_COLUMN)
@@ -249,7 +305,7 @@ static void choose_columns(struct reader *reader, const char *value, const char 
 }
 
 static void read_info(struct reader *reader, const char *value) {
-  struct scalars file = read_scalars(reader, reader->file);
+  struct scalars file = read_scalars(reader, cursor_make(reader->tables.data, reader->tables.size));
   if (*string_at(reader, 0))
     FAIL_DAMAGED(reader, "the first string is not empty");
   reader->info.start_unix_ns = file.of[PPROF_TIME_NANOS];
@@ -338,13 +394,18 @@ static void read_location(struct reader *reader, struct cursor message) {
   if (!location.line_count)
     add_line(reader, &location, name_by_address(reader, &location), 0);
   location.lines = reader->lines;
-  if (!reader->result)
-    remember(reader, &reader->locations, fields.of[LOCATION_ID],
-             profile_add_location(reader->profile, &location));
+  if (reader->result)
+    return;
+  uint32_t index = profile_add_location(reader->profile, &location);
+  if (fields.of[LOCATION_ID] != reader->dense_count + 1)
+    remember(reader, &reader->locations, fields.of[LOCATION_ID], index);
+  else if (check_memory(reader, ARRAY_RESERVE(reader->dense_locations, reader->dense_capacity,
+                                              reader->dense_count + 1)))
+    reader->dense_locations[reader->dense_count++] = index;
 }
 
 static uint32_t label_id(const char *text, uint64_t number) {
-  if (*text && text_to_u64(text, UINT32_MAX, &number) < 0)
+  if (*text && (strnlen(text, 16) == 16 || text_to_u64(text, UINT32_MAX, &number) < 0))
     return 0;
   return number <= UINT32_MAX ? (uint32_t)number : 0;
 }
@@ -352,8 +413,8 @@ static uint32_t label_id(const char *text, uint64_t number) {
 static void read_label(struct reader *reader, struct cursor message, struct profile_thread *thread,
                        struct profile_sample *sample, const char **host) {
   struct scalars label = read_scalars(reader, message);
-  const char *key = string_at(reader, label.of[LABEL_KEY]);
-  const char *text = string_at(reader, label.of[LABEL_TEXT]);
+  const char *key = peek_string(reader, label.of[LABEL_KEY]);
+  const char *text = peek_string(reader, label.of[LABEL_TEXT]);
   bool names_thread = strcmp(key, "thread") == 0 || strcmp(key, "thread_name") == 0;
   if (strcmp(key, "comm") == 0 || (names_thread && !thread->comm))
     thread->comm = text;
@@ -362,7 +423,7 @@ static void read_label(struct reader *reader, struct cursor message, struct prof
   else if (strcmp(key, "tid") == 0)
     thread->tid = label_id(text, label.of[LABEL_NUMBER]);
   else if (strcmp(key, "state") == 0)
-    sample->state = text;
+    sample->state = use_text(reader, text);
   else if (strcmp(key, "cgroup") == 0)
     thread->cgroup = text;
   else if (strcmp(key, "container_id") == 0)
@@ -377,22 +438,61 @@ static void read_label(struct reader *reader, struct cursor message, struct prof
 static void note_host(struct reader *reader, const char *host) {
   if (!reader->info.host)
     reader->info.host = host;
-  else if (strcmp(reader->info.host, host) != 0)
+  else if (reader->info.host != host)
     reader->info.host = "";
 }
 
 static void read_frames(struct reader *reader, struct cursor list, size_t *depth) {
-  for (uint64_t id; next_number(reader, &list, &id);)
-    if (check_rows(reader, *depth + 1) &&
-        check_memory(reader, ARRAY_RESERVE(reader->frames, reader->frame_capacity, *depth + 1)))
-      reader->frames[(*depth)++] = recall(reader, &reader->locations, "location", id);
+  // Each takes a byte or more.
+  size_t most = MIN(*depth + cursor_left(&list), (size_t)LIMIT_INPUT_STACK_FRAMES + 1);
+  if (!check_memory(reader, ARRAY_RESERVE(reader->frames, reader->frame_capacity, most)))
+    return;
+  for (uint64_t id; *depth < most && next_number(reader, &list, &id);)
+    reader->frames[(*depth)++] = id - 1 < reader->dense_count
+                                     ? reader->dense_locations[id - 1]
+                                     : recall(reader, &reader->locations, "location", id);
+  reader->result = reader->result ?: input_check_depth(*depth, reader->error);
+}
+
+// What it shares with the previous sample's need not be looked up.
+static uint32_t add_stack(struct reader *reader, size_t depth) {
+  uint32_t stack = PROFILE_NONE;
+  size_t at = 0;
+  if (!check_memory(reader, ARRAY_RESERVE(reader->path, reader->path_capacity, depth)))
+    return stack;
+  for (;
+       at < MIN(depth, reader->path_depth) &&
+       profile_stack(reader->profile, reader->path[at]).location == reader->frames[depth - 1 - at];
+       at++)
+    stack = reader->path[at];
+  for (; at < depth; at++)
+    stack = reader->path[at] =
+        profile_add_stack(reader->profile, stack, reader->frames[depth - 1 - at]);
+  reader->path_depth = depth;
+  return stack;
+}
+
+static uint32_t add_thread(struct reader *reader, const struct profile_thread *thread) {
+  uint32_t id;
+  int added = ARRAY_RESERVE(reader->threads, reader->thread_capacity, reader->thread_keys.count + 1)
+                  ?: interner_add(&reader->thread_keys, thread, sizeof *thread, &id);
+  if (!check_memory(reader, added) || !check_rows(reader, reader->thread_keys.count))
+    return 0;
+  if (added) {
+    const char *texts[] = {thread->comm, thread->cgroup, thread->container_id, thread->unit};
+    for (size_t i = 0; i < ARRAY_SIZE(texts); i++)
+      use_text(reader, texts[i]);
+    reader->threads[id] = profile_add_thread(reader->profile, thread);
+  }
+  return reader->threads[id];
 }
 
 static void read_sample(struct reader *reader, struct cursor message) {
   struct profile_thread thread = {0};
   struct profile_sample sample = {.stack = PROFILE_NONE};
-  uint64_t values[NO_COLUMN + 1] = {0};
-  const char *host = "";
+  uint64_t values[NO_COLUMN + 1];
+  values[NO_COLUMN] = 0;
+  const char *host = peek_string(reader, 0);
   size_t depth = 0, value_count = 0;
   for (struct field field; next_field(reader, &message, &field);) {
     if (field.number == SAMPLE_LOCATION_ID)
@@ -406,6 +506,8 @@ static void read_sample(struct reader *reader, struct cursor message) {
   }
   if (value_count != reader->type_count)
     FAIL_DAMAGED(reader, "a sample has %zu values, not %zu", value_count, reader->type_count);
+  if (reader->result)
+    return;
   sample.count = values[reader->count_column];
   sample.time_ns = values[reader->time_column];
   sample.events = values[reader->event_column];
@@ -415,28 +517,42 @@ static void read_sample(struct reader *reader, struct cursor message) {
     return;
 
   note_host(reader, host);
-  while (depth-- > 0)
-    sample.stack = profile_add_stack(reader->profile, sample.stack, reader->frames[depth]);
-  sample.thread = profile_add_thread(reader->profile, &thread);
+  sample.stack = add_stack(reader, depth);
+  sample.thread = add_thread(reader, &thread);
+  if (reader->result)
+    return;
   profile_add_sample(reader->profile, &sample);
-  reader->result = input_check_limits(reader->profile, reader->error);
+  int result = input_bound(reader->profile, reader->stream->file_size, reader->error);
+  reader->result = MIN(result, 0);
+  if (result)
+    reader->path_depth = 0;
 }
 
-int pprof_read(struct profile *profile, const void *data, size_t size, const char *value,
+static void read_samples(struct reader *reader) {
+  reader->result = reader->result ?: input_check_limits(reader->profile, reader->error)
+                       ?: input_stream_rewind(reader->stream, reader->error);
+  struct cursor whole = cursor_make(NULL, 0);
+  for (struct field field; next_in_stream(reader, &whole, &field);)
+    if (field.number == PPROF_SAMPLE)
+      read_sample(reader, field.bytes);
+}
+
+int pprof_read(struct profile *profile, struct input_stream *stream, const char *value,
                struct error *error) {
   CLEANUP(reader_free)
   struct reader reader = {.profile = profile,
-                          .file = cursor_make(data, size),
+                          .stream = stream,
                           .error = error,
                           .count_column = NO_COLUMN,
                           .time_column = NO_COLUMN,
                           .event_column = NO_COLUMN};
-  for_each(&reader, PPROF_STRING, read_string);
+  read_tables(&reader);
   read_info(&reader, value);
   for_each(&reader, PPROF_MAPPING, read_mapping);
   for_each(&reader, PPROF_FUNCTION, read_function);
   for_each(&reader, PPROF_LOCATION, read_location);
-  for_each(&reader, PPROF_SAMPLE, read_sample);
+  buffer_free(&reader.tables);
+  read_samples(&reader);
   profile_set_info(profile, &reader.info);
   return reader.result;
 }

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "formats/markup.h"
 #include "profile/amount.h"
-#include "profile/call_tree.h"
+#include "profile/comparison.h"
 #include <ctype.h>
 #include <errno.h>
 #include <math.h>
@@ -76,26 +76,35 @@ static const struct {
 
 struct picture {
   struct call_tree tree;
+  struct comparison comparison; // with an old profile
   struct buffer *out;
   uint32_t rows, rows_left_out;
   bool uses_paint[PAINT_COUNT];
 };
 
-static double share_of(const struct call_tree *tree, const struct call_node *node, enum side side) {
-  return call_tree_share(tree, side, node->total[side]);
+// In a comparison, the sum of both sides.
+static double size_of(const struct picture *picture, const struct call_node *node) {
+  return picture->tree.profiles[SIDE_OLD]
+             ? comparison_amount(&picture->comparison, SIDE_NEW, node->total[SIDE_NEW]) +
+                   comparison_amount(&picture->comparison, SIDE_OLD, node->total[SIDE_OLD])
+             : (double)node->total[SIDE_NEW];
 }
 
-static double width_of(const struct call_tree *tree, const struct call_node *node) {
-  return GRAPH_WIDTH * (share_of(tree, node, SIDE_NEW) + share_of(tree, node, SIDE_OLD)) /
-         (share_of(tree, tree->nodes, SIDE_NEW) + share_of(tree, tree->nodes, SIDE_OLD));
+static double width_of(const struct picture *picture, const struct call_node *node) {
+  double whole = size_of(picture, picture->tree.nodes);
+  return whole > 0 ? GRAPH_WIDTH * size_of(picture, node) / whole : 0;
 }
 
-static unsigned paint_of(const struct call_tree *tree, const struct call_node *node) {
+static unsigned paint_of(const struct picture *picture, const struct call_node *node) {
+  const struct call_tree *tree = &picture->tree;
   if (!tree->profiles[SIDE_OLD]) {
     enum call_frame_kind kind = node->depth ? tree->frames[node->frame].kind : FRAME_THREAD;
     return node->is_inlined && kind == FRAME_NATIVE ? PAINT_INLINED : kind;
   }
-  double now = share_of(tree, node, SIDE_NEW), before = share_of(tree, node, SIDE_OLD);
+  if (!comparison_is_real(&picture->comparison, node->total))
+    return PAINT_SAME;
+  double now = comparison_amount(&picture->comparison, SIDE_NEW, node->total[SIDE_NEW]);
+  double before = comparison_amount(&picture->comparison, SIDE_OLD, node->total[SIDE_OLD]);
   if (now == 0 || before == 0)
     return now == 0 ? PAINT_GONE : PAINT_NEW;
   double ratio = fmax(now / before, before / now);
@@ -167,7 +176,7 @@ static void append_frame(struct picture *picture, const struct call_node *node, 
   struct buffer *out = picture->out;
   struct call_frame frame =
       node->depth ? tree->frames[node->frame] : (struct call_frame){"all", ""};
-  unsigned paint = paint_of(tree, node);
+  unsigned paint = paint_of(picture, node);
   picture->uses_paint[paint] = true;
 
   buffer_append_text(out, "<g><title>");
@@ -182,7 +191,7 @@ static void append_frame(struct picture *picture, const struct call_node *node, 
     append_count(picture, "total", SIDE_NEW, node->total[SIDE_NEW]);
     append_count(picture, "self", SIDE_NEW, node->self[SIDE_NEW]);
   }
-  double width = width_of(tree, node);
+  double width = width_of(picture, node);
   uint32_t y = HEADER_HEIGHT + (picture->rows - 1 - node->depth) * ROW_HEIGHT;
   buffer_printf(out,
                 "</title><rect x=\"%.2f\" y=\"%u\" width=\"%.2f\" height=\"%d\"%s fill=\"#%06x\"/>",
@@ -206,7 +215,7 @@ static int append_frames(struct picture *picture) {
     return -ENOMEM;
   for (uint32_t i = 0; i < tree->node_count; i++) {
     const struct call_node *node = &tree->nodes[i];
-    if (node->depth >= picture->rows || width_of(tree, node) < narrowest_frame)
+    if (node->depth >= picture->rows || width_of(picture, node) < narrowest_frame)
       continue;
     append_frame(picture, node, MARGIN + lefts[i]);
     if (!profile_bytes_fit(picture->out->size))
@@ -214,7 +223,7 @@ static int append_frames(struct picture *picture) {
     double x = lefts[i];
     for (uint32_t child = node->first_child; child; child = tree->nodes[child].next_sibling) {
       lefts[child] = x;
-      x += width_of(tree, &tree->nodes[child]);
+      x += width_of(picture, &tree->nodes[child]);
     }
   }
   return 0;
@@ -289,7 +298,11 @@ static uint32_t append_notes(const struct picture *picture, struct buffer *out) 
         "Narrow stacks that reach the top row may go on; the .html output has them whole.");
   if (old) {
     y = append_note(out, y, "",
-                    "Width is the mean of the old and the new share; colour is the change.");
+                    picture->comparison.is_by_share
+                        ? "Width is the mean of the old and the new share; colour is its change, "
+                          "unless that is within sampling noise."
+                        : "Width is the mean of the old and the new amount; colour is its change, "
+                          "unless that is within sampling noise.");
     y = append_note(out, y, "old: ", profile_info(old)->quality);
   }
   y = append_note(out, y, old ? "new: " : "",
@@ -301,7 +314,7 @@ static void count_rows(struct picture *picture) {
   const struct call_tree *tree = &picture->tree;
   uint32_t seen = 0, broad = 0;
   for (uint32_t i = 0; i < tree->node_count && tree->node_count > 1; i++) {
-    double width = width_of(tree, &tree->nodes[i]);
+    double width = width_of(picture, &tree->nodes[i]);
     if (width >= narrowest_frame)
       seen = MAX(seen, tree->nodes[i].depth + 1);
     if (width >= BROAD_FRAME)
@@ -343,6 +356,8 @@ static bool has_several_thread_names(const struct profile *profile) {
 int svg_write(const struct profile *profile, const struct profile *old, struct buffer *out,
               struct error *error) {
   struct picture picture = {.out = out};
+  if (old)
+    picture.comparison = comparison_make(profile, old);
   // Two builds of one program often differ in name, and would then have no path in common.
   bool by_thread = !old && has_several_thread_names(profile);
   int result =

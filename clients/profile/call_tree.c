@@ -6,10 +6,15 @@
 #include "profile/sample_totals.h"
 #include <errno.h>
 
-// Limit: distinct call paths. Past it: refused.
+// Limit: distinct call paths; less where memory is short. Past it: an output is folded, and a list
+// refused.
 #define LIMIT_CALL_TREE_NODES 16000000U
 // Limit: frames visited while merging them. Past it: refused.
 #define LIMIT_CALL_TREE_STEPS 400000000U
+
+enum {
+  NODES_FOR_A_ROW = 4 // fit in the memory that a profile's row is allowed
+};
 
 // The node that a stack last led to, and the node that the path to it started from, plus one.
 struct known_stack {
@@ -123,7 +128,9 @@ static int reserve_nodes(struct call_tree *tree, size_t wanted) {
 static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t frame,
                           bool is_inlined) {
   struct call_tree *tree = builder->tree;
-  if (tree->node_count >= LIMIT_CALL_TREE_NODES || ++builder->steps > LIMIT_CALL_TREE_STEPS)
+  if (tree->node_count >= LIMIT_CALL_TREE_NODES ||
+      (tree->node_count % 4096 == 0 && !profile_rows_fit(tree->node_count / NODES_FOR_A_ROW)) ||
+      ++builder->steps > LIMIT_CALL_TREE_STEPS)
     return builder_fail(builder, -E2BIG);
   if (builder->result || reserve_nodes(tree, tree->node_count + 1) < 0)
     return builder_fail(builder, -ENOMEM);
@@ -148,11 +155,19 @@ static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t fra
   return *slot;
 }
 
-static void name_location(struct builder *builder, uint32_t index) {
+enum call_frame_kind call_frame_kind_of(const struct profile *profile, uint32_t mapping,
+                                        const char *name) {
   static const enum call_frame_kind kinds[] = {[PROFILE_CODE_NATIVE] = FRAME_NATIVE,
                                                [PROFILE_CODE_KERNEL] = FRAME_KERNEL,
                                                [PROFILE_CODE_JIT] = FRAME_JIT,
                                                [PROFILE_CODE_RUNTIME] = FRAME_RUNTIME};
+  if (name[0] == '[' &&
+      (strcmp(name, PROFILE_TRUNCATED_NAME) == 0 || strcmp(name, PROFILE_RARE_NAME) == 0))
+    return FRAME_TRUNCATED;
+  return mapping == PROFILE_NONE ? FRAME_NATIVE : kinds[profile_mapping(profile, mapping)->code];
+}
+
+static void name_location(struct builder *builder, uint32_t index) {
   struct profile_location location = profile_location(builder->profile, index);
   size_t first = builder->location_frame_count;
   if (ARRAY_RESERVE(builder->location_frames, builder->location_frame_capacity,
@@ -160,18 +175,14 @@ static void name_location(struct builder *builder, uint32_t index) {
     builder_fail(builder, -ENOMEM);
     return;
   }
-  enum call_frame_kind kind = FRAME_NATIVE;
-  const char *module = "";
-  if (location.mapping != PROFILE_NONE) {
-    const struct profile_mapping *mapping = profile_mapping(builder->profile, location.mapping);
-    module = basename(mapping->path);
-    kind = kinds[mapping->code];
-  }
+  const char *module = location.mapping == PROFILE_NONE
+                           ? ""
+                           : basename(profile_mapping(builder->profile, location.mapping)->path);
   for (size_t i = location.line_count; i-- > 0 && !builder->result;) {
     const char *name = profile_function(builder->profile, location.lines[i].function)->name;
-    bool is_gap = strcmp(name, PROFILE_TRUNCATED_NAME) == 0 || strcmp(name, PROFILE_RARE_NAME) == 0;
     builder->location_frames[builder->location_frame_count++] =
-        add_frame(builder, is_gap ? FRAME_TRUNCATED : kind, *name ? name : "[unknown]", module);
+        add_frame(builder, call_frame_kind_of(builder->profile, location.mapping, name),
+                  *name ? name : "[unknown]", module);
   }
   builder->locations[index] =
       (struct known_location){(uint32_t)first, (uint32_t)location.line_count};
@@ -252,7 +263,8 @@ int call_tree_build(struct call_tree *tree, const struct profile *profile,
     result = add_profile(tree, SIDE_OLD, style);
   if (result == -E2BIG)
     return ERROR(error, result,
-                 "the profile is too large: over %u distinct call paths or %u frames",
+                 "the profile is too large for the memory here, or has over %u distinct call paths "
+                 "or %u frames",
                  LIMIT_CALL_TREE_NODES, LIMIT_CALL_TREE_STEPS);
   if (result < 0)
     return ERROR(error, result, "out of memory");

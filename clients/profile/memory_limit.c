@@ -30,11 +30,8 @@ static uint64_t left_of(uint64_t limit, uint64_t used) {
   return used == UINT64_MAX ? limit : limit - MIN(limit, used);
 }
 
-static uint64_t room_under_rlimit(int resource, const char *label) {
-  struct rlimit limit;
-  return getrlimit(resource, &limit) < 0
-             ? UINT64_MAX
-             : left_of(limit.rlim_cur, number_in("/proc/self", "status", label));
+static uint64_t room_under(struct rlimit limit, const char *label) {
+  return left_of(limit.rlim_cur, number_in("/proc/self", "status", label));
 }
 
 struct cgroup_files {
@@ -66,10 +63,14 @@ static uint64_t measure_room(void) {
       {"\n0::", "/sys/fs/cgroup", {"memory.max", "memory.high"}, "anon "},
       {":memory:", "/sys/fs/cgroup/memory", {"memory.limit_in_bytes"}, "total_rss "},
   };
+  struct rlimit space = {RLIM_INFINITY}, data = space, resident = space;
+  getrlimit(RLIMIT_AS, &space);
+  getrlimit(RLIMIT_DATA, &data);
+  getrlimit(RLIMIT_RSS, &resident);
   const uint64_t rooms[] = {
-      room_under_rlimit(RLIMIT_AS, "VmSize:"), room_under_rlimit(RLIMIT_DATA, "VmData:"),
-      room_under_rlimit(RLIMIT_RSS, "VmRSS:"), room_in_cgroups(&versions[0]),
-      room_in_cgroups(&versions[1]),           number_in("/proc", "meminfo", "MemAvailable:"),
+      room_under(space, "VmSize:"),   room_under(data, "VmData:"),
+      room_under(resident, "VmRSS:"), room_in_cgroups(&versions[0]),
+      room_in_cgroups(&versions[1]),  number_in("/proc", "meminfo", "MemAvailable:"),
   };
   uint64_t room = UINT64_MAX;
   for (size_t i = 0; i < ARRAY_SIZE(rooms); i++)

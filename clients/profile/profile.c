@@ -14,7 +14,7 @@ struct profile {
   struct profile_sample sums;
   const char *last_state;
   struct buffer scratch;
-  bool failed;
+  bool failed, was_folded;
 };
 
 struct location_row {
@@ -180,6 +180,7 @@ struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t
 }
 
 void profile_fold(struct profile *profile) {
+  profile->was_folded = true;
   struct fold_markers markers = {profile_add_marker(profile, PROFILE_RARE_NAME)};
   markers.thread = profile_add_thread(profile, &(struct profile_thread){PROFILE_RARE_THREAD_NAME});
   profile->failed = profile->failed || sample_table_fold(&profile->table, markers) < 0;
@@ -191,6 +192,29 @@ bool profile_fold_if_full(struct profile *profile) {
   if (is_full)
     profile_fold(profile);
   return is_full;
+}
+
+bool profile_was_folded(const struct profile *profile) {
+  return profile->was_folded;
+}
+
+void profile_drop_times(struct profile *profile) {
+  if (profile->info.slot_ns && sample_table_merge_slots(&profile->table, UINT64_MAX) < 0)
+    profile->failed = true;
+  profile_keep_times(profile, PROFILE_TIMES_NONE);
+}
+
+void profile_set_counts(struct profile *profile,
+                        uint64_t (*count_of)(const struct profile_sample *sample)) {
+  profile->sums = (struct profile_sample){0};
+  for (size_t i = 0; i < profile->table.row_count; i++) {
+    profile->table.rows[i].count = count_of(&profile->table.rows[i]);
+    profile_sample_add_values(&profile->sums, &profile->table.rows[i]);
+  }
+}
+
+uint64_t profile_count_in_millionths(const struct profile_sample *sample) {
+  return MIN(sample->count, UINT64_MAX / PROFILE_FRACTION_SCALE) * PROFILE_FRACTION_SCALE;
 }
 
 void profile_weigh_by_time(struct profile *profile) {

@@ -105,6 +105,13 @@ struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t
 void profile_fold(struct profile *profile);
 // Does that if it has passed the bound on memory, and returns whether it did.
 bool profile_fold_if_full(struct profile *profile);
+bool profile_was_folded(const struct profile *profile);
+void profile_drop_times(struct profile *profile);
+// Gives every row another count.
+void profile_set_counts(struct profile *profile,
+                        uint64_t (*count_of)(const struct profile_sample *sample));
+// Its count times PROFILE_FRACTION_SCALE.
+uint64_t profile_count_in_millionths(const struct profile_sample *sample);
 // After the last sample: keeps the counts in proportion to the time that they stand for.
 void profile_weigh_by_time(struct profile *profile);
 

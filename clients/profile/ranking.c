@@ -28,29 +28,52 @@ static void count_node(struct ranking *ranking, const struct call_node *node, bo
   }
 }
 
-// Walks depth first. `active` counts each frame's appearances on the current path.
+// `active` counts each frame's appearances on the current path.
 static void count_tree(struct ranking *ranking, uint32_t *active) {
-  const struct call_node *nodes = ranking->tree.nodes;
-  for (uint32_t at = nodes[0].first_child; at;) {
-    count_node(ranking, &nodes[at], active[nodes[at].frame]++ == 0);
-    uint32_t next = nodes[at].first_child;
-    for (; at && !next; at = nodes[at].parent) {
-      active[nodes[at].frame]--;
-      next = nodes[at].next_sibling;
-    }
-    at = next;
+  for (struct call_walk walk = {0}; call_tree_step(&ranking->tree, &walk);) {
+    const struct call_node *node = &ranking->tree.nodes[walk.node];
+    if (walk.is_leaving)
+      active[node->frame]--;
+    else
+      count_node(ranking, node, active[node->frame]++ == 0);
   }
 }
 
-static int compare_functions(const void *left, const void *right, void *ranking) {
+static double size_of(const struct ranking *ranking, const uint64_t weights[SIDE_COUNT]) {
+  return ranking->tree.profiles[SIDE_OLD] ? fabs(comparison_change(&ranking->comparison, weights))
+                                          : (double)weights[SIDE_NEW];
+}
+
+static int compare_weights(const struct ranking *ranking, const uint64_t a[SIDE_COUNT],
+                           const uint64_t b[SIDE_COUNT], bool only_real) {
+  double first = size_of(ranking, a), second = size_of(ranking, b);
+  if (only_real && ranking->tree.profiles[SIDE_OLD]) {
+    first *= comparison_is_real(&ranking->comparison, a);
+    second *= comparison_is_real(&ranking->comparison, b);
+  }
+  return (first < second) - (first > second);
+}
+
+static int compare_names(const struct ranked_function *a, const struct ranked_function *b) {
+  return strcmp(a->frame->name, b->frame->name) ?: (int)a->frame->kind - (int)b->frame->kind;
+}
+
+static int compare_by_self(const void *left, const void *right, void *ranking) {
   const struct ranked_function *a = left, *b = right;
-  double lead = fabs(ranking_change(ranking, b->self)) - fabs(ranking_change(ranking, a->self));
-  if (lead == 0)
-    lead = fabs(ranking_change(ranking, b->total)) - fabs(ranking_change(ranking, a->total));
-  if (lead != 0)
-    return lead < 0 ? -1 : 1;
-  int order = strcmp(a->frame->name, b->frame->name);
-  return order ? order : (int)a->frame->kind - (int)b->frame->kind;
+  return compare_weights(ranking, a->self, b->self, true)
+             ?: compare_weights(ranking, a->total, b->total, true)
+             ?: compare_weights(ranking, a->self, b->self, false)
+             ?: compare_weights(ranking, a->total, b->total, false) ?: compare_names(a, b);
+}
+
+static int compare_by_total(const void *left, const void *right, void *ranking) {
+  const struct ranked_function *a = left, *b = right;
+  return compare_weights(ranking, a->total, b->total, true) ?: compare_by_self(a, b, ranking);
+}
+
+void ranking_sort_by_total(struct ranking *ranking) {
+  qsort_r(ranking->functions, ranking->count, sizeof *ranking->functions, compare_by_total,
+          ranking);
 }
 
 int ranking_build(struct ranking *ranking, const struct profile *profile, const struct profile *old,
@@ -64,15 +87,16 @@ int ranking_build(struct ranking *ranking, const struct profile *profile, const 
   if (!active || !ranking->functions)
     return ERROR(error, -ENOMEM, "out of memory");
   count_tree(ranking, active);
+  if (old)
+    ranking->comparison = comparison_make(profile, old);
 
   for (uint32_t i = 0; i < tree->frame_count; i++) {
     struct ranked_function function = ranking->functions[i];
     function.frame = &tree->frames[i];
-    if (ranking_change(ranking, function.self) != 0 || ranking_change(ranking, function.total) != 0)
+    if (size_of(ranking, function.self) > 0 || size_of(ranking, function.total) > 0)
       ranking->functions[ranking->count++] = function;
   }
-  qsort_r(ranking->functions, ranking->count, sizeof *ranking->functions, compare_functions,
-          ranking);
+  qsort_r(ranking->functions, ranking->count, sizeof *ranking->functions, compare_by_self, ranking);
   return 0;
 }
 

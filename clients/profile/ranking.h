@@ -1,7 +1,7 @@
 // Functions in order of their cost, or of its change between two profiles.
 #pragma once
 
-#include "profile/call_tree.h"
+#include "profile/comparison.h"
 
 struct ranked_function {
   const struct call_frame *frame;
@@ -11,14 +11,16 @@ struct ranked_function {
 
 struct ranking {
   struct call_tree tree;
+  struct comparison comparison; // with an old profile
   struct ranked_function *functions;
   size_t count;
 };
 
-// By self share, then total share. With `old`, by the size of their changes, and without the
+// By self, then total. With `old`, by the size of their changes, real ones first, and without the
 // functions that did not change. The ranking starts zeroed, and must be freed after a failure too.
 int ranking_build(struct ranking *ranking, const struct profile *profile, const struct profile *old,
                   struct error *error);
+void ranking_sort_by_total(struct ranking *ranking);
 void ranking_free(struct ranking *ranking);
 #define AUTO_RANKING CLEANUP(ranking_free)
 

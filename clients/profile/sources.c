@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/text.h"
 #include "profile/profile.h"
 #include "proto/symbols.pb.h"
 #include "symbols/kernel_cache.h"
@@ -210,6 +211,19 @@ struct source *source_open(struct client *client, const struct recorded_module *
     kernel_refresh(source, module);
   source->has_new_frames = true;
   return source;
+}
+
+struct source *source_open_saved(const char *path, const char *build_id, int fd,
+                                 const struct symbol_options *options) {
+  struct source *source = calloc(1, sizeof *source);
+  if (source &&
+      (source->names = module_names_open(
+           &(struct module_source){.path = path, .build_id = build_id, .local_fd = fd}, options))) {
+    TEXT_COPY(source->text, path);
+    return source;
+  }
+  free(source);
+  return NULL;
 }
 
 void source_free(struct source *source) {

@@ -27,6 +27,10 @@ enum {
 // Fetches what names need. NULL when out of memory.
 struct source *source_open(struct client *client, const struct recorded_module *module,
                            const struct symbol_options *options);
+// For a capture that is over. `fd` may be -1, or is a file with that build id. The path is copied,
+// and may be cut, to `text`.
+struct source *source_open_saved(const char *path, const char *build_id, int fd,
+                                 const struct symbol_options *options);
 void source_free(struct source *source);
 
 // Fetches what has come to be needed since: more of a perf map, or the kernel's modules.

@@ -62,6 +62,9 @@ static int read_interval(struct replay *replay, struct cursor payload) {
   add_tallies(totals->truncated, &totals->truncated_count, more->truncated, more->truncated_count);
   add_tallies(totals->troubles, &totals->troubles_count, more->troubles, more->troubles_count);
   totals->agent_cpu_ns += more->agent_cpu_ns;
+  totals->account_cpu_ns += more->account_cpu_ns;
+  totals->account_kernel_ns += more->account_kernel_ns;
+  totals->sampled_cpu_ns += more->sampled_cpu_ns;
   totals->slowed_ns += MIN(more->slowed_ns, to_ns - from_ns);
   if (more->lowest_hz && (!totals->lowest_hz || more->lowest_hz < totals->lowest_hz))
     totals->lowest_hz = more->lowest_hz;

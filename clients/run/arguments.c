@@ -57,6 +57,13 @@ int target_option_parse(int option, const char *value, sonde_Target *target, str
   }
 }
 
+int sort_order_parse(const char *text, bool *is_by_total, struct error *error) {
+  *is_by_total = strcasecmp(text, "total") == 0;
+  return *is_by_total || strcasecmp(text, "self") == 0
+             ? 0
+             : ERROR(error, -EINVAL, "--sort takes self or total, not '%s'", text);
+}
+
 int period_parse(const char *text, uint64_t *period, struct error *error) {
   if (text_to_u64(text, INT64_MAX, period) < 0 || !*period)
     return ERROR(error, -EINVAL, "'%s' is not a period; give a whole number of events above 0",

@@ -49,6 +49,8 @@ enum {
 int target_option_parse(int option, const char *value, sonde_Target *target, struct error *error);
 int symbol_option_parse(int option, const char *value, struct symbol_options *symbols,
                         struct error *error);
+// The value of --sort.
+int sort_order_parse(const char *text, bool *is_by_total, struct error *error);
 // The value of -c.
 int period_parse(const char *text, uint64_t *period, struct error *error);
 // After the options. `command` is what follows them, and may be empty.

@@ -153,7 +153,7 @@ def test_pprof_sees_types_labels_and_mappings_and_keeps_our_notes():
     run("report", "-", "-o", "x.pb.gz", input=f'<html><script id="sonde-data">{data}</script>')
     raw = pprof("-raw", "x.pb.gz")
     for expected in [
-        "samples/count wall/nanoseconds[dflt] cycles/count", "Period: 1000",
+        "samples/count wall/nanoseconds cycles/count[dflt]", "Period: 1000",
         "comm:[server] state:[sleeping]", "pid:[41] tid:[42]",
         "/absent/server 0123abcd [FN]", "f<int>() f.cc:12",
     ]:
@@ -161,7 +161,7 @@ def test_pprof_sees_types_labels_and_mappings_and_keeps_our_notes():
     assert re.search(r"\b4 +4000 +77:", raw)
 
     subprocess.run(["go", "tool", "pprof", "-proto", "-output=y.pb.gz", "x.pb.gz"], check=True)
-    assert run("report", "y.pb.gz", "-o", "-").stdout == "server;f<int>();sync_[k];[sleeping] 4\n"
+    assert run("report", "y.pb.gz", "-o", "-").stdout == "server;f<int>();sync_[k];[sleeping] 77\n"
     report = listing("report", "y.pb.gz")
     assert (report["title"], report["quality"]) == ("server", "4 samples, 0 lost")
 
@@ -226,13 +226,13 @@ def test_an_empty_profile_gives_valid_files():
 
 
 def test_diff_shows_what_grew_and_what_vanished():
-    Path("old").write_text("v1;main;gone 40\nv1;main;same 60\n")
-    Path("new").write_text("v2;main;added 4\nv2;main;same 6\n")
-    done = run("diff", "old", "new", "-o", "d.svg", "-o", "d.folded", "-o", "d.html")
+    Path("old").write_text("v1;main;gone 400\nv1;main;same 600\n")
+    Path("new").write_text("v2;main;added 40\nv2;main;same 60\n")
+    done = run("diff", "--shares", "old", "new", "-o", "d.svg", "-o", "d.folded", "-o", "d.html")
     assert re.search(r"40\.0% +0\.0% +-40\.0 .* gone", done.stdout)
-    changes = {f["name"]: f["self_change"] for f in listing("diff", "old", "new")["functions"]}
+    changes = {f["name"]: f["self_change"] for f in listing("diff", "--shares", "old", "new")["functions"]}
     assert changes == {"added": 40, "gone": -40}
-    assert Path("d.folded").read_text().startswith("v1;main;gone 40 0\n")
+    assert Path("d.folded").read_text().startswith("v1;main;gone 400 0\n")
     assert run("diff", "old", "new", "-o", "-").stdout == Path("d.folded").read_text()
     frames = svg_frames("d.svg")
     assert float(frames["gone"]["width"]) == float(frames["added"]["width"]) > 200
@@ -259,7 +259,7 @@ def test_mistakes_get_a_sentence_and_write_nothing(arguments, status, words):
 
 
 def test_a_decompression_bomb_is_refused():
-    Path("bomb").write_bytes(gzip.compress(bytes(16 << 20)) * 1000)
+    Path("bomb").write_bytes(gzip.compress((b"#" * 1023 + b"\n") * (16 << 10)) * 1000)
     assert "more than 512 MiB" in run("report", "bomb", status=1).stderr
 
 

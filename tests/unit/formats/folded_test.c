@@ -54,7 +54,7 @@ Test(folded, errors_name_the_line_and_the_cause) {
       {"t;f(int, long)\n", "line 1: expected"},
       {"t;f 1\nt;g -4\n", "line 2: the count \"-4\""},
       {"t;f 1,234\n", "the count \"1,234\""},
-      {"t;f 1.000\n", "the count \"1.000\""},
+      {"t;g 5\nt;f 1.000\n", "line 2: the point in its count"},
       {"t;f 99999999999999999999\n", "too large"},
       {"t;f 9223372036854775807\nt;g 1\n", "line 2: the counts add up"},
       {"t;f 1 2\nt;g 3 0\n", "comparison"},

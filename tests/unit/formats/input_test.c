@@ -1,4 +1,5 @@
 #include "example.h"
+#include "formats/capture_file.h"
 #include "formats/gzip.h"
 #include "formats/input.h"
 #include "formats/page.h"
@@ -39,6 +40,8 @@ Test(input, pprof_and_pages_lose_nothing) {
   expect_round_trip(full, page_write);
   expect_round_trip(empty, pprof_write);
   expect_round_trip(empty, page_write);
+  expect_round_trip(full, capture_file_write);
+  expect_round_trip(empty, capture_file_write);
 }
 
 // What the first release wrote. Every later one must read it.
@@ -81,6 +84,15 @@ Test(input, a_damaged_page_is_refused) {
 // The strings "" and "n", and one sample type "n".
 #define PPROF_START "\x32\x00\x32\x01n\x0a\x02\x08\x01"
 
+static struct profile *parse_bytes(const void *bytes, size_t size) {
+  struct buffer data = {0};
+  buffer_append(&data, bytes, size);
+  struct profile *profile;
+  struct error error;
+  cr_assert_eq(profile_parse(&data, NULL, &profile, &error), 0, "%s", error.message);
+  return profile;
+}
+
 Test(input, damaged_pprof_is_refused) {
   EXPECT_REFUSAL(PPROF_START "\x12\x04\x08\x09\x10\x01", "location 9 is missing");
   EXPECT_REFUSAL(PPROF_START "\x22\x06\x08\x01\x22\x02\x08\x05", "function 5 is missing");
@@ -95,9 +107,7 @@ Test(input, an_unsymbolized_location_is_named_by_its_module_and_offset) {
   static const char bytes[] = PPROF_START "\x1a\x0a\x08\x07\x10\x10\x18\x7f\x20\x20\x28\x01"
                                           "\x22\x06\x08\x09\x10\x07\x18\x15"
                                           "\x12\x04\x08\x09\x10\x03";
-  AUTO_PROFILE struct profile *profile = profile_new();
-  struct error error;
-  cr_assert_eq(pprof_read(profile, bytes, sizeof bytes - 1, NULL, &error), 0);
+  AUTO_PROFILE struct profile *profile = parse_bytes(bytes, sizeof bytes - 1);
   example_expect_folded(profile, "[unnamed];n+0x25 3\n");
 }
 
@@ -106,10 +116,8 @@ Test(input, a_pprof_profile_has_a_host_only_if_its_samples_agree) {
   static const char bytes[] = PPROF_START "\x32\x04host\x32\x01"
                                           "b\x12\x08\x10\x01\x1a\x04\x08\x02\x10\x01"
                                           "\x12\x08\x10\x01\x1a\x04\x08\x02\x10\x03";
-  AUTO_PROFILE struct profile *one = profile_new(), *both = profile_new();
-  struct error error;
-  cr_assert_eq(pprof_read(one, bytes, sizeof bytes - 11, NULL, &error), 0);
-  cr_assert_eq(pprof_read(both, bytes, sizeof bytes - 1, NULL, &error), 0);
+  AUTO_PROFILE struct profile *one = parse_bytes(bytes, sizeof bytes - 11);
+  AUTO_PROFILE struct profile *both = parse_bytes(bytes, sizeof bytes - 1);
   cr_expect_str_eq(profile_info(one)->host, "n");
   cr_expect_str_eq(profile_info(both)->host, "");
 }
@@ -121,17 +129,14 @@ Test(input, other_kinds_of_file_are_named) {
   EXPECT_REFUSAL("\177ELF\2\1\1\0", "not pprof");
 }
 
-Test(input, gzip_is_checked_and_bounded) {
-  AUTO_BUFFER struct buffer text = {0}, packed = {0}, out = {0};
+Test(input, gzip_is_checked) {
+  AUTO_BUFFER struct buffer text = {0}, packed = {0};
   for (int i = 0; i < 100000; i++)
     buffer_append_text(&text, "t;f 1\n");
   gzip_compress(&text, &packed);
   gzip_compress(&text, &packed);
-  cr_expect_eq(gzip_expand(&packed, &out, 2 * text.size), 0);
-  cr_expect_eq(out.size, 2 * text.size, "both members count");
-  buffer_clear(&out);
-  cr_expect_eq(gzip_expand(&packed, &out, 1000), -EFBIG);
-  cr_expect_lt(out.size, text.size);
+  AUTO_PROFILE struct profile *profile = parse_bytes(packed.data, packed.size);
+  cr_expect_eq(profile_total(profile), 200000, "both members count");
   example_expect_refusal(packed.data, packed.size - 1, "cut short");
   packed.data[packed.size - 6] ^= 1;
   example_expect_refusal(packed.data, packed.size, "damaged");

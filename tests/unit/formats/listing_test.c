@@ -29,14 +29,14 @@ Test(listing, waiting_belongs_to_the_function_that_waited) {
                " 33.3%   33.3%  sys_read    ext4\n");
 }
 
-Test(listing, a_comparison_ranks_by_share_and_not_by_count) {
-  AUTO_PROFILE struct profile *old = example_parse("a;main;same 5\na;main;gone 4\na;main;f 1\n");
-  AUTO_PROFILE struct profile *profile =
-      example_parse("b;main;same 50\nb;main;f 40\nb;main;g 10\n");
-  expect_table(profile, old, 9,
-               "Old self New self  Change  Old total New total  Change  Function\n"
-               "   40.0%     0.0%   -40.0      40.0%      0.0%   -40.0  gone\n"
-               "   10.0%    40.0%   +30.0      10.0%     40.0%   +30.0  f\n"
-               "    0.0%    10.0%   +10.0       0.0%     10.0%   +10.0  g\n");
-  expect_table(old, old, 9, "No function's share changed.\n");
+Test(listing, a_comparison_ranks_real_changes_first) {
+  AUTO_PROFILE struct profile *old =
+      example_parse("a;main;same 5000\na;main;gone 40\na;main;f 100\n");
+  AUTO_PROFILE struct profile *profile = example_parse("b;main;same 5050\nb;main;f 400\n");
+  expect_table(profile, old, 3,
+               "  Old self  New self    Change  Old total New total    Change   Function\n"
+               "       100       400      +300        100       400      +300   f\n"
+               "        40         0       -40         40         0       -40   gone\n"
+               "         0         0         0      5,140     5,450      +310   main\n");
+  expect_table(old, old, 9, "No function changed.\n");
 }

@@ -86,7 +86,7 @@ Test(timeline, a_page_keeps_every_value_of_every_slot) {
   AUTO_PROFILE struct profile *profile = repeated_example(100000);
   const struct profile_sample odd[] = {
       {.count = 0, .time_ns = 9, .slot = 3},
-      {.count = 1, .time_ns = UINT64_MAX / 2, .events = UINT64_MAX - 5, .slot = 700},
+      {.count = 1, .time_ns = UINT64_MAX / 2, .events = UINT64_MAX / 4, .slot = 700},
       {.count = 3, .time_ns = 10, .slot = 701},
       {.count = 1, .time_ns = 3, .slot = 702},
       {.count = 2, .events = 5, .slot = LIMIT_PAGE_SLOTS - 1},

@@ -1,0 +1,362 @@
+// The file is read twice: its end has the last word on the info and on some names, and a filter
+// needs both from the start.
+#include "formats/capture_file.h"
+
+#include "base/array.h"
+#include "base/clock.h"
+#include "base/cursor.h"
+#include "base/table.h"
+#include "formats/input_limits.h"
+#include "profile/resymbolizer.h"
+#include <errno.h>
+#include <inttypes.h>
+#include <libdeflate.h>
+#include <stdio.h>
+
+// What each row of a table became, where equal rows merge.
+struct indexes {
+  uint32_t *of;
+  size_t count, capacity;
+};
+
+struct reader {
+  struct input_stream *stream;
+  struct error *error;
+  uint64_t offset; // of the next block
+
+  // From the first pass.
+  struct profile *summary; // only its info
+  uint64_t sound_size;
+  bool has_end, is_damaged;
+  struct interner late_texts;
+  struct table late_names; // by a location's number in the whole file
+
+  // The rows since the file last started over.
+  struct profile *tables;
+  struct interner texts;
+  struct indexes text_ids, mappings, functions, locations, stacks, threads;
+
+  uint64_t location_count, time_us, fields[CAPTURE_FIELDS];
+  struct profile_line *lines;
+  size_t line_capacity;
+  bool is_wall;
+  struct resymbolizer resymbolizer;
+  struct profile_selector selector;
+};
+
+typedef int record_reader(struct reader *reader, uint64_t type, struct cursor *payload);
+
+static void forget_rows(struct reader *reader) {
+  profile_free(reader->tables);
+  reader->tables = NULL;
+  interner_free(&reader->texts);
+  struct indexes *all[] = {&reader->text_ids,  &reader->mappings, &reader->functions,
+                           &reader->locations, &reader->stacks,   &reader->threads};
+  for (size_t i = 0; i < ARRAY_SIZE(all); i++) {
+    free(all[i]->of);
+    *all[i] = (struct indexes){0};
+  }
+}
+
+static void reader_free(struct reader *reader) {
+  forget_rows(reader);
+  profile_free(reader->summary);
+  interner_free(&reader->late_texts);
+  table_free(&reader->late_names);
+  free(reader->lines);
+  resymbolizer_free(&reader->resymbolizer);
+  profile_selector_free(&reader->selector);
+}
+
+static int out_of_memory(const struct reader *reader) {
+  return ERROR(reader->error, -ENOMEM, "out of memory");
+}
+
+static int read_header(struct reader *reader) {
+  int result = input_stream_fill(reader->stream, CAPTURE_FILE_HEADER_BYTES, reader->error);
+  struct cursor header = cursor_make(reader->stream->window.data, reader->stream->window.size);
+  cursor_take(&header, strlen(CAPTURE_FILE_MAGIC));
+  uint32_t version = cursor_u32(&header);
+  if (result < 0)
+    return result;
+  if (header.failed)
+    return ERROR(reader->error, -ENODATA, "it is cut short; copy the file again");
+  if (version > CAPTURE_FILE_VERSION)
+    return ERROR(reader->error, -ENOTSUP, "a newer sonde wrote it; upgrade to read it");
+  buffer_consume(&reader->stream->window, reader->offset = CAPTURE_FILE_HEADER_BYTES);
+  return 0;
+}
+
+// Returns 1, or 0 if no sound block comes next, or a negative errno.
+static int read_block(struct reader *reader, record_reader *read) {
+  struct buffer *window = &reader->stream->window;
+  int result = input_stream_fill(reader->stream, CAPTURE_BLOCK_HEADER_BYTES, reader->error);
+  struct cursor block = cursor_make(window->data, window->size);
+  uint32_t size = cursor_u32(&block), checksum = cursor_u32(&block);
+  if (result < 0 || block.failed)
+    return result;
+  if ((reader->is_damaged = !size || size > LIMIT_INPUT_PIECE_BYTES))
+    return 0;
+  size_t whole_size = CAPTURE_BLOCK_HEADER_BYTES + size;
+  if ((result = input_stream_fill(reader->stream, whole_size, reader->error)) < 0 ||
+      window->size < whole_size)
+    return result;
+  block = cursor_make(window->data + CAPTURE_BLOCK_HEADER_BYTES, size);
+  if ((reader->is_damaged = libdeflate_crc32(0, block.at, size) != checksum))
+    return 0;
+  while (cursor_left(&block)) {
+    uint64_t type = cursor_varint(&block);
+    struct cursor payload = cursor_slice(&block, cursor_varint(&block));
+    if (!payload.failed && (result = read(reader, type, &payload)) < 0)
+      return result;
+    if (payload.failed)
+      return ERROR(reader->error, -EBADMSG, "the block at byte %" PRIu64 " is malformed",
+                   reader->offset);
+  }
+  buffer_consume(window, whole_size);
+  reader->offset += whole_size;
+  return 1;
+}
+
+static int read_info(struct reader *reader, struct cursor *payload) {
+  struct profile_info info = {0};
+  const char **texts[] = {&info.title,      &info.quality,    &info.time_name, &info.event_name,
+                          &info.count_name, &info.count_unit, &info.host};
+  uint64_t *numbers[] = {&info.period_ns, &info.start_unix_ns, &info.duration_ns, &info.slot_ns};
+  for (size_t i = 0; i < ARRAY_SIZE(texts); i++)
+    *texts[i] = cursor_string(payload);
+  for (size_t i = 0; i < ARRAY_SIZE(numbers); i++)
+    *numbers[i] = cursor_varint(payload);
+  uint64_t flags = cursor_varint(payload);
+  info.lacks_threads = flags & CAPTURE_FLAG_LACKS_THREADS;
+  info.is_partial = flags & CAPTURE_FLAG_IS_PARTIAL;
+  // The first is of the samples as they were written, and the last of a sum made beside them.
+  if (reader->summary)
+    info.slot_ns = profile_info(reader->summary)->slot_ns;
+  profile_free(reader->summary);
+  if (!(reader->summary = profile_new()))
+    return out_of_memory(reader);
+  profile_set_info(reader->summary, &info);
+  return input_check_limits(reader->summary, reader->error);
+}
+
+static int survey_record(struct reader *reader, uint64_t type, struct cursor *payload) {
+  reader->has_end |= type == CAPTURE_RECORD_END;
+  if (type == CAPTURE_RECORD_INFO)
+    return read_info(reader, payload);
+  if (type != CAPTURE_RECORD_LATE_NAME)
+    return 0;
+  uint64_t location = cursor_varint(payload);
+  const char *name = interner_text(&reader->late_texts, cursor_string(payload));
+  if (!name || table_put(&reader->late_names, location, (void *)name) < 0)
+    return out_of_memory(reader);
+  return input_check_expansion(reader->late_names.count, reader->stream->file_size, reader->error);
+}
+
+static int survey(struct reader *reader) {
+  int result = read_header(reader);
+  while (result >= 0 && !reader->has_end && (result = read_block(reader, survey_record)) > 0)
+    continue;
+  reader->sound_size = reader->offset;
+  if (result < 0)
+    return result;
+  if (!reader->summary)
+    return ERROR(reader->error, -EBADMSG, "it is %s at its start; copy the file again",
+                 reader->is_damaged ? "damaged" : "cut short");
+  if (reader->has_end)
+    return input_stream_fill(reader->stream, 1, reader->error)
+               ?: reader->stream->window.size
+                  ? ERROR(reader->error, -EBADMSG,
+                          "more follows its end; to merge captures, name each file")
+                  : 0;
+  struct profile_info info = *profile_info(reader->summary);
+  char sentence[128] = "it stops short, as when sonde is killed or is still writing it";
+  if (reader->is_damaged)
+    snprintf(sentence, sizeof sentence,
+             "it is damaged at byte %" PRIu64 ", and only what comes before was read",
+             reader->offset);
+  info.quality = sentence;
+  info.is_partial = true;
+  profile_set_info(reader->summary, &info);
+  return 0;
+}
+
+static int define(struct reader *reader, struct indexes *indexes, uint32_t index) {
+  if (profile_failed(reader->tables) ||
+      ARRAY_RESERVE(indexes->of, indexes->capacity, indexes->count + 1) < 0)
+    return out_of_memory(reader);
+  indexes->of[indexes->count++] = index;
+  return input_check_expansion(indexes->count, reader->stream->file_size, reader->error);
+}
+
+static uint32_t index_at(const struct indexes *indexes, uint64_t number, struct cursor *payload) {
+  if (number < indexes->count)
+    return indexes->of[number];
+  cursor_fail(payload);
+  return 0;
+}
+
+// Where 0 is none.
+static uint32_t take_optional(const struct indexes *indexes, struct cursor *payload) {
+  uint64_t number = cursor_varint(payload);
+  return number ? index_at(indexes, number - 1, payload) : PROFILE_NONE;
+}
+
+static const char *text_at(const struct reader *reader, uint64_t number, struct cursor *payload) {
+  uint32_t id = number ? index_at(&reader->text_ids, number - 1, payload) : 0;
+  return number && !payload->failed ? interner_key(&reader->texts, id) : "";
+}
+
+static const char *take_text(const struct reader *reader, struct cursor *payload) {
+  return text_at(reader, cursor_varint(payload), payload);
+}
+
+static int read_text(struct reader *reader, struct cursor *payload) {
+  uint32_t id;
+  return interner_add(&reader->texts, payload->at,
+                      MIN(cursor_left(payload), (size_t)LIMIT_PROFILE_TEXT_BYTES + 1), &id) < 0
+             ? out_of_memory(reader)
+             : define(reader, &reader->text_ids, id);
+}
+
+static int read_mapping(struct reader *reader, struct cursor *payload) {
+  struct profile_mapping mapping = {take_text(reader, payload)};
+  mapping.build_id = take_text(reader, payload);
+  mapping.start = cursor_varint(payload);
+  mapping.limit = cursor_varint(payload);
+  mapping.offset = cursor_varint(payload);
+  uint64_t code = cursor_varint(payload);
+  mapping.code = code <= PROFILE_CODE_RUNTIME ? (enum profile_code)code : PROFILE_CODE_NATIVE;
+  return define(reader, &reader->mappings, profile_add_mapping(reader->tables, &mapping));
+}
+
+static int read_function(struct reader *reader, struct cursor *payload) {
+  struct profile_function function = {take_text(reader, payload)};
+  function.system_name = take_text(reader, payload);
+  function.file = take_text(reader, payload);
+  return define(reader, &reader->functions, profile_add_function(reader->tables, &function));
+}
+
+static int read_location(struct reader *reader, struct cursor *payload) {
+  struct profile_location location = {take_optional(&reader->mappings, payload)};
+  location.address = cursor_varint(payload);
+  uint64_t count = cursor_varint(payload);
+  if (!count || count > cursor_left(payload))
+    cursor_fail(payload);
+  for (; location.line_count < count && !payload->failed; location.line_count++) {
+    if (ARRAY_RESERVE(reader->lines, reader->line_capacity, location.line_count + 1) < 0)
+      return out_of_memory(reader);
+    struct profile_line *line = &reader->lines[location.line_count];
+    line->function = index_at(&reader->functions, cursor_varint(payload), payload);
+    line->line = (uint32_t)cursor_varint(payload);
+  }
+  if (payload->failed)
+    return 0;
+  location.lines = reader->lines;
+  const char *late_name = table_get(&reader->late_names, reader->location_count++);
+  if (late_name)
+    reader->lines[count - 1].function =
+        profile_add_function(reader->tables, &(struct profile_function){late_name, late_name});
+  if (profile_failed(reader->tables))
+    return out_of_memory(reader);
+  return define(reader, &reader->locations,
+                resymbolizer_add_location(&reader->resymbolizer, reader->tables, &location));
+}
+
+static int read_stacks(struct reader *reader, struct cursor *payload) {
+  int result = 0;
+  while (result == 0 && cursor_left(payload)) {
+    uint64_t back = cursor_varint(payload);
+    uint32_t caller =
+        back ? index_at(&reader->stacks, reader->stacks.count - back, payload) : PROFILE_NONE;
+    uint32_t location = index_at(&reader->locations, cursor_varint(payload), payload);
+    if (!payload->failed)
+      result = define(reader, &reader->stacks, profile_add_stack(reader->tables, caller, location));
+  }
+  return result;
+}
+
+static int read_thread(struct reader *reader, struct cursor *payload) {
+  struct profile_thread thread = {take_text(reader, payload)};
+  thread.cgroup = take_text(reader, payload);
+  thread.container_id = take_text(reader, payload);
+  thread.unit = take_text(reader, payload);
+  thread.pid = (uint32_t)cursor_varint(payload);
+  thread.tid = (uint32_t)cursor_varint(payload);
+  return define(reader, &reader->threads, profile_add_thread(reader->tables, &thread));
+}
+
+static int read_samples(struct reader *reader, struct cursor *payload) {
+  uint64_t *fields = reader->fields, slot_ns = profile_info(reader->summary)->slot_ns;
+  while (cursor_left(payload)) {
+    uint64_t head = cursor_varint(payload);
+    reader->time_us += head & 2 ? -(head >> 2) : head >> 2;
+    uint32_t stack = take_optional(&reader->stacks, payload);
+    uint64_t changed = head & 1 ? cursor_varint(payload) : 0;
+    for (unsigned i = 0; changed; i++, changed >>= 1) {
+      uint64_t value = changed & 1 ? cursor_varint(payload) : 0;
+      if ((changed & 1) && i < CAPTURE_FIELDS)
+        fields[i] = value;
+    }
+    struct timed_sample timed = {{index_at(&reader->threads, fields[CAPTURE_FIELD_THREAD], payload),
+                                  stack, text_at(reader, fields[CAPTURE_FIELD_STATE], payload),
+                                  fields[CAPTURE_FIELD_COUNT], fields[CAPTURE_FIELD_TIME],
+                                  fields[CAPTURE_FIELD_EVENTS]},
+                                 reader->time_us * NS_PER_US,
+                                 reader->is_wall && fields[CAPTURE_FIELD_TIME] > slot_ns};
+    if (!payload->failed)
+      profile_selector_add(&reader->selector, timed);
+  }
+  return input_check_limits(reader->selector.copier.to, reader->error);
+}
+
+static int start_over(struct reader *reader) {
+  forget_rows(reader);
+  reader->tables = profile_new();
+  profile_selector_set_source(&reader->selector, reader->tables);
+  return reader->tables ? 0 : out_of_memory(reader);
+}
+
+static int read_record(struct reader *reader, uint64_t type, struct cursor *payload) {
+  switch (type) {
+  case CAPTURE_RECORD_TEXT:
+    return read_text(reader, payload);
+  case CAPTURE_RECORD_MAPPING:
+    return read_mapping(reader, payload);
+  case CAPTURE_RECORD_FUNCTION:
+    return read_function(reader, payload);
+  case CAPTURE_RECORD_LOCATION:
+    return read_location(reader, payload);
+  case CAPTURE_RECORD_STACKS:
+    return read_stacks(reader, payload);
+  case CAPTURE_RECORD_THREAD:
+    return read_thread(reader, payload);
+  case CAPTURE_RECORD_SAMPLES:
+    return read_samples(reader, payload);
+  case CAPTURE_RECORD_RESET:
+    return start_over(reader);
+  default:
+    return 0;
+  }
+}
+
+int capture_file_read(struct profile *profile, struct input_stream *stream,
+                      const struct profile_filter *filter, enum profile_times times,
+                      const struct symbol_options *symbols, struct error *error) {
+  CLEANUP(reader_free) struct reader reader = {stream, error, .resymbolizer = {symbols}};
+  int result = survey(&reader);
+  if (result < 0)
+    return result;
+  const struct profile_info *info = profile_info(reader.summary);
+  reader.is_wall = info->slot_ns && strcmp(info->time_name, "wall") == 0;
+  result = profile_selector_start(&reader.selector, filter, info, times, profile, error)
+               ?: input_stream_rewind(stream, error) ?: read_header(&reader) ?: start_over(&reader);
+  while (result >= 0 && reader.offset < reader.sound_size)
+    if ((result = read_block(&reader, read_record)) == 0)
+      result = ERROR(error, -ESTALE, "it changed while it was read");
+  if (result < 0)
+    return result;
+  profile_selector_finish(&reader.selector);
+  resymbolizer_explain(&reader.resymbolizer);
+  return 0;
+}

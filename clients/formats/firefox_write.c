@@ -1,0 +1,302 @@
+// The Firefox Profiler's "processed" format. Each table is an object of columns. The strings are
+// the functions' names, then the modules' names, then the source files.
+#include "formats/viewer_json.h"
+
+#include "base/clock.h"
+#include "formats/flat_profile.h"
+#include "formats/input_limits.h"
+#include <errno.h>
+
+#include <stdio.h>
+#include <string.h>
+
+enum {
+  GECKO_FORMAT_VERSION = 33, // that went with FIREFOX_FORMAT_VERSION
+  RESOURCE_IS_LIBRARY = 1,
+  // A wait is drawn as one sample for each so much of it, as a sample has no length.
+  SPAN_PIECE_MS = 50,
+};
+
+struct writer {
+  struct flat_profile flat;
+  struct json_stream json;
+  struct interner files;
+  struct buffer times, weights;
+};
+
+static void writer_free(struct writer *writer) {
+  flat_profile_free(&writer->flat);
+  interner_free(&writer->files);
+  buffer_free(&writer->times);
+  buffer_free(&writer->weights);
+}
+
+static void put_ms(struct json_stream *json, const char *key, uint64_t time_ns) {
+  uint64_t micros = time_ns / NS_PER_US % 1000;
+  json_stream_number(json, key, time_ns / NS_PER_MS);
+  buffer_append(json->out,
+                (char[]){'.', (char)('0' + micros / 100), (char)('0' + micros / 10 % 10),
+                         (char)('0' + micros % 10)},
+                4);
+}
+
+static void put_optional(struct json_stream *json, uint32_t index, const char *none) {
+  if (index == PROFILE_NONE)
+    json_stream_raw(json, NULL, none);
+  else
+    json_stream_number(json, NULL, index);
+}
+
+// A column in which `statement` puts the value of row `i`.
+#define PUT_COLUMN(json, key, count, statement)                                                    \
+  do {                                                                                             \
+    json_stream_open(json, key, '[');                                                              \
+    for (uint32_t i = 0; i < (count); i++)                                                         \
+      statement;                                                                                   \
+    json_stream_close(json, ']');                                                                  \
+  } while (0)
+
+static void put_constant(struct json_stream *json, const char *key, size_t count,
+                         const char *value) {
+  PUT_COLUMN(json, key, count, json_stream_raw(json, NULL, value));
+}
+
+static void put_sequence(struct json_stream *json, const char *key, size_t count, size_t first) {
+  PUT_COLUMN(json, key, count, json_stream_number(json, NULL, first + i));
+}
+
+static void open_table(struct json_stream *json, const char *key, size_t length) {
+  json_stream_open(json, key, '{');
+  json_stream_number(json, "length", length);
+}
+
+static uint64_t interval_ns(const struct flat_profile *flat) {
+  return MAX(flat_profile_period_ns(flat) ?: NS_PER_MS, NS_PER_US);
+}
+
+static void put_meta(struct writer *writer) {
+  static const char *const categories[][2] = {
+      {"Other", "grey"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_NATIVE] = {"Native", "yellow"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_KERNEL] = {"Kernel", "orange"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_JIT] = {"JIT", "green"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_RUNTIME] = {"Script", "blue"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_TRUNCATED] = {"Truncated", "red"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_THREAD] = {"Thread", "grey"},
+      [FIREFOX_FIRST_CATEGORY + FRAME_STATE] = {"Not running", "lightblue"},
+  };
+  const struct profile_info *info = profile_info(writer->flat.profile);
+  struct json_stream *json = &writer->json;
+  json_stream_open(json, "meta", '{');
+  json_stream_number(json, "version", GECKO_FORMAT_VERSION);
+  json_stream_number(json, "preprocessedProfileVersion", FIREFOX_FORMAT_VERSION);
+  json_stream_text(json, "product", *info->title ? info->title : "sonde");
+  json_stream_text(json, "importedFrom", "sonde");
+  put_ms(json, "interval", interval_ns(&writer->flat));
+  put_ms(json, "startTime", info->start_unix_ns);
+  json_stream_number(json, "processType", 0);
+  json_stream_number(json, "stackwalk", 1);
+  json_stream_raw(json, "symbolicated", "true");
+  json_stream_raw(json, "symbolicationNotSupported", "true");
+  json_stream_raw(json, "sourceCodeIsNotOnSearchfox", "true");
+  json_stream_raw(json, "markerSchema", "[]");
+  json_stream_open(json, "categories", '[');
+  for (size_t i = 0; i < ARRAY_SIZE(categories); i++) {
+    json_stream_open(json, NULL, '{');
+    json_stream_text(json, "name", categories[i][0]);
+    json_stream_text(json, "color", categories[i][1]);
+    json_stream_raw(json, "subcategories", "[\"Other\"]");
+    json_stream_close(json, '}');
+  }
+  json_stream_close(json, ']');
+  json_stream_close(json, '}');
+}
+
+static void put_library(struct json_stream *json, const struct profile_mapping *mapping) {
+  json_stream_open(json, NULL, '{');
+  json_stream_text(json, "arch", "");
+  json_stream_text(json, "name", basename(mapping->path));
+  json_stream_text(json, "path", mapping->path);
+  json_stream_text(json, "debugName", basename(mapping->path));
+  json_stream_text(json, "debugPath", mapping->path);
+  json_stream_text(json, "breakpadId", "");
+  json_stream_text(json, "codeId", mapping->build_id);
+  json_stream_close(json, '}');
+}
+
+static uint32_t source_of(struct writer *writer, const char *file) {
+  uint32_t index = PROFILE_NONE;
+  writer->json.out->failed |= *file && interner_add(&writer->files, file, strlen(file), &index) < 0;
+  return index;
+}
+
+static void put_functions(struct writer *writer) {
+  const struct flat_function *functions = writer->flat.functions;
+  size_t count = writer->flat.function_keys.count;
+  struct json_stream *json = &writer->json;
+  open_table(json, "funcTable", count);
+  put_sequence(json, "name", count, 0);
+  PUT_COLUMN(json, "isJS", count,
+             json_stream_raw(json, NULL, functions[i].kind == FRAME_RUNTIME ? "true" : "false"));
+  put_constant(json, "relevantForJS", count, "false");
+  PUT_COLUMN(json, "resource", count, put_optional(json, functions[i].mapping, "-1"));
+  PUT_COLUMN(json, "source", count,
+             put_optional(json, source_of(writer, functions[i].file), "null"));
+  put_constant(json, "lineNumber", count, "null");
+  put_constant(json, "columnNumber", count, "null");
+  json_stream_close(json, '}');
+}
+
+static const struct flat_frame *frame_at(const struct flat_profile *flat, uint32_t index) {
+  return interner_key(&flat->frames, index);
+}
+
+static void put_frames(struct writer *writer) {
+  const struct flat_profile *flat = &writer->flat;
+  size_t count = flat->frames.count;
+  struct json_stream *json = &writer->json;
+  open_table(json, "frameTable", count);
+  PUT_COLUMN(json, "func", count, json_stream_number(json, NULL, frame_at(flat, i)->function));
+  PUT_COLUMN(json, "line", count,
+             put_optional(json, frame_at(flat, i)->line ?: PROFILE_NONE, "null"));
+  PUT_COLUMN(json, "category", count,
+             json_stream_number(json, NULL,
+                                FIREFOX_FIRST_CATEGORY +
+                                    flat->functions[frame_at(flat, i)->function].kind));
+  put_constant(json, "subcategory", count, "0");
+  put_constant(json, "address", count, "-1");
+  put_constant(json, "inlineDepth", count, "0");
+  put_constant(json, "nativeSymbol", count, "null");
+  put_constant(json, "innerWindowID", count, "0");
+  put_constant(json, "column", count, "null");
+  json_stream_close(json, '}');
+}
+
+static void put_shared(struct writer *writer) {
+  const struct flat_profile *flat = &writer->flat;
+  size_t functions = flat->function_keys.count, mappings = profile_sizes(flat->profile).mappings;
+  struct json_stream *json = &writer->json;
+  PUT_COLUMN(json, "libs", mappings, put_library(json, profile_mapping(flat->profile, i)));
+  json_stream_open(json, "shared", '{');
+  put_functions(writer);
+  put_frames(writer);
+  open_table(json, "stackTable", flat->tree.stack_count);
+  PUT_COLUMN(json, "frame", flat->tree.stack_count,
+             json_stream_number(json, NULL, flat->tree.stacks[i].location));
+  PUT_COLUMN(json, "prefix", flat->tree.stack_count,
+             put_optional(json, flat->tree.stacks[i].caller, "null"));
+  json_stream_close(json, '}');
+  open_table(json, "resourceTable", mappings);
+  put_sequence(json, "lib", mappings, 0);
+  put_sequence(json, "name", mappings, functions);
+  put_constant(json, "host", mappings, "null");
+  PUT_COLUMN(json, "type", mappings, json_stream_number(json, NULL, RESOURCE_IS_LIBRARY));
+  json_stream_close(json, '}');
+  open_table(json, "sources", writer->files.count);
+  put_constant(json, "uuid", writer->files.count, "null");
+  put_sequence(json, "filename", writer->files.count, functions + mappings);
+  json_stream_close(json, '}');
+  json_stream_raw(json, "nativeSymbols",
+                  "{\"length\":0,\"libIndex\":[],\"address\":[],\"name\":[],\"functionSize\":[]}");
+  json_stream_open(json, "stringArray", '[');
+  for (size_t i = 0; i < functions; i++)
+    json_stream_text(json, NULL, flat->functions[i].name);
+  for (uint32_t i = 0; i < mappings; i++)
+    json_stream_text(json, NULL, basename(profile_mapping(flat->profile, i)->path));
+  for (uint32_t i = 0; i < writer->files.count; i++)
+    json_stream_text(json, NULL, interner_key(&writer->files, i));
+  json_stream_close(json, ']');
+  json_stream_close(json, '}');
+}
+
+static void put_built_column(struct json_stream *json, const char *key, struct buffer *values) {
+  json_stream_open(json, key, '[');
+  buffer_append(json->out, values->data, values->size);
+  json_stream_close(json, ']');
+  json->out->failed |= values->failed;
+  buffer_clear(values);
+}
+
+// Samples without times are laid one after another.
+static void put_samples(struct writer *writer, size_t first, size_t end) {
+  const struct flat_profile *flat = &writer->flat;
+  const struct profile_info *info = profile_info(flat->profile);
+  struct json_stream *json = &writer->json, times = {&writer->times}, weights = {&writer->weights};
+  uint64_t period_ns = flat_profile_period_ns(flat), time_ns = 0;
+  bool has_spans = period_ns && info->slot_ns && strcmp(info->time_name, "wall") == 0;
+  uint64_t piece = has_spans ? MAX(SPAN_PIECE_MS * NS_PER_MS / period_ns, 1U) : UINT64_MAX;
+  size_t count = 0;
+  json_stream_open(json, "samples", '{');
+  json_stream_open(json, "stack", '[');
+  for (const struct flat_sample *sample = flat->samples + first; sample < flat->samples + end;
+       sample++) {
+    uint64_t at_ns = sample->row->slot * info->slot_ns;
+    for (uint64_t left = profile_weight(flat->profile, sample->row);
+         left && !json->out->failed && profile_bytes_fit(json->out->size + writer->times.size);
+         count++) {
+      uint64_t weight = MIN(left, piece);
+      time_ns = info->slot_ns ? MAX(time_ns, at_ns) : time_ns + interval_ns(flat);
+      json_stream_number(json, NULL, sample->stack);
+      put_ms(&times, NULL, time_ns);
+      json_stream_number(&weights, NULL, weight);
+      at_ns += weight * period_ns;
+      left -= weight;
+    }
+  }
+  json_stream_close(json, ']');
+  put_built_column(json, "time", &writer->times);
+  put_built_column(json, "weight", &writer->weights);
+  json_stream_text(json, "weightType",
+                   strcmp(info->count_unit, "bytes") == 0 ? "bytes" : "samples");
+  json_stream_number(json, "length", count);
+  json_stream_close(json, '}');
+}
+
+static void put_thread(struct writer *writer, size_t first, size_t end) {
+  const struct profile_thread *thread =
+      profile_thread(writer->flat.profile, writer->flat.samples[first].row->thread);
+  const char *name = *thread->comm ? thread->comm : "[unnamed]";
+  struct json_stream *json = &writer->json;
+  char pid[16];
+  snprintf(pid, sizeof pid, "%u", thread->pid);
+  json_stream_open(json, NULL, '{');
+  json_stream_text(json, "name", name);
+  json_stream_text(json, "pid", pid);
+  json_stream_number(json, "tid", thread->tid);
+  json_stream_raw(json, "isMainThread",
+                  thread->tid && thread->tid == thread->pid ? "true" : "false");
+  if (thread->tid == thread->pid)
+    json_stream_text(json, "processName", name);
+  json_stream_text(json, "processType", "default");
+  json_stream_number(json, "processStartupTime", 0);
+  json_stream_raw(json, "processShutdownTime", "null");
+  json_stream_number(json, "registerTime", 0);
+  json_stream_raw(json, "unregisterTime", "null");
+  json_stream_raw(json, "pausedRanges", "[]");
+  json_stream_raw(
+      json, "markers",
+      "{\"length\":0,\"data\":[],\"name\":[],\"startTime\":[],\"endTime\":[],\"phase\":[],"
+      "\"category\":[]}");
+  put_samples(writer, first, end);
+  json_stream_close(json, '}');
+}
+
+int firefox_write(const struct profile *profile, UNUSED const struct profile *old,
+                  struct buffer *out, struct error *error) {
+  CLEANUP(writer_free) struct writer writer = {.json = {out}};
+  if (flat_profile_build(&writer.flat, profile, true) < 0)
+    return ERROR(error, -ENOMEM, "out of memory");
+  json_stream_open(&writer.json, NULL, '{');
+  put_meta(&writer);
+  flat_profile_put_info(&writer.flat, &writer.json);
+  put_shared(&writer);
+  json_stream_open(&writer.json, "threads", '[');
+  for (size_t first = 0, end; first < writer.flat.sample_count; first = end)
+    put_thread(&writer, first, end = flat_profile_thread_end(&writer.flat, first));
+  json_stream_close(&writer.json, ']');
+  json_stream_close(&writer.json, '}');
+  buffer_append_byte(out, '\n');
+  if (!profile_bytes_fit(out->size))
+    return ERROR(error, -EFBIG, "the Firefox Profiler's file would be too large");
+  return input_check_rows(MAX(writer.flat.tree.stack_count, writer.flat.frames.count), error);
+}

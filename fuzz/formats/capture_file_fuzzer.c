@@ -1,0 +1,35 @@
+// The input is the records of a .sonde file. They get a header and a true checksum, which no
+// mutation would find. What is accepted must filter, and be written and read back with its sums.
+#include "formats/capture_file.h"
+#include "formats/input.h"
+#include "fuzz/harness.h"
+#include <assert.h>
+#include <zlib.h>
+
+static int parse_time(const char *text, UNUSED const struct profile_info *info, uint64_t *since_ns,
+                      UNUSED struct error *error) {
+  *since_ns = strtoull(text, NULL, 10);
+  return 0;
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+  AUTO_BUFFER struct buffer file = {0};
+  const uint32_t words[] = {CAPTURE_FILE_VERSION, (uint32_t)size,
+                            (uint32_t)crc32(0, data, (uInt)size)};
+  buffer_append_text(&file, CAPTURE_FILE_MAGIC);
+  buffer_append(&file, words, sizeof words);
+  buffer_append(&file, data, size);
+  AUTO_PROFILE struct profile *profile = NULL, *copy = NULL;
+  struct error error;
+  if (profile_parse(&file, NULL, &profile, &error) < 0)
+    return 0;
+  capture_file_write(profile, NULL, &file, &error);
+  UNUSED int result = profile_parse(&file, NULL, &copy, &error);
+  assert(result == 0 && profile_total(copy) == profile_total(profile) &&
+         profile_sums(copy)->time_ns == profile_sums(profile)->time_ns);
+
+  struct profile_filter filter = {.from = "1000000", .to = "90000000", .parse_time = parse_time};
+  if (profile_filter_apply(&copy, &filter, &error) == 0)
+    assert(profile_total(copy) <= profile_total(profile));
+  return 0;
+}
