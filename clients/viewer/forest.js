@@ -141,6 +141,9 @@ class Forest {
     this.nextSibling = new Int32Array(this.length).fill(NONE);
     /** The nearest caller with the same frame, by which recursion is counted once. */
     this.sameAbove = new Int32Array(this.length);
+    /** Lists of the nodes of each frame. */
+    this.firstOfFrame = new Int32Array(this.frames.length).fill(NONE);
+    this.nextOfFrame = new Int32Array(this.length);
     this.link();
     this.depth = this.findRecursion();
   }
@@ -158,7 +161,8 @@ class Forest {
 
   /** @param {number} parent @param {number} frame @param {number} site */
   add(parent, frame, site) {
-    this.reserve(1);
+    if (this.length === this.parents.length)
+      this.reserve(1);
     this.parents[this.length] = parent;
     this.frameOf[this.length] = frame;
     this.sites[this.length] = site;
@@ -196,8 +200,10 @@ class Forest {
   }
 
   link() {
-    const {parents, firstChild, nextSibling} = this;
+    const {parents, frameOf, firstChild, nextSibling, firstOfFrame, nextOfFrame} = this;
     for (let node = this.length - 1; node >= 0; node--) {
+      nextOfFrame[node] = firstOfFrame[frameOf[node]];
+      firstOfFrame[frameOf[node]] = node;
       if (parents[node] !== NONE) {
         nextSibling[node] = firstChild[parents[node]];
         firstChild[parents[node]] = node;

@@ -81,29 +81,38 @@ class Ranking {
    * @param {number} frame
    */
   neighboursOf(frame) {
-    const {frames, frameOf, parents, sites, firstOld, length} = this.forest, {total} = this.weights;
+    const {
+      frames,
+      frameOf,
+      parents,
+      sites,
+      firstChild,
+      nextSibling,
+      firstOfFrame,
+      nextOfFrame,
+      firstOld
+    } = this.forest,
+    {total} = this.weights;
     const [callers, callees] = [ 0, 1 ].map(
         () => ({now : new Float64Array(frames.length), old : new Float64Array(frames.length)}));
     /** @param {number} node */
     const callerOf = node => parents[node] === NONE || sites[parents[node]] === THREAD_ROOT
                                  ? NONE
                                  : frameOf[parents[node]];
-    for (let node = 0; node < length; node++) {
-      const caller = callerOf(node), callee = frameOf[node];
-      if (caller === NONE || (caller !== frame && callee !== frame) || !total[node] ||
-          !this.isOutermost(node, callerOf))
-        continue;
-      if (callee === frame)
-        (node < firstOld ? callers.now : callers.old)[caller] += total[node];
-      if (caller === frame)
-        (node < firstOld ? callees.now : callees.old)[callee] += total[node];
+    for (let node = firstOfFrame[frame]; node !== NONE; node = nextOfFrame[node]) {
+      const side = node < firstOld ? 'now' : 'old';
+      if (total[node] && callerOf(node) !== NONE && this.isOutermost(node, callerOf))
+        callers[side][callerOf(node)] += total[node];
+      for (let child = firstChild[node]; child !== NONE; child = nextSibling[child])
+        if (total[child] && callerOf(child) !== NONE && this.isOutermost(child, callerOf))
+          callees[side][frameOf[child]] += total[child];
     }
     return {callers, callees};
   }
 
   /** @param {number} frame @returns {Line[]} */
   linesOf(frame) {
-    const {forest, weights} = this, {frameOf, sites, length} = forest;
+    const {forest, weights} = this, {sites, firstOfFrame, nextOfFrame} = forest;
     /** @type {Map<string, number>} */
     const indexes = new Map();
     /** @type {Line[]} */
@@ -120,8 +129,8 @@ class Ranking {
       }
       return bySite[sites[node]] - 1;
     };
-    for (let node = 0; node < length; node++) {
-      if (frameOf[node] !== frame || sites[node] < 0 || !weights.total[node])
+    for (let node = firstOfFrame[frame]; node !== NONE; node = nextOfFrame[node]) {
+      if (sites[node] < 0 || !weights.total[node])
         continue;
       const line = lines[lineOf(node)], side = node < forest.firstOld ? 'now' : 'old';
       line.self[side] += weights.self[node];
@@ -151,29 +160,36 @@ class Matches {
   /** @param {Forest} forest @param {RegExp} pattern */
   constructor(forest, pattern) {
     this.forest = forest;
-    const {names, kinds} = forest.frames, {frameOf} = forest;
+    const {names, kinds} = forest.frames, {frameOf, parents, length} = forest;
     /** A flag for each frame. */
     this.frames = new Uint8Array(names.length);
     for (let frame = 0; frame < names.length; frame++)
       this.frames[frame] = Number(pattern.test(names[frame]) && kinds[frame] !== 'thread' &&
                                   kinds[frame] !== 'root');
     /** A flag for each node that matches, or has a caller that does. */
-    this.covered = forest.spreadDown(flagsAt(this.frames, frameOf.subarray(0, forest.length)));
-  }
-
-  /** @param {number} node */
-  isOutermost(node) {
-    const parent = this.forest.parents[node];
-    return this.covered[node] === 1 && (parent === NONE || !this.covered[parent]);
+    const covered = this.covered = new Uint8Array(length), outermost = new Int32Array(length);
+    let count = 0;
+    for (let node = 0, {frames} = this; node < length; node++) {
+      if (parents[node] !== NONE && covered[parents[node]])
+        covered[node] = 1;
+      else if (frames[frameOf[node]])
+        covered[outermost[count++] = node] = 1;
+    }
+    /** The nodes that match, and have no caller that does. */
+    this.outermost = outermost.subarray(0, count);
   }
 
   /** @param {Weights} weights @returns {Pair} */
   sum({total}) {
-    const sum = {now : 0, old : 0};
-    for (let node = 0; node < total.length; node++)
-      if (this.isOutermost(node))
-        sum[node < this.forest.firstOld ? 'now' : 'old'] += total[node];
-    return sum;
+    const {outermost, forest : {firstOld}} = this;
+    let now = 0, old = 0;
+    for (let i = 0; i < outermost.length; i++) {
+      if (outermost[i] < firstOld)
+        now += total[outermost[i]];
+      else
+        old += total[outermost[i]];
+    }
+    return {now, old};
   }
 
   /**
@@ -182,11 +198,11 @@ class Matches {
    * @returns {(node: CallNode) => number}
    */
   leadsIn(view) {
-    const {forest, covered} = this, {self, total} = view.weights, {now, old} = view.scales;
+    const {forest, covered, outermost} = this, {self, total} = view.weights,
+                            {now, old} = view.scales;
     const below = new Float64Array(view.inverted ? 0 : forest.length);
-    for (let node = 0; node < below.length; node++)
-      if (this.isOutermost(node))
-        below[node] = total[node];
+    for (let i = 0; below.length && i < outermost.length; i++)
+      below[outermost[i]] = total[outermost[i]];
     forest.sumUp(below);
     /** @type {Map<CallNode, number>} */
     const known = new Map();
@@ -211,11 +227,13 @@ class Matches {
    * @param {boolean} byThread
    */
   paths({total}, byThread) {
-    const {few, passed} = firstFew(total.length, node => total[node] && this.isOutermost(node),
-                                   (a, b) => total[b] - total[a], MOST_MATCHED_PATHS);
+    const {outermost} = this;
+    const {few, passed} =
+        firstFew(outermost.length, at => total[outermost[at]],
+                 (a, b) => total[outermost[b]] - total[outermost[a]], MOST_MATCHED_PATHS);
     /** @type {Map<string, {path: number[], weight: number}>} */
     const merged = new Map();
-    for (const node of few) {
+    for (const node of few.map(at => outermost[at])) {
       const path = this.forest.pathOf(node, byThread), key = path.join();
       merged.set(key, {path, weight : total[node] + (merged.get(key)?.weight ?? 0)});
     }

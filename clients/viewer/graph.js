@@ -3,12 +3,14 @@
 'use strict';
 
 const ROW_HEIGHT = 20;
-const NARROWEST_FRAME = 0.4;
+const NARROWEST_FRAME = 0.8;
 const LABEL_PADDING = 5;
 const ROWS_AHEAD = 4;
 // What takes longer is laid out over several frames, from the top down.
 const LAYOUT_MS = 30;
 const NARROWEST_LEAD = 2;
+// There can be thousands of narrower ones, and each change of colour takes time.
+const NARROWEST_SHADED = 4;
 
 /** @typedef {{node: CallNode, x: number, width: number}} Box */
 /**
@@ -39,6 +41,7 @@ class Graph {
     this.current = null;
     /** @type {Theme} */
     this.theme = 'light';
+    this.colour = '';
     this.isDrawPending = false;
     scroller.addEventListener('scroll', () => this.redraw());
     new ResizeObserver(() => this.layOut()).observe(scroller);
@@ -154,6 +157,7 @@ class Graph {
     canvas.width = Math.round(this.extent.clientWidth * devicePixelRatio);
     canvas.height = Math.round(height * devicePixelRatio);
     context.scale(devicePixelRatio, devicePixelRatio);
+    this.colour = '';
     context.font = `11.5px ${getComputedStyle(canvas).getPropertyValue('--code')}`;
     const characterWidth = context.measureText('0').width, top = Math.round(scroller.scrollTop);
     const {sampling, matches, leads} = this.explorer,
@@ -166,15 +170,22 @@ class Graph {
     }
   }
 
+  /** @param {string} colour */
+  setColour(colour) {
+    if (colour !== this.colour)
+      this.context.fillStyle = this.colour = colour;
+  }
+
   /** @param {Rest} rest @param {number} y @param {number} characterWidth */
   drawRest({count, x, width}, y, characterWidth) {
     const {context} = this, theme = THEMES[this.theme];
-    const label = `${countText(count)} narrow frame${count === 1 ? '' : 's'}`;
-    context.fillStyle = theme.narrow;
+    const label = width < 100 ? '' : `${countText(count)} narrow frame${count === 1 ? '' : 's'}`;
+    this.setColour(theme.narrow);
     context.fillRect(x, y, Math.max(0, width - 1), ROW_HEIGHT - 1);
-    context.fillStyle = theme.mutedLabel;
-    if (label.length * characterWidth < width - 2 * LABEL_PADDING)
-      context.fillText(label, x + LABEL_PADDING, y + 13.5);
+    if (!label || label.length * characterWidth >= width - 2 * LABEL_PADDING)
+      return;
+    this.setColour(theme.mutedLabel);
+    context.fillText(label, x + LABEL_PADDING, y + 13.5);
   }
 
   /**
@@ -189,10 +200,8 @@ class Graph {
                   : sampling.isComparison ? changePaint(sampling, node, state.ofShares)
                                           : kindPaint(frames.kinds[frame], node.inlined);
     const isMuted = matches && !matches.frames[frame];
-    // A name can be long, and a few characters from its end tell neighbours apart as well.
-    context.fillStyle = isMuted
-                            ? theme.muted
-                            : colourOf(paint, this.theme, shadeOf(frames.names[frame].slice(-24)));
+    const shade = width < NARROWEST_SHADED ? 0.5 : shadeOf(frames.names[frame]);
+    this.setColour(isMuted ? theme.muted : colourOf(paint, this.theme, shade));
     // Edges fall on device pixels, to stay sharp.
     const left = Math.round(x * devicePixelRatio) / devicePixelRatio;
     const span = Math.round((x + width) * devicePixelRatio) / devicePixelRatio - left;
@@ -201,9 +210,9 @@ class Graph {
     // An underline leads to matches, also to those that are too narrow to be drawn.
     const lead = isMuted && leads ? leads(node) : 0;
     if (lead) {
-      context.fillStyle = theme.markedBar;
-      context.fillRect(left, y + ROW_HEIGHT - 4,
-                       Math.min(filled, Math.max(lead * filled, NARROWEST_LEAD)), 3);
+      this.setColour(theme.markedBar);
+      context.fillRect(left, y + ROW_HEIGHT - 3,
+                       Math.min(filled, Math.max(lead * filled, NARROWEST_LEAD)), 2);
     }
     if (node === this.current || (frame === state.frame && state.hasTable)) {
       context.strokeStyle = theme.outline;
@@ -214,7 +223,7 @@ class Graph {
     const room = width - 2 * LABEL_PADDING, columns = Math.floor(room / characterWidth);
     if (columns < 4)
       return;
-    context.fillStyle = isMuted ? theme.mutedLabel : inkOf(paint, this.theme);
+    this.setColour(isMuted ? theme.mutedLabel : inkOf(paint, this.theme));
     context.fillText(labelText(frames.names[frame], columns), left + LABEL_PADDING, y + 13.5,
                      room + 1);
   }

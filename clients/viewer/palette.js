@@ -77,14 +77,24 @@ function changePaint(sampling, pair, ofShares) {
  */
 function shadeOf(name) {
   let hash = 0;
-  for (let i = 0; i < name.length; i++)
+  for (let i = Math.max(0, name.length - 40); i < name.length; i++)
     hash = Math.imul(hash + name.charCodeAt(i), 0x9e3779b1);
   return (hash >>> 24) / 255;
 }
 
+/** @type {Map<number[], string[]>} */
+const BLENDS = new Map();
+
 /** @param {Paint} paint @param {Theme} theme @param {number} shade */
 function colourOf(paint, theme, shade) {
-  const [from, to = from] = paint[theme];
+  const known = BLENDS.get(paint[theme]) ?? [], step = Math.round(shade * 255);
+  if (!known.length)
+    BLENDS.set(paint[theme], known);
+  return known[step] ?? (known[step] = blend(paint[theme], step / 255));
+}
+
+/** @param {number[]} ends @param {number} shade */
+function blend([ from, to = from ], shade) {
   /** @param {number} shift */
   const mix = shift =>
       Math.round((from >> shift & 255) * (1 - shade) + (to >> shift & 255) * shade);
