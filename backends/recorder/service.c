@@ -254,9 +254,9 @@ static void give_up(void *context UNUSED) {
 }
 
 void recorder_service_shut_down(void) {
-  host->job_stop(check_timer);
   if (!recorders_next(NULL) && store_is_idle())
     return;
+  host->job_stop(check_timer);
   if (is_daemon && store_is_open())
     store_ask(&(struct store_request){STORE_LAST_CHECK}, NULL, 0, -1, NULL, NULL);
   for (struct recorder *recorder = NULL; (recorder = recorders_next(recorder));) {
