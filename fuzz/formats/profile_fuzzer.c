@@ -3,6 +3,7 @@
 #include "formats/detail_listing.h"
 #include "formats/folded.h"
 #include "formats/input.h"
+#include "formats/output.h"
 #include "formats/page.h"
 #include "formats/pprof.h"
 #include "formats/svg.h"
