@@ -4,6 +4,7 @@ criterion = dependency('criterion')
 unit_tests = {}
 subdir('unit/base')
 subdir('unit/bench')
+subdir('unit/bpf')
 subdir('unit/debug')
 subdir('unit/formats')
 subdir('unit/helper')

@@ -1,5 +1,7 @@
 #include "backends/sampler/sampler.h"
 
+#include "backends/sampler/bpf/source.h"
+#include "backends/sampler/bpf/system.h"
 #include "backends/sampler/event.h"
 #include "backends/sampler/perf/perf_source.h"
 #include "backends/sampler/perf_system.h"
@@ -16,7 +18,7 @@ static int sampler_init(const struct sonde_host *given) {
 }
 
 // The best first.
-static const struct source_type *const sources[] = {&perf_source};
+static const struct source_type *const sources[] = {&bpf_source, &perf_source};
 
 static int make_plan(const sonde_ProfileRequest *request, struct capture_plan *plan,
                      struct error *error) {
@@ -65,6 +67,10 @@ static void sampler_probe(struct sonde_probe *probe) {
   report(probe, "profiling a cgroup or the whole machine",
          may_monitor || proc_sysctl("kernel/perf_event_paranoid", 2) <= 0,
          "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=0");
+  bool has_bpf = bpf_system_check(&error) == 0;
+  if (!has_bpf)
+    error_format(&error, "%s; the perf source is used, which copies 64 KiB of a stack", error.message);
+  report(probe, "the BPF source, for deep stacks and scripts", has_bpf, error.message);
   report(probe, "kernel frames", event.description.kernel_frames,
          "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=1");
   report(probe, "stacks of waiting threads",

@@ -7,6 +7,7 @@
 #include "profile/sample.h"
 #include "profile/tracker.h"
 
+struct runtime_plan;
 struct source_type;
 
 // The first member of a source's own structure, which the engine allocates zeroed.
@@ -54,6 +55,11 @@ struct source_type {
   int (*stop)(struct sample_source *source);
   // Releases everything. Follows every `open` that was called, whatever that returned.
   int (*close)(struct sample_source *source);
+  // Has a runtime's capture step run at each sample of a process and of its later forks, until they
+  // exec or `plan` is NULL. After -EINPROGRESS the plan is kept, and takes effect at a source_wake, as a
+  // repeated call will show. NULL for a source that cannot.
+  int (*set_runtime_plan)(struct sample_source *source, uint32_t pid,
+                          const struct runtime_plan *plan);
 };
 
 // What happens to the target between its samples.

@@ -152,16 +152,21 @@ static void switched_in(struct wall *wall, struct waiter *waiter, uint64_t time_
   begin_phase(wall, waiter, PHASE_RUNNING, time_ns);
 }
 
+static void use_switch_stack(struct waiter *waiter) {
+  if (waiter->phase == PHASE_BLOCKED)
+    waiter->blocked = (struct blocked_sample){waiter->since_ns, waiter->since_ns, BLOCKED_WAITING,
+                                              sonde_ThreadState_THREAD_WAITING, waiter->switch_stack};
+  waiter->switch_stack.epoch = 0;
+}
+
 static void switched_out(struct wall *wall, struct waiter *waiter, uint64_t time_ns,
                          bool is_preempted) {
   if (!waiter)
     return;
   waiter_end_as_running(waiter, time_ns);
   begin_phase(wall, waiter, is_preempted ? PHASE_PREEMPTED : PHASE_BLOCKED, time_ns);
-  if (UNLIKELY(waiter->switch_stack.epoch) && !is_preempted)
-    waiter->blocked = (struct blocked_sample){
-        time_ns, time_ns, BLOCKED_WAITING, sonde_ThreadState_THREAD_WAITING, waiter->switch_stack};
-  waiter->switch_stack.epoch = 0;
+  if (UNLIKELY(waiter->switch_stack.epoch))
+    use_switch_stack(waiter);
 }
 
 static void woken(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
@@ -262,6 +267,9 @@ void wall_add_stack(struct wall *wall, const struct sample *sample) {
     waiter_ran_in(waiter, profile_stream_hold(wall->clock.stream, &user));
   else if (user.count)
     waiter->switch_stack = profile_stream_hold(wall->clock.stream, &user);
+  // A source may report a switch before its stack, or after.
+  if (waiter->switch_stack.epoch && waiter->phase != PHASE_RUNNING)
+    use_switch_stack(waiter);
 }
 
 int wall_take_readings(struct wall *wall) {

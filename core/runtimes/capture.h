@@ -8,8 +8,9 @@
 #include "runtimes/v8/capture.h"
 
 // Repeat it, with the next entry after each RUNTIME_CAPTURE_WROTE, until RUNTIME_CAPTURE_LAST,
-// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps.
-STEP_INLINE int runtime_capture_step(const struct runtime_plan *plan, struct runtime_memo *memo,
+// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps. Where `kind` is a constant, the verifier leaves out
+// the other runtimes.
+STEP_INLINE int runtime_capture_step_of(uint32_t kind, const struct runtime_plan *plan, struct runtime_memo *memo,
                                      struct runtime_progress *progress,
                                      struct runtime_entry *entry) {
   int result = RUNTIME_CAPTURE_LAST;
@@ -18,15 +19,21 @@ STEP_INLINE int runtime_capture_step(const struct runtime_plan *plan, struct run
     entry->position = plan->serial;
   } else if (progress->text_index) {
     result = step_write_text(progress, entry);
-  } else if (plan->kind == RUNTIME_PYTHON) {
+  } else if (kind == RUNTIME_PYTHON) {
     result = python_step(plan, memo, progress, entry);
-  } else if (plan->kind == RUNTIME_V8) {
+  } else if (kind == RUNTIME_V8) {
     result = v8_step(plan, progress, entry);
-  } else if (plan->kind == RUNTIME_RUBY) {
+  } else if (kind == RUNTIME_RUBY) {
     result = ruby_step(plan, memo, progress, entry);
-  } else if (plan->kind == RUNTIME_PHP) {
+  } else if (kind == RUNTIME_PHP) {
     result = php_step(plan, memo, progress, entry);
   }
   progress->written += result & RUNTIME_CAPTURE_WROTE;
   return result;
+}
+
+STEP_INLINE int runtime_capture_step(const struct runtime_plan *plan, struct runtime_memo *memo,
+                                     struct runtime_progress *progress,
+                                     struct runtime_entry *entry) {
+  return runtime_capture_step_of(plan->kind, plan, memo, progress, entry);
 }

@@ -90,7 +90,7 @@ def test_thousands_of_threads(start, history, descriptors_per_cpu):
 
 def test_too_many_threads_for_the_descriptor_limit_is_explained(start, history):
     process, _ = scene(start, history, "crowd")
-    done = run("prlimit", "--nofile=500", SONDE, "record", "-p", process.pid, check=False)
+    done = run("prlimit", "--nofile=500", SONDE, "record", "--source", "perf", "-p", process.pid, check=False)
     assert done.returncode == 1 and "ulimit" in done.stderr
 
 
@@ -124,9 +124,9 @@ def test_a_reused_pid_gets_nothing_of_its_last_owner(history, chain):
     profile.expect("^chain" + CHAIN, 35, 60)
 
 
-def test_a_stack_is_whole_up_to_the_kernels_copy_and_marked_beyond(history):
-    record("--", "env", "-i", history, "deep", 58).expect(";_start;.*;deep;(descend;){59}in_parent")
-    profile = record("--", history, "deep", 400)
+def test_a_stack_is_whole_up_to_perfs_copy_and_marked_beyond(history):
+    record("--source", "perf", "--", "env", "-i", history, "deep", 58).expect(";_start;.*;deep;(descend;){59}in_parent")
+    profile = record("--source", "perf", "--", history, "deep", 400)
     profile.expect(r"^history;\[truncated\];(descend;){55,}in_parent")
     assert profile.stats["truncated_by_reason"]["deep_stack"] >= profile.count(";in_parent")
     record("--", history, "many_frames", 3800).expect(";_start;.*;many_frames;(recurse;){3801}in_parent", 80)

@@ -223,7 +223,8 @@ def test_a_stalled_client_loses_samples_that_are_all_counted(start, agent, histo
 
 def test_samples_that_overflow_a_ring_are_counted_to_the_last(start, agent, history):
     process = start("sh", "-c", f"read line; exec {history} faults", stdin=subprocess.PIPE)
-    recording = Recording(start, "-e", "page-faults", "-c", 1, "-p", process.pid, program=agent.client)
+    recording = Recording(start, "--source", "perf", "-e", "page-faults", "-c", 1, "-p", process.pid,
+                          program=agent.client)
     agent.process.send_signal(signal.SIGSTOP)
     process.communicate(b"\n")
     agent.process.send_signal(signal.SIGCONT)

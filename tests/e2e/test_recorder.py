@@ -60,8 +60,8 @@ def test_the_defaults(start, recorder, phases):
 @pytest.mark.parametrize("kind", ["threads", "children"])
 def test_those_that_live_for_less_than_a_period_are_counted(start, recorder, kind):
     program = build("programs/brief.c", "brief", "-pthread")
-    target = start(program, kind, 30, 15, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
-    recorder.ask("start", "-F", 49, "--cpu-budget", "100%", "-p", target.pid)
+    target = start(program, kind, 300, 2, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1)
+    recorder.ask("start", "-F", 299, "--cpu-budget", "100%", "-p", target.pid)
 
     def run_once():
         target.stdin.write("\n")
@@ -70,7 +70,7 @@ def test_those_that_live_for_less_than_a_period_are_counted(start, recorder, kin
     run_once()
     before = recorder.dump().total
     truth_ms = run_once()
-    assert (recorder.dump().total - before) * 1000 / 49 == pytest.approx(truth_ms, rel=0.25)
+    assert (recorder.dump().total - before) * 1000 / 299 == pytest.approx(truth_ms, rel=0.25)
 
 
 @pytest.mark.parametrize("flags", ["", "-DLARGE"])

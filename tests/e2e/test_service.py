@@ -193,12 +193,12 @@ def started(start, *argv, before=()):
 
 @needs_root
 @pytest.mark.parametrize("before, argv, expected", [
-    (WITH_TRACEFS, [], READING | SAMPLING | CONFINING),
+    (WITH_TRACEFS, [], READING | SAMPLING | CONFINING | {"bpf"}),
     (WITH_TRACEFS, ["--backends", "trace"], {"dac_read_search", "syslog"}),
     (WITHOUT_TRACEFS, ["--backends", "trace"], {"dac_read_search", "syslog", "sys_admin"}),
-    ((), ["--backends", "sampler", "--allow", "debug,execute"], READING | SAMPLING),
+    ((), ["--backends", "sampler", "--allow", "debug,execute"], READING | SAMPLING | {"bpf"}),
     (WITHOUT_TRACEFS, ["--backends", "perftool"], SAMPLING | CONFINING | {"sys_ptrace", "sys_admin"}),
-    ((), ["--backends", "recorder"], READING | SAMPLING),
+    ((), ["--backends", "recorder"], READING | SAMPLING | {"bpf"}),
     ((), ["--backends", "launcher,interrupter,debug,jit,gator"], set()),
     ((), ["--backends", "debug", "--allow", "debug"], READING | {"kill", "dac_override"}),
     ((), ["--backends", "jit", "--allow", "execute"], CONFINING),

@@ -12,6 +12,7 @@ BUILDS = ("sanitize", "release", "arm64")
 DATABASE = ROOT / "build/tidy"
 # The tests compile the fixtures themselves, so no build has commands for those.
 FIXTURE_FLAGS = "-D_GNU_SOURCE -Itests/fixtures/programs -isystem /usr/include/fuse3 -Wno-macro-redefined"
+BPF_FLAGS = "-target bpf -ffreestanding -g -D__TARGET_ARCH_x86_64 -Icore -Iclients"
 
 
 def commands_for(files: list[Path]) -> list[dict[str, str]]:
@@ -23,6 +24,9 @@ def commands_for(files: list[Path]) -> list[dict[str, str]]:
         if file.is_relative_to(ROOT / "tests/fixtures"):
             known[file] = {"directory": str(ROOT), "file": str(file),
                            "command": f"clang {FIXTURE_FLAGS} -c {file.relative_to(ROOT)}"}
+        elif file.name.endswith(".bpf.c"):
+            known[file] = {"directory": str(ROOT), "file": str(file),
+                           "command": f"clang {BPF_FLAGS} -c {file.relative_to(ROOT)}"}
         elif file not in known:
             sys.exit(f"tidy: no build compiles {file.relative_to(ROOT)}")
     return [known[file] for file in files]

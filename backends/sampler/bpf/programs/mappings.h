@@ -1,0 +1,203 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// Executable mappings. perf reports them only for all tasks or at a cost to every context switch,
+// and many kernels have no kprobes. So they are taken from the tracepoint of the maple tree that
+// holds a process's mappings, which has been there since Linux 6.1.
+#pragma once
+
+#include "arch.h"
+#include "target.h"
+#include "workspace.h"
+
+enum {
+  PATH_STEPS = PATH_BYTES,
+  MAPLE_STEPS = 10 * 16,
+  MAPLE_LEAF = 1,
+  MAPLE_BRANCH = 3, // the kind that also keeps gaps
+  SCAN_STEPS = 192, // mappings and gaps for one sample, which bounds the time with interrupts off
+  REPORTED_SLOTS = 4096,
+};
+
+// Hashes of the mappings that the agent has been told of, so that a scan sends only the others.
+struct {
+  __uint(type, BPF_MAP_TYPE_ARRAY);
+  __uint(max_entries, REPORTED_SLOTS);
+  __uint(key_size, sizeof(uint32_t));
+  __uint(value_size, sizeof(uint64_t));
+} reported SEC(".maps");
+
+static long path_step(uint32_t step, struct mapping_scratch **context) {
+  struct mapping_scratch *scratch = *context;
+  uint64_t dentry = scratch->dentry, vfsmount = scratch->vfsmount, size = scratch->names_size;
+  PIN(size);
+  if (size >= PATH_BYTES || (dentry == scratch->root_dentry && vfsmount == scratch->root_vfsmount))
+    return LOOP_END;
+  uint64_t mount = vfsmount - bpf_core_field_offset(struct mount, mnt);
+  if (dentry == ADDRESS(mount, mount, mnt.mnt_root)) {
+    uint64_t parent = ADDRESS(mount, mount, mnt_parent);
+    scratch->dentry = ADDRESS(mount, mount, mnt_mountpoint);
+    scratch->vfsmount = parent + (vfsmount - mount);
+    return parent == mount ? LOOP_END : LOOP_ON;
+  }
+  long length = bpf_probe_read_kernel_str(scratch->names + size, NAME_BYTES,
+                                          FIELD(dentry, dentry, d_name.name));
+  if (length <= 0)
+    return LOOP_END;
+  scratch->names_size = size + length;
+  scratch->dentry = ADDRESS(dentry, dentry, d_parent);
+  return scratch->dentry == dentry ? LOOP_END : LOOP_ON;
+}
+
+// Returns the inode. An overlay maps a file of one of its layers, through a mount in no namespace,
+// and newer kernels keep the path that the process opened beside that file.
+INLINE uint64_t file_locate(struct mapping_scratch *scratch, uint64_t file) {
+  scratch->dentry = ADDRESS(file, file, f_path.dentry);
+  scratch->vfsmount = ADDRESS(file, file, f_path.mnt);
+  uint64_t offset = bpf_core_field_offset(struct mount, mnt);
+  if (!bpf_core_field_exists(struct backing_file, user_path) ||
+      ADDRESS(mount, scratch->vfsmount - offset, mnt_ns) != (uint64_t)MNT_NS_INTERNAL)
+    return ADDRESS(file, file, f_inode);
+  uint64_t dentry = ADDRESS(backing_file, file, user_path.dentry);
+  uint64_t vfsmount = ADDRESS(backing_file, file, user_path.mnt);
+  uint64_t super_block = ADDRESS(dentry, dentry, d_sb);
+  if (!super_block || super_block != ADDRESS(mount, vfsmount - offset, mnt.mnt_sb))
+    return ADDRESS(file, file, f_inode);
+  scratch->dentry = dentry;
+  scratch->vfsmount = vfsmount;
+  return ADDRESS(dentry, dentry, d_inode);
+}
+
+INLINE void file_describe(struct mapping_scratch *scratch, uint64_t file) {
+  struct record_mapping *record = &scratch->record;
+  uint64_t inode = file_locate(scratch, file), dentry = scratch->dentry;
+  record->inode = FIELD(inode, inode, i_ino);
+  record->generation = FIELD(inode, inode, i_generation);
+  record->device = FIELD(super_block, FIELD(inode, inode, i_sb), s_dev);
+  record->header.flags =
+      MAPPING_HAS_FILE | (FIELD(dentry, dentry, d_hash.pprev) ? 0 : MAPPING_IS_DELETED);
+  uint64_t fs = (uint64_t)bpf_get_current_task_btf()->fs;
+  scratch->root_dentry = ADDRESS(fs_struct, fs, root.dentry);
+  scratch->root_vfsmount = ADDRESS(fs_struct, fs, root.mnt);
+  bpf_loop(PATH_STEPS, path_step, &scratch, 0);
+}
+
+enum report_when {
+  REPORT_ALWAYS,
+  REPORT_IF_NEW,
+};
+
+// Reports the header and the range in `scratch->record`, which `vma` maps or borders on.
+GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_process *process, uint64_t vma,
+                           uint64_t when) {
+  if (!scratch || !process || !scratch->record.header.pid)
+    return 0;
+  struct record_mapping *record = &scratch->record;
+  uint64_t file = ADDRESS(vm_area_struct, vma, vm_file);
+  uint64_t place = mix(process->salt, record->start), identity = mix(mix(place, record->end), file);
+  uint32_t index = place % REPORTED_SLOTS;
+  uint64_t *slot = bpf_map_lookup_elem(&reported, &index);
+  if (!slot || (when == REPORT_IF_NEW && *slot == identity))
+    return 0;
+  *slot = identity;
+  if (when == REPORT_IF_NEW && file && process->is_in_proc)
+    return 0;
+
+  record->header.flags = 0;
+  record->offset = record->inode = record->device = record->generation = scratch->names_size = 0;
+  if (file) {
+    record->offset = FIELD(vm_area_struct, vma, vm_pgoff) * settings.page_bytes + record->start -
+                     FIELD(vm_area_struct, vma, vm_start);
+    file_describe(scratch, file);
+  } else {
+    // A struct vm_special_mapping starts with its name.
+    uint64_t special = ADDRESS(vm_area_struct, vma, vm_private_data);
+    long length = special ? bpf_probe_read_kernel_str(scratch->names, COMM_BYTES,
+                                                      (const void *)kernel_word(special))
+                          : 0;
+    scratch->names_size = MAX(length, 0);
+  }
+  // The agent is woken, so that it opens the file before the file can go.
+  if (!ring_write_sideband(record, sizeof *record + scratch->names_size,
+                           sizeof *record + sizeof scratch->names, file != 0))
+    *slot = 0;
+  return 0;
+}
+
+// A node holds its parent, the last address of each range but the final one, and then the ranges'
+// entries. A pointer to a node has the node's kind in its low bits. Each step looks at one range.
+static long vma_search_step(uint32_t step, struct vma_search **context) {
+  struct vma_search *search = *context;
+  if (!search->index) {
+    uint64_t kind = search->vma >> 3 & 15, node = search->vma & -(uint64_t)MAPLE_NODE_BYTES;
+    if (kind - MAPLE_LEAF > MAPLE_BRANCH - MAPLE_LEAF ||
+        bpf_probe_read_kernel(search->node, sizeof search->node, (const void *)node) < 0)
+      return LOOP_END;
+    search->pivots = kind == MAPLE_BRANCH ? 9 : 15;
+    search->is_leaf = kind == MAPLE_LEAF;
+  }
+  uint64_t index = ++search->index, pivot = search->node[index % 32];
+  if (index <= search->pivots && pivot) {
+    if (pivot < search->address)
+      return LOOP_ON;
+    search->last = pivot;
+  }
+  search->vma = search->node[(search->pivots + index) % 32];
+  search->index = 0;
+  search->is_done = search->is_leaf;
+  return search->is_done ? LOOP_END : LOOP_ON;
+}
+
+// Searches the current process's mappings, with no lock. Another thread may be changing them, so
+// the result is checked against the mapping itself.
+// Returns whether `search->vma` and `search->last` are valid.
+GLOBAL long vma_find(struct vma_search *search, uint64_t address) {
+  struct mm_struct *mm = bpf_get_current_task_btf()->mm;
+  if (!search || !mm)
+    return false;
+  search->address = address;
+  search->vma = (uint64_t)mm->mm_mt.ma_root;
+  search->last = UINT64_MAX;
+  search->is_done = search->index = 0;
+  struct vma_search *context = search;
+  bpf_loop(MAPLE_STEPS, vma_search_step, &context, 0);
+  if (!search->is_done || search->last < address)
+    return false;
+  return !search->vma || FIELD(vm_area_struct, search->vma, vm_end) == search->last + 1;
+}
+
+struct scan {
+  struct workspace *work;
+  struct followed_process *process;
+};
+
+static long scan_step(uint32_t step, struct scan *scan) {
+  struct workspace *work = scan->work;
+  struct followed_process *process = scan->process;
+  if (!vma_find(&work->search, process->scan_address))
+    return LOOP_END;
+  uint64_t vma = work->search.vma, end = work->search.last + 1;
+  if (vma && FIELD(vm_area_struct, vma, vm_flags) & VM_EXEC) {
+    work->mapping.record.header = work->sample.header;
+    work->mapping.record.header.type = RECORD_MAPPING;
+    work->mapping.record.start = FIELD(vm_area_struct, vma, vm_start);
+    work->mapping.record.end = end;
+    mapping_report(&work->mapping, process, vma, REPORT_IF_NEW);
+  }
+  process->scan_address = end;
+  if (end)
+    return LOOP_ON;
+  process->code_pages = process->scanned_code_pages;
+  process->is_in_proc = false;
+  return LOOP_END;
+}
+
+// An mprotect of a whole mapping leaves the tree as it was, but changes the count of code pages.
+// This also makes up for a mapping that was skipped or lost.
+INLINE void scan_mappings(struct workspace *work, struct followed_process *process, uint64_t code_pages) {
+  if (!process->scan_address) {
+    if (process->code_pages == code_pages)
+      return;
+    process->scanned_code_pages = code_pages;
+  }
+  struct scan scan = {work, process};
+  bpf_loop(SCAN_STEPS, scan_step, &scan, 0);
+}

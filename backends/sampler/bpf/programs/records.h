@@ -1,0 +1,167 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// What the programs and the agent share: settings, counters, and the records of the ring. Needs no
+// C library. Ids are those of the agent's pid namespace.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+// Limit: the stack that the BPF source copies for one sample. Past it: callers are found by frame
+// pointer, or else the stack is marked `[truncated]`.
+#define LIMIT_BPF_STACK_BYTES (1024U * 1024U)
+// Limit: the copy of a fiber's or coroutine's stack that has no mapping of its own. Past it: the
+// same.
+#define LIMIT_BPF_HEAP_STACK_BYTES (128U * 1024U)
+// Limit: live processes that the BPF source follows. Past it: their samples are counted as lost.
+#define LIMIT_BPF_PROCESSES 16384U
+// Limit: processes of language runtimes, for the BPF source. Past it: the others have only native
+// frames.
+#define LIMIT_BPF_RUNTIME_PROCESSES 4096U
+
+enum {
+  MOST_WORKSPACES = 32,
+  WORKSPACE_BYTES = 96 * 1024,
+  SHORTEST_CLOCK_NS = 10000,
+  STACK_PAGE_BYTES = 4096, // whatever the kernel's page size
+  // A cut copy ends at a multiple of this, so that its pages keep their places in the cache.
+  STACK_CUT_BYTES = 64 * 1024,
+  CACHE_PAGES = (LIMIT_BPF_STACK_BYTES + 2 * STACK_CUT_BYTES) / STACK_PAGE_BYTES,
+  // An alternate signal stack, a runtime's system stack, and the stack that they came from.
+  SAMPLE_AREAS = 3,
+  PATH_BYTES = 4096,
+  COMM_BYTES = 16,
+#if defined(__TARGET_ARCH_x86_64) || defined(__x86_64__)
+  REGISTER_WORDS = 21, // that the kernel saves
+  PTRACE_WORDS = 27,
+#else
+  REGISTER_WORDS = 34,
+  PTRACE_WORDS = 34,
+#endif
+};
+
+enum scope {
+  SCOPE_PROCESSES,
+  SCOPE_THREADS,
+  SCOPE_CGROUP,
+  SCOPE_SYSTEM,
+};
+
+struct kernel_layout {
+  uint64_t pid_namespace;             // the address of the agent's
+  uint32_t pid_level;                 // 0 in the initial namespace
+  uint32_t level_offset, upid_offset; // in a struct pid
+  uint32_t cgroup_offset, parent_offset, node_offset, id_offset;
+};
+
+// Constant once loaded, so the verifier drops the code that a capture does not need.
+struct settings {
+  struct kernel_layout layout;
+  uint64_t cgroup_id;
+  uint64_t ring_bytes, page_bytes;
+  // The kernel would count the events of every task on a CPU. If one of these is set, the program
+  // sees each event and counts only the target's: to a fixed period, or to one sample in this time.
+  uint64_t events_a_sample, event_interval_ns;
+  uint32_t scope, agent_pid;
+  uint32_t workspace_count; // a power of two
+  bool inherits, is_wall_clock;
+};
+
+// Memory that both sides map.
+struct control {
+  uint64_t clock_period_ns; // a clock goes on reporting the period that it was opened with
+  // The agent sets these after each read, and the first wake-up clears them.
+  uint64_t wake_bytes, wakes_for_sideband;
+  uint64_t lost_samples, lost_sideband, lost_switches, unfollowed_samples;
+};
+
+struct followed_process {
+  uint64_t mm;         // changes at an exec; 0 if unknown
+  uint64_t salt;       // likewise, and never repeats
+  uint64_t last_store; // a hash of the latest change to its mappings
+  // For scan_mappings: pages of code at the last whole scan and as this one began, and its place.
+  uint64_t code_pages, scanned_code_pages, scan_address;
+  uint32_t samples;
+  bool is_go;
+  bool awaits_exec;
+  bool is_in_proc; // the agent reads the mappings that it has had so far from /proc
+  bool has_exited; // its main thread
+};
+
+enum record_type {
+  RECORD_SAMPLE,
+  RECORD_SWITCH_SAMPLE,
+  RECORD_PAGE,
+  RECORD_MAPPING,
+  RECORD_FORK,
+  RECORD_RENAME,
+  RECORD_EXEC,
+  RECORD_EXIT,
+  RECORD_SWITCH_IN,
+  RECORD_SWITCH_OUT,
+  RECORD_PREEMPTION,
+  RECORD_WAKEUP,
+};
+
+struct record_header {
+  uint16_t type, flags;
+  uint32_t cpu, pid, tid;
+  uint64_t time_ns;
+};
+
+struct record_task {
+  struct record_header header;
+  union {
+    struct {
+      uint32_t pid, tid;
+    } parent;
+    char comm[COMM_BYTES];
+  };
+};
+
+enum {
+  MAPPING_HAS_FILE = 1,
+  MAPPING_IS_DELETED = 2,
+};
+
+// Followed by the names on its file's path, innermost first and each ended by a zero, or by the
+// kernel's name for a special mapping.
+struct record_mapping {
+  struct record_header header;
+  uint64_t start, end, offset, inode;
+  uint32_t device, generation;
+};
+
+// Replaces one page of the agent's cache for a workspace. The programs keep a hash of each, and
+// send a page of a deep stack only if it differs.
+struct record_page {
+  struct record_header header;
+  uint32_t workspace, position;
+  uint64_t words[STACK_PAGE_BYTES / 8];
+};
+
+// A run of stack: bytes in the record, then pages in the cache, from the one where those end.
+struct stack_area {
+  uint64_t start;
+  uint32_t size;
+  uint16_t position, pages;
+};
+
+enum {
+  SAMPLE_HAS_USER = 1,
+  SAMPLE_IS_32_BIT = 2,
+  SAMPLE_IS_CUT = 4,
+};
+
+// Followed by the bytes of each area, the user frames found by frame pointer, the frames in the
+// kernel, and the runtime's bytes.
+struct record_sample {
+  struct record_header header;
+  char comm[COMM_BYTES];
+  uint64_t weight;
+  uint32_t runtime_size;
+  uint16_t kernel_size, chain_size;
+  uint32_t workspace, area_count;
+  uint64_t registers[PTRACE_WORDS];
+  struct stack_area areas[SAMPLE_AREAS];
+  uint64_t present[(CACHE_PAGES + 63) / 64]; // a bit for each position that this sample uses
+};

@@ -1,0 +1,26 @@
+// Comes before a light skeleton of bpftool's, which loads BPF programs with no library at run time.
+#pragma once
+#pragma GCC system_header
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include <bpf/skel_internal.h>
+
+// A program's variables start as a page of zeros on the heap, and are not mapped. Releases of bpftool
+// and libbpf that come together do not always agree on the arguments of these.
+#define skel_prep_map_data(...) calloc(1, 4096)
+#define skel_finalize_map_data(address, ...) ((void *)*(address))
+#define skel_free_map_data(memory, ...) free(memory)
+
+// Runs a program of the type "syscall", which may change its context. Returns 0 or negative errno.
+static inline int skeleton_run(int program_fd, void *context, uint32_t size) {
+  union bpf_attr run;
+  memset(&run, 0, sizeof run);
+  run.test.prog_fd = (uint32_t)program_fd;
+  run.test.ctx_in = (uintptr_t)context;
+  run.test.ctx_size_in = size;
+  return skel_sys_bpf(BPF_PROG_RUN, &run, sizeof run) < 0 ? -errno : 0;
+}

@@ -1,0 +1,1 @@
+unit_tests += {'bpf': {'sources': files('system_test.c'), 'dependencies': sampler}}
