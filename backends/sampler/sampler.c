@@ -69,7 +69,8 @@ static void sampler_probe(struct sonde_probe *probe) {
          "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=0");
   bool has_bpf = bpf_system_check(&error) == 0;
   if (!has_bpf)
-    error_format(&error, "%s; the perf source is used, which copies 64 KiB of a stack", error.message);
+    error_format(&error, "%s; the perf source is used, which copies 64 KiB of a stack",
+                 error.message);
   report(probe, "the BPF source, for deep stacks and scripts", has_bpf, error.message);
   report(probe, "kernel frames", event.description.kernel_frames,
          "run the agent as root, or: sudo sysctl kernel.perf_event_paranoid=1");

@@ -21,18 +21,18 @@ static size_t ring_size(void) {
 
 static int ring_open(struct bare_ring *ring, pid_t pid, int cpu, uint32_t hz, struct error *error) {
   AUTO_CLOSE int fd = -1;
-  // Cycles, or else the CPU clock; with the kernel, or else without.
-  for (unsigned choice = 0; choice < 4 && fd < 0; choice++) {
+  // With the kernel, or else without.
+  for (unsigned choice = 0; choice < 2 && fd < 0; choice++) {
     struct perf_event_attr attributes = {
         .size = sizeof attributes,
-        .type = choice < 2 ? PERF_TYPE_HARDWARE : PERF_TYPE_SOFTWARE,
-        .config = choice < 2 ? (uint64_t)PERF_COUNT_HW_CPU_CYCLES : PERF_COUNT_SW_CPU_CLOCK,
+        .type = PERF_TYPE_SOFTWARE,
+        .config = PERF_COUNT_SW_CPU_CLOCK,
         .sample_freq = hz,
         .sample_type = PERF_SAMPLE_IP | PERF_SAMPLE_TID | PERF_SAMPLE_TIME,
         .freq = 1,
         .inherit = cpu >= 0,
-        .exclude_kernel = choice % 2 == 1,
-        .exclude_hv = choice % 2 == 1,
+        .exclude_kernel = choice == 1,
+        .exclude_hv = choice == 1,
     };
     fd = (int)syscall(SYS_perf_event_open, &attributes, pid, cpu, -1, PERF_FLAG_FD_CLOEXEC);
   }

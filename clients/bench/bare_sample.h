@@ -1,5 +1,5 @@
 // The least that any sampling profiler can cost: the kernel takes a sample with no stack, into a
-// ring that nobody reads. The event is the one that sonde and perf choose by default.
+// ring that nobody reads. The event is the CPU clock, as sonde's is.
 #pragma once
 
 #include "base/error.h"

@@ -14,3 +14,11 @@ int bench_run_suite(struct bench *bench, const struct bench_suite *suite, struct
 
 // The built-in workload, which `sonde bench --work UNITS` runs. Returns an exit status.
 int bench_work(uint64_t units);
+
+enum {
+  BENCH_FEW_WORDS = 20,
+  BENCH_MOST_WORDS = 200,
+};
+
+// Its work, on so many words in each unit.
+double bench_compute(uint64_t units, size_t word_count);

@@ -39,6 +39,7 @@ int perf_attach(struct bench *bench, struct perf_run *run, pid_t pid, struct err
                                "--buildid-dir",
                                build_ids.text,
                                "record",
+                               "--event=cpu-clock",
                                "-F",
                                hz,
                                "-p",
@@ -47,7 +48,7 @@ int perf_attach(struct bench *bench, struct perf_run *run, pid_t pid, struct err
                                data.text,
                                "--control=fd:0,1",
                                run->copy_bytes ? call_graph : "-g"};
-  size_t count = 12;
+  size_t count = 13;
   // perf asks for kernel frames even when it leaves the kernel out, which recent kernels refuse.
   if (!bare_may_sample_kernel())
     arguments[count++] = "--user-callchains";

@@ -6,11 +6,14 @@
 #include "base/text.h"
 #include "lib/client.h"
 #include "run/interrupts.h"
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
 #include <sys/resource.h>
@@ -53,6 +56,14 @@ static _Noreturn void child_run(const struct bench *bench, const struct bench_pr
   _exit(127);
 }
 
+static void adopt_orphans(const struct bench_process *process, bool is_starting) {
+  static unsigned running;
+  if (process->counts_helpers) {
+    running = is_starting ? running + 1 : running - 1;
+    prctl(PR_SET_CHILD_SUBREAPER, (unsigned long)(running > 0));
+  }
+}
+
 // Keeps one end, and returns the other or -1.
 static int socket_pair(int *ours) {
   int ends[2] = {-1, -1};
@@ -84,6 +95,7 @@ int bench_start(struct bench *bench, struct bench_process *process, const char *
   if (pid > 0) {
     setpgid(pid, pid);
     process->pid = pid;
+    adopt_orphans(process, true);
     process->pid_fd = (int)syscall(SYS_pidfd_open, pid, 0);
   }
   return process->pid_fd < 0 ? ERROR(error, -errno, "cannot start %s: %m", process->name) : 0;
@@ -106,6 +118,27 @@ static int wait_for(const struct bench *bench, int fd, int other_fd, int timeout
   return bench->interrupts->signal ? ERROR(error, -EINTR, "interrupted") : ready > 0;
 }
 
+static uint64_t usage_ns(const struct rusage *usage) {
+  return timeval_ns(usage->ru_utime) + timeval_ns(usage->ru_stime);
+}
+
+// The benchmark adopts orphans. Helpers are those with a session of their own, and end with the
+// agent.
+static uint64_t reap_helpers(void) {
+  char children[4096] = "";
+  file_read_text(children, sizeof children, "/proc/self/task/%d/children", getpid());
+  uint64_t cpu_ns = 0;
+  char *at = children;
+  for (pid_t pid; (pid = (pid_t)strtol(at, &at, 10)) > 0;) {
+    AUTO_CLOSE int fd = getsid(pid) == pid ? (int)syscall(SYS_pidfd_open, pid, 0) : -1;
+    struct rusage usage;
+    if (fd >= 0 && poll(&(struct pollfd){fd, POLLIN}, 1, AGENT_EXIT_MS) > 0 &&
+        wait4(pid, NULL, WNOHANG, &usage) == pid)
+      cpu_ns += usage_ns(&usage);
+  }
+  return cpu_ns;
+}
+
 static void reap(struct bench_process *process) {
   process->wall_ns = clock_now_ns() - process->start_ns;
   // Until it is reaped, its pid cannot name anybody else's group.
@@ -116,7 +149,8 @@ static void reap(struct bench_process *process) {
   TEMP_FAILURE_RETRY(wait4(process->pid, &status, 0, &usage));
   process->pid = 0;
   process->exit_status = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
-  process->cpu_ns = timeval_ns(usage.ru_utime) + timeval_ns(usage.ru_stime);
+  process->cpu_ns = usage_ns(&usage) + (process->counts_helpers ? reap_helpers() : 0);
+  adopt_orphans(process, false);
   process->peak_rss_bytes = (uint64_t)usage.ru_maxrss * KIB;
 }
 
@@ -242,6 +276,18 @@ uint64_t bench_status_number(pid_t pid, const char *field) {
   return line ? strtoull(line + strlen(label), NULL, 10) : 0;
 }
 
+pid_t bench_last_thread(pid_t pid) {
+  char path[32];
+  snprintf(path, sizeof path, "/proc/%d/task", pid);
+  DIR *folder = opendir(path);
+  for (const struct dirent *entry; folder && (entry = readdir(folder));)
+    if (entry->d_name[0] != '.')
+      pid = (pid_t)strtol(entry->d_name, NULL, 10);
+  if (folder)
+    closedir(folder);
+  return pid;
+}
+
 uint64_t bench_ring_bytes(pid_t pid) {
   AUTO_MAPS struct maps maps;
   maps_open(&maps, (uint32_t)pid);
@@ -250,6 +296,21 @@ uint64_t bench_ring_bytes(pid_t pid) {
     if (strcmp(mapping.path, "anon_inode:[perf_event]") == 0)
       bytes += mapping.end - mapping.start;
   return bytes;
+}
+
+struct fake_topology {
+  struct bench_path list;
+  const char *const *arguments;
+};
+
+static int run_with_fake_cpus(void *context) {
+  const struct fake_topology *fake = context;
+  if (unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0 &&
+      mount(fake->list.text, "/sys/devices/system/cpu/online", NULL, MS_BIND, NULL) == 0 &&
+      mount(fake->list.text, "/sys/devices/system/cpu/present", NULL, MS_BIND, NULL) == 0)
+    execv(fake->arguments[0], (char *const *)fake->arguments);
+  dprintf(STDERR_FILENO, "cannot show it other CPUs: %m\n");
+  return EXIT_FAILURE;
 }
 
 int bench_agent_start(struct bench *bench, struct bench_agent *agent,
@@ -262,6 +323,14 @@ int bench_agent_start(struct bench *bench, struct bench_agent *agent,
                                "debug,execute"};
   for (size_t at = 5; extra_arguments && *extra_arguments && at < ARRAY_SIZE(arguments) - 1; at++)
     arguments[at] = *extra_arguments++;
+  struct fake_topology fake = {bench_path(bench, "cpus"), arguments};
+  if (agent->fake_cpu_count) {
+    AUTO_CLOSE int fd = open(fake.list.text, O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600);
+    dprintf(fd, "0-%u\n", agent->fake_cpu_count - 1);
+    agent->process.function = run_with_fake_cpus;
+    agent->process.context = &fake;
+  }
+  agent->process.counts_helpers = true;
   int result = bench_start(bench, &agent->process, arguments, error);
   if (result == 0)
     result = bench_wait_for_log(bench, &agent->process, "listening on", error);

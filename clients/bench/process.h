@@ -20,6 +20,7 @@ struct bench_process {
   bool has_channel;        // instead, standard input and output are a socket: `channel_fd`
   bool is_held;            // waits for bench_release just before it starts
   bool may_fail;           // an exit status other than 0 is no error
+  bool counts_helpers;     // its CPU time includes that of the agent's helpers, which outlive it
   const char *cache_name;  // instead of "cache"
   // If set, the forked child exits with what this returns, and `arguments[0]` is only its name.
   int (*function)(void *context);
@@ -73,17 +74,20 @@ int bench_sleep(struct bench *bench, double seconds, struct error *error);
 // from /proc/PID/status, such as "VmHWM" (in KiB). 0 if it is gone.
 uint64_t bench_cpu_ns(pid_t pid);
 uint64_t bench_status_number(pid_t pid, const char *field);
+// Its thread that started last.
+pid_t bench_last_thread(pid_t pid);
 // The perf rings that it has mapped, which recent kernels leave out of its RSS.
 uint64_t bench_ring_bytes(pid_t pid);
 
 // An agent of the benchmark's own, on a Unix socket, with every right.
 struct bench_agent {
+  unsigned fake_cpu_count; // optional: it sees so many in /sys, which needs root
   struct bench_process process;
   char address[128];     // for `sonde -H` and client_connect
   struct client *client; // a session with it
 };
 
-// `agent` must be zeroed. `extra_arguments`, for sonded, may be NULL.
+// The rest of `agent` must be zeroed. `extra_arguments`, for sonded, may be NULL.
 int bench_agent_start(struct bench *bench, struct bench_agent *agent,
                       const char *const *extra_arguments, struct error *error);
 // Shuts it down in order.

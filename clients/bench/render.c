@@ -69,9 +69,38 @@ struct grid {
   (buffer_printf(&(grid)->texts, __VA_ARGS__), buffer_append_byte(&(grid)->texts, 0),              \
    (grid)->count++)
 
+static void grid_add_interval(struct grid *grid, const struct bench_cell *cell, const char *unit) {
+  struct bench_interval interval = bench_cell_interval(cell);
+  int decimals = MIN(decimals_for(MAX(fabs(interval.estimate), interval.margin)), 2);
+  const char *space = unit[0] ? " " : "";
+  if (!isfinite(interval.margin))
+    GRID_ADD(grid, "not resolved");
+  else if (!bench_interval_is_resolved(interval, cell->measure->resolution))
+    GRID_ADD(grid, "not resolved (±%s%s%s)", figure_with(interval.margin, decimals).text, space,
+             unit);
+  else
+    GRID_ADD(grid, "%s ±%s%s%s", figure_with(interval.estimate, decimals).text,
+             figure_with(interval.margin, decimals).text, space, unit);
+}
+
+static const char *verdict(const struct bench_cell *cell) {
+  if (!cell->has_target)
+    return "";
+  struct bench_interval interval = {bench_cell_summary(cell).median};
+  if (cell->difference_count)
+    interval = bench_cell_interval(cell);
+  return interval.estimate + interval.margin <= cell->target  ? "met"
+         : interval.estimate - interval.margin > cell->target ? "MISSED"
+                                                              : "not resolved";
+}
+
 static void grid_add_cell(struct grid *grid, const struct bench_cell *cell, const char *unit) {
   if (!cell) {
     GRID_ADD(grid, "-");
+    return;
+  }
+  if (cell->difference_count) {
+    grid_add_interval(grid, cell, unit);
     return;
   }
   struct bench_summary summary = bench_cell_summary(cell);
@@ -99,10 +128,9 @@ static void grid_fill_list(struct grid *grid, const struct bench_table *table) {
       GRID_ADD(grid, "%s", cell->measure->label);
       grid_add_cell(grid, cell, unit);
       if (cell->has_target)
-        buffer_printf(&grid->texts, "%g%s%s", cell->target, unit[0] ? " " : "", unit);
+        buffer_printf(&grid->texts, "%.3g%s%s", cell->target, unit[0] ? " " : "", unit);
       GRID_ADD(grid, "%s", "");
-      bool is_met = bench_cell_summary(cell).median <= cell->target;
-      GRID_ADD(grid, "%s", !cell->has_target ? "" : is_met ? "met" : "MISSED");
+      GRID_ADD(grid, "%s", verdict(cell));
     }
 }
 
@@ -248,9 +276,18 @@ static void json_add_cell(struct json_builder *json, json_object *measures,
   json_object *values = json_add(json, object, "values", json_object_new_array());
   for (size_t i = 0; i < cell->count; i++)
     json_add_real(json, values, NULL, cell->values[i]);
+  if (cell->difference_count) {
+    struct bench_interval interval = bench_cell_interval(cell);
+    json_add_real(json, object, "estimate", interval.estimate);
+    if (isfinite(interval.margin))
+      json_add_real(json, object, "margin", interval.margin);
+    json_add(
+        json, object, "resolved",
+        json_object_new_boolean(bench_interval_is_resolved(interval, cell->measure->resolution)));
+  }
   if (cell->has_target) {
     json_add_real(json, object, "at_most", cell->target);
-    json_add(json, object, "met", json_object_new_boolean(summary.median <= cell->target));
+    json_add(json, object, "met", json_object_new_boolean(!strcmp(verdict(cell), "met")));
   }
 }
 

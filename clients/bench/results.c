@@ -7,18 +7,25 @@
 #include <stdio.h>
 #include <string.h>
 
-static bool row_find_or_add(struct bench_table *table, const char *name, size_t *row) {
-  AUTO_FREE char *copy = strdup(name);
-  if (!copy)
-    return false;
-  text_make_printable(copy);
-  for (*row = 0; *row < table->row_count; ++*row)
-    if (strcmp(table->rows[*row], copy) == 0)
+// Rows keep their names in printable form.
+static bool row_find(const struct bench_table *table, const char *name, size_t *row) {
+  AUTO_FREE char *printable = strdup(name);
+  if (printable)
+    text_make_printable(printable);
+  for (*row = 0; printable && *row < table->row_count; ++*row)
+    if (strcmp(table->rows[*row], printable) == 0)
       return true;
-  if (ARRAY_RESERVE(table->rows, table->row_capacity, table->row_count + 1) < 0)
+  return false;
+}
+
+static bool row_find_or_add(struct bench_table *table, const char *name, size_t *row) {
+  if (row_find(table, name, row))
+    return true;
+  *row = table->row_count;
+  if (ARRAY_RESERVE(table->rows, table->row_capacity, *row + 1) < 0 ||
+      !(table->rows[*row] = strdup(name)))
     return false;
-  table->rows[table->row_count++] = copy;
-  copy = NULL;
+  text_make_printable(table->rows[table->row_count++]);
   return true;
 }
 
@@ -60,17 +67,48 @@ void bench_record(struct bench_table *table, const char *row, const struct bench
     table->failed = !cell_append(table, row, measure, value);
 }
 
+void bench_set_target(struct bench_table *table, const char *row_name,
+                      const struct bench_measure *measure, double target) {
+  table->is_list = true;
+  size_t row, index = table->cell_count;
+  if (row_find(table, row_name, &row))
+    index = cell_index(table, row, measure);
+  if (index < table->cell_count) {
+    table->cells[index].has_target = true;
+    table->cells[index].target = target;
+  }
+}
+
 void bench_record_at_most(struct bench_table *table, const char *row,
                           const struct bench_measure *measure, double value, double target) {
-  table->is_list = true;
-  if (!isfinite(value) || table->failed)
+  bench_record(table, row, measure, value);
+  bench_set_target(table, row, measure, target);
+}
+
+static struct bench_interval interval_of(const struct bench_measure *measure, double *differences,
+                                         size_t count) {
+  struct bench_interval interval = bench_interval_of(differences, count);
+  return measure->takes_logs ? bench_interval_from_logs(interval) : interval;
+}
+
+void bench_record_differences(struct bench_table *table, const char *row,
+                              const struct bench_measure *measure, double *differences,
+                              size_t count) {
+  if (!count || table->failed)
     return;
-  struct bench_cell *cell = cell_append(table, row, measure, value);
-  table->failed = !cell;
-  if (cell) {
-    cell->has_target = true;
-    cell->target = target;
-  }
+  struct bench_cell *cell =
+      cell_append(table, row, measure, interval_of(measure, differences, count).estimate);
+  table->failed = !cell || ARRAY_RESERVE(cell->differences, cell->difference_capacity,
+                                         cell->difference_count + count) < 0;
+  if (table->failed)
+    return;
+  memcpy(cell->differences + cell->difference_count, differences, count * sizeof *differences);
+  cell->difference_count += count;
+  bench_note(table, "The ± of \"%s\" is a 95%% confidence interval.", measure->label);
+}
+
+struct bench_interval bench_cell_interval(const struct bench_cell *cell) {
+  return interval_of(cell->measure, cell->differences, cell->difference_count);
 }
 
 void bench_note(struct bench_table *table, const char *format, ...) {
@@ -88,13 +126,8 @@ void bench_note(struct bench_table *table, const char *format, ...) {
   table->failed |= table->notes.failed;
 }
 
-static int compare_values(const void *left, const void *right) {
-  double a = *(const double *)left, b = *(const double *)right;
-  return (a > b) - (a < b);
-}
-
 struct bench_summary bench_summarize(double *values, size_t count) {
-  qsort(values, count, sizeof *values, compare_values);
+  bench_sort(values, count);
   return (struct bench_summary){(values[(count - 1) / 2] + values[count / 2]) / 2, values[0],
                                 values[count - 1]};
 }
@@ -139,8 +172,10 @@ void bench_results_free(struct bench_results *results) {
     results->first = table->next;
     for (size_t i = 0; i < table->row_count; i++)
       free(table->rows[i]);
-    for (size_t i = 0; i < table->cell_count; i++)
+    for (size_t i = 0; i < table->cell_count; i++) {
       free(table->cells[i].values);
+      free(table->cells[i].differences);
+    }
     free(table->rows);
     free(table->cells);
     buffer_free(&table->notes);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "bench/interval.h"
 
 enum bench_unit {
   BENCH_COUNT,
@@ -22,6 +23,10 @@ struct bench_measure {
   const char *key;   // in JSON, with the unit last: "peak_memory_mib"
   const char *label; // short, and without the unit: "peak memory"
   enum bench_unit unit;
+  // For bench_record_differences: the margin that is fine enough, and whether the differences are
+  // from bench_log_percent.
+  double resolution;
+  bool takes_logs;
 };
 
 struct bench_cell {
@@ -29,6 +34,8 @@ struct bench_cell {
   const struct bench_measure *measure;
   double *values;
   size_t count, capacity;
+  double *differences; // of all rounds, if the figure has an interval
+  size_t difference_count, difference_capacity;
   bool has_target;
   double target; // the most that the median should be
 };
@@ -54,6 +61,13 @@ void bench_record(struct bench_table *table, const char *row, const struct bench
 // The same for a figure that is shown beside its target, as met or missed. Makes the table a list.
 void bench_record_at_most(struct bench_table *table, const char *row,
                           const struct bench_measure *measure, double value, double target);
+// For a figure with an interval, which is taken over the differences of all rounds. Sorts them.
+void bench_record_differences(struct bench_table *table, const char *row,
+                              const struct bench_measure *measure, double *differences,
+                              size_t count);
+// Gives a target to the cell that was recorded there, if any.
+void bench_set_target(struct bench_table *table, const char *row,
+                      const struct bench_measure *measure, double target);
 // A sentence under the table. One that is already there is not repeated.
 void bench_note(struct bench_table *table, const char *format, ...) PRINTF_LIKE(2);
 
@@ -65,6 +79,8 @@ struct bench_summary {
 struct bench_summary bench_summarize(double *values, size_t count);
 // The cell's values keep the order of the rounds.
 struct bench_summary bench_cell_summary(const struct bench_cell *cell);
+// Of a cell that has differences.
+struct bench_interval bench_cell_interval(const struct bench_cell *cell);
 // NULL if nothing was recorded there.
 const struct bench_cell *bench_cell_at(const struct bench_table *table, size_t row,
                                        const struct bench_measure *measure);

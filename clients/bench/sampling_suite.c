@@ -2,6 +2,7 @@
 #include "bench/bare_sample.h"
 #include "bench/perf_run.h"
 #include "bench/sonde_run.h"
+#include "bench/trial.h"
 
 #include "bench/render.h"
 #include "proto/request_limits.h"
@@ -21,10 +22,10 @@ enum profiler {
 enum {
   SEARCH_HZ = 1999,
   LARGEST_COPY_KIB = 64,
+  TRIAL_DURATIONS = 2,
 };
 
-static const struct bench_measure slowdown = {"slowdown_percent", "slowdown", BENCH_PERCENT},
-                                  sample_cpu = {"cpu_per_sample_us", "CPU/sample",
+static const struct bench_measure sample_cpu = {"cpu_per_sample_us", "CPU/sample",
                                                 BENCH_MICROSECONDS},
                                   client_cpu = {"client_cpu_ms", "client CPU", BENCH_MILLISECONDS},
                                   memory = {"peak_memory_mib", "memory", BENCH_MIB},
@@ -37,6 +38,7 @@ struct outcome {
   uint64_t target_wall_ns;
   double bare_sample_us;
   struct cost cost;
+  struct trial trial; // unless the workload is the user's
 };
 
 struct sampling {
@@ -117,10 +119,25 @@ static int profile(struct bench *bench, const struct sampling *sampling, enum pr
   return under_perf(bench, settings, &target, outcome, error);
 }
 
+static int measure_slowdown(struct bench *bench, const struct sampling *sampling,
+                            enum profiler profiler, struct trial *trial, struct error *error) {
+  static const enum trial_profiler kinds[PROFILER_COUNT] = {
+      TRIAL_NOTHING, TRIAL_KERNEL, TRIAL_SONDE, TRIAL_PERF, TRIAL_PERF, TRIAL_PERF};
+  struct trial_settings settings = {bench_server_usual(),
+                                    kinds[profiler],
+                                    sampling->hz,
+                                    TRIAL_DURATIONS * bench->seconds,
+                                    .copy_bytes = profiler >= PERF_DWARF ? sampling->copy_bytes : 0,
+                                    .compresses = profiler == PERF_DWARF_COMPRESSED};
+  return trial_run(bench, &settings, trial, error);
+}
+
 static int run_case(struct bench *bench, size_t index, void *context, struct error *error) {
   struct sampling *sampling = context;
   struct outcome *round = sampling->rounds[sampling->finished_runs / sampling->profiler_count];
   int result = profile(bench, sampling, (enum profiler)index, &round[index], error);
+  if (result == 0 && !bench->command)
+    result = measure_slowdown(bench, sampling, (enum profiler)index, &round[index].trial, error);
   sampling->finished_runs += result == 0;
   return result;
 }
@@ -215,7 +232,11 @@ static void record_rounds(const struct sampling *sampling, const struct cost *st
       const struct outcome *round = sampling->rounds[i], *outcome = &round[profiler];
       const char *row = names[profiler];
       double base_ns = profiler ? (double)round[NO_PROFILER].target_wall_ns : usual_ns;
-      bench_record(table, row, &slowdown, 100 * ((double)outcome->target_wall_ns / base_ns - 1));
+      double whole_run = bench_log_percent((double)outcome->target_wall_ns, base_ns);
+      const struct trial *trial = &outcome->trial;
+      bench_record_differences(table, row, &bench_slowdown,
+                               trial->count ? trial->differences : &whole_run,
+                               MAX(trial->count, 1U));
       if (profiler == KERNEL_ALONE)
         bench_record(table, row, &sample_cpu, outcome->bare_sample_us);
       if (profiler > SONDE)
@@ -225,8 +246,10 @@ static void record_rounds(const struct sampling *sampling, const struct cost *st
         bench_record(table, row, &stall, (double)outcome->cost.longest_stall_ns / 1e6);
       }
     }
-  if (rounds)
-    bench_note(table, "Alone, the workload takes %s s. The first row's spread is the noise.",
+  if (rounds && !sampling->rounds[0][0].trial.count)
+    bench_note(table,
+               "Alone, the command takes %s s. Its slowdown is from whole runs, so more "
+               "--rounds resolve it better.",
                bench_figure(usual_ns / 1e9).text);
 }
 
@@ -267,6 +290,8 @@ static int run(struct bench *bench, struct error *error) {
     if (result == 0)
       result = bench_rounds(bench, sampling.profiler_count, run_case, &sampling, error);
     record_rounds(&sampling, &steady, table);
+    for (size_t run = 0; run < (size_t)bench->rounds * PROFILER_COUNT; run++)
+      trial_free(&sampling.rounds[run / PROFILER_COUNT][run % PROFILER_COUNT].trial);
     if (result == 0)
       bench_show(bench);
   }

@@ -20,7 +20,7 @@ int sonde_attach(struct bench *bench, struct sonde_run *run, pid_t pid, struct e
   snprintf(duration, sizeof duration, "--duration=%.3f", run->seconds);
   struct bench_path folded = bench_path(bench, "%u.folded", run->number);
   struct bench_path stats = bench_path(bench, "%u.json", run->number);
-  const char *arguments[16] = {bench->sonde};
+  const char *arguments[18] = {bench->sonde};
   size_t count = 1;
   if (run->address)
     arguments[count++] = host;
@@ -30,6 +30,11 @@ int sonde_attach(struct bench *bench, struct sonde_run *run, pid_t pid, struct e
     arguments[count++] = always[i];
   if (run->seconds > 0)
     arguments[count++] = duration;
+  if (run->source) {
+    arguments[count++] = "--source";
+    arguments[count++] = run->source;
+  }
+  run->process.counts_helpers = !run->address;
   if (run->skips_inlined)
     arguments[count] = "--no-inline";
   int result = bench_start(bench, &run->process, arguments, error);

@@ -11,7 +11,8 @@ struct sonde_run {
   uint32_t hz;
   double seconds; // 0 to go on until the target exits
   bool skips_inlined;
-  unsigned number; // tells apart runs that overlap
+  const char *source; // NULL for the default
+  unsigned number;    // tells apart runs that overlap
 
   struct bench_process process;
 };

@@ -2,7 +2,9 @@
 #include "bench/bare_sample.h"
 #include "bench/perf_run.h"
 #include "bench/programs.h"
+#include "bench/scaling.h"
 #include "bench/sonde_run.h"
+#include "bench/trial.h"
 
 #include "base/clock.h"
 #include "base/sibling.h"
@@ -19,14 +21,19 @@ enum {
   // In multiples of --duration.
   LONG_RUN = 10,
   SHORT_RUN = 3,
+  MANY_CPUS = 256,
 
-  TARGET_PEAK_MIB = 14,
+  TARGET_PEAK_MIB = 6,
+  TARGET_LARGE_PROGRAM_MIB = 8,
+  TARGET_MANY_CPUS_MIB = 16,
+  TARGET_SWITCHING_PERCENT = 5,
   TARGET_IDLE_MIB = 3,
   TARGET_SAMPLE_BYTES = 16,
   TARGET_STALL_MS = 5,
 };
 
-#define TARGET_SHARE_OF_PERF 0.1
+#define TARGET_WARM_SHARE_OF_PERF (1.0 / 25)
+#define TARGET_COLD_SHARE_OF_PERF (1.0 / 15)
 #define TARGET_SHARE_OF_KERNEL 0.5
 
 static const struct bench_measure
@@ -120,7 +127,8 @@ static void record_routes(const struct targets *targets) {
     if (!routes[i].is_perf && targets->first_route == 0)
       bench_record_at_most(table, row, &share_of_perf,
                            route_cpu_ms(targets, i) / route_cpu_ms(targets, routes[i].rival),
-                           TARGET_SHARE_OF_PERF);
+                           routes[i].is_cold ? TARGET_COLD_SHARE_OF_PERF
+                                             : TARGET_WARM_SHARE_OF_PERF);
     if (routes[i].is_cold || routes[i].skips_inlined)
       continue;
     const struct cost *cost = &targets->costs[i];
@@ -163,7 +171,7 @@ static int compare_with_perf(struct bench *bench, struct targets *targets, struc
                                    targets, error);
 }
 
-// The rings are for each CPU, and the target for memory is stated for two.
+// Buffers grow with the CPUs, and the target for memory is stated for two.
 static int keep_to_two_cpus(pid_t pid, sonde_Target *target, struct error *error) {
   cpu_set_t allowed, chosen;
   if (sysconf(_SC_NPROCESSORS_ONLN) <= 2 || sched_getaffinity(0, sizeof allowed, &allowed) < 0)
@@ -205,9 +213,9 @@ static int observe(struct bench *bench, struct observation *seen, uint32_t hz, u
   return result;
 }
 
-static void record_footprint(struct bench_table *table, const char *row, const struct cost *cost) {
-  bench_record_at_most(table, row, &memory, (double)cost->recorder_peak_bytes / MIB,
-                       TARGET_PEAK_MIB);
+static void record_footprint(struct bench_table *table, const char *row, const struct cost *cost,
+                             double most_mib) {
+  bench_record_at_most(table, row, &memory, (double)cost->recorder_peak_bytes / MIB, most_mib);
   bench_record_at_most(table, row, &stall, (double)cost->longest_stall_ns / 1e6, TARGET_STALL_MS);
   bench_record(table, row, &whole, cost_whole_percent(cost));
 }
@@ -254,7 +262,7 @@ static int case_usual_rate(struct bench *bench, struct targets *targets, struct 
   bench_record_at_most(table, row, &sample_size,
                        cost_per_sample(&seen.steady, seen.steady.sample_bytes),
                        TARGET_SAMPLE_BYTES);
-  record_footprint(table, row, &seen.cost);
+  record_footprint(table, row, &seen.cost, TARGET_PEAK_MIB);
   return measure_idleness(bench, table, "idle after that capture", seen.agent.process.pid, error);
 }
 
@@ -289,7 +297,7 @@ static int measure_large_program(struct bench *bench, struct bench_table *table,
   if (result == 0)
     result = observe(bench, seen, USUAL_HZ, SHORT_RUN, error);
   if (result == 0)
-    record_footprint(table, row, &seen->cost);
+    record_footprint(table, row, &seen->cost, TARGET_LARGE_PROGRAM_MIB);
   return result;
 }
 
@@ -323,8 +331,45 @@ static int case_library(struct bench *bench, struct targets *targets, struct err
                                BENCH_COMMAND(library.text), error);
 }
 
+static int case_many_cpus(struct bench *bench, struct targets *targets, struct error *error) {
+  CLEANUP(observation_free) struct observation seen = {.agent.fake_cpu_count = MANY_CPUS};
+  sonde_ProfileRequest request = {
+      .hz = USUAL_HZ, .duration_ns = (uint64_t)(bench->seconds * 1e9), .source = "bpf"};
+  int result = workload_start(bench, targets, &seen.target, error);
+  if (result < 0)
+    return result;
+  if ((result = bench_agent_start(bench, &seen.agent, NULL, error)) == 0)
+    result =
+        sonde_watch(bench, &seen.agent, &seen.target, request, &seen.cost, &seen.steady, error);
+  if (result == 0)
+    bench_record_at_most(targets->table, "an agent that is shown 256 CPUs", &memory,
+                         (double)seen.cost.recorder_peak_bytes / MIB, TARGET_MANY_CPUS_MIB);
+  else if (result != -EINTR)
+    bench_note(targets->table, "256 CPUs are left out, as %s", error->message);
+  return result == -EINTR ? result : 0;
+}
+
+static int case_switching(struct bench *bench, struct targets *targets, struct error *error) {
+  AUTO_TRIAL struct trial trial = {0};
+  const struct bench_server *server = &bench_two_switching_threads;
+  int result = trial_run(
+      bench, &(struct trial_settings){server, TRIAL_SONDE, USUAL_HZ, SHORT_RUN * bench->seconds},
+      &trial, error);
+  if (result < 0)
+    return result;
+  bench_record_differences(targets->table, server->name, &bench_slowdown, trial.differences,
+                           trial.count);
+  bench_set_target(targets->table, server->name, &bench_slowdown, TARGET_SWITCHING_PERCENT);
+  return 0;
+}
+
+static int case_ten_captures(struct bench *bench, struct targets *targets, struct error *error) {
+  return scaling_compare_captures(bench, targets->table, error);
+}
+
 static int (*const agent_cases[])(struct bench *, struct targets *, struct error *) = {
-    case_idle, case_usual_rate, case_high_rate, case_node, case_library};
+    case_idle,    case_usual_rate, case_high_rate, case_node,
+    case_library, case_many_cpus,  case_switching, case_ten_captures};
 
 static int run_agent_case(struct bench *bench, size_t index, void *targets, struct error *error) {
   return agent_cases[index](bench, targets, error);

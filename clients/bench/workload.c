@@ -8,7 +8,6 @@
 #include <string.h>
 
 enum {
-  WORDS = 200,
   CALIBRATION_MS = 100,
 };
 
@@ -28,17 +27,21 @@ static int compare_words(const void *left, const void *right) {
 }
 
 // Like the query, it spends its time at many depths of an optimized stock library: libc.
-int bench_work(uint64_t units) {
-  char words[WORDS][32];
+double bench_compute(uint64_t units, size_t word_count) {
+  char words[BENCH_MOST_WORDS][32];
   double sum = 0;
   for (uint64_t unit = 0; unit < units; unit++) {
-    for (uint64_t i = 0; i < WORDS; i++)
+    for (uint64_t i = 0; i < word_count; i++)
       snprintf(words[i], sizeof words[i], "%g", (double)((unit + i) * 2654435761U % 100003) / 7);
-    qsort(words, WORDS, sizeof words[0], compare_words);
-    for (size_t i = 0; i < WORDS; i++)
+    qsort(words, word_count, sizeof words[0], compare_words);
+    for (size_t i = 0; i < word_count; i++)
       sum += strtod(words[i], NULL);
   }
-  return printf("%.0f\n", sum) < 0;
+  return sum;
+}
+
+int bench_work(uint64_t units) {
+  return printf("%.0f\n", bench_compute(units, BENCH_MOST_WORDS)) < 0;
 }
 
 static void workload_fill(const struct bench *bench, uint64_t units,

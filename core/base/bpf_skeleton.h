@@ -9,8 +9,8 @@
 
 #include <bpf/skel_internal.h>
 
-// A program's variables start as a page of zeros on the heap, and are not mapped. Releases of bpftool
-// and libbpf that come together do not always agree on the arguments of these.
+// A program's variables start as a page of zeros on the heap, and are not mapped. Releases of
+// bpftool and libbpf that come together do not always agree on the arguments of these.
 #define skel_prep_map_data(...) calloc(1, 4096)
 #define skel_finalize_map_data(address, ...) ((void *)*(address))
 #define skel_free_map_data(memory, ...) free(memory)

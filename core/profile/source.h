@@ -56,8 +56,8 @@ struct source_type {
   // Releases everything. Follows every `open` that was called, whatever that returned.
   int (*close)(struct sample_source *source);
   // Has a runtime's capture step run at each sample of a process and of its later forks, until they
-  // exec or `plan` is NULL. After -EINPROGRESS the plan is kept, and takes effect at a source_wake, as a
-  // repeated call will show. NULL for a source that cannot.
+  // exec or `plan` is NULL. After -EINPROGRESS the plan is kept, and takes effect at a source_wake,
+  // as a repeated call will show. NULL for a source that cannot.
   int (*set_runtime_plan)(struct sample_source *source, uint32_t pid,
                           const struct runtime_plan *plan);
 };

@@ -154,8 +154,9 @@ static void switched_in(struct wall *wall, struct waiter *waiter, uint64_t time_
 
 static void use_switch_stack(struct waiter *waiter) {
   if (waiter->phase == PHASE_BLOCKED)
-    waiter->blocked = (struct blocked_sample){waiter->since_ns, waiter->since_ns, BLOCKED_WAITING,
-                                              sonde_ThreadState_THREAD_WAITING, waiter->switch_stack};
+    waiter->blocked =
+        (struct blocked_sample){waiter->since_ns, waiter->since_ns, BLOCKED_WAITING,
+                                sonde_ThreadState_THREAD_WAITING, waiter->switch_stack};
   waiter->switch_stack.epoch = 0;
 }
 

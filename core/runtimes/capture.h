@@ -8,11 +8,12 @@
 #include "runtimes/v8/capture.h"
 
 // Repeat it, with the next entry after each RUNTIME_CAPTURE_WROTE, until RUNTIME_CAPTURE_LAST,
-// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps. Where `kind` is a constant, the verifier leaves out
-// the other runtimes.
-STEP_INLINE int runtime_capture_step_of(uint32_t kind, const struct runtime_plan *plan, struct runtime_memo *memo,
-                                     struct runtime_progress *progress,
-                                     struct runtime_entry *entry) {
+// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps. Where `kind` is a constant, the verifier leaves
+// out the other runtimes.
+STEP_INLINE int runtime_capture_step_of(uint32_t kind, const struct runtime_plan *plan,
+                                        struct runtime_memo *memo,
+                                        struct runtime_progress *progress,
+                                        struct runtime_entry *entry) {
   int result = RUNTIME_CAPTURE_LAST;
   if (!progress->written) {
     result = step_write(entry, RUNTIME_ENTRY_START, progress->thread_pointer);

@@ -38,7 +38,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (kind == BPF_DECODED_SAMPLE)
       check_sample(&sample);
     if (kind == BPF_DECODED_SIDEBAND && sideband.kind == SIDEBAND_MAP)
-      assert(sideband.mapping.start < sideband.mapping.end && strlen(sideband.mapping.path) < 65536);
+      assert(sideband.mapping.start < sideband.mapping.end &&
+             strlen(sideband.mapping.path) < 65536);
     assert(strnlen(decoder.comm, sizeof decoder.comm) < sizeof decoder.comm);
   }
   bpf_decoder_free(&decoder);

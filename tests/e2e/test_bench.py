@@ -1,6 +1,7 @@
 """`sonde bench` on very short runs: the shape and sanity of its results, and never a speed."""
 import json
 import os
+import re
 import shutil
 import signal
 import statistics
@@ -32,7 +33,7 @@ class Results:
                     values = cell["values"]
                     assert (cell["min"], cell["max"]) == (min(values), max(values))
                     assert cell["median"] == pytest.approx(statistics.median(values), abs=1e-6, rel=1e-6)
-                    if "at_most" in cell:
+                    if "at_most" in cell and "estimate" not in cell:
                         assert cell["met"] == (cell["median"] <= cell["at_most"])
 
     def rows(self, key):
@@ -126,9 +127,12 @@ def test_every_target_is_shown_with_a_verdict():
                for key, cell in measures.items() if "met" in cell}
     assert targets.items() >= {
         ("idle", "wake_ups"): 0, ("idle", "rss_mib"): 3, ("sqlite3", "cpu_to_bare_ratio"): 0.5,
-        ("sqlite3", "bytes_per_sample"): 16, ("sqlite3", "peak_memory_mib"): 14,
-        ("sqlite3 at 9", "lost_samples"): 0, ("node", "peak_memory_mib"): 14,
-        ("libLLVM", "peak_memory_mib"): 14, ("libLLVM", "longest_stall_ms"): 5}.items()
+        ("sqlite3", "bytes_per_sample"): 16, ("sqlite3", "peak_memory_mib"): 6,
+        ("sqlite3 at 9", "lost_samples"): 0, ("node", "peak_memory_mib"): 8,
+        ("libLLVM", "peak_memory_mib"): 8, ("libLLVM", "longest_stall_ms"): 5,
+        ("2 threads that only switch", "slowdown_percent"): 5, ("sessions that capture: 1 and 10", "cpu_ratio"): 3}.items()
+    if os.geteuid() == 0:
+        assert 8 < results.medians("agent")["an agent that is shown 256 CPUs"]["peak_memory_mib"] < 16
 
 
 def test_requests_and_scaling():
@@ -183,3 +187,22 @@ def test_ctrl_c_keeps_the_tables_and_leaves_no_process(start):
 def test_bad_input_is_refused_before_any_run(arguments, status, message):
     done = sonde(*arguments, check=False)
     assert (done.returncode, done.stdout) == (status, "") and message in done.stderr
+
+
+def test_a_commands_slowdown_from_one_round_is_not_resolved():
+    done = sonde("bench", "-r", 1, "-F", 99, "--duration", "20ms", "--", "sh", "-c", ":", env=with_only("sh"))
+    assert re.search(r"^  sonde +not resolved ", done.stdout, re.M)
+
+
+@pytest.mark.slow
+def test_a_planted_cost_is_found_within_its_interval():
+    results = bench("overhead", "--duration", 0.5)
+    slowdowns = {name.split(", ", 1)[1]: row["slowdown_percent"] for name, row in results.rows("slowdown").items()
+                 if name.startswith("sqlite3")}
+    for name, truth in (("no profiler", 0), ("0.5% planted", 0.5), ("2% planted", 2)):
+        # Twice a 95% margin is missed once in 10,000 runs.
+        assert abs(slowdowns[name]["estimate"] - truth) <= 2 * slowdowns[name]["margin"], name
+    times = {name: row["taken_us"] for name, row in results.rows("sample_time").items()}
+    assert times["1 KiB, kernel alone"]["estimate"] > 0
+    assert times["56 KiB, perf dwarf"]["estimate"] > times["1 KiB, kernel alone"]["estimate"]
+    assert "2,000 threads that only switch, sonde" in results.rows("slowdown")

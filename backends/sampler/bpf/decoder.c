@@ -94,14 +94,15 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
       {header->type == RECORD_SAMPLE ? SAMPLE_RUNNING : SAMPLE_SWITCH, header->cpu, header->pid,
        header->tid, header->time_ns + (uint64_t)decoder->clock_offset_ns,
        .running = {fields->weight}},
-      .user_state = !(header->flags & SAMPLE_HAS_USER)  ? USER_STATE_NONE
+      .user_state = !(header->flags & SAMPLE_HAS_USER) ? USER_STATE_NONE
                     : header->flags & SAMPLE_IS_32_BIT ? USER_STATE_32_BIT
                                                        : USER_STATE_NATIVE,
       .stack_is_full = header->flags & SAMPLE_IS_CUT,
   };
   memcpy(decoder->comm, fields->comm, COMM_BYTES - 1);
   if (sample->user_state != USER_STATE_NONE)
-    arch_registers_from_user_regs(&sample->user.registers, fields->registers, sizeof fields->registers);
+    arch_registers_from_user_regs(&sample->user.registers, fields->registers,
+                                  sizeof fields->registers);
   if (!decode_stacks(decoder, fields, &record, &sample->user))
     return BPF_DECODED_MALFORMED;
   sample->user.chain = cursor_take(&record, fields->chain_size);
@@ -171,10 +172,14 @@ static bool decode_task(struct bpf_decoder *decoder, struct cursor record,
 enum bpf_decoded bpf_decode(struct bpf_decoder *decoder, struct cursor record,
                             struct raw_sample *sample, struct sideband *sideband) {
   static const enum sideband_kind kinds[] = {
-      [RECORD_MAPPING] = SIDEBAND_MAP,           [RECORD_FORK] = SIDEBAND_FORK,
-      [RECORD_RENAME] = SIDEBAND_RENAME,         [RECORD_EXEC] = SIDEBAND_EXEC,
-      [RECORD_EXIT] = SIDEBAND_EXIT,             [RECORD_SWITCH_IN] = SIDEBAND_SWITCH_IN,
-      [RECORD_SWITCH_OUT] = SIDEBAND_SWITCH_OUT, [RECORD_PREEMPTION] = SIDEBAND_SWITCH_OUT,
+      [RECORD_MAPPING] = SIDEBAND_MAP,
+      [RECORD_FORK] = SIDEBAND_FORK,
+      [RECORD_RENAME] = SIDEBAND_RENAME,
+      [RECORD_EXEC] = SIDEBAND_EXEC,
+      [RECORD_EXIT] = SIDEBAND_EXIT,
+      [RECORD_SWITCH_IN] = SIDEBAND_SWITCH_IN,
+      [RECORD_SWITCH_OUT] = SIDEBAND_SWITCH_OUT,
+      [RECORD_PREEMPTION] = SIDEBAND_SWITCH_OUT,
       [RECORD_WAKEUP] = SIDEBAND_WAKE,
   };
   const struct record_header *header = (const struct record_header *)record.at;

@@ -28,7 +28,7 @@ static struct perf_event_attr bare_attributes(const struct perf_event_attr *give
                                   .config = given->config,
                                   .sample_period = given->sample_period,
                                   .freq = given->freq,
-                                                                    .exclude_user = given->exclude_user,
+                                  .exclude_user = given->exclude_user,
                                   .exclude_kernel = given->exclude_kernel,
                                   .exclude_hv = given->exclude_hv,
                                   .exclude_idle = given->exclude_idle};

@@ -45,7 +45,8 @@ static int sampler_load(const struct settings *settings, char *log, struct sampl
   memcpy((void *)&loaded->rodata->settings, settings, sizeof *settings);
   loaded->maps.ring.max_entries = (uint32_t)settings->ring_bytes;
   loaded->maps.workspaces.max_entries = settings->workspace_count;
-  if (settings->scope == SCOPE_THREADS || (settings->scope == SCOPE_PROCESSES && !settings->inherits))
+  if (settings->scope == SCOPE_THREADS ||
+      (settings->scope == SCOPE_PROCESSES && !settings->inherits))
     loaded->maps.threads.max_entries = LIMIT_BPF_PROCESSES;
   if (settings->layout.pid_level)
     loaded->maps.exited.max_entries = LIMIT_BPF_PROCESSES;
@@ -78,7 +79,8 @@ static void hand_over(struct helper_data *answer, int *fd) {
   *fd = 0;
 }
 
-static int sampler_attach(struct sampler *skeleton, bool is_wall_clock, struct helper_data *answer) {
+static int sampler_attach(struct sampler *skeleton, bool is_wall_clock,
+                          struct helper_data *answer) {
   // In this order no process can be added and never removed.
   static int (*const attach[])(struct sampler *) = {
       sampler__sonde_free__attach,    sampler__sonde_exit__attach, sampler__sonde_rename__attach,

@@ -44,9 +44,9 @@ static bool has_exited(const struct target *target, uint32_t pid) {
 }
 
 static int refuse(int result, struct error *error) {
-  return result == -E2BIG ? ERROR(error, result, "it follows at most %u processes",
-                                  LIMIT_BPF_PROCESSES)
-                          : ERROR(error, result, "the kernel has no memory to follow the target");
+  return result == -E2BIG
+             ? ERROR(error, result, "it follows at most %u processes", LIMIT_BPF_PROCESSES)
+             : ERROR(error, result, "the kernel has no memory to follow the target");
 }
 
 static int add_process(struct bpf_members *members, const struct target *target, uint32_t pid,

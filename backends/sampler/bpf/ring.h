@@ -17,7 +17,8 @@ void bpf_ring_close(struct bpf_ring *ring);
 
 // Starts a pass over all that has been written so far.
 void bpf_ring_begin_pass(struct bpf_ring *ring);
-// Returns 1 with the next record, 0 at the end of the pass, or -EAGAIN if a CPU is still writing it.
+// Returns 1 with the next record, 0 at the end of the pass, or -EAGAIN if a CPU is still writing
+// it.
 int bpf_ring_peek(const struct bpf_ring *ring, struct cursor *record);
 // Gives that record's space back to the kernel.
 void bpf_ring_pop(struct bpf_ring *ring);

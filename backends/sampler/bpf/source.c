@@ -121,9 +121,9 @@ static int start_loading(struct bpf_source *source, struct error *error) {
                                    helper_key(HELPER_KEY_KERNEL, BPF_PROG_LOAD),
                                    .deadline_ms = LIMIT_BPF_LOAD_MS};
   int result = helper_call_start(&source->call, &request, sampler_loaded);
-  return result < 0 ? ERROR(error, result, "the BPF source cannot start its helper: %s",
-                            strerror(-result))
-                    : 0;
+  return result < 0
+             ? ERROR(error, result, "the BPF source cannot start its helper: %s", strerror(-result))
+             : 0;
 }
 
 static void ring_signalled(void *source) {
@@ -199,9 +199,9 @@ static void report_lost_sideband(struct bpf_source *source) {
   if (maps)
     source_yield_sideband(base, &(struct sideband){SIDEBAND_MAPS_LOST, .time_ns = last_ns});
   if (switches)
-    source_yield_sideband(base, &(struct sideband){SIDEBAND_SWITCHES_LOST,
-                                                   .time_ns = clock_now_ns(),
-                                                   .lost_since_ns = last_ns});
+    source_yield_sideband(base,
+                          &(struct sideband){SIDEBAND_SWITCHES_LOST, .time_ns = clock_now_ns(),
+                                             .lost_since_ns = last_ns});
 }
 
 static void end_pass(struct bpf_source *source) {
@@ -341,7 +341,8 @@ static uint32_t next_runtime(const struct bpf_source *source) {
 }
 
 static void load_next_runtime(struct bpf_source *source) {
-  while (!helper_call_is_pending(&source->call) && source->wanted_runtimes & ~source->tried_runtimes) {
+  while (!helper_call_is_pending(&source->call) &&
+         source->wanted_runtimes & ~source->tried_runtimes) {
     uint32_t kind = source->loading_runtime = next_runtime(source);
     struct helper_request request = {bpf_load_runtimes, &kind, sizeof kind,
                                      helper_key(HELPER_KEY_KERNEL, BPF_PROG_LOAD),
@@ -378,9 +379,10 @@ static int source_set_runtime_plan(struct sample_source *base, uint32_t pid,
   source->runtime_seen_ns = source->pass_ns;
   source->wanted_runtimes |= bit;
   load_next_runtime(source);
-  int result = source->failed_runtimes & bit ? -EOPNOTSUPP : bpf_system_update(fd, pid, plan, BPF_ANY);
-  bool is_loading = !(source->tried_runtimes & bit) ||
-                    (helper_call_is_pending(&source->call) && source->loading_runtime == plan->kind);
+  int result =
+      source->failed_runtimes & bit ? -EOPNOTSUPP : bpf_system_update(fd, pid, plan, BPF_ANY);
+  bool is_loading = !(source->tried_runtimes & bit) || (helper_call_is_pending(&source->call) &&
+                                                        source->loading_runtime == plan->kind);
   return result == 0 && is_loading ? -EINPROGRESS : result;
 }
 

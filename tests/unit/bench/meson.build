@@ -1,5 +1,5 @@
 unit_tests += {'bench': {
-  'sources': files('perf_output_test.c', 'results_test.c', 'top_test.c', 'intake_test.c'),
+  'sources': files('interval_test.c', 'perf_output_test.c', 'results_test.c', 'top_test.c', 'intake_test.c'),
   'c_args': ['-DSONDED="@0@"'.format(sonded.full_path())],
   'depends': [sonded],
   # Criterion finds its tests in sections that nothing refers to.

@@ -32,7 +32,7 @@ char licence[] SEC("license") = "GPL";
 // A field of the kernel's `struct type` at an address that the verifier knows nothing of.
 #define FIELD(type, address, field)                                                                \
   ({                                                                                               \
-    struct type *object_ = (void *)(address);                                          \
+    struct type *object_ = (void *)(address);                                                      \
     __typeof__(object_->field) value_;                                                             \
     bpf_probe_read_kernel(&value_, sizeof value_, &object_->field);                                \
     value_;                                                                                        \

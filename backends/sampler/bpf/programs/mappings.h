@@ -86,8 +86,8 @@ enum report_when {
 };
 
 // Reports the header and the range in `scratch->record`, which `vma` maps or borders on.
-GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_process *process, uint64_t vma,
-                           uint64_t when) {
+GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_process *process,
+                           uint64_t vma, uint64_t when) {
   if (!scratch || !process || !scratch->record.header.pid)
     return 0;
   struct record_mapping *record = &scratch->record;
@@ -192,7 +192,8 @@ static long scan_step(uint32_t step, struct scan *scan) {
 
 // An mprotect of a whole mapping leaves the tree as it was, but changes the count of code pages.
 // This also makes up for a mapping that was skipped or lost.
-INLINE void scan_mappings(struct workspace *work, struct followed_process *process, uint64_t code_pages) {
+INLINE void scan_mappings(struct workspace *work, struct followed_process *process,
+                          uint64_t code_pages) {
   if (!process->scan_address) {
     if (process->code_pages == code_pages)
       return;

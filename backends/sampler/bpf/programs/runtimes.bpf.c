@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // Appends a language runtime's frames to a sample. It takes long to verify, so it is loaded for one
-// kind of runtime, once a target needs it. The sampling program jumps here, and this one jumps back.
+// kind of runtime, once a target needs it. The sampling program jumps here, and this one jumps
+// back.
 #include "arch.h"
 #include "workspace.h"
 

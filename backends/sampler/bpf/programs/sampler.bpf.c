@@ -60,7 +60,8 @@ INLINE bool is_child_of_target(uint64_t task, uint32_t pid) {
   struct ids ids;
   struct followed_process *parent;
   return settings.scope == SCOPE_PROCESSES && settings.inherits && pid &&
-         pid != settings.agent_pid && target_find(ADDRESS(task_struct, task, real_parent), &ids, &parent) &&
+         pid != settings.agent_pid &&
+         target_find(ADDRESS(task_struct, task, real_parent), &ids, &parent) &&
          is_thread_sampled(parent, ids.tid);
 }
 
@@ -69,8 +70,7 @@ GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *
   uint64_t address = bpf_get_current_task();
   struct ids ids;
   struct followed_process *process;
-  if (!cpu ||
-      (!target_find(address, &ids, &process) && !is_child_of_target(address, ids.pid)))
+  if (!cpu || (!target_find(address, &ids, &process) && !is_child_of_target(address, ids.pid)))
     return -1;
   if (!process && !(process = process_add(ids.pid))) {
     __sync_fetch_and_add(&control.unfollowed_samples, 1);

@@ -29,7 +29,8 @@ struct hashing {
 };
 
 static long hash_step(uint32_t block, struct hashing *hashing) {
-  const uint64_t *words = hashing->words + block % (PAGE_WORDS / HASH_BLOCK_WORDS) * HASH_BLOCK_WORDS;
+  const uint64_t *words =
+      hashing->words + block % (PAGE_WORDS / HASH_BLOCK_WORDS) * HASH_BLOCK_WORDS;
   uint64_t factor = 0x9e3779b97f4a7c15ULL;
   PIN(factor);
 #pragma unroll
@@ -90,8 +91,9 @@ GLOBAL long area_copy(struct workspace *work, uint64_t start, uint64_t end) {
   end = (end + 7) & -8ULL;
   if (index >= SAMPLE_AREAS || offset > INLINE_BYTES || end <= start)
     return 0;
-  uint64_t most = MIN((start + LIMIT_BPF_STACK_BYTES + STACK_CUT_BYTES) & -(uint64_t)STACK_CUT_BYTES,
-                      page_floor(start) + work->free_pages * STACK_PAGE_BYTES);
+  uint64_t most =
+      MIN((start + LIMIT_BPF_STACK_BYTES + STACK_CUT_BYTES) & -(uint64_t)STACK_CUT_BYTES,
+          page_floor(start) + work->free_pages * STACK_PAGE_BYTES);
   if (end > most) {
     end = most;
     work->sample.header.flags |= SAMPLE_IS_CUT;
@@ -167,7 +169,8 @@ static long signal_frame_step(uint32_t step, struct searching *searching) {
 }
 
 // Returns the stack pointer that the signal interrupted, or 0.
-INLINE uint64_t signal_stack_copy(struct workspace *work, uint64_t sp, uint64_t low, uint64_t high) {
+INLINE uint64_t signal_stack_copy(struct workspace *work, uint64_t sp, uint64_t low,
+                                  uint64_t high) {
   area_copy(work, sp, high);
   work->low = low;
   work->high = high;

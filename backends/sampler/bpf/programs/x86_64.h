@@ -7,7 +7,7 @@
 enum {
   // Words of the saved registers.
   REGISTER_PHP_OPCODE = 0, // r15
-  REGISTER_GOROUTINE = 1, // r14
+  REGISTER_GOROUTINE = 1,  // r14
   REGISTER_FP = 4,
   REGISTER_THIRD_ARGUMENT = 12,
   REGISTER_SECOND_ARGUMENT = 13,

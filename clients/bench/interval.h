@@ -1,0 +1,22 @@
+// From many noisy differences, each between a run with a profiler and one without, to an estimate
+// with a 95% confidence interval.
+#pragma once
+
+#include "base/macros.h"
+
+struct bench_interval {
+  double estimate;
+  double margin; // on each side; infinite for a single difference
+};
+
+// A fifth is trimmed from each end, as other programs make a few runs far slower. Sorts the values,
+// of which there must be at least one.
+struct bench_interval bench_interval_of(double *differences, size_t count);
+// Whether it says something: the margin is within `resolution`, or within half of the estimate.
+bool bench_interval_is_resolved(struct bench_interval interval, double resolution);
+
+// A change as a logarithm, in which noise is as large on one side as on the other, and back.
+double bench_log_percent(double with, double without);
+struct bench_interval bench_interval_from_logs(struct bench_interval logs);
+
+void bench_sort(double *values, size_t count);
