@@ -76,17 +76,20 @@ def thread_periods(profile):
 
 def test_waiting_and_computing_get_their_shares_and_no_wait_is_interrupted(waits, user):
     profile, waited = record_measured(waits, "split", 10 * SLOWNESS, program=user[1])
-    profile.expect(r"^waits;_start;.*;main;split;wait_ms;epoll_p?wait;\[sleeping\]$", waited - 5, waited + 5)
-    profile.expect(r"^waits;_start;.*;main;split;compute_us", 95 - waited, 105 - waited)
+    # The program does not measure its own start and end, which take long on a busy machine.
+    total = profile.count(";main;split;")
+    asleep = profile.count(r"^waits;_start;.*;main;split;wait_ms;epoll_p?wait;\[sleeping\]$")
+    assert total > profile.total / 2 and 100 * asleep / total == pytest.approx(waited, abs=5)
+    assert profile.count(r";main;split;compute_us|\[runnable\]$") >= 0.9 * (total - asleep)
     assert profile.stats["mode"] == "wall" and profile.stats["lost"] == 0
 
 
 def test_waits_shorter_than_a_period_are_not_given_to_longer_ones(waits):
     profile, short = record_measured(waits, "mixed", program=(SONDE,))
     # On a busy machine some waits are over before the agent gets a CPU, and say so.
-    unseen = profile.share(r"\[truncated\]")
+    unseen = profile.share(r"\[truncated\];\[waiting\]")
     assert unseen < 60
-    profile.expect(r";mixed;short_wait;", short - 8 - unseen, short + 8)
+    profile.expect(r";mixed;short_wait;.*\[(sleeping|waiting)\]$", short - 8 - unseen, short + 8)
 
 
 def test_threads_that_never_wake_count_for_the_whole_capture(start, waits, user):
