@@ -27,7 +27,7 @@ struct wall {
   struct table waiters;
   struct list all;
   // A blocked waiter's stages, in order. While it is being read, it is in none.
-  struct list unread, postponed, read, open;
+  struct list unread, read, open;
   uint32_t own_pid, epoch;
   bool has_room;
   uint64_t look_ns, beat_ns, reads_left;
@@ -51,7 +51,7 @@ struct wall *wall_new(struct sample_source *source, struct walker *walker,
       UINT64_MAX,
       UINT64_MAX,
   };
-  struct list *lists[] = {&wall->all, &wall->unread, &wall->postponed, &wall->read, &wall->open};
+  struct list *lists[] = {&wall->all, &wall->unread, &wall->read, &wall->open};
   for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
     list_init(lists[i]);
   wall->own_pid = (uint32_t)getpid();
@@ -294,22 +294,21 @@ int wall_take_readings(struct wall *wall) {
 }
 
 // Asks for the stacks of the oldest waits. Those of a process that is already being read are
-// postponed, so that one that is stuck holds up no other. False if the loop needs a turn.
+// passed over, so that one that is stuck holds up no other. False if the loop needs a turn.
 static bool ask_for_stacks(struct wall *wall) {
   bool is_done = true;
-  for (struct waiter *waiter; is_done && wall->reads_left && (waiter = first_of(&wall->unread));) {
-    if (!blocked_reader_add(wall->reader, waiter->pid, waiter->tid)) {
-      move_to(&wall->postponed, waiter);
+  LIST_FOR_EACH (link, &wall->unread) {
+    struct waiter *waiter = CONTAINER_OF(link, struct waiter, stage);
+    if (!wall->reads_left || !is_done)
+      break;
+    if (!blocked_reader_add(wall->reader, waiter->pid, waiter->tid))
       continue;
-    }
-    list_remove(&waiter->stage);
+    list_remove(link);
     wall->reads_left -= waiter->phase == PHASE_BLOCKED;
     if (!waiter->knows_delay)
       waiter_read_delay(waiter);
     is_done = !loop_should_yield();
   }
-  for (struct list *next = wall->unread.next; !list_is_empty(&wall->postponed);)
-    move_to(next, first_of(&wall->postponed));
   blocked_reader_submit(wall->reader);
   return is_done;
 }

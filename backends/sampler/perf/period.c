@@ -38,8 +38,10 @@ static uint64_t level_ns(size_t level) {
 void period_init(struct period_policy *policy, const struct sample_source *source,
                  struct perf_tasks *tasks) {
   uint64_t now_ns = clock_now_ns();
+  long most_hz = proc_sysctl("kernel/perf_event_max_sample_rate", INT32_MAX);
   *policy = (struct period_policy){source,
                                    tasks,
+                                   NS_PER_S / (uint64_t)MAX(most_hz, 1),
                                    .halved_ns = now_ns,
                                    .exit_level = PERIOD_LEVELS - 1,
                                    .review_ns = now_ns + FIRST_REVIEW_MS * NS_PER_MS,
@@ -53,9 +55,9 @@ static uint64_t period_within(const struct period_policy *policy, uint64_t limit
                             ? LONGEST_INHERITED_PERIOD_MS
                             : LONGEST_PERIOD_MS;
   uint64_t period_ns = throttle_period_ns(policy->source->throttle, longest_ms * NS_PER_MS);
-  while (period_ns > limit_ns)
+  while (period_ns > limit_ns && period_ns / 4 >= policy->shortest_ns)
     period_ns /= 2;
-  return period_ns;
+  return MAX(period_ns, policy->shortest_ns);
 }
 
 // The longest period for a thread that has run so long.

@@ -17,6 +17,7 @@ enum {
 struct period_policy {
   const struct sample_source *source;
   struct perf_tasks *tasks;
+  uint64_t shortest_ns; // that the kernel would not throttle
   // Of late: all the time that was sampled, and how much of it each period would have got wrong.
   uint64_t sampled_ns, at_risk_ns[PERIOD_LEVELS], halved_ns;
   size_t exit_level; // the longest period for a group that has children
