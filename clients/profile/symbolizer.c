@@ -3,11 +3,14 @@
 #include "base/array.h"
 #include "profile/fold.h"
 #include "profile/labels.h"
+#include "symbols/overloads.h"
 
 // What a frame of the aggregate has become, and what a sample through it adds to the totals.
 struct named_frame {
   uint32_t location;
   bool is_marker, is_rare, is_unnamed, lacks_perf_map;
+  bool is_folded;   // its caller may choose among its names
+  bool is_deferred; // its name depends on the other frames, and it has no location yet
 };
 
 struct builder {
@@ -17,6 +20,8 @@ struct builder {
   uint32_t *mappings; // for each module, its mapping plus one
   struct named_frame *frames;
   uint32_t *stacks, *threads;
+  struct overloads overloads;
+  struct table chosen; // by folded frame and caller, a location plus one
 };
 
 void symbolizer_free(struct symbolizer *symbolizer) {
@@ -91,7 +96,17 @@ static uint32_t add_runtime_location(struct builder *builder, const struct recor
                                  &name, 1);
 }
 
-static struct named_frame name_frame(struct builder *builder, const struct recorded_frame *frame) {
+static uint32_t add_named_location(struct builder *builder, const struct source *source,
+                                   const struct recorded_frame *frame, struct frame_name *names,
+                                   size_t count) {
+  for (size_t i = 0; i < count; i++)
+    overloads_apply(&builder->overloads, &names[i]);
+  uint32_t mapping = source ? mapping_for(builder, frame->module - 1) : PROFILE_NONE;
+  return symbolizer_add_location(builder->profile, mapping, frame->address, names, count);
+}
+
+static struct named_frame name_frame(struct builder *builder, const struct recorded_frame *frame,
+                                     bool may_defer) {
   bool is_rare = frame->module == MODULE_OF_RARE;
   if (is_rare || frame->module == MODULE_OF_TRUNCATED)
     return (struct named_frame){
@@ -105,12 +120,16 @@ static struct named_frame name_frame(struct builder *builder, const struct recor
     return (struct named_frame){add_runtime_location(builder, frame)};
   struct frame_name names[SOURCE_NAMES_MAX];
   size_t count = source_name(source, frame->address, names);
-  uint32_t mapping = source ? mapping_for(builder, frame->module - 1) : PROFILE_NONE;
+  bool is_deferred = false;
+  for (size_t i = 0; may_defer && i < count; i++)
+    is_deferred |= overloads_note(&builder->overloads, &names[i]);
+  if (is_deferred)
+    return (struct named_frame){.is_deferred = true};
   bool is_unnamed = names[count - 1].is_unnamed;
-  return (struct named_frame){
-      symbolizer_add_location(builder->profile, mapping, frame->address, names, count),
-      .is_unnamed = is_unnamed,
-      .lacks_perf_map = is_unnamed && source && source->perf_map && !source->perf_map_size};
+  return (struct named_frame){add_named_location(builder, source, frame, names, count),
+                              .is_folded = names[count - 1].is_folded, .is_unnamed = is_unnamed,
+                              .lacks_perf_map = is_unnamed && source && source->perf_map &&
+                                                !source->perf_map_size};
 }
 
 static uint32_t name_thread(struct profile *profile, const struct recorded_thread *recorded) {
@@ -120,17 +139,46 @@ static uint32_t name_thread(struct profile *profile, const struct recorded_threa
   return profile_add_thread(profile, &thread);
 }
 
+// Debug info describes the calls of only one of the functions in a folded caller.
+static uint32_t location_of(struct builder *builder, const struct stack_node *node) {
+  const struct aggregate *samples = builder->samples;
+  const struct named_frame *named = &builder->frames[node->location];
+  if (!named->is_folded || node->caller == PROFILE_NONE)
+    return named->location;
+  uint32_t from = samples->table.stacks[node->caller].location;
+  const struct recorded_frame *frame = interner_key(&samples->frames, node->location);
+  const struct recorded_frame *caller = interner_key(&samples->frames, from);
+  if (caller->module != frame->module || builder->frames[from].is_folded)
+    return named->location;
+  uint64_t key = (uint64_t)node->location << 32 | from;
+  uintptr_t chosen = (uintptr_t)table_get(&builder->chosen, key);
+  if (!chosen) {
+    struct source *source = builder->symbolizer->sources[frame->module - 1];
+    struct frame_name names[SOURCE_NAMES_MAX];
+    size_t count = module_names_lookup_from(source->names, frame->address, caller->address, names,
+                                            SOURCE_NAMES_MAX);
+    chosen = add_named_location(builder, source, frame, names, count) + (uintptr_t)1;
+    table_put(&builder->chosen, key, (void *)chosen);
+  }
+  return (uint32_t)(chosen - 1);
+}
+
 static void add_stacks(struct builder *builder) {
   const struct aggregate *samples = builder->samples;
   for (uint32_t i = 0; i < samples->frames.count; i++)
-    builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i));
+    builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i), true);
+  for (uint32_t i = 0; i < samples->frames.count; i++)
+    if (builder->frames[i].is_deferred)
+      builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i), false);
   for (size_t i = 0; i < samples->table.stack_count; i++) {
     const struct stack_node *node = &samples->table.stacks[i];
     builder->stacks[i] = profile_add_stack(
         builder->profile,
         node->caller == PROFILE_NONE ? PROFILE_NONE : builder->stacks[node->caller],
-        builder->frames[node->location].location);
+        location_of(builder, node));
   }
+  overloads_free(&builder->overloads);
+  table_free(&builder->chosen);
 }
 
 static void add_samples(struct builder *builder, const sonde_ProfileStarted *started) {

@@ -5,6 +5,7 @@
 #include "symbols/debug_section.h"
 #include "symbols/dwarf_names.h"
 #include "symbols/range_index.h"
+#include "symbols/split_dwarf.h"
 #include <dwarf.h>
 
 // Limit: nested DWARF entries. Past it: deeper inlined calls are left out.
@@ -15,8 +16,9 @@
 // A function, or a call inlined into one.
 struct scope {
   Dwarf_Die die;
-  const char *name, *system_name; // once asked for
-  struct inlined_calls *calls;    // of a function, once asked for
+  const char *name, *system_name, *parameters; // once asked for
+  bool is_demangled;
+  struct inlined_calls *calls; // of a function, once asked for
 };
 
 struct call_range {
@@ -25,6 +27,7 @@ struct call_range {
 };
 
 struct inlined_calls {
+  Dwarf_Addr unit_base;
   struct scope *calls;
   size_t call_count, call_capacity;
   struct call_range *ranges; // callers come before their callees
@@ -39,7 +42,10 @@ enum unit_search {
 
 struct unit {
   bool is_usable, has_lines;
-  Dwarf_Die root;
+  Dwarf_Die root, lines_root; // these differ if the unit is split, when the second is its skeleton
+  struct dwarf_file *file;    // of `root`
+  struct split_unit split;
+  Dwarf_Addr base; // what libdw cannot know of a split unit
   int language;
   const char *directory;
   enum unit_search search;
@@ -50,7 +56,9 @@ struct unit {
 
 struct debug_info {
   struct elf_image *image;
+  const struct module_files *files;
   struct dwarf_file *file;
+  struct split_dwarf split;
   // Values are offsets of units. Clang and Go write no .debug_aranges, and a program can mix
   // their units with others, so an address that is not listed causes one scan of all units.
   struct range_index listed_ranges, scanned_ranges;
@@ -66,12 +74,26 @@ static bool is_live(uint64_t start, uint64_t end) {
   return start > 1 && end > start;
 }
 
-static void add_die_ranges(struct range_index *index, Dwarf_Die *die, uint32_t value) {
-  Dwarf_Addr base, start, end;
-  for (ptrdiff_t at = 0;
-       index->count < LIMIT_DWARF_RANGES && (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;)
-    if (is_live(start, end))
-      range_index_add(index, start, end - start, value);
+// As dwarf_ranges. `unit_base` stands in for a base address of 0 in a list of ranges.
+struct die_ranges {
+  Dwarf_Die *die;
+  Dwarf_Addr unit_base, base, start, end;
+  ptrdiff_t at;
+};
+
+static bool next_range(struct die_ranges *ranges) {
+  ranges->at = dwarf_ranges(ranges->die, ranges->at, &ranges->base, &ranges->start, &ranges->end);
+  if (ranges->unit_base && !ranges->base && dwarf_hasattr(ranges->die, DW_AT_ranges)) {
+    ranges->start += ranges->unit_base;
+    ranges->end += ranges->unit_base;
+  }
+  return ranges->at > 0;
+}
+
+static void add_die_ranges(struct range_index *index, struct die_ranges ranges, uint32_t value) {
+  while (index->count < LIMIT_DWARF_RANGES && next_range(&ranges))
+    if (is_live(ranges.start, ranges.end))
+      range_index_add(index, ranges.start, ranges.end - ranges.start, value);
 }
 
 static void read_listed_ranges(struct debug_info *info) {
@@ -97,14 +119,15 @@ static void read_listed_ranges(struct debug_info *info) {
   }
 }
 
-struct debug_info *debug_info_open(struct elf_image *image, struct elf_image *shared,
+struct debug_info *debug_info_open(struct elf_image *image, const struct module_files *files,
                                    bool with_lines) {
   struct debug_info *info = calloc(1, sizeof *info);
   if (!info)
     return NULL;
   info->image = image;
+  info->files = files;
   info->with_lines = with_lines;
-  info->file = dwarf_file_open(image, dwarf_file_open(shared, NULL));
+  info->file = dwarf_file_open(image, dwarf_file_open(files->shared, NULL));
   if (!info->file) {
     free(info);
     return NULL;
@@ -133,9 +156,11 @@ void debug_info_free(struct debug_info *info) {
     struct unit *unit = entry->value;
     forget_functions(unit);
     free(unit->functions);
+    split_unit_free(&unit->split);
     free(unit);
   }
   table_free(&info->units);
+  split_dwarf_free(&info->split);
   range_index_free(&info->listed_ranges);
   range_index_free(&info->scanned_ranges);
   interner_free(&info->texts);
@@ -151,9 +176,30 @@ static const struct range *find_unit_range(struct debug_info *info, uint64_t add
   Dwarf_Die root;
   uint64_t offset;
   for (size_t i = 0; !info->has_scanned && dwarf_file_peek_unit(info->file, i, &offset, &root); i++)
-    add_die_ranges(&info->scanned_ranges, &root, (uint32_t)offset);
+    add_die_ranges(&info->scanned_ranges, (struct die_ranges){&root}, (uint32_t)offset);
   info->has_scanned = true;
   return range_index_find(&info->scanned_ranges, address);
+}
+
+static void load_unit(struct debug_info *info, struct unit *unit, uint64_t offset) {
+  unit->is_usable = dwarf_file_load_unit(info->file, offset, &unit->lines_root);
+  if (!unit->is_usable)
+    return;
+  unit->has_lines = info->with_lines && dwarf_file_load_lines(info->file, &unit->lines_root);
+  unit->directory = dwarf_file_string(info->file, &unit->lines_root, DW_AT_comp_dir);
+  Dwarf_Attribute attribute;
+  if (split_dwarf_find(&info->split, info->files, info->file, &unit->lines_root, &unit->split,
+                       &unit->root)) {
+    unit->file = unit->split.file;
+    dwarf_formaddr(dwarf_attr(&unit->lines_root, DW_AT_low_pc, &attribute), &unit->base);
+  } else {
+    unit->file = info->file;
+    unit->root = unit->lines_root;
+  }
+  // Not dwarf_srclang, which would have libdw look for a split unit by itself.
+  Dwarf_Word language = 0;
+  dwarf_formudata(dwarf_attr(&unit->root, DW_AT_language, &attribute), &language);
+  unit->language = (int)(language & UINT16_MAX);
 }
 
 static struct unit *find_unit(struct debug_info *info, uint64_t address) {
@@ -167,12 +213,7 @@ static struct unit *find_unit(struct debug_info *info, uint64_t address) {
       free(unit);
       return NULL;
     }
-    unit->is_usable = dwarf_file_load_unit(info->file, range->value, &unit->root);
-    if (unit->is_usable) {
-      unit->has_lines = info->with_lines && dwarf_file_load_lines(info->file, &unit->root);
-      unit->language = dwarf_srclang(&unit->root);
-      unit->directory = dwarf_file_string(info->file, &unit->root, DW_AT_comp_dir);
-    }
+    load_unit(info, unit, range->value);
   }
   return unit->is_usable ? unit : NULL;
 }
@@ -181,7 +222,8 @@ static void add_function(struct unit *unit, Dwarf_Die *die) {
   if (ARRAY_RESERVE(unit->functions, unit->function_capacity, unit->function_count + 1) < 0)
     return;
   size_t range_count = unit->function_ranges.count;
-  add_die_ranges(&unit->function_ranges, die, (uint32_t)unit->function_count);
+  add_die_ranges(&unit->function_ranges, (struct die_ranges){die, unit->base},
+                 (uint32_t)unit->function_count);
   if (unit->function_ranges.count > range_count)
     unit->functions[unit->function_count++] = (struct scope){*die};
 }
@@ -241,12 +283,11 @@ static size_t add_call(struct inlined_calls *calls, Dwarf_Die *die, size_t calle
   if (ARRAY_RESERVE(calls->calls, calls->call_capacity, calls->call_count + 1) < 0)
     return 0;
   calls->calls[calls->call_count++] = (struct scope){*die};
-  Dwarf_Addr base, start, end;
-  for (ptrdiff_t at = 0; calls->range_count < LIMIT_DWARF_RANGES &&
-                         (at = dwarf_ranges(die, at, &base, &start, &end)) > 0;)
+  for (struct die_ranges ranges = {die, calls->unit_base};
+       calls->range_count < LIMIT_DWARF_RANGES && next_range(&ranges);)
     if (ARRAY_RESERVE(calls->ranges, calls->range_capacity, calls->range_count + 1) == 0)
       calls->ranges[calls->range_count++] =
-          (struct call_range){start, end, calls->call_count, caller};
+          (struct call_range){ranges.start, ranges.end, calls->call_count, caller};
   return calls->call_count;
 }
 
@@ -263,12 +304,13 @@ static void add_calls(struct inlined_calls *calls, Dwarf_Die *parent, size_t cal
 }
 
 // Lists the calls that hold `address`, outermost first.
-static size_t find_calls(struct scope *function, uint64_t address,
+static size_t find_calls(const struct unit *unit, struct scope *function, uint64_t address,
                          struct scope *chain[static LIMIT_DWARF_DEPTH_LEVELS]) {
   if (!function->calls) {
     function->calls = calloc(1, sizeof *function->calls);
     if (!function->calls)
       return 0;
+    function->calls->unit_base = unit->base;
     add_calls(function->calls, &function->die, 0, 1);
   }
   size_t count = 0, caller = 0;
@@ -291,10 +333,16 @@ static const char *keep_scratch(struct debug_info *info) {
 static void name_frame(struct debug_info *info, struct unit *unit, struct scope *scope,
                        struct frame_name *frame) {
   if (!scope->name) {
-    scope->system_name =
-        dwarf_names_append(&info->scratch, info->file, &scope->die, unit->language);
+    scope->system_name = dwarf_names_append(&info->scratch, unit->file, &scope->die, unit->language,
+                                            &scope->is_demangled);
     scope->name = keep_scratch(info);
+    if (!scope->is_demangled &&
+        dwarf_names_append_parameters(&info->scratch, unit->file, &scope->die, unit->language))
+      scope->parameters = keep_scratch(info);
   }
+  frame->is_demangled = scope->is_demangled;
+  frame->demangling = dwarf_names_demangling(unit->language);
+  frame->parameters = scope->parameters;
   frame->name = scope->name[0] ? scope->name : NULL;
   frame->system_name = scope->system_name;
 }
@@ -313,7 +361,7 @@ static const char *full_path(struct debug_info *info, const struct unit *unit, c
 
 static void locate_address(struct debug_info *info, struct unit *unit, uint64_t address,
                            struct frame_name *frame) {
-  Dwarf_Line *row = dwarf_getsrc_die(&unit->root, address);
+  Dwarf_Line *row = dwarf_getsrc_die(&unit->lines_root, address);
   int line = 0;
   dwarf_lineno(row, &line);
   frame->file = full_path(info, unit, dwarf_linesrc(row, NULL, NULL));
@@ -327,7 +375,7 @@ static void locate_call(struct debug_info *info, struct unit *unit, struct scope
   Dwarf_Files *files;
   bool has_file =
       dwarf_formudata(dwarf_attr(&call->die, DW_AT_call_file, &attribute), &file) == 0 &&
-      dwarf_getsrcfiles(&unit->root, &files, NULL) == 0;
+      dwarf_getsrcfiles(&unit->lines_root, &files, NULL) == 0;
   dwarf_formudata(dwarf_attr(&call->die, DW_AT_call_line, &attribute), &line);
   frame->file = full_path(info, unit, has_file ? dwarf_filesrc(files, file, NULL, NULL) : NULL);
   frame->line = (uint32_t)line;
@@ -339,7 +387,7 @@ size_t debug_info_lookup(struct debug_info *info, uint64_t address, bool name_fu
   if (!unit)
     return 0;
   struct scope *function = find_function(unit, address), *chain[LIMIT_DWARF_DEPTH_LEVELS];
-  size_t depth = function ? find_calls(function, address, chain) : 0;
+  size_t depth = function ? find_calls(unit, function, address, chain) : 0;
   size_t count = 0;
   for (size_t level = MIN(depth, capacity - 1) + 1; level-- > 0;) {
     struct frame_name *frame = &frames[count];
@@ -356,4 +404,37 @@ size_t debug_info_lookup(struct debug_info *info, uint64_t address, bool name_fu
     count += level == 0 || frame->name;
   }
   return count;
+}
+
+// Before DWARF 5, GCC had a tag of its own.
+static bool find_call_site(Dwarf_Die *parent, uint64_t address, size_t depth, Dwarf_Die *site) {
+  Dwarf_Die die;
+  if (depth > LIMIT_DWARF_DEPTH_LEVELS || dwarf_child(parent, &die) != 0)
+    return false;
+  do {
+    int tag = dwarf_tag(&die);
+    Dwarf_Attribute attribute;
+    Dwarf_Addr found = 0;
+    if (tag == DW_TAG_call_site || tag == DW_TAG_GNU_call_site)
+      dwarf_formaddr(dwarf_attr(&die, tag == DW_TAG_call_site ? DW_AT_call_return_pc : DW_AT_low_pc,
+                                &attribute),
+                     &found);
+    *site = die;
+    if (found == address || ((tag == DW_TAG_inlined_subroutine || tag == DW_TAG_lexical_block) &&
+                             find_call_site(&die, address, depth + 1, site)))
+      return true;
+  } while (dwarf_siblingof(&die, &die) == 0);
+  return false;
+}
+
+bool debug_info_callee(struct debug_info *info, uint64_t address, struct frame_name *callee) {
+  struct unit *unit = find_unit(info, address - 1);
+  struct scope *function = unit ? find_function(unit, address - 1) : NULL, origin = {0};
+  Dwarf_Die site;
+  *callee = (struct frame_name){0};
+  if (function && address && find_call_site(&function->die, address, 1, &site) &&
+      (dwarf_file_follow(unit->file, &site, DW_AT_call_origin, &origin.die) ||
+       dwarf_file_follow(unit->file, &site, DW_AT_abstract_origin, &origin.die)))
+    name_frame(info, unit, &origin, callee);
+  return callee->name;
 }

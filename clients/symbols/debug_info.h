@@ -2,12 +2,12 @@
 // and a function's inlined calls when one first falls in that.
 #pragma once
 
-#include "symbols/dwarf_file.h"
+#include "symbols/module_files.h"
 
 struct debug_info;
 
-// Borrows both images. `shared`, dwz's file, may be NULL. NULL if there is no usable DWARF.
-struct debug_info *debug_info_open(struct elf_image *image, struct elf_image *shared,
+// Borrows `files`, and `image`, which is one of them. NULL if there is no usable DWARF.
+struct debug_info *debug_info_open(struct elf_image *image, const struct module_files *files,
                                    bool with_lines);
 void debug_info_free(struct debug_info *info);
 
@@ -16,3 +16,6 @@ void debug_info_free(struct debug_info *info);
 // NULL unless `name_function` is set and it has one. Strings last as long as `info`.
 size_t debug_info_lookup(struct debug_info *info, uint64_t address, bool name_function,
                          struct frame_name *frames, size_t capacity);
+
+// Names the function that the source calls where the call returns to `address`, if that is known.
+bool debug_info_callee(struct debug_info *info, uint64_t address, struct frame_name *callee);

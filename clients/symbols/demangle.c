@@ -10,6 +10,10 @@
 // Limit: CPU time to demangle a symbol. Past it: it is shown mangled.
 #define LIMIT_DEMANGLE_CPU_NS 100000000
 
+// Limit: the length that a D symbol's back references could give its name. Past it: it is shown
+// mangled.
+#define LIMIT_DEMANGLE_D_BYTES (64 * MIB)
+
 typedef int demangler(const char *symbol, int options, demangle_callbackref write, void *context);
 
 // The demanglers cannot be told to stop, and a short symbol can keep them busy for ever. Their
@@ -123,25 +127,151 @@ static size_t cut_clone_suffix(const char *name, size_t length, bool is_go) {
   return length;
 }
 
-void demangle_symbol(struct buffer *out, const char *symbol, bool is_go) {
+static bool demangle_cxx_or_rust(struct buffer *out, const char *mangled, bool is_full) {
+  // Rust's legacy symbols, which end in a hash, are valid C++ too. The C++ demangler's own limit
+  // refuses real symbols of over 1,024 bytes; ours bounds its stack well enough.
+  if ((mangled[1] == 'R' || strstr(mangled, "17h")) &&
+      try_demangler(out, rust_demangle_callback, 0, mangled)) {
+    // Only the hash tells a function's closures apart.
+    if (is_full && mangled[1] == 'Z' && text_ends_with(buffer_text(out), "{{closure}}"))
+      buffer_printf(out, "#%.6s", mangled + strlen(mangled) - strlen("0123456789abcdefE"));
+    return true;
+  }
+  return try_demangler(
+      out, cplus_demangle_v3_callback,
+      DMGL_NO_RECURSE_LIMIT | (is_full ? DMGL_PARAMS | DMGL_ANSI | DMGL_RET_DROP : 0), mangled);
+}
+
+static bool append_cut(struct buffer *out, const char *name, size_t length) {
+  buffer_append(out, name, MIN(length, LIMIT_DEMANGLED_NAME_BYTES));
+  buffer_append_text(out, length > LIMIT_DEMANGLED_NAME_BYTES ? "..." : "");
+  return true;
+}
+
+// This demangler allocates, so it cannot be interrupted. Three back references can triple a name.
+static bool demangle_d(struct buffer *out, const char *mangled, bool is_full) {
+  size_t bound = strlen(mangled), references = 0;
+  for (const char *at = mangled; bound <= LIMIT_DEMANGLE_D_BYTES && (at = strchr(at + 1, 'Q'));)
+    bound *= ++references % 3 ? 1 : 3;
+  AUTO_FREE char *name =
+      bound <= LIMIT_DEMANGLE_D_BYTES ? dlang_demangle(mangled, DMGL_DLANG) : NULL;
+  if (!name)
+    return false;
+  const char *end = is_full ? NULL : strrchr(name, ')');
+  if (end && strchr(end, '.'))
+    end = NULL;
+  for (size_t depth = 1; end && depth && end > name;) {
+    end--;
+    depth += (*end == ')') - (size_t)(*end == '(');
+  }
+  return append_cut(out, name, end > name ? (size_t)(end - name) : strlen(name));
+}
+
+// camlStdlib__List__map_123; from OCaml 5.1, with a dot or a dollar before the last part. The
+// number tells apart functions of one name. Signs are written as $2b.
+static bool demangle_ocaml(struct buffer *out, const char *mangled, bool is_full) {
+  const char *at = mangled + strlen("caml"), *end = at + strlen(at), *stamp = strrchr(at, '_');
+  if (!is_full && stamp && stamp[-1] != '_' && stamp[1] &&
+      stamp + 1 + strspn(stamp + 1, "0123456789") == end)
+    end = stamp;
+  for (; at < end; at++) {
+    at += text_starts_with(at, "$$") && at + 1 < end;
+    bool is_sign = *at == '$' && at[1] >= '2' && at[1] <= '7' && isxdigit((unsigned char)at[2]);
+    bool is_pair = text_starts_with(at, "__");
+    buffer_append_byte(out, is_sign ? (uint8_t)strtol((char[]){at[1], at[2], 0}, NULL, 16)
+                            : is_pair || *at == '$' ? '.'
+                                                    : (uint8_t)*at);
+    at += is_sign ? 2 : is_pair;
+  }
+  return true;
+}
+
+// shop__fill__2, where the number tells overloads apart.
+static bool demangle_ada(struct buffer *out, const char *mangled, bool is_full) {
+  // On a stream attribute that does not end the name, libiberty's demangler can write past the room
+  // that it reserves.
+  for (const char *at = mangled; (at = strchr(at, 'S')); at++)
+    if (at[1] && strchr("RWIO", at[1]) && at[2])
+      return false;
+  AUTO_FREE char *name = ada_demangle(mangled, DMGL_GNAT);
+  if (!name || name[0] == '<')
+    return false;
+  const char *number = strrchr(mangled, '_');
+  append_cut(out, name, strlen(name));
+  if (is_full && number && isdigit((unsigned char)number[1]) && number > mangled &&
+      number[-1] == '_')
+    buffer_printf(out, "#%.8s", number + 1);
+  return true;
+}
+
+static const char *append_java_type(struct buffer *out, const char *at) {
+  static const char letters[] = "BCDFIJSZ";
+  static const char *const types[] = {"byte", "char", "double", "float",
+                                      "int",  "long", "short",  "boolean"};
+  size_t dimensions = strspn(at, "[");
+  at += dimensions;
+  if (*at == 'L')
+    for (at++; *at && *at != ';'; at++)
+      buffer_append_byte(out, *at == '/' ? '.' : (uint8_t)*at);
+  else if (*at && strchr(letters, *at))
+    buffer_append_text(out, types[strchr(letters, *at) - letters]);
+  while (dimensions--)
+    buffer_append_text(out, "[]");
+  return at + (*at != 0);
+}
+
+// As JVMTI agents write a method: Ljava/lang/String;charAt(I)C, perhaps with :: before its name.
+static bool is_java(const char *name) {
+  return name[0] == 'L' && name[strcspn(name, "; :(")] == ';';
+}
+
+static bool demangle_java(struct buffer *out, const char *mangled, bool is_full) {
+  const char *at = append_java_type(out, mangled);
+  at += strspn(at, ":.");
+  size_t length = strcspn(at, "(");
+  buffer_printf(out, ".%.*s", (int)length, at);
+  if (!is_full || !at[length])
+    return true;
+  buffer_append_text(out, "(");
+  for (at += length + 1; *at && *at != ')';) {
+    at = append_java_type(out, at);
+    buffer_append_text(out, *at == ')' ? "" : ", ");
+  }
+  buffer_append_text(out, ")");
+  return true;
+}
+
+static bool demangle(struct buffer *out, const char *mangled, unsigned options) {
+  bool is_full = options & DEMANGLE_FULL;
+  if (text_starts_with(mangled, "_Z") || text_starts_with(mangled, "_R"))
+    return demangle_cxx_or_rust(out, mangled, is_full);
+  if (text_starts_with(mangled, "_D"))
+    return demangle_d(out, mangled, is_full);
+  if (text_starts_with(mangled, "caml") && isupper((unsigned char)mangled[4]) &&
+      strpbrk(mangled, "_.$"))
+    return demangle_ocaml(out, mangled, is_full);
+  if (is_java(mangled))
+    return demangle_java(out, mangled, is_full);
+  return options & DEMANGLE_ADA && demangle_ada(out, mangled, is_full);
+}
+
+bool demangle_symbol(struct buffer *out, const char *symbol, unsigned options) {
   size_t length = strnlen(symbol, LIMIT_MANGLED_NAME_BYTES);
   bool is_whole = !symbol[length];
   const char *version = memchr(symbol, '@', length);
   if (version)
     length = (size_t)(version - symbol);
-  for (size_t cut; (cut = cut_clone_suffix(symbol, length, is_go)) < length;)
+  for (size_t cut; (cut = cut_clone_suffix(symbol, length, options & DEMANGLE_GO)) < length;)
     length = cut;
-
-  if (is_whole && (text_starts_with(symbol, "_Z") || text_starts_with(symbol, "_R"))) {
-    char mangled[LIMIT_MANGLED_NAME_BYTES + 1];
-    memcpy(mangled, symbol, length);
-    mangled[length] = 0;
-    // Rust's legacy symbols, which end in a hash, are valid C++ too. The C++ demangler's own limit
-    // refuses real symbols of over 1,024 bytes; ours bounds its stack well enough.
-    bool may_be_rust = mangled[1] == 'R' || strstr(mangled, "17h");
-    if ((may_be_rust && try_demangler(out, rust_demangle_callback, 0, mangled)) ||
-        try_demangler(out, cplus_demangle_v3_callback, DMGL_NO_RECURSE_LIMIT, mangled))
-      return;
-  }
+  char mangled[LIMIT_MANGLED_NAME_BYTES + 1];
+  memcpy(mangled, symbol, length);
+  mangled[length] = 0;
+  if (is_whole && demangle(out, mangled, options))
+    return true;
   buffer_append(out, symbol, length);
+  return false;
+}
+
+bool demangle_jit_name(struct buffer *out, const char *name) {
+  return (name[0] == '_' || is_java(name)) && demangle(out, name, 0);
 }

@@ -8,6 +8,15 @@
 // Limit: a demangled name. Past it: it is cut, and ends in `...`.
 #define LIMIT_DEMANGLED_NAME_BYTES (4 * KIB)
 
-// Appends `symbol` with no version, no suffix of a compiler's clone (.cold, .isra.0), and, if it
-// is C++ or Rust, demangled with no parameter list or hash. In a Go module, main.cold is a name.
-void demangle_symbol(struct buffer *out, const char *symbol, bool is_go);
+enum {
+  DEMANGLE_GO = 1 << 0,   // the module has Go code, where main.cold is a name
+  DEMANGLE_ADA = 1 << 1,  // it has Ada code, whose symbols look like those of C
+  DEMANGLE_FULL = 1 << 2, // keep what tells overloads apart, such as the parameters
+};
+
+// Appends `symbol` with no version and no suffix of a compiler's clone (.cold, .isra.0). One of
+// C++, Rust, D, OCaml, Ada or Java is demangled, and then it returns true.
+bool demangle_symbol(struct buffer *out, const char *symbol, unsigned options);
+
+// For a line of a perf map, which may be any text: appends it only if it is mangled.
+bool demangle_jit_name(struct buffer *out, const char *name);

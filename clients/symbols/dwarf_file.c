@@ -7,6 +7,10 @@
 #include <stdio.h>
 #include <sys/mman.h>
 
+// Limit: a split unit's addresses or ranges, where their size is not stated. Past it: later inlined
+// calls are left out.
+#define LIMIT_SPLIT_TABLE_BYTES (1 * MIB)
+
 enum section_id {
   SECTION_INFO,
   SECTION_LINE,
@@ -53,14 +57,21 @@ static bool is_large(const struct lazy_section *section) {
   return section->stored.size >= ALIGNMENT_BYTES / 2;
 }
 
+static int find_sections(struct dwarf_file *file, const char *suffix) {
+  int result = 0;
+  for (size_t i = 0; i < SECTION_COUNT && result == 0; i++) {
+    char name[32];
+    snprintf(name, sizeof name, "%s%s", section_names[i], suffix);
+    file->sections[i].image = file->image;
+    result = debug_section_find(file->image, name, &file->sections[i].stored);
+  }
+  return result;
+}
+
 static int place_sections(struct dwarf_file *file) {
   uint64_t total = sizeof(struct image_headers);
   for (size_t i = 0; i < SECTION_COUNT; i++) {
     struct lazy_section *section = &file->sections[i];
-    section->image = file->image;
-    int result = debug_section_find(file->image, section_names[i], &section->stored);
-    if (result < 0)
-      return result;
     total += section->stored.size + (is_large(section) ? 2 * ALIGNMENT_BYTES : GUARD_BYTES);
   }
   if (total != (size_t)total)
@@ -111,9 +122,6 @@ static void write_headers(struct dwarf_file *file) {
 }
 
 static int start_libdw(struct dwarf_file *file) {
-  int result = place_sections(file);
-  if (result < 0)
-    return result;
   write_headers(file);
   for (size_t i = SECTION_FIRST_WHOLE; i < SECTION_COUNT; i++)
     if (!lazy_section_need(&file->sections[i], 0, UINT64_MAX))
@@ -136,7 +144,71 @@ struct dwarf_file *dwarf_file_open(struct elf_image *image, struct dwarf_file *s
   }
   file->image = image;
   file->shared = shared;
-  if (elf_image_note(image, start_libdw(file)) == 0)
+  if (elf_image_note(image, find_sections(file, "") ?: place_sections(file) ?: start_libdw(file)) == 0)
+    return file;
+  dwarf_file_free(file);
+  return NULL;
+}
+
+static int cut_to_slices(struct dwarf_file *file, const struct dwarf_slice *slices) {
+  // Before DWARF 5 the last number meant another section, but a package then has no range lists.
+  static const uint8_t numbers[SECTION_COUNT] = {[SECTION_INFO] = DW_SECT_INFO,
+                                                 [SECTION_ABBREV] = DW_SECT_ABBREV,
+                                                 [SECTION_LINE] = DW_SECT_LINE,
+                                                 [SECTION_STR_OFFSETS] = DW_SECT_STR_OFFSETS,
+                                                 [SECTION_RNGLISTS] = DW_SECT_RNGLISTS};
+  for (size_t i = 0; slices && i < SECTION_COUNT; i++) {
+    struct debug_section *section = &file->sections[i].stored;
+    struct dwarf_slice slice = slices[numbers[i]];
+    if (!numbers[i] || !section->size)
+      continue;
+    if (section->compression != SECTION_PLAIN || slice.offset + slice.size > section->size)
+      return -EBADMSG;
+    section->stored.offset += slice.offset;
+    section->size = section->stored.size = slice.size;
+  }
+  return 0;
+}
+
+// What the skeleton's attribute points to in one of its file's tables.
+static struct cursor skeleton_table(struct dwarf_file *parent, enum section_id id,
+                                    Dwarf_Die *skeleton, unsigned name) {
+  struct cursor table = cursor_make(parent->sections[id].data,
+                                    (size_t)parent->sections[id].stored.size),
+                header = table;
+  Dwarf_Attribute attribute;
+  Dwarf_Word base = 0;
+  dwarf_formudata(dwarf_attr(skeleton, name, &attribute), &base);
+  cursor_take(&table, base);
+  // In DWARF 5, the length and four more bytes come just before.
+  cursor_take(&header, base - 8);
+  uint64_t size = name == DW_AT_addr_base ? cursor_u32(&header) - UINT64_C(4) : UINT64_MAX;
+  return cursor_make(table.at,
+                     MIN(cursor_left(&table), size < UINT32_MAX ? size : LIMIT_SPLIT_TABLE_BYTES));
+}
+
+struct dwarf_file *dwarf_file_open_split(struct elf_image *image, const struct dwarf_slice *slices,
+                                         struct dwarf_file *parent, Dwarf_Die *skeleton) {
+  struct dwarf_file *file = calloc(1, sizeof *file);
+  if (!file)
+    return NULL;
+  file->image = image;
+  bool is_gnu = !dwarf_hasattr(skeleton, DW_AT_addr_base);
+  struct cursor tables[SECTION_COUNT] = {
+      [SECTION_ADDR] = skeleton_table(parent, SECTION_ADDR, skeleton,
+                                      is_gnu ? DW_AT_GNU_addr_base : DW_AT_addr_base)};
+  if (is_gnu)
+    tables[SECTION_RANGES] =
+        skeleton_table(parent, SECTION_RANGES, skeleton, DW_AT_GNU_ranges_base);
+  int result = find_sections(file, ".dwo") ?: cut_to_slices(file, slices);
+  for (size_t i = 0; i < SECTION_COUNT; i++)
+    if (tables[i].at)
+      file->sections[i].stored.size = file->sections[i].ready_bytes = cursor_left(&tables[i]);
+  result = result ?: place_sections(file);
+  for (size_t i = 0; i < SECTION_COUNT && result == 0; i++)
+    if (tables[i].at)
+      memcpy(file->sections[i].data, tables[i].at, cursor_left(&tables[i]));
+  if (result == 0 && start_libdw(file) == 0)
     return file;
   dwarf_file_free(file);
   return NULL;

@@ -11,6 +11,20 @@ struct dwarf_file;
 // Borrows `image`. NULL if it has no usable DWARF. Takes over `shared`, which may be NULL: the
 // file into which dwz moved entries and strings.
 struct dwarf_file *dwarf_file_open(struct elf_image *image, struct dwarf_file *shared);
+
+// One unit's part of a section of a package, by the section's DW_SECT_ number.
+struct dwarf_slice {
+  uint64_t offset, size;
+};
+
+enum {
+  DWARF_SLICE_COUNT = 9
+};
+
+// Opens a .dwo file, or with `slices` one unit of a package, as if it were not split from the unit
+// of `parent` that has `skeleton` for its root. Only its base address is lost.
+struct dwarf_file *dwarf_file_open_split(struct elf_image *image, const struct dwarf_slice *slices,
+                                         struct dwarf_file *parent, Dwarf_Die *skeleton);
 void dwarf_file_free(struct dwarf_file *file);
 
 // Reads the unit with the given number, in file order, but only as far as its root entry.

@@ -16,7 +16,8 @@ symbols = declare_dependency(
   link_with: static_library('symbols',
     'blob.c', 'debug_info.c', 'debug_section.c', 'debuginfod.c', 'demangle.c', 'dwarf_file.c',
     'dwarf_names.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c', 'go_names.c',
-    'lazy_section.c', 'module_files.c', 'module_names.c', 'perf_map.c', 'range_index.c', 'stubs.c',
+    'lazy_section.c', 'module_files.c', 'module_names.c', 'overloads.c', 'perf_map.c', 'split_dwarf.c',
+    'range_index.c', 'stubs.c',
     'symbol_table.c', 'kernel_cache.c', 'kernel_symbols.c',
     # Without it, libiberty's header declares a basename that conflicts with glibc's.
     c_args: '-DHAVE_DECL_BASENAME=1',

@@ -215,6 +215,32 @@ void module_files_find_shared(struct module_files *files, struct elf_image *user
   open_matching(debuginfod_fetch(DEBUGINFOD_DEBUG_FILE, id), id, &files->shared);
 }
 
+// Beside the binary, then in each debug folder.
+static bool open_near(const struct module_files *files, const char *name, const char *suffix,
+                      size_t place, struct elf_image **image) {
+  for (size_t i = 0; i < place; i++)
+    if (!files->debug_dirs[i])
+      return false;
+  const char *folder = place ? files->debug_dirs[place - 1] : files->path;
+  elf_image_open(open_path("%.*s/%s%s", place ? (int)strlen(folder) : directory_length(folder),
+                           folder, name, suffix),
+                 image);
+  return true;
+}
+
+bool module_files_open_package(const struct module_files *files, size_t place,
+                               struct elf_image **image) {
+  return open_near(files, basename(files->path), ".dwp", place, image);
+}
+
+bool module_files_open_split(const struct module_files *files, const char *folder, const char *name,
+                             size_t place, struct elf_image **image) {
+  if (place)
+    return open_near(files, place % 2 ? name : basename(name), "", (place - 1) / 2, image);
+  elf_image_open(open_path("%s/%s", name[0] == '/' ? "" : folder ?: ".", name), image);
+  return true;
+}
+
 static int unpack_xz(const struct blob *packed, struct buffer *out) {
   CLEANUP(lzma_end) lzma_stream stream = LZMA_STREAM_INIT;
   lzma_ret status = lzma_stream_decoder(&stream, (uint64_t)LIMIT_MINI_DEBUG_INFO_BYTES, 0);

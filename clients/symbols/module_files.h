@@ -27,5 +27,13 @@ void module_files_find_debug(struct module_files *files);
 // `user` is the image that has the DWARF.
 void module_files_find_shared(struct module_files *files, struct elf_image *user);
 
+// Each tries one place for split DWARF, counted from 0, and returns false if there is no such
+// place.
+// `*image` may still be NULL, or belong to another build. `folder`, the compiler's, may be NULL.
+bool module_files_open_package(const struct module_files *files, size_t place,
+                               struct elf_image **image);
+bool module_files_open_split(const struct module_files *files, const char *folder, const char *name,
+                             size_t place, struct elf_image **image);
+
 // The ELF file inside .gnu_debugdata, which the caller frees; or NULL.
 struct elf_image *module_files_unpack_mini_debug(struct module_files *files);

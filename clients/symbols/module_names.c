@@ -1,5 +1,7 @@
 #include "symbols/module_names.h"
 #include "base/buffer.h"
+#include "base/interner.h"
+#include "base/text.h"
 #include "symbols/debug_info.h"
 #include "symbols/debug_section.h"
 #include "symbols/demangle.h"
@@ -10,6 +12,11 @@
 #include <errno.h>
 #include <inttypes.h>
 
+// Limit: functions folded into one, among which a caller chooses. Past it: the rest are not chosen.
+#define LIMIT_FOLDED_FUNCTIONS 64U
+// Limit: the names shown for such a function. Past it: the list ends in `...`.
+#define LIMIT_FOLDED_NAMES 3U
+
 enum {
   // With a full symbol table, the other tables name only the gaps in it. Above this size they
   // wait for an address in a gap.
@@ -19,6 +26,7 @@ enum {
 struct module_names {
   struct module_files files;
   bool with_inlined, with_lines, is_go, is_vdso;
+  bool has_sought_ada, is_ada;
   bool has_gap_tables, has_sought_debug_file, has_opened_dwarf;
 
   struct symbol_table full;     // the binary's .symtab
@@ -139,7 +147,7 @@ static struct debug_info *get_dwarf(struct module_names *names) {
   module_files_find_shared(files, image);
   if (files->shared)
     file_bytes_settle(files->shared->file, true);
-  names->dwarf = debug_info_open(image, files->shared, names->with_lines);
+  names->dwarf = debug_info_open(image, files, names->with_lines);
   return names->dwarf;
 }
 
@@ -199,11 +207,22 @@ static const char *find_symbol(struct module_names *names, uint64_t address, uin
   return name[0] ? name : NULL;
 }
 
+static unsigned demangling_of(struct module_names *names, const char *symbol) {
+  bool may_be_ada = text_starts_with(symbol, "_ada_") || (symbol[0] != '_' && strstr(symbol, "__"));
+  const struct symbol_table *tables[] = {&names->full, &names->separate, &names->dynamic};
+  for (size_t i = 0; may_be_ada && !names->has_sought_ada && i < ARRAY_SIZE(tables); i++)
+    names->is_ada |= tables[i]->strings.size &&
+                     memmem(tables[i]->strings.data, tables[i]->strings.size, "\0__gnat_", 8);
+  names->has_sought_ada |= may_be_ada;
+  return (names->is_go ? DEMANGLE_GO : 0U) | (may_be_ada && names->is_ada ? DEMANGLE_ADA : 0U);
+}
+
 static void name_frame(struct module_names *names, struct frame_name *frame, const char *symbol,
                        const char *suffix, uint64_t start) {
   buffer_clear(&names->text);
   if (symbol) {
-    demangle_symbol(&names->text, symbol, names->is_go);
+    frame->demangling = (uint8_t)demangling_of(names, symbol);
+    frame->is_demangled = demangle_symbol(&names->text, symbol, frame->demangling) && !suffix[0];
     buffer_append_text(&names->text, suffix);
   } else {
     buffer_printf(&names->text, "%s+0x%" PRIx64, basename(names->files.path), start);
@@ -211,6 +230,34 @@ static void name_frame(struct module_names *names, struct frame_name *frame, con
   frame->name = buffer_text(&names->text);
   frame->system_name = symbol && !suffix[0] ? symbol : frame->name;
   frame->is_unnamed = !symbol;
+}
+
+// The symbols of the functions at `address`. Only a full table is asked: those that a library
+// exports at one address are nearly always aliases.
+static size_t find_folded(struct module_names *names, uint64_t address,
+                          const char *symbols[static LIMIT_FOLDED_FUNCTIONS]) {
+  struct symbol_table *table = names->full.symbols.size ? &names->full : &names->separate;
+  struct symbol symbol;
+  if (!symbol_table_find(table, address, &symbol))
+    return 0;
+  symbols[0] = symbol.name;
+  return 1 + symbol_table_find_folded(table, &symbol, symbols + 1, LIMIT_FOLDED_FUNCTIONS - 1);
+}
+
+static void list_folded(struct module_names *names, uint64_t address, struct frame_name *frame) {
+  const char *symbols[LIMIT_FOLDED_FUNCTIONS];
+  size_t count = find_folded(names, address, symbols);
+  CLEANUP(interner_free) struct interner shown = {0};
+  AUTO_BUFFER struct buffer name = {0};
+  for (size_t i = 0; count > 1 && i < count && shown.count <= LIMIT_FOLDED_NAMES; i++) {
+    uint32_t id;
+    buffer_clear(&name);
+    demangle_symbol(&name, symbols[i], frame->demangling);
+    if (interner_add(&shown, buffer_text(&name), name.size, &id) > 0 && id)
+      buffer_printf(&names->text, " | %s", id < LIMIT_FOLDED_NAMES ? buffer_text(&name) : "...");
+  }
+  frame->name = buffer_text(&names->text);
+  frame->is_folded = shown.count > 1;
 }
 
 size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,
@@ -225,6 +272,7 @@ size_t module_names_lookup(struct module_names *names, uint64_t address, struct 
   }
   uint64_t start = address;
   size_t count = go_names_lookup(&names->go, address, names->with_lines, frames, capacity);
+  bool is_go = count;
   const char *symbol = count ? frames[count - 1].system_name : find_symbol(names, address, &start);
   bool is_nameless = !symbol && !names->separate.has_local_code && !names->full.has_local_code;
   if (!count && (names->with_inlined || is_nameless) && get_dwarf(names))
@@ -232,8 +280,44 @@ size_t module_names_lookup(struct module_names *names, uint64_t address, struct 
                               names->with_inlined ? capacity : 1);
   count = MAX(count, 1);
   struct frame_name *function = &frames[count - 1];
-  if (!function->name)
-    name_frame(names, function, symbol, "", start);
+  if (function->name)
+    return count;
+  name_frame(names, function, symbol, "", start);
+  if (symbol && !is_go)
+    list_folded(names, address, function);
+  return count;
+}
+
+// DWARF has a symbol, or else a name as it is shown.
+static bool is_same_function(const char *symbol, const struct frame_name *described) {
+  AUTO_BUFFER struct buffer ours = {0}, theirs = {0};
+  unsigned options = described->is_demangled ? DEMANGLE_FULL : 0;
+  demangle_symbol(&ours, symbol, options);
+  demangle_symbol(&theirs, described->is_demangled ? described->system_name : described->name,
+                  options);
+  return strcmp(buffer_text(&ours), buffer_text(&theirs)) == 0;
+}
+
+size_t module_names_lookup_from(struct module_names *names, uint64_t address, uint64_t caller,
+                                struct frame_name *frames, size_t capacity) {
+  const char *symbols[LIMIT_FOLDED_FUNCTIONS];
+  struct frame_name callee;
+  size_t count = 0, chosen = 0;
+  if (names->with_inlined && get_dwarf(names) &&
+      debug_info_callee(names->dwarf, caller + 1, &callee))
+    count = find_folded(names, address, symbols);
+  while (chosen < count && !is_same_function(symbols[chosen], &callee))
+    chosen++;
+  if (chosen == count)
+    return module_names_lookup(names, address, frames, capacity);
+  // Debug info describes the code as only one of them.
+  count = debug_info_lookup(names->dwarf, address, true, frames, capacity);
+  if (!count || !frames[count - 1].name || !is_same_function(symbols[chosen], &frames[count - 1])) {
+    frames[0] = (struct frame_name){.file = ""};
+    count = 1;
+  }
+  frames[count - 1].parameters = NULL;
+  name_frame(names, &frames[count - 1], symbols[chosen], "", address);
   return count;
 }
 

@@ -37,6 +37,11 @@ struct frame_name {
   const char *file;        // "" if unknown
   uint32_t line;           // 0 if unknown
   bool is_unnamed;         // `name` is module+0xSTART
+  bool is_folded;          // `name` lists several functions, which the linker made one
+  // What overloads.h makes a longer name from: the system name with these options, or parameters.
+  bool is_demangled;
+  uint8_t demangling;
+  const char *parameters; // or NULL
 };
 
 struct module_names;
@@ -54,6 +59,11 @@ void module_names_free(struct module_names *names);
 // left out. Debug info is loaded on first need.
 size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,
                            size_t capacity);
+
+// The same for a function that `is_folded`. If debug info says which of its functions was called
+// from `caller`, an address in the same module, it is named as that one.
+size_t module_names_lookup_from(struct module_names *names, uint64_t address, uint64_t caller,
+                                struct frame_name *frames, size_t capacity);
 
 // Why names are missing, as a short phrase, if the module is malformed or out of reach; or NULL.
 const char *module_names_problem(const struct module_names *names);

@@ -1,4 +1,5 @@
 #include "symbols/symbol_table.h"
+#include "base/text.h"
 #include <errno.h>
 
 // Limit: symbols at one address. Past it: the rest do not compete for its name.
@@ -130,6 +131,35 @@ bool symbol_table_find(struct symbol_table *table, uint64_t address, struct symb
   build_index(table);
   const struct range *range = range_index_find(&table->index, address);
   return range && choose_alias(table, range->start, address - range->start + 1, symbol);
+}
+
+// Nothing in a file marks an alias. In C they are weak, private, versioned, or variants of one
+// name.
+static bool is_own_function(const struct symbol *symbol) {
+  const char *name = symbol->name;
+  bool is_mangled = text_starts_with(name, "_Z") || text_starts_with(name, "_R");
+  return symbol->type == STT_FUNC && name[0] && !strchr(name, '@') &&
+         (is_mangled || (symbol->binding != STB_WEAK && name[0] != '_'));
+}
+
+static bool may_be_folded(const struct symbol *a, const struct symbol *b) {
+  return a->size == b->size && is_own_function(a) && is_own_function(b) &&
+         !strstr(a->name, b->name) && !strstr(b->name, a->name);
+}
+
+size_t symbol_table_find_folded(struct symbol_table *table, const struct symbol *symbol,
+                                const char **names, size_t capacity) {
+  struct range_walk walk = range_index_walk(&table->index, symbol->start);
+  size_t count = 0;
+  for (size_t i = 0; i < LIMIT_SYMBOL_ALIASES && count < capacity; i++) {
+    const struct range *range = range_walk_next(&walk);
+    if (!range || range->start != symbol->start)
+      break;
+    struct symbol other = decode(table, range->value);
+    if (may_be_folded(symbol, &other))
+      names[count++] = other.name;
+  }
+  return count;
 }
 
 bool symbol_table_find_label(struct symbol_table *table, uint64_t address, struct symbol *symbol) {

@@ -36,6 +36,11 @@ struct symbol symbol_table_get(const struct symbol_table *table, size_t number);
 // The best name of the innermost function whose size covers `address`.
 bool symbol_table_find(struct symbol_table *table, uint64_t address, struct symbol *symbol);
 
+// The other functions that a linker may have folded into the one with this symbol. Leaves out those
+// that look like its aliases. Returns how many it wrote.
+size_t symbol_table_find_folded(struct symbol_table *table, const struct symbol *symbol,
+                                const char **names, size_t capacity);
+
 // The label, a symbol with no size, that `address` follows in the same section with no other
 // symbol between them. The caller decides how far a label reaches.
 bool symbol_table_find_label(struct symbol_table *table, uint64_t address, struct symbol *symbol);

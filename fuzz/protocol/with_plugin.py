@@ -39,7 +39,7 @@ def build(options: argparse.Namespace, scratch: Path) -> None:
     seal(options.build, sealed, objects, stand_ins)
     run(
         *("clang", SANITIZERS, "-o", options.output, sealed, *stand_ins),
-        *("-Wl,--whole-archive", harness_library(options.build), "-Wl,--no-whole-archive", "-lz"),
+        *("-Wl,--whole-archive", harness_library(options.build), "-Wl,--no-whole-archive", "-lz", "-lzstd"),
     )
 
 

@@ -20,6 +20,9 @@ static void name_range(struct module_names *names, uint64_t start, uint64_t size
     struct frame_name frames[3];
     size_t count = module_names_lookup(names, start + size * i / ADDRESSES_PER_SECTION, frames,
                                        ARRAY_SIZE(frames));
+    if (frames[count - 1].is_folded)
+      count = module_names_lookup_from(names, start + size * i / ADDRESSES_PER_SECTION, start + i,
+                                       frames, ARRAY_SIZE(frames));
     assert(count >= 1 && count <= ARRAY_SIZE(frames));
     for (size_t k = 0; k < count; k++)
       assert(strlen(frames[k].name) && strlen(frames[k].system_name) &&

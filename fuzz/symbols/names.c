@@ -42,8 +42,9 @@ static void run_kernel_symbols(const uint8_t *data, size_t size) {
 static void run_demangle(const uint8_t *data, size_t size) {
   AUTO_FREE char *symbol = strndup((const char *)data, size);
   AUTO_BUFFER struct buffer name = {0};
-  demangle_symbol(&name, symbol, false);
-  assert(name.size <= (size_t)LIMIT_MANGLED_NAME_BYTES);
+  demangle_symbol(&name, symbol, 0);
+  assert(name.size <= (size_t)LIMIT_MANGLED_NAME_BYTES + 3);
+  demangle_symbol(&name, symbol, DEMANGLE_ADA | DEMANGLE_FULL);
 }
 
 HARNESS_OF_PARTS({'p', run_perf_map}, {'k', run_kernel_symbols}, {'d', run_demangle})

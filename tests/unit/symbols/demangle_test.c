@@ -2,9 +2,9 @@
 #include "symbols/demangle.h"
 #include <criterion/criterion.h>
 
-static void expect_shown(const char *symbol, bool is_go, const char *wanted) {
+static void expect_shown(const char *symbol, unsigned options, const char *wanted) {
   AUTO_BUFFER struct buffer name = {0};
-  demangle_symbol(&name, symbol, is_go);
+  demangle_symbol(&name, symbol, options);
   cr_expect_str_eq(buffer_text(&name), wanted, "%s gave %s", symbol, buffer_text(&name));
 }
 
@@ -32,8 +32,35 @@ Test(demangle, shows_what_the_programmer_wrote) {
 }
 
 Test(demangle, keeps_the_dots_of_go) {
-  expect_shown("main.cold", true, "main.cold");
-  expect_shown("runtime.goexit.abi0", true, "runtime.goexit");
+  expect_shown("main.cold", DEMANGLE_GO, "main.cold");
+  expect_shown("runtime.goexit.abi0", DEMANGLE_GO, "runtime.goexit");
+}
+
+Test(demangle, has_a_short_and_a_full_form_in_each_language) {
+  static const char *const cases[][3] = {
+      {"_Z3maxIiET_S0_S0_", "max<int>", "max<int>(int, int)"},
+      {"_ZNK4Cart4sizeEv.cold", "Cart::size", "Cart::size() const"},
+      {"_ZN1a1f28_$u7b$$u7b$closure$u7d$$u7d$17h0123456789abcdefE", "a::f::{{closure}}",
+       "a::f::{{closure}}#012345"},
+      {"_D4shop4Cart4fillMFiAyaZv", "shop.Cart.fill", "shop.Cart.fill(int, immutable(char)[])"},
+      {"_Dmain", "D main", "D main"},
+      {"camlStdlib__List__init_aux_190", "Stdlib.List.init_aux", "Stdlib.List.init_aux_190"},
+      {"camlStdlib__List.map_123", "Stdlib.List.map", "Stdlib.List.map_123"},
+      {"camlShop$fill_7", "Shop.fill", "Shop.fill_7"},
+      {"camlShop__$2b$21_9", "Shop.+!", "Shop.+!_9"},
+      {"caml_alloc_shr", "caml_alloc_shr", "caml_alloc_shr"},
+      {"shop__cart__fill__2", "shop.cart.fill", "shop.cart.fill#2"},
+      {"shop__Oadd", "shop.\"+\"", "shop.\"+\""},
+      {"aSO__bSO__cSO__dSO", "aSO__bSO__cSO__dSO", "aSO__bSO__cSO__dSO"},
+      {"Ljava/lang/String;indexOf(Ljava/lang/String;[I)I", "java.lang.String.indexOf",
+       "java.lang.String.indexOf(java.lang.String, int[])"},
+      {"Lshop/Cart;::price", "shop.Cart.price", "shop.Cart.price"},
+  };
+  for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
+    expect_shown(cases[i][0], DEMANGLE_ADA, cases[i][1]);
+    expect_shown(cases[i][0], DEMANGLE_ADA | DEMANGLE_FULL, cases[i][2]);
+  }
+  expect_shown("uv__io_poll", 0, "uv__io_poll");
 }
 
 Test(demangle, takes_long_symbols) {

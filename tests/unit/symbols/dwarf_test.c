@@ -52,6 +52,34 @@ Test(dwarf, c_matches_llvm_symbolizer) {
   }
 }
 
+Test(dwarf, split_units_are_found_in_their_own_files_or_in_a_package) {
+  static const char *const builds[][2] = {
+      {"g++ -gdwarf-4", "dwp"},
+      {"g++ -gdwarf-5", "llvm-dwp"},
+      {"clang++ -gdwarf-4 -fno-split-dwarf-inlining", "llvm-dwp"},
+      {"clang++ -gdwarf-5 -fno-split-dwarf-inlining", "llvm-dwp"},
+  };
+  for (size_t i = 0; i < ARRAY_SIZE(builds); i++) {
+    for (int is_split = 0; is_split < 2; is_split++)
+      shell("rm -f *.dw?; cc='%s -O2 %s'; $cc -c -x c -Dmain=other -o a.o $F/program.c && $cc -c "
+            "-o b.o $F/program.cc && g++ -o %s a.o b.o",
+            builds[i][0], is_split ? "-gsplit-dwarf" : "", is_split ? "split" : "full");
+    for (int is_packaged = 0; is_packaged < 2; is_packaged++) {
+      if (is_packaged)
+        shell("%s -o split.dwp a.dwo b.dwo && rm *.dwo", builds[i][1]);
+      expect_frames("split", "full", "hidden", C_STACK);
+      expect_frames("split", "full", "shop::Cart<int>::fill", CXX_STACK);
+    }
+  }
+}
+
+Test(dwarf, a_split_unit_of_another_build_is_not_believed) {
+  shell("gcc -g -O2 -gsplit-dwarf -c $F/program.c && gcc -o full program.o &&"
+        "gcc -g -O2 -gsplit-dwarf -Dinlined_outer=other -c $F/program.c");
+  struct extent hidden = extent_of("full", "hidden");
+  cr_expect_not(has_stack(open_local("full", true), hidden, "hidden;"));
+}
+
 Test(dwarf, sections_may_be_compressed_with_zstd) {
   shell("gcc -g -O2 -o full $F/program.c && objcopy --compress-debug-sections=zstd full packed");
   expect_frames("packed", "full", "hidden", C_STACK);

@@ -67,6 +67,20 @@ Test(perf_map, newest_entry_wins_every_overlap) {
   }
 }
 
+Test(perf_map, names_an_address_as_the_map_then_did) {
+  const char *text = "100 10 first\n108 2000 second\n100 10 third\n";
+  for (int times = 0; times < 2; times++) {
+    perf_map_rewind(map);
+    feed(text);
+    cr_expect_str_eq(perf_map_lookup_at(map, 0x108, 0), "first");
+    cr_expect_str_eq(perf_map_lookup_at(map, 0x108, 13), "first");
+    cr_expect_str_eq(perf_map_lookup_at(map, 0x108, 29), "second");
+    cr_expect_str_eq(perf_map_lookup_at(map, 0x100, 29), "first");
+    cr_expect_str_eq(perf_map_lookup_at(map, 0x108, strlen(text)), "third");
+    cr_expect_str_eq(perf_map_lookup_at(map, 0x2000, 13), "second");
+  }
+}
+
 Test(perf_map, holds_many_entries_with_lookups_between) {
   char line[64];
   for (unsigned i = 300000; i > 0; i--) {
