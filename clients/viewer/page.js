@@ -13,6 +13,7 @@ class Page {
   constructor({profile, old}) {
     const forest = this.forest = new Forest(old ? [ profile, old ] : [ profile ]);
     const choices = new ThreadChoices(forest), {slots} = forest.sides[0];
+    const wide = matchMedia(TABLE_BESIDE_GRAPH);
     this.isComparison = Boolean(old);
     /** @type {State} */
     this.defaults = {
@@ -28,8 +29,12 @@ class Page {
       range : [],
       frame : NONE,
       sort : 'self',
-      hasTable : matchMedia(TABLE_BESIDE_GRAPH).matches,
+      hasTable : wide.matches,
     };
+    wide.addEventListener('change', () => {
+      this.defaults = {...this.defaults, hasTable : wide.matches};
+      this.show(parseState(this.address.text, this.defaults));
+    });
     this.address = new Address(text => this.show(parseState(text, this.defaults)));
     this.explorer = new Explorer(forest, choices, this.defaults);
     this.search = byId('search', HTMLInputElement);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "bridges/http/guard.h"
 #include "bridges/http/parameters.h"
+#include "bridges/http/pyroscope.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include "run/arguments.h"
@@ -164,4 +165,15 @@ static void run_guard(const uint8_t *data, size_t size) {
   assert(!admitted);
 }
 
-HARNESS_OF_PARTS({'p', run_profile}, {'h', run_history}, {'g', run_guard})
+// A server's answer to a push. Only one that calls the profile invalid may lose it.
+static void run_answer(const uint8_t *data, size_t size) {
+  AUTO_FREE char *body = input_text(data, size);
+  static const long statuses[] = {307, 400, 413, 422, 429, 503};
+  for (size_t i = 0; i < ARRAY_SIZE(statuses); i++) {
+    enum push_outcome outcome = pyroscope_judge(PYROSCOPE_PUSH, statuses[i], body);
+    assert(outcome != PUSH_ACCEPTED &&
+           (outcome != PUSH_REJECTED || strstr(body, "invalid_argument")));
+  }
+}
+
+HARNESS_OF_PARTS({'a', run_answer}, {'p', run_profile}, {'h', run_history}, {'g', run_guard})

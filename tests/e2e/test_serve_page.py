@@ -4,19 +4,23 @@ import os
 import re
 import shutil
 import signal
+import struct
 import threading
+import zlib
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from browsers import HOSTILE, Page, browser, firefox, resize, set_zone  # noqa: F401
+from browsers import HOSTILE, Page, browser, firefox, page, resize, set_zone  # noqa: F401
 from fleet import SECRET, busy, make_certificate, no_proxy, start_recorder  # noqa: F401
+from recorders import blocks, segments
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.ui import Select
-from support import FIXTURES, Agent, needs_root, run, wait_for_cpu, wait_until
+from support import FIXTURES, SONDED, Agent, Profile, needs_root, run, sonde, wait_for_cpu, wait_until
 from test_recorder import cgroup, within
 from test_serve import Server, guarded, serve  # noqa: F401
+from wire import pb, records
 
 
 class Home:
@@ -138,7 +142,8 @@ def test_a_graph_and_its_view_outlast_a_cancelled_profile_a_reload_and_a_link(se
     for size in (375, 667), (667, 375), (683, 700):
         resize(home.browser, *size)
         with home.graph() as page:
-            assert page["scroller"].rect["height"] > size[1] * 0.35 and page["scroller"].rect["width"] > size[0] * 0.9
+            wait_until(lambda: page["scroller"].rect["height"] > size[1] * 0.35 and
+                       size[0] * 0.9 < page["scroller"].rect["width"] <= size[0], f"a graph at {size}")
     home["#back"].click()
     assert home.has("#filter") and not home.has("iframe")
 
@@ -199,6 +204,38 @@ def test_last_night_is_found_by_its_times_in_the_readers_zone(start, home):
         assert page["summary"].text.startswith(summary)
     server.stop()
     agent.stop()
+
+
+def repeat_segment(path, hours):
+    """Stores it again for each of these hours before it."""
+    stream = b"".join(payload for _, payload in blocks(path))
+    _, first_ms, last_ms = map(int, path.stem.split("-"))
+    for sequence, hour in enumerate(sorted(hours, reverse=True), 2):
+        shift_ms, shifted = hour * 3600_000, b""
+        for kind, payload in records(stream):
+            if kind in (pb.PROFILE_RECORD_STARTED, pb.PROFILE_RECORD_INTERVAL):
+                message = (pb.ProfileStarted if kind == pb.PROFILE_RECORD_STARTED else pb.ProfileInterval).FromString(payload)
+                [field] = [field.name for field, _ in message.ListFields() if field.name.endswith("unix_ns")]
+                setattr(message, field, getattr(message, field) - shift_ms * 10**6)
+                payload = message.SerializeToString()
+            shifted += bytes([kind, 128 | len(payload) & 127, len(payload) >> 7]) + payload
+        rests = [struct.pack("<IQ", len(part), (last_ms - shift_ms) * 10**6) + part for part in (shifted, b"")]
+        path.with_name(f"{sequence:010}-{first_ms - shift_ms}-{last_ms - shift_ms}.seg").write_bytes(
+            path.read_bytes()[:16] + b"".join(struct.pack("<I", zlib.crc32(rest)) + rest for rest in rests))
+    path.unlink()
+
+
+def test_a_dump_of_twenty_hours_has_a_timeline_from_which_one_can_be_picked(page):
+    shutil.copytree(FIXTURES / "recorder/state-1", "state")
+    repeat_segment(segments()[0], range(21))
+    sonde("-H", f"exec:{SONDED} --stdio --state-dir state", "recorder", "dump", "--to", "2026-12-25T16:01:01Z", "-o", "page.html")
+    page.visit("page.html")
+    each = Profile(FIXTURES / "recorder/state-1.folded").total
+    assert page["summary"].text.startswith(f"{21 * each} samples") and "recorded for 20 h" in page["summary"].text
+    assert "22:00\nDec 25\n02:00" in page["axis"].text and " gaps of " in page["quality"].text
+    page["strip"].send_keys(Keys.HOME)
+    page.settle()
+    assert page["range"].text.startswith("20:00:58 – ") and page["summary"].text.startswith(f"{each} samples")
 
 
 @pytest.fixture
