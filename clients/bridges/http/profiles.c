@@ -152,12 +152,14 @@ static int choose_window(const struct question *question, struct client *client,
   return 0;
 }
 
-// A single process goes by the name that it had then.
+// A single process goes by the name that it had then, or else by the one that it has.
 static void entitle_history(const struct profile *profile, const sonde_RecorderStart *settings,
-                            struct buffer *title) {
+                            const struct scope *scope, struct buffer *title) {
   if (!profile || profile_failed(profile))
     return;
   buffer_printf(title, "recorder %s: ", settings->id);
+  const sonde_Process *process =
+      settings->target.pids_count == 1 ? scope_find(scope, settings->target.pids[0]) : NULL;
   const char *comm = NULL;
   for (uint32_t i = 0; settings->target.pids_count == 1 && i < profile_sizes(profile).threads;
        i++) {
@@ -165,6 +167,8 @@ static void entitle_history(const struct profile *profile, const sonde_RecorderS
     if (thread->pid == settings->target.pids[0] && (!comm || thread->tid == thread->pid))
       comm = thread->comm;
   }
+  if (!comm && process)
+    comm = process->comm;
   buffer_printf(title, "%s%s%s", comm ? comm : "", comm ? ", " : "", profile_info(profile)->title);
 }
 
@@ -189,15 +193,14 @@ void answer_history(const struct question *question, struct reply *reply) {
   }
   AUTO_SCOPE struct scope scope = {0};
   const sonde_RecorderStart *settings = &history.window.recorder.settings;
-  const sonde_Target *bound = &question->bound.target;
-  if (settings->target.pids_count && (bound->cgroup[0] || bound->unit[0]) &&
+  if (settings->target.pids_count &&
       (result = scope_load(&scope, &question->bound, client, &error)) < 0) {
     reply_say(reply, reply_status_for(result), "%s", error.message);
     return;
   }
   scope_trim(&scope, &history.profile);
   AUTO_BUFFER struct buffer title = {0};
-  entitle_history(history.profile, settings, &title);
+  entitle_history(history.profile, settings, &scope, &title);
   annotate(history.profile, buffer_text(&title), "");
   write_profile(question, history.profile, reply);
   set_warning(reply, buffer_text(&history.warnings));
