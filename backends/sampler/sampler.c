@@ -5,6 +5,7 @@
 #include "backends/sampler/event.h"
 #include "backends/sampler/perf/perf_source.h"
 #include "backends/sampler/perf_system.h"
+#include "backends/sampler/plugin_source.h"
 #include "process/procfs.h"
 #include "profile/capture.h"
 #include <linux/capability.h>
@@ -27,6 +28,8 @@ static int make_plan(const sonde_ProfileRequest *request, struct capture_plan *p
   for (size_t i = 0; i < ARRAY_SIZE(sources); i++)
     if (!request->source[0] || strcmp(request->source, sources[i]->name) == 0)
       plan->sources[count++] = sources[i];
+  if (!count && (plan->sources[0] = plugin_source_find(request->source)))
+    count++;
   return count ? 0 : ERROR(error, -ENOENT, "this agent has no source '%s'", request->source);
 }
 

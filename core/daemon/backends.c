@@ -7,6 +7,7 @@
 #include "backends/launcher/launcher.h"
 #include "backends/perftool/perftool.h"
 #include "backends/recorder/service.h"
+#include "backends/sampler/plugin_source.h"
 #include "backends/sampler/sampler.h"
 #include "backends/symbols/symbols.h"
 #include "backends/trace/trace.h"
@@ -24,6 +25,14 @@ static const struct sonde_backend *const built_in[] = {
     &debug_backend,       &jit_backend,      &recorder_backend,
 };
 
+static int reserve_if_admitted(uint64_t bytes) {
+  struct error error;
+  int result = memory_budget_admit(bytes, &error);
+  if (result == 0)
+    memory_budget_reserve(bytes);
+  return result;
+}
+
 static struct sonde_host host = {
     .job_new = job_new,
     .job_free = job_free,
@@ -32,6 +41,9 @@ static struct sonde_host host = {
     .job_stop = job_stop,
     .should_yield = loop_should_yield,
     .report = agent_service_report,
+    .sources = &plugin_source_host,
+    .memory_reserve = reserve_if_admitted,
+    .memory_release = memory_budget_release,
 };
 
 int backends_register(struct registry *registry, const struct agent_options *options,

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "helper/helper.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -11,6 +12,57 @@
 #include <sys/stat.h>
 
 #define MODULE_SYMBOL "sonde_backend"
+
+static const char helper_name[] = "sonde-module";
+
+struct module_request {
+  uintptr_t distance; // of the function from the module's descriptor
+  size_t size;
+  _Alignas(8) uint8_t bytes[SONDE_HELPER_REQUEST_BYTES];
+};
+
+// One more than can be registered is loaded before the agent gives up.
+static struct {
+  const struct sonde_backend *backend;
+  int fd;
+} modules[LIMIT_SERVICES + 1];
+static size_t module_count;
+
+static void module_helper_allow(const struct sonde_backend *backend, int fd) {
+  if (module_count < ARRAY_SIZE(modules)) {
+    modules[module_count].backend = backend;
+    modules[module_count++].fd = fd;
+  }
+}
+
+static int module_helper_start(const struct sonde_backend *backend, sonde_helper_function *run,
+                               const void *request, size_t size) {
+  struct module_request wrapped = {(uintptr_t)run - (uintptr_t)backend, size};
+  if (size > sizeof wrapped.bytes)
+    return -E2BIG;
+  if (size)
+    memcpy(wrapped.bytes, request, size);
+  for (size_t i = 0; i < module_count; i++)
+    if (modules[i].backend == backend)
+      return helper_spawn(
+          &(struct helper_launch){helper_name, &wrapped, sizeof wrapped, modules[i].fd}, NULL);
+  return -ENOENT;
+}
+
+static int run_function(const void *message, int fd) {
+  const struct module_request *request = message;
+  char link[32];
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+  void *module = dlopen(link, RTLD_NOW | RTLD_LOCAL);
+  void *backend = module ? dlsym(module, MODULE_SYMBOL) : NULL;
+  if (!backend)
+    return -ENOEXEC;
+  helper_outlive_agent();
+  sonde_helper_function *run = (sonde_helper_function *)((uintptr_t)backend + request->distance);
+  return run(HELPER_SOCKET_FD, request->bytes, request->size);
+}
+
+HELPER_DEFINE(helper_name, run_function, struct module_request)
 
 // The loader would map a cut file all the same, and the agent would die of SIGBUS.
 static int check_is_whole(int fd, uint64_t size, struct error *error) {
@@ -69,12 +121,17 @@ static int check_methods(const struct sonde_backend *backend, struct error *erro
 }
 
 static int register_module(struct registry *registry, const struct sonde_host *host, void *module,
-                           struct error *error) {
+                           int fd, struct error *error) {
+  // Built-in backends have helpers of their own, and the static agent no loader.
+  static struct sonde_host module_host;
+  module_host = *host;
+  module_host.helper_start = module_helper_start;
   const struct sonde_backend *backend = dlsym(module, MODULE_SYMBOL);
   if (!backend)
     return ERROR(error, -ENOEXEC, "it is not a module, as it does not export " MODULE_SYMBOL);
+  module_helper_allow(backend, fd);
   int result = check_methods(backend, error);
-  if (result == 0 && (result = registry_add(registry, backend, host, error)) == 0)
+  if (result == 0 && (result = registry_add(registry, backend, &module_host, error)) == 0)
     log_debug("loaded the backend '%s'", backend->name);
   return result;
 }
@@ -99,8 +156,7 @@ static int load(struct registry *registry, const struct sonde_host *host, const 
                  text_starts_with(reason, link) ? reason + length + 2 : reason);
   }
   // The loader knows a module by that name, so the number must never stand for another file.
-  fd_take(&fd);
-  return register_module(registry, host, module, error);
+  return register_module(registry, host, module, fd_take(&fd), error);
 }
 
 int modules_load(struct registry *registry, const struct sonde_host *host, const char *path,

@@ -59,7 +59,7 @@ struct capture {
   struct throttle throttle;
   struct pipeline pipeline;
   struct coverage *coverage; // NULL where samples do not stand for all of the CPU time
-  uint64_t covered_ns;       // of the sampled time
+  struct coverage_figures covered;
 
   uint64_t start_ns, end_ns;
   uint64_t hurried_ns; // when the sink last asked for everything
@@ -203,7 +203,8 @@ static int capture_admit_buffers(struct capture *capture) {
 
 static void capture_take_account(struct capture *capture) {
   struct coverage_figures added = coverage_take(capture->coverage, capture->pipeline.sampled_ns);
-  capture->covered_ns += added.sampled_ns;
+  capture->covered.account.cpu_ns += added.account.cpu_ns;
+  capture->covered.sampled_ns += added.sampled_ns;
   profile_stream_cover(capture->pipeline.stream, added.account.cpu_ns, added.account.kernel_ns,
                        added.sampled_ns);
 }
@@ -303,9 +304,11 @@ static int step_close(struct capture *capture) {
   if (result < 0)
     return result;
   // The account of a target that was reaped at once is gone. The source's own count stands in.
-  uint64_t uncovered_ns = capture->pipeline.sampled_ns - capture->covered_ns;
-  if (capture->coverage && !capture->covered_ns && source->target_cpu_ns)
+  uint64_t uncovered_ns = capture->pipeline.sampled_ns - capture->covered.sampled_ns;
+  if (capture->coverage && !capture->covered.account.cpu_ns && source->target_cpu_ns)
     profile_stream_cover(capture->pipeline.stream, source->target_cpu_ns, 0, uncovered_ns);
+  if (!source->target_cpu_ns && source->description.weight_is_time)
+    source->target_cpu_ns = capture->covered.account.cpu_ns + uncovered_ns;
   capture->is_source_open = false;
   return 0;
 }

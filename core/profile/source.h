@@ -34,7 +34,7 @@ struct sample_source {
   uint64_t complete_ns;             // by `read`: everything from before this time has been yielded
   uint64_t next_read_ns;            // by `read`: when to read again at the latest; 0 for no wish
   uint64_t extra_cost_ns;           // CPU time outside its hooks, to add to; the engine takes it
-  uint64_t target_cpu_ns;           // by `close`: how long the sampled threads ran; 0 if unknown
+  uint64_t target_cpu_ns;           // by `close`: how long the threads ran; 0 for the account's
   bool has_finished;                // by `read`: there will be no more, so the capture ends
 };
 

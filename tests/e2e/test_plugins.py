@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from support import BUILD, ROOT, TIMEOUT_S, Agent, needs_root, run, wait_until
+from support import BUILD, FIXTURES, ROOT, TIMEOUT_S, Agent, build, needs_root, record, record_running, run, wait_until
+from wire import Session, pb
 
 EXAMPLE = ROOT / "backends/examples/pressure"
 EMPTY = '#include <sonde/backend.h>\nconst struct sonde_backend sonde_backend = {%s};\n'
@@ -25,11 +26,15 @@ class Installed:
         self.sonded, self.sonde = self.prefix / "bin/sonded", self.prefix / "bin/sonde"
         self.env = {**os.environ, "PKG_CONFIG_LIBDIR": str(self.prefix / "share/pkgconfig")}
         self.flags = run("pkg-config", "--cflags", "sonde-backend", env=self.env).stdout.split()
-        shutil.copytree(EXAMPLE, folder / "source")
-        self.build = folder / "build"
-        run("meson", "setup", "--werror", self.build, folder / "source", env=self.env, umask=0o022)
-        run("ninja", "-C", self.build, umask=0o022)
-        self.module = self.build / "pressure.so"
+        self.folder = folder
+        self.module = self.build_example("pressure")
+        self.build = self.module.parent
+
+    def build_example(self, name):
+        source = shutil.copytree(EXAMPLE.parent / name, self.folder / name)
+        run("meson", "setup", "--werror", source / "build", source, env=self.env, umask=0o022)
+        run("ninja", "-C", source / "build", umask=0o022)
+        return source / "build" / f"{name}.so"
 
     def compile(self, name, text, *arguments):
         run("cc", "-shared", "-fPIC", *self.flags, *arguments, "-o", name, "-xc", "-", input=text,
@@ -158,6 +163,42 @@ def test_two_modules_load_and_a_dump_shows_every_kind_of_field_as_plain_text(ins
         "1 {", "  1: 150", '  2: "hi"', "}", "2: 0x00000001", r'3: "\033[2J\377"', r'4: "é\""',
         r'"\033]0;x\n"']
     assert run(*agent.client, "call", "-d", "pressure", 1).stdout.startswith("1: ")
+    agent.stop()
+
+
+def test_the_example_source_gives_a_flame_graph(installed, start):
+    module = installed.build_example("frame_pointers")
+    agent = Agent(start, "--allow", "execute", "--module", module, program=(installed.sonded,))
+    descriptors = agent.fd_count()
+    program = build("programs/split.c", "split", "-fno-omit-frame-pointer")
+    profile = record("--source", "fp", "-o", "out.svg", "--", program, program=agent.client)
+    for caller, share in (("half", 50), ("three_tenths", 30), ("fifth", 20)):
+        profile.expect(f"^split;_start;.*;main;{caller};work", share - 6, share + 6)
+    assert profile.stats["source"] == "fp" and "three_tenths" in Path("out.svg").read_text()
+
+    running = start(build("programs/chain.c", "chain"))
+    record_running(start, running.pid, "--source", "fp", "-p", running.pid, seconds=0.1,
+                   program=agent.client).expect(";main;outer;inner", 80)
+    for options, cause in ((("--source", "fp", "--mode", "wall"), "the source 'fp' failed: it samples only"),
+                           (("--source", "pf"), "no source 'pf'")):
+        done = run(*agent.client, "record", *options, "-p", running.pid, check=False)
+        assert done.returncode == 1 and cause in done.stderr
+    wait_until(lambda: agent.fd_count() == descriptors, "the source's descriptors to be closed")
+    agent.stop()
+
+
+def test_a_driver_that_blocks_is_read_in_a_helper(installed, start):
+    module = installed.compile("blocking.so", (FIXTURES / "plugins/blocking_reader.c").read_text())
+    os.mkfifo("driver")
+    agent = installed.agent(start, module)
+    with open("out", "wb") as out:
+        client = start(*agent.client, "call", "blocking", 1, stdout=out)
+    data = os.urandom(3 << 20)
+    with open("driver", "wb") as driver:
+        status = Session(agent.address).call("agent", pb.AGENT_GET_STATUS, reply_type=pb.AgentStatus)
+        assert status.memory_bytes - status.rss_bytes > 7 << 20 and agent.task_count() == 1
+        driver.write(data)
+    assert client.wait(TIMEOUT_S) == 0 and Path("out").read_bytes() == data and Path("restored").exists()
     agent.stop()
 
 

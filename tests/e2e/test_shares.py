@@ -159,6 +159,7 @@ def test_coverage_counts_children_that_have_ended(chain):
     profile = record("--", "sh", "-c", f"for i in 1 2 3 4 5 6; do {chain} 100 & done; wait")
     assert profile.stats["account_cpu_ns"] == pytest.approx(600e6, rel=0.15 * SLOWNESS)
     assert profile.stats["coverage"] == pytest.approx(1, abs=0.15)
+    assert profile.stats["achieved_hz"] == pytest.approx(999, rel=0.15)
     assert profile.stats["event"] == "cpu-clock" and profile.stats["longest_wall_stall_ns"]
 
 
@@ -174,12 +175,14 @@ def test_a_woken_thread_is_runnable_until_it_runs(start, chain, ordinary, user):
 
 
 @needs_root
-def test_a_time_namespace_changes_nothing(start, chain):
+@pytest.mark.parametrize("source", [(), PERF], ids=["default", "perf"])
+def test_a_time_namespace_changes_nothing(chain, source):
     fresh, waits = shutil.copy(chain, "./fresh"), build("modes/waits.c", "waits", "-pthread")
     program = (*SHIFTED, SONDE)
-    for mode in ("cpu", "interrupt"):
-        record("--mode", mode, "--", fresh, 200, program=program).expect(CHAIN, 80)
-    profile, waited = launch("--mode", "wall", "--", waits, "split", 3, program=program)
+    record(*source, "--", fresh, 200, program=program).expect(CHAIN, 80)
+    if not source:
+        record("--mode", "interrupt", "--", fresh, 200, program=program).expect(CHAIN, 80)
+    profile, waited = launch(*source, "--mode", "wall", "--", waits, "split", 3, program=program)
     asleep = profile.count(r";split;wait_ms;.*\[sleeping\]$")
     assert 100 * asleep / profile.count(";split;") == pytest.approx(waited, abs=10)
 

@@ -69,6 +69,12 @@ struct sonde_call_observer {
 typedef void sonde_reply_handler(void *context, int error, const uint8_t *body, size_t size);
 
 struct sonde_backend;
+struct sonde_source_host;
+
+// Runs in a helper, where it may block. It sees none of what the plug-in's variables hold in the
+// agent. Once `socket` ends, the agent has closed it or died: put the driver back, and return.
+typedef int sonde_helper_function(int socket, const void *request, size_t size);
+#define SONDE_HELPER_REQUEST_BYTES 8192
 
 // The agent's services. None of them calls back into the backend before it returns.
 struct sonde_host {
@@ -121,7 +127,22 @@ struct sonde_host {
 
   // Adds a line to `sonde doctor`. If the thing does not work, `detail` says how to enable it.
   void (*report)(struct sonde_probe *probe, const char *subject, bool works, const char *detail);
+
+  // An older agent lacks the rest: ask SONDE_HOST_HAS.
+
+  // For sources of samples; see sonde/source.h.
+  const struct sonde_source_host *sources;
+  // Counts a driver's buffers against the agent's memory budget. -ENOSPC if they do not fit.
+  int (*memory_reserve)(uint64_t bytes);
+  void (*memory_release)(uint64_t bytes);
+  // Runs a function of the plug-in's own file in a child process, for a driver that blocks. Returns
+  // a non-blocking SOCK_SEQPACKET socket to it, which ends when it does, or a negative errno.
+  int (*helper_start)(const struct sonde_backend *backend, sonde_helper_function *run,
+                      const void *request, size_t size);
 };
+
+#define SONDE_HOST_HAS(host, member)                                                               \
+  ((host)->size > offsetof(struct sonde_host, member) && (host)->member)
 
 struct sonde_backend {
   uint32_t abi_version, size;
