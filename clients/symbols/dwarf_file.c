@@ -30,7 +30,6 @@ static const char *const section_names[SECTION_COUNT] = {
 
 enum {
   UNIT_HEAD_BYTES = 4 * KIB, // holds a unit's header and root entry
-  GUARD_BYTES = 64,          // zeros after each section end any string or number
   ALIGNMENT_BYTES = 2 * MIB, // of large sections, for huge pages
 };
 
@@ -53,8 +52,8 @@ struct dwarf_file {
   size_t unit_count, unit_capacity;
 };
 
-static bool is_large(const struct lazy_section *section) {
-  return section->stored.size >= ALIGNMENT_BYTES / 2;
+static size_t alignment_of(const struct lazy_section *section) {
+  return section->stored.size >= ALIGNMENT_BYTES / 2 ? ALIGNMENT_BYTES : (size_t)getpagesize();
 }
 
 static int find_sections(struct dwarf_file *file, const char *suffix) {
@@ -72,7 +71,7 @@ static int place_sections(struct dwarf_file *file) {
   uint64_t total = sizeof(struct image_headers);
   for (size_t i = 0; i < SECTION_COUNT; i++) {
     struct lazy_section *section = &file->sections[i];
-    total += section->stored.size + (is_large(section) ? 2 * ALIGNMENT_BYTES : GUARD_BYTES);
+    total += section->stored.size + 2 * alignment_of(section);
   }
   if (total != (size_t)total)
     return -EFBIG;
@@ -85,8 +84,9 @@ static int place_sections(struct dwarf_file *file) {
   uint8_t *next = file->memory + sizeof(struct image_headers);
   for (size_t i = 0; i < SECTION_COUNT; i++) {
     struct lazy_section *section = &file->sections[i];
-    section->data = next + (is_large(section) ? -(uintptr_t)next % ALIGNMENT_BYTES : 0);
-    next = section->data + section->stored.size + (is_large(section) ? MIB : GUARD_BYTES);
+    section->data = next + -(uintptr_t)next % alignment_of(section);
+    // The zeros after each section end any string or number.
+    next = section->data + section->stored.size + alignment_of(section) / 2;
   }
   return 0;
 }
@@ -329,7 +329,7 @@ static uint64_t read_reference(Dwarf_Attribute *attribute) {
   uint8_t address_bytes = 0, offset_bytes = 0;
   dwarf_cu_die(attribute->cu, &root, &version, NULL, &address_bytes, &offset_bytes, NULL, NULL);
   size_t size = version == 2 && attribute->form == DW_FORM_ref_addr ? address_bytes : offset_bytes;
-  struct cursor cursor = cursor_make(attribute->valp, size); // at worst, into the guard
+  struct cursor cursor = cursor_make(attribute->valp, size); // at worst, into the zeros after it
   return cursor_uint(&cursor, size);
 }
 

@@ -6,7 +6,6 @@
 #include <linux/limits.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <sys/stat.h>
 
 // Limit: descriptors held for later reads. Past it: files are opened again by path; a replaced one
 // loses its lines.
@@ -139,6 +138,10 @@ bool file_bytes_is_remote(const struct file_bytes *file) {
 
 const char *file_bytes_path(const struct file_bytes *file) {
   return file->path;
+}
+
+const struct stat *file_bytes_status(const struct file_bytes *file) {
+  return file->identity.st_ino ? &file->identity : NULL;
 }
 
 static bool same_time(struct timespec a, struct timespec b) {

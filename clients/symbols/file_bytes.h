@@ -3,6 +3,7 @@
 #pragma once
 
 #include "symbols/module_names.h"
+#include <sys/stat.h>
 
 struct file_bytes;
 
@@ -19,6 +20,8 @@ uint64_t file_bytes_size(const struct file_bytes *file);
 bool file_bytes_is_remote(const struct file_bytes *file);
 // Where a local file was found, or NULL.
 const char *file_bytes_path(const struct file_bytes *file);
+// The status of a local file when it was opened; NULL for any other kind.
+const struct stat *file_bytes_status(const struct file_bytes *file);
 
 // Returns 0, -EBADMSG for a range outside the file, -ESTALE if the file has changed since it was
 // opened, or another negative errno.

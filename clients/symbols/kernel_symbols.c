@@ -7,28 +7,29 @@
 
 // Limit: a kernel function's size. Past it: later addresses have no name.
 #define LIMIT_KERNEL_FUNCTION_BYTES (256 * KIB)
-// Limit: one line of the kernel's symbols. Past it: it is cut.
-#define LIMIT_KERNEL_LINE_BYTES (1 * KIB)
+
+enum {
+  USUAL_TABLE_BYTES = 4 * MIB
+};
 
 void kernel_symbols_free(struct kernel_symbols *symbols) {
   buffer_free(&symbols->symbol_bytes);
   buffer_free(&symbols->name_bytes);
-  buffer_free(&symbols->line);
   if (symbols->mapping)
     munmap(symbols->mapping, symbols->mapping_size);
   *symbols = (struct kernel_symbols){0};
 }
 
 // "ADDRESS TYPE NAME", then a tab and "[MODULE]" if it is a module's.
-static void add_line(struct kernel_symbols *symbols, const char *line) {
+static void add_line(struct kernel_symbols *symbols, char *line) {
   // There are over 100,000 lines, and strtoull is slow.
-  const char *rest = line;
+  char *rest = line;
   uint64_t start = 0;
   for (; isxdigit((unsigned char)*rest); rest++)
     start = start << 4 | (uint64_t)((*rest & 15) + (*rest > '9' ? 9 : 0));
-  if (!start || strnlen(rest, 4) < 4)
+  if (!start || !rest[0] || !rest[1] || !rest[2] || !rest[3])
     return;
-  const char *name = rest + 3;
+  char *name = rest + 3;
   bool is_code = strchr("tTwW", rest[1]);
   if (name[0] == '_' && strcmp(name, "_stext") == 0)
     symbols->image_start = start;
@@ -51,27 +52,37 @@ static void add_line(struct kernel_symbols *symbols, const char *line) {
       symbols->symbol_bytes.size -= sizeof *last;
   }
   struct kernel_symbol symbol = {start, symbols->name_bytes.size};
-  buffer_append(&symbols->name_bytes, name, is_code ? strcspn(name, "\t") : 0);
-  buffer_append_byte(&symbols->name_bytes, 0);
+  char *end = strchrnul(name, '\t');
+  bool is_in_module = *end;
+  *end = 0;
+  buffer_append(&symbols->name_bytes, is_code ? name : "", is_code ? (size_t)(end - name) + 1 : 1);
   if (!symbols->name_bytes.failed)
     buffer_append(&symbols->symbol_bytes, &symbol, sizeof symbol);
+  if (!is_in_module && !symbols->is_unsorted)
+    symbols->sorted_count = symbols->symbol_bytes.size / sizeof symbol;
 }
 
 int kernel_symbols_feed(struct kernel_symbols *symbols, const uint8_t *bytes, size_t size) {
+  // Room that is never touched costs nothing, and growing into it would copy megabytes.
+  if (!symbols->name_bytes.size) {
+    buffer_reserve(&symbols->name_bytes, USUAL_TABLE_BYTES);
+    buffer_reserve(&symbols->symbol_bytes, USUAL_TABLE_BYTES);
+  }
   while (size) {
     const uint8_t *newline = memchr(bytes, '\n', size);
     size_t length = newline ? (size_t)(newline - bytes) : size;
-    buffer_append(&symbols->line, bytes, MIN(length, LIMIT_KERNEL_LINE_BYTES - symbols->line.size));
-    if (!newline || symbols->line.failed)
+    size_t kept = MIN(length, LIMIT_KERNEL_LINE_BYTES - symbols->line_size);
+    memcpy(symbols->line + symbols->line_size, bytes, kept);
+    symbols->line_size += kept;
+    if (!newline)
       break;
-    add_line(symbols, buffer_text(&symbols->line));
-    buffer_clear(&symbols->line);
+    symbols->line[symbols->line_size] = 0;
+    symbols->line_size = 0;
+    add_line(symbols, symbols->line);
     bytes += length + 1;
     size -= length + 1;
   }
-  return symbols->line.failed || symbols->name_bytes.failed || symbols->symbol_bytes.failed
-             ? -ENOMEM
-             : 0;
+  return symbols->name_bytes.failed || symbols->symbol_bytes.failed ? -ENOMEM : 0;
 }
 
 static int compare_starts(const void *a, const void *b) {
@@ -82,9 +93,14 @@ static int compare_starts(const void *a, const void *b) {
 
 void kernel_symbols_finish(struct kernel_symbols *symbols) {
   symbols->count = symbols->symbol_bytes.size / sizeof *symbols->symbols;
+  struct kernel_symbol *all = (void *)symbols->symbol_bytes.data;
+  // The kernel's own symbols come sorted, and on most machines lie below those of its modules.
+  size_t sorted = MIN(symbols->sorted_count, symbols->count);
+  for (size_t i = sorted; sorted && i < symbols->count; i++)
+    sorted = all[i].start < all[sorted - 1].start ? 0 : sorted;
   if (symbols->is_unsorted)
-    qsort(symbols->symbol_bytes.data, symbols->count, sizeof *symbols->symbols, compare_starts);
-  symbols->symbols = (const struct kernel_symbol *)(void *)symbols->symbol_bytes.data;
+    qsort(all + sorted, symbols->count - sorted, sizeof *all, compare_starts);
+  symbols->symbols = all;
   symbols->names = (const char *)symbols->name_bytes.data;
   symbols->names_size = symbols->name_bytes.size;
 }

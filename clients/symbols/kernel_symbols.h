@@ -3,6 +3,9 @@
 
 #include "base/buffer.h"
 
+// Limit: one line of the kernel's symbols. Past it: it is cut.
+#define LIMIT_KERNEL_LINE_BYTES (1 * KIB)
+
 struct kernel_symbol {
   uint64_t start;
   uint64_t name; // an offset into `names`; the empty name marks what is not code
@@ -16,7 +19,9 @@ struct kernel_symbols {
   size_t names_size;
   uint64_t image_start, image_end; // the kernel's own code, which no loaded module can change
 
-  struct buffer symbol_bytes, name_bytes, line;
+  struct buffer symbol_bytes, name_bytes;
+  char line[LIMIT_KERNEL_LINE_BYTES + 1];
+  size_t line_size, sorted_count;
   bool is_unsorted;
   void *mapping; // of the cache file that the arrays are in
   size_t mapping_size;

@@ -1,6 +1,19 @@
 #include "symbols/lazy_section.h"
+#include "base/clock.h"
+#include "symbols/cache.h"
 #include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/mman.h>
 #include <zlib.h>
+
+// Limit: inflated debug sections that the client keeps. Past it: the oldest is deleted.
+#define LIMIT_SECTION_CACHE_FILES 12U
+// Limit: one of them. Past it: it is inflated anew for each capture.
+#define LIMIT_SECTION_CACHE_BYTES (32 * MIB)
+
+// The format is the contents alone. Another would get another name.
+static const char cache_kind[] = "section1";
 
 enum {
   LOCAL_CHUNK_BYTES = 32 * KIB,
@@ -9,6 +22,8 @@ enum {
   // zlib can stop and resume, but libdeflate, which cannot, is about three times as fast. A
   // request beyond this fraction of a section suggests that most of it will be wanted.
   STREAMED_FRACTION = 16,
+  CACHED_MIN_BYTES = 512 * KIB,
+  CACHE_KEY_BYTES = 96,
 };
 
 static int read_chunks(struct lazy_section *section, uint64_t start, uint64_t end) {
@@ -67,11 +82,42 @@ static int inflate_start(struct lazy_section *section, uint64_t end) {
   return 0;
 }
 
+// A compressed section can only be inflated from its start, so one sample in malloc would cost
+// every capture most of libc's debug info.
+static bool cache_key(const struct lazy_section *section, char key[static CACHE_KEY_BYTES]) {
+  const struct debug_section *stored = &section->stored;
+  const struct stat *file = file_bytes_status(section->image->file);
+  if (!file || stored->size < CACHED_MIN_BYTES || stored->size > LIMIT_SECTION_CACHE_BYTES)
+    return false;
+  snprintf(key, CACHE_KEY_BYTES, "%" PRIx64 "-%" PRIx64 "-%" PRIx64 "-%" PRIx64,
+           (uint64_t)file->st_dev, (uint64_t)file->st_ino, timespec_ns(file->st_ctim),
+           stored->stored.offset);
+  return true;
+}
+
+static bool map_cached(struct lazy_section *section) {
+  char key[CACHE_KEY_BYTES];
+  uint64_t size = 0;
+  AUTO_CLOSE int fd = cache_key(section, key) ? cache_open(cache_kind, key, &size) : -1;
+  if (fd < 0 || size != section->stored.size ||
+      mmap(section->data, (size_t)size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, fd, 0) ==
+          MAP_FAILED)
+    return false;
+  section->ready_bytes = size;
+  return true;
+}
+
 static int inflate_all(struct lazy_section *section) {
+  size_t size = (size_t)section->stored.size;
+  char key[CACHE_KEY_BYTES];
   end_stream(section);
-  section->ready_bytes = section->stored.size;
-  blob_prepare_memory(section->data, (size_t)section->stored.size + MIB);
-  return debug_section_read(section->image, &section->stored, section->data);
+  section->ready_bytes = size;
+  blob_prepare_memory(section->data, size + MIB);
+  int result = debug_section_read(section->image, &section->stored, section->data);
+  if (result == 0 && cache_key(section, key))
+    cache_store(cache_kind, key, &(struct iovec){section->data, size}, 1,
+                LIMIT_SECTION_CACHE_FILES);
+  return result;
 }
 
 bool lazy_section_need(struct lazy_section *section, uint64_t offset, uint64_t size) {
@@ -79,7 +125,8 @@ bool lazy_section_need(struct lazy_section *section, uint64_t offset, uint64_t s
   if (section->has_failed || offset >= stored->size)
     return !section->has_failed;
   uint64_t end = offset + MIN(size, stored->size - offset);
-  if (end <= section->ready_bytes)
+  if (end <= section->ready_bytes ||
+      (stored->compression != SECTION_PLAIN && !section->ready_bytes && map_cached(section)))
     return true;
   int result;
   if (stored->compression == SECTION_PLAIN)

@@ -7,7 +7,7 @@
 struct lazy_section {
   struct elf_image *image;
   struct debug_section stored;
-  uint8_t *data;                        // `stored.size` zeroed bytes, which the owner provides
+  uint8_t *data;                        // `stored.size` zeroed bytes, in pages of their own
   bool *chunk_is_read;                  // for a plain section
   struct z_stream_s *stream;            // for a compressed one
   uint64_t consumed_bytes, ready_bytes; // of what is stored; of the start of `data`

@@ -14,7 +14,7 @@ symbols_dependencies = [
 symbols = declare_dependency(
   dependencies: symbols_dependencies,
   link_with: static_library('symbols',
-    'blob.c', 'debug_info.c', 'debug_section.c', 'debuginfod.c', 'demangle.c', 'dwarf_file.c',
+    'blob.c', 'cache.c', 'debug_info.c', 'debug_section.c', 'debuginfod.c', 'demangle.c', 'dwarf_file.c',
     'dwarf_names.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c', 'go_names.c',
     'lazy_section.c', 'module_files.c', 'module_names.c', 'overloads.c', 'perf_map.c', 'split_dwarf.c',
     'range_index.c', 'stubs.c',

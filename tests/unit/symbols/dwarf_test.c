@@ -3,6 +3,7 @@
 #include "workshop.h"
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
 TestSuite(dwarf, .init = workshop_enter, .fini = workshop_leave);
@@ -134,6 +135,25 @@ Test(dwarf, reads_units_in_any_order) {
     struct module_names *forward = open_local(files[i], true), *back = open_local(files[i], true);
     cr_expect(has_stack(forward, first, C_STACK) && has_stack(forward, last, CXX_STACK));
     cr_expect(has_stack(back, last, CXX_STACK) && has_stack(back, first, C_STACK));
+  }
+}
+
+Test(dwarf, an_inflated_section_is_kept_until_its_file_changes) {
+  AUTO_FREE char *folder = realpath(".", NULL);
+  setenv("XDG_CACHE_HOME", folder, 1);
+  shell("seq 6000 | sed 's/.*/struct { int a, b, c; } s&;/' >filler.c && gcc -g -fcommon -c "
+        "filler.c");
+  static const char *const inner_names[] = {"inlined_inner", "changed_inner"};
+  for (size_t i = 0; i < ARRAY_SIZE(inner_names); i++) {
+    shell(
+        "gcc -g -gz -O2 -Dinlined_inner=%s -o new filler.o filler.o $F/program.c && cat new >full",
+        inner_names[i]);
+    char stack[64];
+    snprintf(stack, sizeof stack, "hidden;inlined_outer;%s", inner_names[i]);
+    for (int times = 0; times < 2; times++)
+      cr_expect(has_stack(open_local("full", true), extent_of("full", "hidden"), stack));
+    cr_expect_str_eq(shell("ls sonde | wc -l; grep -c %s/sonde/ /proc/$PPID/maps", folder),
+                     i ? "2\n2\n" : "1\n1\n");
   }
 }
 
