@@ -18,7 +18,7 @@ static void check_totals(struct accounts *accounts, struct cursor payload) {
           "%" PRIu64 " samples count as delivered, and %" PRIu64 " came", totals.delivered,
           accounts->samples);
   accounts->seen = totals.seen;
-  accounts->is_from_perf &= !totals.slowed_ns; // a budget thins the samples out
+  accounts->counts_events &= !totals.slowed_ns; // a budget thins the samples out
 }
 
 static void take_span(struct accounts *accounts, struct cursor payload, bool stays_open) {
@@ -75,7 +75,7 @@ void accounts_close(struct accounts *accounts, const uint8_t *bytes, size_t size
   REQUIRE(!accounts->pending.size, "a profile stream ends within a record");
   check_totals(accounts, cursor_make(bytes, size));
   // The agent drops the duplicates that inheritance makes.
-  if (accounts->is_from_perf && kernel.capture_count == 1 && !kernel.has_inherited_samples)
+  if (accounts->counts_events && kernel.capture_count == 1 && !kernel.has_inherited_samples)
     REQUIRE(accounts->seen == kernel.sample_count,
             "the kernel took %" PRIu64 " samples, and the agent saw %" PRIu64, kernel.sample_count,
             accounts->seen);

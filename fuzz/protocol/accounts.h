@@ -8,7 +8,7 @@ struct accounts {
   struct buffer pending;
   struct table open_waits; // by thread
   uint64_t samples, seen;
-  bool is_from_perf; // so that each sample is one of the kernel's
+  bool counts_events; // so each sample is one of the kernel's, whereas a clock's are resampled
 };
 
 void accounts_free(struct accounts *accounts);

@@ -84,10 +84,10 @@ static void check_reply(struct ledger *ledger, struct ledger_call *call,
             "the reply to %s is malformed", method->name);
     message_remember(frame->body, frame->size);
     sonde_ProfileStarted started;
-    call->accounts.is_from_perf =
+    call->accounts.counts_events =
         is_profile(call) &&
         strcmp(agent_registry.backends[frame->service - 1]->name, "sampler") == 0 &&
-        frame_decode(frame, sonde_ProfileStarted_fields, &started, NULL) && !started.wall_clock;
+        frame_decode(frame, sonde_ProfileStarted_fields, &started, NULL) && !started.weight_is_time;
   }
   if (!call->is_streaming)
     call_remove(ledger, call);
