@@ -4,6 +4,6 @@ sampler = declare_dependency(
   link_with: static_library('sampler',
     'event.c', 'perf_system.c', 'plugin_source.c', 'sampler.c',
     'perf/attach.c', 'perf/perf_source.c', 'perf/period.c', 'perf/reader.c', 'perf/record.c',
-    'perf/rings.c', 'perf/tasks.c',
-    dependencies: profile, link_with: bpf_source))
+    'perf/rings.c', 'perf/tasks.c', bpf_sources,
+    dependencies: profile))
 backends += sampler

@@ -166,7 +166,7 @@ static int run_case(struct bench *bench, size_t index, void *table, struct error
   bench_record(table, row, &small_cpu, cpu_ms[0]);
   bench_record(table, row, &large_cpu, cpu_ms[1]);
   bench_record_at_most(table, row, &ratio, cpu_ms[1] / cpu_ms[0],
-                       load->most_ratio ? load->most_ratio : FACTOR);
+                       load->most_ratio > 0 ? load->most_ratio : FACTOR);
   bench_record(table, row, &small_memory, peak_mib[0]);
   bench_record(table, row, &large_memory, peak_mib[1]);
   return 0;

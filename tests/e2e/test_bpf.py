@@ -174,3 +174,25 @@ def test_nothing_stays_loaded(start, chain, ending):
     else:
         agent.process.send_signal(ending)
     wait_until(lambda: not any(is_loaded(*one) for one in objects), "the kernel to free them")
+
+
+def test_captures_of_one_target_share_its_samples(start, stacks):
+    def events():
+        return sum("perf_event" in os.path.realpath(fd) for fd in Path(f"/proc/{agent.pid}/fd").iterdir())
+
+    agent = Agent(start)
+    target = start(stacks, "deep", 200000)
+    wait_for_cpu(target.pid, 0.02)
+    first = Recording(start, *BPF, "-p", target.pid, program=agent.client, name="first")
+    wait_for_cpu(target.pid, 0.05)
+    alone = events()
+    second = Recording(start, *BPF, "-p", target.pid, program=agent.client, name="second")
+    assert events() == alone > 0
+    slower = Recording(start, *BPF, "-F", 499, "-p", target.pid, program=agent.client, name="slower")
+    assert events() == 2 * alone
+    profiles = [first.stop()]
+    wait_for_cpu(target.pid, 0.1)
+    profiles += [second.stop(), slower.stop()]
+    assert profiles[1].total > 80 / SLOWNESS and events() == 0
+    for profile in profiles:
+        profile.expect(";start_thread;deep;(descend;){1021}leaf")

@@ -139,9 +139,11 @@ int bpf_load_runtimes(struct helper_data *request, struct helper_data *answer) {
   if (result == 0)
     result = bpf_system_update(sampler[BPF_FD_TO_RUNTIMES], kind,
                                &skeleton->progs.sonde_runtimes.prog_fd, BPF_ANY);
-  // The kernel empties a map of programs when its last descriptor is closed.
-  if (result == 0)
+  if (result == 0) {
+    hand_over(answer, &skeleton->maps.memo.map_fd);
+    // The kernel empties a map of programs when its last descriptor is closed.
     hand_over(answer, &skeleton->maps.to_sampler.map_fd);
+  }
   runtimes__destroy(skeleton);
   return result < 0 ? refuse(answer, "the kernel refused the program for runtimes", result) : 0;
 }

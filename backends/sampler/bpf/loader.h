@@ -26,5 +26,5 @@ struct bpf_load_request {
 
 // After a failure, the answer of either is a sentence.
 helper_procedure bpf_load_sampler;
-// Takes a runtime's kind as 32 bits, and answers with one descriptor to keep.
+// Takes a runtime's kind as 32 bits, and answers with descriptors to keep, that of its memo first.
 helper_procedure bpf_load_runtimes;

@@ -17,6 +17,5 @@ foreach name : ['layout', 'runtimes', 'sampler']
     command: [bpf_generate, name])
 endforeach
 
-bpf_source = static_library('bpf-source',
-  'decoder.c', 'events.c', 'loader.c', 'members.c', 'ring.c', 'sizing.c', 'source.c', 'system.c',
-  bpf_skeletons, dependencies: profile)
+bpf_sources = files('decoder.c', 'events.c', 'feed.c', 'loader.c', 'members.c', 'ring.c',
+  'sizing.c', 'source.c', 'system.c') + bpf_skeletons

@@ -29,37 +29,41 @@ void bpf_ring_close(struct bpf_ring *ring) {
   *ring = (struct bpf_ring){0};
 }
 
-void bpf_ring_begin_pass(struct bpf_ring *ring) {
-  ring->goal = __atomic_load_n(ring->produced, __ATOMIC_ACQUIRE);
+void bpf_ring_begin_pass(const struct bpf_ring *ring, struct bpf_ring_reader *reader) {
+  reader->goal = __atomic_load_n(ring->produced, __ATOMIC_ACQUIRE);
 }
 
 static const uint8_t *ring_at(const struct bpf_ring *ring, uint64_t position) {
   return ring->data + (position & (ring->size - 1));
 }
 
-static uint32_t next_length(const struct bpf_ring *ring) {
-  return __atomic_load_n((const uint32_t *)ring_at(ring, ring->position), __ATOMIC_ACQUIRE);
+static uint32_t length_at(const struct bpf_ring *ring, uint64_t position) {
+  return __atomic_load_n((const uint32_t *)ring_at(ring, position), __ATOMIC_ACQUIRE);
 }
 
-static uint64_t position_after(const struct bpf_ring *ring, uint32_t length) {
-  return ring->position + BPF_RINGBUF_HDR_SZ + (length + 7) / 8 * 8;
+static uint64_t space_for(uint32_t length) {
+  return BPF_RINGBUF_HDR_SZ + (length + 7) / 8 * 8;
 }
 
-int bpf_ring_peek(const struct bpf_ring *ring, struct cursor *record) {
-  if (ring->position >= ring->goal)
+int bpf_ring_peek(const struct bpf_ring *ring, const struct bpf_ring_reader *reader,
+                  struct cursor *record) {
+  if (reader->position >= reader->goal)
     return 0;
-  uint32_t length = next_length(ring);
+  uint32_t length = length_at(ring, reader->position);
   if (length & BPF_RINGBUF_BUSY_BIT)
     return -EAGAIN;
-  *record = cursor_make(ring_at(ring, ring->position) + BPF_RINGBUF_HDR_SZ, length);
+  *record = cursor_make(ring_at(ring, reader->position) + BPF_RINGBUF_HDR_SZ, length);
   // It was written long ago or by another core, and the walk jumps about in it.
-  const uint8_t *next = ring_at(ring, position_after(ring, length));
+  const uint8_t *next = ring_at(ring, reader->position + space_for(length));
   for (size_t offset = 0; offset < PREFETCHED_BYTES; offset += CACHE_LINE_BYTES)
     __builtin_prefetch(next + offset);
   return 1;
 }
 
-void bpf_ring_pop(struct bpf_ring *ring) {
-  ring->position = position_after(ring, next_length(ring));
-  __atomic_store_n(ring->consumed, ring->position, __ATOMIC_RELEASE);
+void bpf_ring_pop(const struct bpf_ring *ring, struct bpf_ring_reader *reader) {
+  reader->position += space_for(length_at(ring, reader->position));
+}
+
+void bpf_ring_release(struct bpf_ring *ring, uint64_t position) {
+  __atomic_store_n(ring->consumed, position, __ATOMIC_RELEASE);
 }

@@ -71,6 +71,7 @@ struct control {
   uint64_t clock_period_ns; // a clock goes on reporting the period that it was opened with
   // The agent sets these after each read, and the first wake-up clears them.
   uint64_t wake_bytes, wakes_for_sideband;
+  uint64_t cache_epoch; // a change has every page sent again
   uint64_t lost_samples, lost_sideband, lost_switches, unfollowed_samples;
 };
 

@@ -53,8 +53,9 @@ GLOBAL long cache_page(struct workspace *work, uint64_t address, uint64_t positi
   uint64_t seed = work->page.words[0];
   struct hashing hashing = {work->page.words, {seed, seed + 1, seed + 2, seed + 3}};
   bpf_loop(PAGE_WORDS / HASH_BLOCK_WORDS, hash_step, &hashing, 0);
-  uint64_t hash =
-      mix(mix(mix(hashing.lanes[0], hashing.lanes[1]), hashing.lanes[2]), hashing.lanes[3]) | 1;
+  uint64_t hash = mix(mix(mix(hashing.lanes[0], hashing.lanes[1]), hashing.lanes[2]),
+                      hashing.lanes[3] + control.cache_epoch) |
+                  1;
   if (work->hashes[position] != hash) {
     work->page.header.type = RECORD_PAGE;
     work->page.workspace = work->sample.workspace;
