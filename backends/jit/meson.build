@@ -13,7 +13,8 @@ jit_executor = {
     '../../core/base/array.c', '../../core/base/buffer.c', '../../core/base/error.c',
     '../../core/base/file.c', '../../core/base/hash.c', '../../core/base/table.c',
     '../../core/base/text.c',
-    '../../core/process/confine.c')],
+    '../../core/elf/block_cache.c', '../../core/elf/cfi_entry.c', '../../core/elf/elf_file.c',
+    '../../core/elf/source.c', '../../core/process/confine.c')],
   'include_directories': includes,
   # Without -fPIC, `stderr` and its like are copied into the program, which is further from the
   # code's blocks than an object compiled with gcc's defaults can reach.

@@ -3,5 +3,5 @@ client_library = static_library('client',
   'transport.c',
   custom_target(input: 'deploy.sh', output: 'deploy_sh.inc', capture: true, command: list_bytes),
   c_args: '-DSTATIC_AGENT_FOLDER="@0@"'.format(get_option('prefix') / static_agent_folder),
-  dependencies: proto)
-libsonde = declare_dependency(dependencies: proto, link_with: client_library)
+  dependencies: [elf, proto])
+libsonde = declare_dependency(dependencies: [elf, proto], link_with: client_library)

@@ -1,9 +1,8 @@
 #include "lib/static_agent.h"
 
-#include "base/cursor.h"
 #include "base/file.h"
 #include "base/sibling.h"
-#include <elf.h>
+#include "elf/elf_file.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -45,25 +44,10 @@ static int locate(const struct architecture *architecture, char path[static PATH
 
 // The host's shell would take any other file for a script.
 static bool is_static_program(const struct buffer *file, uint16_t elf_machine) {
-  Elf64_Ehdr header;
-  if (file->size < sizeof header)
-    return false;
-  memcpy(&header, file->data, sizeof header);
-  if (memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_machine != elf_machine ||
-      header.e_phoff > file->size)
-    return false;
-  struct cursor table = cursor_make(file->data + header.e_phoff, file->size - header.e_phoff);
-  for (size_t i = 0; i < header.e_phnum; i++) {
-    struct cursor entry = cursor_slice(&table, sizeof(Elf64_Phdr));
-    if (table.failed)
-      return false;
-    Elf64_Phdr segment;
-    memcpy(&segment, entry.at, sizeof segment);
-    if (segment.p_type == PT_INTERP || segment.p_offset > file->size ||
-        segment.p_filesz > file->size - segment.p_offset)
-      return false;
-  }
-  return true;
+  struct memory_source memory = memory_source_make(file->data, file->size);
+  AUTO_ELF_FILE struct elf_file *elf = NULL;
+  return elf_file_open_source(&memory.source, &elf) == 0 && elf->header.e_machine == elf_machine &&
+         !elf_file_segment(elf, PT_INTERP) && elf_file_is_whole(elf, file->size);
 }
 
 int static_agent_read(const char *machine, struct buffer *agent, struct error *error) {

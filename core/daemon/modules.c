@@ -3,11 +3,11 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "elf/elf_file.h"
 #include "helper/helper.h"
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <link.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -66,20 +66,16 @@ HELPER_DEFINE(helper_name, run_function, struct module_request)
 
 // The loader would map a cut file all the same, and the agent would die of SIGBUS.
 static int check_is_whole(int fd, uint64_t size, struct error *error) {
-  ElfW(Ehdr) header;
-  if (file_read_at(fd, &header, sizeof header, 0) < 0 ||
-      memcmp(header.e_ident, ELFMAG, SELFMAG) != 0)
-    return ERROR(error, -ENOEXEC, "it is not a module, nor any shared object");
-  if (header.e_phentsize != sizeof(ElfW(Phdr)))
+  AUTO_ELF_FILE struct elf_file *file = NULL;
+  int result = elf_file_open(fd, &file);
+  if (result == -ENOEXEC)
+    return ERROR(error, result, "it is not a module, nor any shared object");
+  if (result == -ENOTSUP || (result == 0 && !file->segment_count))
     return ERROR(error, -ENOEXEC,
                  "it is not a shared object for this CPU (" SONDE_ARCHITECTURE ")");
-  for (size_t i = 0; i < header.e_phnum; i++) {
-    ElfW(Phdr) segment;
-    if (file_read_at(fd, &segment, sizeof segment, header.e_phoff + i * sizeof segment) < 0 ||
-        segment.p_offset > size || segment.p_filesz > size - segment.p_offset)
-      return ERROR(error, -ENOEXEC, "the file is cut short; copy or build it again");
-  }
-  return 0;
+  if (result == -EBADMSG || (result == 0 && !elf_file_is_whole(file, size)))
+    return ERROR(error, -ENOEXEC, "the file is cut short; copy or build it again");
+  return result < 0 ? ERROR(error, result, "%s", strerror(-result)) : 0;
 }
 
 // Whoever can write a module can run code with all the agent's powers.

@@ -5,6 +5,7 @@
 #include "base/array.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "elf/elf_file.h"
 #include <endian.h>
 #include <errno.h>
 #include <inttypes.h>
@@ -67,13 +68,23 @@ static bool library_bias(struct bridge *bridge, uint64_t dynamic, const char *pa
   return false;
 }
 
+struct served_source {
+  struct elf_source source;
+  const struct debug_module *module;
+};
+
+static ssize_t served_read(struct elf_source *source, void *out, size_t size, uint64_t offset) {
+  return debug_module_read(((struct served_source *)source)->module, false, offset, out, size);
+}
+
 size_t gdb_module_segments(const struct debug_module *module, Elf64_Phdr out[GDB_SEGMENTS]) {
-  Elf64_Ehdr file;
-  if (!module || debug_module_read(module, false, 0, &file, sizeof file) != sizeof file)
+  struct served_source served = {{served_read, file_serial_next()}, module};
+  AUTO_ELF_FILE struct elf_file *file = NULL;
+  if (!module || elf_file_open_source(&served.source, &file) < 0)
     return 0;
-  ssize_t size = debug_module_read(module, false, file.e_phoff, out,
-                                   MIN(file.e_phnum, GDB_SEGMENTS) * sizeof *out);
-  return size < 0 ? 0 : (size_t)size / sizeof *out;
+  size_t count = MIN(file->segment_count, GDB_SEGMENTS);
+  memcpy(out, file->segments, count * sizeof *out);
+  return count;
 }
 
 // gdb has its paths from the loader, which knows a file by the link that it opened.
