@@ -258,11 +258,14 @@ static int read_inputs(struct report *report, char **paths, size_t count, struct
                    ?: profile_check_kinds(report->old, report->profile, "compare", error);
   if (result < 0)
     return result;
-  // A part would pass for an improvement.
+  // A part, or the empty file of a failed step, would pass for an improvement.
   const struct profile *sides[] = {report->old, report->profile};
-  for (size_t i = 0; report->has_gate && i < ARRAY_SIZE(sides); i++)
-    if (profile_info(sides[i])->is_partial)
-      return ERROR(error, -ENODATA, "%s is incomplete, so --fail-above cannot judge it", paths[i]);
+  for (size_t i = 0; report->has_gate && i < ARRAY_SIZE(sides); i++) {
+    const struct profile_info *side = profile_info(sides[i]);
+    if (side->is_partial || (!profile_total(sides[i]) && !*side->time_name && !*side->event_name))
+      return ERROR(error, -ENODATA, "%s is %s, so --fail-above cannot judge it", paths[i],
+                   side->is_partial ? "incomplete" : "empty");
+  }
   struct profile_info info = *profile_info(report->profile);
   info.compares_shares = report->compares_shares;
   profile_set_info(report->profile, &info);

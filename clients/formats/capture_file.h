@@ -25,7 +25,7 @@ enum capture_record {
   CAPTURE_RECORD_THREAD,
   CAPTURE_RECORD_SAMPLES,
   CAPTURE_RECORD_RESET,
-  CAPTURE_RECORD_LATE_NAME,
+  CAPTURE_RECORD_LATE_NAMES,
   CAPTURE_RECORD_END,
 };
 
@@ -44,12 +44,24 @@ enum {
   CAPTURE_FLAG_IS_PARTIAL = 2,
 };
 
+// The key of a location that has an address in a module, which no renaming changes. Leaves `key`
+// empty for any other.
+void capture_file_place(const struct profile *profile, const struct profile_location *location,
+                        struct buffer *key);
+
+// For each such key, a hash of its frames' names; 0 if it has had several.
+struct place_names {
+  struct interner places;
+  uint64_t *hashes;
+  size_t capacity;
+};
+
 // Zeroed is ready.
 struct capture_writer {
   struct profile *tables;       // the rows that the file has defined since it last started over
   struct profile_sizes written; // of those
   struct interner texts;
-  uint64_t earlier_locations; // before it last started over
+  struct place_names names; // that it has given, also before that
   uint64_t time_us, fields[CAPTURE_FIELDS];
   bool has_begun;
   struct buffer block, samples, record;
@@ -60,7 +72,8 @@ void capture_writer_free(struct capture_writer *writer);
 // Adds a profile's samples. All of the profiles have one start.
 void capture_writer_add(struct capture_writer *writer, const struct profile *profile,
                         struct buffer *out);
-// Takes the last word on the info from `whole`, and names of generated code that came late.
+// Takes the last word on the info from `whole`, and on names: a runtime may write its map only as
+// it exits, and a function's name grows when an overload turns up.
 void capture_writer_finish(struct capture_writer *writer, const struct profile *whole,
                            struct buffer *out);
 

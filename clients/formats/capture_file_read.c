@@ -1,5 +1,5 @@
 // The file is read twice: its end has the last word on the info and on some names, and a filter
-// needs both from the start.
+// needs both from the start. To be named again it is read once more, to find its overloads.
 #include "formats/capture_file.h"
 
 #include "base/array.h"
@@ -28,15 +28,17 @@ struct reader {
   struct profile *summary; // only its info
   uint64_t sound_size;
   bool has_end, is_damaged;
-  struct interner late_texts;
-  struct table late_names; // by a location's number in the whole file
+  struct interner late_places, late_texts;
+  struct table late_names; // by a place's id, one in `late_texts` plus one
 
   // The rows since the file last started over.
   struct profile *tables;
   struct interner texts;
   struct indexes text_ids, mappings, functions, locations, stacks, threads;
 
-  uint64_t location_count, time_us, fields[CAPTURE_FIELDS];
+  bool skips_samples;
+  struct buffer place;
+  uint64_t time_us, fields[CAPTURE_FIELDS];
   struct profile_line *lines;
   size_t line_capacity;
   bool is_wall;
@@ -61,7 +63,9 @@ static void forget_rows(struct reader *reader) {
 static void reader_free(struct reader *reader) {
   forget_rows(reader);
   profile_free(reader->summary);
+  interner_free(&reader->late_places);
   interner_free(&reader->late_texts);
+  buffer_free(&reader->place);
   table_free(&reader->late_names);
   free(reader->lines);
   resymbolizer_free(&reader->resymbolizer);
@@ -144,11 +148,13 @@ static int survey_record(struct reader *reader, uint64_t type, struct cursor *pa
   reader->has_end |= type == CAPTURE_RECORD_END;
   if (type == CAPTURE_RECORD_INFO)
     return read_info(reader, payload);
-  if (type != CAPTURE_RECORD_LATE_NAME)
+  if (type != CAPTURE_RECORD_LATE_NAMES)
     return 0;
-  uint64_t location = cursor_varint(payload);
-  const char *name = interner_text(&reader->late_texts, cursor_string(payload));
-  if (!name || table_put(&reader->late_names, location, (void *)name) < 0)
+  struct cursor place = cursor_slice(payload, cursor_varint(payload));
+  uint32_t id, names;
+  if (interner_add(&reader->late_places, place.at, cursor_left(&place), &id) < 0 ||
+      interner_add(&reader->late_texts, payload->at, cursor_left(payload), &names) < 0 ||
+      table_put(&reader->late_names, id, (void *)((uintptr_t)names + 1)) < 0)
     return out_of_memory(reader);
   return input_check_expansion(reader->late_names.count, reader->stream->file_size, reader->error);
 }
@@ -237,6 +243,27 @@ static int read_function(struct reader *reader, struct cursor *payload) {
   return define(reader, &reader->functions, profile_add_function(reader->tables, &function));
 }
 
+// A late name replaces only another name of the same symbol, or the lack of one.
+static void apply_late_names(struct reader *reader, const struct profile_location *location) {
+  uint32_t id;
+  capture_file_place(reader->tables, location, &reader->place);
+  if (!reader->place.size ||
+      !interner_find(&reader->late_places, reader->place.data, reader->place.size, &id))
+    return;
+  id = (uint32_t)(uintptr_t)table_get(&reader->late_names, id) - 1;
+  struct cursor names = cursor_make(interner_key(&reader->late_texts, id),
+                                    interner_key_size(&reader->late_texts, id));
+  for (size_t i = 0; i < location->line_count && !profile_failed(reader->tables); i++) {
+    const struct profile_function *early =
+        profile_function(reader->tables, reader->lines[i].function);
+    struct profile_function late = {cursor_string(&names), .file = early->file};
+    late.system_name = cursor_string(&names);
+    if (!names.failed && (strcmp(early->system_name, late.system_name) == 0 ||
+                          strcmp(early->name, PROFILE_JIT_NAME) == 0))
+      reader->lines[i].function = profile_add_function(reader->tables, &late);
+  }
+}
+
 static int read_location(struct reader *reader, struct cursor *payload) {
   struct profile_location location = {take_optional(&reader->mappings, payload)};
   location.address = cursor_varint(payload);
@@ -253,10 +280,7 @@ static int read_location(struct reader *reader, struct cursor *payload) {
   if (payload->failed)
     return 0;
   location.lines = reader->lines;
-  const char *late_name = table_get(&reader->late_names, reader->location_count++);
-  if (late_name)
-    reader->lines[count - 1].function =
-        profile_add_function(reader->tables, &(struct profile_function){late_name, late_name});
+  apply_late_names(reader, &location);
   if (profile_failed(reader->tables))
     return out_of_memory(reader);
   return define(reader, &reader->locations,
@@ -332,12 +356,21 @@ static int read_record(struct reader *reader, uint64_t type, struct cursor *payl
   case CAPTURE_RECORD_THREAD:
     return read_thread(reader, payload);
   case CAPTURE_RECORD_SAMPLES:
-    return read_samples(reader, payload);
+    return reader->skips_samples ? 0 : read_samples(reader, payload);
   case CAPTURE_RECORD_RESET:
     return start_over(reader);
   default:
     return 0;
   }
+}
+
+static int read_again(struct reader *reader, bool skips_samples) {
+  reader->skips_samples = skips_samples;
+  int result = input_stream_rewind(reader->stream, reader->error) ?: read_header(reader) ?: start_over(reader);
+  while (result >= 0 && reader->offset < reader->sound_size)
+    if ((result = read_block(reader, read_record)) == 0)
+      result = ERROR(reader->error, -ESTALE, "it changed while it was read");
+  return MIN(result, 0);
 }
 
 int capture_file_read(struct profile *profile, struct input_stream *stream,
@@ -350,10 +383,7 @@ int capture_file_read(struct profile *profile, struct input_stream *stream,
   const struct profile_info *info = profile_info(reader.summary);
   reader.is_wall = info->slot_ns && strcmp(info->time_name, "wall") == 0;
   result = profile_selector_start(&reader.selector, filter, info, times, profile, error)
-               ?: input_stream_rewind(stream, error) ?: read_header(&reader) ?: start_over(&reader);
-  while (result >= 0 && reader.offset < reader.sound_size)
-    if ((result = read_block(&reader, read_record)) == 0)
-      result = ERROR(error, -ESTALE, "it changed while it was read");
+ ?: (symbols ? read_again(&reader, true) : 0) ?: read_again(&reader, false);
   if (result < 0)
     return result;
   profile_selector_finish(&reader.selector);

@@ -1,6 +1,8 @@
 #include "formats/capture_file.h"
 
+#include "base/array.h"
 #include "base/clock.h"
+#include "base/hash.h"
 #include "profile/copier.h"
 #include "proto/record.h"
 #include <errno.h>
@@ -15,7 +17,42 @@ enum {
   ROW_SHARE = 8, // of the rows that memory allows, as a profile is being gathered beside it
 };
 
+void capture_file_place(const struct profile *profile, const struct profile_location *location,
+                        struct buffer *key) {
+  buffer_clear(key);
+  if (location->mapping == PROFILE_NONE || !location->address)
+    return;
+  const struct profile_mapping *mapping = profile_mapping(profile, location->mapping);
+  buffer_append(key, mapping->path, strlen(mapping->path) + 1);
+  buffer_append(key, mapping->build_id, strlen(mapping->build_id) + 1);
+  buffer_append_varint(key, location->address);
+}
+
+static void place_names_free(struct place_names *names) {
+  interner_free(&names->places);
+  free(names->hashes);
+}
+
+// One that there is no memory for is left out, and keeps the names that it was written with.
+static void place_names_note(struct place_names *names, const struct profile *profile,
+                             const struct profile_location *location, struct buffer *key) {
+  uint64_t hash = 0;
+  for (size_t i = 0; i < location->line_count; i++) {
+    const char *name = profile_function(profile, location->lines[i].function)->name;
+    hash = hash_bytes_from(hash, name, strlen(name)) | 1;
+  }
+  capture_file_place(profile, location, key);
+  uint32_t id;
+  if (!key->size || key->failed || !profile_rows_fit(names->places.count) ||
+      ARRAY_RESERVE(names->hashes, names->capacity, names->places.count + 1) < 0)
+    return;
+  int added = interner_add(&names->places, key->data, key->size, &id);
+  if (added >= 0)
+    names->hashes[id] = added || names->hashes[id] == hash ? hash : 0;
+}
+
 void capture_writer_free(struct capture_writer *writer) {
+  place_names_free(&writer->names);
   profile_free(writer->tables);
   interner_free(&writer->texts);
   buffer_free(&writer->block);
@@ -99,6 +136,8 @@ static void put_code(struct capture_writer *writer, struct profile_sizes sizes,
   }
   for (uint32_t i = writer->written.locations; i < sizes.locations; i++) {
     struct profile_location location = profile_location(writer->tables, i);
+    place_names_note(&writer->names, writer->tables, &location, &writer->record);
+    buffer_clear(&writer->record);
     PUT_NUMBERS(writer, (uint32_t)(location.mapping + 1), location.address, location.line_count);
     for (size_t line = 0; line < location.line_count; line++)
       PUT_NUMBERS(writer, location.lines[line].function, location.lines[line].line);
@@ -171,7 +210,6 @@ static void start_over(struct capture_writer *writer, struct buffer *out) {
   profile_free(writer->tables);
   interner_free(&writer->texts);
   writer->tables = profile_new();
-  writer->earlier_locations += writer->written.locations;
   writer->written = (struct profile_sizes){0};
   out->failed |= !writer->tables;
 }
@@ -196,54 +234,52 @@ void capture_writer_add(struct capture_writer *writer, const struct profile *pro
   end_block(writer, out);
 }
 
-// False if the location is not in generated code.
-static bool describe_generated(const struct profile *profile, uint32_t index, struct buffer *key,
-                               const char **name) {
-  struct profile_location location = profile_location(profile, index);
-  const struct profile_mapping *mapping =
-      location.mapping == PROFILE_NONE ? NULL : profile_mapping(profile, location.mapping);
-  if (!mapping || mapping->code != PROFILE_CODE_JIT)
-    return false;
-  buffer_clear(key);
-  buffer_append(key, &location.address, sizeof location.address);
-  buffer_append_text(key, mapping->path);
-  *name = profile_function(profile, location.lines[location.line_count - 1].function)->name;
-  return !key->failed;
-}
-
-// Some runtimes write their map only as they exit.
+// A place that has several names in the end, as where code was replaced, is left as it was written.
 static void put_late_names(struct capture_writer *writer, const struct profile *whole,
                            struct buffer *out) {
-  CLEANUP(interner_free) struct interner keys = {0};
+  CLEANUP(place_names_free) struct place_names last = {0};
   AUTO_BUFFER struct buffer key = {0};
-  AUTO_FREE uint32_t *unnamed = calloc(writer->written.locations + 1, sizeof *unnamed);
-  const char *name;
-  uint32_t id;
-  for (uint32_t i = 0; unnamed && i < writer->written.locations; i++)
-    if (describe_generated(writer->tables, i, &key, &name) && strcmp(name, PROFILE_JIT_NAME) == 0 &&
-        interner_add(&keys, key.data, key.size, &id) >= 0)
-      unnamed[id] = i;
-  for (uint32_t i = 0; keys.count && i < profile_sizes(whole).locations; i++)
-    if (describe_generated(whole, i, &key, &name) && strcmp(name, PROFILE_JIT_NAME) != 0 &&
-        interner_find(&keys, key.data, key.size, &id)) {
-      PUT_NUMBERS(writer, writer->earlier_locations + unnamed[id]);
-      buffer_append(&writer->record, name, strlen(name) + 1);
-      put_record(writer, CAPTURE_RECORD_LATE_NAME, &writer->record, out);
+  uint32_t count = profile_sizes(whole).locations, now, before;
+  for (uint32_t i = 0; i < count; i++) {
+    struct profile_location location = profile_location(whole, i);
+    place_names_note(&last, whole, &location, &key);
+  }
+  for (uint32_t i = 0; i < count; i++) {
+    struct profile_location location = profile_location(whole, i);
+    capture_file_place(whole, &location, &key);
+    if (!interner_find(&last.places, key.data, key.size, &now) || !last.hashes[now] ||
+        !interner_find(&writer->names.places, key.data, key.size, &before) ||
+        writer->names.hashes[before] == last.hashes[now])
+      continue;
+    PUT_NUMBERS(writer, key.size);
+    buffer_append(&writer->record, key.data, key.size);
+    for (size_t line = 0; line < location.line_count; line++) {
+      const struct profile_function *function =
+          profile_function(whole, location.lines[line].function);
+      buffer_append(&writer->record, function->name, strlen(function->name) + 1);
+      buffer_append(&writer->record, function->system_name, strlen(function->system_name) + 1);
     }
+    put_record(writer, CAPTURE_RECORD_LATE_NAMES, &writer->record, out);
+  }
+}
+
+static void put_end(struct capture_writer *writer, const struct profile *whole,
+                    struct buffer *out) {
+  put_info(writer, profile_info(whole), out);
+  put_record(writer, CAPTURE_RECORD_END, &writer->record, out);
+  end_block(writer, out);
 }
 
 void capture_writer_finish(struct capture_writer *writer, const struct profile *whole,
                            struct buffer *out) {
   put_late_names(writer, whole, out);
-  put_info(writer, profile_info(whole), out);
-  put_record(writer, CAPTURE_RECORD_END, &writer->record, out);
-  end_block(writer, out);
+  put_end(writer, whole, out);
 }
 
 int capture_file_write(const struct profile *profile, UNUSED const struct profile *old,
                        struct buffer *out, UNUSED struct error *error) {
   CLEANUP(capture_writer_free) struct capture_writer writer = {0};
   capture_writer_add(&writer, profile, out);
-  capture_writer_finish(&writer, profile, out);
+  put_end(&writer, profile, out);
   return 0;
 }

@@ -126,7 +126,7 @@ static bool source_line(struct source_file *source, uint32_t number,
   for (const char *at = text + source->offset;
        *at && !strchr("\r\n", *at) && size + 8 < SHOWN_LINE_BYTES; at++)
     do
-      out[size++] = *at == '\t' ? ' ' : *at;
+      out[size++] = (char)(*at == '\t' ? ' ' : *at);
     while (*at == '\t' && size % 8);
   out[size] = 0;
   text_make_printable(out);

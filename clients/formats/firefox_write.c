@@ -47,12 +47,12 @@ static void put_optional(struct json_stream *json, uint32_t index, const char *n
     json_stream_number(json, NULL, index);
 }
 
-// A column in which `statement` puts the value of row `i`.
-#define PUT_COLUMN(json, key, count, statement)                                                    \
+// A column in which `expression` puts the value of row `i`.
+#define PUT_COLUMN(json, key, count, expression)                                                   \
   do {                                                                                             \
     json_stream_open(json, key, '[');                                                              \
     for (uint32_t i = 0; i < (count); i++)                                                         \
-      statement;                                                                                   \
+      (expression);                                                                                \
     json_stream_close(json, ']');                                                                  \
   } while (0)
 

@@ -51,7 +51,7 @@ static ssize_t read_step(struct input_stream *stream, struct buffer *out) {
   stream->file_size += (size_t)got;
   if (!got) // a terminal would wait for more
     stream->fd = -1;
-  if (stream->is_final_pass)
+  if (stream->forgoes_rewind)
     return got;
   buffer_append(&stream->kept, room, (size_t)got);
   stream->replayed = stream->kept.size;
@@ -109,7 +109,7 @@ int input_stream_fill(struct input_stream *stream, size_t size, struct error *er
 }
 
 void input_stream_forgo_rewind(struct input_stream *stream) {
-  stream->is_final_pass = true;
+  stream->forgoes_rewind = true;
 }
 
 int input_stream_fill_all(struct input_stream *stream, struct error *error) {
@@ -165,8 +165,7 @@ int input_stream_rewind(struct input_stream *stream, struct error *error) {
   *stream = (struct input_stream){.file_size = stream->file_size,
                                   .fd = stream->fd,
                                   .start = stream->start,
-                                  .kept = stream->kept,
-                                  .is_final_pass = true};
+                                  .kept = stream->kept};
   return stream->start >= 0 && lseek(stream->fd, stream->start, SEEK_SET) < 0
              ? explain(-errno, error)
              : begin(stream, error);

@@ -15,7 +15,7 @@ struct input_stream {
   off_t start;        // of a regular file; otherwise -1
   struct buffer kept; // what a pipe has given, for a rewind
   size_t replayed;
-  bool is_final_pass, is_gzipped, is_between_members;
+  bool forgoes_rewind, is_gzipped, is_between_members;
   struct buffer packed;
   z_stream inflater;
   uint64_t inflated_size;
@@ -30,7 +30,7 @@ void input_stream_close(struct input_stream *stream);
 int input_stream_fill(struct input_stream *stream, size_t size, struct error *error);
 // Reads all the rest into the window, if there is memory for that.
 int input_stream_fill_all(struct input_stream *stream, struct error *error);
-// Starts again, for the last time.
+// Starts again.
 int input_stream_rewind(struct input_stream *stream, struct error *error);
 // For a reader that will not rewind.
 void input_stream_forgo_rewind(struct input_stream *stream);

@@ -233,7 +233,8 @@ static void read_sample_type(struct reader *reader, struct cursor message) {
 }
 
 static void read_period_type(struct reader *reader, struct cursor message) {
-  if (strcmp(read_value_type(reader, message).unit, "nanoseconds") != 0)
+  const char *unit = string_at(reader, read_scalars(reader, message).of[VALUE_TYPE_UNIT]);
+  if (strcmp(unit, "nanoseconds") != 0)
     reader->info.period_ns = 0;
 }
 

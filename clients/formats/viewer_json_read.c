@@ -270,8 +270,8 @@ static uint64_t take_ms_as_ns(struct reader *reader, struct cursor *values) {
   char text[32];
   text_copy(text, MIN(cursor_left(&value) + 1, sizeof text), (const char *)value.at);
   double time_ms = strtod(text, NULL);
-  reader->is_damaged |= values->failed || !(time_ms >= 0 && time_ms < 1e12);
-  return reader->is_damaged ? 0 : (uint64_t)(time_ms * 1000 + 0.5) * NS_PER_US;
+  reader->is_damaged |= values->failed || !(time_ms >= 0);
+  return reader->is_damaged ? 0 : (uint64_t)(MIN(time_ms, 1e13) * 1000 + 0.5) * NS_PER_US;
 }
 
 static void read_firefox_thread(struct reader *reader, struct cursor object) {

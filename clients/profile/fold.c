@@ -87,7 +87,7 @@ static int fold_stack(struct sample_table *folded, const struct survivors *survi
                       const struct stack_node *node, uint32_t marker, uint32_t *stack) {
   bool keeps_leaf = survivors->leaves[node->location] > 0 && node->location != marker;
   bool lacks_callers = node->caller != PROFILE_NONE && survivors->stacks[node->caller] == 0;
-  bool is_marked = *stack != PROFILE_NONE && folded->stacks[*stack].location == marker;
+  bool is_marked = *stack < folded->stack_count && folded->stacks[*stack].location == marker;
   int result = (lacks_callers || !keeps_leaf) && !is_marked
                    ? sample_table_add_stack(folded, *stack, marker, stack)
                    : 0;

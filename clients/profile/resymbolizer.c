@@ -25,6 +25,7 @@ void resymbolizer_free(struct resymbolizer *resymbolizer) {
   interner_free(&resymbolizer->module_ids);
   free(resymbolizer->files);
   free(resymbolizer->modules);
+  overloads_free(&resymbolizer->overloads);
 }
 
 // Of several files with one build id, the largest is the one that has not been stripped.
@@ -32,7 +33,7 @@ static void consider_file(struct resymbolizer *resymbolizer, const char *path) {
   struct elf_image *image;
   if (elf_image_open(file_bytes_from_path(path), &image) < 0)
     return;
-  uint32_t index;
+  uint32_t index = 0;
   int added = ARRAY_RESERVE(resymbolizer->files, resymbolizer->file_capacity,
                             resymbolizer->file_ids.count + 1)
                   ?: interner_add(&resymbolizer->file_ids, image->build_id, strlen(image->build_id),
@@ -65,7 +66,7 @@ static void search_folders(struct resymbolizer *resymbolizer) {
 
 static struct saved_module *module_for(struct resymbolizer *resymbolizer,
                                        const struct profile_mapping *mapping) {
-  uint32_t index, file;
+  uint32_t index = 0, file;
   size_t id_size = strlen(mapping->build_id);
   int added = ARRAY_RESERVE(resymbolizer->modules, resymbolizer->module_capacity,
                             resymbolizer->module_ids.count + 1)
@@ -99,6 +100,9 @@ uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct pro
     return profile_add_location(profile, location);
   struct frame_name names[SOURCE_NAMES_MAX];
   size_t count = source_name(module->source, location->address, names);
+  for (size_t i = 0; i < count; i++)
+    if (overloads_note(&resymbolizer->overloads, &names[i]))
+      overloads_apply(&resymbolizer->overloads, &names[i]);
   const struct frame_name *found = &names[count - 1];
   bool was_unnamed = strstr(function->name, "+0x");
   module->has_unnamed_frames |= was_unnamed && found->is_unnamed;

@@ -3,6 +3,7 @@
 
 #include "profile/profile.h"
 #include "profile/sources.h"
+#include "symbols/overloads.h"
 
 struct debug_file {
   char *path;
@@ -18,6 +19,7 @@ struct saved_module {
 struct resymbolizer {
   const struct symbol_options *options;
   bool has_searched;
+  struct overloads overloads;
   struct interner file_ids, module_ids; // build ids, for the two arrays
   struct debug_file *files;
   struct saved_module *modules;
@@ -26,7 +28,8 @@ struct resymbolizer {
 
 void resymbolizer_free(struct resymbolizer *resymbolizer);
 
-// As profile_add_location, with better names if the location lacks some and they can be found.
+// As profile_add_location, with better names if the location lacks some and they can be found. To
+// tell all overloads apart, every location must be added twice, as some are known only later.
 uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct profile *profile,
                                    const struct profile_location *location);
 // If folders were given, logs the first modules that still have frames without names.

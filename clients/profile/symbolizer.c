@@ -3,7 +3,6 @@
 #include "base/array.h"
 #include "profile/fold.h"
 #include "profile/labels.h"
-#include "symbols/overloads.h"
 
 // What a frame of the aggregate has become, and what a sample through it adds to the totals.
 struct named_frame {
@@ -14,13 +13,12 @@ struct named_frame {
 };
 
 struct builder {
-  const struct symbolizer *symbolizer;
+  struct symbolizer *symbolizer;
   const struct aggregate *samples;
   struct profile *profile;
   uint32_t *mappings; // for each module, its mapping plus one
   struct named_frame *frames;
   uint32_t *stacks, *threads;
-  struct overloads overloads;
   struct table chosen; // by folded frame and caller, a location plus one
 };
 
@@ -28,6 +26,7 @@ void symbolizer_free(struct symbolizer *symbolizer) {
   for (size_t i = 0; i < symbolizer->source_count; i++)
     source_free(symbolizer->sources[i]);
   free(symbolizer->sources);
+  overloads_free(&symbolizer->overloads);
 }
 
 void symbolizer_open_sources(struct symbolizer *symbolizer) {
@@ -100,7 +99,7 @@ static uint32_t add_named_location(struct builder *builder, const struct source 
                                    const struct recorded_frame *frame, struct frame_name *names,
                                    size_t count) {
   for (size_t i = 0; i < count; i++)
-    overloads_apply(&builder->overloads, &names[i]);
+    overloads_apply(&builder->symbolizer->overloads, &names[i]);
   uint32_t mapping = source ? mapping_for(builder, frame->module - 1) : PROFILE_NONE;
   return symbolizer_add_location(builder->profile, mapping, frame->address, names, count);
 }
@@ -122,7 +121,7 @@ static struct named_frame name_frame(struct builder *builder, const struct recor
   size_t count = source_name(source, frame->address, names);
   bool is_deferred = false;
   for (size_t i = 0; may_defer && i < count; i++)
-    is_deferred |= overloads_note(&builder->overloads, &names[i]);
+    is_deferred |= overloads_note(&builder->symbolizer->overloads, &names[i]);
   if (is_deferred)
     return (struct named_frame){.is_deferred = true};
   bool is_unnamed = names[count - 1].is_unnamed;
@@ -177,7 +176,6 @@ static void add_stacks(struct builder *builder) {
         node->caller == PROFILE_NONE ? PROFILE_NONE : builder->stacks[node->caller],
         location_of(builder, node));
   }
-  overloads_free(&builder->overloads);
   table_free(&builder->chosen);
 }
 

@@ -4,6 +4,7 @@
 #include "profile/aggregate.h"
 #include "profile/profile.h"
 #include "profile/sources.h"
+#include "symbols/overloads.h"
 
 // Borrows the first three, which are the caller's to set. The rest starts zeroed.
 struct symbolizer {
@@ -13,6 +14,7 @@ struct symbolizer {
   bool has_ended;          // the capture, so each perf map is read once more, whole
   struct source **sources; // as the decoder's modules
   size_t source_count, source_capacity;
+  struct overloads overloads; // of all builds, so that a name that has grown stays so
 };
 
 struct symbol_totals {

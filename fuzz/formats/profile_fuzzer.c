@@ -43,7 +43,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   if (profile_total(profile) < 100000 && viewer_write(profile, NULL, &file, &error) == 0) {
     AUTO_PROFILE struct profile *again = NULL;
     UNUSED int result = profile_parse(&file, NULL, &again, &error);
-    assert(result == 0 || result == -ERANGE || profile_info(profile)->slot_ns > UINT32_MAX);
+    assert(result == 0 || result == -ERANGE);
   }
   buffer_clear(&file);
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from recorders import Recorder
-from support import SONDE, SONDED, build, needs_root, record, run, sonde
+from support import SONDE, SONDED, Profile, build, needs_root, record, run, sonde, wait_for_cpu
 
 # Linux does not enforce this limit, so it works under the sanitizers too. sonde keeps to it.
 LITTLE_MEMORY = ("prlimit", f"--rss={8 << 20}", SONDE)
@@ -73,3 +73,12 @@ def test_an_output_made_with_sudo_is_the_users_alone():
     sonde("report", "-", "-o", "out.svg", input="main 1\n", env={"SUDO_UID": "1234", "SUDO_GID": "1235"})
     status = os.stat("out.svg")
     assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (1234, 1235, 0o600)
+
+
+def test_a_recorders_dump_folds_too(start, random_stacks):
+    agent, program = Recorder(start), start(random_stacks, 200000, 300)
+    agent.ask("start", "-F", 999, "--cpu-budget", "100%", "-p", program.pid)
+    wait_for_cpu(program.pid, 0.4)
+    run(*LITTLE_MEMORY, *agent.client[1:], "recorder", "dump", "-o", "out.folded", "--stats", "out.json")
+    assert Profile("out.folded", "out.json").count(r"\[rare stacks\]") > 0
+    agent.stop()

@@ -88,6 +88,24 @@ def test_a_killed_client_leaves_a_readable_file(start, release):
     assert "incomplete" in refusal("diff", "x.sonde", "x.sonde", "--fail-above", "5%")
 
 
+def test_names_of_generated_code_that_come_late_are_kept():
+    done = sonde("record", "-o", "x.sonde", "-o", "x.folded", "--", build("programs/jit.c", "jit"), "late")
+    Path(done.stdout.strip()).unlink()
+    assert shares("x.sonde")["fresh"] == shares("x.folded")["fresh"] > 50
+
+
+def test_overloads_are_told_apart_whenever_they_ran_and_whenever_they_are_named():
+    program = build("programs/overloads.cc", "overloads", "-g", "g++")
+    sonde("record", "-o", "x.sonde", "-o", "x.folded", "--", program)
+    assert sonde("report", "x.sonde", "-o", "-").stdout == Path("x.folded").read_text()
+    Path("debug").mkdir()
+    shutil.copy(program, "debug")
+    run("strip", program)
+    sonde("record", "-o", "stripped.sonde", "--", program)
+    for found in shares("x.sonde"), shares("stripped.sonde", "--debug-dir", "debug"):
+        assert found["price(int)"] > 55 and found["price(double)"] > 10 and "price" not in found
+
+
 def test_a_sample_takes_few_bytes(captured):
     data, at, sample_bytes = (captured / "x.sonde").read_bytes(), 12, 0
     while at < len(data):
@@ -210,6 +228,7 @@ def test_the_gate_tells_growth_from_noise():
     assert verdict((500, 500), (1000, 1000)).returncode == 3
     assert verdict((500, 500), (1000, 1000), "--shares").returncode == 0
     assert verdict((1000, 1000), (500, 500)).returncode == 0
+    assert "new is empty" in verdict((1000, 1000), (0, 0)).stderr
 
 
 def test_a_recorders_dump_can_be_saved_and_cut(start, phases):
@@ -228,3 +247,10 @@ def test_a_wall_clock_capture_has_times_and_states():
     assert sonde("report", "x.sonde", "-o", "-").stdout == Path("x.folded").read_text()
     whole, part = report("x.sonde")["total"], report("x.sonde", "--from", 0.2, "--to", 0.4)["total"]
     assert 0 < part < whole / 2 and report("x.sonde", "--focus", r"\[sleeping\]")["total"] > 0
+
+
+@pytest.mark.slow
+def test_the_benchmark_times_every_job_beside_its_peer():
+    tables = json.loads(sonde("bench", "formats", "--json", "-r", 1, "--duration", 0.1).stdout)["tables"]
+    rows = {row["name"]: row["measures"] for table in tables for row in table["rows"]}
+    assert len(rows) == 17 and all(("peer_ratio" in measures) == ("(" in name) for name, measures in rows.items())
