@@ -71,15 +71,17 @@ static void *pass_on(void *own_turn) {
 int switcher_main(void *server) {
   unsigned others = ((const struct bench_server *)server)->thread_count - 1;
   sem_t *turns = calloc(others + 1, sizeof *turns); // the threads outlive this function
+  if (!turns)
+    return EXIT_FAILURE;
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes,
                             MAX((size_t)THREAD_STACK_BYTES, (size_t)PTHREAD_STACK_MIN));
-  for (unsigned i = 0; turns && i <= others; i++)
+  for (unsigned i = 0; i <= others; i++)
     sem_init(&turns[i], 0, 0);
   pthread_t thread;
   for (unsigned i = 0; i < others; i++)
-    if (!turns || pthread_create(&thread, &attributes, pass_on, &turns[i])) {
+    if (pthread_create(&thread, &attributes, pass_on, &turns[i])) {
       dprintf(STDERR_FILENO, "cannot start that many threads\n");
       return EXIT_FAILURE;
     }
@@ -100,14 +102,15 @@ static int built_in_main(UNUSED void *server) {
   return EXIT_SUCCESS;
 }
 
+static const char sqlite_table[] =
+    "CREATE TABLE t(k INTEGER PRIMARY KEY, v TEXT);"
+    "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i+1 FROM n WHERE i<8)"
+    " INSERT INTO t SELECT i, hex(i*2654435761) FROM n; SELECT 0;";
+
 // Each prints a line at its start. A unit takes some tens of microseconds.
 static const struct bench_server servers[] = {
     {"sqlite3",
-     {"sqlite3", "-batch", "-init", "/dev/null", "-cmd",
-      "CREATE TABLE t(k INTEGER PRIMARY KEY, v TEXT);"
-      "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i+1 FROM n WHERE i<8)"
-      " INSERT INTO t SELECT i, hex(i*2654435761) FROM n; SELECT 0;",
-      ":memory:"},
+     {"sqlite3", "-batch", "-init", "/dev/null", "-cmd", sqlite_table, ":memory:"},
      "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i+1 FROM n WHERE i<",
      ") SELECT sum((SELECT length(group_concat(w)) FROM"
      " (SELECT printf('%x-%s', (a.k*i)%61, substr(b.v,1,4)) AS w, count(*) AS c"

@@ -389,4 +389,4 @@ static int run(struct bench *bench, struct error *error) {
 }
 
 const struct bench_suite targets_suite = {
-    "targets", "sonde's stated goals for cost, each as met or missed (takes five minutes)", run};
+    "targets", "sonde's stated goals for cost, each as met or missed (takes six minutes)", run};

@@ -224,7 +224,7 @@ const struct command bench_command = {
     .help = "Usage: sonde bench [OPTIONS] [SUITE]... [-- COMMAND...]\n"
             "\n"
             "Runs each case several times, interleaved, and prints medians with their spread.\n"
-            "With no SUITE, it compares the cost of sampling with perf's, in half a minute for\n"
+            "With no SUITE, it compares the cost of sampling with perf's, in about a minute for\n"
             "each rate. `all` runs every suite but soak. Use a quiet machine.\n"
             "\n"
             "      --list           show the suites\n"

@@ -8,6 +8,7 @@
 
 struct bpf_event {
   int fd;
+  unsigned cpu;
   bool is_clock;
 };
 
@@ -41,7 +42,7 @@ static int open_one(struct bpf_events *events, struct perf_event_attr attributes
   AUTO_CLOSE int fd = perf_system_open(&attributes, -1, (int)cpu, 0);
   int result = fd < 0 ? fd : bpf_system_attach(fd, program_fd);
   if (result == 0)
-    events->all[events->count++] = (struct bpf_event){fd_take(&fd), is_clock};
+    events->all[events->count++] = (struct bpf_event){fd_take(&fd), cpu, is_clock};
   return result;
 }
 
@@ -64,17 +65,37 @@ static int open_on_cpu(struct bpf_events *events, const struct event *event, uns
 
 int bpf_events_open_next(struct bpf_events *events, const struct event *event,
                          const struct cpu_list *cpus, int program_fd, struct error *error) {
-  while (events->next_cpu < LIMIT_CPUS && !cpu_list_has(cpus, events->next_cpu))
+  while (events->next_cpu < LIMIT_CPUS && (!cpu_list_has(cpus, events->next_cpu) ||
+                                           cpu_list_has(&events->covered, events->next_cpu)))
     events->next_cpu++;
   if (events->next_cpu == LIMIT_CPUS)
     return events->count ? 0 : ERROR(error, -ENODEV, "none of the chosen CPUs is online");
   unsigned cpu = events->next_cpu++;
   int result = open_on_cpu(events, event, cpu, program_fd);
+  events->covered.words[cpu / 64] |= UINT64_C(1) << cpu % 64;
   // The CPU has gone offline, or the kernel has none of that number.
   if (result == 0 || result == -ENODEV ||
       (result == -EINVAL && events->count && event->attributes.type == PERF_TYPE_SOFTWARE))
     return -EAGAIN;
   return event_explain(result, "the whole of a CPU", false, error);
+}
+
+void bpf_events_keep_to(struct bpf_events *events, const struct cpu_list *online) {
+  size_t kept = 0;
+  // Those that are offline count as covered, until they come back.
+  for (size_t i = 0; i < ARRAY_SIZE(online->words); i++)
+    events->covered.words[i] = ~online->words[i];
+  for (size_t i = 0; i < events->count; i++) {
+    struct bpf_event event = events->all[i];
+    events->covered.words[event.cpu / 64] |= UINT64_C(1) << event.cpu % 64;
+    if (cpu_list_has(online, event.cpu))
+      events->all[kept++] = event;
+    else
+      close(event.fd);
+  }
+  events->count = kept;
+  events->stale_count = MIN(events->stale_count, kept);
+  events->next_cpu = 0;
 }
 
 void bpf_events_set_period(struct bpf_events *events, uint64_t period_ns) {

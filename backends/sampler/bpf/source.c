@@ -13,6 +13,7 @@
 enum {
   // Some of a runtime's names are read from the target, where they may not last.
   RUNTIME_READ_MS = 20,
+  CPU_CHECK_MS = 1000,
 };
 
 // In order.
@@ -32,6 +33,7 @@ struct bpf_source {
   struct bpf_decoder decoder;
 
   bool is_in_pass, awaits_sideband;
+  uint64_t cpus_checked_ns;
   uint64_t last_ns; // of the latest record
   uint64_t pass_ns, sideband_pause_end_ns;
   uint64_t unsettled_losses; // which the next samples may make up for
@@ -249,12 +251,31 @@ static int source_open(struct sample_source *base, struct error *error) {
   return result < 0 ? result : -EAGAIN;
 }
 
+// A CPU's events end when it goes offline, and a process can move to one that comes online.
+static int follow_cpus(struct bpf_source *source) {
+  struct bpf_feed *feed = source->subscriber.feed;
+  struct cpu_list online;
+  if (source->pass_ns - source->cpus_checked_ns >= CPU_CHECK_MS * NS_PER_MS) {
+    source->cpus_checked_ns = source->pass_ns;
+    if (source->base.target->kind == TARGET_TASKS && cpu_list_read("online", &online) == 0)
+      bpf_events_keep_to(&feed->events, &online);
+  }
+  struct error error;
+  while (bpf_events_open_next(&feed->events, &source->event, &feed->order.cpus,
+                              feed->fds.all[BPF_FD_PROGRAM], &error) == -EAGAIN)
+    if (loop_should_yield())
+      return -EAGAIN;
+  return 0;
+}
+
 static int source_read(struct sample_source *base) {
   struct bpf_source *source = of_base(base);
   struct bpf_events *events = &source->subscriber.feed->events;
   int result = read_ring(source);
-  if (result == 0 && events->count)
-    follow_throttle(source);
+  if (result < 0 || source->subscriber.has_stopped)
+    return result;
+  follow_throttle(source);
+  result = follow_cpus(source);
   while (result == 0 && bpf_events_retime_next(events))
     result = loop_should_yield() ? -EAGAIN : 0;
   return result;

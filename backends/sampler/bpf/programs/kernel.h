@@ -26,6 +26,7 @@ char licence[] SEC("license") = "GPL";
 #define GLOBAL __attribute__((noinline))
 // Makes the compiler check this value and not a copy of it, which the verifier would not follow.
 #define PIN(value) asm volatile("" : "+r"(value))
+#define UNUSED __attribute__((unused))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
@@ -34,7 +35,7 @@ char licence[] SEC("license") = "GPL";
   ({                                                                                               \
     struct type *object_ = (void *)(address);                                                      \
     __typeof__(object_->field) value_;                                                             \
-    bpf_probe_read_kernel(&value_, sizeof value_, &object_->field);                                \
+    bpf_probe_read_kernel(&value_, sizeof(__typeof__(value_)), &object_->field);                   \
     value_;                                                                                        \
   })
 #define ADDRESS(type, address, field) ((uint64_t)FIELD(type, address, field))

@@ -50,11 +50,11 @@ struct walk {
   struct runtime_memo *hints;
 };
 
-static long walk_step(uint32_t step, struct walk *walk) {
+static long walk_step(UNUSED uint32_t step, struct walk *walk) {
   return runtime_step(walk->work, walk->hints) ? LOOP_ON : LOOP_END;
 }
 
-static long workspace_step(uint32_t index, void *unused) {
+static long workspace_step(uint32_t index, UNUSED void *context) {
   uint32_t zero = 0;
   void *all = bpf_map_lookup_elem(&workspaces, &zero);
   struct walk walk = {all ? bpf_map_lookup_elem(all, &index) : NULL,

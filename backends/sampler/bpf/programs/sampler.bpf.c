@@ -223,7 +223,7 @@ int sonde_rename(uint64_t *arguments) {
 }
 
 SEC("raw_tp/sched_process_exit")
-int sonde_exit(uint64_t *arguments) {
+int sonde_exit(UNUSED uint64_t *arguments) {
   struct ids ids;
   struct followed_process *process;
   if (!target_find(bpf_get_current_task(), &ids, &process) || !ids.tid)
@@ -283,10 +283,13 @@ int sonde_switch(uint64_t *arguments) {
     return 0;
   bool is_preempted = (uint8_t)arguments[0] || !(uint32_t)arguments[3];
   switch_report(arguments[1], is_preempted ? RECORD_PREEMPTION : RECORD_SWITCH_OUT);
-  return switch_report(arguments[2], RECORD_SWITCH_IN);
+  switch_report(arguments[2], RECORD_SWITCH_IN);
+  return 0;
 }
 
 SEC("raw_tp/sched_wakeup")
 int sonde_wakeup(uint64_t *arguments) {
-  return settings.is_wall_clock ? switch_report(arguments[0], RECORD_WAKEUP) : 0;
+  if (settings.is_wall_clock)
+    switch_report(arguments[0], RECORD_WAKEUP);
+  return 0;
 }
