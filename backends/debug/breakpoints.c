@@ -115,10 +115,8 @@ static bool breakpoint_wants(const struct debuggee *debuggee, const struct break
   if (!breakpoint->owner)
     return image_is_loader(debuggee, image);
   // In another build, the same address may be in the middle of an instruction.
-  const struct module_file *first = &breakpoint->file, *file = &image->module->file;
-  if (breakpoint->module_address && first->size &&
-      (file->size != first->size || file->modified_ns != first->modified_ns ||
-       file->inode != first->inode || file->device != first->device))
+  const struct file_identity *first = &breakpoint->file, *file = &image->module->file.identity;
+  if (breakpoint->module_address && first->size && !identity_has_same_content(first, file))
     return false;
   const char *path = image->module->path, *name = basename(path), *wanted = breakpoint->module;
   return !wanted[0] || strcmp(path, wanted) == 0 ||
@@ -150,7 +148,7 @@ static int breakpoint_resolve(struct debuggee *debuggee, struct breakpoint *brea
     if (found > 0 && images_at(debuggee, address) == image &&
         !images_is_shared_code(debuggee, address) &&
         (breakpoint->failure = sites_acquire(&debuggee->sites, address)) == 0) {
-      breakpoint->file = image->module->file;
+      breakpoint->file = image->module->file.identity;
       breakpoint_placed(debuggee, breakpoint, address);
       break;
     }

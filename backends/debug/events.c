@@ -56,7 +56,7 @@ void events_grant_to(struct watcher *watcher, struct module *module) {
   struct grant *grant = table_get(&watcher->grants, tracer_module_id(module));
   if (module->kind == sonde_ModuleKind_MODULE_JIT)
     module_refresh_jit(module);
-  if (grant && grant->inode == module->file.inode)
+  if (grant && grant->inode == module->file.identity.inode)
     return;
   if (!grant) {
     grant = malloc(sizeof *grant);
@@ -66,7 +66,7 @@ void events_grant_to(struct watcher *watcher, struct module *module) {
     }
     grant->module = module_ref(module);
   }
-  grant->inode = module->file.inode;
+  grant->inode = module->file.identity.inode;
   tracer_grant_module(watcher->call, module);
 }
 

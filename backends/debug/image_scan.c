@@ -4,13 +4,12 @@
 #include "backends/debug/debug_system.h"
 #include "backends/debug/events.h"
 #include "base/array.h"
-#include "process/line_reader.h"
 #include <elf.h>
 #include <errno.h>
 
 struct image_scan {
   struct code_map *code;
-  struct line_reader lines;
+  struct maps maps;
 };
 
 static void code_map_free(struct code_map *code) {
@@ -25,7 +24,7 @@ static void scan_stop(struct debuggee *debuggee) {
   if (!debuggee->scan)
     return;
   code_map_free(debuggee->scan->code);
-  line_reader_close(&debuggee->scan->lines);
+  maps_close(&debuggee->scan->maps);
   free(debuggee->scan);
   debuggee->scan = NULL;
 }
@@ -47,7 +46,7 @@ static int scan_start(struct debuggee *debuggee) {
   if (!scan)
     return -ENOMEM;
   struct code_map *code = scan->code = calloc(1, sizeof *code);
-  int result = line_reader_open(&scan->lines, "/proc/%u/maps", tid);
+  int result = maps_open(&scan->maps, tid);
   if (result < 0)
     return result;
   if (!code || !(code->tracker = tracker_new()))
@@ -84,29 +83,29 @@ static void image_note(struct debuggee *debuggee, struct module *module, uint64_
   list_append(&debuggee->images, &image->link);
 }
 
-static void scan_line(struct debuggee *debuggee, char *line) {
+static void scan_mapping(struct debuggee *debuggee, struct proc_mapping mapping) {
   struct code_map *code = debuggee->scan->code;
-  const char *permissions = strchr(line, ' ');
-  bool is_shared = permissions && strnlen(permissions, 5) == 5 && permissions[4] == 's';
-  struct proc_mapping mapping;
-  if (!proc_mapping_parse(line, &mapping) || !mapping.executable)
+  if (!mapping.executable)
     return;
   // Left out, or it would pass for private code, which a breakpoint may be written to.
-  if (is_shared && ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) < 0) {
+  if (mapping.is_shared && ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) < 0) {
     debuggee->scan_failure = -ENOMEM;
     return;
   }
-  if (is_shared)
+  if (mapping.is_shared)
     code->shared[code->shared_count++] = (struct shared_range){mapping.start, mapping.end};
   tracker_map(code->tracker, debuggee->pid, code->thread->tid, &mapping);
-  const struct region *region = address_space_find(code->thread->process->space, mapping.start);
+  struct region *region = address_space_find(code->thread->process->space, mapping.start);
   if (tracker_dropped_mappings(code->tracker))
     debuggee->scan_failure = -ENOMEM;
   if (!region || !region->module)
     return;
-  struct viewpoint viewpoint = thread_viewpoint(code->thread);
+  struct fs_view view = thread_fs_view(code->thread);
+  if (module_prepare(&region->module, &view, mapping.start) < 0) {
+    debuggee->scan_failure = -ENOMEM;
+    return;
+  }
   struct module *module = region->module;
-  module_prepare(module, &viewpoint);
   uint64_t bias = mapping.start - mapping.offset;
   if (module->problem || elf_file_bias(module->file.elf, mapping.start, mapping.end - mapping.start,
                                        mapping.offset, &bias))
@@ -156,15 +155,13 @@ int images_update(struct debuggee *debuggee) {
   }
   if (!debuggee->scan)
     return 0;
-  char *line;
-  int result;
-  while ((result = line_reader_next(&debuggee->scan->lines, &line)) > 0) {
-    scan_line(debuggee, line);
+  for (struct proc_mapping mapping; maps_next(&debuggee->scan->maps, &mapping);) {
+    scan_mapping(debuggee, mapping);
     if (debug_host->should_yield())
       return -EAGAIN;
   }
   // A thread that is exiting shows no mappings, which says nothing about the process.
-  if (result == 0 && debuggee->scan->code->thread->process->space)
+  if (debuggee->scan->code->thread->process->space)
     scan_finish(debuggee);
   scan_stop(debuggee);
   return debuggee->is_stale ? -EAGAIN : 0;

@@ -14,20 +14,11 @@
 #include <errno.h>
 #include <inttypes.h>
 
-enum {
-  PROGRAM_HEADERS = 64
-};
-
 static void segments_describe(const struct image *image, sonde_DebugModulePage *page) {
-  Elf64_Ehdr file;
-  Elf64_Phdr headers[PROGRAM_HEADERS];
-  int fd = image->module->file.fd;
-  if (file_read_at(fd, &file, sizeof file, 0) < 0 || file.e_phentsize != sizeof *headers)
+  const struct elf_file *file = image->module->file.elf;
+  if (!file)
     return;
-  size_t count = MIN(file.e_phnum, PROGRAM_HEADERS);
-  if (file_read_at(fd, headers, count * sizeof *headers, file.e_phoff) < 0)
-    return;
-  for (const Elf64_Phdr *header = headers; header < headers + count; header++)
+  for (const Elf64_Phdr *header = file->segments; header < file->segments + file->segment_count; header++)
     if (header->p_type == PT_LOAD && page->segments_count < ARRAY_SIZE(page->segments))
       page->segments[page->segments_count++] = (sonde_DebugSegment){
           header->p_vaddr + image->bias, header->p_memsz, header->p_offset, header->p_flags};

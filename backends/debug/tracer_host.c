@@ -194,8 +194,8 @@ void tracer_describe_module(const struct module *module, sonde_Module *descripti
 }
 
 void tracer_grant_module(struct sonde_call *call, struct module *module) {
-  int fd = module_readable_fd(module, false), debug_fd = module_readable_fd(module, true);
-  if (fd < 0)
+  int fd = module->file.fd, debug_fd = module->debug_file.fd;
+  if (!module_served_file(module, false))
     return;
   sonde_Module description;
   tracer_describe_module(module, &description);

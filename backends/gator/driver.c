@@ -163,7 +163,7 @@ static int driver_disable(struct driver *driver) {
 // Gets the pipe with its request, and then the buffer. Exits with 0 at the driver's end, or with
 // the errno of a failure.
 static int relay_run(const void *request, int pipe) {
-  static struct helper_packet packet;
+  struct helper_packet packet;
   size_t size = (size_t) * (const uint64_t *)request;
   uint8_t *bytes = malloc(size);
   if (!bytes || helper_receive(HELPER_SOCKET_FD, &packet) <= 0)

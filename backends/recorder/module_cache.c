@@ -30,8 +30,9 @@ static struct cached_module *cached_at(const struct module_cache *cache, struct 
 
 static void finish_snapshot(struct module_cache *cache) {
   store_forget(cache);
-  symbol_snapshot_plan_free(&cache->plan);
-  buffer_free(&cache->copy);
+  helper_call_cancel(&cache->copy_call);
+  helper_waiter_stop(&cache->waiter);
+  cache->is_refreshing = false;
   cache->busy = NULL;
   cache->host->job_at(cache->job, 0);
 }
@@ -87,8 +88,9 @@ static uint64_t key_of(const struct module *module, const sonde_Module *descript
   bool is_jit = module->kind == sonde_ModuleKind_MODULE_JIT;
   uint64_t parts[] = {hash_text(module->path),
                       hash_bytes(description->build_id.bytes, description->build_id.size),
-                      is_jit ? module->process_start_unix_ns : description->modified_ns,
-                      is_jit ? module->id : description->size, is_jit ? 0 : description->inode};
+                      is_jit ? module->created_unix_ns : description->modified_ns,
+                      is_jit ? module->id : description->size, is_jit ? 0 : description->inode,
+                      module->file.identity.digest};
   return hash_bytes(parts, sizeof parts) | 1;
 }
 
@@ -160,66 +162,92 @@ int module_cache_add(struct module_cache *cache, struct module *module, sonde_Mo
   return 0;
 }
 
-// A perf map is stored piece by piece, as it grows.
-static void follow_perf_map(struct module_cache *cache, const sonde_Module *description,
-                            struct store_request *request) {
+// A perf map is stored piece by piece, as it grows. False if it has not.
+static bool follow_perf_map(struct module_cache *cache) {
   struct cached_module *cached = cache->busy;
+  const sonde_Module *description = &cache->copy.description;
   if (cached->is_kept && description->inode == cached->kept_inode &&
       description->size >= cached->kept_size)
-    request->offset = cached->kept_size;
+    cache->copy.offset = cached->kept_size;
   cached->kept_inode = description->inode;
   cached->kept_size = description->size;
   struct buffer snapshot = {0};
   symbol_snapshot_begin(&snapshot, description);
   set_snapshot(cache, cached, &snapshot);
+  return !cached->is_kept || cache->copy.offset != description->size;
 }
 
-static void ask_store(struct module_cache *cache, bool is_debug_file, store_handler *handler) {
-  struct cached_module *cached = cache->busy;
-  const struct module *module = cached->module;
-  sonde_Module description = {0};
-  struct cursor snapshot = cursor_make(cached->snapshot.data, cached->snapshot.size);
-  if (module)
-    module_describe(module, &description);
-  else
-    symbol_snapshot_describe(&snapshot, &description);
-  description.key = cached->key;
-  struct store_request request = {STORE_KEEP, is_debug_file};
-  int fd = !module ? -1 : is_debug_file ? module->debug_file.fd : module->file.fd;
-  if (module && module->kind == sonde_ModuleKind_MODULE_JIT)
-    follow_perf_map(cache, &description, &request);
-  AUTO_BUFFER struct buffer encoded = {0};
-  if (!message_append(&encoded, sonde_Module_fields, &description) || encoded.failed ||
-      store_ask(&request, encoded.data, encoded.size, fd, handler, cache) < 0) {
-    cached->is_kept = false;
-    cached->kept_ns = 0;
-    finish_snapshot(cache);
-  }
-}
-
-static void debug_file_stored(void *context, struct store_answer *answer) {
-  struct module_cache *cache = context;
-  cache->cpu_ns += answer->reply.cpu_ns;
-  cache->busy->is_kept = answer->reply.result == 0;
+static void store_failed(struct module_cache *cache, int result) {
+  cache->busy->is_kept = false;
   // What is too large, or has been rewritten, will be no better at the next segment. And the
   // kernel's symbols cost too much to read for each refusal of a disk.
-  int result = answer->reply.result;
   bool is_kernel = cache->busy->key == module_cache_kernel_key();
   cache->busy->is_too_large = is_kernel && result == -EFBIG;
-  if (result < 0 && result != -EFBIG && result != -ESTALE && (!is_kernel || result == -EPIPE))
+  if (result != -EFBIG && result != -ESTALE && (!is_kernel || result == -EPIPE))
     cache->busy->kept_ns = 0;
   finish_snapshot(cache);
 }
 
-static void file_stored(void *context, struct store_answer *answer) {
+static void stored(void *context, struct store_answer *answer);
+
+// Without the snapshot's blocks, it only asks whether the store has them.
+static void ask_store(struct module_cache *cache, int blocks_fd) {
+  struct store_request request = {STORE_KEEP, cache->copy.is_debug_file,
+                                  .offset = cache->copy.offset};
+  AUTO_BUFFER struct buffer encoded = {0};
+  if (!message_append(&encoded, sonde_Module_fields, &cache->copy.description) || encoded.failed ||
+      store_ask(&request, encoded.data, encoded.size, blocks_fd, stored, cache) < 0)
+    store_failed(cache, -EPIPE);
+}
+
+static void copied(struct helper_call *call, int result, struct helper_data *answer) {
+  struct module_cache *cache = CONTAINER_OF(call, struct module_cache, copy_call);
+  struct cached_module *cached = cache->busy;
+  cache->cpu_ns += answer->cpu_ns;
+  if (result < 0) {
+    store_failed(cache, result);
+  } else if (cache->copy.is_wanted_as_file) {
+    ask_store(cache, answer->fds.all[0]);
+  } else {
+    struct buffer snapshot = {0};
+    buffer_append(&snapshot, cached->snapshot.data, cached->snapshot.size);
+    buffer_append(&snapshot, answer->bytes.data, answer->bytes.size);
+    size_t size = snapshot.size;
+    set_snapshot(cache, cached, &snapshot);
+    cached->is_kept = cached->snapshot.size == size && cached->module->debug_file.fd < 0;
+    finish_snapshot(cache);
+  }
+}
+
+static void copy_start(struct module_cache *cache, uint64_t most_bytes) {
+  const struct module *module = cache->busy->module;
+  cache->copy.is_wanted_as_file = store_is_open();
+  cache->copy.most_bytes = most_bytes;
+  const struct module_file *file = !module                     ? NULL
+                                   : cache->copy.is_debug_file ? &module->debug_file
+                                                               : &module->file;
+  int result = original_copy_start(&cache->copy_call, &cache->copy, file, copied);
+  if (result < 0)
+    store_failed(cache, result);
+}
+
+static void stored(void *context, struct store_answer *answer) {
   struct module_cache *cache = context;
   const struct module *module = cache->busy->module;
-  if (answer->reply.result < 0 || !module || module->debug_file.fd < 0) {
-    debug_file_stored(cache, answer);
-    return;
-  }
+  int result = answer->reply.result;
   cache->cpu_ns += answer->reply.cpu_ns;
-  ask_store(cache, true, debug_file_stored);
+  if (result == -ENODATA) {
+    copy_start(cache, store_most_names_bytes(store_most_bytes()));
+  } else if (result < 0) {
+    store_failed(cache, result);
+  } else if (!cache->copy.is_debug_file && module && module->debug_file.fd >= 0) {
+    cache->copy.is_debug_file = true;
+    ask_store(cache, -1);
+  } else {
+    cache->busy->is_kept = true;
+    cache->busy->is_too_large = false;
+    finish_snapshot(cache);
+  }
 }
 
 // A package manager replaces a file by renaming, which leaves the one that is held as it was.
@@ -232,17 +260,29 @@ static bool might_be_overwritten(const char *path) {
   return path[0] == '/';
 }
 
-static bool begin_copy(struct module_cache *cache, struct cached_module *cached) {
+static void make_snapshot(struct module_cache *cache) {
+  struct cached_module *cached = cache->busy;
   const struct module *module = cached->module;
-  sonde_Module description;
-  module_describe(module, &description);
-  if (module->kind != sonde_ModuleKind_MODULE_FILE || !might_be_overwritten(module->path) ||
-      symbol_snapshot_plan(&cache->plan, module->file.fd, &description, false, 0) < 0 ||
-      cache->plan.bytes > MIN(LIMIT_RECORDER_COPY_BYTES, cache->most_copied_bytes / 4) ||
-      cache->bytes + cache->plan.bytes > cache->most_copied_bytes)
-    return false;
-  buffer_append(&cache->copy, cached->snapshot.data, cached->snapshot.size);
-  return true;
+  cache->copy = (struct original_copy){0};
+  struct cursor snapshot = cursor_make(cached->snapshot.data, cached->snapshot.size);
+  if (module)
+    module_describe(module, &cache->copy.description);
+  else
+    symbol_snapshot_describe(&snapshot, &cache->copy.description);
+  cache->copy.description.key = cached->key;
+  bool has_file = module && module->file.fd >= 0;
+  if (store_is_open() && has_file && module->kind == sonde_ModuleKind_MODULE_JIT &&
+      follow_perf_map(cache))
+    copy_start(cache, store_most_names_bytes(store_most_bytes()));
+  else if (!module ||
+           (store_is_open() && (has_file || module->kind == sonde_ModuleKind_MODULE_KERNEL)))
+    ask_store(cache, -1);
+  else if (module->kind == sonde_ModuleKind_MODULE_FILE && might_be_overwritten(module->path) &&
+           cache->bytes < cache->most_copied_bytes)
+    copy_start(cache, MIN(MIN(LIMIT_RECORDER_COPY_BYTES, cache->most_copied_bytes / 4),
+                          cache->most_copied_bytes - cache->bytes));
+  else
+    finish_snapshot(cache);
 }
 
 static void begin_snapshot(struct module_cache *cache) {
@@ -250,44 +290,24 @@ static void begin_snapshot(struct module_cache *cache) {
       CONTAINER_OF(cache->pending.next, struct cached_module, pending_link);
   list_remove(&cached->pending_link);
   cached->kept_ns = clock_now_ns();
-  struct module *module = cached->module;
-  if (module && module->kind == sonde_ModuleKind_MODULE_JIT)
-    module_refresh_jit(module);
-  if (!module ||
-      (store_is_open() && (module->file.fd >= 0 || module->kind == sonde_ModuleKind_MODULE_KERNEL)))
-    ask_store(cache, false, file_stored);
-  else if (!begin_copy(cache, cached))
-    finish_snapshot(cache);
+  if (cached->module)
+    module_refresh_jit(cached->module);
+  cache->is_refreshing = true;
 }
 
-static void copy_next(struct module_cache *cache) {
-  uint64_t cpu_ns = clock_cpu_ns();
-  int result = symbol_snapshot_next(&cache->plan, &cache->copy);
-  cache->cpu_ns += clock_cpu_ns() - cpu_ns;
-  if (result > 0)
-    return;
-  struct cached_module *cached = cache->busy;
-  if (result == 0 && module_readable_fd(cached->module, false) >= 0) {
-    size_t size = cache->copy.size;
-    set_snapshot(cache, cached, &cache->copy);
-    cached->is_kept = cached->snapshot.size == size && cached->module->debug_file.fd < 0;
-  }
-  finish_snapshot(cache);
-}
-
-static bool perf_map_is_behind(struct cached_module *cached) {
-  struct module *module = cached->module;
-  if (module->kind != sonde_ModuleKind_MODULE_JIT || !store_is_open())
-    return false;
-  module_refresh_jit(module);
-  return module->file.inode != cached->kept_inode || module->file.size != cached->kept_size;
+// While its process lives, only a look can tell.
+static bool perf_map_may_be_behind(const struct cached_module *cached) {
+  const struct module *module = cached->module;
+  return module->kind == sonde_ModuleKind_MODULE_JIT &&
+         (module->file.identity.inode != cached->kept_inode ||
+          module->file.identity.size != cached->kept_size || !module_is_gone(module));
 }
 
 static void tidy_next(struct module_cache *cache) {
   struct cached_module *cached = cache->untidy;
   cache->untidy = cached_at(cache, cached->link.next);
   struct module *module = cached->module;
-  if (store_is_open() && (!cached->kept_ns || (module && perf_map_is_behind(cached))))
+  if (store_is_open() && (!cached->kept_ns || (module && perf_map_may_be_behind(cached))))
     make_due(cache, cached);
   if (list_is_linked(&cached->pending_link) || cache->busy == cached)
     return;
@@ -310,14 +330,18 @@ static void tidy_next(struct module_cache *cache) {
 static void module_cache_run(void *context) {
   struct module_cache *cache = context;
   while (!cache->host->should_yield())
-    if (cache->plan.ranges)
-      copy_next(cache);
-    else if (!cache->busy && !list_is_empty(&cache->pending))
+    if (cache->is_refreshing && !(cache->busy->module && module_is_refreshing(cache->busy->module))) {
+      cache->is_refreshing = false;
+      make_snapshot(cache);
+    } else if (!cache->busy && !list_is_empty(&cache->pending)) {
       begin_snapshot(cache);
-    else if (cache->untidy)
+    } else if (cache->untidy) {
       tidy_next(cache);
-    else
+    } else {
+      if (cache->is_refreshing)
+        helper_waiter_start(&cache->waiter, cache->job);
       return;
+    }
   cache->host->job_at(cache->job, 0);
 }
 

@@ -5,6 +5,7 @@
 // snapshot and is out of use, it is let go. Its description stays, by which it can be stored again.
 #pragma once
 
+#include "backends/recorder/originals.h"
 #include "backends/recorder/symbol_snapshot.h"
 #include "base/list.h"
 #include "base/table.h"
@@ -34,8 +35,10 @@ struct module_cache {
   uint64_t cpu_ns;     // spent on snapshots, for the owner to take
 
   struct cached_module *busy; // whose snapshot is being made
-  struct symbol_snapshot_plan plan;
-  struct buffer copy;
+  struct original_copy copy;
+  struct helper_call copy_call;
+  struct helper_waiter waiter; // for a perf map to be looked for
+  bool is_refreshing;
   struct cached_module *untidy; // the next to be looked at
   uint64_t oldest_sequence, sequence;
 };

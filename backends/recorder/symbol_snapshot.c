@@ -1,15 +1,11 @@
 #include "backends/recorder/symbol_snapshot.h"
 
-#include "base/clock.h"
-#include "base/file.h"
 #include "base/text.h"
 #include "elf/elf_file.h"
-#include "modules/locate.h"
 #include "proto/frame.h"
 #include "proto/record.h"
 #include <errno.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 enum {
   SMALL_FILE_BYTES = 512 * KIB,
@@ -39,11 +35,6 @@ static void plan_add(struct symbol_snapshot_plan *plan, uint64_t offset, uint64_
   plan->bytes += MIN(size, end - offset);
 }
 
-static const char *section_name(struct cursor names, const Elf64_Shdr *section) {
-  cursor_take(&names, section->sh_name);
-  return cursor_string(&names);
-}
-
 // A Go program that a C linker has linked has its table of functions among its relocated data.
 static bool gives_names(const Elf64_Shdr *section, const char *name, bool is_go, bool is_small) {
   if (section->sh_flags & SHF_EXECINSTR)
@@ -57,30 +48,22 @@ static bool gives_names(const Elf64_Shdr *section, const char *name, bool is_go,
 
 // False for a file that has no usable section headers.
 static bool plan_sections(struct symbol_snapshot_plan *plan, uint64_t size) {
-  Elf64_Ehdr header;
-  if (file_read_at(plan->fd, &header, sizeof header, 0) < 0 ||
-      memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 || header.e_ident[EI_CLASS] != ELFCLASS64 ||
-      header.e_shentsize != sizeof(Elf64_Shdr) || header.e_shstrndx >= header.e_shnum ||
-      header.e_shnum > LIMIT_ELF_SECTION_COUNT)
+  AUTO_ELF_FILE struct elf_file *file = NULL;
+  if (elf_file_open_source(plan->source, &file) < 0 || !file->section_count ||
+      file->section_count != file->header.e_shnum ||
+      file->header.e_shentsize != sizeof *file->sections)
     return false;
+  Elf64_Ehdr header = file->header;
   AUTO_FREE Elf64_Shdr *sections = malloc(header.e_shnum * sizeof *sections);
-  if (!sections ||
-      file_read_at(plan->fd, sections, header.e_shnum * sizeof *sections, header.e_shoff) < 0)
+  if (!sections || !(plan->ranges = calloc(header.e_shnum + 2U, sizeof *plan->ranges)))
     return false;
-  size_t text_size = MIN(sections[header.e_shstrndx].sh_size, LIMIT_ELF_SECTION_NAMES_BYTES);
-  AUTO_FREE char *text = malloc(text_size + 1);
-  if (!text || file_read_at(plan->fd, text, text_size, sections[header.e_shstrndx].sh_offset) < 0 ||
-      !(plan->ranges = calloc(header.e_shnum + 2U, sizeof *plan->ranges)))
-    return false;
+  memcpy(sections, file->sections, header.e_shnum * sizeof *sections);
 
-  struct cursor names = cursor_make(text, text_size);
-  bool is_go = false;
-  for (size_t i = 0; i < header.e_shnum; i++)
-    is_go |= strcmp(section_name(names, &sections[i]), ".go.buildinfo") == 0;
+  bool is_go = elf_file_section(file, ".go.buildinfo");
   plan_add(plan, 0, sizeof header, size);
   plan_add(plan, header.e_phoff, (uint64_t)header.e_phnum * header.e_phentsize, size);
   for (Elf64_Shdr *section = sections + 1; section < sections + header.e_shnum; section++)
-    if (gives_names(section, section_name(names, section), is_go, size <= SMALL_FILE_BYTES))
+    if (gives_names(section, elf_file_section_name(file, section), is_go, size <= SMALL_FILE_BYTES))
       plan_add(plan, section->sh_offset, section->sh_size, size);
     else
       section->sh_type = SHT_NOBITS;
@@ -92,9 +75,9 @@ static bool plan_sections(struct symbol_snapshot_plan *plan, uint64_t size) {
   return true;
 }
 
-int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, int fd, const sonde_Module *description,
+int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, struct elf_source *source, const sonde_Module *description,
                          bool is_debug_file, uint64_t offset) {
-  *plan = (struct symbol_snapshot_plan){.fd = fd};
+  *plan = (struct symbol_snapshot_plan){source};
   uint64_t size = is_debug_file ? description->debug_size : description->size;
   // A debug link has the checksum of the whole debug file, and the vDSO's code gives it names.
   bool stays_whole = description->kind != sonde_ModuleKind_MODULE_FILE ||
@@ -113,7 +96,8 @@ int symbol_snapshot_next(struct symbol_snapshot_plan *plan, struct buffer *out) 
     struct symbol_snapshot_range *range = &plan->ranges[plan->range_count - 1];
     size_t size = (size_t)MIN(range->size, PIECE_BYTES);
     AUTO_FREE uint8_t *piece = malloc(size);
-    int result = piece ? file_read_at(plan->fd, piece, size, range->offset) : -ENOMEM;
+    struct file_range bytes = {plan->source, range->offset, size};
+    int result = piece ? file_range_read(&bytes, 0, piece, size) : -ENOMEM;
     if (result < 0)
       return result;
     blocks_append(out, range->offset, piece, size);
@@ -130,21 +114,6 @@ int symbol_snapshot_next(struct symbol_snapshot_plan *plan, struct buffer *out) 
   return out->failed ? -ENOMEM : 1;
 }
 
-// A device's number can change with a reboot.
-int symbol_snapshot_open_original(const sonde_Module *description) {
-  AUTO_CLOSE int root_fd = locate_root(&(struct viewpoint){0});
-  AUTO_CLOSE int fd =
-      description->path[0] == '/' ? locate_file(root_fd, description->path, false) : -1;
-  struct stat status;
-  if (fd < 0 || fstat(fd, &status) < 0 || status.st_ino != description->inode)
-    return -ENOENT;
-  bool is_the_same = description->kind == sonde_ModuleKind_MODULE_JIT
-                         ? (uint64_t)status.st_size >= description->size
-                         : (uint64_t)status.st_size == description->size &&
-                               timespec_ns(status.st_mtim) == description->modified_ns;
-  return is_the_same ? fd_take(&fd) : -ENOENT;
-}
-
 bool symbol_snapshot_describe(struct cursor *snapshot, sonde_Module *description) {
   struct block block;
   return blocks_read_header(snapshot, BLOCKS_NAMES) == 0 && blocks_read(snapshot, &block) &&
@@ -155,11 +124,10 @@ int symbol_snapshot_open(struct cursor snapshot, bool is_debug_file, sonde_Modul
   if (!symbol_snapshot_describe(&snapshot, description))
     return -ENOENT;
   bool is_file = description->kind == sonde_ModuleKind_MODULE_FILE;
-  AUTO_CLOSE int fd = is_file && !is_debug_file ? symbol_snapshot_open_original(description) : -1;
-  if (fd >= 0 || !cursor_left(&snapshot))
-    return fd >= 0 ? fd_take(&fd) : -ENOENT;
+  if (!cursor_left(&snapshot))
+    return -ENOENT;
   uint64_t size = is_debug_file ? description->debug_size : description->size;
-  fd = memfd_create("snapshot", MFD_CLOEXEC);
+  AUTO_CLOSE int fd = memfd_create("snapshot", MFD_CLOEXEC);
   if (fd < 0 || (is_file && ftruncate(fd, (off_t)size) < 0))
     return -errno;
   for (struct block block; blocks_read(&snapshot, &block);)

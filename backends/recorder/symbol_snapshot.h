@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backends/recorder/blocks.h"
+#include "elf/source.h"
 #include "proto/profile.pb.h"
 #include <elf.h>
 
@@ -11,9 +12,9 @@ struct symbol_snapshot_range {
   uint64_t offset, size;
 };
 
-// Zeroed is finished. It borrows `fd`.
+// Zeroed is finished. It borrows `source`.
 struct symbol_snapshot_plan {
-  int fd;
+  struct elf_source *source;
   struct symbol_snapshot_range *ranges;
   size_t range_count;
   Elf64_Shdr *sections; // with those that are left out marked as having no bytes
@@ -26,7 +27,7 @@ struct symbol_snapshot_plan {
 void symbol_snapshot_begin(struct buffer *out, const sonde_Module *description);
 
 // An `offset` is for a perf map that is kept up to there.
-int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, int fd, const sonde_Module *description,
+int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, struct elf_source *source, const sonde_Module *description,
                          bool is_debug_file, uint64_t offset);
 // Appends one block. Returns 1, 0 when there are no more, or a negative errno.
 int symbol_snapshot_next(struct symbol_snapshot_plan *plan, struct buffer *out);
@@ -34,8 +35,6 @@ void symbol_snapshot_plan_free(struct symbol_snapshot_plan *plan);
 
 // Reads the header and the description.
 bool symbol_snapshot_describe(struct cursor *snapshot, sonde_Module *description);
-// Returns a descriptor if the file is still at its path and unchanged, or a perf map only longer.
-int symbol_snapshot_open_original(const sonde_Module *description);
-// Returns a descriptor for the module's own file if that is still at its path, or else for one in
-// memory that has the kept parts. -ENOENT if there is neither.
+// Returns a descriptor for a file in memory that has the kept parts, or -ENOENT if there are none.
+// The description is set even then, if it can be read.
 int symbol_snapshot_open(struct cursor snapshot, bool is_debug_file, sonde_Module *description);

@@ -2,6 +2,7 @@
 
 #include "backends/trace/source.h"
 #include "backends/trace/tracefs.h"
+#include "helper/call.h"
 
 static const struct sonde_host *host;
 
@@ -17,13 +18,14 @@ static int trace_init(const struct sonde_host *given) {
 
 static void trace_probe(struct sonde_probe *probe) {
   struct error error;
-  AUTO_CLOSE int root = tracefs_open(&error);
+  int root = tracefs_open(&error);
   bool works = root >= 0 && tracefs_shares_our_pids();
   host->report(probe, "tracing kernel events", works,
                works      ? ""
                : root < 0 ? error.message
                           : "only with -a; for other targets, run the agent in the host's pid "
                             "namespace");
+  helper_close(&root); // which unmounts a private mount
 }
 
 static void start(struct sonde_call *call, const void *request) {

@@ -38,7 +38,7 @@ struct file_bytes {
   char *path;
   struct stat identity;
 
-  struct remote_file remote;
+  struct remote_file remote, fallback;
   struct window head, recent;
   uint64_t fingerprint;
   bool is_settled;
@@ -92,6 +92,11 @@ struct file_bytes *file_bytes_from_remote(const struct remote_file *remote) {
   if (file)
     file->remote = *remote;
   return file;
+}
+
+void file_bytes_set_fallback(struct file_bytes *file, const struct remote_file *remote) {
+  if (file && remote->size == file->size)
+    file->fallback = *remote;
 }
 
 struct file_bytes *file_bytes_from_memory(void *memory, size_t size) {
@@ -162,7 +167,11 @@ static int read_local(struct file_bytes *file, uint64_t offset, void *out, size_
   AUTO_CLOSE int reopened = file->fd < 0 && file->path ? open_regular(file->path) : -1;
   int fd = file->fd >= 0 ? file->fd : reopened;
   int result = file_read_at(fd, out, size, offset);
-  return is_unchanged(file, fd) ? result : -ESTALE;
+  if (is_unchanged(file, fd))
+    return result;
+  return file->fallback.read && file->fallback.read(file->fallback.context, offset, out, size) == 0
+             ? 0
+             : -ESTALE;
 }
 
 // Catches a rewrite that a time stamp misses, or that happened on the agent's machine.

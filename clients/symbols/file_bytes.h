@@ -12,6 +12,9 @@ struct file_bytes *file_bytes_from_path(const char *path);
 // Borrows `fd` until file_bytes_settle.
 struct file_bytes *file_bytes_from_fd(int fd);
 struct file_bytes *file_bytes_from_remote(const struct remote_file *remote);
+// For when something has happened to a local file: the agent, which holds it, can tell a touch or a
+// rename from a rewrite. Accepts NULL.
+void file_bytes_set_fallback(struct file_bytes *file, const struct remote_file *remote);
 // Takes over `memory`, which came from malloc, even on failure.
 struct file_bytes *file_bytes_from_memory(void *memory, size_t size);
 void file_bytes_free(struct file_bytes *file);

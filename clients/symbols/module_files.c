@@ -63,12 +63,14 @@ static bool try_copy(struct module_files *files, struct file_bytes *file, uint64
 
 static int find_binary(struct module_files *files, const struct module_source *source) {
   const char *id = files->build_id;
-  int local = open_matching(file_bytes_from_fd(source->local_fd), id, &files->binary);
+  struct file_bytes *same = file_bytes_from_fd(source->local_fd);
+  file_bytes_set_fallback(same, &source->file);
+  int local = open_matching(same, id, &files->binary);
   if (local == 0)
     return 0;
   // A linker leaves symbol names out of the build id, so a file that has replaced the mapped one
   // can have its id and size. One that is larger is the same build, unstripped.
-  if (id[0] && files->path[0] == '/' && !source->path_is_other_file &&
+  if (id[0] && files->path[0] == '/' && !source->path_is_other_file && !source->path_may_hang &&
       try_copy(files, file_bytes_from_path(files->path), source->file.size + 1))
     return 0;
   for (char **dir = files->debug_dirs; *dir; dir++)
@@ -111,6 +113,7 @@ int module_files_open(struct module_files *files, const struct module_source *so
     return -ENOMEM;
   if (source->build_id && is_build_id(source->build_id))
     TEXT_COPY(files->build_id, source->build_id);
+  files->path_may_hang = source->path_may_hang;
   files->remote_debug_file = source->debug_file;
   files->failure = find_binary(files, source);
   if (files->binary) {
@@ -166,8 +169,8 @@ static bool try_debug_link(struct module_files *files) {
   int length = directory_length(path);
   if (!name[0] || strchr(name, '/'))
     return false;
-  if (try_debug(files, open_path("%.*s/%s", length, path, name)) ||
-      try_debug(files, open_path("%.*s/.debug/%s", length, path, name)))
+  if (!files->path_may_hang && (try_debug(files, open_path("%.*s/%s", length, path, name)) ||
+      try_debug(files, open_path("%.*s/.debug/%s", length, path, name))))
     return true;
   for (char **dir = files->debug_dirs; *dir; dir++)
     if (try_debug(files, open_path("%s/%.*s/%s", *dir, length, path, name)) ||

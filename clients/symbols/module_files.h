@@ -9,6 +9,7 @@ struct module_files {
   char build_id[ELF_BUILD_ID_MAX_BYTES * 2 + 1]; // or ""
   char **debug_dirs;                             // ends with NULL
   struct remote_file remote_debug_file;
+  bool path_may_hang;
   struct blob debug_link;
   int failure; // why there is no `binary`
 

@@ -21,6 +21,7 @@ struct module_source {
   struct remote_file file;
   struct remote_file debug_file; // a separate debug file that the agent found on the target
   bool path_is_other_file;       // this machine's file at `path` is known not to be the one
+  bool path_may_hang;            // it may be on a network or FUSE, so only the agent goes there
 };
 
 struct symbol_options {

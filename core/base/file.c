@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/openat2.h>
+#include <sys/syscall.h>
 #include <limits.h>
 #include <poll.h>
 #include <stdarg.h>
@@ -69,6 +71,16 @@ int file_write_all(int fd, const void *data, size_t size) {
       return -errno;
   }
   return 0;
+}
+
+int file_open_cached(const char *path) {
+  enum {
+    ONLY_IF_CACHED = 0x20 // RESOLVE_CACHED, which older headers lack
+  };
+  struct open_how how = {.flags = O_PATH | O_CLOEXEC,
+                         .resolve = ONLY_IF_CACHED | RESOLVE_NO_MAGICLINKS};
+  long fd = syscall(SYS_openat2, AT_FDCWD, path, &how, sizeof how);
+  return fd < 0 ? -errno : (int)fd;
 }
 
 const char *boot_id(void) {

@@ -16,5 +16,9 @@ int file_read_at(int fd, void *out, size_t size, uint64_t offset);
 
 int file_write_all(int fd, const void *data, size_t size);
 
+// An O_PATH descriptor, if the kernel can follow the path without asking a file system, which it
+// can from Linux 5.12. Otherwise a negative errno.
+int file_open_cached(const char *path);
+
 // What tells this run of this machine's kernel from every other; "" if unknown.
 const char *boot_id(void);

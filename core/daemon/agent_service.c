@@ -1,21 +1,19 @@
 #include "daemon/agent_service.h"
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "budget/cpu_budget.h"
 #include "budget/memory_budget.h"
 #include "daemon/connection.h"
 #include "daemon/listener.h"
+#include "daemon/process_list.h"
+#include "helper/call.h"
 #include "loop/loop.h"
 #include "modules/module.h"
-#include "process/cgroup.h"
 #include "process/procfs.h"
 #include "profile/profile_stream.h"
 #include "proto/agent.pb.h"
-#include "proto/record.h"
-#include "stream/pump.h"
 #include <errno.h>
 #include <stdio.h>
 #include <sys/utsname.h>
@@ -40,7 +38,7 @@ static void get_status(struct sonde_call *call, const void *request UNUSED) {
       .pid = (uint32_t)getpid(),
       .uid = geteuid(),
       .uptime_ns = clock_now_ns() - start_ns,
-      .cpu_ns = clock_cpu_ns(),
+      .cpu_ns = clock_cpu_ns() + helper_calls_cpu_ns(),
       .rss_bytes = proc_own_memory_bytes("VmRSS"),
       .peak_rss_bytes = proc_own_memory_bytes("VmHWM"),
       .loop_turns = loop_turn_count(),
@@ -74,69 +72,8 @@ static void get_status(struct sonde_call *call, const void *request UNUSED) {
   host->reply(call, &status);
 }
 
-static int process_describe(uint32_t pid, struct buffer *out) {
-  struct proc_stat stat;
-  uint64_t uid;
-  int result = proc_stat_read(pid, &stat);
-  if (result < 0 || (result = proc_status_number(pid, "Uid", false, &uid)) < 0)
-    return result;
-  sonde_Process process = {.pid = pid,
-                           .parent_pid = stat.parent_pid,
-                           .uid = (uint32_t)uid,
-                           .state = {stat.state},
-                           .threads = stat.threads,
-                           .cpu_ns = stat.cpu_ns,
-                           .rss_bytes = stat.rss_bytes,
-                           .children_cpu_ns = stat.children_cpu_ns,
-                           .age_ns = MAX(clock_read_ns(CLOCK_BOOTTIME), stat.start_boot_ns + 1) -
-                                     stat.start_boot_ns};
-  struct cgroup_name *cgroup = NULL;
-  cgroup_name_read(pid, &cgroup);
-  TEXT_COPY(process.cgroup, cgroup_name_text(cgroup));
-  cgroup_name_unref(cgroup);
-  text_make_printable(process.cgroup);
-  TEXT_COPY(process.comm, stat.comm);
-  // Reading a command line waits for the process's memory lock, which a process that is stuck in
-  // the kernel may hold for good.
-  ssize_t length = stat.state == 'D' ? 0
-                                     : file_read_text(process.command, sizeof process.command,
-                                                      "/proc/%u/cmdline", pid);
-  if (error_is_shortage((int)length))
-    return (int)length;
-  for (ssize_t i = 0; i < length; i++)
-    if (!process.command[i])
-      process.command[i] = ' ';
-  TEXT_COPY(process.command, text_trim(process.command));
-  text_make_printable(process.comm);
-  text_make_printable(process.command);
-  record_append_message(out, sonde_ProcessRecord_PROCESS_RECORD_PROCESS, sonde_Process_fields,
-                        &process);
-  return 0;
-}
-
-static int processes_produce(void *context, struct buffer *out, struct error *error) {
-  uint32_t pid = proc_ids_next(context);
-  // Any other failure is of a process that has gone, or is hidden from the agent.
-  int result = pid ? process_describe(pid, out) : 0;
-  if (error_is_shortage(result))
-    return ERROR(error, result, "cannot list processes: %s", strerror(-result));
-  return pid ? PUMP_MORE : PUMP_DONE;
-}
-
-static void processes_free(void *context) {
-  proc_ids_close(context);
-  free(context);
-}
-
 static void list_processes(struct sonde_call *call, const void *request UNUSED) {
-  struct proc_ids *ids = malloc(sizeof *ids);
-  int result = ids ? proc_ids_open(ids, 0) : -ENOMEM;
-  if (result < 0) {
-    free(ids);
-    host->fail(call, result, "cannot list processes: %s", strerror(-result));
-    return;
-  }
-  pump_start(host, call, processes_produce, processes_free, ids);
+  process_list_start(host, call);
 }
 
 void agent_service_report(struct sonde_probe *probe, const char *subject, bool works,

@@ -17,6 +17,7 @@ agent_sources = config_sources + files(
   'needs.c',
   'options.c',
   'preflight.c',
+  'process_list.c',
   'systemd.c',
 )
 

@@ -146,6 +146,10 @@ static int keys_check(uint64_t key, uint64_t group) {
   return overdue >= LIMIT_GROUP_HELPERS ? -ETIMEDOUT : busy >= LIMIT_GROUP_HELPERS ? -EBUSY : 0;
 }
 
+bool helper_key_is_stuck(uint64_t key) {
+  return keys_check(key, 0) == -ETIMEDOUT;
+}
+
 static void worker_finish(struct worker *worker, int result) {
   struct helper_task *task = worker->task;
   struct helper_data answer = worker->answer;
@@ -196,6 +200,7 @@ static void worker_hear(struct worker *worker, struct helper_packet *packet, int
   buffer_append(bytes, packet->bytes, packet->size);
   if (packet->type != WORKER_ANSWER)
     return;
+  worker->answer.cpu_ns = outcome.cpu_ns;
   pool.cpu_ns += outcome.cpu_ns;
   agent_cpu_budget_add(outcome.cpu_ns);
   if (received < 0)
@@ -204,7 +209,7 @@ static void worker_hear(struct worker *worker, struct helper_packet *packet, int
 }
 
 static void worker_readable(void *context) {
-  static struct helper_packet packet;
+  struct helper_packet packet;
   struct worker *worker = context;
   int result;
   do {

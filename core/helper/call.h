@@ -21,6 +21,7 @@
 struct helper_data {
   struct buffer bytes; // aligned for any structure
   struct helper_fds fds;
+  uint64_t cpu_ns; // that an answer took
 };
 
 // Runs in a helper, where it may block. It sees none of the agent's variables, and must leave
@@ -80,6 +81,8 @@ void helper_call_hurry(struct helper_call *call);
 static inline bool helper_call_is_pending(const struct helper_call *call) {
   return call->task;
 }
+
+bool helper_key_is_stuck(uint64_t key);
 
 // Closes a descriptor whose last close can wait: a tracepoint's event, or a deleted file. Sets it
 // to -1, and accepts that.

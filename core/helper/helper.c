@@ -48,7 +48,7 @@ int helper_confine(void) {
 }
 
 void helper_enter(const char *name, helper_main *run, size_t request_size, char **argv) {
-  static struct helper_packet request;
+  struct helper_packet request;
   if (!argv || !argv[0] || strcmp(argv[0], own_program) != 0 || !argv[1] ||
       strcmp(argv[1], name) != 0)
     return;

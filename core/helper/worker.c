@@ -50,7 +50,7 @@ static int call_serve(struct helper_packet *packet) {
 }
 
 static int worker_serve(const void *request UNUSED, int fd UNUSED) {
-  static struct helper_packet packet;
+  struct helper_packet packet;
   // A kernel without seccomp is no reason to leave the agent without answers.
   helper_confine();
   int result;

@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <linux/fiemap.h>
 #include <linux/fs.h>
 #include <linux/magic.h>
 #include <linux/openat2.h>
@@ -23,16 +24,70 @@
 // Limit: a target's descriptors searched for a deleted file. Past it: it is not found that way.
 #define LIMIT_RESCUE_FDS 128
 
-// Takes over `path_fd`. O_NONBLOCK keeps another process's lease from holding the open.
-static int reopen_regular(int path_fd) {
-  AUTO_CLOSE int held = path_fd;
-  struct stat status;
-  if (fstat(held, &status) < 0 || !S_ISREG(status.st_mode))
-    return -ENOEXEC;
+static const char deleted[] = " (deleted)";
+
+static int open_through_proc(int fd, int flags) {
   char path[32];
-  snprintf(path, sizeof path, "/proc/self/fd/%d", held);
-  int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  return fd < 0 ? -errno : fd;
+  snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+  int opened = open(path, flags | O_CLOEXEC);
+  return opened < 0 ? -errno : opened;
+}
+
+static int copy_of(int fd) {
+  int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  return copy < 0 ? -errno : copy;
+}
+
+// O_NONBLOCK keeps another process's lease from holding the open.
+int locate_reopen(int fd) {
+  if (!(fcntl(fd, F_GETFL) & O_PATH))
+    return copy_of(fd);
+  struct stat status;
+  if (fstat(fd, &status) < 0 || !S_ISREG(status.st_mode))
+    return -ENOEXEC;
+  return open_through_proc(fd, O_RDONLY | O_NONBLOCK);
+}
+
+static bool is_local(int fd) {
+  struct statfs system;
+  if (fstatfs(fd, &system) < 0)
+    return false;
+  switch ((uint32_t)system.f_type) {
+  case EXT4_SUPER_MAGIC:
+  case XFS_SUPER_MAGIC:
+  case BTRFS_SUPER_MAGIC:
+  case F2FS_SUPER_MAGIC:
+  case SQUASHFS_MAGIC:
+  case EROFS_SUPER_MAGIC_V1:
+  case TMPFS_MAGIC:
+  case RAMFS_MAGIC:
+    return true;
+  case OVERLAYFS_SUPER_MAGIC:
+    // The overlay passes this on to the file's layer, and FUSE and NFS have no extents to tell of.
+    return ioctl(fd, FS_IOC_FIEMAP, &(struct fiemap){.fm_length = 1}) == 0;
+  default:
+    return false;
+  }
+}
+
+int locate_for_loop(int fd) {
+  return is_local(fd) ? copy_of(fd) : open_through_proc(fd, O_PATH);
+}
+
+static size_t name_length(const char *path) {
+  return strlen(path) - (text_ends_with(path, deleted) ? strlen(deleted) : 0);
+}
+
+// One of the two paths may be seen from a root further up.
+static bool has_mapped_path(int path_fd, const struct proc_mapping *mapping) {
+  char link[32], path[PATH_MAX];
+  snprintf(link, sizeof link, "/proc/self/fd/%d", path_fd);
+  ssize_t size = readlink(link, path, sizeof path - 1);
+  if (size <= 0)
+    return false;
+  path[size] = 0;
+  size_t found = name_length(path), wanted = name_length(mapping->path), both = MIN(found, wanted);
+  return memcmp(path + found - both, mapping->path + wanted - both, both) == 0;
 }
 
 static bool is_mapped_inode(int path_fd, const struct proc_mapping *mapping) {
@@ -42,10 +97,11 @@ static bool is_mapped_inode(int path_fd, const struct proc_mapping *mapping) {
   if (status.st_dev == mapping->device)
     return status.st_ino == mapping->inode;
   // These give stat another device than they give a mapping, and overlayfs may put a layer's
-  // number in the inode's top bits.
+  // number in the inode's top bits. Each subvolume or layer has a file with this number.
   struct statfs system;
   return (uint32_t)status.st_ino == (uint32_t)mapping->inode && fstatfs(path_fd, &system) == 0 &&
-         (system.f_type == OVERLAYFS_SUPER_MAGIC || system.f_type == BTRFS_SUPER_MAGIC);
+         (system.f_type == OVERLAYFS_SUPER_MAGIC || system.f_type == BTRFS_SUPER_MAGIC) &&
+         has_mapped_path(path_fd, mapping);
 }
 
 // A deleted file's inode number is soon given to another.
@@ -53,7 +109,7 @@ static bool is_mapped_generation(int fd, const struct proc_mapping *mapping) {
   long generation = 0;
   struct statfs system;
   if (!mapping->generation || fstatfs(fd, &system) < 0 ||
-      (system.f_type != EXT4_SUPER_MAGIC && system.f_type != XFS_SUPER_MAGIC) ||
+      (system.f_type != EXT4_SUPER_MAGIC && system.f_type != XFS_SUPER_MAGIC && system.f_type != BTRFS_SUPER_MAGIC) ||
       ioctl(fd, FS_IOC_GETVERSION, &generation) < 0)
     return true;
   return (uint32_t)generation == (uint32_t)mapping->generation;
@@ -73,7 +129,7 @@ static PRINTF_LIKE(3) bool try_path(int *result, const struct proc_mapping *mapp
     *result = -errno;
   if (path_fd < 0 || !is_mapped_inode(path_fd, mapping))
     return false;
-  int fd = reopen_regular(fd_take(&path_fd));
+  int fd = locate_reopen(path_fd);
   if (fd >= 0 && !is_mapped_generation(fd, mapping)) {
     close(fd);
     return false;
@@ -82,11 +138,16 @@ static PRINTF_LIKE(3) bool try_path(int *result, const struct proc_mapping *mapp
   return fd >= 0;
 }
 
-int locate_mapped_file(const struct viewpoint *viewpoint, const struct proc_mapping *mapping) {
+int locate_mapped_file(const struct fs_view *view, const struct proc_mapping *mapping, int pin_fd) {
   int result = -ENOENT;
-  bool has_name = !text_ends_with(mapping->path, " (deleted)");
-  for (size_t i = 0; i < ARRAY_SIZE(viewpoint->ids); i++) {
-    uint32_t id = viewpoint->ids[i];
+  bool has_name = !text_ends_with(mapping->path, deleted);
+  // Where numbers repeat, the agent's own file of that name is only a last resort.
+  struct stat pinned;
+  if (pin_fd >= 0 && fstat(pin_fd, &pinned) == 0 && pinned.st_dev == mapping->device &&
+      try_path(&result, mapping, "/proc/self/fd/%d", pin_fd))
+    return result;
+  for (size_t i = 0; i < ARRAY_SIZE(view->ids); i++) {
+    uint32_t id = view->ids[i];
     // Following a link in map_files needs CAP_CHECKPOINT_RESTORE; the other ways do not.
     if (id && ((has_name && try_path(&result, mapping, "/proc/%u/root%s", id, mapping->path)) ||
                try_path(&result, mapping, "/proc/%u/map_files/%" PRIx64 "-%" PRIx64, id,
@@ -94,20 +155,21 @@ int locate_mapped_file(const struct viewpoint *viewpoint, const struct proc_mapp
                try_path(&result, mapping, "/proc/%u/exe", id)))
       return result;
   }
-  if (try_path(&result, mapping, "%s", mapping->path))
+  if ((pin_fd >= 0 && try_path(&result, mapping, "/proc/self/fd/%d", pin_fd)) ||
+      try_path(&result, mapping, "%s", mapping->path))
     return result;
   for (size_t i = 0; !has_name && i < 2; i++)
-    for (int fd = 0; viewpoint->ids[i] && fd < LIMIT_RESCUE_FDS; fd++)
-      if (try_path(&result, mapping, "/proc/%u/fd/%d", viewpoint->ids[i], fd))
+    for (int fd = 0; view->ids[i] && fd < LIMIT_RESCUE_FDS; fd++)
+      if (try_path(&result, mapping, "/proc/%u/fd/%d", view->ids[i], fd))
         return result;
   return result;
 }
 
-int locate_root(const struct viewpoint *viewpoint) {
+int locate_root(const struct fs_view *view) {
   int fd = -1;
-  for (size_t i = 0; fd < 0 && i < ARRAY_SIZE(viewpoint->ids); i++) {
+  for (size_t i = 0; fd < 0 && i < ARRAY_SIZE(view->ids); i++) {
     char path[32];
-    snprintf(path, sizeof path, "/proc/%u/root", viewpoint->ids[i]);
+    snprintf(path, sizeof path, "/proc/%u/root", view->ids[i]);
     fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
   }
   if (fd < 0)
@@ -127,8 +189,8 @@ int locate_folder(int root_fd, const char *path) {
 }
 
 int locate_file(int root_fd, const char *path, bool follow_links) {
-  int path_fd = open_in_root(root_fd, path, follow_links ? 0 : O_NOFOLLOW);
-  return path_fd < 0 ? path_fd : reopen_regular(path_fd);
+  AUTO_CLOSE int path_fd = open_in_root(root_fd, path, follow_links ? 0 : O_NOFOLLOW);
+  return path_fd < 0 ? path_fd : locate_reopen(path_fd);
 }
 
 int locate_vdso(void) {

@@ -2,5 +2,6 @@ modules_dependencies = [proto, budget, loop, process, helper, stream, elf, unwin
 modules = declare_dependency(
   dependencies: modules_dependencies,
   link_with: static_library('modules',
-    'grants.c', 'locate.c', 'module.c', 'rescue.c',
+    'grants.c', 'identity.c', 'inspect.c', 'loaded.c', 'locate.c', 'mapped.c', 'module.c',
+    'module_file.c', 'perf_map.c', 'rescue.c',
     dependencies: modules_dependencies))

@@ -1,18 +1,15 @@
 #include "modules/rescue.h"
 
 #include "base/text.h"
-#include "process/line_reader.h"
+#include "helper/memory.h"
 #include <elf.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/uio.h>
 
 // Limit: a deleted library that is copied from memory. Past it: its stacks are marked
 // `[truncated]`.
 #define LIMIT_RESCUED_BYTES (4 * MIB)
-// Limit: mappings searched for that library. Past it: its stacks are marked `[truncated]`.
-#define LIMIT_RESCUE_MAPS_LINES 4096U
 
 struct image {
   uint32_t tid;
@@ -22,8 +19,7 @@ struct image {
 };
 
 static bool peek(uint32_t tid, uint64_t address, void *out, size_t size) {
-  struct iovec ours = {out, size}, theirs = {(void *)(uintptr_t)address, size};
-  return process_vm_readv((pid_t)tid, &ours, 1, &theirs, 1, 0) == (ssize_t)size;
+  return memory_read_blocking(tid, address, out, size) == (ssize_t)size;
 }
 
 static bool put(const struct image *image, const void *bytes, size_t size, uint64_t offset) {
@@ -87,19 +83,20 @@ static int copy_from_memory(uint32_t tid, uint64_t start) {
   return fd_take(&fd);
 }
 
-int rescue_file(const struct viewpoint *viewpoint, uint64_t device, uint64_t inode, bool *is_copy) {
-  CLEANUP(line_reader_close) struct line_reader lines;
-  line_reader_open(&lines, "/proc/%u/maps", viewpoint->ids[0]);
-  char *line;
-  for (unsigned i = 0; i < LIMIT_RESCUE_MAPS_LINES && line_reader_next(&lines, &line) > 0; i++) {
-    struct proc_mapping mapping;
-    if (!proc_mapping_parse(line, &mapping) || mapping.device != device || mapping.inode != inode ||
-        mapping.offset)
+int rescue_file(const struct fs_view *view, const struct proc_mapping *wanted) {
+  AUTO_MAPS struct maps maps;
+  maps_open(&maps, view->ids[0]);
+  struct proc_mapping first = {0}, mapping;
+  while (maps_next(&maps, &mapping) && mapping.start <= wanted->start) {
+    if (mapping.device != wanted->device || mapping.inode != wanted->inode)
+      continue;
+    if (!mapping.offset)
+      first = mapping;
+    if (mapping.end <= wanted->start)
       continue;
     int fd = text_ends_with(mapping.path, " (deleted)") ? -ENOENT
-                                                        : locate_mapped_file(viewpoint, &mapping);
-    *is_copy = fd < 0;
-    return fd < 0 ? copy_from_memory(viewpoint->ids[0], mapping.start) : fd;
+                                                        : locate_mapped_file(view, &mapping, -1);
+    return fd < 0 && first.inode ? copy_from_memory(view->ids[0], first.start) : fd;
   }
   return -ENOENT;
 }

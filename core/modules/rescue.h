@@ -4,7 +4,8 @@
 
 #include "modules/locate.h"
 
-// Opens the file by its present name or else, setting `*is_copy`, makes an ELF file of the parts
+// Opens the file by its present name or else makes an ELF file of the parts
 // that are in the process's memory. That has unwind rules and exported names, but no symbol table,
-// and nothing that the process can write. Returns a descriptor or a negative errno.
-int rescue_file(const struct viewpoint *viewpoint, uint64_t device, uint64_t inode, bool *is_copy);
+// and nothing that the process can write. Of `wanted`, only the start, device and inode count.
+// Returns a descriptor or a negative errno. For a helper.
+int rescue_file(const struct fs_view *view, const struct proc_mapping *wanted);

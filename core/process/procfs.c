@@ -97,6 +97,14 @@ int proc_thread_stat_read(uint32_t pid, uint32_t tid, struct proc_stat *stat) {
   return length < 0 ? (int)length : proc_stat_parse(text, stat);
 }
 
+int proc_start_unix_ns(uint32_t pid, uint64_t *start_ns) {
+  struct proc_stat stat;
+  int result = proc_thread_stat_read(pid, pid, &stat);
+  if (result == 0)
+    *start_ns = clock_read_ns(CLOCK_REALTIME) - (clock_read_ns(CLOCK_BOOTTIME) - stat.start_boot_ns);
+  return result;
+}
+
 int proc_comm_read(uint32_t tid, char *comm, size_t comm_size) {
   char text[80];
   ssize_t length = file_read_text(text, sizeof text, "/proc/%u/comm", tid);

@@ -37,6 +37,8 @@ static inline bool proc_is_gone(int result) {
 int proc_stat_read(uint32_t pid, struct proc_stat *stat);
 // Of one thread alone, which is much cheaper in a process that has many.
 int proc_thread_stat_read(uint32_t pid, uint32_t tid, struct proc_stat *stat);
+// When the process began, by the wall clock. Leaves `*start_ns` alone if it fails.
+int proc_start_unix_ns(uint32_t pid, uint64_t *start_ns);
 int proc_stat_parse(const char *text, struct proc_stat *stat);
 int proc_comm_read(uint32_t tid, char *comm, size_t comm_size);
 

@@ -1,4 +1,8 @@
-// The executable mappings of a process. A forked child shares its parent's until either changes.
+// The executable mappings of a process. A forked child shares its parent's until either changes,
+// and so does a sample that has to wait.
+//
+// Those of a process that was there before are read by a helper. Changes can be added meanwhile,
+// and end up on top of what it finds.
 #pragma once
 
 #include "modules/module.h"
@@ -8,6 +12,9 @@ struct region {
   struct module *module;       // NULL for anonymous code
   uint64_t offset;
   bool is_anonymous, is_prepared;
+  // It replaced a file's code, and may hold a copy of that: see address_space_find_moved_code.
+  bool is_in_doubt;
+  uint8_t doubts_left;
 };
 
 // NULL is the empty space.
@@ -18,8 +25,27 @@ void address_space_unref(struct address_space *space);
 
 // Adds a mapping over whatever it overlaps. If it cannot be kept (-ENOMEM, -ENOSPC), its range is
 // left unmapped, so that nothing there takes the name of what it replaced.
-int address_space_map(struct address_space **space, const struct viewpoint *viewpoint,
+int address_space_map(struct address_space **space, const struct fs_view *view,
                       const struct proc_mapping *mapping);
+
+// Replaces the space with what /proc shows of the process of `view`, or keeps it if that is gone.
+void address_space_reload(struct address_space **space, const struct fs_view *view);
+// The process has exec'd, so /proc no longer tells of this space.
+void address_space_end_reload(struct address_space *space, uint32_t pid);
+// Completes a reload. Returns 0, -EAGAIN to be repeated in a later turn, -EINPROGRESS, or
+// -ETIMEDOUT while the process is stuck. Adds the mappings that could not be kept to `*dropped`.
+int address_space_settle(struct address_space *space, uint64_t *dropped);
+// The process from which the last reload is trying, or has failed, to read; otherwise 0.
+uint32_t address_space_unread_pid(const struct address_space *space);
+// The sum of proc_mapping_fingerprint over what the last reload found.
+uint64_t address_space_fingerprint(const struct address_space *space);
+
+// Has a helper look at the regions in doubt, and gives those that hold a file's code back to that
+// file. Returns 0 if that is done, -EINPROGRESS or -ETIMEDOUT. Not during a walk.
+int address_space_find_moved_code(struct address_space *space, const struct fs_view *view);
 
 // Valid until the space changes.
 struct region *address_space_find(struct address_space *space, uint64_t address);
+// The first prepared region of a module, or NULL.
+const struct region *address_space_find_module(const struct address_space *space,
+                                               const struct module *module);

@@ -6,6 +6,7 @@ profile = declare_dependency(
     'blocked_reader.c',
     'capture.c',
     'coverage.c',
+    'maps_reader.c',
     'parked.c',
     'pipeline.c',
     'profile_sink.c',

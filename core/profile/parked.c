@@ -26,7 +26,7 @@ static void *keep(uint64_t **at, const void *bytes, size_t size) {
   return copy;
 }
 
-int parked_add(struct parked_samples *parked, const struct raw_sample *raw) {
+int parked_add(struct parked_samples *parked, const struct raw_sample *raw, const struct thread *thread) {
   const struct unwind_input *user = &raw->user;
   size_t pieces_size = user->piece_count * sizeof *user->pieces;
   size_t words = word_count(user->stack_size) + word_count(pieces_size) + user->chain_depth +
@@ -37,9 +37,12 @@ int parked_add(struct parked_samples *parked, const struct raw_sample *raw) {
   if (parked->bytes + size > LIMIT_PARKED_BYTES)
     return -ENOBUFS;
   struct parked_sample *sample = malloc(size);
-  if (!sample)
+  struct thread *snapshot = sample ? thread_snapshot(thread) : NULL;
+  if (!snapshot) {
+    free(sample);
     return -ENOMEM;
-  *sample = (struct parked_sample){.parked_ns = clock_now_ns(), size, *raw};
+  }
+  *sample = (struct parked_sample){.parked_ns = clock_now_ns(), size, snapshot, *raw};
 
   struct raw_sample *copy = &sample->raw;
   uint64_t *at = sample->bytes;
@@ -59,5 +62,6 @@ int parked_add(struct parked_samples *parked, const struct raw_sample *raw) {
 void parked_remove(struct parked_samples *parked, struct parked_sample *sample) {
   list_remove(&sample->link);
   parked->bytes -= sample->size;
+  thread_snapshot_free(sample->thread);
   free(sample);
 }

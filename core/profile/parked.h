@@ -4,6 +4,7 @@
 #include "base/list.h"
 #include "helper/call.h"
 #include "profile/sample.h"
+#include "profile/tracker.h"
 
 // Limit: a capture's samples that wait for a helper. Past it: they are sent marked `timed_out`.
 #define LIMIT_PARKED_BYTES (4 * MIB)
@@ -12,6 +13,7 @@ struct parked_sample {
   struct list link;
   uint64_t parked_ns;
   size_t size;
+  struct thread *thread; // a snapshot, with the mappings of the sample's own moment
   struct raw_sample raw;
   uint64_t bytes[]; // what `raw` points to
 };
@@ -26,5 +28,5 @@ void parked_init(struct parked_samples *parked);
 void parked_free(struct parked_samples *parked);
 
 // Returns 0, -ENOBUFS past the limit, or -ENOMEM.
-int parked_add(struct parked_samples *parked, const struct raw_sample *raw);
+int parked_add(struct parked_samples *parked, const struct raw_sample *raw, const struct thread *thread);
 void parked_remove(struct parked_samples *parked, struct parked_sample *sample);

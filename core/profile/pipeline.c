@@ -56,10 +56,22 @@ void source_emit(struct sample_source *source, const struct sample *sample) {
     wall_add_stack(pipeline->wall, sample);
 }
 
-// Returns 0 once the sample is accounted for, or as walker_walk.
-static int walk_and_emit(struct sample_source *source, struct raw_sample *raw, bool may_wait) {
+static int walk_parked(struct sample_source *source, struct raw_sample *raw, struct thread *snapshot,
+                       struct sample *sample) {
+  // The stream knows the thread itself, and would announce each snapshot of it anew.
+  struct thread *thread = tracker_find_thread(source->tracker, snapshot->tid);
+  bool is_the_same = thread && thread->process->pid == snapshot->process->pid &&
+                     strcmp(thread->comm, snapshot->comm) == 0;
+  *sample = (struct sample){raw->header, is_the_same ? thread : snapshot};
+  return walker_walk(source->pipeline->walker, source->tracker, snapshot, raw, &sample->stack);
+}
+
+// Returns 0 once the sample is accounted for, or as walker_walk. `snapshot` is for a parked one.
+static int walk_and_emit(struct sample_source *source, struct raw_sample *raw,
+                         struct thread *snapshot, bool may_wait) {
   struct sample sample;
-  int result = source_walk(source, raw, &sample);
+  int result = UNLIKELY(snapshot) ? walk_parked(source, raw, snapshot, &sample)
+                                  : source_walk(source, raw, &sample);
   if (UNLIKELY(result == -ENOMEM)) {
     source_lose(source, "no_memory", raw->header.kind != SAMPLE_SWITCH);
     return 0;
@@ -77,7 +89,7 @@ static int walk_and_emit(struct sample_source *source, struct raw_sample *raw, b
 // Returns 0 or -EAGAIN.
 static int deliver(struct sample_source *source, struct raw_sample *raw) {
   struct parked_samples *parked = &source->pipeline->parked;
-  int result = walk_and_emit(source, raw, true);
+  int result = walk_and_emit(source, raw, NULL, true);
   if (LIKELY(result != -EINPROGRESS))
     return result;
   // The stack of a switch is of use only before the record that follows it.
@@ -85,7 +97,8 @@ static int deliver(struct sample_source *source, struct raw_sample *raw) {
     return 0;
   if (list_is_empty(&parked->all))
     helper_waiter_start(&parked->waiter, source->job);
-  return parked_add(parked, raw) == 0 ? 0 : walk_and_emit(source, raw, false);
+  const struct thread *thread = tracker_find_thread(source->tracker, raw->header.tid);
+  return parked_add(parked, raw, thread) == 0 ? 0 : walk_and_emit(source, raw, NULL, false);
 }
 
 int source_yield(struct sample_source *source, struct raw_sample *raw) {
@@ -122,7 +135,7 @@ int pipeline_resume(struct sample_source *source, uint64_t overdue_ns) {
     bool may_wait = sample->parked_ns >= overdue_ns;
     if (may_wait && !has_answer)
       break;
-    int result = walk_and_emit(source, &sample->raw, may_wait);
+    int result = walk_and_emit(source, &sample->raw, sample->thread, may_wait);
     if (result == 0)
       parked_remove(parked, sample);
     // The next turn starts over, so one that has only looked goes on to the end.

@@ -3,27 +3,23 @@
 #include "base/clock.h"
 #include "base/table.h"
 #include "base/text.h"
-#include "loop/loop.h"
-#include "process/line_reader.h"
 #include <errno.h>
 #include <signal.h>
 
 enum {
   // A thread can still be sampled in the kernel after its exit record.
   EXITED_THREADS_KEPT = 64,
-  LOAD_ATTEMPTS = 16,
 };
 
-// The reading of one process's /proc/PID/maps.
-struct loader {
-  struct process *process;
-  struct viewpoint viewpoint;
-  struct address_space *space;
-  struct proc_ids threads;
-  unsigned attempts;
-  bool saw_line;
-  uint64_t fingerprint;
-  struct line_reader lines;
+// A process shares it with its snapshots, any of which may be the first to meet JIT code.
+struct jit_slot {
+  unsigned references;
+  struct module *module;
+};
+
+struct snapshot {
+  struct thread thread;
+  struct process process;
 };
 
 struct tracker {
@@ -32,7 +28,6 @@ struct tracker {
   size_t exited_count, unswept_count;
   uint32_t generation;
   uint64_t dropped_mappings;
-  struct loader loader;
 };
 
 struct tracker *tracker_new(void) {
@@ -45,21 +40,22 @@ struct tracker *tracker_new(void) {
   return tracker;
 }
 
-static void loader_stop(struct loader *loader) {
-  line_reader_close(&loader->lines);
-  proc_ids_close(&loader->threads);
-  address_space_unref(loader->space);
-  loader->process = NULL;
+static void process_forget_program(struct process *process) {
+  address_space_unref(process->space);
+  process->space = NULL;
+  struct jit_slot *slot = process->jit;
+  process->jit = NULL;
+  if (!slot || --slot->references)
+    return;
+  module_finish_jit(slot->module);
+  module_unref(slot->module);
+  free(slot);
 }
 
 static void process_free(struct tracker *tracker, struct process *process) {
-  if (tracker->loader.process == process)
-    loader_stop(&tracker->loader);
   if (table_get(&tracker->processes, process->pid) == process)
     table_remove(&tracker->processes, process->pid);
-  address_space_unref(process->space);
-  module_finish_jit(process->jit);
-  module_unref(process->jit);
+  process_forget_program(process);
   cgroup_name_unref(process->cgroup);
   free(process);
 }
@@ -136,9 +132,9 @@ struct thread *tracker_thread(struct tracker *tracker, uint32_t pid, uint32_t ti
   return thread;
 }
 
-struct viewpoint thread_viewpoint(const struct thread *thread) {
+struct fs_view thread_fs_view(const struct thread *thread) {
   const struct process *process = thread->process;
-  return (struct viewpoint){{thread->tid, process->pid == thread->tid ? 0 : process->pid,
+  return (struct fs_view){{thread->tid, process->pid == thread->tid ? 0 : process->pid,
                              process->ancestors[0], process->ancestors[1]}};
 }
 
@@ -151,78 +147,73 @@ struct cgroup_name *process_cgroup(struct process *process) {
   return process->cgroup;
 }
 
-static void loader_open(struct loader *loader, uint32_t tid) {
-  address_space_unref(loader->space);
-  loader->space = NULL;
-  loader->saw_line = false;
-  loader->fingerprint = 0;
-  loader->viewpoint.ids[0] = tid;
-  line_reader_open(&loader->lines, "/proc/%u/task/%u/maps", loader->process->pid, tid);
+static struct jit_slot *process_jit_slot(struct process *process) {
+  if (!process->jit && (process->jit = calloc(1, sizeof *process->jit)))
+    process->jit->references = 1;
+  return process->jit;
 }
 
-// A thread that has exited shows no mappings, even while the rest of its process runs on.
-static bool loader_try_another_thread(struct loader *loader) {
-  line_reader_close(&loader->lines);
-  uint32_t pid = loader->process->pid;
-  if (!pid || ++loader->attempts > LOAD_ATTEMPTS ||
-      (loader->threads.fd < 0 && proc_ids_open(&loader->threads, pid) < 0))
-    return false;
-  uint32_t tid = proc_ids_next(&loader->threads);
-  if (tid)
-    loader_open(loader, tid);
-  return tid != 0;
+struct module *thread_jit_module(const struct thread *thread) {
+  struct jit_slot *slot = process_jit_slot(thread->process);
+  if (slot && !slot->module) {
+    struct fs_view view = thread_fs_view(thread);
+    slot->module = module_for_jit(&view, thread->process->pid);
+  }
+  return slot ? slot->module : NULL;
 }
 
-static int loader_run(struct tracker *tracker) {
-  struct loader *loader = &tracker->loader;
-  for (;;) {
-    char *line;
-    struct proc_mapping mapping;
-    int result = line_reader_next(&loader->lines, &line);
-    if (result > 0) {
-      loader->saw_line = true;
-      if (proc_mapping_parse(line, &mapping) && mapping.executable) {
-        loader->fingerprint += proc_mapping_fingerprint(&mapping);
-        if (address_space_map(&loader->space, &loader->viewpoint, &mapping) < 0)
-          tracker->dropped_mappings++;
-      }
-      if (loop_should_yield())
-        return -EAGAIN;
-    } else if ((result == 0 && loader->saw_line) || !loader_try_another_thread(loader)) {
-      break;
-    }
-  }
-  // For a process that is gone, what was known of it is still the best there is.
-  if (loader->space) {
-    address_space_unref(loader->process->space);
-    loader->process->space = address_space_ref(loader->space);
-    loader->process->fingerprint = loader->fingerprint;
-  }
-  loader->process->generation = tracker->generation;
-  loader_stop(loader);
-  return 0;
+struct thread *thread_snapshot(const struct thread *thread) {
+  struct snapshot *snapshot = process_jit_slot(thread->process) ? malloc(sizeof *snapshot) : NULL;
+  if (!snapshot)
+    return NULL;
+  *snapshot = (struct snapshot){*thread, *thread->process};
+  struct process *process = snapshot->thread.process = &snapshot->process;
+  snapshot->thread.link = (struct list){0};
+  snapshot->thread.backend_data = NULL;
+  process->is_snapshot = true;
+  process->jit->references++;
+  address_space_ref(process->space);
+  cgroup_name_ref(process->cgroup);
+  return &snapshot->thread;
+}
+
+void thread_snapshot_free(struct thread *thread) {
+  if (!thread)
+    return;
+  process_forget_program(thread->process);
+  cgroup_name_unref(thread->process->cgroup);
+  free(CONTAINER_OF(thread, struct snapshot, thread));
+}
+
+static void process_reload(struct tracker *tracker, const struct thread *thread) {
+  struct fs_view view = thread_fs_view(thread);
+  address_space_reload(&thread->process->space, &view);
+  thread->process->generation = tracker->generation;
+}
+
+// A snapshot is of its own moment, which a later loss of records does not change.
+static void process_begin_load(struct tracker *tracker, const struct thread *thread) {
+  const struct process *process = thread->process;
+  if (UNLIKELY(process->generation != tracker->generation) &&
+      (!process->is_snapshot || !process->generation))
+    process_reload(tracker, thread);
 }
 
 int tracker_load(struct tracker *tracker, struct thread *thread) {
-  struct loader *loader = &tracker->loader;
-  if (LIKELY(thread->process->generation == tracker->generation))
-    return 0;
-  if (loader->process && loader->process != thread->process && loader_run(tracker) < 0)
-    return -EAGAIN;
-  if (!loader->process) {
-    loader->process = thread->process;
-    loader->viewpoint = thread_viewpoint(thread);
-    loader->space = NULL;
-    loader->threads.fd = -1;
-    loader->attempts = 0;
-    loader_open(loader, thread->tid);
+  struct process *process = thread->process;
+  process_begin_load(tracker, thread);
+  int result = address_space_settle(process->space, &tracker->dropped_mappings);
+  // It was forked from a process that has since got stuck, or ended.
+  uint32_t unread_pid = address_space_unread_pid(process->space);
+  if (UNLIKELY(unread_pid) && unread_pid != process->pid && (result == 0 || result == -ETIMEDOUT)) {
+    process_reload(tracker, thread);
+    result = address_space_settle(process->space, &tracker->dropped_mappings);
   }
-  return loader_run(tracker);
+  process->fingerprint = address_space_fingerprint(process->space);
+  return result;
 }
 
 void tracker_forget_mappings(struct tracker *tracker) {
-  if (tracker->loader.process)
-    loader_stop(&tracker->loader);
   tracker->generation++;
   tracker_begin_sweep(tracker);
 }
@@ -244,9 +235,7 @@ bool tracker_sweep_next(struct tracker *tracker) {
   return true;
 }
 
-void tracker_forget_process_mappings(struct tracker *tracker, struct process *process) {
-  if (tracker->loader.process == process)
-    loader_stop(&tracker->loader);
+void tracker_forget_process_mappings(struct tracker *tracker UNUSED, struct process *process) {
   process->generation = 0;
 }
 
@@ -256,8 +245,7 @@ int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_t
   struct thread *parent = tracker_thread(tracker, parent_pid, parent_tid);
   if (!parent || tid == parent_tid)
     return 0;
-  if (tracker_load(tracker, parent) < 0)
-    return -EAGAIN;
+  process_begin_load(tracker, parent);
 
   // Adding a thread can evict the parent.
   struct thread parent_thread = *parent;
@@ -284,22 +272,17 @@ int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_t
 int tracker_map(struct tracker *tracker, uint32_t pid, uint32_t tid,
                 const struct proc_mapping *mapping) {
   struct thread *thread = tracker_thread(tracker, pid, tid);
-  if (thread && tracker_load(tracker, thread) < 0)
-    return -EAGAIN;
-  struct viewpoint viewpoint = thread ? thread_viewpoint(thread) : (struct viewpoint){0};
-  if (!thread || address_space_map(&thread->process->space, &viewpoint, mapping) < 0)
+  if (thread)
+    process_begin_load(tracker, thread);
+  struct fs_view view = thread ? thread_fs_view(thread) : (struct fs_view){0};
+  if (!thread || address_space_map(&thread->process->space, &view, mapping) < 0)
     tracker->dropped_mappings++;
   return 0;
 }
 
 static void process_exec(struct tracker *tracker, struct process *process) {
-  if (tracker->loader.process == process)
-    loader_stop(&tracker->loader);
-  address_space_unref(process->space);
-  module_finish_jit(process->jit);
-  module_unref(process->jit);
-  process->space = NULL;
-  process->jit = NULL;
+  address_space_end_reload(process->space, process->pid);
+  process_forget_program(process);
   process->generation = tracker->generation;
   process->is_in_exec = true;
 }

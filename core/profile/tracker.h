@@ -2,8 +2,8 @@
 // The backend reports forks, execs, mappings and exits in time order; a process that was there
 // before is read from /proc when first needed.
 //
-// Reading a process is sliced. A function that returns -EAGAIN has changed nothing else: give the
-// loop a turn and repeat it.
+// A helper does that reading, and later changes are kept until its answer comes. So no record has to
+// wait, and only a sample does.
 #pragma once
 
 #include "base/list.h"
@@ -19,8 +19,9 @@ struct process {
   uint32_t thread_count;
   uint32_t generation; // differs from the tracker's if the mappings have yet to be read
   bool is_in_exec;     // nothing of the new program has run yet
+  bool is_snapshot;
   struct address_space *space;
-  struct module *jit;
+  struct jit_slot *jit;
   uint64_t reloaded_ns; // when code in no known mapping last made it be read again
   uint64_t fingerprint; // the sum of proc_mapping_fingerprint, when it was last read from /proc
   struct cgroup_name *cgroup;
@@ -48,14 +49,15 @@ void tracker_free(struct tracker *tracker);
 struct thread *tracker_thread(struct tracker *tracker, uint32_t pid, uint32_t tid);
 struct thread *tracker_find_thread(const struct tracker *tracker, uint32_t tid);
 
-// Makes sure that the mappings of the thread's process are known. Returns 0 or -EAGAIN.
+// Makes sure that the mappings of the thread's process are known. Returns 0, -EAGAIN to be
+// repeated in a later turn, -EINPROGRESS, or -ETIMEDOUT while the process is stuck.
 int tracker_load(struct tracker *tracker, struct thread *thread);
 // Mapping changes went unreported: every process is read again when next needed.
 void tracker_forget_mappings(struct tracker *tracker);
 // The same for one process.
 void tracker_forget_process_mappings(struct tracker *tracker, struct process *process);
 
-// These return 0 or -EAGAIN.
+// These return 0.
 int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_tid, uint32_t pid,
                  uint32_t tid);
 int tracker_map(struct tracker *tracker, uint32_t pid, uint32_t tid,
@@ -73,6 +75,14 @@ bool tracker_sweep_next(struct tracker *tracker);
 // Mappings that could not be kept, for want of memory or past a limit.
 uint64_t tracker_dropped_mappings(const struct tracker *tracker);
 
-struct viewpoint thread_viewpoint(const struct thread *thread);
+// A copy of the thread and its process as they are now, for a sample that has to wait. It can stand
+// for the thread anywhere, and outlasts its exec and exit. NULL when out of memory.
+struct thread *thread_snapshot(const struct thread *thread);
+// Accepts NULL.
+void thread_snapshot_free(struct thread *thread);
+
+struct fs_view thread_fs_view(const struct thread *thread);
+// That of the process's generated code; the reference stays the process's. May be NULL.
+struct module *thread_jit_module(const struct thread *thread);
 // As of the last second. A process that is gone has the one that it was born into.
 struct cgroup_name *process_cgroup(struct process *process);

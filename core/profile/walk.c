@@ -14,6 +14,10 @@ struct walker {
   struct module *kernel;
   struct thread *thread;
   bool met_jit;
+  // A region that the walk met and that was not ready: what stands for it, and why.
+  struct unwind_region unready;
+  int wait;
+  bool met_doubt;
   struct unwind_frame frames[LIMIT_STACK_FRAMES];
 };
 
@@ -73,14 +77,39 @@ static void region_drop_gap(struct unwind_region *region, const struct elf_file 
     region->end = gap;
 }
 
-static void region_prepare(struct region *region, const struct thread *thread) {
+static bool region_take_bias(struct region *region) {
   struct unwind_region *unwind = &region->unwind;
+  return !region->module->problem &&
+         elf_file_bias(region->module->file.elf, unwind->start, unwind->end - unwind->start,
+                       region->offset, &unwind->bias);
+}
+
+// Returns 0, -EINPROGRESS or -ETIMEDOUT.
+static int region_prepare_module(struct region *region, const struct thread *thread) {
+  struct fs_view view = thread_fs_view(thread);
+  int result = module_prepare(&region->module, &view, region->unwind.start);
+  if (result < 0 || region_take_bias(region) ||
+      (region->module->problem && !region->module->is_data))
+    return result;
+  struct module *member;
+  struct proc_mapping mapping = {region->unwind.start, region->unwind.end, region->offset,
+                                 .path = ""};
+  if ((result = module_find_member(region->module, &mapping, &member)) < 0 || !member)
+    return result;
+  region->offset -= member->file.identity.base;
+  module_ref(member);
+  module_unref(region->module);
+  region->module = member;
+  return module_prepare(&region->module, &view, region->unwind.start);
+}
+
+static int region_prepare(struct region *region, const struct thread *thread) {
+  struct unwind_region *unwind = &region->unwind;
+  int result = region->module ? region_prepare_module(region, thread) : 0;
+  if (result < 0)
+    return result;
   struct module *module = region->module;
   region->is_prepared = true;
-  if (module) {
-    struct viewpoint viewpoint = thread_viewpoint(thread);
-    module_prepare(module, &viewpoint);
-  }
   // JIT compilers that map their code twice keep it in a memfd or a scratch file.
   if (!module || module->is_data ||
       (module->problem && text_starts_with(module->path, "/memfd:"))) {
@@ -89,8 +118,7 @@ static void region_prepare(struct region *region, const struct thread *thread) {
   } else if (module->problem) {
     unwind->module = module;
     unwind->bias = unwind->start - region->offset;
-  } else if (elf_file_bias(module->file.elf, unwind->start, unwind->end - unwind->start,
-                           region->offset, &unwind->bias)) {
+  } else if (region_take_bias(region)) {
     unwind->module = module;
     unwind->table = module->table;
     region_drop_gap(unwind, module->file.elf);
@@ -98,15 +126,34 @@ static void region_prepare(struct region *region, const struct thread *thread) {
     // Executable, but not the file's code: addresses there must not get its names.
     unwind->bias = 0;
   }
+  return 0;
+}
+
+// The frame that is left for a region that is not ready has its file's name and no more.
+static const struct unwind_region *region_unready(struct walker *walker,
+                                                  const struct region *region, int wait) {
+  walker->wait = walker->wait ? walker->wait : wait;
+  struct module *stand_in = region->module ? module_stand_in(region->module) : NULL;
+  walker->unready = (struct unwind_region){.start = region->unwind.start,
+                                           .end = region->unwind.end,
+                                           .bias = region->unwind.start - region->offset,
+                                           .module = stand_in};
+  return stand_in ? &walker->unready : NULL;
 }
 
 static const struct unwind_region *find_region(void *context, uint64_t address) {
   struct walker *walker = context;
   struct region *region = address_space_find(walker->thread->process->space, address);
-  if (!region)
+  if (!region || UNLIKELY(walker->wait && !region->is_prepared))
     return NULL;
+  if (UNLIKELY(region->is_in_doubt)) {
+    walker->met_doubt = true;
+    return NULL;
+  }
   if (UNLIKELY(!region->is_prepared)) {
-    region_prepare(region, walker->thread);
+    int result = region_prepare(region, walker->thread);
+    if (result < 0)
+      return region_unready(walker, region, result);
     if (address >= region->unwind.end)
       return NULL;
   }
@@ -115,16 +162,9 @@ static const struct unwind_region *find_region(void *context, uint64_t address) 
 }
 
 static void resolve_jit_frames(struct thread *thread, const struct stack *stack) {
-  struct process *process = thread->process;
-  for (size_t i = 0; i < stack->count; i++) {
-    if (stack->frames[i].module != &jit_marker)
-      continue;
-    if (!process->jit) {
-      struct viewpoint viewpoint = thread_viewpoint(thread);
-      process->jit = module_for_jit(&viewpoint, process->pid);
-    }
-    stack->frames[i].module = process->jit;
-  }
+  for (size_t i = 0; i < stack->count; i++)
+    if (stack->frames[i].module == &jit_marker)
+      stack->frames[i].module = thread_jit_module(thread);
 }
 
 static enum truncation truncation_of(enum unwind_end end, const struct raw_sample *sample,
@@ -167,6 +207,8 @@ static int walk_user(struct walker *walker, struct raw_sample *sample, struct st
                                       LIMIT_STACK_FRAMES - stack->count, &count);
   if (end == UNWIND_AGAIN)
     return -EAGAIN;
+  if (UNLIKELY(end == UNWIND_WAIT) && !walker->wait)
+    walker->wait = module_file_last_wait();
   stack->count += count;
   if (walker->met_jit)
     resolve_jit_frames(walker->thread, stack);
@@ -184,14 +226,23 @@ int walker_walk(struct walker *walker, struct tracker *tracker, struct thread *t
   }
   if (sample->user_state == USER_STATE_NONE)
     return 0;
-  if (tracker_load(tracker, thread) < 0)
-    return -EAGAIN;
   walker->thread = thread;
-  int result = walk_user(walker, sample, stack);
+  walker->met_doubt = false;
+  walker->wait = tracker_load(tracker, thread);
+  int result = walker->wait ? 0 : walk_user(walker, sample, stack);
+  if (UNLIKELY(walker->met_doubt)) {
+    struct fs_view view = thread_fs_view(thread);
+    int wait = address_space_find_moved_code(thread->process->space, &view);
+    walker->wait = wait ? wait : -EAGAIN;
+  }
+  if (UNLIKELY(walker->wait) && result == 0) {
+    stack->truncation = TRUNCATION_TIMED_OUT;
+    return walker->wait == -ETIMEDOUT ? 0 : walker->wait;
+  }
   // The kernel does not report code that mremap has moved.
   struct process *process = thread->process;
   if (UNLIKELY(stack->truncation == TRUNCATION_NO_MAPPING) && stack->count == 1 &&
-      clock_now_ns() - process->reloaded_ns > NS_PER_S) {
+      !process->is_snapshot && clock_now_ns() - process->reloaded_ns > NS_PER_S) {
     process->reloaded_ns = clock_now_ns();
     tracker_forget_process_mappings(tracker, process);
     return -EAGAIN;

@@ -15,6 +15,7 @@ struct walker;
 struct walker *walker_ref(void);
 void walker_unref(struct walker *walker);
 
-// Returns 0, or -EAGAIN to be repeated in a later turn. The stack is valid until the next walk.
+// Returns 0, -EAGAIN to be repeated in a later turn, or -EINPROGRESS to be repeated once a helper
+// has answered: the stack is then what is known so far, marked. It is valid until the next walk.
 int walker_walk(struct walker *walker, struct tracker *tracker, struct thread *thread,
                 struct raw_sample *sample, struct stack *stack);

@@ -27,7 +27,7 @@ void helper_record(unsigned type, const void *payload, size_t size) {
 }
 
 bool helper_wait_for_stop(void) {
-  static struct helper_packet packet;
+  struct helper_packet packet;
   return helper_receive(HELPER_SOCKET_FD, &packet) > 0 && packet.type == HELPER_STOP;
 }
 

@@ -211,7 +211,7 @@ static void pump_hang_up(struct driver_pump *pump) {
 }
 
 static void helper_readable(void *context) {
-  static struct helper_packet packet;
+  struct helper_packet packet;
   struct driver_pump *pump = context;
   driver_pump_wake(pump);
   int result;

@@ -1,5 +1,5 @@
 stream = declare_dependency(
-  dependencies: proto,
+  dependencies: [proto, helper],
   link_with: static_library('stream', 'pump.c', dependencies: proto))
 
 driver_pump = declare_dependency(

@@ -1,5 +1,6 @@
 #include "stream/pump.h"
 
+#include "helper/call.h"
 #include <errno.h>
 
 enum {
@@ -14,6 +15,7 @@ struct pump {
   void (*release)(void *context);
   void *context;
   struct buffer queue;
+  struct helper_waiter waiter;
   int state;
   struct error error;
 };
@@ -32,6 +34,7 @@ static void pump_finish(struct pump *pump) {
     pump->host->fail(pump->call, pump->state, "%s", pump->error.message);
   else
     pump->host->stream_end(pump->call, NULL);
+  helper_waiter_stop(&pump->waiter);
   pump->host->job_free(pump->job);
   pump->release(pump->context);
   buffer_free(&pump->queue);
@@ -41,6 +44,8 @@ static void pump_finish(struct pump *pump) {
 static void pump_run(void *context) {
   struct pump *pump = context;
   const struct sonde_host *host = pump->host;
+  if (pump->state == PUMP_WAITING)
+    pump->state = PUMP_MORE;
   while (pump->state == PUMP_MORE && pump->queue.size < BATCH_BYTES) {
     pump->state = pump->produce(pump->context, &pump->queue, &pump->error);
     if (pump->queue.failed)
@@ -52,6 +57,8 @@ static void pump_run(void *context) {
     return;
   if (pump->state == PUMP_MORE)
     host->job_at(pump->job, 0);
+  else if (pump->state == PUMP_WAITING)
+    helper_waiter_start(&pump->waiter, pump->job);
   else
     pump_finish(pump);
 }

@@ -11,6 +11,7 @@ bool stream_flush(const struct sonde_host *host, struct sonde_call *call, struct
 enum {
   PUMP_DONE,
   PUMP_MORE,
+  PUMP_WAITING, // for a helper
 };
 
 // Does one small step, appending any output. Returns one of the above or a negative errno.

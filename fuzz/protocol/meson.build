@@ -18,7 +18,7 @@ protocol_harness = static_library('protocol-harness',
 
 protocol_daemon = static_library('protocol-daemon',
   '../../core/daemon/agent_service.c', '../../core/daemon/backends.c',
-  '../../core/daemon/connection.c',
+  '../../core/daemon/connection.c', '../../core/daemon/process_list.c',
   dependencies: protocol_headers)
 
 pressure_folder = meson.project_source_root() / 'backends/examples/pressure'
@@ -41,7 +41,7 @@ sealed_agent = custom_target('sealed-agent',
 
 harnesses += {'protocol': {
   'sources': sealed_agent,
-  'dependencies': declare_dependency(link_whole: protocol_harness, dependencies: zlib),
+  'dependencies': declare_dependency(link_whole: protocol_harness, dependencies: [zlib, zstd]),
 }}
 
 # The test compiles these itself. They are here for the compiler's warnings and for clang-tidy.

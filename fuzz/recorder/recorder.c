@@ -5,7 +5,6 @@
 #include "base/file.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
-#include "modules/locate.h"
 #include "proto/record.h"
 #include "proto/recorder.pb.h"
 #include "recorder/moment.h"
@@ -19,15 +18,6 @@ enum {
   LARGE_MODULE_BYTES = 513 * KIB, // loses its DWARF
   LONGEST_PLAN_BYTES = 256 * KIB,
 };
-
-// No path in an input is opened: every module is gone.
-int locate_root(const struct viewpoint *viewpoint UNUSED) {
-  return -ENOENT;
-}
-
-int locate_file(int root_fd UNUSED, const char *path UNUSED, bool follow_links UNUSED) {
-  return -ENOENT;
-}
 
 static void run_dump(const uint8_t *data, size_t size) {
   struct recording recording = {
@@ -98,9 +88,10 @@ static void run_snapshot(const uint8_t *data, size_t size) {
 static void run_module(const uint8_t *data, size_t size) {
   AUTO_CLOSE int fd = input_file(data, size);
   sonde_Module description = {.id = 1, .size = size % 2 ? size : MAX(size, LARGE_MODULE_BYTES)};
+  struct fd_source source = fd_source_make(fd);
   CLEANUP(symbol_snapshot_plan_free) struct symbol_snapshot_plan plan = {0};
   if (!size || ftruncate(fd, (off_t)description.size) < 0 ||
-      symbol_snapshot_plan(&plan, fd, &description, false, 0) < 0 ||
+      symbol_snapshot_plan(&plan, &source.source, &description, false, 0) < 0 ||
       plan.bytes > LONGEST_PLAN_BYTES)
     return;
   uint64_t headers_size = plan.section_count * sizeof *plan.sections;

@@ -71,7 +71,8 @@ class Recorder(Agent):
         self.process.wait()
 
     def store_pid(self):
-        return int(Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text())
+        [store] = [pid for pid, name in self.children().items() if name == "sonde-store"]
+        return store
 
 
 def segments(state="state", id="default"):

@@ -1,4 +1,5 @@
 """Helpers for the end-to-end tests, which run the built programs as a user would."""
+import contextlib
 import json
 import os
 import platform
@@ -154,6 +155,14 @@ class Agent:
 
     def task_count(self):
         return len(os.listdir(f"/proc/{self.pid}/task"))
+
+    def children(self):
+        """Their names, by pid."""
+        found = {}
+        for pid in Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                found[int(pid)] = Path(f"/proc/{pid}/comm").read_text().strip()
+        return found
 
     def fd_count(self):
         return len(os.listdir(f"/proc/{self.pid}/fd"))

@@ -11,15 +11,11 @@
 #define LIMIT_STORE_LOCK_MS 3000
 // Limit: files whose names are stored. Past it: the oldest is deleted.
 #define LIMIT_STORED_NAMES (16 * KIB)
-// Limit: one file's names, or a quarter of the folder if less. Past it: they are not stored.
-#define LIMIT_STORED_NAMES_BYTES (256 * MIB)
 
 enum {
   LOCK_RETRY_MS = 20,
   // For the folders themselves, and the settings.
   OVERHEAD_BYTES = 128 * KIB,
-  // No snapshot may push out most of the others.
-  LARGEST_SHARE = 4,
   // Looking at every file takes at most one part in this many of a core.
   AUDIT_SHARE = 20000,
 };
@@ -244,16 +240,14 @@ int folder_keep(struct folder *folder, const struct store_request *request,
   bool can_grow = description->kind == sonde_ModuleKind_MODULE_JIT && fd >= 0;
   if (names_touch(&folder->names, description->key, request->is_debug_file) && !can_grow)
     return 0;
-  AUTO_CLOSE int original_fd = -1;
-  if (fd < 0 && description->kind != sonde_ModuleKind_MODULE_KERNEL &&
-      (fd = original_fd = symbol_snapshot_open_original(description)) < 0)
-    return -ESTALE;
+  if (fd < 0 && description->kind != sonde_ModuleKind_MODULE_KERNEL)
+    return -ENODATA;
   CLEANUP(names_draft_free) struct names_draft draft = {0};
   int result = names_draft(&draft, request, description, fd);
   if (result < 0)
     return result;
   if (draft.offset + draft.bytes >
-      MIN(folder->most_bytes / LARGEST_SHARE, LIMIT_STORED_NAMES_BYTES))
+      store_most_names_bytes(folder->most_bytes))
     return -EFBIG;
   if (folder->names.snapshots.count >= LIMIT_STORED_NAMES)
     names_drop_oldest(&folder->names, UINT64_MAX);

@@ -19,6 +19,14 @@ struct store_settings {
   uint64_t most_bytes;
 };
 
+// Limit: one file's names, or a quarter of the folder if less. Past it: they are not stored.
+#define LIMIT_STORED_NAMES_BYTES (256 * MIB)
+
+// No snapshot may push out most of the others.
+static inline uint64_t store_most_names_bytes(uint64_t folder_bytes) {
+  return MIN(folder_bytes / 4, LIMIT_STORED_NAMES_BYTES);
+}
+
 enum store_packet {
   STORE_PACKET_REQUEST,
   STORE_PACKET_REPLY,
@@ -36,11 +44,11 @@ enum store_verb {
   // The first segment from `sequence` on that has part of the two times, as a descriptor for its
   // sound bytes. -ENOENT if there is none.
   STORE_READ,
-  // A sonde_Module, and a descriptor for its file. An `offset` adds to a perf map; -ESPIPE if there
+  // A sonde_Module, and a descriptor for its snapshot's blocks. An `offset` adds to a perf map; -ESPIPE if there
   // is none to add to. -EFBIG if it is too large to keep.
-  // With no descriptor, the file is looked for at its path; -ESTALE if it has changed.
+  // With no descriptor it is only marked as used, or else -ENODATA; the kernel's needs none.
   STORE_KEEP,
-  // For `key`, a sonde_Module and a descriptor.
+  // For `key`, a sonde_Module and, if the snapshot is whole, a descriptor.
   STORE_RECALL,
   // Only look at the folder, for the sake of the reply's generation. The last leaves out no file.
   STORE_CHECK,

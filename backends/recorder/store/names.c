@@ -117,10 +117,16 @@ static int write_out(int fd, struct buffer *out) {
   return result;
 }
 
-static int write_plan(int fd, struct symbol_snapshot_plan *plan, struct buffer *out) {
-  int result;
-  while ((result = write_out(fd, out)) == 0 && (result = symbol_snapshot_next(plan, out)) > 0)
-    continue;
+static int write_draft(int fd, struct names_draft *draft) {
+  uint8_t piece[64 * KIB];
+  int result = write_out(fd, &draft->out);
+  for (off_t at = 0; result == 0 && draft->blocks_fd >= 0;) {
+    ssize_t got = pread(draft->blocks_fd, piece, sizeof piece, at);
+    if (got <= 0)
+      return got < 0 ? -errno : 0;
+    result = file_write_all(fd, piece, (size_t)got);
+    at += got;
+  }
   return result;
 }
 
@@ -150,45 +156,30 @@ static int read_kernel(struct buffer *out) {
 int names_draft(struct names_draft *draft, const struct store_request *request,
                 const sonde_Module *description, int fd) {
   *draft = (struct names_draft){description->key, request->offset,
-                                .is_debug_file = request->is_debug_file};
+                                .is_debug_file = request->is_debug_file, .blocks_fd = fd};
   symbol_snapshot_begin(&draft->out, description);
-  uint64_t size = request->is_debug_file ? description->debug_size : description->size;
-  if (description->kind == sonde_ModuleKind_MODULE_FILE &&
-      (fstat(fd, &draft->source) < 0 || (uint64_t)draft->source.st_size != size ||
-       (!request->is_debug_file && timespec_ns(draft->source.st_mtim) != description->modified_ns)))
-    return -ESTALE;
-  int result = fd < 0 ? read_kernel(&draft->out)
-                      : symbol_snapshot_plan(&draft->plan, fd, description, request->is_debug_file,
-                                             request->offset);
-  draft->bytes = draft->out.size + draft->plan.bytes;
+  struct stat blocks = {0};
+  int result = fd < 0 ? read_kernel(&draft->out) : fstat(fd, &blocks) < 0 ? -errno : 0;
+  draft->bytes = draft->out.size + (uint64_t)blocks.st_size;
   return result;
 }
 
 void names_draft_free(struct names_draft *draft) {
   buffer_free(&draft->out);
-  symbol_snapshot_plan_free(&draft->plan);
 }
 
 static int add_to(const struct names *names, const char *name, struct names_draft *draft) {
   AUTO_CLOSE int fd = openat(names->fd, name, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC);
   buffer_clear(&draft->out);
   // What follows a torn block could never be read.
-  return fd < 0 || write_plan(fd, &draft->plan, &draft->out) < 0 ? -ESPIPE : 0;
-}
-
-static bool source_has_changed(const struct names_draft *draft) {
-  struct stat now;
-  return draft->source.st_mode &&
-         (fstat(draft->plan.fd, &now) < 0 || now.st_size != draft->source.st_size ||
-          timespec_ns(now.st_mtim) != timespec_ns(draft->source.st_mtim));
+  return fd < 0 || write_draft(fd, draft) < 0 ? -ESPIPE : 0;
 }
 
 static int write_anew(const struct names *names, const char *name, struct names_draft *draft) {
   int fd = files_begin(names->fd);
   if (fd < 0)
     return fd;
-  int result = write_plan(fd, &draft->plan, &draft->out);
-  return files_end(names->fd, fd, name, source_has_changed(draft) ? -ESTALE : result);
+  return files_end(names->fd, fd, name, write_draft(fd, draft));
 }
 
 int names_write(struct names *names, struct names_draft *draft) {
@@ -206,7 +197,6 @@ int names_recall(const struct names *names, const struct store_request *request,
   struct stat status;
   if (fd < 0 || fstat(fd, &status) < 0)
     return -errno;
-  // Mapped, because all but its start is left unread if the module's own file is still there.
   void *bytes = mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
   if (bytes == MAP_FAILED)
     return -ENOENT;

@@ -32,8 +32,7 @@ struct names_draft {
   uint64_t key, offset, bytes;
   bool is_debug_file;
   struct buffer out;
-  struct symbol_snapshot_plan plan;
-  struct stat source; // zeroed for one that may change meanwhile
+  int blocks_fd; // what follows `out`, or -1
 };
 
 // Borrows `fd`, which is -1 for the kernel. Both fail as STORE_KEEP does.

@@ -30,10 +30,10 @@ static int serve_list(struct folder *folder, struct exchange *exchange) {
 }
 
 static int serve_names(struct folder *folder, struct exchange *exchange) {
-  sonde_Module description;
+  sonde_Module description = {0};
   if (exchange->request.verb == STORE_RECALL) {
     int fd = names_recall(&folder->names, &exchange->request, &description);
-    if (fd >= 0)
+    if (description.path[0])
       message_append(&exchange->message, sonde_Module_fields, &description);
     return fd;
   }
@@ -105,7 +105,7 @@ static int answer(struct folder *folder, struct helper_packet *packet) {
 
 static int serve_all(const struct store_settings *settings, struct error *error) {
   static struct folder folder;
-  static struct helper_packet packet;
+  struct helper_packet packet;
   signal(SIGXFSZ, SIG_IGN);
   int result = folder_open(&folder, settings, error);
   if (result < 0)

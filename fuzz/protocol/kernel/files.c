@@ -12,6 +12,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
+#include <sys/uio.h>
 
 static struct node *stored;
 static uint64_t last_inode;
@@ -207,6 +208,42 @@ STAND_IN(int, fstat64, int fd, struct stat64 *status) {
   return file ? 0 : -1;
 }
 
+int file_describe(int fd, struct statx *status) {
+  struct stat64 old;
+  if (fake_fstat64(fd, &old) < 0)
+    return -1;
+  *status = (struct statx){.stx_dev_minor = (uint32_t)old.st_dev,
+                           .stx_ino = old.st_ino,
+                           .stx_nlink = (uint32_t)old.st_nlink,
+                           .stx_mode = (uint16_t)old.st_mode,
+                           .stx_uid = old.st_uid,
+                           .stx_size = (uint64_t)old.st_size,
+                           .stx_mtime.tv_sec = old.st_mtim.tv_sec};
+  return 0;
+}
+
+// The script's shuffle also decides how a target's files behave, so that each way to read is taken.
+enum {
+  FILES_ARE_REMOTE = 1 << 5,
+  FILES_LACK_NOWAIT = 1 << 6,
+  FILES_ARE_COLD = 1 << 7,
+};
+
+__typeof__(pread64) fake_pread64;
+
+ssize_t file_read_cached(int fd, const struct iovec *out, int64_t offset) {
+  const struct file *file = fd_file(fd);
+  REQUIRE(!file || !(file->flags & O_PATH), "the agent read a remote file");
+  if (kernel.shuffle & (FILES_LACK_NOWAIT | FILES_ARE_COLD))
+    return refuse(kernel.shuffle & FILES_LACK_NOWAIT ? EOPNOTSUPP : EAGAIN);
+  return fake_pread64(fd, out->iov_base, out->iov_len, offset);
+}
+
+STAND_IN(int, mincore, void *start UNUSED, size_t size, unsigned char *states) {
+  memset(states, !(kernel.shuffle & FILES_ARE_COLD), size / PAGE_BYTES);
+  return 0;
+}
+
 STAND_IN(int, fstatat64, int folder, const char *path, struct stat64 *status, int flags UNUSED) {
   char full[PATH_MAX];
   struct node *node = path_resolve(folder, path, full) ? node_open(full) : NULL;
@@ -240,6 +277,8 @@ STAND_IN(int, fstatfs64, int fd, struct statfs64 *system) {
   *system = (struct statfs64){.f_type = is_within(path, TRACEFS_PATH)       ? TRACEFS_MAGIC
                                         : is_within(path, "/sys/fs/cgroup") ? CGROUP2_SUPER_MAGIC
                                                                             : TMPFS_MAGIC};
+  if (strcmp(path, PROGRAM_PATH) == 0 && kernel.shuffle & FILES_ARE_REMOTE)
+    system->f_type = FUSE_SUPER_MAGIC;
   return file ? 0 : -1;
 }
 

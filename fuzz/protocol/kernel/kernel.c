@@ -171,6 +171,10 @@ STAND_IN(long, syscall, long number, ...) {
     return pidfd_open((int)a[0]);
   case SYS_openat2:
     return path_open((int)a[0], (const char *)a[1], (int)((const struct open_how *)a[2])->flags);
+  case SYS_statx:
+    return file_describe((int)a[0], (struct statx *)a[4]);
+  case SYS_preadv2:
+    return file_read_cached((int)a[0], (const struct iovec *)a[1], (int64_t)a[3]);
   case SYS_capget:
     memset((void *)a[1], kernel.is_privileged ? 0xff : 0,
            2 * sizeof(struct __user_cap_data_struct));

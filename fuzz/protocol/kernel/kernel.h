@@ -230,6 +230,10 @@ void node_unref(struct node *node);
 size_t nodes_below(const char *path);
 void nodes_free(void);
 int path_open(int folder, const char *path, int flags);
+struct iovec;
+struct statx;
+int file_describe(int fd, struct statx *status);
+ssize_t file_read_cached(int fd, const struct iovec *out, int64_t offset);
 
 // machine.c
 extern const uint8_t target_image[], target_image_end[];

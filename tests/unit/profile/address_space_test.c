@@ -5,7 +5,8 @@
 static void map(struct address_space **space, uint64_t start, uint64_t end, const char *path) {
   struct proc_mapping mapping = {start, end, .inode = (uint64_t)path[0] ? (uint64_t)path[1] : 0,
                                  .path = path};
-  cr_assert_eq(address_space_map(space, &(struct viewpoint){0}, &mapping), 0);
+  helper_calls_run_in_place();
+  cr_assert_eq(address_space_map(space, &(struct fs_view){0}, &mapping), 0);
 }
 
 static const char *path_at(struct address_space *space, uint64_t address) {
