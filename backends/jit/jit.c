@@ -1,12 +1,14 @@
 #include "backends/jit/jit.h"
 
 #include "backends/jit/methods.h"
+#include "backends/jit/relay.h"
 #include "backends/jit/session.h"
 #include "backends/jit/settings.h"
 #include <limits.h>
 
 static int jit_init(const struct sonde_host *host) {
   jit_host = host;
+  jit_service = &jit_backend;
   return 0;
 }
 

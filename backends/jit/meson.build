@@ -1,4 +1,4 @@
-jit_relay_sources = files('ending.c', 'jit.c', 'relay.c', 'session.c', 'settings.c')
+jit_relay_sources = files('control.c', 'ending.c', 'jit.c', 'relay.c', 'session.c', 'settings.c')
 backends += declare_dependency(
   dependencies: [process, stream],
   link_with: static_library('jit', jit_relay_sources, 'system.c', dependencies: [process, stream]))
@@ -6,9 +6,10 @@ backends += declare_dependency(
 # Sanitizers cannot live within the executor's limits, so it shares sources, not libraries.
 jit_executor = {
   'sources': [schema_sources, schema_headers, files(
-    'executor/calls.c', 'executor/crash.c', 'executor/eh_frame.c', 'executor/frames.c',
+    'executor/blocks.c', 'executor/calls.c', 'executor/crash.c', 'executor/eh_frame.c', 'executor/frames.c',
     'executor/image.c', 'executor/image_file.c', 'executor/lazy.c', 'executor/main.c',
     'executor/memory.c', 'executor/names.c', 'executor/sandbox.c', 'executor/server.c',
+    'executor/state.c',
     'executor' / host_machine.cpu_family() + '.c',
     '../../core/base/array.c', '../../core/base/buffer.c', '../../core/base/error.c',
     '../../core/base/file.c', '../../core/base/hash.c', '../../core/base/table.c',

@@ -1,8 +1,7 @@
 // A session's requests go to its executor one at a time, in order. While a call waits for a
 // compile, the next may go, so the active ones form a stack.
-#include "backends/jit/jit.h"
 #include "backends/jit/methods.h"
-#include "backends/jit/session.h"
+#include "backends/jit/relay.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "proto/frame.h"
@@ -149,7 +148,7 @@ static void operation_cancelled(void *context) {
   if (!operation->serial)
     operation_fail(operation, -ECANCELED, "the request was cancelled");
   else if (method_runs_code(operation->method->id))
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_TERMINATED,
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_TERMINATED,
                      "a running call was cancelled, by its client or by the agent's shutdown");
   jit_relay_advance(session);
 }
@@ -178,8 +177,8 @@ static bool terminate_begin(struct jit_session *session, struct sonde_call *call
   if (session->state == JIT_RUNNING && list_is_empty(&session->active) &&
       list_is_empty(&session->compiles))
     return true;
-  if (session->state != JIT_DOOMED)
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_TERMINATED,
+  if (session->state != JIT_DYING)
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_TERMINATED,
                      "the client terminated the JIT session");
   return false;
 }
@@ -255,7 +254,7 @@ static void compile_start(struct jit_session *session, const struct channel_head
   int result = -ENOMEM;
   if (compile) {
     *compile = (struct compile){{0}, session, ++session->last_serial, header->id};
-    result = jit_host->call_client(jit_host->call_session(session->call), &jit_backend,
+    result = jit_host->call_client(jit_host->call_session(session->call), jit_service,
                                    sonde_JitClientMethod_JIT_CLIENT_REQUEST_COMPILE,
                                    sonde_JitAddress_fields, &(sonde_JitAddress){header->address},
                                    compile_replied, compile);
@@ -319,7 +318,7 @@ void jit_relay_check_deadlines(struct jit_session *session, uint64_t now_ns) {
     const struct operation *operation = operation_of(link);
     if (!operation->deadline_ns || now_ns < operation->deadline_ns)
       continue;
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_DEADLINE,
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_DEADLINE,
                      "the JIT code overran the deadline of %g s for %s%s",
                      operation->deadline_ms / 1e3, operation->method->name,
                      list_is_empty(&session->compiles) ? ""

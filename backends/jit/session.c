@@ -1,7 +1,7 @@
 #include "backends/jit/session.h"
 
 #include "backends/jit/ending.h"
-#include "backends/jit/jit.h"
+#include "backends/jit/relay.h"
 #include "backends/jit/settings.h"
 #include "base/clock.h"
 #include "base/log.h"
@@ -19,44 +19,17 @@
 
 // Limit: sessions at once. Past it: refused.
 #define LIMIT_JIT_SESSIONS 64U
-// Limit: for an executor that is being killed to report its stack. Past it: it is killed.
-#define LIMIT_JIT_LAST_WORDS_MS 2000U
 
 enum {
-  // How often memory, threads and deadlines are looked at.
-  BUSY_WATCH_MS = 20,
-  IDLE_WATCH_MS = 250,
   // A stack, and the reply that may have come before it.
   LAST_PACKETS = 80,
 };
 
-const struct sonde_host *jit_host;
 static unsigned session_count;
-
-static void **session_slot(struct sonde_call *call) {
-  return jit_host->session_slot(jit_host->call_session(call), &jit_backend);
-}
-
-struct jit_session *jit_session_for(struct sonde_call *call) {
-  struct jit_session *session = *session_slot(call);
-  if (session && session->state != JIT_EXITED)
-    return session;
-  if (session)
-    jit_host->fail(call, -ESTALE, "the JIT session has ended: %s", session->end.message);
-  else
-    jit_host->fail(call, -ESTALE, "no JIT session is open on this connection; call Open");
-  return NULL;
-}
-
-static void session_close_fd(struct jit_session *session, int number) {
-  if (session->fd_jobs[number])
-    jit_host->job_stop(session->fd_jobs[number]);
-  jit_system_close(&session->executor.fds[number]);
-}
 
 static void session_free(struct jit_session *session) {
   for (int i = 0; i < EXECUTOR_FD_COUNT; i++) {
-    session_close_fd(session, i);
+    jit_session_close_fd(session, i);
     jit_host->job_free(session->fd_jobs[i]);
   }
   jit_host->job_free(session->watch_job);
@@ -66,67 +39,15 @@ static void session_free(struct jit_session *session) {
   session_count--;
 }
 
-static void session_watch_within(struct jit_session *session, uint64_t delay_ms) {
-  uint64_t time_ns = clock_now_ns() + delay_ms * NS_PER_MS;
-  if (time_ns < session->watch_ns) {
-    session->watch_ns = time_ns;
-    jit_host->job_at(session->watch_job, time_ns);
-  }
-}
-
-static void session_await_death(struct jit_session *session) {
-  if (session->state >= JIT_DOOMED)
-    return;
-  session->state = JIT_DOOMED;
-  session->kill_ns = clock_now_ns() + LIMIT_JIT_LAST_WORDS_MS * NS_PER_MS;
-}
-
-void jit_session_doom(struct jit_session *session, sonde_JitEndReason reason, const char *format,
-                      ...) {
-  if (session->state == JIT_EXITED)
-    return;
-  if (!session->has_reason) {
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(session->end.message, sizeof session->end.message, format, arguments);
-    va_end(arguments);
-    text_make_printable(session->end.message);
-    session->end.reason = reason;
-    session->has_reason = true;
-  }
-  session_await_death(session);
-  // The executor treats SIGXCPU as it does a crash.
-  jit_system_signal(&session->executor,
-                    reason == sonde_JitEndReason_JIT_END_DEADLINE ? SIGXCPU : SIGKILL);
-}
-
-static void session_watch_fd(struct jit_session *session, int number, uint32_t events) {
-  if (jit_host->job_watch(session->fd_jobs[number], session->executor.fds[number], events, false) <
-      0)
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_FAILED, "the agent ran out of memory");
-}
-
-void jit_session_send(struct jit_session *session, struct channel_header header, const void *body,
-                      size_t size) {
-  ssize_t put = jit_system_send(&session->executor, &header, body, size);
-  // If its end is closed, the executor is most likely dead, and its wait status will say why.
-  if (put == -EPIPE || put == -ECONNRESET || put == -EBADF)
-    session_await_death(session);
-  else if (put < 0)
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_FAILED,
-                     "cannot send the executor a request: %s", strerror((int)-put));
-  session_watch_within(session, BUSY_WATCH_MS);
-}
-
 static void session_check_limits(struct jit_session *session, uint64_t now_ns) {
   struct executor_usage usage = jit_system_usage(&session->executor);
   if (usage.resident_bytes > session->limits.memory_bytes)
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_MEMORY_LIMIT,
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_MEMORY_LIMIT,
                      "the JIT code went past its memory limit of %" PRIu64
                      " MiB (the agent's SONDE_JIT_MEMORY_MIB)",
                      session->limits.memory_bytes / MIB);
   else if (usage.threads > session->limits.threads)
-    jit_session_doom(
+    jit_session_kill(
         session, sonde_JitEndReason_JIT_END_PROCESS_LIMIT,
         "the JIT code went past its limit of %u threads (the agent's SONDE_JIT_THREADS)",
         session->limits.threads);
@@ -140,14 +61,14 @@ static void session_watch(void *context) {
   if (now_ns < session->kill_ns)
     session_check_limits(session, now_ns);
   else if (session->state == JIT_STARTING)
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_FAILED, "the executor did not start");
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_FAILED, "the executor did not start");
   else if (session->executor.fds[CHANNEL_FD] < 0)
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_FAILED,
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_FAILED,
                      "the JIT code closed the executor's descriptor %d", CHANNEL_FD);
   else
     jit_system_signal(&session->executor, SIGKILL);
   session->watch_ns = UINT64_MAX;
-  session_watch_within(session, list_is_empty(&session->active) ? IDLE_WATCH_MS : BUSY_WATCH_MS);
+  jit_session_watch_within(session, list_is_empty(&session->active) ? JIT_IDLE_WATCH_MS : JIT_BUSY_WATCH_MS);
 }
 
 static void session_feed(void *context) {
@@ -161,9 +82,9 @@ static void session_feed(void *context) {
     jit_host->stream_grant(session->call, (size_t)put);
   }
   if ((put < 0 && put != -EAGAIN) || input->failed || (session->input_ended && !input->size))
-    session_close_fd(session, STDIN_FILENO);
+    jit_session_close_fd(session, STDIN_FILENO);
   else if (input->size)
-    session_watch_fd(session, STDIN_FILENO, POLLOUT);
+    jit_session_watch_fd(session, STDIN_FILENO, POLLOUT);
 }
 
 static void session_received(void *context, const uint8_t *data, size_t size) {
@@ -175,34 +96,8 @@ static void session_received(void *context, const uint8_t *data, size_t size) {
   session_feed(session);
 }
 
-static void session_read_output(struct jit_session *session, int number) {
-  static uint8_t bytes[64 * KIB]; // all that a pipe holds
-  ssize_t got = jit_system_read(session->executor.fds[number], bytes, sizeof bytes);
-  if (got > 0) {
-    record_append(&session->output,
-                  number == STDOUT_FILENO ? sonde_JitRecord_JIT_RECORD_STDOUT
-                                          : sonde_JitRecord_JIT_RECORD_STDERR,
-                  bytes, (size_t)got);
-    jit_host->job_at(session->fd_jobs[number], 0);
-  } else if (got != -EAGAIN || session->state == JIT_EXITED) {
-    session_close_fd(session, number);
-  } else {
-    session_watch_fd(session, number, POLLIN);
-  }
-}
-
-// The pipes are read only while the client keeps up, so a slow client slows the code.
-void jit_session_flush(struct jit_session *session) {
-  if (!session->has_replied || !stream_flush(jit_host, session->call, &session->output))
-    return;
-  for (int number = STDOUT_FILENO; number <= STDERR_FILENO; number++)
-    if (session->executor.fds[number] >= 0)
-      session_read_output(session, number);
-  stream_flush(jit_host, session->call, &session->output);
-}
-
 static void session_finish(struct jit_session *session) {
-  *session_slot(session->call) = NULL;
+  *jit_session_slot(session->call) = NULL;
   if (!session->has_replied)
     jit_host->fail(session->call, -ENODEV, "%s", session->end.message);
   else if (session->output.failed)
@@ -228,7 +123,7 @@ static bool session_take_greeting(struct jit_session *session, const struct chan
                                   size_t size) {
   sonde_JitInfo info;
   if (packet->header.error) {
-    jit_session_doom(session, sonde_JitEndReason_JIT_END_FAILED, "%s", (const char *)packet->body);
+    jit_session_kill(session, sonde_JitEndReason_JIT_END_FAILED, "%s", (const char *)packet->body);
     return true;
   }
   if (!message_decode(packet->body, size, sonde_JitInfo_fields, &info))
@@ -247,7 +142,7 @@ static bool session_take(struct jit_session *session, const struct channel_packe
   sonde_JitEnd *end = &session->end;
   switch (packet->header.kind) {
   case CHANNEL_DYING:
-    session_await_death(session);
+    jit_session_await_death(session);
     end->signal = packet->header.size < NSIG ? packet->header.size : 0;
     TEXT_COPY(session->last_words, (const char *)packet->body);
     text_make_printable(session->last_words);
@@ -279,19 +174,19 @@ static bool session_read_packet(struct jit_session *session) {
   if (got == -EAGAIN || got == -ECONNRESET)
     return got == -ECONNRESET;
   if (got <= 0) {
-    session_close_fd(session, CHANNEL_FD);
-    session_await_death(session);
+    jit_session_close_fd(session, CHANNEL_FD);
+    jit_session_await_death(session);
     return false;
   }
   size_t size = (size_t)got - MIN((size_t)got, sizeof packet.header);
   packet.body[size] = 0;
   if ((size_t)got >= sizeof packet.header && session_take(session, &packet, size))
     return true;
-  jit_session_doom(session, sonde_JitEndReason_JIT_END_FAILED,
+  jit_session_kill(session, sonde_JitEndReason_JIT_END_FAILED,
                    "the executor sent the agent nonsense; the JIT code has most likely overwritten "
                    "its memory or written to its descriptor %d",
                    CHANNEL_FD);
-  session_close_fd(session, CHANNEL_FD);
+  jit_session_close_fd(session, CHANNEL_FD);
   return false;
 }
 
@@ -299,7 +194,7 @@ static void session_listen(void *context) {
   struct jit_session *session = context;
   session_read_packet(session);
   if (session->executor.fds[CHANNEL_FD] >= 0)
-    session_watch_fd(session, CHANNEL_FD, POLLIN);
+    jit_session_watch_fd(session, CHANNEL_FD, POLLIN);
 }
 
 static void session_explain(struct jit_session *session, int status) {
@@ -333,8 +228,8 @@ static void session_status_changed(void *context, uint32_t pid, int status) {
   session->state = JIT_EXITED;
   session_explain(session, status);
   log_line(LOG_LEVEL_AUDIT, "executor %u: %s", pid, session->end.message);
-  session_close_fd(session, CHANNEL_FD);
-  session_close_fd(session, STDIN_FILENO);
+  jit_session_close_fd(session, CHANNEL_FD);
+  jit_session_close_fd(session, STDIN_FILENO);
   jit_host->job_stop(session->watch_job);
   jit_session_flush(session);
   jit_relay_abandon(session, jit_ending_error(&session->end), session->end.message);
@@ -342,7 +237,7 @@ static void session_status_changed(void *context, uint32_t pid, int status) {
 }
 
 static void session_cancelled(void *context) {
-  jit_session_doom(context, sonde_JitEndReason_JIT_END_TERMINATED,
+  jit_session_kill(context, sonde_JitEndReason_JIT_END_TERMINATED,
                    "the JIT session was cancelled, by its client or by the agent's shutdown");
 }
 
@@ -376,7 +271,7 @@ static int session_start(struct sonde_call *call, const sonde_JitOpen *request,
                          struct error *error) {
   static const struct sonde_call_observer observer = {session_cancelled, session_relay_output,
                                                       session_received};
-  if (*session_slot(call))
+  if (*jit_session_slot(call))
     return ERROR(error, -EEXIST, "this connection already has a JIT session");
   if (session_count >= LIMIT_JIT_SESSIONS)
     return ERROR(error, -EBUSY, "the agent already has %u JIT sessions, its limit",
@@ -398,11 +293,11 @@ static int session_start(struct sonde_call *call, const sonde_JitOpen *request,
     return result;
   }
   session->limits = settings.limits;
-  *session_slot(call) = session;
+  *jit_session_slot(call) = session;
   jit_host->observe(call, &observer, session);
   jit_session_send(session, (struct channel_header){CHANNEL_REQUEST, sonde_JitMethod_JIT_OPEN},
                    &settings, sizeof settings);
-  session_watch_fd(session, CHANNEL_FD, POLLIN);
+  jit_session_watch_fd(session, CHANNEL_FD, POLLIN);
   return 0;
 }
 

@@ -16,7 +16,7 @@
 // perf's descriptors. Its standard input is empty.
 enum {
   PERF_FD_OUTPUT = 1,
-  PERF_FD_COMPLAINTS,
+  PERF_FD_ERRORS,
   PERF_FD_CONTROL,
   PERF_FD_ACKNOWLEDGE,
   PERF_FD_COUNT,

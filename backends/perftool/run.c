@@ -1,7 +1,7 @@
 #include "backends/perftool/run.h"
 
 #include "backends/perftool/command_line.h"
-#include "backends/perftool/complaint.h"
+#include "backends/perftool/standard_error.h"
 #include "backends/perftool/event_list.h"
 #include "backends/perftool/pipe_format.h"
 #include "backends/perftool/system.h"
@@ -41,7 +41,7 @@ enum run_state {
 // All but the timer only wake run_advance.
 enum run_job {
   JOB_OUTPUT,
-  JOB_COMPLAINTS,
+  JOB_ERRORS,
   JOB_ACKNOWLEDGE,
   JOB_TIMER,
   JOB_COUNT,
@@ -68,7 +68,7 @@ struct run {
   uint64_t reserved_bytes;
   size_t whole_size; // of collected data, up to the end of a record
   bool is_full;      // so further output is dropped
-  struct complaint complaint;
+  struct standard_error errors;
   sonde_PerfExit exit;
   int failure; // the first, which `error` explains
   struct error error;
@@ -260,11 +260,11 @@ static bool run_send(struct run *run) {
   return !output->size;
 }
 
-static const char *run_hint(const struct run *run, const char *complaint) {
-  if (strstr(complaint, "memory events not supported"))
+static const char *run_hint(const struct run *run, const char *errors) {
+  if (strstr(errors, "memory events not supported"))
     return " (perf mem needs a CPU that samples loads and stores, with Intel PEBS, AMD IBS or Arm "
            "SPE; most virtual machines have none)";
-  if (!complaint[0] && run->request.to_descriptor)
+  if (!errors[0] && run->request.to_descriptor)
     return " and no message; most likely it could not write its first bytes";
   return "";
 }
@@ -274,7 +274,7 @@ static void run_judge(struct run *run) {
   sonde_PerfExit *exit = &run->exit;
   bool was_interrupted = exit->end_reason[0];
   char text[400];
-  complaint_summarize(&run->complaint, text, sizeof text);
+  standard_error_summarize(&run->errors, text, sizeof text);
   const char *colon = text[0] ? ": " : "";
   int exec_result = spawn_exec_result(&run->perf.child);
   if (exec_result == -ENOENT)
@@ -283,7 +283,7 @@ static void run_judge(struct run *run) {
     RUN_FAIL(run, exec_result, "cannot start perf confined: %s", strerror(-exec_result));
   else if (exit->signal == SIGPIPE)
     RUN_FAIL(run, -EIO, "the reader of perf's output has gone");
-  else if (complaint_admits_lost_output(&run->complaint))
+  else if (standard_error_admits_lost_output(&run->errors))
     RUN_FAIL(run, -EIO, "perf failed: %s", text);
   else if (exit->signal && exit->signal != SIGINT)
     RUN_FAIL(run, -EIO, "perf was killed by signal %u (%s)%s%s", exit->signal,
@@ -298,7 +298,7 @@ static void run_judge(struct run *run) {
              exit->code, colon, text, run_hint(run, text));
   if (!was_interrupted)
     TEXT_COPY(exit->end_reason, exit->signal ? "stop" : "exit");
-  complaint_summarize(&run->complaint, exit->warnings, sizeof exit->warnings);
+  standard_error_summarize(&run->errors, exit->warnings, sizeof exit->warnings);
 }
 
 static void run_status_changed(void *context, uint32_t pid UNUSED, int status) {
@@ -378,8 +378,8 @@ static void run_advance(void *context) {
   if (!run->has_replied && !run->failure)
     run_await_attachment(run);
   char text[4 * KIB];
-  complaint_add(&run->complaint, text,
-                run_read(run, JOB_COMPLAINTS, &run->perf.complaints_fd, text, sizeof text));
+  standard_error_add(&run->errors, text,
+                run_read(run, JOB_ERRORS, &run->perf.errors_fd, text, sizeof text));
   bool is_live = run->form == PERF_FORM_STREAM && run->has_replied && !run->failure;
   if (is_live)
     run_send(run);
@@ -389,7 +389,7 @@ static void run_advance(void *context) {
     run_send(run);
   run_update_reservation(run);
 
-  if (run->state != RUN_REAPED || run->perf.complaints_fd >= 0)
+  if (run->state != RUN_REAPED || run->perf.errors_fd >= 0)
     return;
   run_judge(run);
   if (run->failure || (run->perf.output_fd < 0 && run_send(run)))

@@ -8,7 +8,7 @@
 // The agent's ends, which never block. -1 where closed.
 struct perf_child {
   struct child child;
-  int output_fd, complaints_fd;
+  int output_fd, errors_fd;
   int acknowledge_fd; // gets data once perf is attached
   int control_fd;     // stays open, as perf takes its closing for an error
 };

@@ -17,7 +17,7 @@ bool listener_has_address(const struct listener *listener, const struct address 
 // Stops accepting, and removes a socket file that listener_open made. Accepts NULL.
 void listener_close(struct listener *listener);
 
-// The two rules for a TCP address, which `text` names in a complaint.
+// The two rules for a TCP address, which `text` names in an error.
 int listener_check_token(const char *text, const struct agent_options *options,
                          struct error *error);
 int listener_check_plaintext(const struct sockaddr *address, const char *text,

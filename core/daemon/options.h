@@ -61,7 +61,7 @@ enum {
 struct handover;
 
 // Returns OPTIONS_RUN, or an exit status after printing the help, the version, the outcome of
-// --check-config or complaints.
+// --check-config or errors.
 int options_parse(int argc, char **argv, const struct handover *handover,
                   struct agent_options *options);
 void options_free(struct agent_options *options);

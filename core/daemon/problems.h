@@ -1,4 +1,4 @@
-// Complaints about the configuration. Each is logged at once, with its file and line, and checking
+// Errors in the configuration. Each is logged at once, with its file and line, and checking
 // goes on, so that one run shows them all.
 #pragma once
 

@@ -25,7 +25,7 @@ int relay_run(const char *address) {
   int fd = socket(AF_UNIX, SOCK_STREAM, 0);
   if (fd < 0 ||
       connect(fd, (const struct sockaddr *)&parsed.unix_socket, sizeof parsed.unix_socket) < 0) {
-    log_error("cannot reach the lasting agent on %s: %m; %s", address,
+    log_error("cannot reach the daemon on %s: %m; %s", address,
               errno == EACCES ? "log in as root, or as a member of its --group"
                               : "start it with `systemctl start sonded`");
     return EXIT_FAILURE;

@@ -1,5 +1,5 @@
 // `sonded --relay`: joins the standard streams to an agent's Unix socket, so that ssh can reach a
-// lasting agent. That agent admits the relay's user, or does not.
+// daemon. That admits the relay's user, or does not.
 #pragma once
 
 // Returns the exit status, once either side has closed.

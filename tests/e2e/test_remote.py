@@ -85,7 +85,7 @@ def test_recorder_commands_reach_the_system_service_through_ssh(start, sshd, age
     assert ";main;outer;inner " in run(*client, "dump", "-o", "-").stdout
     agent.stop()
     gone = run(*client, "list", check=False)
-    assert gone.returncode == 1 and f"cannot reach the lasting agent on {agent.address}" in gone.stderr
+    assert gone.returncode == 1 and f"cannot reach the daemon on {agent.address}" in gone.stderr
 
 
 @needs_root

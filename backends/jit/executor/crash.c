@@ -3,7 +3,6 @@
 #include "backends/jit/executor/crash.h"
 
 #include "backends/jit/executor/arch.h"
-#include "backends/jit/executor/calls.h"
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
 #include <dlfcn.h>
@@ -20,6 +19,7 @@ struct report {
   size_t frames;
 };
 
+static bool (*is_outermost)(uint64_t function);
 static char words[256];
 
 static void frame_send(struct report *report, uint64_t address) {
@@ -46,7 +46,7 @@ static _Unwind_Reason_Code frame_found(struct _Unwind_Context *frame, void *cont
   report->is_past_handler |= was_interrupted;
   if (!report->is_past_handler)
     return _URC_NO_REASON;
-  if (!address || calls_start_in(_Unwind_GetRegionStart(frame))) {
+  if (!address || is_outermost(_Unwind_GetRegionStart(frame))) {
     server_send((struct channel_header){CHANNEL_ROOT}, NULL, 0);
     return _URC_END_OF_STACK;
   }
@@ -85,7 +85,8 @@ static void crash_handle(int number, siginfo_t *details, void *context) {
   raise(number);
 }
 
-void crash_catch(void) {
+void crash_catch(bool (*ends_stack)(uint64_t function)) {
+  is_outermost = ends_stack;
   static const int numbers[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGABRT, SIGTRAP, SIGSYS, SIGXCPU};
   static char stack[128 * KIB]; // for when the main thread's has overflowed
   sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);

@@ -3,6 +3,7 @@
 
 #include "base/macros.h"
 
-void crash_catch(void);
+// A reported stack stops short of the function that `ends_stack` knows by its first byte.
+void crash_catch(bool (*ends_stack)(uint64_t function));
 // Aborts, with words that follow "crashed with SIGABRT".
 _Noreturn void crash_abort(const char *format, ...) PRINTF_LIKE(1);

@@ -10,8 +10,6 @@
 void __register_frame(void *section);
 void __deregister_frame(void *section);
 
-struct list frames_registrations = LIST_INITIALIZER(frames_registrations);
-
 static struct registration *registration_find(uint64_t address) {
   LIST_FOR_EACH (link, &frames_registrations)
     if (CONTAINER_OF(link, struct registration, link)->address == address)

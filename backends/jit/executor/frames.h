@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backends/jit/executor/eh_frame.h"
-#include "backends/jit/executor/memory.h"
-#include "base/list.h"
+#include "backends/jit/executor/blocks.h"
+#include "backends/jit/executor/state.h"
 
 struct registration {
   struct list link;
@@ -11,8 +11,6 @@ struct registration {
   uint64_t code_start, code_end; // around all its functions
   struct eh_frame section;
 };
-
-extern struct list frames_registrations;
 
 int frames_register(uint64_t address, uint64_t size, struct error *error);
 // Deregisters those that lie in the block.

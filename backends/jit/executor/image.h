@@ -4,7 +4,7 @@
 // always read against the code of its own moment.
 #pragma once
 
-#include "backends/jit/executor/memory.h"
+#include "backends/jit/executor/blocks.h"
 
 void image_mark_stale(struct block *block);
 // Gives every stale block a new image. One that cannot have it still runs, with no names.

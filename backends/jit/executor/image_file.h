@@ -2,7 +2,7 @@
 // bytes to the last, with holes between them, so nothing in it needs relocating.
 #pragma once
 
-#include "backends/jit/executor/memory.h"
+#include "backends/jit/executor/blocks.h"
 
 // `blocks` are in order of address. Returns a descriptor or a negative errno. A byte's offset in
 // the file is its address minus `*file_base`.

@@ -2,6 +2,7 @@
 #include "backends/jit/executor/arch.h"
 #include "backends/jit/executor/calls.h"
 #include "backends/jit/executor/frames.h"
+#include "backends/jit/executor/memory.h"
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
 #include <errno.h>

@@ -5,7 +5,6 @@
 #include "backends/jit/executor/image.h"
 #include "backends/jit/executor/names.h"
 #include "backends/jit/executor/server.h"
-#include "base/array.h"
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
@@ -24,52 +23,7 @@ _Static_assert(sonde_JitProtection_JIT_READ == PROT_READ &&
                "schema");
 
 static struct owners allocators = {"allocator"};
-static struct block **blocks;
-static size_t block_count, block_capacity;
 static uint64_t reserved_bytes;
-
-struct block *const *memory_blocks(size_t *count) {
-  *count = block_count;
-  return blocks;
-}
-
-// The index of the first block that ends after the address.
-static size_t index_of(uint64_t address) {
-  size_t low = 0, high = block_count;
-  while (low < high) {
-    size_t middle = low + (high - low) / 2;
-    if (blocks[middle]->start + blocks[middle]->mapped_size <= address)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return low;
-}
-
-struct block *memory_find(uint64_t address) {
-  size_t index = index_of(address);
-  return index < block_count && blocks[index]->start <= address ? blocks[index] : NULL;
-}
-
-int memory_check(uint64_t address, uint64_t size, int protections, struct error *error) {
-  const struct block *block = memory_find(address);
-  if (!block)
-    return ERROR(error, -ERANGE, "0x%" PRIx64 " is in no reserved block", address);
-  uint64_t offset = address - block->start, page = server_info.page_size;
-  if (offset > block->size || size > block->size - offset)
-    return ERROR(error, -ERANGE,
-                 "%" PRIu64 " bytes at 0x%" PRIx64 " go past the end of the block of %" PRIu64
-                 " bytes at 0x%" PRIx64,
-                 size, address, block->size, block->start);
-  for (uint64_t at = offset & ~(page - 1); size && at < offset + size; at += page)
-    if (protections & ~block->protections[at / page])
-      return ERROR(error, -EACCES, "the page at 0x%" PRIx64 " is not %s; call SetProtections",
-                   block->start + at,
-                   protections & PROT_EXEC    ? "executable"
-                   : protections & PROT_WRITE ? "writable"
-                                              : "readable");
-  return 0;
-}
 
 // Returns 0 on failure.
 static uint64_t map_aligned(uint64_t size, uint64_t alignment) {
@@ -89,7 +43,9 @@ static uint64_t map_aligned(uint64_t size, uint64_t alignment) {
 int block_new(const void *owner, uint64_t size, uint64_t alignment, struct block **made,
               struct error *error) {
   uint64_t page = server_info.page_size, limit = server_info.limits.memory_bytes;
-  if (block_count >= LIMIT_JIT_BLOCKS)
+  size_t count;
+  memory_blocks(&count);
+  if (count >= LIMIT_JIT_BLOCKS)
     return ERROR(error, -ENOSPC, "a JIT session can have at most %u blocks", LIMIT_JIT_BLOCKS);
   if (size > limit - reserved_bytes)
     return ERROR(error, -ENOSPC,
@@ -98,7 +54,7 @@ int block_new(const void *owner, uint64_t size, uint64_t alignment, struct block
                  size, limit / MIB);
   uint64_t mapped_size = align_up(size, page);
   struct block *block = malloc(sizeof *block + mapped_size / page);
-  uint64_t start = block && ARRAY_RESERVE(blocks, block_capacity, block_count + 1) == 0
+  uint64_t start = block && blocks_reserve() == 0
                        ? map_aligned(mapped_size, MAX(alignment, page))
                        : 0;
   if (!start) {
@@ -107,9 +63,7 @@ int block_new(const void *owner, uint64_t size, uint64_t alignment, struct block
   }
   *block = (struct block){start, size, mapped_size, owner};
   memset(block->protections, PROT_READ | PROT_WRITE, mapped_size / page);
-  size_t index = index_of(start);
-  memmove(&blocks[index + 1], &blocks[index], (block_count++ - index) * sizeof(struct block *));
-  blocks[index] = block;
+  blocks_add(block);
   reserved_bytes += mapped_size;
   *made = block;
   return 0;
@@ -119,8 +73,7 @@ void block_free(struct block *block) {
   frames_forget(block);
   names_forget(block);
   image_release(block);
-  size_t index = index_of(block->start);
-  memmove(&blocks[index], &blocks[index + 1], (--block_count - index) * sizeof(struct block *));
+  blocks_remove(block);
   munmap((void *)block->start, block->mapped_size);
   reserved_bytes -= block->mapped_size;
   free(block);
@@ -141,16 +94,6 @@ int block_protect(struct block *block, uint64_t offset, uint64_t size, int prote
     image_publish();
   }
   return 0;
-}
-
-uint64_t block_next_code(const struct block *block, uint64_t *offset) {
-  uint64_t page = server_info.page_size;
-  while (*offset < block->mapped_size && !(block->protections[*offset / page] & PROT_EXEC))
-    *offset += page;
-  uint64_t end = *offset;
-  while (end < block->mapped_size && (block->protections[end / page] & PROT_EXEC))
-    end += page;
-  return end - *offset;
 }
 
 int owners_create(struct owners *owners, uint64_t id, struct error *error) {
@@ -175,7 +118,9 @@ int owners_destroy(struct owners *owners, uint64_t id, struct error *error) {
   const void *owner;
   if (owners_find(owners, id, &owner, error) < 0)
     return -ENOENT;
-  for (size_t i = block_count; i--;)
+  size_t count;
+  struct block *const *blocks = memory_blocks(&count);
+  for (size_t i = count; i--;)
     if (blocks[i]->owner == owner)
       block_free(blocks[i]);
   free(table_remove(&owners->by_id, id));

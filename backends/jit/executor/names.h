@@ -1,7 +1,7 @@
 // The names that the client has given to ranges of code.
 #pragma once
 
-#include "backends/jit/executor/memory.h"
+#include "backends/jit/executor/blocks.h"
 
 // Replaces every name that it overlaps. Returns 0 or -ENOMEM.
 int names_add(struct block *block, uint64_t start, uint64_t size, const char *text);

@@ -1,11 +1,9 @@
 #include "backends/jit/executor/server.h"
 
 #include "backends/jit/executor/image.h"
-#include "backends/jit/executor/memory.h"
+#include "backends/jit/executor/blocks.h"
 #include "base/text.h"
-#include "sonde/backend.h"
 #include <errno.h>
-#include <pb_decode.h>
 #include <pb_encode.h>
 #include <poll.h>
 #include <pthread.h>
@@ -14,13 +12,6 @@
 
 // Limit: compiles inside compiles. Past it: the call fails.
 #define LIMIT_JIT_NESTED_COMPILES 32U
-
-struct method {
-  int (*serve)(const void *message, union jit_reply *reply, struct error *error);
-  const pb_msgdesc_t *request_type, *reply_type;
-  size_t request_size;
-  uint16_t flags;
-};
 
 // A compile that the client has yet to answer.
 struct wait {
@@ -32,11 +23,7 @@ struct wait {
   struct error *error;
 };
 
-#define METHOD(title, id, function, ...)                                                           \
-  [sonde_JitMethod_JIT_##id] = {.serve = serve_##function, __VA_ARGS__},
-static const struct method methods[] = {JIT_METHODS(METHOD)};
-
-sonde_JitInfo server_info;
+static server_handler *serve_request;
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static struct wait *waits;
 static _Thread_local unsigned own_waits;
@@ -64,22 +51,6 @@ void server_reply(uint32_t id, int result, const pb_msgdesc_t *type, const void 
   else
     server_send(header, bytes,
                 type && pb_encode(&stream, type, message) ? stream.bytes_written : 0);
-}
-
-// The request is on the heap, as a sample copies only so much of the stack above client code.
-static void serve_request(const struct channel_packet *packet, size_t size) {
-  uint32_t id = packet->header.id;
-  const struct method *method = &methods[packet->header.method];
-  AUTO_FREE void *request = malloc(method->request_size + 1);
-  pb_istream_t stream = pb_istream_from_buffer(packet->body, size);
-  union jit_reply reply = {0};
-  struct error error;
-  int result;
-  if (!request || (method->request_type && !pb_decode(&stream, method->request_type, request)))
-    result = ERROR(&error, -ENOMEM, "the executor has no memory left for a request");
-  else
-    result = method->serve(request, &reply, &error);
-  server_reply(id, result, method->reply_type, &reply, &error);
 }
 
 // Another thread's requests may have changed the block since the transfer began.
@@ -127,7 +98,8 @@ static void serve_one(int flags) {
     serve_chunk(&packet);
 }
 
-void server_run(void) {
+void server_run(server_handler *handler) {
+  serve_request = handler;
   for (;;) {
     poll(&(struct pollfd){CHANNEL_FD, POLLIN}, 1, -1);
     pthread_mutex_lock(&lock);

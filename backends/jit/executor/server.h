@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/jit/channel.h"
+#include "backends/jit/executor/state.h"
 #include "backends/jit/methods.h"
 #include "base/error.h"
 
@@ -11,15 +12,15 @@
   int serve_##function(const void *message, union jit_reply *reply, struct error *error);
 JIT_METHODS(DECLARE_HANDLER)
 
-extern sonde_JitInfo server_info;
-
 // Safe in a signal handler.
 void server_send(struct channel_header header, const void *body, size_t size);
 // `message` is ignored after a failure, and `error` otherwise.
 void server_reply(uint32_t id, int result, const pb_msgdesc_t *type, const void *message,
                   const struct error *error);
 
-_Noreturn void server_run(void);
+// Answers a CHANNEL_REQUEST.
+typedef void server_handler(const struct channel_packet *packet, size_t size);
+_Noreturn void server_run(server_handler *handler);
 
 // Brackets client code, so that other threads can ask for compiles meanwhile.
 void server_pause(void);

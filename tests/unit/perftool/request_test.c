@@ -1,5 +1,5 @@
 #include "backends/perftool/command_line.h"
-#include "backends/perftool/complaint.h"
+#include "backends/perftool/standard_error.h"
 #include "backends/perftool/event_list.h"
 #include "backends/perftool/pipe_format.h"
 #include "sonde/backend.h"
@@ -117,17 +117,17 @@ Test(command_line, perf_mem_gets_long_options_and_threads_without_their_processe
                       "--buildid-mmap|--count=9|--control=fd:3,4|--tid=6,7|--no-inherit|");
 }
 
-Test(complaint, becomes_one_printable_line_of_bounded_length) {
+Test(standard_error, becomes_one_printable_line_of_bounded_length) {
   static const char text[] = "Error:\nno  such\n\tthing\033\n[ perf record: Woken up 1 times ]\n"
                              " Usage: perf\n  -e\n";
-  struct complaint complaint = {0};
-  complaint_add(&complaint, text, strlen(text));
+  struct standard_error errors = {0};
+  standard_error_add(&errors, text, strlen(text));
   char line[32];
-  complaint_summarize(&complaint, line, sizeof line);
+  standard_error_summarize(&errors, line, sizeof line);
   cr_assert_str_eq(line, "no such thing?");
-  for (size_t i = 0; i < LIMIT_PERF_COMPLAINT_BYTES; i++)
-    complaint_add(&complaint, text, strlen(text));
-  complaint_summarize(&complaint, line, 11);
+  for (size_t i = 0; i < LIMIT_PERF_STANDARD_ERROR_BYTES; i++)
+    standard_error_add(&errors, text, strlen(text));
+  standard_error_summarize(&errors, line, 11);
   cr_assert_str_eq(line, "no such...");
 }
 

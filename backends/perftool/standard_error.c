@@ -1,17 +1,17 @@
-#include "backends/perftool/complaint.h"
+#include "backends/perftool/standard_error.h"
 
 #include "base/text.h"
 #include <stdio.h>
 #include <string.h>
 
-void complaint_add(struct complaint *complaint, const char *text, size_t size) {
-  size = MIN(size, sizeof complaint->text - 1 - complaint->size);
-  memcpy(complaint->text + complaint->size, text, size);
-  complaint->size += size;
+void standard_error_add(struct standard_error *errors, const char *text, size_t size) {
+  size = MIN(size, sizeof errors->text - 1 - errors->size);
+  memcpy(errors->text + errors->size, text, size);
+  errors->size += size;
 }
 
-void complaint_summarize(const struct complaint *complaint, char *out, size_t out_size) {
-  struct complaint copy = *complaint;
+void standard_error_summarize(const struct standard_error *errors, char *out, size_t out_size) {
+  struct standard_error copy = *errors;
   size_t length = 0;
   out[0] = 0;
   for (char *lines = copy.text, *line; (line = strsep(&lines, "\n"));) {
@@ -30,6 +30,6 @@ void complaint_summarize(const struct complaint *complaint, char *out, size_t ou
   text_make_printable(out);
 }
 
-bool complaint_admits_lost_output(const struct complaint *complaint) {
-  return strstr(complaint->text, "failed to write perf data") != NULL;
+bool standard_error_admits_lost_output(const struct standard_error *errors) {
+  return strstr(errors->text, "failed to write perf data") != NULL;
 }
