@@ -11,7 +11,7 @@ struct breakpoint {
   char *module, *function; // both empty for one that was given by its address
   uint64_t module_address;
   struct file_identity file; // only to compare: the one that `module_address` was first placed in
-  uint64_t address;        // 0 while pending
+  uint64_t address;          // 0 while pending
   uint32_t size;
   bool thread_only, stops_early;
   uint64_t hits;

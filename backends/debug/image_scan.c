@@ -88,7 +88,8 @@ static void scan_mapping(struct debuggee *debuggee, struct proc_mapping mapping)
   if (!mapping.executable)
     return;
   // Left out, or it would pass for private code, which a breakpoint may be written to.
-  if (mapping.is_shared && ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) < 0) {
+  if (mapping.is_shared &&
+      ARRAY_RESERVE(code->shared, code->shared_capacity, code->shared_count + 1) < 0) {
     debuggee->scan_failure = -ENOMEM;
     return;
   }

@@ -18,7 +18,8 @@ static void segments_describe(const struct image *image, sonde_DebugModulePage *
   const struct elf_file *file = image->module->file.elf;
   if (!file)
     return;
-  for (const Elf64_Phdr *header = file->segments; header < file->segments + file->segment_count; header++)
+  for (const Elf64_Phdr *header = file->segments; header < file->segments + file->segment_count;
+       header++)
     if (header->p_type == PT_LOAD && page->segments_count < ARRAY_SIZE(page->segments))
       page->segments[page->segments_count++] = (sonde_DebugSegment){
           header->p_vaddr + image->bias, header->p_memsz, header->p_offset, header->p_flags};

@@ -18,7 +18,7 @@ enum {
 enum jit_state {
   JIT_STARTING,
   JIT_RUNNING,
-  JIT_DYING, // the executor is about to die, and is sent nothing more
+  JIT_DYING,  // the executor is about to die, and is sent nothing more
   JIT_EXITED, // its last output is on the way to the client
 };
 

@@ -1,7 +1,7 @@
 // A session's requests go to its executor one at a time, in order. While a call waits for a
 // compile, the next may go, so the active ones form a stack.
-#include "backends/jit/methods.h"
 #include "backends/jit/relay.h"
+#include "backends/jit/methods.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "proto/frame.h"

@@ -68,7 +68,8 @@ static void session_watch(void *context) {
   else
     jit_system_signal(&session->executor, SIGKILL);
   session->watch_ns = UINT64_MAX;
-  jit_session_watch_within(session, list_is_empty(&session->active) ? JIT_IDLE_WATCH_MS : JIT_BUSY_WATCH_MS);
+  jit_session_watch_within(session,
+                           list_is_empty(&session->active) ? JIT_IDLE_WATCH_MS : JIT_BUSY_WATCH_MS);
 }
 
 static void session_feed(void *context) {

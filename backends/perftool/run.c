@@ -1,9 +1,9 @@
 #include "backends/perftool/run.h"
 
 #include "backends/perftool/command_line.h"
-#include "backends/perftool/standard_error.h"
 #include "backends/perftool/event_list.h"
 #include "backends/perftool/pipe_format.h"
+#include "backends/perftool/standard_error.h"
 #include "backends/perftool/system.h"
 #include "base/array.h"
 #include "base/clock.h"
@@ -379,7 +379,7 @@ static void run_advance(void *context) {
     run_await_attachment(run);
   char text[4 * KIB];
   standard_error_add(&run->errors, text,
-                run_read(run, JOB_ERRORS, &run->perf.errors_fd, text, sizeof text));
+                     run_read(run, JOB_ERRORS, &run->perf.errors_fd, text, sizeof text));
   bool is_live = run->form == PERF_FORM_STREAM && run->has_replied && !run->failure;
   if (is_live)
     run_send(run);

@@ -91,8 +91,7 @@ static int confine_perf_with_tracefs(void *context) {
 
 static int pipes_open(struct perf_child *perf, int *theirs, bool with_output) {
   int result = with_output ? spawn_pipe(&perf->output_fd, &theirs[PERF_FD_OUTPUT], false) : 0;
-  if (result < 0 ||
-      (result = spawn_pipe(&perf->errors_fd, &theirs[PERF_FD_ERRORS], false)) < 0 ||
+  if (result < 0 || (result = spawn_pipe(&perf->errors_fd, &theirs[PERF_FD_ERRORS], false)) < 0 ||
       (result = spawn_pipe(&perf->control_fd, &theirs[PERF_FD_CONTROL], true)) < 0 ||
       (result = spawn_pipe(&perf->acknowledge_fd, &theirs[PERF_FD_ACKNOWLEDGE], false)) < 0)
     return result;

@@ -91,18 +91,18 @@ static void original_found(struct helper_call *call, int found, struct helper_da
   }
   if (found > 0 && found & ORIGINAL_DEBUG_FILE)
     lookup->debug_fd = helper_fds_take(&answer->fds, answer->fds.count - 1);
-  if (store_is_open() && lookup->fd >= 0 && lookup->debug_fd < 0 &&
-      lookup->description.debug_size)
+  if (store_is_open() && lookup->fd >= 0 && lookup->debug_fd < 0 && lookup->description.debug_size)
     store_recall(lookup, true, debug_file_recalled);
   else
     lookup_finish(lookup);
 }
 
 static void original_find(struct lookup *lookup) {
-  int result = lookup->description.kind == sonde_ModuleKind_MODULE_FILE && lookup->description.path[0]
-                   ? original_find_start(&lookup->helper_call, &lookup->description, lookup->fd,
-                                         original_found)
-                   : -ENOENT;
+  int result =
+      lookup->description.kind == sonde_ModuleKind_MODULE_FILE && lookup->description.path[0]
+          ? original_find_start(&lookup->helper_call, &lookup->description, lookup->fd,
+                                original_found)
+          : -ENOENT;
   if (result < 0)
     original_found(&lookup->helper_call, result, NULL);
 }

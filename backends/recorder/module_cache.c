@@ -89,7 +89,8 @@ static uint64_t key_of(const struct module *module, const sonde_Module *descript
   uint64_t parts[] = {hash_text(module->path),
                       hash_bytes(description->build_id.bytes, description->build_id.size),
                       is_jit ? module->created_unix_ns : description->modified_ns,
-                      is_jit ? module->id : description->size, is_jit ? 0 : description->inode,
+                      is_jit ? module->id : description->size,
+                      is_jit ? 0 : description->inode,
                       module->file.identity.digest};
   return hash_bytes(parts, sizeof parts) | 1;
 }
@@ -330,7 +331,8 @@ static void tidy_next(struct module_cache *cache) {
 static void module_cache_run(void *context) {
   struct module_cache *cache = context;
   while (!cache->host->should_yield())
-    if (cache->is_refreshing && !(cache->busy->module && module_is_refreshing(cache->busy->module))) {
+    if (cache->is_refreshing &&
+        !(cache->busy->module && module_is_refreshing(cache->busy->module))) {
       cache->is_refreshing = false;
       make_snapshot(cache);
     } else if (!cache->busy && !list_is_empty(&cache->pending)) {

@@ -23,10 +23,10 @@ static int original_open(const sonde_Module *description, struct file_identity *
       description->path[0] == '/' ? locate_file(root_fd, description->path, false) : -1;
   if (fd < 0 || identity_read(fd, identity) < 0 || identity->inode != description->inode)
     return -ESTALE;
-  bool is_the_same =
-      description->kind == sonde_ModuleKind_MODULE_JIT
-          ? identity->size >= description->size
-          : identity->size == description->size && identity->modified_ns == description->modified_ns;
+  bool is_the_same = description->kind == sonde_ModuleKind_MODULE_JIT
+                         ? identity->size >= description->size
+                         : identity->size == description->size &&
+                               identity->modified_ns == description->modified_ns;
   return is_the_same ? fd_take(&fd) : -ESTALE;
 }
 
@@ -73,7 +73,8 @@ static struct helper_request request_about(uint64_t device, helper_procedure *pr
 int original_copy_start(struct helper_call *call, const struct original_copy *copy,
                         const struct module_file *file, helper_handler *handler) {
   struct copy_request asked = {*copy, file ? file->identity : (struct file_identity){0}};
-  struct helper_request request = request_about(file ? file->identity.device : copy->description.device, copy_serve);
+  struct helper_request request =
+      request_about(file ? file->identity.device : copy->description.device, copy_serve);
   request.data = &asked;
   request.size = sizeof asked;
   request.deadline_ms = COPY_DEADLINE_MS;
@@ -91,9 +92,9 @@ static int find_serve(struct helper_data *request, struct helper_data *answer) {
   struct file_identity identity = {0};
   AUTO_CLOSE int fd = original_open(description, &identity);
   AUTO_CLOSE int snapshot_fd = helper_fds_take(&request->fds, 0);
-  AUTO_CLOSE int debug_fd = inspect_open_debug_file(
-      &(struct fs_view){0}, description->path, fd >= 0 ? fd : snapshot_fd,
-      fd >= 0 ? &identity : &(struct file_identity){0});
+  AUTO_CLOSE int debug_fd =
+      inspect_open_debug_file(&(struct fs_view){0}, description->path, fd >= 0 ? fd : snapshot_fd,
+                              fd >= 0 ? &identity : &(struct file_identity){0});
   int found = answer_add(answer, fd, ORIGINAL_FILE);
   return found | answer_add(answer, debug_fd, ORIGINAL_DEBUG_FILE);
 }

@@ -75,8 +75,8 @@ static bool plan_sections(struct symbol_snapshot_plan *plan, uint64_t size) {
   return true;
 }
 
-int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, struct elf_source *source, const sonde_Module *description,
-                         bool is_debug_file, uint64_t offset) {
+int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, struct elf_source *source,
+                         const sonde_Module *description, bool is_debug_file, uint64_t offset) {
   *plan = (struct symbol_snapshot_plan){source};
   uint64_t size = is_debug_file ? description->debug_size : description->size;
   // A debug link has the checksum of the whole debug file, and the vDSO's code gives it names.

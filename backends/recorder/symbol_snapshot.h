@@ -27,8 +27,8 @@ struct symbol_snapshot_plan {
 void symbol_snapshot_begin(struct buffer *out, const sonde_Module *description);
 
 // An `offset` is for a perf map that is kept up to there.
-int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, struct elf_source *source, const sonde_Module *description,
-                         bool is_debug_file, uint64_t offset);
+int symbol_snapshot_plan(struct symbol_snapshot_plan *plan, struct elf_source *source,
+                         const sonde_Module *description, bool is_debug_file, uint64_t offset);
 // Appends one block. Returns 1, 0 when there are no more, or a negative errno.
 int symbol_snapshot_next(struct symbol_snapshot_plan *plan, struct buffer *out);
 void symbol_snapshot_plan_free(struct symbol_snapshot_plan *plan);

@@ -43,7 +43,8 @@ static void module_fetched(struct helper_call *call, int result, struct helper_d
   answer->bytes = (struct buffer){0};
 }
 
-// Returns how many bytes it appended, or a negative errno: -EINPROGRESS until a helper has answered.
+// Returns how many bytes it appended, or a negative errno: -EINPROGRESS until a helper has
+// answered.
 static ssize_t file_read_some(struct module_read *read, struct buffer *out) {
   if (!read->has_begun && !read->rest.offset && module_is_refreshing(read->module))
     return -EINPROGRESS;

@@ -81,7 +81,8 @@ static bool is_on_this_machine(const struct recorded_module *module) {
 // The path is the agent's word, so it is opened for reading only once it is known to be the file.
 // Whatever could mean waiting for a network or for FUSE is left to the agent, which has a deadline.
 static int open_same_file(const struct recorded_module *module) {
-  AUTO_CLOSE int path_fd = is_on_this_machine(module) && module->device ? file_open_cached(module->path) : -1;
+  AUTO_CLOSE int path_fd =
+      is_on_this_machine(module) && module->device ? file_open_cached(module->path) : -1;
   struct stat status;
   if (path_fd < 0 || fstat(path_fd, &status) < 0 || !S_ISREG(status.st_mode) ||
       status.st_dev != module->device || status.st_ino != module->inode ||
@@ -196,7 +197,7 @@ struct source *source_open(struct client *client, const struct recorded_module *
                                                   {module->size, read_file, source},
                                                   {module->debug_size, read_debug_file, source},
                                                   is_on_this_machine(module),
- is_on_this_machine(module) && !module->device},
+                                                  is_on_this_machine(module) && !module->device},
                           options);
     is_ready = source->names;
   } else if (module->kind == sonde_ModuleKind_MODULE_JIT) {

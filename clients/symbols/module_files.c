@@ -170,7 +170,7 @@ static bool try_debug_link(struct module_files *files) {
   if (!name[0] || strchr(name, '/'))
     return false;
   if (!files->path_may_hang && (try_debug(files, open_path("%.*s/%s", length, path, name)) ||
-      try_debug(files, open_path("%.*s/.debug/%s", length, path, name))))
+                                try_debug(files, open_path("%.*s/.debug/%s", length, path, name))))
     return true;
   for (char **dir = files->debug_dirs; *dir; dir++)
     if (try_debug(files, open_path("%s/%.*s/%s", *dir, length, path, name)) ||

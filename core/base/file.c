@@ -2,12 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/openat2.h>
-#include <sys/syscall.h>
 #include <limits.h>
+#include <linux/openat2.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 
 ssize_t file_read_text(char *out, size_t out_size, const char *path_format, ...) {
   char path[PATH_MAX];

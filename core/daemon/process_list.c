@@ -62,10 +62,12 @@ static int process_describe(uint32_t pid, bool with_command, struct buffer *out)
   cgroup_name_unref(cgroup);
   text_make_printable(process.cgroup);
   TEXT_COPY(process.comm, stat.comm);
-  // Reading a command line waits for the process's memory lock, which one in this state often holds.
-  ssize_t length = !with_command || stat.state == 'D' ? 0
-                                     : file_read_text(process.command, sizeof process.command,
-                                                      "/proc/%u/cmdline", pid);
+  // Reading a command line waits for the process's memory lock, which one in this state often
+  // holds.
+  ssize_t length =
+      !with_command || stat.state == 'D'
+          ? 0
+          : file_read_text(process.command, sizeof process.command, "/proc/%u/cmdline", pid);
   if (error_is_shortage((int)length))
     return (int)length;
   for (ssize_t i = 0; i < length; i++)

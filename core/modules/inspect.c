@@ -46,8 +46,8 @@ static bool has_unique_numbers(int fd, const struct file_identity *file,
                                const struct proc_mapping *mapping) {
   // Before Linux 6.8, a mapping of an overlay's file shows the numbers of the layer's disk.
   struct statfs system;
-  return (file->device == mapping->device || major(mapping->device)) &&
-         fstatfs(fd, &system) == 0 && (uint32_t)system.f_type != BCACHEFS_MAGIC;
+  return (file->device == mapping->device || major(mapping->device)) && fstatfs(fd, &system) == 0 &&
+         (uint32_t)system.f_type != BCACHEFS_MAGIC;
 }
 
 int inspect_mapping(struct helper_data *request, struct helper_data *answer) {
@@ -165,8 +165,8 @@ int inspect_member(struct helper_data *request, struct helper_data *answer) {
   if (result < 0)
     return result;
   uint64_t offset = asked->mapping.offset, page_bytes = (uint64_t)getpagesize();
-  for (uint64_t base = offset; base >= page_bytes && base < found.file.size &&
-                               offset - base <= LIMIT_MEMBER_SEARCH_BYTES;
+  for (uint64_t base = offset;
+       base >= page_bytes && base < found.file.size && offset - base <= LIMIT_MEMBER_SEARCH_BYTES;
        base -= page_bytes)
     if (member_holds(fd, base, &asked->mapping)) {
       found.file.base = base;

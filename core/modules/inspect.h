@@ -33,7 +33,8 @@ helper_procedure inspect_mapping;
 helper_procedure inspect_for_frame;
 // Is given an archive, and finds the ELF file in it that the mapping is of.
 helper_procedure inspect_member;
-// Opens a perf map if it can be trusted. Is given its folder, or else adds that to the answer, last.
+// Opens a perf map if it can be trusted. Is given its folder, or else adds that to the answer,
+// last.
 helper_procedure inspect_perf_map;
 
 // Opens the separate debug file of the ELF file at `path`, which is open as `fd`. For a helper.

@@ -29,9 +29,9 @@ static enum verdict compare_bytes(uint32_t tid, uint64_t address, int fd, uint64
   return memcmp(loaded, stored, size) == 0 ? VERDICT_SAME : VERDICT_DIFFERENT;
 }
 
-// A process sees a rewrite in all the pages that it has not written to. But glibc's loader writes to
-// the dynamic section, and that page either keeps the old file's values or, if the file was emptied
-// first, loses what the loader added to them.
+// A process sees a rewrite in all the pages that it has not written to. But glibc's loader writes
+// to the dynamic section, and that page either keeps the old file's values or, if the file was
+// emptied first, loses what the loader added to them.
 static enum verdict compare_dynamic(uint32_t tid, int fd, const Elf64_Phdr *segment,
                                     uint64_t bias) {
   Elf64_Dyn loaded[DYNAMIC_ENTRIES], stored[DYNAMIC_ENTRIES];

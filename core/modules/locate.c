@@ -109,7 +109,8 @@ static bool is_mapped_generation(int fd, const struct proc_mapping *mapping) {
   long generation = 0;
   struct statfs system;
   if (!mapping->generation || fstatfs(fd, &system) < 0 ||
-      (system.f_type != EXT4_SUPER_MAGIC && system.f_type != XFS_SUPER_MAGIC && system.f_type != BTRFS_SUPER_MAGIC) ||
+      (system.f_type != EXT4_SUPER_MAGIC && system.f_type != XFS_SUPER_MAGIC &&
+       system.f_type != BTRFS_SUPER_MAGIC) ||
       ioctl(fd, FS_IOC_GETVERSION, &generation) < 0)
     return true;
   return (uint32_t)generation == (uint32_t)mapping->generation;

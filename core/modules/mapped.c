@@ -71,8 +71,8 @@ static void module_note_remapping(struct module *known, const struct fs_view *vi
 }
 
 static void module_not_found(struct module *module, struct module *known, int error) {
-  if (known && known->problem && known->file.fd < 0 && !known->same && major(known->mapped_device) &&
-      known->mapped_generation == module->mapped_generation &&
+  if (known && known->problem && known->file.fd < 0 && !known->same &&
+      major(known->mapped_device) && known->mapped_generation == module->mapped_generation &&
       strcmp(known->path, module->path) == 0) {
     module_forward(module, known);
     module_index_by_mapping(known);
@@ -226,9 +226,9 @@ static void module_inspected(struct helper_call *call, int result, struct helper
 
 // The search goes through the process's folders, any of which may be stuck while the file is not.
 static int module_inspect(struct module *module, const struct fs_view *view, uint64_t address) {
-  struct inquiry *inquiry =
-      inquiry_new(view, &(struct proc_mapping){address, .device = module->mapped_device,
-                                               .inode = module->mapped_inode, .path = module->path});
+  struct inquiry *inquiry = inquiry_new(
+      view, &(struct proc_mapping){address, .device = module->mapped_device,
+                                   .inode = module->mapped_inode, .path = module->path});
   if (!inquiry)
     return -ENOMEM;
   inquiry->request.known = module->file.identity;
@@ -248,7 +248,8 @@ static int file_parse(struct module_file *file) {
 
 static int module_parse(struct module *module) {
   int result = file_parse(&module->file);
-  int debug_result = result == 0 && module->debug_file.fd >= 0 ? file_parse(&module->debug_file) : 0;
+  int debug_result =
+      result == 0 && module->debug_file.fd >= 0 ? file_parse(&module->debug_file) : 0;
   if (result == -EAGAIN || (debug_result == -EAGAIN && module_file_last_wait() == -EINPROGRESS))
     return module_file_last_wait();
   if (result < 0 || debug_result < 0)
@@ -268,7 +269,8 @@ static int module_parse(struct module *module) {
 
 int module_prepare(struct module **reference, const struct fs_view *view, uint64_t address) {
   struct module *module = *reference;
-  int result = module->inquiry && !helper_call_is_pending(&module->call) ? mapping_inspect(module) : 0;
+  int result =
+      module->inquiry && !helper_call_is_pending(&module->call) ? mapping_inspect(module) : 0;
   if (module->inquiry)
     return module_wait(module, result);
   if (module->same) {

@@ -90,8 +90,8 @@ static void fetched(struct helper_call *call, int result, struct helper_data *an
 // The read then waits for a local disk at worst.
 static bool is_resident(struct module_file *file, size_t size, uint64_t position) {
   if (!file->pages) {
-    void *pages = mmap(NULL, file->identity.base + file->identity.size, PROT_NONE, MAP_PRIVATE,
-                       file->fd, 0);
+    void *pages =
+        mmap(NULL, file->identity.base + file->identity.size, PROT_NONE, MAP_PRIVATE, file->fd, 0);
     if (pages == MAP_FAILED) {
       file->access = FILE_READ_BY_HELPER;
       return false;
@@ -120,7 +120,8 @@ bool module_file_read_now(struct module_file *file, void *out, size_t size, uint
       return got == (long)size;
     file->access = FILE_READ_IF_RESIDENT;
   }
-  return file->access == FILE_READ_IF_RESIDENT && !file->is_growing && is_resident(file, size, position) &&
+  return file->access == FILE_READ_IF_RESIDENT && !file->is_growing &&
+         is_resident(file, size, position) &&
          pread(file->fd, out, size, (off_t)position) == (ssize_t)size;
 }
 

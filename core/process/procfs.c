@@ -101,7 +101,8 @@ int proc_start_unix_ns(uint32_t pid, uint64_t *start_ns) {
   struct proc_stat stat;
   int result = proc_thread_stat_read(pid, pid, &stat);
   if (result == 0)
-    *start_ns = clock_read_ns(CLOCK_REALTIME) - (clock_read_ns(CLOCK_BOOTTIME) - stat.start_boot_ns);
+    *start_ns =
+        clock_read_ns(CLOCK_REALTIME) - (clock_read_ns(CLOCK_BOOTTIME) - stat.start_boot_ns);
   return result;
 }
 

@@ -365,6 +365,7 @@ static void moved_code_answered(struct helper_call *call, int result, struct hel
 
 int address_space_find_moved_code(struct address_space *space, const struct fs_view *view) {
   struct helper_call *call = &space->moved_call;
-  int result = helper_call_is_pending(call) ? 0 : maps_reader_start(call, view, moved_code_answered);
+  int result =
+      helper_call_is_pending(call) ? 0 : maps_reader_start(call, view, moved_code_answered);
   return result < 0 ? -ETIMEDOUT : helper_call_is_pending(call) ? -EINPROGRESS : 0;
 }

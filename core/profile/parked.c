@@ -26,7 +26,8 @@ static void *keep(uint64_t **at, const void *bytes, size_t size) {
   return copy;
 }
 
-int parked_add(struct parked_samples *parked, const struct raw_sample *raw, const struct thread *thread) {
+int parked_add(struct parked_samples *parked, const struct raw_sample *raw,
+               const struct thread *thread) {
   const struct unwind_input *user = &raw->user;
   size_t pieces_size = user->piece_count * sizeof *user->pieces;
   size_t words = word_count(user->stack_size) + word_count(pieces_size) + user->chain_depth +
@@ -64,4 +65,10 @@ void parked_remove(struct parked_samples *parked, struct parked_sample *sample) 
   parked->bytes -= sample->size;
   thread_snapshot_free(sample->thread);
   free(sample);
+}
+
+uint64_t parked_oldest_ns(const struct parked_samples *parked) {
+  return list_is_empty(&parked->all)
+             ? UINT64_MAX
+             : CONTAINER_OF(parked->all.next, struct parked_sample, link)->raw.header.time_ns;
 }

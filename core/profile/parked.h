@@ -28,5 +28,8 @@ void parked_init(struct parked_samples *parked);
 void parked_free(struct parked_samples *parked);
 
 // Returns 0, -ENOBUFS past the limit, or -ENOMEM.
-int parked_add(struct parked_samples *parked, const struct raw_sample *raw, const struct thread *thread);
+int parked_add(struct parked_samples *parked, const struct raw_sample *raw,
+               const struct thread *thread);
 void parked_remove(struct parked_samples *parked, struct parked_sample *sample);
+// The time of the first sample, or UINT64_MAX if there is none.
+uint64_t parked_oldest_ns(const struct parked_samples *parked);

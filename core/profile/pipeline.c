@@ -56,8 +56,8 @@ void source_emit(struct sample_source *source, const struct sample *sample) {
     wall_add_stack(pipeline->wall, sample);
 }
 
-static int walk_parked(struct sample_source *source, struct raw_sample *raw, struct thread *snapshot,
-                       struct sample *sample) {
+static int walk_parked(struct sample_source *source, struct raw_sample *raw,
+                       struct thread *snapshot, struct sample *sample) {
   // The stream knows the thread itself, and would announce each snapshot of it anew.
   struct thread *thread = tracker_find_thread(source->tracker, snapshot->tid);
   bool is_the_same = thread && thread->process->pid == snapshot->process->pid &&

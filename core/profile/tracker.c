@@ -135,7 +135,7 @@ struct thread *tracker_thread(struct tracker *tracker, uint32_t pid, uint32_t ti
 struct fs_view thread_fs_view(const struct thread *thread) {
   const struct process *process = thread->process;
   return (struct fs_view){{thread->tid, process->pid == thread->tid ? 0 : process->pid,
-                             process->ancestors[0], process->ancestors[1]}};
+                           process->ancestors[0], process->ancestors[1]}};
 }
 
 struct cgroup_name *process_cgroup(struct process *process) {

@@ -2,8 +2,8 @@
 // The backend reports forks, execs, mappings and exits in time order; a process that was there
 // before is read from /proc when first needed.
 //
-// A helper does that reading, and later changes are kept until its answer comes. So no record has to
-// wait, and only a sample does.
+// A helper does that reading, and later changes are kept until its answer comes. So no record has
+// to wait, and only a sample does.
 #pragma once
 
 #include "base/list.h"

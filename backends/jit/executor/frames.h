@@ -1,8 +1,8 @@
 // The EH frames that are registered with the C++ unwinder.
 #pragma once
 
-#include "backends/jit/executor/eh_frame.h"
 #include "backends/jit/executor/blocks.h"
+#include "backends/jit/executor/eh_frame.h"
 #include "backends/jit/executor/state.h"
 
 struct registration {

@@ -54,9 +54,8 @@ int block_new(const void *owner, uint64_t size, uint64_t alignment, struct block
                  size, limit / MIB);
   uint64_t mapped_size = align_up(size, page);
   struct block *block = malloc(sizeof *block + mapped_size / page);
-  uint64_t start = block && blocks_reserve() == 0
-                       ? map_aligned(mapped_size, MAX(alignment, page))
-                       : 0;
+  uint64_t start =
+      block && blocks_reserve() == 0 ? map_aligned(mapped_size, MAX(alignment, page)) : 0;
   if (!start) {
     free(block);
     return ERROR(error, -ENOMEM, "the executor has no memory left for %" PRIu64 " bytes", size);

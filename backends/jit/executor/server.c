@@ -1,7 +1,7 @@
 #include "backends/jit/executor/server.h"
 
-#include "backends/jit/executor/image.h"
 #include "backends/jit/executor/blocks.h"
+#include "backends/jit/executor/image.h"
 #include "base/text.h"
 #include <errno.h>
 #include <pb_encode.h>

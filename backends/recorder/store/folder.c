@@ -246,8 +246,7 @@ int folder_keep(struct folder *folder, const struct store_request *request,
   int result = names_draft(&draft, request, description, fd);
   if (result < 0)
     return result;
-  if (draft.offset + draft.bytes >
-      store_most_names_bytes(folder->most_bytes))
+  if (draft.offset + draft.bytes > store_most_names_bytes(folder->most_bytes))
     return -EFBIG;
   if (folder->names.snapshots.count >= LIMIT_STORED_NAMES)
     names_drop_oldest(&folder->names, UINT64_MAX);

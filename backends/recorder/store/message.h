@@ -44,9 +44,9 @@ enum store_verb {
   // The first segment from `sequence` on that has part of the two times, as a descriptor for its
   // sound bytes. -ENOENT if there is none.
   STORE_READ,
-  // A sonde_Module, and a descriptor for its snapshot's blocks. An `offset` adds to a perf map; -ESPIPE if there
-  // is none to add to. -EFBIG if it is too large to keep.
-  // With no descriptor it is only marked as used, or else -ENODATA; the kernel's needs none.
+  // A sonde_Module, and a descriptor for its snapshot's blocks. An `offset` adds to a perf map;
+  // -ESPIPE if there is none to add to. -EFBIG if it is too large to keep. With no descriptor it is
+  // only marked as used, or else -ENODATA; the kernel's needs none.
   STORE_KEEP,
   // For `key`, a sonde_Module and, if the snapshot is whole, a descriptor.
   STORE_RECALL,

@@ -1,7 +1,7 @@
 #include "backends/perftool/command_line.h"
-#include "backends/perftool/standard_error.h"
 #include "backends/perftool/event_list.h"
 #include "backends/perftool/pipe_format.h"
+#include "backends/perftool/standard_error.h"
 #include "sonde/backend.h"
 #include <criterion/criterion.h>
 #include <errno.h>
