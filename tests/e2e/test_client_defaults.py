@@ -82,3 +82,13 @@ def test_a_recorders_dump_folds_too(start, random_stacks):
     run(*LITTLE_MEMORY, *agent.client[1:], "recorder", "dump", "-o", "out.folded", "--stats", "out.json")
     assert Profile("out.folded", "out.json").count(r"\[rare stacks\]") > 0
     agent.stop()
+
+
+def test_a_cgroups_limit_bounds_memory():
+    """The cgroup's files are a stand-in: the machine's own may not be writable, or have the controller."""
+    Path("in").write_text("".join(f"main;f{i};g{i};h{i} 1\n" for i in range(20000)))
+    script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && echo $1 >memory.max &&
+                printf 'anon 1000000000\\nfile 5\\n' >memory.stat && exec "$0" report "$OLDPWD/in" -o -"""
+    for limit, is_folded in (("max", False), (2000000000, False), (1010000000, True)):
+        Path("out").write_text(run("unshare", "--map-root-user", "--mount", "sh", "-c", script, SONDE, limit).stdout)
+        assert Profile("out").total == 20000 and bool(Profile("out").count("rare stacks")) == is_folded

@@ -258,6 +258,7 @@ def test_mistakes_get_a_sentence_and_write_nothing(arguments, status, words):
     assert os.listdir() == ["in.folded"]
 
 
+@pytest.mark.slow
 def test_a_decompression_bomb_is_refused():
     Path("bomb").write_bytes(gzip.compress((b"#" * 1023 + b"\n") * (16 << 10)) * 1000)
     assert "more than 512 MiB" in run("report", "bomb", status=1).stderr
