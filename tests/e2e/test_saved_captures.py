@@ -45,6 +45,11 @@ def captured(release, tmp_path_factory):
     return folder
 
 
+def flusher_of(captured):
+    threads = json.loads((captured / "x.firefox.json").read_text())["threads"]
+    return next(thread for thread in threads if thread["name"] == "flusher")
+
+
 @pytest.mark.parametrize("ending", ["sonde", "speedscope.json", "firefox.json"])
 def test_what_sonde_writes_it_reads(captured, ending):
     expected = shares(captured / "x.folded")
@@ -153,14 +158,15 @@ def test_filters_work_on_every_format_that_has_the_data(captured, ending):
     if ending in ("pb.gz", "folded"):
         assert "no times" in refusal("report", path, "--from", "0.1")
     else:
-        early, late = (report(path, option, "0.2")["total"] for option in ("--to", "--from"))
+        cut = f"{flusher_of(captured)['samples']['time'][0] // 100 * 100:.0f}ms"  # where a page's slots meet
+        early, late = (report(path, option, cut)["total"] for option in ("--to", "--from"))
         assert early and late and early + late == report(path)["total"]
-        assert "flush" not in shares(path, "--to", "0.2") and "parse" not in shares(path, "--from", "-50ms")
+        assert "flush" not in shares(path, "--to", cut) and "parse" not in shares(path, "--from", "-50ms")
 
 
 def test_a_thread_is_chosen_by_its_id_and_a_time_by_the_clock(captured):
     firefox = json.loads((captured / "x.firefox.json").read_text())
-    flusher = next(thread for thread in firefox["threads"] if thread["name"] == "flusher")
+    flusher = flusher_of(captured)
     assert "parse" not in shares(captured / "x.sonde", "--thread", flusher["tid"])
     began = (firefox["meta"]["startTime"] + flusher["samples"]["time"][0]) / 1000
     assert shares(captured / "x.sonde", "--from", began)["flush"] > 90
@@ -245,8 +251,10 @@ def test_a_recorders_dump_can_be_saved_and_cut(start, phases):
 def test_a_wall_clock_capture_has_times_and_states():
     sonde("record", "--mode", "wall", "-o", "x.sonde", "-o", "x.folded", "--", "sleep", 0.6)
     assert sonde("report", "x.sonde", "-o", "-").stdout == Path("x.folded").read_text()
-    whole, part = report("x.sonde")["total"], report("x.sonde", "--from", 0.2, "--to", 0.4)["total"]
-    assert 0 < part < whole / 2 and report("x.sonde", "--focus", r"\[sleeping\]")["total"] > 0
+    sonde("report", "x.sonde", "-o", "x.firefox.json")
+    last = max(thread["samples"]["time"][-1] for thread in json.loads(Path("x.firefox.json").read_text())["threads"])
+    part = report("x.sonde", "--from", f"{last - 400:.0f}ms", "--to", f"{last - 200:.0f}ms")["total"]
+    assert 0 < part < report("x.sonde")["total"] / 2 and report("x.sonde", "--focus", r"\[sleeping\]")["total"] > 0
 
 
 @pytest.mark.slow
