@@ -7,11 +7,12 @@
 #include <pthread.h>
 #include <semaphore.h>
 #include <stdio.h>
+#include <sys/resource.h>
 
 enum {
   FRAME_BYTES = 480,
   THREAD_STACK_BYTES = 64 * KIB,
-  // Longer than reading the clock, and shorter than another program's turn on the CPU.
+  // Longer than reading the clock, and shorter than a host's turn for another machine.
   SHORTEST_GAP_NS = 500,
   LONGEST_GAP_NS = 500000,
 };
@@ -26,16 +27,29 @@ static bool answer_and_read(uint64_t first, uint64_t second, uint64_t *units) {
   return true;
 }
 
+static long preemptions(void) {
+  struct rusage usage;
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nivcsw;
+}
+
 static void spin(void) {
   for (uint64_t lost_ns = 0, ran_ns = 0, us; answer_and_read(lost_ns, ran_ns, &us);) {
     lost_ns = ran_ns = 0;
+    long seen = preemptions();
     for (uint64_t earlier_ns = clock_now_ns(); ran_ns < us * NS_PER_US;) {
       uint64_t gap_ns = clock_now_ns() - earlier_ns;
       earlier_ns += gap_ns;
-      if (gap_ns < LONGEST_GAP_NS) {
-        ran_ns += gap_ns;
-        lost_ns += gap_ns < SHORTEST_GAP_NS ? 0 : gap_ns;
+      if (gap_ns >= SHORTEST_GAP_NS) {
+        // A gap in which another program ran says nothing of interrupts.
+        long before = seen;
+        seen = preemptions();
+        earlier_ns = clock_now_ns();
+        if (seen != before || gap_ns > LONGEST_GAP_NS)
+          continue;
+        lost_ns += gap_ns;
       }
+      ran_ns += gap_ns;
     }
   }
 }
