@@ -39,9 +39,10 @@ GLOBAL long go_machine(uint64_t address) {
 }
 
 // The goroutine that it runs, or 0.
-INLINE uint64_t go_current(uint64_t machine) {
-  uint64_t words[GO_CURRENT_WORDS];
-  bpf_probe_read_user(words, sizeof words, (const void *)(machine + GO_CURRENT_FIRST));
+INLINE uint64_t go_current(struct workspace *work, uint64_t machine) {
+  uint64_t *words = work->page.words;
+  bpf_probe_read_user(words, GO_CURRENT_WORDS * sizeof *words,
+                      (const void *)(machine + GO_CURRENT_FIRST));
 #pragma unroll
   for (int i = 0; i < GO_CURRENT_WORDS; i++)
     if (words[i] >= 0x10000 &&
@@ -61,7 +62,7 @@ GLOBAL long go_stacks_copy(struct workspace *work, uint64_t sp) {
     return false;
 
   struct goroutine goroutine = {0};
-  uint64_t current = go_current(machine);
+  uint64_t current = go_current(work, machine);
   if (goroutine_read(&goroutine, current) && sp >= goroutine.low && sp < goroutine.high) {
     area_copy(work, sp, goroutine.high);
     return true;

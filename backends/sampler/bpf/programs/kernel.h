@@ -23,6 +23,7 @@ char licence[] SEC("license") = "GPL";
 #define INLINE static inline __attribute__((always_inline, unused))
 // Verified once, however often it is called. Its pointers may be NULL for all the verifier knows.
 // The loader that bpftool 7.1 generates fails with over 32 functions that are not inlined.
+// Calls may be 8 deep, and take 512 bytes of stack in all; Linux 6.1 rounds each frame up to 32.
 #define GLOBAL __attribute__((noinline))
 // Makes the compiler check this value and not a copy of it, which the verifier would not follow.
 #define PIN(value) asm volatile("" : "+r"(value))
