@@ -23,6 +23,17 @@ bool search_shows_entry(struct walk *walk, const struct attempt *attempt, bool i
   return true;
 }
 
+bool search_shows_skipped_frame(struct walk *walk) {
+  struct frame frame = frame_from(&walk->registers);
+  uint64_t size = MIN(frame.fp - frame.sp, LIMIT_UNWIND_FRAME_CHECK_BYTES), word;
+  for (uint64_t offset = frame.sp % 16; offset + 16 <= size; offset += 16)
+    if (stack_read(&walk->stack, frame.sp + offset, 8, &word) && word == frame.fp &&
+        stack_read(&walk->stack, frame.sp + offset + 8, 8, &word) &&
+        walk_return_site(walk, word) != RETURN_SITE_NONE)
+      return true;
+  return false;
+}
+
 // STEP_DONE if the frames from `frame` on hold return addresses where their rules say.
 static enum step check_callers(struct walk *walk, struct frame frame) {
   for (size_t done = 0; done < CHECKED_CALLERS; done++) {

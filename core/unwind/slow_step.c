@@ -82,6 +82,8 @@ static bool step_by_frame_pointer(struct walk *walk, bool is_jit) {
                                  walk_rule_kind(walk, attempt.registers.pc - 1) != COMPACT_NO_RULE);
   if (site == RETURN_SITE_NONE || (is_doubtful && frame_may_hide_caller(walk, is_jit)))
     return step_without_frame_pointer(walk, is_jit, UNWIND_NO_RULE);
+  if (is_jit && search_shows_skipped_frame(walk) && !walk_push(walk, (struct unwind_frame){0}))
+    return false;
   return walk_commit(walk, &attempt);
 }
 

@@ -57,16 +57,23 @@ def test_no_callers_are_invented_beyond_the_copy(ends):
 @pytest.mark.parametrize("program", ["ends", "ends_with_pointers"])
 def test_jit_code_without_frame_pointers_keeps_its_callers(request, program):
     program = request.getfixturevalue(program)
-    record_part(program, "trampoline", PART_MS).expect(MAIN + r"through_trampoline;\[jit\];leaf")
+    record_part(program, "trampoline", PART_MS).expect(MAIN + r"through;\[jit\];leaf")
     callers = MAIN + r"match;pcre2_match_8;pcre2_jit_match_8;.*\[jit\]"
     record_part(program, "match", 2 * PART_MS).expect(f"{callers}|{TRUNCATED}" if IS_AARCH64 else callers, 80)
+
+
+def test_a_jit_caller_that_the_frame_pointer_skips_is_marked(ends):
+    record_part(ends, "pair", PART_MS).expect(MAIN + r"through;\[unknown\];\[jit\];leaf")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("version", ["3.12", "3.13"])
 def test_python_perf_trampolines(version):
-    script = "def down(n): return down(n - 1) if n else sum(range(40000000))\ndown(5)"
-    profile = record("-F", 999, "--native", "--", conda_program(f"python={version}", "python"), "-X", "perf", "-c", script)
+    script = ("import os; open('pid', 'w').write(str(os.getpid()))\n"
+              "def down(n): return down(n - 1) if n else sum(range(40000000))\ndown(5)")
+    python = conda_program(f"python={version}", "python")
+    profile = record("-F", 999, "--native", "--", python, "-X", "perf", "-c", script)
+    Path(f"/tmp/perf-{Path('pid').read_text()}.map").unlink()
     in_user_code(profile).expect(TRUNCATED, 0, 1)
     profile.expect(r"^[^;]*;_start;.*(;py::down:[^;]*;.*){6}", 80)
 
