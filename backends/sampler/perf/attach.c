@@ -112,8 +112,9 @@ static int open_on_cpu(struct attachment *attachment, int pid, bool is_sampled) 
     samples.sample_period = attachment->opening->period_ns;
   // If a child has copies of all of a thread's events, the kernel swaps the two sets at a switch.
   // The originals then end with the child, and no longer take a new period. This one is not copied.
+  // Where descriptors are short, the copies and their periods have to do.
   if (samples.inherit && is_sampled && event->description.weight_is_time &&
-      !attachment->opening->event_count) {
+      !attachment->opening->event_count && rings_have_sideband(rings)) {
     int result = open_event(attachment, event_dummy(), pid, ring);
     if (result < 0)
       return result;
