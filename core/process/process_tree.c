@@ -4,13 +4,15 @@
 #include "base/file.h"
 #include "base/list.h"
 #include "base/table.h"
+#include <fcntl.h>
+#include <stdio.h>
 
 enum {
   // A pid is given out a moment before /proc shows it, so a scan can miss it.
   RESCAN_INTERVAL_MS = 50
 };
 
-// A process of the machine, whether in the tree or not.
+// A process of the tree or, where the whole machine must be scanned, any other.
 struct member {
   struct list link;  // in `members`, least recently scanned first
   struct list place; // in `followed` if it is in the tree, or in `new` until that is known
@@ -22,15 +24,16 @@ struct member {
 struct process_tree {
   enum {
     PHASE_IDLE,
+    PHASE_DESCENDING, // instead of the next three, where the kernel lists a thread's children
     PHASE_SCANNING,
     PHASE_PLACING,
     PHASE_SWEEPING,
     PHASE_LISTING
   } phase;
-  bool has_descendants;
+  bool has_descendants, lists_children;
   bool skips_scan; // in the next listing
   uint32_t own_pid;
-  struct proc_ids processes;
+  struct proc_ids ids; // processes, or the threads of the one that is being descended from
   struct table by_pid;
   struct list members, new, followed, *next_followed;
   uint64_t scan, scanned_ns, newest_pid;
@@ -41,8 +44,11 @@ struct process_tree *process_tree_new(bool has_descendants) {
   if (!tree)
     return NULL;
   tree->has_descendants = has_descendants;
+  char text[16];
+  tree->lists_children =
+      has_descendants && file_read_text(text, sizeof text, "/proc/thread-self/children") >= 0;
   tree->own_pid = (uint32_t)getpid();
-  tree->processes.fd = -1;
+  tree->ids.fd = -1;
   list_init(&tree->members);
   list_init(&tree->new);
   list_init(&tree->followed);
@@ -64,7 +70,7 @@ struct process_tree *process_tree_of(const struct target *target) {
 void process_tree_free(struct process_tree *tree) {
   if (!tree)
     return;
-  proc_ids_close(&tree->processes);
+  proc_ids_close(&tree->ids);
   TABLE_FOR_EACH (entry, &tree->by_pid)
     free(entry->value);
   table_free(&tree->by_pid);
@@ -111,10 +117,38 @@ static bool needs_scan(struct process_tree *tree) {
   return true;
 }
 
+static void add_children(struct process_tree *tree, uint32_t pid, uint32_t tid) {
+  char path[64];
+  snprintf(path, sizeof path, "/proc/%u/task/%u/children", pid, tid);
+  AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+  AUTO_BUFFER struct buffer text = {0};
+  if (fd < 0 || file_read_all(fd, &text, SIZE_MAX) < 0 || !text.size)
+    return;
+  char *at = (char *)buffer_text(&text);
+  for (uint32_t child; (child = (uint32_t)strtoul(at, &at, 10));)
+    if (child != tree->own_pid)
+      process_tree_add(tree, child);
+}
+
+static bool descend_next(struct process_tree *tree) {
+  if (tree->next_followed == &tree->followed)
+    return false;
+  uint32_t pid = CONTAINER_OF(tree->next_followed, struct member, place)->pid;
+  uint32_t tid =
+      tree->ids.fd >= 0 || proc_ids_open(&tree->ids, pid) == 0 ? proc_ids_next(&tree->ids) : 0;
+  if (tid) {
+    add_children(tree, pid, tid);
+  } else {
+    proc_ids_close(&tree->ids);
+    tree->next_followed = tree->next_followed->next;
+  }
+  return true;
+}
+
 static bool scan_next(struct process_tree *tree) {
-  uint32_t pid = proc_ids_next(&tree->processes);
+  uint32_t pid = proc_ids_next(&tree->ids);
   if (!pid) {
-    proc_ids_close(&tree->processes);
+    proc_ids_close(&tree->ids);
     return false;
   }
   struct member *member = table_get(&tree->by_pid, pid);
@@ -190,16 +224,25 @@ static void begin_listing(struct process_tree *tree) {
   tree->skips_scan = false;
 }
 
+static void begin(struct process_tree *tree) {
+  bool may_have_grown = tree->has_descendants && !tree->skips_scan && needs_scan(tree);
+  begin_listing(tree);
+  if (may_have_grown && tree->lists_children) {
+    tree->phase = PHASE_DESCENDING;
+  } else if (may_have_grown && proc_ids_open(&tree->ids, 0) == 0) {
+    tree->scan++;
+    tree->phase = PHASE_SCANNING;
+  }
+}
+
 enum listing_step process_tree_next(struct process_tree *tree, uint32_t *pid) {
   switch (tree->phase) {
   case PHASE_IDLE:
-    if (tree->has_descendants && !tree->skips_scan && needs_scan(tree) &&
-        proc_ids_open(&tree->processes, 0) == 0) {
-      tree->scan++;
-      tree->phase = PHASE_SCANNING;
-    } else {
+    begin(tree);
+    break;
+  case PHASE_DESCENDING:
+    if (!descend_next(tree))
       begin_listing(tree);
-    }
     break;
   case PHASE_SCANNING:
     if (!scan_next(tree))

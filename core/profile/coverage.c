@@ -5,14 +5,20 @@
 #include "base/table.h"
 #include "process/process_tree.h"
 
+enum {
+  YOUNG_MS = 100 // it matters little if a process of this age was missed
+};
+
 // The time of a process that has been reaped passes to its parent's count of its children's.
 struct entry {
   uint32_t parent_pid;
+  uint64_t start_boot_ns;
 };
 
 struct reading {
   struct cpu_account sum;
   struct table entries; // by pid, or by tid for a target of threads
+  uint64_t boot_ns;     // when it began
   bool is_valid;
 };
 
@@ -56,7 +62,7 @@ static void add_task(struct reading *reading, uint32_t id, const struct proc_sta
     free(entry);
     return;
   }
-  entry->parent_pid = with_children ? stat->parent_pid : 0;
+  *entry = (struct entry){with_children ? stat->parent_pid : 0, stat->start_boot_ns};
   reading->sum.cpu_ns += stat->cpu_ns + (with_children ? stat->children_cpu_ns : 0);
   reading->sum.kernel_ns += stat->kernel_ns + (with_children ? stat->children_kernel_ns : 0);
 }
@@ -111,6 +117,8 @@ bool coverage_read_next(struct coverage *coverage) {
   const struct target *target = coverage->target;
   struct reading *latest = &coverage->latest;
   if (target->kind == TARGET_TASKS) {
+    if (!latest->is_valid)
+      latest->boot_ns = clock_read_ns(CLOCK_BOOTTIME);
     latest->is_valid = true;
     return target->tid_count ? read_next_thread(coverage) : read_next_process(coverage);
   }
@@ -124,6 +132,12 @@ static bool has_gap(const struct coverage *coverage) {
   TABLE_FOR_EACH (entry, &earlier->entries)
     if (!table_get(&latest->entries, entry->key) &&
         !table_get(&earlier->entries, ((const struct entry *)entry->value)->parent_pid))
+      return true;
+  // A listing can pass over a process while its siblings exit.
+  TABLE_FOR_EACH (entry, &latest->entries)
+    if (!table_get(&earlier->entries, entry->key) &&
+        ((const struct entry *)entry->value)->start_boot_ns + YOUNG_MS * NS_PER_MS <
+            earlier->boot_ns)
       return true;
   return !earlier->is_valid || !latest->is_valid || latest->sum.cpu_ns < earlier->sum.cpu_ns;
 }
