@@ -2,14 +2,12 @@
 
 #include "backends/debug/aarch64_code.h"
 #include "backends/debug/debug_system.h"
-#include "process/aarch64_restart.h"
 #include <elf.h>
 #include <errno.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 
 enum {
-  STATE_32_BIT = 0x10,
   CALL_REGISTER = 8,
   LARGEST_SET_BYTES = sizeof(struct user_fpsimd_struct),
 
@@ -27,33 +25,6 @@ static int set_transfer(int request, uint32_t tid, uintptr_t note, const void *d
   struct iovec vector = {(void *)data, size};
   int result = debug_ptrace(request, tid, note, (uintptr_t)&vector);
   return result < 0 ? result : (int)vector.iov_len;
-}
-
-// A 32-bit thread has another layout, and is left with only the bit that says so.
-int cpu_registers_read(uint32_t tid, struct cpu_registers *registers) {
-  int size = set_transfer(PTRACE_GETREGSET, tid, NT_PRSTATUS, registers, sizeof *registers);
-  if (size >= 0 && size != sizeof *registers)
-    *registers = (struct cpu_registers){.general.pstate = STATE_32_BIT};
-  return MIN(size, 0);
-}
-
-int cpu_registers_write(uint32_t tid, const struct cpu_registers *registers) {
-  if (!cpu_is_native(registers))
-    return -EOPNOTSUPP;
-  int size = set_transfer(PTRACE_SETREGSET, tid, NT_PRSTATUS, registers, sizeof *registers);
-  return MIN(size, 0);
-}
-
-uint64_t cpu_pc(const struct cpu_registers *registers) {
-  return registers->general.pc;
-}
-
-uint64_t cpu_sp(const struct cpu_registers *registers) {
-  return registers->general.sp;
-}
-
-bool cpu_is_native(const struct cpu_registers *registers) {
-  return !(registers->general.pstate & STATE_32_BIT);
 }
 
 bool cpu_register_set(struct cpu_registers *registers, uint32_t number, uint64_t value) {
@@ -134,34 +105,6 @@ struct cpu_instruction cpu_next_instruction(const struct cpu_registers *register
 
 struct sequence cpu_sequence_at(uint64_t pc, uint64_t address, struct cursor code) {
   return aarch64_sequence_at(pc, address, code);
-}
-
-static bool is_endless_wait(const struct user_regs_struct *r) {
-  switch (r->regs[CALL_REGISTER]) {
-  case SYS_epoll_pwait:
-    return (int32_t)r->regs[3] < 0;
-  case SYS_epoll_pwait2:
-  case SYS_semtimedop:
-    return !r->regs[3];
-  case SYS_rt_sigtimedwait:
-    return !r->regs[2];
-  case SYS_io_getevents:
-    return !r->regs[4];
-  case SYS_semop:
-    return true;
-  default:
-    return false;
-  }
-}
-
-bool cpu_resume_wait(uint32_t tid, struct cpu_registers *registers) {
-  struct user_regs_struct *r = &registers->general;
-  return restart_failed_call(r) >= 0 && is_endless_wait(r) && restart_rewind(tid, r);
-}
-
-bool cpu_end_wait_for_handler(uint32_t tid, int signal, struct cpu_registers *registers) {
-  return is_endless_wait(&registers->general) &&
-         restart_yield_to_handler(tid, signal, &registers->general);
 }
 
 bool cpu_clone_flags(uint32_t tid, const struct cpu_registers *registers, uint64_t *flags) {

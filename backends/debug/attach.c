@@ -1,12 +1,15 @@
 #include "backends/debug/attach.h"
 
 #include "backends/debug/debug_system.h"
+#include "backends/debug/eligibility.h"
 #include "backends/debug/launched.h"
+#include "backends/debug/messages.h"
 #include "backends/debug/schedule.h"
 #include "backends/debug/stops.h"
 #include "backends/debug/watcher.h"
 #include "base/clock.h"
 #include "process/reaper.h"
+#include "profile/snapshot_tracer.h"
 #include <errno.h>
 #include <sys/wait.h>
 
@@ -24,25 +27,28 @@ static int await_shared(struct debuggee *debuggee, uint32_t tid, struct error *e
   proc_ids_close(&debuggee->attach.threads);
   if (clock_now_ns() - debuggee->attach.start_ns < LIMIT_DEBUG_SHARE_MS * NS_PER_MS)
     return -EINPROGRESS;
-  return ERROR(error, -EBUSY, "thread %u is in use by a capture in this agent; end that first",
-               tid);
+  return ERROR(error, -EBUSY, "thread %u is in use by a capture, or is finishing a call that one "
+               "interrupted; end the capture, or send SIGTERM to process %u",
+               tid, tracee_tracer(tid));
+}
+
+static bool is_traced_by(uint32_t tid, const char *name) {
+  char found[16];
+  return proc_comm_read(tracee_tracer(tid), found, sizeof found) == 0 && strcmp(found, name) == 0;
+}
+
+// -EEXIST: this tracer has stopped it to end a wait that an earlier session left.
+static int refuse_watch(struct debuggee *debuggee, uint32_t tid, int result, struct error *error) {
+  return result == -EEXIST ? await_shared(debuggee, tid, error)
+                           : ERROR(error, result, "the agent ran out of memory");
 }
 
 static int refuse_seize(uint32_t pid, uint32_t tid, int result, struct error *error) {
-  uint64_t tracer = 0;
-  if (proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer)
-    return ERROR(error, -EBUSY, "thread %u is already traced by process %u", tid, (unsigned)tracer);
-  return ERROR(error, result,
-               "cannot stop process %u: %s; for another user's or a privileged process, the agent "
-               "needs root or CAP_SYS_PTRACE%s",
-               pid, strerror(-result),
-               proc_sysctl("kernel/yama/ptrace_scope", 0) ? " (see kernel.yama.ptrace_scope)" : "");
-}
-
-static int refuse_unreadable(uint32_t pid, int result, struct error *error) {
-  return proc_is_gone(result)
-             ? ERROR(error, -ESRCH, "process %u has exited", pid)
-             : ERROR(error, result, "cannot read /proc/%u: %s", pid, strerror(-result));
+  uint32_t tracer = tracee_tracer(tid);
+  if (tracer)
+    return ERROR(error, -EBUSY, "thread %u is already traced by process %u%s", tid, tracer,
+                 is_traced_by(tid, TRACER_NAME) ? "; if that is only finishing a call for a session that has ended, SIGTERM makes it let go" : "");
+  return eligibility_refuse_forbidden(pid, result, error);
 }
 
 static bool thread_is_dead(uint32_t tid) {
@@ -57,7 +63,7 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
   struct invocation *thread;
   int result = invocation_new(debuggee, tid, ROLE_THREAD, &thread);
   if (result < 0)
-    return ERROR(error, result, "the agent ran out of memory");
+    return refuse_watch(debuggee, tid, result, error);
   // A new thread that was ours from birth may have had its first stop reaped unseen.
   siginfo_t info;
   if (debug_ptrace(PTRACE_GETSIGINFO, tid, 0, (uintptr_t)&info) == 0 &&
@@ -65,14 +71,14 @@ static int seize_thread(struct debuggee *debuggee, uint32_t tid, struct error *e
     stops_handle_status(debuggee, tid, W_STOPCODE(info.si_code));
     return 0;
   }
+  restart_prepare(&thread->restart);
   result = debug_seize(tid);
   if (result == 0)
     return 0;
   invocation_free(thread);
   if (result == -EAGAIN || result == -ESRCH || thread_is_dead(tid))
     return 0;
-  uint64_t tracer = 0;
-  if (proc_status_number(tid, "TracerPid", false, &tracer) == 0 && tracer == (uint64_t)getppid())
+  if (is_traced_by(tid, SNAPSHOT_TRACER_NAME))
     return await_shared(debuggee, tid, error);
   // In an exec, a dead thread's id can pass to a live one between the two looks.
   return ++debuggee->attach.refusals < REFUSALS_BELIEVED
@@ -87,7 +93,7 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
   if (!debuggee->watches_leader) {
     int result = reaper_trace(debuggee->pid, stops_handle_status, debuggee);
     if (result < 0)
-      return ERROR(error, result, "the agent ran out of memory");
+      return refuse_watch(debuggee, debuggee->pid, result, error);
     debuggee->watches_leader = true;
   }
   if (clock_now_ns() - debuggee->attach.start_ns > LIMIT_DEBUG_ATTACH_MS * NS_PER_MS)
@@ -99,7 +105,7 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
       return result;
     debuggee->attach.is_final = true;
     if ((result = proc_ids_open(threads, debuggee->pid)) < 0)
-      return refuse_unreadable(debuggee->pid, result, error);
+      return eligibility_refuse_unreadable(debuggee->pid, result, error);
   }
   for (uint32_t tid; (tid = proc_ids_next(threads));) {
     int result = seize_thread(debuggee, tid, error);
@@ -116,7 +122,7 @@ static int seize_threads(struct debuggee *debuggee, struct error *error) {
   int result = proc_stat_read(debuggee->pid, &stat);
   if (result == 0 && (stat.state != 'Z' || stat.threads > 1))
     return -EINPROGRESS;
-  return refuse_unreadable(debuggee->pid, result ?: -ESRCH, error);
+  return eligibility_refuse_unreadable(debuggee->pid, result ?: -ESRCH, error);
 }
 
 void attach_begin(struct debuggee *debuggee, bool at_exec) {

@@ -3,6 +3,7 @@
 
 #include "backends/debug/sequence.h"
 #include "base/cursor.h"
+#include "process/system_call.h"
 #include "unwind/arch.h"
 #include <signal.h>
 #include <sys/user.h>
@@ -32,11 +33,14 @@ struct cpu_registers {
   struct user_regs_struct general;
 };
 
-int cpu_registers_read(uint32_t tid, struct cpu_registers *registers);
-int cpu_registers_write(uint32_t tid, const struct cpu_registers *registers);
-uint64_t cpu_pc(const struct cpu_registers *registers);
-uint64_t cpu_sp(const struct cpu_registers *registers);
-bool cpu_is_native(const struct cpu_registers *registers);
+static inline uint64_t cpu_pc(const struct cpu_registers *registers) {
+  return registers_pc(&registers->general);
+}
+
+static inline uint64_t cpu_sp(const struct cpu_registers *registers) {
+  return registers_sp(&registers->general);
+}
+
 // By DWARF number, ARCH_PC being the pc. False if there is no such register.
 bool cpu_register_set(struct cpu_registers *registers, uint32_t number, uint64_t value);
 
@@ -78,13 +82,6 @@ struct cpu_instruction cpu_next_instruction(const struct cpu_registers *register
 
 // `code` is what lies at `address`, and has the instructions around `pc`.
 struct sequence cpu_sequence_at(uint64_t pc, uint64_t address, struct cursor code);
-
-// Some waits fail with EINTR after any stop. For those with no timeout, changes the registers so
-// that the wait goes on, and returns true.
-bool cpu_resume_wait(uint32_t tid, struct cpu_registers *registers);
-// Such a wait must still fail if a handler is to run, for `signal` or for one that is pending.
-// Returns whether that took another change of the registers.
-bool cpu_end_wait_for_handler(uint32_t tid, int signal, struct cpu_registers *registers);
 
 // The CLONE_ flags of the call that is making a child. False if they cannot be told.
 bool cpu_clone_flags(uint32_t tid, const struct cpu_registers *registers, uint64_t *flags);

@@ -2,6 +2,7 @@
 
 #include "backends/debug/eligibility.h"
 #include "backends/debug/relay.h"
+#include "backends/debug/stacks.h"
 #include "backends/debug/tracer.h"
 #include "base/text.h"
 #include "process/procfs.h"
@@ -46,8 +47,8 @@ static const struct sonde_method *method_find(sonde_DebugMethod id) {
 static void attach(struct sonde_call *call, const void *message) {
   sonde_DebugAttach request = *(const sonde_DebugAttach *)message;
   struct error error;
-  int result = eligibility_check(request.pid, &request.pid, &error);
-  if (result < 0)
+  int result = eligibility_find_process(request.pid, &request.pid, &error);
+  if (result < 0 || (result = eligibility_check(request.pid, &error)) < 0)
     host->fail(call, result, "%s", error.message);
   else
     relay_attach(call, method_find(sonde_DebugMethod_DEBUG_ATTACH), &request, request.pid, NULL);
@@ -60,6 +61,10 @@ static void launch(struct sonde_call *call, const void *message) {
     host->fail(call, -EINVAL, "a command needs a name, and a NUL after each argument");
   else
     relay_attach(call, method_find(sonde_DebugMethod_DEBUG_LAUNCH), message, 0, name);
+}
+
+static void stacks(struct sonde_call *call, const void *request) {
+  stacks_start(host, call, ((const sonde_DebugProcess *)request)->pid);
 }
 
 static void get_status(struct sonde_call *call, const void *request UNUSED) {
@@ -112,7 +117,8 @@ static const struct sonde_method methods[] = {{.name = "Attach",
                                                .reply_type = sonde_DebugContext_fields,
                                                .end_type = sonde_DebugEnd_fields,
                                                .handle = launch},
-                                              {.name = "GetStatus",
+                                              {.name = "Stacks", .id = sonde_DebugMethod_DEBUG_STACKS, .flags = SONDE_METHOD_STREAM, .rights = SONDE_RIGHT_DEBUG, SONDE_REQUEST(sonde_DebugProcess), .reply_type = sonde_ProfileStarted_fields, .end_type = sonde_ProfileTotals_fields, .handle = stacks},
+{.name = "GetStatus",
                                                .id = sonde_DebugMethod_DEBUG_GET_STATUS,
                                                .rights = SONDE_RIGHT_DEBUG,
                                                .reply_type = sonde_DebugStatus_fields,

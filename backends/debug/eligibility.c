@@ -2,8 +2,8 @@
 
 #include "backends/debug/messages.h"
 #include "backends/debug/watchdog.h"
-#include "base/text.h"
 #include "process/procfs.h"
+#include "profile/snapshot_tracer.h"
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -51,30 +51,46 @@ static bool is_transport(uint32_t pid) {
           strncmp(input, "pipe:", strlen("pipe:")) == 0 && any_fd(pid, is_writer_of, input));
 }
 
-static bool is_own_child(uint32_t pid, const char *name_prefix) {
+// The agent, a tracer of its own, or that tracer's watchdog.
+static bool is_part_of_agent(uint32_t pid) {
   struct proc_stat stat;
-  return proc_stat_read(pid, &stat) == 0 && stat.parent_pid == (uint32_t)getpid() &&
-         text_starts_with(stat.comm, name_prefix);
+  if (proc_stat_read(pid, &stat) == 0 && strcmp(stat.comm, WATCHDOG_NAME) == 0)
+    pid = stat.parent_pid;
+  if (proc_stat_read(pid, &stat) == 0 &&
+      (strcmp(stat.comm, TRACER_NAME) == 0 || strcmp(stat.comm, SNAPSHOT_TRACER_NAME) == 0))
+    pid = stat.parent_pid;
+  return pid == (uint32_t)getpid();
 }
 
-int eligibility_check(uint32_t id, uint32_t *pid, struct error *error) {
+int eligibility_refuse_unreadable(uint32_t pid, int result, struct error *error) {
+  return proc_is_gone(result)
+             ? ERROR(error, -ESRCH, "process %u has exited", pid)
+             : ERROR(error, result, "cannot read /proc/%u: %s", pid, strerror(-result));
+}
+
+int eligibility_refuse_forbidden(uint32_t pid, int result, struct error *error) {
+  return ERROR(error, result,
+               "cannot look into process %u: %s; for another user's or a privileged process, the "
+               "agent needs root or CAP_SYS_PTRACE%s",
+               pid, strerror(-result),
+               proc_sysctl("kernel/yama/ptrace_scope", 0) ? " (see kernel.yama.ptrace_scope)" : "");
+}
+
+int eligibility_find_process(uint32_t id, uint32_t *pid, struct error *error) {
   uint64_t group = 0;
-  struct proc_stat stat = {0};
   int result = id ? proc_status_number(id, "Tgid", false, &group) : -ESRCH;
-  if (result == 0)
-    result = proc_stat_read((uint32_t)group, &stat);
+  *pid = (uint32_t)group;
   if (proc_is_gone(result))
     return ERROR(error, -ESRCH,
                  "there is no process %u on the agent's machine; `sonde ps` lists them", id);
-  if (result < 0)
-    return ERROR(error, result, "cannot read /proc/%u: %s", id, strerror(-result));
-  *pid = (uint32_t)group;
-  if (*pid == (uint32_t)getpid() || is_own_child(*pid, TRACER_NAME) ||
-      (strcmp(stat.comm, WATCHDOG_NAME) == 0 && is_own_child(stat.parent_pid, TRACER_NAME)))
-    return ERROR(error, -EINVAL, "process %u is the agent itself, which cannot stop itself", *pid);
-  if (is_transport(*pid))
+  return result < 0 ? eligibility_refuse_unreadable(id, result, error) : 0;
+}
+
+int eligibility_check(uint32_t pid, struct error *error) {
+  if (is_part_of_agent(pid))
+    return ERROR(error, -EINVAL, "process %u is the agent itself, which cannot stop itself", pid);
+  if (is_transport(pid))
     return ERROR(error, -EINVAL,
-                 "process %u carries a connection to this agent, which stopping it would cut",
-                 *pid);
+                 "process %u carries a connection to this agent, which stopping it would cut", pid);
   return 0;
 }

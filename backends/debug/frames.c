@@ -10,9 +10,6 @@
 #include "unwind/unwinder.h"
 #include <errno.h>
 
-// Limit: one thread's stack. Past it: it is marked as truncated.
-#define LIMIT_DEBUG_STACK_BYTES (8 * MIB)
-
 enum {
   FIRST_COPY_BYTES = 4 * KIB,
   COPY_GROWTH = 8,
@@ -41,7 +38,7 @@ static bool sample_registers(struct invocation *thread, struct raw_sample *sampl
     return true;
   }
   const struct cpu_registers *registers = invocation_registers(thread);
-  if (!cpu_is_native(registers))
+  if (!registers_are_native(&registers->general))
     sample->user_state = USER_STATE_32_BIT;
   return arch_registers_from_user_regs(&sample->user.registers, registers, sizeof *registers);
 }

@@ -3,6 +3,9 @@
 
 #include "backends/debug/invocation.h"
 
+// Limit: one thread's stack. Past it: it is marked as truncated.
+#define LIMIT_DEBUG_STACK_BYTES (8 * MIB)
+
 struct frame_registers {
   struct unwind_registers values;
   // Where each value is kept: an address, or one of these.

@@ -25,6 +25,8 @@ static bool symbol_visit(void *context, const Elf64_Sym *symbol, const char *nam
 int functions_visit(const struct module *module, uint64_t *position,
                     bool (*visit)(void *context, const struct function *function), void *context) {
   struct elf_symbols symbols;
+  if (module->file.elf && module->file.elf->section_error == -ENOMEM)
+    return -ENOMEM;
   elf_symbols_open(module->file.elf, SHT_SYMTAB, &symbols);
   if (!symbols.count)
     elf_symbols_open(module->debug_file.elf, SHT_SYMTAB, &symbols);

@@ -6,7 +6,13 @@
 #include "backends/debug/untracked.h"
 #include "base/clock.h"
 #include "process/reaper.h"
+#include "process/thread_stop.h"
 #include <errno.h>
+
+enum {
+  // A wait that began within this time is taken to have just begun.
+  SHORT_RUN_MS = 5
+};
 
 // What an instruction can raise by itself, and what cannot be blocked.
 static const uint64_t undeferrable = SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) |
@@ -16,6 +22,12 @@ static const uint64_t undeferrable = SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | 
 static void invocation_expect_stop(struct invocation *thread) {
   thread->state = thread->is_in_vfork ? INVOCATION_BLOCKED : INVOCATION_STOPPING;
   thread->stopping_since_ns = clock_now_ns();
+}
+
+static void restart_interrupt(struct restart *restart) {
+  struct invocation *thread = CONTAINER_OF(restart, struct invocation, restart);
+  invocation_interrupt(thread);
+  debuggee_wake(thread->debuggee);
 }
 
 int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role role,
@@ -30,7 +42,7 @@ int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role
     free(table_remove(&debuggee->by_tid, tid));
     return result;
   }
-  *thread = (struct invocation){.debuggee = debuggee, .tid = tid, .role = role};
+  *thread = (struct invocation){.debuggee = debuggee, .tid = tid, .role = role, .restart = {role == ROLE_THREAD ? debuggee->pid : tid, tid, restart_interrupt}};
   untracked_forget(tid);
   invocation_expect_stop(thread);
   list_append(&debuggee->invocations, &thread->link);
@@ -49,6 +61,7 @@ void invocation_free(struct invocation *thread) {
   struct debuggee *debuggee = thread->debuggee;
   invocation_cancel_step(thread);
   invocation_end_sequence(thread);
+  restart_forget(&thread->restart);
   if (debuggee->passer == thread)
     debuggee->passer = NULL;
   if (thread->tid != debuggee->pid)
@@ -80,7 +93,7 @@ int invocation_find_stopped(struct debuggee *debuggee, uint32_t tid, struct invo
 }
 
 struct cpu_registers *invocation_registers(struct invocation *thread) {
-  if (!thread->has_registers && cpu_registers_read(thread->tid, &thread->registers) < 0)
+  if (!thread->has_registers && registers_read(thread->tid, &thread->registers.general) < 0)
     thread->registers = (struct cpu_registers){0};
   thread->has_registers = true;
   return &thread->registers;
@@ -128,24 +141,30 @@ void invocation_forget_touches(struct invocation *thread) {
   memset(thread->touched, 0, sizeof thread->touched);
 }
 
-void invocation_resume_wait(struct invocation *thread) {
-  if (!cpu_resume_wait(thread->tid, invocation_registers(thread)))
-    return;
-  cpu_registers_write(thread->tid, &thread->registers);
-  thread->resumed_wait_pc = cpu_pc(&thread->registers);
-}
-
-static void invocation_end_wait_for_handler(struct invocation *thread) {
-  if (thread->resumed_wait_pc && cpu_pc(invocation_registers(thread)) == thread->resumed_wait_pc &&
-      cpu_end_wait_for_handler(thread->tid, thread->signal, &thread->registers))
-    cpu_registers_write(thread->tid, &thread->registers);
-}
-
 void invocation_interrupt(struct invocation *thread) {
   if (thread->state != INVOCATION_RUNNING)
     return;
+  if (clock_now_ns() - thread->resumed_ns > SHORT_RUN_MS * NS_PER_MS)
+    restart_prepare(&thread->restart);
   debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
+  thread->is_released = false;
   invocation_expect_stop(thread);
+}
+
+bool invocation_take_restart_status(struct invocation *thread, int status) {
+  enum restart_step step = restart_take_status(&thread->restart, status);
+  if (step == RESTART_NOT_TAKEN) {
+    thread->is_released = false;
+    return false;
+  }
+  if (step == RESTART_DONE && thread->is_released && thread_stop_detach(&thread->restart, 0) == 0) {
+    invocation_free(thread);
+    return true;
+  }
+  if (thread->state != INVOCATION_RUNNING)
+    debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
+  debug_ptrace(step == RESTART_DONE ? PTRACE_CONT : PTRACE_SYSCALL, thread->tid, 0, 0);
+  return true;
 }
 
 // The signal to pass to the request that restarts the thread.
@@ -164,17 +183,29 @@ static uintptr_t invocation_take_signal(struct invocation *thread) {
 }
 
 // If the request fails, the thread has been killed, and its exit is on the way.
-void invocation_run(struct invocation *thread, int request) {
+static void invocation_go(struct invocation *thread, int request) {
   if (thread->signal)
-    invocation_end_wait_for_handler(thread);
+    restart_before_signal(&thread->restart, thread->signal, &invocation_registers(thread)->general);
   debug_ptrace(request, thread->tid, 0, invocation_take_signal(thread));
   thread->has_step_flag = request == PTRACE_SINGLESTEP;
   thread->state = thread->is_in_vfork ? INVOCATION_BLOCKED : INVOCATION_RUNNING;
+  thread->resumed_ns = clock_now_ns();
+}
+
+// Any other stop is in the middle of a call, or has let a job-control signal end it.
+static bool invocation_restart_call(struct invocation *thread) {
+  return thread->stop != STOP_IN_CALL && !thread->is_job_stopped &&
+         restart_resume(&thread->restart, thread->signal, &invocation_registers(thread)->general);
+}
+
+void invocation_run(struct invocation *thread, int request) {
+  invocation_go(thread,
+                request == PTRACE_CONT && invocation_restart_call(thread) ? PTRACE_SYSCALL : request);
 }
 
 void invocation_stop_again(struct invocation *thread) {
   debug_ptrace(PTRACE_INTERRUPT, thread->tid, 0, 0);
-  invocation_run(thread, PTRACE_CONT);
+  invocation_go(thread, PTRACE_CONT);
   invocation_expect_stop(thread);
 }
 
@@ -205,10 +236,14 @@ void invocation_check_mask(struct invocation *thread, bool has_trapped) {
 }
 
 void invocation_detach(struct invocation *thread) {
-  invocation_end_wait_for_handler(thread);
+  restart_before_signal(&thread->restart, thread->signal, &invocation_registers(thread)->general);
+  memset(thread->watches, 0, sizeof thread->watches);
   if (thread->has_had_watches)
-    cpu_watches_write(thread->tid, (struct cpu_watch[CPU_WATCH_SLOTS]){0});
-  if (debug_ptrace(PTRACE_DETACH, thread->tid, 0, invocation_take_signal(thread)) == 0)
+    cpu_watches_write(thread->tid, thread->watches);
+  thread->is_released = invocation_restart_call(thread);
+  if (thread->is_released)
+    invocation_go(thread, PTRACE_SYSCALL);
+  else if (thread_stop_detach(&thread->restart, (int)invocation_take_signal(thread)) == 0)
     invocation_free(thread);
   else
     invocation_expect_stop(thread);

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backends/debug/debuggee.h"
-
-#define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
+#include "process/restart.h"
+#include "process/tracee.h"
 
 enum invocation_role {
   ROLE_THREAD,
@@ -56,7 +56,10 @@ struct invocation {
   uint64_t passed_pc;       // a breakpoint here has had its hit
   struct sequence sequence; // that it is running through, in place of one instruction
   uint64_t sequence_since_ns;
-  uint64_t resumed_wait_pc; // where it was left by cpu_resume_wait, or 0
+
+  struct restart restart;
+  uint64_t resumed_ns;
+  bool is_released; // it would be detached, but for a call that is being restarted
 
   struct cpu_registers registers;
   bool has_registers;
@@ -99,8 +102,9 @@ void invocation_update_watches(struct invocation *thread);
 bool invocation_has_touched(const struct invocation *thread);
 // The thread will trap again if it comes back to the access.
 void invocation_forget_touches(struct invocation *thread);
-// Undoes what the stop has done to a wait with no timeout.
-void invocation_resume_wait(struct invocation *thread);
+// Deals with a wait status that is only a step in restarting the thread's call, which may free the
+// thread. False for any other.
+bool invocation_take_restart_status(struct invocation *thread, int status);
 
 void invocation_interrupt(struct invocation *thread);
 // `request` is PTRACE_CONT, PTRACE_SINGLESTEP or PTRACE_SYSCALL.
@@ -113,6 +117,7 @@ void invocation_defer_signals(struct invocation *thread);
 void invocation_restore_mask(struct invocation *thread);
 // The kernel unblocks SIGTRAP to report a trap. After one of ours, this blocks it again.
 void invocation_check_mask(struct invocation *thread, bool has_trapped);
+// Frees the thread, unless its call has first to be restarted, or it is being killed.
 void invocation_detach(struct invocation *thread);
 
 // Puts traps at the exits of the sequence at the thread's pc. False if there is none to be had.

@@ -105,7 +105,7 @@ static int memory_write(struct debuggee *debuggee, struct place *place, uint8_t 
 // The kernel may refuse or adjust what it is given, so the copy is read again.
 static int general_write(struct invocation *thread) {
   thread->has_registers = false;
-  return cpu_registers_write(thread->tid, &thread->registers);
+  return registers_write(thread->tid, &thread->registers.general);
 }
 
 static int place_write(struct debuggee *debuggee, sonde_DebugLocal *request, struct place *place) {

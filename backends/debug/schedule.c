@@ -96,6 +96,9 @@ static void thread_skip_handler(struct invocation *thread) {
 
 // Returns whether there is something to wait for. The thread may be freed.
 static bool thread_bring_to_rest(struct invocation *thread) {
+  // A transfer can take any time, and the detach does not wait for it.
+  if (thread->is_released && thread_is_detaching(thread) && !restarts_have_given_up())
+    return false;
   if (thread->state != INVOCATION_STOPPED) {
     if (thread_may_run(thread) && invocation_has_current_watches(thread))
       return false;
@@ -121,7 +124,7 @@ int schedule_stop(struct debuggee *debuggee) {
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
     bool has_work = thread->state == INVOCATION_STOPPED
                         ? thread_is_detaching(thread)
-                        : thread->state == INVOCATION_RUNNING && !thread_may_run(thread);
+                        : thread->state == INVOCATION_RUNNING && !thread_may_run(thread) && !thread->is_released;
     if (thread_bring_to_rest(thread))
       result = -EINPROGRESS;
     if (has_work && debug_host->should_yield())

@@ -113,7 +113,7 @@ static bool take_breakpoint_trap(struct invocation *thread) {
     return false;
   if (cpu_pc(registers) != address) {
     cpu_register_set(registers, ARCH_PC, address);
-    cpu_registers_write(thread->tid, registers);
+    registers_write(thread->tid, &registers->general);
   }
   if (sequence_has_exit(&thread->sequence, address))
     thread_advanced(thread, true);
@@ -173,6 +173,8 @@ static void thread_signalled(struct invocation *thread, int signal) {
   invocation_check_mask(thread, is_our_trap);
   if (is_our_trap)
     return;
+  // Only a traced thread is woken by a signal that it ignores.
+  restart_at_stop(&thread->restart, signal, &invocation_registers(thread)->general);
   thread->signal = signal;
   thread->signal_is_quiet = true;
   if (signal == thread->passing_signal) {
@@ -205,7 +207,7 @@ static void thread_interrupted(struct invocation *thread, int signal) {
   }
   invocation_check_mask(thread, false);
   if (!thread->is_job_stopped)
-    invocation_resume_wait(thread);
+    restart_at_stop(&thread->restart, 0, &invocation_registers(thread)->general);
 }
 
 static enum invocation_role child_role(struct invocation *parent, int event) {
@@ -342,6 +344,8 @@ void stops_handle_status(void *context, uint32_t tid, int status) {
   struct debuggee *debuggee = context;
   struct invocation *thread = table_get(&debuggee->by_tid, tid);
   debuggee_wake(debuggee);
+  if (thread && invocation_take_restart_status(thread, status))
+    return;
   if (!WIFSTOPPED(status)) {
     debuggee->watches_leader &= tid != debuggee->pid;
     if (!thread || thread->role == ROLE_THREAD)

@@ -106,4 +106,9 @@ static bool tracer_is_busy(void) {
   return is_busy || tracer_host_has_calls();
 }
 
-const struct tracer_program debug_tracer = {tracer_start, tracer_host_receive, tracer_is_busy};
+static void tracer_gave_up(void) {
+  if (debuggee_current)
+    debuggee_wake(debuggee_current);
+}
+
+const struct tracer_program debug_tracer = {tracer_start, tracer_host_receive, tracer_is_busy, tracer_gave_up};

@@ -1,5 +1,5 @@
 // The child of the agent that debugs one process. Everything in this folder runs there, except
-// debug.c, eligibility.c and relay.c.
+// debug.c, relay.c and stacks.c.
 #pragma once
 
 #include "helper/tracer_link.h"

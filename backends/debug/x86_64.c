@@ -10,12 +10,6 @@
 #include <sys/uio.h>
 
 enum {
-  NATIVE_CODE_SEGMENT = 0x33,
-  // The kernel's own results for a system call that it will run again.
-  RESTART_FIRST = 512,
-  RESTART_UNLESS_HANDLED = 514,
-  RESTART_LAST = 516,
-
   DEBUG_STATUS = 6,
   DEBUG_CONTROL = 7,
 
@@ -24,26 +18,6 @@ enum {
   XSAVE_LEGACY_BYTES = 512,
   XSAVE_LEGACY_SET = 1,
 };
-
-int cpu_registers_read(uint32_t tid, struct cpu_registers *registers) {
-  return debug_ptrace(PTRACE_GETREGS, tid, 0, (uintptr_t)&registers->general);
-}
-
-int cpu_registers_write(uint32_t tid, const struct cpu_registers *registers) {
-  return debug_ptrace(PTRACE_SETREGS, tid, 0, (uintptr_t)&registers->general);
-}
-
-uint64_t cpu_pc(const struct cpu_registers *registers) {
-  return registers->general.rip;
-}
-
-uint64_t cpu_sp(const struct cpu_registers *registers) {
-  return registers->general.rsp;
-}
-
-bool cpu_is_native(const struct cpu_registers *registers) {
-  return registers->general.cs == NATIVE_CODE_SEGMENT;
-}
 
 bool cpu_register_set(struct cpu_registers *registers, uint32_t number, uint64_t value) {
   struct user_regs_struct *r = &registers->general;
@@ -142,7 +116,7 @@ bool cpu_has_trap_at(uint32_t tid, uint64_t address) {
 }
 
 static bool is_restarting(const struct user_regs_struct *r) {
-  return (int64_t)r->orig_rax >= 0 && -r->rax >= RESTART_FIRST && -r->rax <= RESTART_LAST;
+  return (int32_t)r->orig_rax >= 0 && -r->rax >= CALL_RESTART_FIRST && -r->rax <= CALL_RESTART_LAST;
 }
 
 struct cpu_instruction cpu_next_instruction(const struct cpu_registers *registers,
@@ -163,43 +137,10 @@ struct sequence cpu_sequence_at(uint64_t pc UNUSED, uint64_t address UNUSED,
   return (struct sequence){0};
 }
 
-static bool is_endless_wait(const struct user_regs_struct *r) {
-  switch (r->orig_rax) {
-  case SYS_epoll_wait:
-  case SYS_epoll_pwait:
-    return (int32_t)r->r10 < 0;
-  case SYS_epoll_pwait2:
-  case SYS_semtimedop:
-    return !r->r10;
-  case SYS_rt_sigtimedwait:
-    return !r->rdx;
-  case SYS_io_getevents:
-    return !r->r8;
-  case SYS_semop:
-    return true;
-  default:
-    return false;
-  }
-}
-
-bool cpu_resume_wait(uint32_t tid UNUSED, struct cpu_registers *registers) {
-  struct user_regs_struct *r = &registers->general;
-  if (!cpu_is_native(registers) || -r->rax != EINTR || !is_endless_wait(r))
-    return false;
-  r->rax = -(uint64_t)RESTART_UNLESS_HANDLED;
-  return true;
-}
-
-// The kernel does that by itself.
-bool cpu_end_wait_for_handler(uint32_t tid UNUSED, int signal UNUSED,
-                              struct cpu_registers *registers UNUSED) {
-  return false;
-}
-
 bool cpu_clone_flags(uint32_t tid, const struct cpu_registers *registers, uint64_t *flags) {
   const struct user_regs_struct *r = &registers->general;
   *flags = r->rdi;
-  return cpu_is_native(registers) &&
+  return registers_are_native(&registers->general) &&
          (r->orig_rax == SYS_clone ||
           (r->orig_rax == SYS_clone3 &&
            debug_ptrace(PTRACE_PEEKDATA, tid, r->rdi, (uintptr_t)flags) == 0));

@@ -17,16 +17,14 @@ static size_t watch_limit(void) {
   return limit;
 }
 
-// The CPU time counts too: a thread can be woken before it has left its CPU, and so gain no turn.
 bool idle_watch_holds(struct idle_watch *watch) {
   if (watch->fd < 0)
     return false;
-  struct tracee_usage before = watch->usage;
-  watch->usage = tracee_reread_usage(watch->fd);
+  struct thread_usage before = watch->usage;
+  watch->usage = thread_usage_reread(watch->fd);
   if (!watch->usage.turns) // gone, and its id may be another's
     idle_watch_end(watch);
-  return watch->is_blocked && watch->usage.turns == before.turns &&
-         watch->usage.cpu_ns == before.cpu_ns;
+  return watch->is_blocked && thread_usage_equals(watch->usage, before);
 }
 
 void idle_watch_learn(struct idle_watch *watch, uint32_t pid, uint32_t tid, bool is_blocked) {
@@ -34,11 +32,11 @@ void idle_watch_learn(struct idle_watch *watch, uint32_t pid, uint32_t tid, bool
   watch->is_blocked = is_blocked;
   if (!has_asked) {
     has_asked = true;
-    kernel_has_no_usage = !tracee_read_usage((uint32_t)getpid(), (uint32_t)getpid()).turns;
+    kernel_has_no_usage = !thread_usage_read((uint32_t)getpid(), (uint32_t)getpid()).turns;
   }
   if (!is_blocked || watch->fd >= 0 || kernel_has_no_usage || watch_count >= watch_limit())
     return;
-  watch->fd = tracee_open_usage(pid, tid);
+  watch->fd = thread_usage_open(pid, tid);
   watch_count += watch->fd >= 0;
 }
 

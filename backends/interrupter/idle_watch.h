@@ -2,11 +2,11 @@
 // Most threads of most programs are idle, and each tick visits them all.
 #pragma once
 
-#include "backends/interrupter/tracee.h"
+#include "process/usage.h"
 
 struct idle_watch {
   int fd;
-  struct tracee_usage usage; // from before the thread's state was last read
+  struct thread_usage usage; // from before the thread's state was last read
   bool is_blocked;           // by that reading
 };
 

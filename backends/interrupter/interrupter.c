@@ -1,9 +1,10 @@
 #include "backends/interrupter/interrupter.h"
 
-#include "backends/interrupter/run.h"
-#include "backends/interrupter/suspension.h"
-#include "backends/interrupter/tracee.h"
+#include "backends/interrupter/source.h"
 #include "process/procfs.h"
+#include "process/tracee.h"
+#include "profile/capture.h"
+#include "proto/interrupter.pb.h"
 #include <linux/capability.h>
 
 static const struct sonde_host *host;
@@ -14,11 +15,18 @@ static int interrupter_init(const struct sonde_host *given) {
 }
 
 static void start(struct sonde_call *call, const void *request) {
-  run_start(host, call, request);
+  capture_start(host, call, &(struct capture_plan){request, {&interrupt_source}, host});
 }
 
-static void set_period(struct sonde_call *call, const void *request) {
-  run_set_period(host, call, request);
+static void set_period(struct sonde_call *call, const void *message) {
+  const sonde_InterrupterPeriod *request = message;
+  struct error error;
+  int result = interrupt_source_set_period(host->call_session(call), request->capture_id,
+                                           request->period_ns, &error);
+  if (result < 0)
+    host->fail(call, result, "%s", error.message);
+  else
+    host->reply(call, NULL);
 }
 
 static void interrupter_probe(struct sonde_probe *probe) {
@@ -51,5 +59,4 @@ static const struct sonde_method methods[] = {
 const struct sonde_backend interrupter_backend = {
     SONDE_BACKEND_HEADER,       .name = "interrupter",    .version = 1,
     SONDE_METHODS(methods),     .init = interrupter_init, .probe = interrupter_probe,
-    .deinit = suspensions_free,
 };

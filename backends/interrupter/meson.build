@@ -1,7 +1,6 @@
 interrupter = declare_dependency(
   dependencies: profile,
   link_with: static_library('interrupter',
-    'idle_watch.c', 'interrupter.c', 'round.c', 'run.c', 'snapshot.c', 'suspension.c', 'tracee.c',
-    host_machine.cpu_family() + '.c',
+    'idle_watch.c', 'interrupter.c', 'round.c', 'samples.c', 'source.c',
     dependencies: profile))
 backends += interrupter

@@ -2,8 +2,9 @@
 
 #include "backends/interrupter/idle_watch.h"
 #include "base/table.h"
+#include "base/text.h"
 #include "process/thread_list.h"
-#include "proto/request_limits.h"
+#include "profile/pipeline.h"
 
 struct listed_thread {
   struct list link; // least recently listed first
@@ -13,8 +14,8 @@ struct listed_thread {
 };
 
 struct rounds {
-  struct target *target;
-  struct snapshots *snapshots;
+  struct sample_source *source;
+  struct samples *samples;
   struct thread_list *listing;
   struct table by_tid;
   struct list threads;
@@ -22,19 +23,17 @@ struct rounds {
   bool is_sweeping;
   struct listed_thread *unfinished; // its visit gave way to the loop
   uint32_t own_pid;
-  char own_comm[16];
 };
 
-struct rounds *rounds_new(struct target *target, struct snapshots *snapshots) {
+struct rounds *rounds_new(struct sample_source *source, struct samples *samples) {
   struct rounds *rounds = calloc(1, sizeof *rounds);
-  if (!rounds || !(rounds->listing = thread_list_new(target))) {
+  if (!rounds || !(rounds->listing = thread_list_new(source->target))) {
     free(rounds);
     return NULL;
   }
-  rounds->target = target;
-  rounds->snapshots = snapshots;
+  rounds->source = source;
+  rounds->samples = samples;
   rounds->own_pid = (uint32_t)getpid();
-  proc_comm_read(rounds->own_pid, rounds->own_comm, sizeof rounds->own_comm);
   list_init(&rounds->threads);
   return rounds;
 }
@@ -61,8 +60,8 @@ static void mark_listed(struct rounds *rounds, struct listed_thread *listed) {
 }
 
 static void forget(struct rounds *rounds, struct listed_thread *listed) {
-  tracker_exit(rounds->snapshots->tracker, listed->tid);
-  target_thread_exited(rounds->target, listed->tid);
+  tracker_exit(rounds->source->tracker, listed->tid);
+  target_thread_exited(rounds->source->target, listed->tid);
   table_remove(&rounds->by_tid, listed->tid);
   list_remove(&listed->link);
   listed_free(listed);
@@ -70,7 +69,7 @@ static void forget(struct rounds *rounds, struct listed_thread *listed) {
 
 // NULL for a thread that is gone, or is not to be followed.
 static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, uint32_t tid) {
-  const struct target *target = rounds->target;
+  const struct target *target = rounds->source->target;
   struct listed_thread *listed = table_get(&rounds->by_tid, tid);
   if (listed) {
     listed->pid = pid ? pid : listed->pid;
@@ -80,28 +79,33 @@ static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, ui
   if (rounds->round && target->kind == TARGET_TASKS && !target->inherit)
     return NULL;
   if (!pid && proc_status_number(tid, "Tgid", false, &owner) < 0) {
-    target_thread_exited(rounds->target, tid);
+    target_thread_exited(rounds->source->target, tid);
     return NULL;
   }
   listed = rounds->by_tid.count < LIMIT_CAPTURE_THREADS ? calloc(1, sizeof *listed) : NULL;
   if (!listed || table_put(&rounds->by_tid, tid, listed) < 0) {
     free(listed);
-    profile_stream_warn(rounds->snapshots->stream, "threads_dropped", 1);
+    source_warn(rounds->source, "threads_dropped", 1);
     return NULL;
   }
   *listed = (struct listed_thread){.pid = (uint32_t)owner, .tid = tid, .idle = IDLE_WATCH_NONE};
   return listed;
 }
 
+// The agent and its helpers, which pass through the name "exe" as they start. Also any other agent's
+// tracer: two that stopped each other at once would both stay stopped.
+static bool is_ours(const struct rounds *rounds, uint32_t pid, const struct proc_stat *stat) {
+  return pid == rounds->own_pid || strcmp(stat->comm, SNAPSHOT_TRACER_NAME) == 0 ||
+         (stat->parent_pid == rounds->own_pid &&
+          (text_starts_with(stat->comm, "sonde") || strcmp(stat->comm, "exe") == 0));
+}
+
 static bool is_wanted(const struct rounds *rounds, uint32_t pid, const struct proc_stat *stat) {
-  const struct target *target = rounds->target;
-  if (stat->state != 'R' || stat->is_kernel_thread || pid == rounds->own_pid ||
+  const struct target *target = rounds->source->target;
+  if (stat->state != 'R' || stat->is_kernel_thread || is_ours(rounds, pid, stat) ||
       stat->last_cpu >= LIMIT_CPUS || !cpu_list_has(&target->cpus, stat->last_cpu))
     return false;
-  // Two agents that stopped each other at once would both stay stopped.
-  if (target->kind != TARGET_TASKS)
-    return strcmp(stat->comm, rounds->own_comm) != 0;
-  // Besides, a set-user-id program that is traced during its exec runs without its privileges.
+  // A set-user-id program that is traced during its exec runs without its privileges.
   for (size_t i = 0; target->at_exec && i < target->process_count; i++)
     if (target->processes[i].pid == pid && !stat->has_execed && stat->threads == 1)
       return false;
@@ -109,7 +113,7 @@ static bool is_wanted(const struct rounds *rounds, uint32_t pid, const struct pr
 }
 
 static void visit(struct rounds *rounds, struct listed_thread *listed) {
-  struct tracker *tracker = rounds->snapshots->tracker;
+  struct tracker *tracker = rounds->source->tracker;
   struct proc_stat stat;
   rounds->unfinished = NULL;
   if (idle_watch_holds(&listed->idle)) {
@@ -117,13 +121,13 @@ static void visit(struct rounds *rounds, struct listed_thread *listed) {
     return;
   }
   int result = proc_thread_stat_read(listed->pid, listed->tid, &stat);
-  if (proc_is_gone(result) || (result == 0 && stat.state == 'Z' && rounds->target->tid_count)) {
+  if (proc_is_gone(result) || (result == 0 && stat.state == 'Z' && rounds->source->target->tid_count)) {
     forget(rounds, listed);
     return;
   }
   mark_listed(rounds, listed);
   if (result < 0) {
-    profile_stream_lose(rounds->snapshots->stream, "unreadable_thread", 1);
+    source_lose(rounds->source, "unreadable_thread", 1);
     return;
   }
   idle_watch_learn(&listed->idle, listed->pid, listed->tid, stat.state != 'R');
@@ -131,12 +135,12 @@ static void visit(struct rounds *rounds, struct listed_thread *listed) {
     return;
   struct thread *thread = tracker_thread(tracker, listed->pid, listed->tid);
   if (!thread) {
-    profile_stream_lose(rounds->snapshots->stream, "no_memory", 1);
+    source_lose(rounds->source, "no_memory", 1);
     return;
   }
   if (strncmp(thread->comm, stat.comm, sizeof thread->comm - 1) != 0)
     tracker_rename(tracker, listed->pid, listed->tid, stat.comm, false);
-  if (snapshots_take(rounds->snapshots, thread) < 0)
+  if (samples_take(rounds->samples, thread) < 0)
     rounds->unfinished = listed;
 }
 
@@ -146,7 +150,7 @@ static bool sweep_next(struct rounds *rounds) {
   if (list_is_empty(&rounds->threads) || oldest->round == rounds->round)
     return false;
   struct proc_stat stat;
-  if (rounds->target->kind == TARGET_TASKS &&
+  if (rounds->source->target->kind == TARGET_TASKS &&
       !proc_is_gone(proc_thread_stat_read(oldest->pid, oldest->tid, &stat)))
     mark_listed(rounds, oldest);
   else

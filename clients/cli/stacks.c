@@ -1,7 +1,7 @@
 #include "base/text.h"
 #include "cli/command.h"
-#include "debug/backtrace.h"
 #include "debug/choice.h"
+#include "debug/snapshot.h"
 #include "formats/json_builder.h"
 #include <stdio.h>
 
@@ -71,14 +71,14 @@ static void json_add_printable(struct json_builder *json, json_object *object, c
 static void frame_add_json(struct json_builder *json, json_object *frames,
                            const struct debug_frame *frame) {
   struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
-  size_t count = debug_module_name(frame->module, frame->address, names, ARRAY_SIZE(names));
+  size_t count = frame_names(frame, names, ARRAY_SIZE(names));
   for (size_t i = 0; i < count; i++) {
     json_object *added = json_add(json, frames, NULL, json_object_new_object());
     json_add_printable(json, added, "function", names[i].name);
     json_add_printable(json, added, "file", names[i].file);
     json_add_number(json, added, "line", names[i].line);
     json_add_text(json, added, "module", frame->module ? frame->module->described.file.path : "");
-    json_add_number(json, added, "address", frame->address);
+    json_add_number(json, added, "address", frame->function.name ? 0 : frame->address);
     json_add(json, added, "inlined", json_object_new_boolean(i + 1 < count));
   }
 }
@@ -103,28 +103,29 @@ static void group_add_json(struct json_builder *json, json_object *stacks,
 
 static int process_show(struct client *client, uint32_t pid, struct symbol_options symbols,
                         struct json_builder *json) {
-  CLEANUP(debugger_free) struct debugger debugger = {client, {.leave_loader = true}, symbols};
-  CLEANUP(backtraces_free) struct backtraces traces = {0};
-  // Naming takes longest, and the process need not wait for it.
-  if (debugger_attach(&debugger, pid) < 0 || backtraces_fetch(&traces, &debugger, 0) < 0 ||
-      debugger_detach(&debugger) < 0)
-    return command_fail("%s", debugger.error.message);
-  AUTO_FREE struct group *groups = calloc(traces.count + 1, sizeof *groups);
+  CLEANUP(process_snapshot_free) struct process_snapshot snapshot = {{client, .symbols = symbols}};
+  struct backtraces *traces = &snapshot.traces;
+  sonde_DebugContext *context = &snapshot.debugger.context;
+  if (process_snapshot_take(&snapshot, pid) < 0)
+    return command_fail("%s", snapshot.debugger.error.message);
+  for (uint32_t i = 0; i < snapshot.decoder.notices.count; i++)
+    fprintf(stderr, "sonde: %s\n", (const char *)interner_key(&snapshot.decoder.notices, i));
+  AUTO_FREE struct group *groups = calloc(traces->count + 1, sizeof *groups);
   if (!groups)
     return command_fail("out of memory");
-  size_t count = groups_make(&traces, groups);
-  text_make_printable(debugger.context.name);
+  size_t count = groups_make(traces, groups);
+  text_make_printable(context->name);
   if (json) {
     json_object *process = json_add(json, json->root, NULL, json_object_new_object());
-    json_add_number(json, process, "pid", debugger.pid);
-    json_add_text(json, process, "comm", debugger.context.name);
+    json_add_number(json, process, "pid", context->pid);
+    json_add_text(json, process, "comm", context->name);
     json_object *stacks = json_add(json, process, "stacks", json_object_new_array());
     for (size_t i = 0; i < count; i++)
       group_add_json(json, stacks, &groups[i]);
     return EXIT_SUCCESS;
   }
-  printf("process %u (%s): %zu thread%s\n", debugger.pid, debugger.context.name, traces.count,
-         traces.count == 1 ? "" : "s");
+  printf("process %u (%s): %zu thread%s\n", context->pid, context->name, traces->count,
+         traces->count == 1 ? "" : "s");
   for (size_t i = 0; i < count; i++)
     group_print(&groups[i]);
   return EXIT_SUCCESS;
@@ -190,8 +191,8 @@ const struct command stacks_command = {
     .summary = "show every thread's stack now, with identical ones grouped",
     .help = "Usage: sonde [-H ADDRESS] stacks [OPTIONS] TARGET\n"
             "\n"
-            "Suspends each process for as long as it takes to unwind its threads, and changes\n"
-            "nothing in it. -p and --name may give several processes.\n"
+            "Reads each thread as it waits or runs. One is stopped, for a moment, only if that\n"
+            "does not give its whole stack. -p and --name may give several processes.\n"
             "\n"
             "      --json           write JSON\n" SYMBOL_HELP "\n" CHOICE_HELP,
     .run = run,

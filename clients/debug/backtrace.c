@@ -5,8 +5,7 @@
 #include <errno.h>
 #include <inttypes.h>
 
-int backtrace_decode(struct backtrace *trace, struct debugger *debugger,
-                     const sonde_DebugInvocation *invocation) {
+int backtrace_begin(struct backtrace *trace, const sonde_DebugInvocation *invocation, size_t capacity) {
   *trace = (struct backtrace){.tid = invocation->tid,
                               .state = invocation->state,
                               .is_job_stopped = invocation->is_job_stopped};
@@ -14,8 +13,13 @@ int backtrace_decode(struct backtrace *trace, struct debugger *debugger,
   TEXT_COPY(trace->truncation, invocation->truncation);
   text_make_printable(trace->name);
   text_make_printable(trace->truncation);
-  trace->frames = calloc(invocation->frames.size / 2U + 1, sizeof *trace->frames);
-  if (!trace->frames)
+  trace->frames = calloc(capacity + 1, sizeof *trace->frames);
+  return trace->frames ? 0 : -ENOMEM;
+}
+
+int backtrace_decode(struct backtrace *trace, struct debugger *debugger,
+                     const sonde_DebugInvocation *invocation) {
+  if (backtrace_begin(trace, invocation, invocation->frames.size / 2U) < 0)
     return -ENOMEM;
   struct cursor bytes = cursor_make(invocation->frames.bytes, invocation->frames.size);
   while (cursor_left(&bytes)) {
@@ -63,6 +67,15 @@ void backtraces_free(struct backtraces *traces) {
   *traces = (struct backtraces){0};
 }
 
+size_t frame_names(const struct debug_frame *frame, struct frame_name *names, size_t capacity) {
+  if (!frame->function.name)
+    return debug_module_name(frame->module, frame->address, names, capacity);
+  names[0] = (struct frame_name){.name = frame->function.name,
+                                 .file = frame->function.file,
+                                 .line = (uint32_t)frame->address};
+  return 1;
+}
+
 // "name at file:line (module)", with nothing in it that could drive a terminal.
 static void frame_write_name(const struct debug_frame *frame, const struct frame_name *name,
                              struct buffer *out) {
@@ -70,7 +83,7 @@ static void frame_write_name(const struct debug_frame *frame, const struct frame
   buffer_append_text(out, name->name);
   if (name->line)
     buffer_printf(out, " at %s:%u", basename(name->file), name->line);
-  if (frame->module)
+  if (frame->module && !frame->function.name)
     buffer_printf(out, " (%s)", basename(frame->module->described.file.path));
   buffer_text(out);
   if (!out->failed && out->size > start)
@@ -79,7 +92,7 @@ static void frame_write_name(const struct debug_frame *frame, const struct frame
 
 void frame_write(const struct debug_frame *frame, struct buffer *out) {
   struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
-  debug_module_name(frame->module, frame->address, names, ARRAY_SIZE(names));
+  frame_names(frame, names, ARRAY_SIZE(names));
   frame_write_name(frame, names, out);
 }
 
@@ -87,10 +100,13 @@ void backtrace_write(const struct backtrace *trace, struct buffer *out) {
   for (size_t number = 0; number < trace->count; number++) {
     const struct debug_frame *frame = &trace->frames[number];
     struct frame_name names[LIMIT_DEBUG_INLINED_CALLS];
-    size_t count = debug_module_name(frame->module, frame->address, names, ARRAY_SIZE(names));
+    size_t count = frame_names(frame, names, ARRAY_SIZE(names));
     uint64_t pc = frame->address + (frame->module ? frame->module->described.bias : 0) + !!number;
     for (size_t i = 0; i < count; i++) {
-      buffer_printf(out, "  #%-2zu 0x%012" PRIx64 " ", number, pc);
+      if (frame->function.name)
+        buffer_printf(out, "  #%-2zu %14s ", number, "");
+      else
+        buffer_printf(out, "  #%-2zu 0x%012" PRIx64 " ", number, pc);
       frame_write_name(frame, &names[i], out);
       buffer_append_text(out, i + 1 < count ? " [inlined]\n" : "\n");
     }

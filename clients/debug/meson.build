@@ -5,6 +5,6 @@ debugger = declare_dependency(
   link_with: static_library('debugger',
     'backtrace.c', 'choice.c', 'debugger.c', 'line_editor.c', 'location.c', 'modules.c', 'places.c',
     'profiling.c', 'prompt.c', 'prompt_breakpoints.c', 'prompt_data.c', 'prompt_run.c', 'scalar.c',
-    'scoped_name.c', 'variable_search.c', 'variables.c', target_cpu_sources,
+    'scoped_name.c', 'snapshot.c', 'variable_search.c', 'variables.c', target_cpu_sources,
     dependencies: debugger_dependencies))
 sonde_dependencies += debugger

@@ -24,6 +24,25 @@ struct debug_module *debug_module_new(struct client *client, const sonde_DebugMo
   return module;
 }
 
+struct debug_module *debug_module_from_recorded(struct client *client,
+                                                const struct recorded_module *recorded,
+                                                struct symbol_options symbols) {
+  sonde_DebugModule described = {.file = {.id = recorded->id,
+                                          .kind = recorded->kind,
+                                          .size = recorded->size,
+                                          .debug_size = recorded->debug_size,
+                                          .device = recorded->device,
+                                          .inode = recorded->inode,
+                                          .modified_ns = recorded->modified_ns}};
+  TEXT_COPY(described.file.path, recorded->path);
+  TEXT_COPY(described.file.problem, recorded->problem);
+  TEXT_COPY(described.file.boot_id, recorded->boot_id);
+  struct debug_module *module = debug_module_new(client, &described, symbols);
+  if (module)
+    TEXT_COPY(module->build_id, recorded->build_id);
+  return module;
+}
+
 static void dwarf_copy_free(struct dwarf_copy *copy) {
   dwarf_end(copy->dwarf);
   elf_end(copy->elf);
@@ -128,6 +147,7 @@ static bool files_open(struct debug_module *module, struct module_files *files) 
                                  -1,
                                  {file->size, read_file, module},
                                  {file->debug_size, read_debug_file, module}};
+  source.path_may_hang = !file->device;
   return file->kind == sonde_ModuleKind_MODULE_FILE && module_files_open(files, &source, NULL) == 0;
 }
 

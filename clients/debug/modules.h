@@ -26,6 +26,10 @@ struct debug_module {
 
 struct debug_module *debug_module_new(struct client *client, const sonde_DebugModule *described,
                                       struct symbol_options symbols);
+// The same for a module of a profile stream.
+struct debug_module *debug_module_from_recorded(struct client *client,
+                                                const struct recorded_module *recorded,
+                                                struct symbol_options symbols);
 void debug_module_free(struct debug_module *module);
 
 // Reads the module's file, or its separate debug file, through the agent. Returns how many bytes

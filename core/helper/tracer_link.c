@@ -4,8 +4,11 @@
 #include "helper/call.h"
 #include "loop/job.h"
 #include "loop/loop.h"
+#include "process/thread_stop.h"
 #include <fcntl.h>
 #include <poll.h>
+#include <signal.h>
+#include <sys/signalfd.h>
 #include <sys/socket.h>
 
 enum {
@@ -237,17 +240,39 @@ uint32_t tracer_link_pid(const struct tracer_link *link) {
   return link->pid;
 }
 
+static int signal_fd = -1;
+
+static void signal_arrived(void *context) {
+  const struct tracer_program *program = context;
+  struct signalfd_siginfo signal;
+  while (read(signal_fd, &signal, sizeof signal) > 0)
+    if (signal.ssi_signo == SIGTERM)
+      thread_stops_give_up();
+  if (restarts_have_given_up() && program->gave_up)
+    program->gave_up();
+}
+
+static int signals_watch(const struct tracer_program *program) {
+  sigset_t set;
+  sigemptyset(&set);
+  sigaddset(&set, SIGTERM);
+  sigprocmask(SIG_BLOCK, &set, NULL);
+  signal_fd = signalfd(-1, &set, SFD_CLOEXEC | SFD_NONBLOCK);
+  struct sonde_job *job = signal_fd < 0 ? NULL : job_new(signal_arrived, (void *)program);
+  return job ? job_watch(job, signal_fd, POLLIN, true) : -ENOMEM;
+}
+
 int tracer_link_serve(const struct tracer_program *program, int fd) {
   struct error error;
   struct tracer_link *link = NULL;
   helper_outlive_agent();
   helper_calls_run_in_place();
   int result = loop_init(&error);
-  if (result < 0 || (result = reaper_init()) < 0 ||
+  if (result < 0 || (result = reaper_init()) < 0 || (result = signals_watch(program)) < 0 ||
       (result = link_new(fd, program->receive, NULL, &link)) < 0 ||
       (result = program->start(link)) < 0)
     return result;
-  while (program->is_busy() || !link->has_ended) {
+  while (program->is_busy() || !link->has_ended || thread_stops_are_busy()) {
     link_flush(link);
     loop_turn();
   }

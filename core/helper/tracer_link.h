@@ -39,8 +39,11 @@ int tracer_link_take_fd(struct tracer_link *link);
 struct tracer_program {
   int (*start)(struct tracer_link *link);
   tracer_receiver *receive;
-  // Runs after each turn. The tracer exits once this is false and the agent has gone.
+  // Runs after each turn. The tracer exits once this is false, the agent has gone, and
+  // process/thread_stop.h has nothing left to do.
   bool (*is_busy)(void);
+  // SIGTERM has made it give up on following calls: see restarts_give_up. May be NULL.
+  void (*gave_up)(void);
 };
 
 int tracer_link_serve(const struct tracer_program *program, int fd);

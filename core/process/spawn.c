@@ -70,6 +70,10 @@ static _Noreturn void child_run(const struct spawn_options *options, int gate_fd
   if (result == 0 && options->prepare)
     result = options->prepare(options->context);
 
+  // Under Yama only an ancestor may read or trace a command, and the agent's helpers are siblings.
+  if (options->held)
+    prctl(PR_SET_PTRACER, agent);
+
   // A change of user clears the death signal, and the agent may have died before it was set.
   char go;
   if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != agent ||

@@ -19,6 +19,20 @@ bool source_admit(struct sample_source *source) {
   return profile_stream_admit(source->pipeline->stream);
 }
 
+bool source_has_room(const struct sample_source *source) {
+  return profile_stream_has_room(source->pipeline->stream);
+}
+
+void source_add_record(struct sample_source *source, unsigned record, const pb_msgdesc_t *type,
+                       const void *message) {
+  profile_stream_add_record(source->pipeline->stream, record, type, message);
+}
+
+void source_charge_child(struct sample_source *source, uint64_t cpu_ns) {
+  source->extra_cost_ns += cpu_ns;
+  profile_stream_add_child_cpu(source->pipeline->stream, cpu_ns);
+}
+
 int source_walk(struct sample_source *source, struct raw_sample *raw, struct sample *sample) {
   sample->header = raw->header;
   sample->thread = tracker_thread(source->tracker, raw->header.pid, raw->header.tid);

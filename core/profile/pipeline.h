@@ -19,6 +19,14 @@ bool source_admit(struct sample_source *source);
 int source_walk(struct sample_source *source, struct raw_sample *raw, struct sample *sample);
 void source_emit(struct sample_source *source, const struct sample *sample);
 
+// For a source that can wait for the client instead.
+bool source_has_room(const struct sample_source *source);
+// A record of the source's own service, in its place among the samples.
+void source_add_record(struct sample_source *source, unsigned record, const pb_msgdesc_t *type,
+                       const void *message);
+// CPU time of a child that works for the source, which counts as the agent's.
+void source_charge_child(struct sample_source *source, uint64_t cpu_ns);
+
 // Counts samples that were taken and cannot be yielded.
 void source_lose(struct sample_source *source, const char *reason, uint64_t count);
 // Counts anything else that lowers the quality, in its own unit.

@@ -145,6 +145,19 @@ static bool has_room(const struct profile_stream *stream) {
   return stream->backlog.size < LIMIT_CAPTURE_BACKLOG_BYTES;
 }
 
+bool profile_stream_has_room(const struct profile_stream *stream) {
+  return has_room(stream);
+}
+
+void profile_stream_add_record(struct profile_stream *stream, unsigned record,
+                               const pb_msgdesc_t *type, const void *message) {
+  record_append_message(&stream->backlog, record, type, message);
+}
+
+void profile_stream_add_child_cpu(struct profile_stream *stream, uint64_t cpu_ns) {
+  stream->start_cpu_ns -= cpu_ns;
+}
+
 bool profile_stream_admit(struct profile_stream *stream) {
   if (LIKELY(has_room(stream)))
     return true;

@@ -20,6 +20,11 @@ uint32_t profile_stream_count(void);
 void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *started,
                          uint64_t kernel_buffer_bytes);
 
+bool profile_stream_has_room(const struct profile_stream *stream);
+void profile_stream_add_record(struct profile_stream *stream, unsigned record,
+                               const pb_msgdesc_t *type, const void *message);
+// Counts as the agent's own.
+void profile_stream_add_child_cpu(struct profile_stream *stream, uint64_t cpu_ns);
 // Ask before unwinding. If the backlog is full, counts the sample as lost and returns false.
 bool profile_stream_admit(struct profile_stream *stream);
 // A running sample that stands for `multiple` of its weight. False if it was counted as lost.

@@ -202,7 +202,7 @@ def test_the_agent_refuses_itself_and_its_transport_and_shares_with_the_interrup
     debugger.close()
     target.finish()
 
-    own = run("sh", "-c", 'exec "$0" stacks -p $$', SONDE, check=False)
+    own = run("sh", "-c", 'exec "$0" debug --batch -p $$', SONDE, check=False)
     assert own.returncode == 1 and "carries a connection" in own.stderr
 
 

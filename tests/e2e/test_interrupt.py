@@ -217,22 +217,6 @@ def test_stop_and_restart_can_be_repeated(agent, busy):
     assert delivered >= 10 and max(fd_counts) - min(fd_counts) < 8
 
 
-def test_the_agents_death_leaves_nothing_stopped(start, agent, busy):
-    begin(session := Session(agent.address), busy.pid, hz=10000)
-
-    def freeze_while_tracing():
-        agent.process.send_signal(signal.SIGSTOP)
-        wait_until(lambda: threads(agent.pid)[agent.pid][0] == "T")
-        # It may have seized the thread and not yet stopped it.
-        return threads(busy.pid) == {busy.pid: ("t", agent.pid)} or agent.process.send_signal(signal.SIGCONT)
-
-    wait_until(freeze_while_tracing)
-    agent.process.kill()
-    agent.process.wait()
-    session.close()
-    assert threads(busy.pid) == {busy.pid: ("R", 0)}
-
-
 def test_the_agent_never_samples_itself(start, agent, busy):
     done = run(*agent.client, "record", *INTERRUPT, "-p", agent.pid, check=False)
     assert done.returncode == 1 and "cannot interrupt itself" in done.stderr

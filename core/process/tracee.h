@@ -1,0 +1,30 @@
+// What a tracer looks up about a thread, besides its registers. Any of these may wait for the
+// process's memory lock.
+#pragma once
+
+#include "base/macros.h"
+
+#define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
+
+// Whether this process may trace the thread: 0 or a negative errno. Does nothing to it, and does not
+// wait.
+int tracee_check(uint32_t tid);
+// 0 if it has none, or is gone.
+uint32_t tracee_tracer(uint32_t tid);
+
+// All of it, or false.
+bool tracee_read(uint32_t tid, uint64_t address, void *out, size_t size);
+
+struct signal_sets {
+  uint64_t pending, handled; // the second leaves out those that are blocked
+};
+
+// If they cannot be read, every signal is handled.
+struct signal_sets tracee_signals(uint32_t tid);
+
+// What /proc calls the file, such as "pipe:[7]", cut to fit; "" if there is none. Asks nothing of
+// its file system.
+void tracee_file_name(uint32_t tid, uint64_t fd, char *name, size_t size);
+bool tracee_file_blocks(uint32_t tid, uint64_t fd);
+// An option of SOL_SOCKET. False if it cannot be had.
+bool tracee_socket_option(uint32_t pid, uint64_t fd, int option, void *value, size_t size);

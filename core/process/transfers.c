@@ -1,0 +1,178 @@
+#include "process/transfers.h"
+
+#include "base/text.h"
+#include "process/tracee.h"
+#include <errno.h>
+#include <limits.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+
+enum {
+  MOST_BYTES = 0x7ffff000, // the kernel moves no more in one call
+  MOST_PIECES = 1024,
+  RING_GET_EVENTS = 1,
+};
+
+// The kernel's own layout, whose lengths are wider than musl's.
+struct message_header {
+  uint64_t name, name_size, vector, vector_count, control, control_size, flags;
+};
+
+bool transfer_is_ring_wait(const struct system_call *call) {
+  return call->number == SYS_io_uring_enter && call->result > 0 &&
+         call->result == (uint32_t)call->arguments[1] && (uint32_t)call->arguments[2] &&
+         (call->arguments[3] & RING_GET_EVENTS);
+}
+
+// Finds the byte at `offset`, and how many follow it in its piece. False past the end.
+static bool vector_seek(uint32_t tid, const struct transfer *transfer, uint64_t offset,
+                        uint64_t *address, uint64_t *size) {
+  struct iovec pieces[MOST_PIECES];
+  if (transfer->vector_count > MOST_PIECES ||
+      !tracee_read(tid, transfer->vector, pieces, transfer->vector_count * sizeof *pieces))
+    return false;
+  for (size_t i = 0; i < transfer->vector_count; offset -= pieces[i++].iov_len)
+    if (offset < pieces[i].iov_len) {
+      *address = (uintptr_t)pieces[i].iov_base + offset;
+      *size = pieces[i].iov_len - offset;
+      return true;
+    }
+  return false;
+}
+
+bool transfer_next(uint32_t tid, const struct transfer *transfer, struct system_call *part) {
+  uint64_t done = (uint64_t)transfer->call.result, *arguments = part->arguments;
+  *part = transfer->part;
+  if (part->number == SYS_io_uring_enter) {
+    arguments[1] = 0;
+    return true;
+  }
+  if (done >= transfer->total)
+    return false;
+  if (transfer->vector) {
+    if (!vector_seek(tid, transfer, done, &arguments[1], &arguments[2]))
+      return false;
+    arguments[2] = MIN(arguments[2], transfer->total - done);
+  } else if (part->number == SYS_sendfile) {
+    arguments[3] = transfer->total - done;
+  } else {
+    size_t buffer = part->number == SYS_getrandom ? 0 : 1;
+    arguments[buffer] += done;
+    arguments[buffer + 1] = transfer->total - done;
+  }
+  return true;
+}
+
+bool transfer_advance(struct transfer *transfer, int64_t result) {
+  if (result == -EINTR || (-result >= CALL_RESTART_FIRST && -result <= CALL_RESTART_LAST))
+    return true;
+  if (result <= 0 || transfer->part.number == SYS_io_uring_enter)
+    return false;
+  transfer->call.result += result;
+  return true;
+}
+
+// Fills in where the bytes are, and the flags of a socket call.
+static bool bytes_find(uint32_t tid, struct transfer *transfer, uint64_t *flags) {
+  const uint64_t *arguments = transfer->call.arguments;
+  long number = transfer->call.number;
+  struct message_header header;
+  transfer->total = MOST_BYTES;
+  switch (number) {
+  case SYS_sendto:
+  case SYS_recvfrom:
+    *flags = arguments[3];
+    __attribute__((fallthrough));
+  case SYS_read:
+  case SYS_pread64:
+  case SYS_write:
+    transfer->total = MIN(arguments[2], transfer->total);
+    return true;
+  case SYS_sendfile:
+    transfer->total = MIN(arguments[3], transfer->total);
+    return true;
+  case SYS_getrandom:
+    transfer->total = MIN(arguments[1], transfer->total);
+    return CALL_KEEPS_FIRST_ARGUMENT;
+  case SYS_readv:
+  case SYS_writev:
+    transfer->vector = arguments[1];
+    transfer->vector_count = arguments[2];
+    return true;
+  case SYS_sendmsg:
+  case SYS_recvmsg:
+    *flags = arguments[2];
+    if ((number == SYS_recvmsg && !(*flags & MSG_WAITALL)) ||
+        !tracee_read(tid, arguments[1], &header, sizeof header))
+      return false;
+    transfer->vector = header.vector;
+    transfer->vector_count = header.vector_count;
+    // A receive also ends where descriptors were passed.
+    return header.vector && (number == SYS_sendmsg || !header.control_size);
+  default:
+    return false;
+  }
+}
+
+static bool is_endless_device(const char *name) {
+  return strcmp(name, "/dev/urandom") == 0 || strcmp(name, "/dev/random") == 0 ||
+         strcmp(name, "/dev/zero") == 0;
+}
+
+// A device or a kernel setting may take each write as a record of its own.
+static bool takes_a_stream(const char *name) {
+  if (text_starts_with(name, "/dev/"))
+    return is_endless_device(name) || text_starts_with(name, "/dev/pts/") ||
+           text_starts_with(name, "/dev/tty");
+  return text_starts_with(name, "pipe:") ||
+         (name[0] == '/' && !text_starts_with(name, "/proc/") && !text_starts_with(name, "/sys/"));
+}
+
+// The rest goes piece by piece, so that nothing has to be written to the process's memory.
+static bool socket_part_choose(uint32_t pid, struct transfer *transfer, bool is_read,
+                               uint64_t flags) {
+  static const uint64_t once = MSG_DONTWAIT | MSG_PEEK | MSG_OOB | MSG_ZEROCOPY | MSG_ERRQUEUE;
+  struct system_call *part = &transfer->part;
+  int type;
+  if ((flags & once) ||
+      (is_read && !((flags & MSG_WAITALL) &&
+                    tracee_socket_option(pid, part->arguments[0], SO_TYPE, &type, sizeof type) &&
+                    type == SOCK_STREAM)))
+    return false;
+  if (part->number == SYS_sendfile)
+    return true;
+  part->number = is_read ? SYS_recvfrom : SYS_sendto;
+  // A call that has sent some bytes raises no SIGPIPE.
+  part->arguments[3] = is_read ? flags : (flags & ~(uint64_t)MSG_FASTOPEN) | MSG_NOSIGNAL;
+  part->arguments[4] = part->arguments[5] = 0;
+  return true;
+}
+
+bool transfer_find(uint32_t pid, uint32_t tid, const struct user_regs_struct *registers,
+                   const struct system_call *call, struct transfer *transfer) {
+  struct system_call next;
+  uint64_t flags = 0;
+  long number = call->number;
+  bool is_ring = transfer_is_ring_wait(call);
+  *transfer = (struct transfer){.call = *call, .part = *call};
+  if (call->result <= 0 ||
+      !(is_ring || (bytes_find(tid, transfer, &flags) && transfer_next(tid, transfer, &next))) ||
+      !call_confirm(tid, registers, &transfer->call))
+    return false;
+  transfer->part = transfer->call;
+  if (is_ring || number == SYS_getrandom)
+    return true;
+  char name[32];
+  uint64_t fd = transfer->call.arguments[0];
+  bool is_read = number == SYS_read || number == SYS_pread64 || number == SYS_readv ||
+                 number == SYS_recvfrom || number == SYS_recvmsg;
+  tracee_file_name(tid, fd, name, sizeof name);
+  if (text_starts_with(name, "socket:"))
+    return socket_part_choose(pid, transfer, is_read, flags) && tracee_file_blocks(tid, fd);
+  if (transfer->vector)
+    transfer->part.number = is_read ? SYS_read : SYS_write;
+  return is_read ? is_endless_device(name)
+                 : number != SYS_sendfile && takes_a_stream(name) && tracee_file_blocks(tid, fd);
+}
