@@ -27,7 +27,8 @@ static int await_shared(struct debuggee *debuggee, uint32_t tid, struct error *e
   proc_ids_close(&debuggee->attach.threads);
   if (clock_now_ns() - debuggee->attach.start_ns < LIMIT_DEBUG_SHARE_MS * NS_PER_MS)
     return -EINPROGRESS;
-  return ERROR(error, -EBUSY, "thread %u is in use by a capture, or is finishing a call that one "
+  return ERROR(error, -EBUSY,
+               "thread %u is in use by a capture, or is finishing a call that one "
                "interrupted; end the capture, or send SIGTERM to process %u",
                tid, tracee_tracer(tid));
 }
@@ -47,7 +48,9 @@ static int refuse_seize(uint32_t pid, uint32_t tid, int result, struct error *er
   uint32_t tracer = tracee_tracer(tid);
   if (tracer)
     return ERROR(error, -EBUSY, "thread %u is already traced by process %u%s", tid, tracer,
-                 is_traced_by(tid, TRACER_NAME) ? "; if that is only finishing a call for a session that has ended, SIGTERM makes it let go" : "");
+                 is_traced_by(tid, TRACER_NAME) ? "; if that is only finishing a call for a "
+                                                  "session that has ended, SIGTERM makes it let go"
+                                                : "");
   return eligibility_refuse_forbidden(pid, result, error);
 }
 

@@ -42,7 +42,11 @@ int invocation_new(struct debuggee *debuggee, uint32_t tid, enum invocation_role
     free(table_remove(&debuggee->by_tid, tid));
     return result;
   }
-  *thread = (struct invocation){.debuggee = debuggee, .tid = tid, .role = role, .restart = {role == ROLE_THREAD ? debuggee->pid : tid, tid, restart_interrupt}};
+  *thread = (struct invocation){
+      .debuggee = debuggee,
+      .tid = tid,
+      .role = role,
+      .restart = {role == ROLE_THREAD ? debuggee->pid : tid, tid, restart_interrupt}};
   untracked_forget(tid);
   invocation_expect_stop(thread);
   list_append(&debuggee->invocations, &thread->link);
@@ -199,8 +203,8 @@ static bool invocation_restart_call(struct invocation *thread) {
 }
 
 void invocation_run(struct invocation *thread, int request) {
-  invocation_go(thread,
-                request == PTRACE_CONT && invocation_restart_call(thread) ? PTRACE_SYSCALL : request);
+  invocation_go(thread, request == PTRACE_CONT && invocation_restart_call(thread) ? PTRACE_SYSCALL
+                                                                                  : request);
 }
 
 void invocation_stop_again(struct invocation *thread) {

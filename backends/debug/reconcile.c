@@ -12,11 +12,6 @@
 #include <errno.h>
 #include <sys/wait.h>
 
-enum {
-  // How often to look at a thread that was told to stop and has not.
-  OVERDUE_POLL_MS = 10
-};
-
 void debuggee_queue(struct sonde_call *call, const void *request, size_t size,
                     int (*run)(struct task *task, struct error *error)) {
   uint32_t pid = *(const uint32_t *)request;
@@ -150,8 +145,8 @@ static void debuggee_advance(void *context) {
     debuggee_free(debuggee);
   else if (turn == TURN_AGAIN || (debuggee->phase == DEBUGGEE_ATTACHED && !debuggee->thread_count))
     debuggee_wake(debuggee);
-  else if (turn == TURN_WAIT)
-    debug_host->job_at(debuggee->job, clock_now_ns() + OVERDUE_POLL_MS * NS_PER_MS);
+  else if (turn == TURN_WAIT || schedule_has_step_flag(debuggee))
+    debug_host->job_at(debuggee->job, clock_now_ns() + SCHEDULE_POLL_MS * NS_PER_MS);
 }
 
 struct debuggee *debuggee_new(uint32_t pid) {

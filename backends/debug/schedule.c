@@ -60,12 +60,14 @@ static bool thread_await(struct invocation *thread) {
 }
 
 // A thread that is to stay stopped must not be left with anything half done: its registers would
-// mislead, and a step flag would kill it if the tracer died. That flag can go while its stop is on
-// the way to the sessions.
+// mislead, and a step flag would kill it if the tracer were killed. Clearing that flag costs a
+// stop, which the next step would make needless, so it waits a little.
 static bool thread_is_mid_operation(const struct invocation *thread) {
   if (thread->signal)
     return thread->signal_is_quiet;
-  return (thread->has_step_flag && !thread->report.reason) || thread->stop == STOP_IN_CALL;
+  return (thread->has_step_flag && !thread->report.reason &&
+          clock_now_ns() - thread->resumed_ns >= SCHEDULE_POLL_MS * NS_PER_MS) ||
+         thread->stop == STOP_IN_CALL;
 }
 
 static bool thread_is_single_stepping(const struct invocation *thread) {
@@ -124,7 +126,8 @@ int schedule_stop(struct debuggee *debuggee) {
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
     bool has_work = thread->state == INVOCATION_STOPPED
                         ? thread_is_detaching(thread)
-                        : thread->state == INVOCATION_RUNNING && !thread_may_run(thread) && !thread->is_released;
+                        : thread->state == INVOCATION_RUNNING && !thread_may_run(thread) &&
+                              !thread->is_released;
     if (thread_bring_to_rest(thread))
       result = -EINPROGRESS;
     if (has_work && debug_host->should_yield())
@@ -258,4 +261,11 @@ int schedule_resume(struct debuggee *debuggee) {
         return -EAGAIN;
     }
   return 0;
+}
+
+bool schedule_has_step_flag(const struct debuggee *debuggee) {
+  for (EACH(struct invocation, thread, &debuggee->invocations))
+    if (thread->state == INVOCATION_STOPPED && thread->has_step_flag && !thread->signal)
+      return true;
+  return false;
 }

@@ -119,7 +119,8 @@ static void biases_send(struct stacks *stacks, const struct sample *sample) {
     const struct region *region = address_space_find_module(sample->thread->process->space, module);
     if (region)
       source_add_record(&stacks->source, sonde_DebugStacksRecord_DEBUG_STACKS_BIAS,
-                        sonde_DebugBias_fields, &(sonde_DebugBias){module->id, region->unwind.bias});
+                        sonde_DebugBias_fields,
+                        &(sonde_DebugBias){module->id, region->unwind.bias});
   }
 }
 
@@ -186,8 +187,9 @@ static int walk(struct stacks *stacks, struct snapshot *snapshot, struct sample 
   if (!stacks->loaded_ns)
     stacks->loaded_ns = clock_now_ns();
   int result = source_walk(source, &raw, sample);
-  if (result == -ETIMEDOUT || (result == -EINPROGRESS && clock_now_ns() - snapshot->answer.time_ns >
-                                                             LIMIT_HELPER_DEADLINE_MS * NS_PER_MS)) {
+  if (result == -ETIMEDOUT ||
+      (result == -EINPROGRESS &&
+       clock_now_ns() - snapshot->answer.time_ns > LIMIT_HELPER_DEADLINE_MS * NS_PER_MS)) {
     sample->stack.truncation = TRUNCATION_TIMED_OUT;
     return 0;
   }
@@ -209,8 +211,8 @@ static int take(struct stacks *stacks, struct snapshot *snapshot) {
     return 0;
   struct sample sample = {
       .thread = tracker_thread(stacks->source.tracker, stacks->pid, snapshot->request.tid),
-      .stack.truncation = answer->result == -ENOEXEC ? TRUNCATION_NONE
-                                                     : blocked_truncation(answer->result)};
+      .stack.truncation =
+          answer->result == -ENOEXEC ? TRUNCATION_NONE : blocked_truncation(answer->result)};
   int result = !sample.thread ? -ENOMEM : answer->result < 0 ? 0 : walk(stacks, snapshot, &sample);
   if (result == -ENOMEM) {
     source_lose(&stacks->source, "no_memory", 1);
@@ -297,8 +299,9 @@ static int stacks_close(struct sample_source *source) {
 }
 
 void stacks_start(const struct sonde_host *host, struct sonde_call *call, uint32_t id) {
-  static const struct source_type type = {"snapshots", sizeof(struct stacks), stacks_init, stacks_open,
-                                          stacks_read, stacks_stop,           stacks_close};
+  static const struct source_type type = {"snapshots", sizeof(struct stacks), stacks_init,
+                                          stacks_open, stacks_read,           stacks_stop,
+                                          stacks_close};
   sonde_ProfileRequest request = {.has_target = true,
                                   .target = {.pids_count = 1, .no_inherit = true},
                                   .runtime_frames = sonde_RuntimeFrames_RUNTIME_FRAMES_PROGRAM};

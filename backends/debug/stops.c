@@ -366,7 +366,10 @@ static int stop_report(struct invocation *thread) {
                           .has_invocation = true,
                           .breakpoints_count = thread->report.breakpoint_count,
                           .signal_code = thread->report.signal_code};
-  if (frames_describe(thread, true, &stop.invocation) < 0)
+  bool with_stack = false;
+  for (EACH(struct watcher, watcher, &thread->debuggee->watchers))
+    with_stack |= !watcher->options.without_stacks;
+  if (frames_describe(thread, with_stack, &stop.invocation) < 0)
     return -EAGAIN;
   if (stop.reason == sonde_DebugStopReason_DEBUG_STOP_SIGNAL)
     stop.signal = (uint32_t)thread->signal;
@@ -382,15 +385,12 @@ static int stop_report(struct invocation *thread) {
 }
 
 int stops_report(struct debuggee *debuggee) {
-  int result = 0;
   for (EACH(struct invocation, thread, &debuggee->invocations)) {
     if (!thread->report.reason)
       continue;
     if (thread->state == INVOCATION_STOPPED && stop_report(thread) < 0)
       return -EAGAIN;
     memset(&thread->report, 0, sizeof thread->report);
-    if (thread->has_step_flag)
-      result = -EAGAIN;
   }
-  return result;
+  return 0;
 }

@@ -111,4 +111,5 @@ static void tracer_gave_up(void) {
     debuggee_wake(debuggee_current);
 }
 
-const struct tracer_program debug_tracer = {tracer_start, tracer_host_receive, tracer_is_busy, tracer_gave_up};
+const struct tracer_program debug_tracer = {tracer_start, tracer_host_receive, tracer_is_busy,
+                                            tracer_gave_up};

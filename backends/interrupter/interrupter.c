@@ -57,6 +57,6 @@ static const struct sonde_method methods[] = {
 };
 
 const struct sonde_backend interrupter_backend = {
-    SONDE_BACKEND_HEADER,       .name = "interrupter",    .version = 1,
-    SONDE_METHODS(methods),     .init = interrupter_init, .probe = interrupter_probe,
+    SONDE_BACKEND_HEADER,   .name = "interrupter",    .version = 1,
+    SONDE_METHODS(methods), .init = interrupter_init, .probe = interrupter_probe,
 };

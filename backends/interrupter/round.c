@@ -92,8 +92,8 @@ static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, ui
   return listed;
 }
 
-// The agent and its helpers, which pass through the name "exe" as they start. Also any other agent's
-// tracer: two that stopped each other at once would both stay stopped.
+// The agent and its helpers, which pass through the name "exe" as they start. Also any other
+// agent's tracer: two that stopped each other at once would both stay stopped.
 static bool is_ours(const struct rounds *rounds, uint32_t pid, const struct proc_stat *stat) {
   return pid == rounds->own_pid || strcmp(stat->comm, SNAPSHOT_TRACER_NAME) == 0 ||
          (stat->parent_pid == rounds->own_pid &&
@@ -121,7 +121,8 @@ static void visit(struct rounds *rounds, struct listed_thread *listed) {
     return;
   }
   int result = proc_thread_stat_read(listed->pid, listed->tid, &stat);
-  if (proc_is_gone(result) || (result == 0 && stat.state == 'Z' && rounds->source->target->tid_count)) {
+  if (proc_is_gone(result) ||
+      (result == 0 && stat.state == 'Z' && rounds->source->target->tid_count)) {
     forget(rounds, listed);
     return;
   }

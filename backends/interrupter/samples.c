@@ -58,8 +58,9 @@ int samples_take(struct samples *samples, struct thread *thread) {
     return 0;
   if (samples->snapshots.count == LIMIT_INTERRUPT_THREADS)
     lose(samples, -ENOBUFS);
-  else if (snapshots_ask(&samples->snapshots, (struct snapshot_request){pid, thread->tid, SNAPSHOT_TICK,
-                                                                        LIMIT_STACK_COPY_BYTES}))
+  else if (snapshots_ask(
+               &samples->snapshots,
+               (struct snapshot_request){pid, thread->tid, SNAPSHOT_TICK, LIMIT_STACK_COPY_BYTES}))
     sampled->is_awaited = true;
   else
     lose(samples, -ENOMEM);

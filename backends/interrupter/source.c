@@ -32,8 +32,9 @@ struct interrupts {
   bool is_in_round;
   uint64_t tick_ns;  // when the next round is due; always a whole number of periods on
   uint64_t round_ns; // when the last one began
-  uint64_t cost_ns, paid_ns; // our own CPU time, and how much of it and the tracers' has been rested
-  uint64_t drained_ns;       // once it has stopped: when to wait no longer
+  uint64_t cost_ns,
+      paid_ns;         // our own CPU time, and how much of it and the tracers' has been rested
+  uint64_t drained_ns; // once it has stopped: when to wait no longer
 };
 
 static struct list sampling = LIST_INITIALIZER(sampling);
@@ -186,10 +187,9 @@ static int interrupts_close(struct sample_source *source) {
   return 0;
 }
 
-const struct source_type interrupt_source = {"ptrace",        sizeof(struct interrupts),
-                                             interrupts_init, interrupts_open,
-                                             interrupts_read, interrupts_stop,
-                                             interrupts_close};
+const struct source_type interrupt_source = {
+    "ptrace",        sizeof(struct interrupts), interrupts_init, interrupts_open,
+    interrupts_read, interrupts_stop,           interrupts_close};
 
 int interrupt_source_set_period(const struct sonde_session *session, uint32_t capture_id,
                                 uint64_t period_ns, struct error *error) {

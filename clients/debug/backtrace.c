@@ -5,7 +5,8 @@
 #include <errno.h>
 #include <inttypes.h>
 
-int backtrace_begin(struct backtrace *trace, const sonde_DebugInvocation *invocation, size_t capacity) {
+int backtrace_begin(struct backtrace *trace, const sonde_DebugInvocation *invocation,
+                    size_t capacity) {
   *trace = (struct backtrace){.tid = invocation->tid,
                               .state = invocation->state,
                               .is_job_stopped = invocation->is_job_stopped};
@@ -70,9 +71,8 @@ void backtraces_free(struct backtraces *traces) {
 size_t frame_names(const struct debug_frame *frame, struct frame_name *names, size_t capacity) {
   if (!frame->function.name)
     return debug_module_name(frame->module, frame->address, names, capacity);
-  names[0] = (struct frame_name){.name = frame->function.name,
-                                 .file = frame->function.file,
-                                 .line = (uint32_t)frame->address};
+  names[0] = (struct frame_name){
+      .name = frame->function.name, .file = frame->function.file, .line = (uint32_t)frame->address};
   return 1;
 }
 

@@ -30,7 +30,8 @@ struct backtraces {
 };
 
 // Takes all but the frames from `invocation`, and makes room for `capacity` of them.
-int backtrace_begin(struct backtrace *trace, const sonde_DebugInvocation *invocation, size_t capacity);
+int backtrace_begin(struct backtrace *trace, const sonde_DebugInvocation *invocation,
+                    size_t capacity);
 int backtrace_decode(struct backtrace *trace, struct debugger *debugger,
                      const sonde_DebugInvocation *invocation);
 void backtrace_free(struct backtrace *trace);

@@ -82,8 +82,10 @@ int prompt_modules(struct prompt *prompt, char *arguments UNUSED) {
 
 int prompt_registers(struct prompt *prompt, char *arguments UNUSED) {
   struct viewer viewer = prompt_viewer(prompt);
-  for (size_t i = 0; i < prompt->registers.general_count; i++) {
+  for (size_t i = 0; i < prompt->registers.count; i++) {
     const struct cpu_register *shown = &prompt->registers.all[i];
+    if (shown->set != REGISTER_SET_GENERAL)
+      continue;
     uint64_t bits;
     int result = variable_read(
         &viewer, &(struct variable){{SCALAR_POINTER, shown->size}, {LOCATION_REGISTER}, shown},

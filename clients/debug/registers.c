@@ -3,18 +3,11 @@
 #include <stdio.h>
 #include <string.h>
 
-const struct target_cpu *target_cpu_find(const char *name) {
-  static const struct target_cpu *const known[] = {&target_x86_64, &target_aarch64};
-  for (size_t i = 0; i < ARRAY_SIZE(known); i++)
-    if (strcmp(known[i]->name, name) == 0)
-      return known[i];
-  return NULL;
-}
-
 void register_file_add(struct register_file *file, const struct cpu_register *added, size_t count) {
   for (size_t i = 0; i < count; i++) {
+    file->leading_count +=
+        added[i].set == REGISTER_SET_GENERAL && file->leading_count == file->count;
     file->all[file->count++] = added[i];
-    file->general_count += added[i].set == REGISTER_SET_GENERAL;
   }
 }
 
@@ -33,7 +26,7 @@ void register_file_init(struct register_file *file, const struct target_cpu *cpu
                         const uint8_t *telling) {
   static const uint8_t nothing[REGISTER_SET_BYTES];
   file->cpu = cpu;
-  file->count = file->general_count = 0;
+  file->count = file->leading_count = 0;
   cpu->list_registers(file, telling ? telling : nothing);
 }
 

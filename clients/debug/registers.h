@@ -24,11 +24,12 @@ struct register_packing {
   void (*store)(uint8_t *set, const uint8_t *value);
 };
 
-// Those of the general set come first.
+// In the order that a gdb assumes if it cannot read their description.
 struct register_file {
   const struct target_cpu *cpu;
   struct cpu_register all[192];
-  size_t count, general_count;
+  size_t count;
+  size_t leading_count; // those at the start, which are all of the general set
 };
 
 // A group of registers in GDB's target descriptions.

@@ -44,9 +44,10 @@ static struct debug_frame frame_make(const struct process_snapshot *snapshot,
   struct debug_frame frame = {
       recorded.module ? snapshot->debugger.modules[recorded.module - 1] : NULL, recorded.address};
   if (frame.module && frame.module->described.file.kind == sonde_ModuleKind_MODULE_RUNTIME) {
-    memcpy(&frame.function,
-           interner_key(&snapshot->decoder.functions, (uint32_t)(frame.address >> RUNTIME_LINE_BITS)),
-           sizeof frame.function);
+    memcpy(
+        &frame.function,
+        interner_key(&snapshot->decoder.functions, (uint32_t)(frame.address >> RUNTIME_LINE_BITS)),
+        sizeof frame.function);
     frame.address %= 1U << RUNTIME_LINE_BITS;
   }
   return frame;

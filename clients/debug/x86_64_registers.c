@@ -61,33 +61,18 @@ static const struct register_packing tags = {tags_load, tags_store};
   { name, "core", "int", 1, NONE, 4, stored_size, offset }
 
 static const struct cpu_register general[] = {
-    GENERAL("rax", "int64", 0, 8, 10),
-    GENERAL("rbx", "int64", 3, 8, 5),
-    GENERAL("rcx", "int64", 2, 8, 11),
-    GENERAL("rdx", "int64", 1, 8, 12),
-    GENERAL("rsi", "int64", 4, 8, 13),
-    GENERAL("rdi", "int64", 5, 8, 14),
-    GENERAL("rbp", "data_ptr", 6, 8, 4),
-    GENERAL("rsp", "data_ptr", 7, 8, 19),
-    GENERAL("r8", "int64", 8, 8, 9),
-    GENERAL("r9", "int64", 9, 8, 8),
-    GENERAL("r10", "int64", 10, 8, 7),
-    GENERAL("r11", "int64", 11, 8, 6),
-    GENERAL("r12", "int64", 12, 8, 3),
-    GENERAL("r13", "int64", 13, 8, 2),
-    GENERAL("r14", "int64", 14, 8, 1),
-    GENERAL("r15", "int64", 15, 8, 0),
-    GENERAL("rip", "code_ptr", 16, 8, 16),
-    GENERAL("eflags", "eflags", NONE, 4, 18),
-    GENERAL("cs", "int32", NONE, 4, 17),
-    GENERAL("ss", "int32", NONE, 4, 20),
-    GENERAL("ds", "int32", NONE, 4, 23),
-    GENERAL("es", "int32", NONE, 4, 24),
-    GENERAL("fs", "int32", NONE, 4, 25),
-    GENERAL("gs", "int32", NONE, 4, 26),
-    {"orig_rax", "linux", "int", 0, NONE, 8, 8, 8 * 15},
-    {"fs_base", "segments", "int", 0, NONE, 8, 8, 8 * 21},
-    {"gs_base", "segments", "int", 0, NONE, 8, 8, 8 * 22},
+    GENERAL("rax", "int64", 0, 8, 10),     GENERAL("rbx", "int64", 3, 8, 5),
+    GENERAL("rcx", "int64", 2, 8, 11),     GENERAL("rdx", "int64", 1, 8, 12),
+    GENERAL("rsi", "int64", 4, 8, 13),     GENERAL("rdi", "int64", 5, 8, 14),
+    GENERAL("rbp", "data_ptr", 6, 8, 4),   GENERAL("rsp", "data_ptr", 7, 8, 19),
+    GENERAL("r8", "int64", 8, 8, 9),       GENERAL("r9", "int64", 9, 8, 8),
+    GENERAL("r10", "int64", 10, 8, 7),     GENERAL("r11", "int64", 11, 8, 6),
+    GENERAL("r12", "int64", 12, 8, 3),     GENERAL("r13", "int64", 13, 8, 2),
+    GENERAL("r14", "int64", 14, 8, 1),     GENERAL("r15", "int64", 15, 8, 0),
+    GENERAL("rip", "code_ptr", 16, 8, 16), GENERAL("eflags", "eflags", NONE, 4, 18),
+    GENERAL("cs", "int32", NONE, 4, 17),   GENERAL("ss", "int32", NONE, 4, 20),
+    GENERAL("ds", "int32", NONE, 4, 23),   GENERAL("es", "int32", NONE, 4, 24),
+    GENERAL("fs", "int32", NONE, 4, 25),   GENERAL("gs", "int32", NONE, 4, 26),
 };
 
 static const struct cpu_register control[] = {
@@ -99,9 +84,16 @@ static const struct cpu_register control[] = {
     CONTROL("foseg", 4, 20),
     CONTROL("fooff", 4, 16),
     CONTROL("fop", 2, 6),
-    {"mxcsr", "sse", "mxcsr", 1, NONE, 4, 4, 24},
 };
 
+static const struct cpu_register last[] = {
+    {"mxcsr", "sse", "mxcsr", 1, NONE, 4, 4, 24},
+    {"orig_rax", "linux", "int", 0, NONE, 8, 8, 8 * 15},
+    {"fs_base", "segments", "int", 0, NONE, 8, 8, 8 * 21},
+    {"gs_base", "segments", "int", 0, NONE, 8, 8, 8 * 22},
+};
+
+// Every CPU has the first two.
 static const struct register_family families[] = {
     {{"st", "core", "i387_ext", 1, NONE, 10, 10, STACK_OFFSET}, "", 0, 8, 16},
     {{"xmm", "sse", "vec128", 1, DWARF_XMM0, 16, 16, XMM_OFFSET}, "", 0, 16, 16},
@@ -116,10 +108,12 @@ static const struct register_family families[] = {
 static void list_registers(struct register_file *file, const uint8_t *floating) {
   uint64_t sets;
   memcpy(&sets, floating + FEATURES_OFFSET, sizeof sets);
-  sets |= 1 << REGISTER_SET_FLOATING;
   register_file_add(file, general, ARRAY_SIZE(general));
+  register_file_add_family(file, &families[0]);
   register_file_add(file, control, ARRAY_SIZE(control));
-  for (size_t i = 0; i < ARRAY_SIZE(families); i++)
+  register_file_add_family(file, &families[1]);
+  register_file_add(file, last, ARRAY_SIZE(last));
+  for (size_t i = 2; i < ARRAY_SIZE(families); i++)
     if (sets >> families[i].first.set & 1)
       register_file_add_family(file, &families[i]);
   if (sets >> SET_KEYS & 1)

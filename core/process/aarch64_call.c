@@ -95,9 +95,9 @@ static bool descriptor_is(uint32_t tid, uint64_t fd, const char *kind) {
 // A handler on a stack of its own leaves no frame that we can find, and then the kernel's copy of
 // the argument is whatever that handler left in x0.
 static bool argument_is_credible(uint32_t tid, long call, uint64_t argument) {
-  static const uint64_t never_in_a_wait = SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) |
-                                          SIGNAL_BIT(SIGFPE) | SIGNAL_BIT(SIGABRT) |
-                                          SIGNAL_BIT(LIBC_CANCEL_SIGNAL) | SIGNAL_BIT(LIBC_SET_ID_SIGNAL);
+  static const uint64_t never_in_a_wait =
+      SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS) | SIGNAL_BIT(SIGILL) | SIGNAL_BIT(SIGFPE) |
+      SIGNAL_BIT(SIGABRT) | SIGNAL_BIT(LIBC_CANCEL_SIGNAL) | SIGNAL_BIT(LIBC_SET_ID_SIGNAL);
   if (call == SYS_epoll_pwait || call == SYS_epoll_pwait2)
     return descriptor_is(tid, argument, "anon_inode:[eventpoll]");
   if (call == SYS_io_uring_enter)

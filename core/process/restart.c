@@ -137,7 +137,8 @@ bool restart_resume(struct restart *restart, int signal, const struct user_regs_
   if (signal && will_run_handler(restart->tid, signal))
     return false;
   if (!is_wait && transfer_is_ring_wait(&call) &&
-      (deadline_ns ? is_past(deadline_ns) : wait_timeout_ns(restart->pid, restart->tid, &call) != 0))
+      (deadline_ns ? is_past(deadline_ns)
+                   : wait_timeout_ns(restart->pid, restart->tid, &call) != 0))
     return false;
   restart->registers = *registers;
   restart->deadline_ns = deadline_ns;

@@ -18,7 +18,7 @@ struct restart {
 
   enum {
     RESTART_IDLE,
-    RESTART_ENTERING,  // on its way into the next part of a transfer
+    RESTART_ENTERING, // on its way into the next part of a transfer
     RESTART_IN_PART,
   } phase;
   struct wait_start start;
@@ -50,8 +50,8 @@ void restart_before_signal(struct restart *restart, int signal, struct user_regs
 // before RESTART_DONE or the next ordinary stop.
 bool restart_resume(struct restart *restart, int signal, const struct user_regs_struct *registers);
 
-// After that has returned false: the deadline of a repeated wait that would end noticeably late if left alone,
-// or 0. Any stop at that time ends it.
+// After that has returned false: the deadline of a repeated wait that would end noticeably late if
+// left alone, or 0. Any stop at that time ends it.
 uint64_t restart_pending_deadline(const struct restart *restart);
 // Before freeing it.
 void restart_forget(struct restart *restart);

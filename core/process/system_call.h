@@ -32,7 +32,8 @@ bool registers_are_native(const struct user_regs_struct *registers);
 uint64_t registers_pc(const struct user_regs_struct *registers);
 uint64_t registers_sp(const struct user_regs_struct *registers);
 
-// The call that the thread seems to be returning from. False if it is in none. Makes no system call.
+// The call that the thread seems to be returning from. False if it is in none. Makes no system
+// call.
 bool call_peek(const struct user_regs_struct *registers, struct system_call *call);
 // Whether it really is. Only after this is the first argument known.
 bool call_confirm(uint32_t tid, const struct user_regs_struct *registers, struct system_call *call);

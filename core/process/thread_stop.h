@@ -1,9 +1,9 @@
 // Stops a thread for a moment, without waiting for it, and restarts its call. For a tracer, never
 // for the agent: see helper/tracer_link.h.
 //
-// A thread has a tracer only from the request until its call is as it was, so otherwise the target's
-// signals, forks and execs pass through none. A request cannot be withdrawn: one that timed out
-// lives on here until the thread stops and is resumed.
+// A thread has a tracer only from the request until its call is as it was, so otherwise the
+// target's signals, forks and execs pass through none. A request cannot be withdrawn: one that
+// timed out lives on here until the thread stops and is resumed.
 #pragma once
 
 #include "process/restart.h"
@@ -25,8 +25,8 @@ struct thread_stop {
 // another tracer, -EALREADY if it has yet to answer an earlier request, and -EBUSY in an exec.
 int thread_stop_request(const struct thread_stop *stop);
 
-// Detaches from a stopped thread that needs no more following. If its wait would then end late, it is stopped once more, at
-// its deadline. Returns 0 or a negative errno.
+// Detaches from a stopped thread that needs no more following. If its wait would then end late, it
+// is stopped once more, at its deadline. Returns 0 or a negative errno.
 int thread_stop_detach(const struct restart *restart, int signal);
 
 // Whether any thread is attached, or has a deadline to come.

@@ -6,8 +6,8 @@
 
 #define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
 
-// Whether this process may trace the thread: 0 or a negative errno. Does nothing to it, and does not
-// wait.
+// Whether this process may trace the thread: 0 or a negative errno. Does nothing to it, and does
+// not wait.
 int tracee_check(uint32_t tid);
 // 0 if it has none, or is gone.
 uint32_t tracee_tracer(uint32_t tid);

@@ -11,7 +11,8 @@ enum {
   NATIVE_CODE_SEGMENT = 0x33,
 };
 
-// The upper half of the number has 1 plus the deadline in milliseconds, modulo this. It stays positive.
+// The upper half of the number has 1 plus the deadline in milliseconds, modulo this. It stays
+// positive.
 #define DEADLINE_MODULUS_MS ((INT64_C(1) << 31) - 1)
 
 static const uint8_t call_instruction[] = {0x0f, 0x05};

@@ -23,7 +23,8 @@ static int event_open(uint32_t tid, bool excludes_kernel) {
                                        .size = sizeof attributes,
                                        .config = PERF_COUNT_SW_CPU_CLOCK,
                                        .sample_period = PERIOD_US * NS_PER_US,
-                                       .sample_type = PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER,
+                                       .sample_type =
+                                           PERF_SAMPLE_REGS_USER | PERF_SAMPLE_STACK_USER,
                                        .disabled = true,
                                        .exclude_kernel = excludes_kernel,
                                        .exclude_hv = true,

@@ -97,8 +97,9 @@ struct snapshot *snapshots_ask(struct snapshots *snapshots, struct snapshot_requ
     snapshot_settle(snapshots, snapshot, result);
   } else {
     list_append(&tracer->asked, &snapshot->link);
-    tracer_link_send(tracer->link, (struct tracer_message){
-                                       .id = snapshot->id, .body = &request, .size = sizeof request});
+    tracer_link_send(
+        tracer->link,
+        (struct tracer_message){.id = snapshot->id, .body = &request, .size = sizeof request});
   }
   return snapshot;
 }

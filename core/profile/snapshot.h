@@ -1,5 +1,5 @@
-// Snapshots of single threads, for a source that picks its own moments: the registers and the top of
-// the stack. Tracers take them, so a process that holds one up does not hold the agent.
+// Snapshots of single threads, for a source that picks its own moments: the registers and the top
+// of the stack. Tracers take them, so a process that holds one up does not hold the agent.
 #pragma once
 
 #include "profile/snapshot_tracer.h"

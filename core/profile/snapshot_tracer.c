@@ -17,8 +17,8 @@
 
 // Limit: for a thread to stop at a tick. Past it: the sample is counted as lost.
 #define LIMIT_INTERRUPT_WAIT_MS 100U
-// Limit: for a running thread to be sampled, or to stop, for `sonde stacks`. Past it: it is stopped,
-// or shown without a stack.
+// Limit: for a running thread to be sampled, or to stop, for `sonde stacks`. Past it: it is
+// stopped, or shown without a stack.
 #define LIMIT_SNAPSHOT_WAIT_MS 2000U
 // Limit: that a thread runs in the kernel, where an ordinary user may not sample it. Past it: it is
 // stopped.
@@ -61,9 +61,10 @@ static void answer_send(uint32_t id, struct snapshot_answer *answer, size_t stac
   reported_cpu_ns = cpu_ns;
   if (stack_size)
     memcpy(message.data, answer, sizeof *answer);
-  tracer_link_send(agent, (struct tracer_message){.id = id,
-                                                  .body = stack_size ? (void *)message.data : answer,
-                                                  .size = sizeof *answer + stack_size});
+  tracer_link_send(agent,
+                   (struct tracer_message){.id = id,
+                                           .body = stack_size ? (void *)message.data : answer,
+                                           .size = sizeof *answer + stack_size});
   buffer_clear(&message);
 }
 
@@ -166,9 +167,7 @@ static bool blocked_take(struct work *work) {
   struct snapshot_answer answer = {thread.kind == BLOCKED_GONE            ? -ESRCH
                                    : thread.kind == BLOCKED_KERNEL_THREAD ? -ENOEXEC
                                                                           : thread.result,
-                                   thread.state,
-                                   true,
-                                   .registers = thread.registers,
+                                   thread.state, true, .registers = thread.registers,
                                    .time_ns = clock_now_ns()};
   size_t stack_size = answer.result == 0 ? stack_read_for(request, &answer) : 0;
   if (answer.result == 0 &&
@@ -219,8 +218,8 @@ static void look(void *context) {
   if (!work->job)
     work->job = job_new(look, work);
   if (work->job && sample_await(work))
-    job_at(work->job, clock_now_ns() + MAX(LOOK_AGAIN_MS * NS_PER_MS,
-                                           (clock_now_ns() - work->start_ns) / 4));
+    job_at(work->job,
+           clock_now_ns() + MAX(LOOK_AGAIN_MS * NS_PER_MS, (clock_now_ns() - work->start_ns) / 4));
   else if (!sample_take(work))
     work_finish(work, &(struct snapshot_answer){-EAGAIN}, 0);
 }

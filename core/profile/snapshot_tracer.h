@@ -1,5 +1,5 @@
-// The child that takes snapshots of threads, and its messages. A message's `id` pairs a request with
-// its answer.
+// The child that takes snapshots of threads, and its messages. A message's `id` pairs a request
+// with its answer.
 #pragma once
 
 #include "helper/tracer_link.h"
@@ -24,8 +24,8 @@ struct snapshot_request {
 
 // The stack follows it.
 struct snapshot_answer {
-  // 0, or: -ESRCH if the thread is gone, -ENOEXEC if it has no user code, -EAGAIN if a look will not
-  // do, -EEXIST if it has another tracer, -EBUSY in an exec, -EPERM, -ETIMEDOUT and so on.
+  // 0, or: -ESRCH if the thread is gone, -ENOEXEC if it has no user code, -EAGAIN if a look will
+  // not do, -EEXIST if it has another tracer, -EBUSY in an exec, -EPERM, -ETIMEDOUT and so on.
   int result;
   sonde_ThreadState state; // THREAD_RUNNING after a stop, whatever it was doing
   bool is_native;

@@ -212,3 +212,9 @@ def test_stacks_finds_every_process_of_a_name(start, work):
 def test_a_target_that_is_not_a_process_is_refused(command, target):
     done = run(SONDE, command, *target, check=False)
     assert done.returncode == 2 and "stops whole processes" in done.stderr
+
+
+def test_a_dump_of_memory_past_its_limit_is_refused(start):
+    done = sonde(*script("x $sp 16", f"x $sp {2**20 + 1}"), "-p", start("sleep", 1000).pid, check=False)
+    assert done.returncode == 1 and "the most is 1048576" in done.stderr
+    assert len(re.findall(r"^0x", done.stdout, re.M)) == 1

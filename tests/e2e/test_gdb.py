@@ -1,4 +1,4 @@
-"""Stock gdb through `sonde gdb`, with gdbserver as the reference."""
+"""Stock gdb and lldb through `sonde gdb`, with gdbserver as the reference."""
 import re
 import signal
 import subprocess
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from debugging import Crowd, answers, debuggees, gdb_command, story_line  # noqa: F401
+from debugging import Crowd, answers, debuggees, expect_in_order, gdb_command, story_line  # noqa: F401
 from support import IS_AARCH64, SONDE, TIMEOUT_S, run, wait_until
 
 LOCAL_FILES = ["set sysroot /"]
@@ -33,6 +33,37 @@ def test_gdb_gives_the_same_answers_as_through_gdbserver(debuggees):
                    "exited with code 011"):
         assert any(answer in line for line in ours), answer
     assert "total 198" in errors
+
+
+def test_a_gdb_that_reads_no_xml_has_the_same_registers_and_threads(debuggees):
+    commands = ["break compute", "continue", "backtrace 2", "print add(20, 22)", "print scale(1.5, 3)",
+                *(command for command in REGISTER_COMMANDS if not re.search("pauth|tpidr", command)),
+                "print $_inferior_thread_count", "thread 1", "print $_thread"]
+    stub = [SONDE, "gdb", "--", debuggees.story, debuggees.plugin]
+    unread = [f"set remote {name}-packet off" for name in ("target-features", "threads", "library-info-svr4")]
+    with_xml, _ = answers(stub, *commands, setup=LOCAL_FILES)
+    without, errors = answers(stub, *commands, "info threads", setup=LOCAL_FILES + unread)
+    values = [[line for line in lines if line.startswith(("$", "#"))] for lines in (with_xml, without)]
+    assert values[0] == values[1] and len(values[0]) > 10, errors
+    assert sum("(story)" in line for line in without) == 2
+
+
+def test_lldb_debugs_through_a_socket_that_only_its_user_can_reach(start, debuggees, work):
+    path = work / "lldb.sock"
+    assert "takes unix:PATH" in run(SONDE, "gdb", "--listen", "tcp:127.0.0.1:1", "--", "true", check=False).stderr
+    bridge = start(SONDE, "gdb", "--listen", f"unix:{path}", "--", debuggees.story, debuggees.plugin,
+                   stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True)
+    assert "waiting" in bridge.stderr.readline() and path.stat().st_mode & 0o777 == 0o600
+    commands = [f"process connect -p gdb-remote unix-connect://{path}", "b compute", "continue", "bt", "next",
+                "p local", "step", "finish", "watchpoint set variable watched", "continue", "watchpoint delete 1",
+                "p add(20, 22)", "thread list", "process handle SIGUSR1 -s false", "b plugin_twice", "continue",
+                "continue"]
+    done = run("lldb-19", "-b", "-x", *(word for command in commands for word in ("-o", command)), debuggees.story,
+               stdin=subprocess.DEVNULL, check=False)
+    expect_in_order(done.stdout, r"stop reason = breakpoint 1\.1", r"frame #1: .*`worker", r"\(int\) 20", "`add",
+                    r"Return value: .* = 23", "new value: 11", r"\(int\) 42", "thread #1: .*name = 'story'",
+                    r"plugin_twice\(number=4\)", "exited with status = 9")
+    assert bridge.wait(TIMEOUT_S) == 0 and not path.exists()
 
 
 def test_gdb_reads_thread_local_variables_and_steps_over_a_wait_for_a_signal(debuggees):

@@ -3,12 +3,7 @@
 #include "base/file.h"
 #include "bridges/gdb/state.h"
 #include <errno.h>
-
-void gdb_put_thread(struct bridge *bridge, struct buffer *out, uint32_t tid) {
-  if (bridge->has_processes)
-    buffer_printf(out, "p%x.", bridge->debugger->pid);
-  buffer_printf(out, "%x", tid);
-}
+#include <stdio.h>
 
 static bool mentions(const struct cursor *body, const char *feature) {
   return memmem(body->at, cursor_left(body), feature, strlen(feature));
@@ -33,31 +28,26 @@ static int skip_acks(struct bridge *bridge, struct cursor *body UNUSED) {
   return 0;
 }
 
-static int choose_thread(struct bridge *bridge, struct cursor *body) {
-  uint8_t purpose = cursor_u8(body);
-  uint32_t tid = packet_thread(body);
-  if (tid && !debugger_has_thread(bridge->debugger, tid))
-    return -ESRCH;
-  if (tid && purpose == 'g')
-    bridge->tid = tid;
-  return 0;
-}
-
-static int check_thread(struct bridge *bridge, struct cursor *body) {
-  return debugger_has_thread(bridge->debugger, packet_thread(body)) ? 0 : -ESRCH;
-}
-
-static int current_thread(struct bridge *bridge, struct cursor *body) {
-  if (cursor_left(body))
-    return GDB_UNSUPPORTED;
-  buffer_append_text(&bridge->reply, "QC");
-  gdb_put_thread(bridge, &bridge->reply, bridge->tid);
-  return 0;
-}
-
 static int was_attached(struct bridge *bridge, struct cursor *body UNUSED) {
   buffer_append_text(&bridge->reply, bridge->debugger->is_launched ? "0" : "1");
   return 0;
+}
+
+// Only lldb asks these two.
+static int describe_host(struct bridge *bridge, struct cursor *body UNUSED) {
+  char triple[64];
+  int length = snprintf(triple, sizeof triple, "%s-unknown-linux-gnu", bridge->debugger->cpu->name);
+  buffer_append_text(&bridge->reply, "triple:");
+  packet_put_hex(&bridge->reply, triple, (size_t)length);
+  buffer_append_text(&bridge->reply, ";ostype:linux;ptrsize:8;endian:little;");
+  return 0;
+}
+
+static int describe_process(struct bridge *bridge, struct cursor *body) {
+  if (cursor_left(body))
+    return GDB_UNSUPPORTED;
+  buffer_printf(&bridge->reply, "pid:%x;", bridge->debugger->pid);
+  return describe_host(bridge, body);
 }
 
 static int list_actions(struct bridge *bridge, struct cursor *body UNUSED) {
@@ -85,8 +75,8 @@ static const struct {
     {"P", gdb_write_register},
     {"M", gdb_write_memory},
     {"X", gdb_write_binary},
-    {"H", choose_thread},
-    {"T", check_thread},
+    {"H", gdb_choose_thread},
+    {"T", gdb_check_thread},
     {"?", gdb_last_stop},
     {"D", gdb_detach},
     {"k", kill_silently},
@@ -95,7 +85,13 @@ static const struct {
     {"qXfer:", gdb_transfer},
     {"qSupported", supported},
     {"qAttached", was_attached},
-    {"qC", current_thread},
+    {"qC", gdb_current_thread},
+    {"qfThreadInfo", gdb_first_threads},
+    {"qsThreadInfo", gdb_more_threads},
+    {"qThreadExtraInfo,", gdb_thread_name},
+    {"qThreadStopInfo", gdb_thread_stop},
+    {"qHostInfo", describe_host},
+    {"qProcessInfo", describe_process},
     {"QPassSignals:", gdb_pass_signals},
     {"QProgramSignals:", gdb_program_signals},
     {"qGetTLSAddr:", gdb_thread_local_address},
@@ -135,7 +131,7 @@ static void link_free(struct link *link) {
 
 static void link_reply(struct link *link, struct bridge *bridge) {
   buffer_clear(&link->last_sent);
-  packet_append(&link->last_sent, &bridge->reply);
+  packet_append_reply(&link->last_sent, &bridge->reply);
   buffer_append(&link->output, link->last_sent.data, link->last_sent.size);
   buffer_clear(&bridge->reply);
 }

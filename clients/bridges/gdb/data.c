@@ -47,7 +47,7 @@ int gdb_put_register(struct bridge *bridge, size_t number) {
 // gdb asks for the others one by one, when it needs them.
 int gdb_read_registers(struct bridge *bridge, struct cursor *body UNUSED) {
   int result = 0;
-  for (size_t i = 0; result == 0 && i < bridge->registers.general_count; i++)
+  for (size_t i = 0; result == 0 && i < bridge->registers.leading_count; i++)
     result = gdb_put_register(bridge, i);
   return result;
 }
@@ -74,7 +74,7 @@ static int registers_write(struct bridge *bridge, size_t first, size_t count, st
 }
 
 int gdb_write_registers(struct bridge *bridge, struct cursor *body) {
-  return registers_write(bridge, 0, bridge->registers.general_count, body);
+  return registers_write(bridge, 0, bridge->registers.leading_count, body);
 }
 
 int gdb_write_register(struct bridge *bridge, struct cursor *body) {

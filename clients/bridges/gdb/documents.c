@@ -56,6 +56,7 @@ static int thread_put(void *context, uint64_t type, struct cursor payload) {
 }
 
 static int make_threads(struct bridge *bridge) {
+  bridge->reads_thread_list = true;
   buffer_append_text(&bridge->document, "<threads>");
   int result = bridge->debugger->is_over
                    ? 0

@@ -6,6 +6,10 @@ enum {
   INTERRUPT = 3,
   ESCAPE = '}',
   ESCAPE_FLIP = 0x20,
+  // `*N` repeats the byte before it N - RUN_BASE times.
+  RUN_BASE = 29,
+  SHORTEST_RUN = 3,
+  LONGEST_RUN = '~' - RUN_BASE,
   TRAILER_BYTES = 3, // '#' and the checksum
 };
 
@@ -48,7 +52,18 @@ enum packet_kind packet_take(struct buffer *input, struct buffer *body) {
   return is_whole ? PACKET_WHOLE : PACKET_CORRUPT;
 }
 
-void packet_append(struct buffer *out, const struct buffer *body) {
+// How many times the byte at `start` is repeated after it, as far as one code can say.
+static size_t run_length(const struct buffer *body, size_t start) {
+  size_t length = 0;
+  while (length < LONGEST_RUN && start + length + 1 < body->size &&
+         body->data[start + length + 1] == body->data[start])
+    length++;
+  while (length + RUN_BASE == '#' || length + RUN_BASE == '$' || length + RUN_BASE == ESCAPE)
+    length--;
+  return length < SHORTEST_RUN ? 0 : length;
+}
+
+static void frame_append(struct buffer *out, const struct buffer *body, bool compresses) {
   uint8_t *start = buffer_reserve(out, 1 + 2 * body->size), *at = start;
   if (!start)
     return;
@@ -59,9 +74,23 @@ void packet_append(struct buffer *out, const struct buffer *body) {
     if (is_special)
       *at++ = ESCAPE;
     *at++ = is_special ? byte ^ ESCAPE_FLIP : byte;
+    size_t run = is_special || !compresses ? 0 : run_length(body, i);
+    if (run) {
+      *at++ = '*';
+      *at++ = (uint8_t)(run + RUN_BASE);
+      i += run;
+    }
   }
   out->size += (size_t)(at - start);
   buffer_printf(out, "#%02x", checksum(start + 1, (size_t)(at - start) - 1));
+}
+
+void packet_append(struct buffer *out, const struct buffer *body) {
+  frame_append(out, body, false);
+}
+
+void packet_append_reply(struct buffer *out, const struct buffer *body) {
+  frame_append(out, body, true);
 }
 
 bool packet_accept(struct cursor *body, const char *text) {

@@ -20,6 +20,9 @@ enum packet_kind {
 enum packet_kind packet_take(struct buffer *input, struct buffer *body);
 // Frames and escapes a body.
 void packet_append(struct buffer *out, const struct buffer *body);
+// The same with runs encoded, as only a reply may have them. On a pipe, gdb makes system calls for
+// each byte.
+void packet_append_reply(struct buffer *out, const struct buffer *body);
 
 // Reading a body. A mismatch fails the cursor, except in packet_accept.
 bool packet_accept(struct cursor *body, const char *text);

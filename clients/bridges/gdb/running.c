@@ -93,10 +93,12 @@ int gdb_last_stop(struct bridge *bridge, struct cursor *body UNUSED) {
   // After an exec, gdb does not know yet what the registers are.
   bool has_registers = bridge->sets[REGISTER_SET_GENERAL].tid == stop->tid &&
                        stop->reason != sonde_DebugStopReason_DEBUG_STOP_EXEC;
-  for (size_t i = 0; has_registers && i < bridge->registers.general_count; i++) {
+  bool is_past_breakpoint =
+      stop->reason == sonde_DebugStopReason_DEBUG_STOP_STEP && bridge->resumed.tids_count == 1;
+  for (size_t i = 0; has_registers && i < bridge->registers.leading_count; i++) {
     // On a pipe gdb makes a system call for each byte, so it gets only what it always needs.
     uint8_t number = bridge->registers.all[i].dwarf;
-    if (number != cpu->pc && number != cpu->sp && number != cpu->fp)
+    if (number != cpu->pc && (is_past_breakpoint || (number != cpu->sp && number != cpu->fp)))
       continue;
     buffer_printf(&bridge->reply, "%02zx:", i);
     gdb_put_register(bridge, i);
@@ -106,6 +108,22 @@ int gdb_last_stop(struct bridge *bridge, struct cursor *body UNUSED) {
   gdb_put_thread(bridge, &bridge->reply, stop->tid);
   buffer_append_byte(&bridge->reply, ';');
   return 0;
+}
+
+int gdb_thread_stop(struct bridge *bridge, struct cursor *body) {
+  uint32_t tid = packet_thread(body), chosen = bridge->tid;
+  if (!debugger_has_thread(bridge->debugger, tid))
+    return -ESRCH;
+  if (tid == bridge->last_stop.tid) {
+    gdb_last_stop(bridge, body);
+    bridge->tid = chosen;
+  } else {
+    buffer_printf(&bridge->reply, "T00thread:%x;", tid);
+  }
+  buffer_append_text(&bridge->reply, "hexname:");
+  int result = gdb_put_thread_name(bridge, tid);
+  buffer_append_byte(&bridge->reply, ';');
+  return result;
 }
 
 static bool is_resumed(const struct bridge *bridge, uint32_t tid) {
@@ -225,6 +243,8 @@ static int actions_parse(struct bridge *bridge, struct cursor *body, sonde_Debug
     if (signal)
       delivery_owe(bridge, tid, signal);
   } while (packet_accept(body, ";"));
+  // lldb names each thread.
+  resumes_all |= resumed->tids_count > 1 && resumed->tids_count >= bridge->debugger->tid_count;
   if (resumes_all)
     resumed->tids_count = 0;
   step->resume_others = resumes_all;

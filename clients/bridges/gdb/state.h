@@ -53,6 +53,8 @@ struct bridge {
   bool sends_no_reply, skips_acks, has_detached;
   bool has_processes, has_swbreak, has_exec_events, has_no_resumed; // what gdb understands
   uint32_t tid;                                                     // whose registers are meant
+  bool reads_thread_list;
+  size_t listed_threads;
 
   struct register_file registers;
   struct {
@@ -91,6 +93,10 @@ typedef int gdb_handler(struct bridge *bridge, struct cursor *body);
 #define GDB_UNSUPPORTED (-ENOSYS)
 
 void gdb_put_thread(struct bridge *bridge, struct buffer *out, uint32_t tid);
+// In hex.
+int gdb_put_thread_name(struct bridge *bridge, uint32_t tid);
+gdb_handler gdb_choose_thread, gdb_check_thread, gdb_current_thread, gdb_first_threads,
+    gdb_more_threads, gdb_thread_name;
 
 gdb_handler gdb_read_registers, gdb_write_registers, gdb_read_register, gdb_write_register,
     gdb_read_memory, gdb_write_memory, gdb_write_binary;
@@ -105,7 +111,8 @@ void gdb_flush_points(struct bridge *bridge);
 // The one that gdb wants, among those that a stop names; or NULL.
 const struct point *gdb_point_of(const struct bridge *bridge, const struct stop *stop);
 
-gdb_handler gdb_last_stop, gdb_resume, gdb_pass_signals, gdb_program_signals, gdb_detach, gdb_kill;
+gdb_handler gdb_last_stop, gdb_thread_stop, gdb_resume, gdb_pass_signals, gdb_program_signals,
+    gdb_detach, gdb_kill;
 // Takes the events that have come. Returns true after writing a stop reply.
 bool gdb_check_stop(struct bridge *bridge, bool is_interrupted);
 

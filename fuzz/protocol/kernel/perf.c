@@ -26,7 +26,9 @@ int event_open(const struct perf_event_attr *attributes, int pid, int cpu, unsig
   bool is_for_cgroup = flags & PERF_FLAG_PID_CGROUP, is_wide = is_for_cgroup || pid == -1;
   const struct task *task = is_wide ? NULL : pid ? task_find(pid) : kernel.current;
   if (task != kernel.current)
-    require_right(strcmp(kernel.current->name, "sonde-tracer") == 0 ? SONDE_RIGHT_DEBUG : SONDE_RIGHT_PROFILE, "sample another process");
+    require_right(strcmp(kernel.current->name, "sonde-tracer") == 0 ? SONDE_RIGHT_DEBUG
+                                                                    : SONDE_RIGHT_PROFILE,
+                  "sample another process");
   if (call_fails())
     return -1;
   if (!kernel.is_privileged && (is_wide || !attributes->exclude_kernel))

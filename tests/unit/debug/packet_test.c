@@ -55,3 +55,20 @@ Test(signals, each_has_a_number_of_its_own_in_gdb) {
   cr_assert_eq(signal_to_gdb(SIGCHLD), 20);
   cr_assert_eq(signal_from_gdb(7), 0, "Linux has no SIGEMT");
 }
+
+Test(packet, runs_of_every_length_expand_to_what_they_were) {
+  for (size_t length = 1; length < 300; length++) {
+    AUTO_BUFFER struct buffer bytes = {0};
+    AUTO_BUFFER struct buffer framed = {0};
+    AUTO_BUFFER struct buffer body = {0};
+    for (size_t i = 0; i < length; i++)
+      buffer_append_byte(&bytes, '0');
+    packet_append_reply(&framed, &bytes);
+    cr_assert_eq(packet_take(&framed, &body), PACKET_WHOLE);
+    cr_assert(!memchr(body.data, '$', body.size) && body.size <= 14);
+    size_t expanded = 0;
+    for (size_t i = 0; i < body.size; i++)
+      expanded += body.data[i] == '*' ? body.data[++i] - 29U : 1;
+    cr_assert_eq(expanded, length);
+  }
+}
