@@ -148,12 +148,14 @@ def test_a_graph_and_its_view_outlast_a_cancelled_profile_a_reload_and_a_link(se
     assert home.has("#filter") and not home.has("iframe")
 
 
-def test_a_process_that_exits_is_said_to_and_old_figures_are_marked(start, agent, idle, home):
-    brief = start("sleep", 1000)
+@pytest.mark.slow
+def test_a_process_that_exits_is_said_to_and_old_figures_are_marked(start, agent, idle, chain, home):
+    brief = start(chain)
     server = Server(start, agent.client, "-p", f"{idle},{brief.pid}")
     home.open(server.url)
     home.profile(brief.pid, 60)
     wait_until(lambda: agent.status()["captures"])
+    wait_for_cpu(brief.pid, 0.5)  # which the start of the capture does not outlast
     home["#seconds"].send_keys(Keys.TAB)
     brief.kill()
     brief.wait()
@@ -172,6 +174,7 @@ def test_a_process_that_exits_is_said_to_and_old_figures_are_marked(start, agent
     again.stop()
 
 
+@pytest.mark.slow
 def test_the_parent_of_short_lived_children_comes_first(serve, start, busy, idle, home):
     os.kill(busy, signal.SIGSTOP)
     make = start("sh", "-c", "while :; do sh -c 'i=0; while [ $i -lt 5000 ]; do i=$((i+1)); done'; done").pid
@@ -180,6 +183,7 @@ def test_the_parent_of_short_lived_children_comes_first(serve, start, busy, idle
     assert home.pids()[0] == make
 
 
+@pytest.mark.slow
 def test_last_night_is_found_by_its_times_in_the_readers_zone(start, home):
     """The stored history is long past, and the server is in another zone than the browser."""
     shutil.copytree(FIXTURES / "recorder/state-1", "state")
@@ -225,6 +229,7 @@ def repeat_segment(path, hours):
     path.unlink()
 
 
+@pytest.mark.slow
 def test_a_dump_of_twenty_hours_has_a_timeline_from_which_one_can_be_picked(page):
     shutil.copytree(FIXTURES / "recorder/state-1", "state")
     repeat_segment(segments()[0], range(21))
@@ -267,6 +272,7 @@ def proxy():
         server.shutdown()
 
 
+@pytest.mark.slow
 @needs_root
 def test_units_and_containers_are_filtered_below_a_proxys_prefix(serve, start, agent, busy, chain, proxy, home):
     os.kill(busy, signal.SIGSTOP)

@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
@@ -123,10 +122,11 @@ def test_a_kept_graph_is_served_again_and_says_that_its_process_exited(serve, st
     server = serve(target=("-p", brief.pid))
     request = server.send(f"{PROFILE}?seconds=600&format=html&keep=1")
     wait_until(lambda: agent.status()["captures"])
-    time.sleep(0.1)
+    wait_for_cpu(brief.pid, 0.5)  # which the start of the capture does not outlast
     brief.kill()
     first = request.getresponse()
     page = first.read().decode()
+    assert first.status == 200, page
     assert re.match(r"the process exited after [\d.]+ s of the 600 s asked for", first.headers["Sonde-Warning"])
     assert f"<title>brief, pid {brief.pid} " in page and "the process exited after" in page
     again = server.get(f"/v1/graph?id={first.headers['Sonde-Graph']}")
