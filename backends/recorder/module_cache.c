@@ -7,6 +7,7 @@
 #include "base/text.h"
 #include "proto/frame.h"
 #include <errno.h>
+#include <sys/stat.h>
 
 // Limit: files that a recorder remembers. Past it: the least recently used is forgotten.
 #define LIMIT_RECORDER_MODULES 4096U
@@ -15,10 +16,15 @@
 // Limit: one file's names, kept in memory. Past it: no copy is kept there.
 #define LIMIT_RECORDER_COPY_BYTES (2 * MIB)
 
+// Limit: deleted files that a recorder holds for their names. Past it: the next is closed.
+#define LIMIT_RECORDER_DELETED_BYTES (256 * MIB)
+
 static void module_cache_run(void *context);
 
 int module_cache_init(struct module_cache *cache, const struct sonde_host *host) {
   *cache = (struct module_cache){host, host->job_new(module_cache_run, cache)};
+  struct stat root;
+  cache->root_device = stat("/", &root) == 0 ? root.st_dev : 0;
   list_init(&cache->all);
   list_init(&cache->pending);
   return cache->job ? 0 : -ENOMEM;
@@ -43,6 +49,9 @@ static void let_go(struct module_cache *cache, struct cached_module *cached) {
   list_remove(&cached->pending_link);
   cache->held_count -= cached->module != NULL;
   cache->idle_bytes += cached->module ? cached->snapshot.capacity : 0;
+  if (cached->holds_space && cached->module)
+    cache->deleted_bytes -= cached->module->file.identity.size;
+  cached->holds_space = cached->is_leaving = false;
   module_unref(cached->module);
   cached->module = NULL;
 }
@@ -278,6 +287,9 @@ static void make_snapshot(struct module_cache *cache) {
   else if (!module ||
            (store_is_open() && (has_file || module->kind == sonde_ModuleKind_MODULE_KERNEL)))
     ask_store(cache, -1);
+  // Within what does not cost any history.
+  else if (cached->is_leaving && cache->idle_bytes < cache->most_copied_bytes / 2)
+    copy_start(cache, cache->most_copied_bytes / 2 - cache->idle_bytes);
   else if (module->kind == sonde_ModuleKind_MODULE_FILE && might_be_overwritten(module->path) &&
            cache->bytes < cache->most_copied_bytes)
     copy_start(cache, MIN(MIN(LIMIT_RECORDER_COPY_BYTES, cache->most_copied_bytes / 4),
@@ -304,6 +316,31 @@ static bool perf_map_may_be_behind(const struct cached_module *cached) {
           module->file.identity.size != cached->kept_size || !module_is_gone(module));
 }
 
+static bool may_hold(struct module_cache *cache, struct cached_module *cached) {
+  const struct module_file *file = &cached->module->file;
+  if (cached->module->kind != sonde_ModuleKind_MODULE_FILE || file->fd < 0 || cached->holds_space)
+    return true;
+  if (file->identity.device != cache->root_device)
+    return false;
+  if (!module_is_gone(cached->module))
+    return true;
+  cached->holds_space = cache->deleted_bytes + file->identity.size <= LIMIT_RECORDER_DELETED_BYTES;
+  cache->deleted_bytes += cached->holds_space ? file->identity.size : 0;
+  return cached->holds_space;
+}
+
+// For one that is out of use, and has no snapshot.
+static void hold_or_let_go(struct module_cache *cache, struct cached_module *cached) {
+  if (may_hold(cache, cached)) {
+    module_rest(cached->module);
+  } else if (cached->is_leaving || store_is_open()) {
+    let_go(cache, cached);
+  } else {
+    cached->is_leaving = cache->must_tidy_again = true;
+    make_due(cache, cached);
+  }
+}
+
 static void tidy_next(struct module_cache *cache) {
   struct cached_module *cached = cache->untidy;
   cache->untidy = cached_at(cache, cached->link.next);
@@ -325,7 +362,7 @@ static void tidy_next(struct module_cache *cache) {
   else if (is_unused && cached->is_kept)
     let_go(cache, cached);
   else if (is_unused)
-    module_rest(module);
+    hold_or_let_go(cache, cached);
 }
 
 static void module_cache_run(void *context) {
@@ -339,6 +376,9 @@ static void module_cache_run(void *context) {
       begin_snapshot(cache);
     } else if (cache->untidy) {
       tidy_next(cache);
+    } else if (!cache->busy && cache->must_tidy_again) {
+      cache->must_tidy_again = false;
+      cache->untidy = cached_at(cache, cache->all.next);
     } else {
       if (cache->is_refreshing)
         helper_waiter_start(&cache->waiter, cache->job);
@@ -350,6 +390,8 @@ static void module_cache_run(void *context) {
 void module_cache_tidy(struct module_cache *cache, uint64_t oldest_sequence, uint64_t sequence) {
   cache->oldest_sequence = oldest_sequence;
   cache->sequence = sequence;
+  // This may be the last call, and a snapshot that is under way can still free its module.
+  cache->must_tidy_again |= !module_cache_is_idle(cache);
   if (!cache->untidy)
     cache->untidy = cached_at(cache, cache->all.next);
   cache->host->job_at(cache->job, 0);

@@ -3,6 +3,8 @@
 // A module is held open while it is in use. Meanwhile its snapshot is made: in the state folder if
 // there is one, and otherwise in memory, for a file that someone might overwrite. Once it has a
 // snapshot and is out of use, it is let go. Its description stays, by which it can be stored again.
+// One with no snapshot is held on, unless that would keep a file system from being unmounted, or
+// too much of a disk from being freed.
 #pragma once
 
 #include "backends/recorder/originals.h"
@@ -21,6 +23,8 @@ struct cached_module {
   uint64_t kept_ns;               // when the snapshot was last seen to; 0 for never
   uint64_t kept_inode, kept_size; // of a perf map, as far as it is stored
   bool is_kept, is_too_large;
+  bool is_leaving;  // has had its last chance of a snapshot
+  bool holds_space; // counts in `deleted_bytes`
 };
 
 struct module_cache {
@@ -33,6 +37,10 @@ struct module_cache {
   uint64_t bytes, most_copied_bytes;
   uint64_t idle_bytes; // of the snapshots of modules that have been let go
   uint64_t cpu_ns;     // spent on snapshots, for the owner to take
+
+  uint64_t root_device;
+  uint64_t deleted_bytes; // of files that only this keeps on the disk
+  bool must_tidy_again;
 
   struct cached_module *busy; // whose snapshot is being made
   struct original_copy copy;

@@ -47,7 +47,9 @@ def expect_after_restart(start, target, program, first, second, *options):
     return found
 
 
-@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("damage", [
+    name if name in ("emptied", "replaced by another agent's", "files cut to nothing")
+    else pytest.param(name, marks=pytest.mark.slow) for name in DAMAGES])
 def test_settings_names_and_history_survive_a_restart(start, phases, damage):
     program = shutil.copy(phases, Path("program").resolve())
     recorder, target, first, second = record_twice(start, program)
@@ -99,6 +101,24 @@ def test_what_a_full_disk_refused_is_stored_once_there_is_room(start, phases):
     (disk / "filler").unlink()
     recorder.stop()
     expect_after_restart(start, target, program, first, second, *options)
+
+
+@needs_root
+def test_with_no_state_folder_a_file_out_of_use_is_closed_and_keeps_its_names(start, phases):
+    """A system file gets no snapshot at first, as nobody overwrites those."""
+    holder = start("unshare", "-m", "sh", "-c", f"mount -t tmpfs none /usr/src && cp {phases} /usr/src/program && "
+                   "echo && exec sleep 1000", stdout=subprocess.PIPE)
+    holder.stdout.readline()
+    inside = ("nsenter", "-t", holder.pid, "-m")
+    recorder = Recorder(start)
+    target = Phases(start, *inside, "/usr/src/program")
+    recorder.ask("start", *FAST, "-p", target.pid)
+    first = target.do("first", 50)
+    target.exit()
+    recorder.wait_for("stopped")
+    wait_until(lambda: run(*inside, "umount", "/usr/src", check=False).returncode == 0, "the file to be closed")
+    recorder.dump(*first).expect(FIRST)
+    recorder.stop()
 
 
 def test_a_new_recorder_lists_its_samples_while_it_pays_off_its_start(start, phases):

@@ -103,6 +103,7 @@ def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, 
     assert not home.browser.find_elements(By.TAG_NAME, "b")
 
 
+@pytest.mark.slow
 def test_a_graph_and_its_view_outlast_a_cancelled_profile_a_reload_and_a_link(serve, agent, busy, home):
     server = serve()
     home.open(server.url)

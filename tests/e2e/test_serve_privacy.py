@@ -94,7 +94,7 @@ def test_a_later_process_with_the_pid_is_not_the_target(start, agent):
 
 
 @needs_root
-@pytest.mark.parametrize("form", ["--cgroup", "--unit"])
+@pytest.mark.parametrize("form", [pytest.param("--cgroup", marks=pytest.mark.slow), "--unit"])
 def test_a_cgroup_or_unit_bounds_every_route(serve, start, agent, chain, busy, form):
     unit = f"sonde{os.getpid()}"
     with cgroup(f"{unit}.service", "inner") as inner:

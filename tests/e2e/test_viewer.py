@@ -86,6 +86,7 @@ def test_a_comparison_leads_with_time_and_leaves_noise_grey(page):
     assert page.table("functions")[0] == "+10.0 s +10.0 s parse"
 
 
+@pytest.mark.slow
 def test_a_view_outlasts_a_reload_and_goes_back_step_by_step(page, strip):
     def view():
         page.settle()
@@ -113,6 +114,7 @@ def test_a_view_outlasts_a_reload_and_goes_back_step_by_step(page, strip):
     assert view()[::2] == views[0][::2]
 
 
+@pytest.mark.slow
 def test_a_long_name_shows_its_method_module_and_share_and_can_be_copied(page):
     write_input("input.html", [(JOB, "x", {0: 7})], mappings=["/lib/libshop.so", "", 0, 0, 0, 0],
                 functions=[LONG_NAME, "", ""], locations=[0, 1, 1])
@@ -132,6 +134,7 @@ def test_a_long_name_shows_its_method_module_and_share_and_can_be_copied(page):
     assert box["x"] >= 0 and box["x"] + box["width"] <= 600 and box["y"] + box["height"] <= 500
 
 
+@pytest.mark.slow
 def test_a_wall_clock_profile_has_a_timeline_and_inverts_to_the_reports_shares(page):
     sonde("record", "--mode", "wall", "-o", "page.html", "--", "sh", "-c", "sleep 0.3; sleep 0.1")
     page.visit("page.html")
@@ -142,6 +145,7 @@ def test_a_wall_clock_profile_has_a_timeline_and_inverts_to_the_reports_shares(p
     assert lines[0] == hottest["name"] and abs(float(lines[-1].split()[1][:-1]) - hottest["self_percent"]) < 0.11
 
 
+@pytest.mark.slow
 def test_every_match_of_a_thinly_spread_function_can_be_reached(page):
     page.open("app;main;busy 100000\n" + "".join(f"app;main;caller{i:03};copy {1 + (i == 77)}\n" for i in range(300)))
     plain = page.colour(1, 0.0005, down=17)
@@ -154,6 +158,7 @@ def test_every_match_of_a_thinly_spread_function_can_be_reached(page):
     assert (page["step"].text, page.name(2, 0.5)) == ("300 of 300", "caller299")
 
 
+@pytest.mark.slow
 def test_the_header_follows_the_thread_and_the_zoom_outlasts_a_change_of_view(page):
     page.open(RECURSIVE)
     Select(page["threads"]).select_by_visible_text("app (75.0%)")
