@@ -213,8 +213,12 @@ static void sink_failed(struct profile_sink *sink, int error, const char *senten
 static int recorder_attach(struct recorder *recorder, struct error *error) {
   const sonde_RecorderStart *settings = &recorder->stored.settings;
   // The clock, because a fleet's profiles are added up as time.
-  sonde_ProfileRequest request = {true, settings->target, "cpu-clock", settings->hz,
-                                  .cpu_budget_ppm = settings->cpu_budget_ppm};
+  sonde_ProfileRequest request = {true,
+                                  settings->target,
+                                  "cpu-clock",
+                                  settings->hz,
+                                  .cpu_budget_ppm = settings->cpu_budget_ppm,
+                                  .runtime_frames = sonde_RuntimeFrames_RUNTIME_FRAMES_PROGRAM};
   recorder->state = RECORDER_ATTACHING;
   uint64_t ring_bytes = MIN(settings->memory_budget_bytes / RINGS_SHARE,
                             segment_writer_usable_bytes(settings->memory_budget_bytes) / 4 * 3);

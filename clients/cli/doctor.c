@@ -24,6 +24,29 @@ static int show_no_agent(const struct error *error, struct json_builder *json) {
   return EXIT_FAILURE;
 }
 
+static uint32_t chosen_pid;
+
+static void show_finding(struct json_builder *json, sonde_Finding *finding) {
+  text_make_printable(finding->service);
+  text_make_printable(finding->subject);
+  text_make_printable(finding->detail);
+  show(json, finding->service, finding->subject, finding->works, finding->detail);
+}
+
+static int show_runtime(struct client *client, struct json_builder *json) {
+  sonde_Finding finding;
+  struct client_call call = {.service = "agent",
+                             .method = sonde_AgentMethod_AGENT_FIND_RUNTIME,
+                             .request_type = sonde_RuntimeQuery_fields,
+                             .request = &(sonde_RuntimeQuery){chosen_pid},
+                             .reply_type = sonde_Finding_fields,
+                             .reply = &finding};
+  if (client_call(client, &call) < 0)
+    return command_fail("%s", call.error.message);
+  show_finding(json, &finding);
+  return EXIT_SUCCESS;
+}
+
 static int show_findings(struct client *client, struct json_builder *json) {
   sonde_Diagnosis diagnosis;
   struct client_call call = {.service = "agent",
@@ -40,26 +63,22 @@ static int show_findings(struct client *client, struct json_builder *json) {
   bool may_execute = hello->rights & SONDE_RIGHT_EXECUTE;
   show(json, "launcher", "running commands", may_execute,
        may_execute ? "" : "start the agent with --allow execute");
-  for (size_t i = 0; i < diagnosis.findings_count; i++) {
-    sonde_Finding *finding = &diagnosis.findings[i];
-    text_make_printable(finding->service);
-    text_make_printable(finding->subject);
-    text_make_printable(finding->detail);
-    show(json, finding->service, finding->subject, finding->works, finding->detail);
-  }
-  return EXIT_SUCCESS;
+  for (size_t i = 0; i < diagnosis.findings_count; i++)
+    show_finding(json, &diagnosis.findings[i]);
+  return chosen_pid ? show_runtime(client, json) : EXIT_SUCCESS;
 }
 
 static int run(const struct global_options *global, int argc, char **argv) {
-  return query_run(global, argc, argv, show_findings, show_no_agent);
+  return query_run_about(global, argc, argv, &chosen_pid, show_findings, show_no_agent);
 }
 
 const struct command doctor_command = {
     .name = "doctor",
     .summary = "say what works on the agent's machine, and how to enable the rest",
     .help =
-        "Usage: sonde [-H ADDRESS] doctor [--json]\n\n"
+        "Usage: sonde [-H ADDRESS] doctor [-p PID] [--json]\n\n"
         "Says what works on the agent's machine, and how to enable the rest. The exit status is\n"
-        "1 if no agent can be started or reached.\n",
+        "1 if no agent can be started or reached.\n\n"
+        "  -p, --pid PID  also say which language runtime sonde finds in that process\n",
     .run = run,
 };

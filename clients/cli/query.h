@@ -13,6 +13,9 @@ typedef int query_failure_handler(const struct error *error, struct json_builder
 // Parses --json, connects, runs the handler and prints the JSON. `unreachable` may be NULL.
 int query_run(const struct global_options *global, int argc, char **argv, query_handler *handle,
               query_failure_handler *unreachable);
+// The same, and with a `pid`, parses -p into it.
+int query_run_about(const struct global_options *global, int argc, char **argv, uint32_t *pid,
+                    query_handler *handle, query_failure_handler *unreachable);
 // Makes the name that an agent gave fit to show.
 const char *query_reactor(char *name);
 // Returns the exit status.

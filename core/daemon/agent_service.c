@@ -8,6 +8,7 @@
 #include "daemon/connection.h"
 #include "daemon/listener.h"
 #include "daemon/process_list.h"
+#include "daemon/runtime_query.h"
 #include "helper/call.h"
 #include "loop/loop.h"
 #include "modules/module.h"
@@ -98,6 +99,10 @@ static void diagnose(struct sonde_call *call, const void *request UNUSED) {
   host->reply(call, &probe.diagnosis);
 }
 
+static void find_runtime(struct sonde_call *call, const void *request) {
+  runtime_query_start(host, call, ((const sonde_RuntimeQuery *)request)->pid);
+}
+
 static int agent_init(const struct sonde_host *given) {
   host = given;
   start_ns = clock_now_ns();
@@ -125,6 +130,12 @@ static const struct sonde_method methods[] = {
      .rights = SONDE_RIGHT_STATUS,
      .reply_type = sonde_Diagnosis_fields,
      .handle = diagnose},
+    {.name = "FindRuntime",
+     .id = sonde_AgentMethod_AGENT_FIND_RUNTIME,
+     .rights = SONDE_RIGHT_PROFILE,
+     SONDE_REQUEST(sonde_RuntimeQuery),
+     .reply_type = sonde_Finding_fields,
+     .handle = find_runtime},
 };
 
 const struct sonde_backend agent_backend = {

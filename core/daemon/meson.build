@@ -4,6 +4,7 @@ config_sources = files(
   'problems.c',
   'recorder_settings.c',
   'relay.c',
+  'runtime_query.c',
   'settings.c',
 )
 

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "helper/memory.h"
 #include "proto/request_limits.h"
+#include "runtimes/still.h"
 
 // Limit: processes whose blocked threads are read at once. Past it: the others wait their turn.
 #define LIMIT_WALL_BATCHES 16U
@@ -14,11 +15,13 @@ enum {
 struct question {
   uint32_t pid, count;
   uint32_t tids[BATCH_THREADS];
+  struct runtime_plan plan;
 };
 
-// An answer has one of these for each thread, each followed by its stack.
+// An answer has one of these for each thread, each followed by its stack, in whole words, and by
+// what its runtime needed read.
 struct reading {
-  uint64_t start_ns, end_ns, stack_size;
+  uint64_t start_ns, end_ns, stack_size, runtime_size;
   struct blocked_thread thread;
 };
 
@@ -93,7 +96,9 @@ static int read_threads(struct helper_data *request, struct helper_data *answer)
   for (uint32_t i = 0; i < question->count; i++) {
     struct reading reading = {clock_now_ns()};
     struct blocked_thread *thread = &reading.thread;
-    uint8_t *place = buffer_reserve(&answer->bytes, sizeof reading + LIMIT_STACK_COPY_BYTES);
+    uint8_t *place =
+        buffer_reserve(&answer->bytes, sizeof reading + LIMIT_STACK_COPY_BYTES +
+                                           RUNTIME_ENTRIES * sizeof(struct runtime_entry));
     if (!place)
       return -ENOMEM;
     blocked_thread_read(question->pid, question->tids[i], thread);
@@ -101,11 +106,15 @@ static int read_threads(struct helper_data *request, struct helper_data *answer)
       ssize_t size = memory_read_blocking(question->tids[i], arch_stack_pointer(&thread->registers),
                                           place + sizeof reading, LIMIT_STACK_COPY_BYTES);
       thread->result = (int)MIN(size, 0);
-      reading.stack_size = (uint64_t)MAX(size, 0);
+      reading.stack_size = (uint64_t)MAX(size, 0) & ~UINT64_C(7);
+      reading.runtime_size =
+          sizeof(struct runtime_entry) *
+          runtime_capture_still(&question->plan, question->tids[i], &thread->registers, 0,
+                                (void *)(place + sizeof reading + reading.stack_size));
     }
     reading.end_ns = clock_now_ns();
     memcpy(place, &reading, sizeof reading);
-    answer->bytes.size += sizeof reading + reading.stack_size;
+    answer->bytes.size += sizeof reading + reading.stack_size + reading.runtime_size;
   }
   return 0;
 }
@@ -122,9 +131,21 @@ static void batch_answered(struct helper_call *call, int result, struct helper_d
   job_at(batch->reader->job, 0);
 }
 
+// False while the process is being searched for a runtime.
+static bool batch_take_plan(struct batch *batch) {
+  struct blocked_reader *reader = batch->reader;
+  struct question *question = &batch->question;
+  struct thread *thread = tracker_thread(reader->tracker, question->pid, question->tids[0]);
+  if (thread && tracker_find_runtime(reader->tracker, thread, &question->plan) == -EINPROGRESS) {
+    helper_waiter_start(&reader->waiter, reader->job);
+    return false;
+  }
+  return true;
+}
+
 void blocked_reader_submit(struct blocked_reader *reader) {
   FOR_EACH_BATCH(batch, reader) {
-    if (batch->state != BATCH_FILLING)
+    if (batch->state != BATCH_FILLING || !batch_take_plan(batch))
       continue;
     batch->state = BATCH_ASKED;
     struct helper_request request = {read_threads, &batch->question, sizeof batch->question,
@@ -141,7 +162,8 @@ static const uint8_t *next_reading(const struct batch *batch, struct cursor *unr
   const uint8_t *head = batch->result == 0 ? cursor_take(unread, sizeof *reading) : NULL;
   if (head)
     memcpy(reading, head, sizeof *reading);
-  const uint8_t *stack = head ? cursor_take(unread, reading->stack_size) : NULL;
+  const uint8_t *stack =
+      head ? cursor_take(unread, reading->stack_size + reading->runtime_size) : NULL;
   if (!head || unread->failed) {
     uint64_t now_ns = clock_now_ns();
     *reading = (struct reading){now_ns, now_ns,
@@ -169,7 +191,9 @@ static int batch_take(struct batch *batch, uint32_t *tid, struct blocked_sample 
                               .time_ns = reading.start_ns, .blocked.state = blocked->state},
                              USER_STATE_NATIVE,
                              {blocked->registers, bytes, (size_t)reading.stack_size},
-                             .stack_is_full = reading.stack_size == LIMIT_STACK_COPY_BYTES};
+                             .stack_is_full = reading.stack_size == LIMIT_STACK_COPY_BYTES,
+                             .runtime = bytes + reading.stack_size,
+                             .runtime_size = (size_t)reading.runtime_size};
     int result = walker_walk(reader->walker, reader->tracker, thread, &raw, &stack);
     if (result < 0)
       return result;
@@ -187,6 +211,7 @@ static int batch_take(struct batch *batch, uint32_t *tid, struct blocked_sample 
 int blocked_reader_take(struct blocked_reader *reader, uint32_t *tid,
                         struct blocked_sample *sample) {
   int outcome = -ENODATA;
+  blocked_reader_submit(reader);
   FOR_EACH_BATCH(batch, reader) {
     if (batch->state == BATCH_FREE)
       continue;

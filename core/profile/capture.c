@@ -12,11 +12,17 @@
 #define LIMIT_PARKED_MS 3000U
 // Limit: the wait for helpers at a capture's end. Past it: the same.
 #define LIMIT_CAPTURE_END_MS 1000U
+// Limit: the wait at a capture's start until the frames of its runtimes can be read. Past it: the
+// first stacks have only native frames.
+#define LIMIT_CAPTURE_RUNTIMES_MS 2000U
 
 enum {
   // Covers a lost wake-up, and gives a slow target's samples to the client in good time.
   READ_INTERVAL_MS = 250,
   BACKGROUND_READ_MS = 1500, // where nobody is waiting, or a budget is tight
+  // A runtime frees and reuses its code, so its samples are read sooner, by this factor.
+  RUNTIME_HASTE = 10,
+  RUNTIME_SEARCH_MS = 100,
   TARGET_CHECK_MS = 2000,
   SWEEP_MS = 60000,
   // The kernel's account is read at intervals that double from the first to the second.
@@ -30,6 +36,7 @@ enum {
 enum capture_state {
   CAPTURE_SEARCHING,
   CAPTURE_OPENING,
+  CAPTURE_FINDING_RUNTIMES,
   CAPTURE_LISTING,
   CAPTURE_STARTING,
   CAPTURE_RUNNING,
@@ -225,6 +232,35 @@ static int step_search(struct capture *capture) {
   return 0;
 }
 
+static int set_runtime_plan(void *context, uint32_t pid, const struct runtime_plan *plan) {
+  struct capture *capture = context;
+  struct sample_source *source = capture->source;
+  return source && capture->is_source_open && source->type->set_runtime_plan
+             ? source->type->set_runtime_plan(source, pid, plan)
+             : -ENOTSUP;
+}
+
+// Until a source can read a runtime's frames, its samples are left out, and the capture has not
+// begun.
+static int step_find_runtimes(struct capture *capture) {
+  struct runtime_options *options = tracker_runtime_options(capture->tracker);
+  uint64_t now_ns = clock_now_ns();
+  capture->start_ns = capture->start_ns ? capture->start_ns : now_ns;
+  uint64_t waited_ms = (now_ns - capture->start_ns) / NS_PER_MS;
+  bool is_loading = !runtime_options_are_ready(options) && waited_ms < LIMIT_CAPTURE_RUNTIMES_MS;
+  if (is_loading || (options->search_count && waited_ms < RUNTIME_SEARCH_MS)) {
+    job_at(capture->job, now_ns + NS_PER_MS);
+    if (is_loading) {
+      capture->pipeline.first_ns = UINT64_MAX;
+      capture->source->type->read(capture->source);
+    }
+    return -EINPROGRESS;
+  }
+  if (capture->pipeline.first_ns || options->has_given_plan)
+    capture->pipeline.first_ns = now_ns;
+  return 0;
+}
+
 static int step_open(struct capture *capture) {
   capture->is_source_open = true;
   return capture->source->type->open(capture->source, &capture->error);
@@ -338,11 +374,16 @@ static bool capture_tidy(struct capture *capture, uint64_t now_ns) {
   return false;
 }
 
+// Every sample from before this time has reached the stream.
+static uint64_t complete_ns(const struct capture *capture) {
+  return MIN(capture->source->complete_ns, parked_oldest_ns(&capture->pipeline.parked));
+}
+
 // Returns when it should next run.
 static uint64_t capture_sample(struct capture *capture) {
   struct sample_source *source = capture->source;
   struct wall *wall = capture->pipeline.wall;
-  bool was_hurried = capture->hurried_ns > source->complete_ns;
+  bool was_hurried = capture->hurried_ns > complete_ns(capture);
   uint64_t now_ns = clock_now_ns(), look_ns = UINT64_MAX;
   if (pipeline_resume(source, now_ns - MIN(now_ns, LIMIT_PARKED_MS * NS_PER_MS)) == -EAGAIN ||
       (wall && wall_take_readings(wall) == -EAGAIN))
@@ -351,17 +392,20 @@ static uint64_t capture_sample(struct capture *capture) {
   bool has_more = source->type->read(source) == -EAGAIN;
   if (wall && !has_more && look_ns)
     look_ns = wall_look(wall, source->complete_ns);
-  profile_stream_flush_through(capture->pipeline.stream, source->complete_ns, was_hurried);
+  profile_stream_flush_through(capture->pipeline.stream, complete_ns(capture), was_hurried);
   now_ns = clock_now_ns();
   if (has_more || capture_tidy(capture, now_ns))
     return 0;
   bool is_slow = source->is_background || capture->throttle.slowdown > 1;
-  uint64_t read_ns = now_ns + (is_slow ? BACKGROUND_READ_MS : READ_INTERVAL_MS) * NS_PER_MS;
+  uint64_t interval_ns = (is_slow ? BACKGROUND_READ_MS : READ_INTERVAL_MS) * NS_PER_MS;
+  bool has_runtime =
+      now_ns < tracker_runtime_options(capture->tracker)->active_ns + 2 * interval_ns;
+  uint64_t read_ns = now_ns + interval_ns / (has_runtime ? RUNTIME_HASTE : 1);
   return MIN(look_ns, source->next_read_ns ? MIN(source->next_read_ns, read_ns) : read_ns);
 }
 
 static uint64_t rest_until_ns(const struct capture *capture) {
-  return capture->hurried_ns > capture->source->complete_ns ? 0 : capture->throttle.rest_until_ns;
+  return capture->hurried_ns > complete_ns(capture) ? 0 : capture->throttle.rest_until_ns;
 }
 
 static void capture_take_turn(struct capture *capture) {
@@ -406,6 +450,7 @@ static bool capture_step(struct capture *capture) {
   static int (*const steps[])(struct capture * capture) = {
       [CAPTURE_SEARCHING] = step_search,
       [CAPTURE_OPENING] = step_open,
+      [CAPTURE_FINDING_RUNTIMES] = step_find_runtimes,
       [CAPTURE_LISTING] = step_list,
       [CAPTURE_STARTING] = step_start,
       [CAPTURE_READING_WAITS] = step_read_waits,
@@ -464,6 +509,8 @@ static int capture_prepare(struct capture *capture) {
   capture->pipeline.walker = walker_ref();
   if (!capture->job || !capture->tracker || !capture->pipeline.walker)
     return out_of_memory(capture);
+  *tracker_runtime_options(capture->tracker) =
+      (struct runtime_options){request->runtime_frames, set_runtime_plan, capture};
   int result = target_new(&request->target, &capture->target, &capture->error);
   return result < 0 ? result : capture_choose_source(capture);
 }

@@ -1,5 +1,5 @@
 profile = declare_dependency(
-  dependencies: modules,
+  dependencies: runtimes,
   link_with: static_library('profile',
     'address_space.c',
     'blocked.c',
@@ -9,16 +9,18 @@ profile = declare_dependency(
     'maps_reader.c',
     'parked.c',
     'pipeline.c',
+    'process_runtime.c',
     'profile_sink.c',
     'profile_stream.c',
     'single_sample.c',
     'snapshot.c',
     'snapshot_tracer.c',
     'stack_copy.c',
+    'runtime_frames.c',
     'stack_table.c',
     'throttle.c',
     'tracker.c',
     'waiter.c',
     'walk.c',
     'wall.c',
-    dependencies: modules))
+    dependencies: runtimes))

@@ -118,6 +118,8 @@ static int deliver(struct sample_source *source, struct raw_sample *raw) {
 int source_yield(struct sample_source *source, struct raw_sample *raw) {
   struct pipeline *pipeline = source->pipeline;
   struct sample_header *header = &raw->header;
+  if (UNLIKELY(header->time_ns < pipeline->first_ns))
+    return 0;
   if (UNLIKELY(header->kind != SAMPLE_RUNNING))
     return header->kind == SAMPLE_SWITCH || source_admit(source) ? deliver(source, raw) : 0;
 

@@ -42,6 +42,7 @@ struct pipeline {
   struct parked_samples parked;
   uint32_t chosen_multiple; // for a sample whose walk is unfinished
   uint32_t loading_pid;     // of an unfinished SIDEBAND_PROCESS
+  uint64_t first_ns;        // earlier samples are from before the capture
   uint64_t sampled_ns;      // the CPU time that the delivered samples stand for
 };
 

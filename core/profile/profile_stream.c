@@ -1,6 +1,7 @@
 #include "profile/profile_stream.h"
 
 #include "base/clock.h"
+#include "base/hash.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "budget/memory_budget.h"
@@ -8,11 +9,14 @@
 #include "loop/loop.h"
 #include "profile/stack_table.h"
 #include "proto/record.h"
+#include "runtimes/walk.h"
 #include <errno.h>
 #include <sys/utsname.h>
 
 // Limit: samples that wait for a client. Past it: dropped, and counted as `slow_client`.
 #define LIMIT_CAPTURE_BACKLOG_BYTES (1 * MIB)
+// Limit: a runtime's functions that a capture remembers having sent. Past it: they are sent again.
+#define LIMIT_CAPTURE_SENT_FUNCTIONS (48 * KIB)
 
 enum {
   // Each frame wakes the client, which costs more than many samples do.
@@ -25,6 +29,7 @@ struct profile_stream {
   struct profile_sink *sink;
   struct call_sink call_sink;
   struct table announced; // modules, by id
+  struct table sent;      // the keys of the functions and notices that have been
   struct stack_table stacks;
   struct buffer backlog, scratch;
   bool is_urgent;
@@ -81,6 +86,7 @@ void profile_stream_free(struct profile_stream *stream) {
   call_sink_free(&stream->call_sink);
   cgroup_name_unref(stream->cgroup);
   table_free(&stream->announced);
+  table_free(&stream->sent);
   stack_table_free(&stream->stacks);
   buffer_free(&stream->backlog);
   buffer_free(&stream->scratch);
@@ -180,6 +186,7 @@ static void start_over(struct profile_stream *stream) {
 uint64_t profile_stream_restart(struct profile_stream *stream) {
   forget_numbers(stream);
   table_free(&stream->announced);
+  table_free(&stream->sent);
   buffer_free(&stream->backlog);
   cgroup_name_unref(stream->cgroup);
   stream->cgroup = NULL;
@@ -202,6 +209,37 @@ static void announce_module(struct profile_stream *stream, struct module *module
   stream->is_urgent = true;
 }
 
+static bool is_unsent(struct profile_stream *stream, uint64_t key) {
+  if (table_get(&stream->sent, key))
+    return false;
+  // Whatever is forgotten is only sent again.
+  if (stream->sent.count >= LIMIT_CAPTURE_SENT_FUNCTIONS)
+    table_free(&stream->sent);
+  table_put(&stream->sent, key, stream);
+  return true;
+}
+
+static void announce_function(struct profile_stream *stream, const struct unwind_frame *frame) {
+  const struct module *module = frame->module;
+  uint32_t number = (uint32_t)(frame->address >> RUNTIME_LINE_BITS);
+  if (!is_unsent(stream, (uint64_t)module->id << 32 | number))
+    return;
+  sonde_RuntimeFunction function = {module->id, number};
+  const char *stored = interner_key(&module->functions, number);
+  memcpy(&function.first_line, stored, sizeof function.first_line);
+  const char *name = stored + sizeof function.first_line;
+  TEXT_COPY(function.name, name);
+  TEXT_COPY(function.file, name + strlen(name) + 1);
+  record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_FUNCTION,
+                        sonde_RuntimeFunction_fields, &function);
+}
+
+static void append_notice(struct profile_stream *stream, const char *sentence) {
+  if (is_unsent(stream, hash_bytes(sentence, strlen(sentence))))
+    record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_NOTICE, sentence,
+                  strlen(sentence));
+}
+
 static void append_frames(struct profile_stream *stream, const struct stack *stack,
                           const struct stack_entry *entry) {
   buffer_clear(&stream->scratch);
@@ -217,6 +255,8 @@ static void append_frames(struct profile_stream *stream, const struct stack *sta
     if (frame->module != announced)
       announce_module(stream, frame->module);
     announced = frame->module;
+    if (announced && ((const struct module *)announced)->kind == sonde_ModuleKind_MODULE_RUNTIME)
+      announce_function(stream, frame);
     at = varint_put(varint_put(at, frame_module_id(frame)), frame->address);
   }
   record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_FRAMES, start,
@@ -249,6 +289,7 @@ uint32_t profile_stream_epoch(struct profile_stream *stream) {
   // After a failed allocation the client's tables may lack what ours have.
   if (UNLIKELY(stream->backlog.failed || stream->thread_count >= LIMIT_CAPTURE_THREADS)) {
     stream->backlog.failed = false;
+    table_free(&stream->sent);
     start_over(stream);
   }
   return stream->epoch;
@@ -265,6 +306,10 @@ static inline int define_stack(struct profile_stream *stream, const struct stack
   }
   if (result == 0 && entry.new_frames)
     append_frames(stream, stack, &entry);
+  if (UNLIKELY(stack->notice))
+    append_notice(stream, stack->notice);
+  if (UNLIKELY(stack->warning))
+    profile_stream_warn(stream, stack->warning, 1);
   *number = entry.number;
   return result;
 }

@@ -68,6 +68,8 @@ struct stack {
   struct unwind_frame *frames; // innermost first
   size_t count;
   enum truncation truncation;
+  // If it lacks a runtime's functions: a sentence for the user, or else what to count it as.
+  const char *notice, *warning;
 };
 
 struct sample {

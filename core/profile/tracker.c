@@ -28,6 +28,7 @@ struct tracker {
   size_t exited_count, unswept_count;
   uint32_t generation;
   uint64_t dropped_mappings;
+  struct runtime_options runtime_options;
 };
 
 struct tracker *tracker_new(void) {
@@ -43,6 +44,8 @@ struct tracker *tracker_new(void) {
 static void process_forget_program(struct process *process) {
   address_space_unref(process->space);
   process->space = NULL;
+  process_runtime_unref(process->runtime);
+  process->runtime = NULL;
   struct jit_slot *slot = process->jit;
   process->jit = NULL;
   if (!slot || --slot->references)
@@ -72,6 +75,10 @@ static void thread_free(struct tracker *tracker, struct thread *thread) {
 
 static void threads_free_oldest(struct tracker *tracker, struct list *threads) {
   thread_free(tracker, CONTAINER_OF(threads->next, struct thread, link));
+}
+
+struct runtime_options *tracker_runtime_options(struct tracker *tracker) {
+  return &tracker->runtime_options;
 }
 
 void tracker_free(struct tracker *tracker) {
@@ -172,6 +179,7 @@ struct thread *thread_snapshot(const struct thread *thread) {
   snapshot->thread.backend_data = NULL;
   process->is_snapshot = true;
   process->jit->references++;
+  process_runtime_ref(process->runtime);
   address_space_ref(process->space);
   cgroup_name_ref(process->cgroup);
   return &snapshot->thread;
@@ -188,6 +196,7 @@ void thread_snapshot_free(struct thread *thread) {
 static void process_reload(struct tracker *tracker, const struct thread *thread) {
   struct fs_view view = thread_fs_view(thread);
   address_space_reload(&thread->process->space, &view);
+  process_runtime_search(&thread->process->runtime, &tracker->runtime_options, &view, NULL);
   thread->process->generation = tracker->generation;
 }
 
@@ -211,6 +220,15 @@ int tracker_load(struct tracker *tracker, struct thread *thread) {
   }
   process->fingerprint = address_space_fingerprint(process->space);
   return result;
+}
+
+int tracker_find_runtime(struct tracker *tracker, const struct thread *thread,
+                         struct runtime_plan *plan) {
+  process_begin_load(tracker, thread);
+  const struct process_runtime *runtime = thread->process->runtime;
+  const struct runtime_plan *found = process_runtime_plan(runtime);
+  *plan = found ? *found : (struct runtime_plan){0};
+  return runtime && runtime->search ? -EINPROGRESS : 0;
 }
 
 void tracker_forget_mappings(struct tracker *tracker) {
@@ -251,6 +269,7 @@ int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_t
   struct thread parent_thread = *parent;
   struct process parent_process = *parent->process;
   struct address_space *space = address_space_ref(parent_process.space);
+  process_runtime_ref(parent_process.runtime);
   // Most processes are never sampled, so only the first of a family is read for its cgroup.
   struct cgroup_name *cgroup = cgroup_name_ref(
       parent_process.ancestors[0] ? parent_process.cgroup : process_cgroup(parent->process));
@@ -263,9 +282,12 @@ int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_t
     thread->process->generation = tracker->generation;
     thread->process->ancestors[0] = parent_tid;
     thread->process->ancestors[1] = parent_process.ancestors[0];
+    struct fs_view view = thread_fs_view(thread);
+    thread->process->runtime = process_runtime_fork(parent_process.runtime, &view);
   }
   address_space_unref(space);
   cgroup_name_unref(cgroup);
+  process_runtime_unref(parent_process.runtime);
   return 0;
 }
 
@@ -277,6 +299,8 @@ int tracker_map(struct tracker *tracker, uint32_t pid, uint32_t tid,
   struct fs_view view = thread ? thread_fs_view(thread) : (struct fs_view){0};
   if (!thread || address_space_map(&thread->process->space, &view, mapping) < 0)
     tracker->dropped_mappings++;
+  if (thread)
+    process_runtime_search(&thread->process->runtime, &tracker->runtime_options, &view, mapping);
   return 0;
 }
 

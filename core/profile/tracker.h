@@ -9,6 +9,7 @@
 #include "base/list.h"
 #include "process/cgroup.h"
 #include "profile/address_space.h"
+#include "profile/process_runtime.h"
 
 // Limit: threads followed. Past it: the oldest is forgotten, and read again if sampled; the other
 // modes count what they drop.
@@ -22,7 +23,8 @@ struct process {
   bool is_snapshot;
   struct address_space *space;
   struct jit_slot *jit;
-  uint64_t reloaded_ns; // when code in no known mapping last made it be read again
+  struct process_runtime *runtime; // NULL if it has none
+  uint64_t reloaded_ns;            // when code in no known mapping last made it be read again
   uint64_t fingerprint; // the sum of proc_mapping_fingerprint, when it was last read from /proc
   struct cgroup_name *cgroup;
   uint64_t cgroup_read_ns;
@@ -43,6 +45,8 @@ struct tracker;
 
 struct tracker *tracker_new(void);
 void tracker_free(struct tracker *tracker);
+// To be set before the first thread is added. No runtime is looked for unless they ask for it.
+struct runtime_options *tracker_runtime_options(struct tracker *tracker);
 
 // Finds or adds a thread, which stays valid until the next call that takes a thread id.
 // NULL when out of memory.
@@ -52,6 +56,10 @@ struct thread *tracker_find_thread(const struct tracker *tracker, uint32_t tid);
 // Makes sure that the mappings of the thread's process are known. Returns 0, -EAGAIN to be
 // repeated in a later turn, -EINPROGRESS, or -ETIMEDOUT while the process is stuck.
 int tracker_load(struct tracker *tracker, struct thread *thread);
+// Sets what must be read of a thread that holds still, which may be nothing. Returns 0, or
+// -EINPROGRESS while its process is being searched for a runtime.
+int tracker_find_runtime(struct tracker *tracker, const struct thread *thread,
+                         struct runtime_plan *plan);
 // Mapping changes went unreported: every process is read again when next needed.
 void tracker_forget_mappings(struct tracker *tracker);
 // The same for one process.

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "profile/runtime_frames.h"
 #include <errno.h>
 
 enum {
@@ -12,6 +13,7 @@ struct walker {
   unsigned references;
   struct unwinder *unwinder;
   struct module *kernel;
+  struct runtime_frames *runtime_frames;
   struct thread *thread;
   bool met_jit;
   // A region that the walk met and that was not ready: what stands for it, and why.
@@ -48,9 +50,10 @@ struct walker *walker_ref(void) {
     shared->references = 0;
     shared->unwinder = unwinder_new();
     shared->kernel = module_for_kernel();
+    shared->runtime_frames = runtime_frames_new(LIMIT_STACK_FRAMES);
   }
   shared->references++;
-  if (!shared->unwinder || !shared->kernel)
+  if (!shared->unwinder || !shared->kernel || !shared->runtime_frames)
     walker_unref(shared);
   return shared;
 }
@@ -60,6 +63,7 @@ void walker_unref(struct walker *walker) {
     return;
   unwinder_free(walker->unwinder);
   module_unref(walker->kernel);
+  free(walker->runtime_frames);
   free(walker);
   shared = NULL;
 }
@@ -161,6 +165,10 @@ static const struct unwind_region *find_region(void *context, uint64_t address) 
   return &region->unwind;
 }
 
+static enum runtime_step step_runtime(void *context, struct runtime_cursor *cursor) {
+  return runtime_frames_step(((struct walker *)context)->runtime_frames, cursor);
+}
+
 static void resolve_jit_frames(struct thread *thread, const struct stack *stack) {
   for (size_t i = 0; i < stack->count; i++)
     if (stack->frames[i].module == &jit_marker)
@@ -202,18 +210,26 @@ static int walk_user(struct walker *walker, struct raw_sample *sample, struct st
   sample->user.find_region = find_region;
   sample->user.context = walker;
   walker->met_jit = false;
+  bool has_runtime = runtime_frames_begin(walker->runtime_frames, process, sample);
+  sample->user.step_runtime = has_runtime ? step_runtime : NULL;
   size_t count = 0;
   enum unwind_end end = unwinder_walk(walker->unwinder, &sample->user, stack->frames + stack->count,
                                       LIMIT_STACK_FRAMES - stack->count, &count);
   if (end == UNWIND_AGAIN)
     return -EAGAIN;
-  if (UNLIKELY(end == UNWIND_WAIT) && !walker->wait)
+  bool awaits_runtime = has_runtime && runtime_frames_are_waiting(walker->runtime_frames);
+  if (UNLIKELY(end == UNWIND_WAIT) && !walker->wait && !awaits_runtime)
     walker->wait = module_file_last_wait();
   stack->count += count;
   if (walker->met_jit)
     resolve_jit_frames(walker->thread, stack);
   stack->truncation = truncation_of(end, sample, stack);
-  return 0;
+  if (!has_runtime)
+    return process->runtime && process->runtime->search ? -EINPROGRESS : 0;
+  if (walker->wait && !awaits_runtime)
+    return 0;
+  return runtime_frames_merge(walker->runtime_frames, stack, stack->count - count,
+                              walker->met_jit ? thread_jit_module(walker->thread) : NULL);
 }
 
 int walker_walk(struct walker *walker, struct tracker *tracker, struct thread *thread,

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // Reads what a runtime's frames need at the instant of a sample. This is compiled twice: into BPF,
 // and into the agent, for threads that are blocked or stopped. See step.h for what it needs.
 #pragma once

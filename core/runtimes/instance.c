@@ -1,5 +1,6 @@
 #include "runtimes/instance.h"
 
+#include "base/hash.h"
 #include "base/text.h"
 #include "modules/module.h"
 #include "runtimes/list.h"
@@ -13,9 +14,7 @@ static int answer_in_helper(struct helper_data *request, struct helper_data *ans
   return runtime ? runtime_answer_all(runtime, &request->bytes, &answer->bytes) : -EPROTO;
 }
 
-struct runtime_instance *runtime_instance_new(const struct runtime_build *build,
-                                              struct module *module) {
-  static uint32_t serial;
+struct runtime_instance *runtime_instance_new(const struct runtime_build *build) {
   const struct runtime *runtime = runtime_of_kind(build->kind);
   struct runtime_instance *instance = runtime ? calloc(1, sizeof *instance) : NULL;
   struct module *names = instance ? module_for_runtime(runtime->language) : NULL;
@@ -24,9 +23,8 @@ struct runtime_instance *runtime_instance_new(const struct runtime_build *build,
     return NULL;
   }
   instance->facts = (struct runtime_facts){runtime, answer_in_helper, *build, names};
-  instance->facts.build.plan.serial = ++serial;
+  instance->facts.build.plan.serial = (uint32_t)hash_u64(build->symbols[0].address);
   instance->references = 1;
-  instance->module = module_ref(module);
   return instance;
 }
 
@@ -40,7 +38,6 @@ void runtime_instance_unref(struct runtime_instance *instance) {
   if (!instance || --instance->references)
     return;
   runtime_facts_free(&instance->facts);
-  module_unref(instance->module);
   free(instance);
 }
 
@@ -52,7 +49,6 @@ void runtime_walk_begin(struct runtime_walk *walk, struct runtime_instance *inst
                         const void *captured, size_t captured_size) {
   runtime_facts_trim(&instance->facts);
   walk->facts = &instance->facts;
-  walk->module = instance->module;
   walk->notes = instance->notes;
   walk->count = walk->entry_count = 0;
   walk->is_waiting = walk->is_cut = walk->is_unnamed = walk->has_failed = false;

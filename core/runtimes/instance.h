@@ -6,14 +6,12 @@
 struct runtime_instance {
   struct runtime_facts facts;
   uint32_t references;
-  struct module *module; // its own code
   uint64_t notes[RUNTIME_NOTE_WORDS];
   char sentence[256];
 };
 
 // NULL when out of memory.
-struct runtime_instance *runtime_instance_new(const struct runtime_build *build,
-                                              struct module *module);
+struct runtime_instance *runtime_instance_new(const struct runtime_build *build);
 // Both accept NULL.
 struct runtime_instance *runtime_instance_ref(struct runtime_instance *instance);
 void runtime_instance_unref(struct runtime_instance *instance);
@@ -21,7 +19,7 @@ void runtime_instance_unref(struct runtime_instance *instance);
 // What must be read at each sample, or NULL if nothing need be. Accepts NULL.
 const struct runtime_plan *runtime_instance_plan(const struct runtime_instance *instance);
 
-// Sets all of `walk` but the options, the time and the room for frames. `captured` is
+// Sets all of `walk` but the module, the options, the time and the room for frames. `captured` is
 // what came with the sample.
 void runtime_walk_begin(struct runtime_walk *walk, struct runtime_instance *instance,
                         const void *captured, size_t captured_size);

@@ -9,6 +9,7 @@ runtimes = declare_dependency(
     'machine.c',
     'memory.c',
     'runs.c',
+    'search.c',
     'still.c',
     'walk.c',
     'hotspot/code.c',

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // What a capture step is told, what it keeps, and what it writes. These types are shared with BPF,
 // so they hold no pointers and need no C library.
 #pragma once
@@ -32,7 +33,7 @@ enum runtime_kind {
 // Where one process keeps its frames.
 struct runtime_plan {
   uint32_t kind;
-  uint32_t serial; // differs between programs that a process runs, and between captures
+  uint32_t serial; // tells it from that of the program which the process ran before
   uint64_t root;   // the address at which the search for a thread starts
   uint64_t other_root;
   uint16_t at[52]; // offsets and small constants, indexed by an enum of the runtime's

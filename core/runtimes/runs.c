@@ -24,6 +24,16 @@ static size_t next_host(struct runtime_walk *walk, const struct runtime_runs *ru
   return MIN(host, walk->native_count);
 }
 
+// Code that was compiled from the program, and is entered from the loop, perhaps through a helper.
+static void hide_compiled_code(struct runtime_walk *walk, size_t host) {
+  size_t first = host;
+  if (first > 1 && walk->native[first - 1].module == walk->module)
+    first--;
+  if (first && walk->jit && walk->native[--first].module == walk->jit)
+    while (first < host)
+      runtime_hide(walk, first++);
+}
+
 void runtime_place_runs(struct runtime_walk *walk, const struct runtime_runs *runs) {
   size_t calls = 0, run_count = 0, index = 0;
   for (size_t i = 0; i < walk->native_count; i++)
@@ -33,9 +43,8 @@ void runtime_place_runs(struct runtime_walk *walk, const struct runtime_runs *ru
   if (!calls && (walk->is_whole || !walk->knows_thread))
     return;
   size_t host = next_host(walk, runs, 0);
-  // Code that was compiled from the program, and entered from the loop.
-  if (host && host < walk->native_count && walk->jit && walk->native[host - 1].module == walk->jit)
-    runtime_hide(walk, host - 1);
+  if (host < walk->native_count)
+    hide_compiled_code(walk, host);
 
   // Only the innermost call can be without its run, or run without its call.
   if (!walk->is_cut && calls == run_count + 1) {

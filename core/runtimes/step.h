@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // What every runtime's capture step is made of. A step has no loop, reads a few objects and writes
 // at most one entry, so that the oldest verifier accepts it inside bpf_loop.
 //

@@ -100,7 +100,7 @@ bool runtime_is_in_symbol(const struct runtime_walk *walk, size_t host, size_t s
 // Whether a native frame between two of the program's functions only takes one to the other.
 static bool is_plumbing(const struct runtime_walk *walk, const struct unwind_frame *frame) {
   return (frame->module == walk->module && !walk->facts->build.is_embedded) ||
-         (walk->jit && frame->module == walk->jit && !walk->facts->runtime->step);
+         (walk->jit && frame->module == walk->jit && walk->facts->runtime->frames);
 }
 
 size_t runtime_merge(struct runtime_walk *walk, struct unwind_frame *out, size_t capacity) {
@@ -125,7 +125,9 @@ size_t runtime_merge(struct runtime_walk *walk, struct unwind_frame *out, size_t
     // Past the last function of a list that was cut, native frames would stand in for the rest.
     if (!native || count == capacity || (walk->is_cut && next == end))
       break;
-    is_between = (is_between || is_host) && i < last_function;
+    // An interpreter's loop is entered by a helper of its own, which goes with it.
+    is_between =
+        (is_between || is_host) && i < last_function + (walk->facts->runtime->frames ? 2 : 0);
     bool is_shown = walk->shows_native ? !has_function || native->module != walk->jit
                                        : !is_host && !(is_between && is_plumbing(walk, native));
     if (is_shown)

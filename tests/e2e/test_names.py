@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from support import FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde, wait_for_cpu, wait_until
+from support import build, FIXTURES, SLOWNESS, SONDE, Profile, record, run, sonde, wait_for_cpu, wait_until
 from test_unwinding import in_user_code
 
 APP_MS = 300 * SLOWNESS
@@ -13,11 +13,7 @@ BUILD = "gcc -O2 -o app $F/program.c"
 PLAIN = r";main;exported;hidden(;|$)"
 INLINED = r";main;exported;hidden;inlined_outer(;|$)"
 
-HOT_SAMPLES = 200 // SLOWNESS  # not a share: under emulation, node takes far longer to start
-HOT_SCRIPT = f"const END_US = process.cpuUsage().user + {600_000 * SLOWNESS};" + """
-function crunch(sum) { for (let i = 0; i < 1e6; i++) sum = (sum * 31 + i) | 0; return sum; }
-for (let sum = 0; process.cpuUsage().user < END_US; ) sum = crunch(sum);
-"""
+HOT_SAMPLES = 100 // SLOWNESS
 
 
 def shell(script):
@@ -133,21 +129,21 @@ def test_debuginfod():
     Profile("out.folded").expect(INLINED, low=60)
 
 
-def record_node(*command):
+def record_jit(*command):
+    build("runtimes/perf_map.c", "jit")
     return record("-F", 999 // SLOWNESS, "--no-inline", "--", *command)
 
 
-def test_perf_map_of_node():
-    Path("hot.js").write_text(HOT_SCRIPT)
+def test_perf_map():
     try:
-        profile = record_node("sh", "-c", "echo $$ >pid; exec node --perf-basic-prof hot.js")
+        profile = record_jit("sh", "-c", "echo $$ >pid; exec ./jit 300")
     finally:
         shell("rm -f /tmp/perf-$(cat pid).map")
-    assert profile.count(r"crunch \S*hot\.js") > HOT_SAMPLES
+    assert profile.count(r"crunch hot\.script") > HOT_SAMPLES
 
 
 def test_perf_map_in_a_container():
     """The map is /tmp/perf-1.map, in a /tmp that only the target sees."""
-    inside = 'mount -t tmpfs none /tmp; cd /tmp; exec node --perf-basic-prof -e "$0"'
+    inside = 'mount -t tmpfs none /tmp; exec ./jit 300'
     container = ["unshare", "-r", "--pid", "--fork", "--mount"]
-    assert record_node(*container, "sh", "-ec", inside, HOT_SCRIPT).count(r"crunch \S*eval") > HOT_SAMPLES
+    assert record_jit(*container, "sh", "-ec", inside).count(r"crunch hot\.script") > HOT_SAMPLES

@@ -232,19 +232,18 @@ def test_a_folder_that_cannot_be_used_stops_the_agent_from_starting(start):
 
 def test_jit_names_outlast_their_perf_map(start):
     recorder = Recorder(start, *STATE)
-    script = "function hotLoop() { let x = 0; for (let i = 0; i < 1e6; i++) x += i % 7; return x } for (;;) hotLoop()"
-    node = start("node", "--perf-basic-prof", "--no-logfile-per-isolate", "--logfile=/dev/null", "-e", script)
+    jit = start(build("runtimes/perf_map.c", "jit"))
     try:
-        recorder.ask("start", *FAST, "-p", node.pid)
-        wait_until(lambda: recorder.dump().count("hotLoop") >= 20)
+        recorder.ask("start", *FAST, "-p", jit.pid)
+        wait_until(lambda: recorder.dump().count("crunch") >= 20)
         recorder.ask("stop")
         recorder.stop()
     finally:
-        node.kill()
-        node.wait()
-        Path(f"/tmp/perf-{node.pid}.map").unlink()
+        jit.kill()
+        jit.wait()
+        Path(f"/tmp/perf-{jit.pid}.map").unlink()
     recorder = Recorder(start, *STATE)
-    assert recorder.dump().count("hotLoop") >= 20
+    assert recorder.dump().count("crunch") >= 20
     recorder.stop()
 
 

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // PHP's capture step: follows the one chain of calls that a process without threads has.
 #pragma once
 

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // CPython's capture step: finds the thread's state, and follows its frames.
 //
 // Up to 3.10 each frame has a C call of its own. From 3.11 one call runs many, and leaves an object

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // Ruby's capture step: finds the thread's context, and goes through its array of frames.
 #pragma once
 

@@ -1,3 +1,4 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // V8's capture step, which only helps: it notes the functions of the innermost frames that are not
 // optimized. Those may be known only by a closure that will have been collected before long.
 #pragma once

@@ -162,12 +162,37 @@ static bool add_inlined(const struct v8_layout *layout, uint64_t data, struct po
   return v8_add_function(layout, own, position.offset, answer);
 }
 
-static bool describe_object(const struct v8_layout *layout, const struct code_object *object,
+// Baseline code has the size of its prologue, and then of the code for each bytecode in turn. The
+// first two bytecodes are prefixes, which choose among three tables of sizes.
+static int32_t baseline_offset(const struct runtime_build *build, const struct code_object *object,
+                               uint64_t bytecode, uint64_t pc) {
+  const struct v8_layout *layout = v8_layout_of(build);
+  const struct runtime_symbol *sizes = &build->symbols[V8_SYMBOL_BYTECODE_SIZES];
+  CLEANUP(position_table_free)
+  struct position_table table =
+      position_table_read(v8_field(object->code, layout->at.code_positions));
+  uint64_t end = object->start + cursor_varint(&table.rest);
+  uint64_t data = bytecode - 1 + layout->constants[V8_BYTECODE_DATA];
+  for (uint32_t offset = 0; sizes->address && end <= pc && !table.rest.failed;) {
+    if ((end += cursor_varint(&table.rest)) > pc)
+      return (int32_t)offset;
+    uint64_t first = runtime_read_uint(data + offset, 1), scale = first < 2 ? first + 1 : 0;
+    offset += scale != 0;
+    offset += (uint32_t)runtime_read_uint(
+        sizes->address + scale * (sizes->size / 3) + runtime_read_uint(data + offset, 1), 1);
+  }
+  return -1;
+}
+
+static bool describe_object(const struct runtime_build *build, const struct code_object *object,
                             uint64_t pc, struct v8_code *code, struct runtime_answer *answer) {
+  const struct v8_layout *layout = v8_layout_of(build);
   runtime_answer_guard(answer, object->header);
   runtime_answer_guard(answer, object->header + 8);
   uint64_t data = runtime_answer_guard(answer, object->code - 1 + layout->at.code_deoptimization);
   code->bytecode = bytecode_in(layout, data);
+  if (code->bytecode)
+    code->bytecode_offset = baseline_offset(build, object, code->bytecode, pc);
   if (code->bytecode || !v8_is_object(element(data, layout->at.function_info)))
     return true;
   // The number of the optimization comes before its function.
@@ -182,8 +207,9 @@ static bool describe_object(const struct v8_layout *layout, const struct code_ob
   return add_inlined(layout, data, position, answer);
 }
 
-static bool answer_code(const struct runtime_build *build, uint64_t pc, bool is_return,
+static bool answer_code(const struct runtime_build *build, uint64_t pc, uint64_t flags,
                         struct runtime_answer *answer) {
+  bool is_return = flags & V8_IS_RETURN;
   struct v8_code code;
   memset(&code, 0, sizeof code);
   uint64_t target;
@@ -193,9 +219,9 @@ static bool answer_code(const struct runtime_build *build, uint64_t pc, bool is_
     code.rule = machine_rule_ahead(pc);
   struct code_object object;
   if (pc < build->code_start || pc >= build->code_end) {
-    if (!find_code(v8_layout_of(build), pc, &object))
+    if (!(flags & V8_IS_IN_HEAP) || !find_code(v8_layout_of(build), pc, &object))
       runtime_answer_guard(answer, pc);
-    else if (!describe_object(v8_layout_of(build), &object, pc - is_return, &code, answer))
+    else if (!describe_object(build, &object, pc - is_return, &code, answer))
       return false;
   }
   buffer_append(&answer->payload, &code, sizeof code);

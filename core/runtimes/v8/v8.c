@@ -10,11 +10,6 @@
 #include "runtimes/v8/capture.h"
 
 enum {
-  SYMBOL_MAJOR,
-  SYMBOL_MINOR,
-};
-
-enum {
   FIRST_WITH_FEEDBACK_SLOT = 12,
   UNCOMPRESSED_SHIFT = 31,
   MOST_FRAME_BYTES = MIB,
@@ -49,8 +44,8 @@ static uint32_t read_constant(const struct runtime_file *file, struct runtime_sy
 
 static void v8_recognize(const struct runtime_file *file, struct runtime_build *build) {
   struct v8_layout *layout = (void *)build->layout;
-  uint32_t major = read_constant(file, build->symbols[SYMBOL_MAJOR]);
-  uint32_t minor = read_constant(file, build->symbols[SYMBOL_MINOR]);
+  uint32_t major = read_constant(file, build->symbols[V8_SYMBOL_MAJOR]);
+  uint32_t minor = read_constant(file, build->symbols[V8_SYMBOL_MINOR]);
   snprintf(build->version, sizeof build->version, "with V8 %u.%u", major, minor);
   build->is_embedded = !strstr(file->name, "node");
   for (size_t i = 0; i < ARRAY_SIZE(offsets); i++)
@@ -62,6 +57,9 @@ static void v8_recognize(const struct runtime_file *file, struct runtime_build *
   runtime_file_symbols(file, constant_names, V8_CONSTANT_COUNT, false, symbols);
   if (!symbols[0].address)
     runtime_file_symbols(file, constant_names, V8_CONSTANT_COUNT, true, symbols);
+  if (!build->symbols[V8_SYMBOL_BYTECODE_SIZES].address)
+    runtime_file_symbols(file, &v8_runtime.symbols[V8_SYMBOL_BYTECODE_SIZES], 1, true,
+                         &build->symbols[V8_SYMBOL_BYTECODE_SIZES]);
   build->is_known = true;
   build->plan = (struct runtime_plan){RUNTIME_V8, .at[V8_CLOSURE_INFO] = layout->at.closure_info};
   for (size_t i = 0; i < V8_CONSTANT_COUNT; i++) {
@@ -92,8 +90,8 @@ static uint64_t function_hint(const struct runtime_walk *walk,
 }
 
 static const struct runtime_fact *code_fact(struct runtime_walk *walk, uint64_t pc,
-                                            bool is_return) {
-  const struct runtime_fact *fact = runtime_ask(walk, V8_QUESTION_CODE, pc, is_return);
+                                            unsigned flags) {
+  const struct runtime_fact *fact = runtime_ask(walk, V8_QUESTION_CODE, pc, flags);
   return fact && fact->payload_size == sizeof(struct v8_code) ? fact : NULL;
 }
 
@@ -103,7 +101,7 @@ static void add_optimized(struct runtime_walk *walk, const struct runtime_fact *
 }
 
 static void add_bytecode(struct runtime_walk *walk, const struct runtime_cursor *cursor,
-                         bool is_interpreted) {
+                         int64_t offset) {
   const struct v8_layout *layout = v8_layout_of(&walk->facts->build);
   uint64_t feedback =
       layout->at.major >= FIRST_WITH_FEEDBACK_SLOT ? V8_FEEDBACK_SLOT : V8_OFFSET_SLOT;
@@ -116,13 +114,9 @@ static void add_bytecode(struct runtime_walk *walk, const struct runtime_cursor 
     return;
   }
   struct runtime_place place = runtime_fact_places(fact)[0];
-  // The offset is counted from the tagged pointer to the bytecode.
-  int64_t offset =
-      (int64_t)(slot_of(cursor, V8_OFFSET_SLOT) >> 32) + 1 - layout->constants[V8_BYTECODE_DATA];
-  uint32_t line =
-      is_interpreted && offset >= 0
-          ? runtime_line_at(runtime_fact_payload(fact), fact->payload_size, (uint32_t)offset)
-          : 0;
+  uint32_t line = offset >= 0 ? runtime_line_at(runtime_fact_payload(fact), fact->payload_size,
+                                                (uint32_t)offset)
+                              : 0;
   place.line = line ? line : place.line;
   runtime_add(walk, place, cursor->index);
 }
@@ -136,6 +130,13 @@ static bool is_interpreted(struct runtime_walk *walk, const struct runtime_curso
                                              .hints = {function_hint(walk, cursor), bytecode}});
 }
 
+// The frame counts it from the tagged pointer to the bytecode.
+static int64_t interpreted_offset(const struct runtime_walk *walk,
+                                  const struct runtime_cursor *cursor) {
+  return (int64_t)(slot_of(cursor, V8_OFFSET_SLOT) >> 32) + 1 -
+         v8_layout_of(&walk->facts->build)->constants[V8_BYTECODE_DATA];
+}
+
 // For a frame whose frame pointer is its own.
 static void add_functions(struct runtime_walk *walk, const struct runtime_cursor *cursor,
                           const struct runtime_fact *fact) {
@@ -144,9 +145,9 @@ static void add_functions(struct runtime_walk *walk, const struct runtime_cursor
   if (code && fact->place_count)
     add_optimized(walk, fact, cursor->index);
   else if (code && code->bytecode && code->bytecode == slot_of(cursor, V8_BYTECODE_SLOT))
-    add_bytecode(walk, cursor, false);
+    add_bytecode(walk, cursor, code->bytecode_offset);
   else if (is_script && is_interpreted(walk, cursor))
-    add_bytecode(walk, cursor, true);
+    add_bytecode(walk, cursor, interpreted_offset(walk, cursor));
   else if (is_script && cursor->region->is_jit && cursor->is_return && (!code || code->bytecode))
     runtime_add(walk, runtime_unnamed(walk), cursor->index);
 }
@@ -169,7 +170,7 @@ static bool leave_frameless(struct runtime_walk *walk, struct runtime_cursor *cu
   if (!rule.is_known || (!rule.keeps_link && !stack_read(cursor->stack, sp - 8, 8, &pc)) ||
       (!rule.keeps_fp && !stack_read(cursor->stack, sp - 16, 8, &fp)) || pc <= UINT16_MAX)
     return false;
-  const struct runtime_fact *caller = code_fact(walk, arch_code_address(pc), true);
+  const struct runtime_fact *caller = code_fact(walk, arch_code_address(pc), V8_IS_RETURN);
   if (!caller || !((const struct v8_code *)runtime_fact_payload(caller))->is_return_site)
     return false;
   go_to(cursor, pc, sp, fp);
@@ -189,7 +190,10 @@ static enum runtime_step step_frame(struct runtime_walk *walk, struct runtime_cu
   if (!is_jit && fp != registers->value[ARCH_SP] && !v8_is_object(marker) && marker > UINT8_MAX)
     return RUNTIME_STEP_DECLINED;
   const struct runtime_fact *fact =
-      is_jit || !cursor->is_return ? code_fact(walk, registers->pc, cursor->is_return) : NULL;
+      is_jit || !cursor->is_return
+          ? code_fact(walk, registers->pc,
+                      (cursor->is_return ? V8_IS_RETURN : 0U) | (is_jit ? V8_IS_IN_HEAP : 0U))
+          : NULL;
   if (is_jit && marker != 2 * (uint64_t)layout->constants[V8_FRAME_WASM])
     runtime_hide(walk, cursor->index);
   if (fact &&
@@ -209,8 +213,10 @@ const struct runtime v8_runtime = {
     .versions = "18, 20, 22 and 24",
     .library = "libnode",
     .shows_file = true,
-    .symbols = (const char *const[]){[SYMBOL_MAJOR] = "_ZN2v88internal7Version6major_E",
-                                     [SYMBOL_MINOR] = "_ZN2v88internal7Version6minor_E",
+    .symbols = (const char *const[]){[V8_SYMBOL_MAJOR] = "_ZN2v88internal7Version6major_E",
+                                     [V8_SYMBOL_MINOR] = "_ZN2v88internal7Version6minor_E",
+                                     [V8_SYMBOL_BYTECODE_SIZES] =
+                                         "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE",
                                      NULL},
     .recognize = v8_recognize,
     .answer = v8_answer,

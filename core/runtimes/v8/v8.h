@@ -6,6 +6,12 @@
 #include "runtimes/answer.h"
 #include "runtimes/machine.h"
 
+enum {
+  V8_SYMBOL_MAJOR,
+  V8_SYMBOL_MINOR,
+  V8_SYMBOL_BYTECODE_SIZES, // optional
+};
+
 // What the file's own constants say.
 enum v8_constant {
   V8_SMALL_INTEGER_SHIFT,
@@ -50,7 +56,7 @@ static inline bool v8_is_integer(uint64_t value) {
 }
 
 enum {
-  // Of a pc, with a cookie that says whether it is a return address: a v8_code and, in optimized
+  // Of a pc, with V8_IS_* for a cookie: a v8_code and, in optimized
   // code, the functions there.
   V8_QUESTION_CODE = RUNTIME_QUESTION_FIRST,
   // Of bytecode, with hints that may lead to its function: that, and a table of lines.
@@ -60,8 +66,14 @@ enum {
   V8_QUESTION_INTERPRETER,
 };
 
+enum {
+  V8_IS_RETURN = 1,
+  V8_IS_IN_HEAP = 2, // and not a builtin
+};
+
 struct v8_code {
   uint64_t bytecode;        // if it is baseline code
+  int32_t bytecode_offset;  // and where in that; negative if unknown
   struct machine_rule rule; // unless the frame pointer is its own
   bool is_return_site;
 };

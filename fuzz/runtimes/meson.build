@@ -1,0 +1,1 @@
+harnesses += {'runtimes': {'sources': files('runtimes.c'), 'dependencies': runtimes}}
