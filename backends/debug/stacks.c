@@ -105,6 +105,13 @@ static int stacks_open(struct sample_source *source, struct error *error) {
   memcpy(&last, stacks->tids.data + stacks->tids.size - sizeof last, sizeof last);
   if (tracee_check(stacks->pid) == -EPERM && tracee_check(last) == -EPERM)
     return eligibility_refuse_forbidden(stacks->pid, -EPERM, error);
+  // Its runtime says what else must be read of each thread.
+  const struct thread *first = tracker_thread(source->tracker, stacks->pid, stacks->pid);
+  if (first &&
+      tracker_find_runtime(source->tracker, first, &(struct runtime_plan){0}) == -EINPROGRESS) {
+    helper_waiter_start(&stacks->waiter, source->job);
+    return -EINPROGRESS;
+  }
   log_line(LOG_LEVEL_AUDIT, "reading the stacks of process %u", stacks->pid);
   process_announce(stacks);
   return 0;

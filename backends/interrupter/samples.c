@@ -54,6 +54,8 @@ int samples_take(struct samples *samples, struct thread *thread) {
   // Its files are opened now, while they are sure to be there.
   if (tracker_load(source->tracker, thread) == -EAGAIN)
     return -EAGAIN;
+  if (tracker_find_runtime(source->tracker, thread, &(struct runtime_plan){0}) == -EINPROGRESS)
+    return 0;
   if (!source_admit(source))
     return 0;
   if (samples->snapshots.count == LIMIT_INTERRUPT_THREADS)

@@ -55,7 +55,7 @@ static int snapshot_fill(struct snapshot *snapshot, const struct snapshot_answer
   if (!(snapshot->stack = malloc(stack_size)))
     return -ENOMEM;
   memcpy(snapshot->stack, answer + 1, stack_size);
-  snapshot->stack_size = stack_size;
+  snapshot->stack_size = stack_size - answer->runtime_size;
   return answer->result;
 }
 
@@ -83,6 +83,11 @@ static void tracer_receive(void *context, const struct tracer_message *message) 
 // A process keeps to one tracer, which may still be following one of its calls.
 struct snapshot *snapshots_ask(struct snapshots *snapshots, struct snapshot_request request) {
   struct snapshot_tracer *tracer = &snapshots->tracers[request.pid % LIMIT_SNAPSHOT_TRACERS];
+  struct tracker *tracker = snapshots->source->tracker;
+  const struct thread *thread =
+      tracker_find_thread(tracker, request.tid) ?: tracker_find_thread(tracker, request.pid);
+  if (thread)
+    tracker_find_runtime(tracker, thread, &request.plan);
   struct snapshot *snapshot = malloc(sizeof *snapshot);
   if (!snapshot)
     return NULL;
@@ -130,6 +135,10 @@ struct raw_sample snapshot_raw(const struct snapshot *snapshot) {
       answer->is_native ? USER_STATE_NATIVE : USER_STATE_32_BIT,
       {answer->registers, snapshot->stack, snapshot->stack_size},
       answer->stack_is_full};
+  if (snapshot->stack) {
+    raw.runtime = snapshot->stack + snapshot->stack_size;
+    raw.runtime_size = (size_t)answer->runtime_size;
+  }
   if (raw.header.kind == SAMPLE_BLOCKED)
     raw.header.blocked.state = answer->state;
   return raw;

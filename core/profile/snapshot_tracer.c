@@ -9,6 +9,7 @@
 #include "process/tracee.h"
 #include "profile/blocked.h"
 #include "profile/single_sample.h"
+#include "runtimes/still.h"
 #include <fcntl.h>
 #include <poll.h>
 #include <stdio.h>
@@ -75,13 +76,19 @@ static void work_finish(struct work *work, struct snapshot_answer *answer, size_
 
 static size_t stack_read_for(const struct snapshot_request *request,
                              struct snapshot_answer *answer) {
-  uint8_t *room = stack_room(request->stack_bytes);
+  uint8_t *room = stack_room(request->stack_bytes + RUNTIME_ENTRIES * sizeof(struct runtime_entry));
   ssize_t size = room ? memory_read_blocking(request->tid, arch_stack_pointer(&answer->registers),
                                              room, request->stack_bytes)
                       : -ENOMEM;
   answer->result = (int)MIN(size, 0);
   answer->stack_is_full = size == (ssize_t)request->stack_bytes;
-  return (size_t)MAX(size, 0);
+  if (size <= 0)
+    return 0;
+  size &= ~7;
+  answer->runtime_size = sizeof(struct runtime_entry) *
+                         runtime_capture_still(&request->plan, request->tid, &answer->registers, 0,
+                                               (void *)(room + size));
+  return (size_t)size + answer->runtime_size;
 }
 
 // PROCMAP_QUERY of Linux 6.11, which older headers lack.
@@ -197,6 +204,9 @@ static bool sample_take(struct work *work) {
 
 // Returns whether a sample may yet come. Rings are scarce for an ordinary user, but come free.
 static bool sample_await(struct work *work) {
+  // A perf event cannot read the frames that an interpreter keeps in its heap.
+  if (work->request.plan.kind && work->request.plan.kind != RUNTIME_V8)
+    return false;
   uint64_t cpu_ns = thread_usage_read(work->request.pid, work->request.tid).cpu_ns;
   if (clock_now_ns() - work->start_ns > LIMIT_SNAPSHOT_WAIT_MS * NS_PER_MS)
     return false;

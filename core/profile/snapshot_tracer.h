@@ -5,6 +5,7 @@
 #include "helper/tracer_link.h"
 #include "process/usage.h"
 #include "profile/sample.h"
+#include "runtimes/plan.h"
 
 #define SNAPSHOT_TRACER_NAME "sonde-tracer"
 
@@ -19,10 +20,11 @@ enum snapshot_way {
 struct snapshot_request {
   uint32_t pid, tid;
   enum snapshot_way way;
-  uint32_t stack_bytes; // the most to copy
+  uint32_t stack_bytes;     // the most to copy
+  struct runtime_plan plan; // set by snapshots_ask
 };
 
-// The stack follows it.
+// The stack follows it, and then what the process's runtime needed read.
 struct snapshot_answer {
   // 0, or: -ESRCH if the thread is gone, -ENOEXEC if it has no user code, -EAGAIN if a look will
   // not do, -EEXIST if it has another tracer, -EBUSY in an exec, -EPERM, -ETIMEDOUT and so on.
@@ -31,7 +33,7 @@ struct snapshot_answer {
   bool is_native;
   bool stack_is_full;
   struct unwind_registers registers;
-  uint64_t time_ns;
+  uint64_t time_ns, runtime_size;
   struct thread_usage usage;
   uint64_t fingerprint; // the sum of proc_mapping_fingerprint
   uint64_t cost_ns;     // the tracer's CPU time since its last answer

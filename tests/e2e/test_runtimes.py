@@ -87,7 +87,7 @@ PYTHON_CALLERS = {
 
 @needs_root
 @pytest.mark.parametrize("python", versions("python3"))
-@pytest.mark.parametrize("mode", ["cpu"])
+@pytest.mark.parametrize("mode", ["cpu", "interrupt"])
 def test_python(start, python, mode):
     profile = profile_shop(start, python, SHOP / "shop.py", flags=("--mode", mode))
     # Before 3.11 each frame takes C stack, and a stopped thread's copy of that is too short for them.
@@ -277,6 +277,19 @@ def test_php_requests_reuse_addresses(start):
     check_calls(recording.stop(), PHP, {"made_by_0": "even", "made_by_1": "odd"})
 
 
+@needs_root
+def test_a_recorder_keeps_the_functions_of_a_container_that_has_gone(start, agent):
+    container = ("unshare", "--pid", "--fork", "--mount-proc", "--kill-child")
+    outer = start_shop(start, *container, "/usr/bin/python3", SHOP / "shop.py")
+    pid = int(Path(f"/proc/{outer}/task/{outer}/children").read_text())
+    run(*agent.client, "recorder", "start", "-F", 999, "--cpu-budget", "100%", "-p", pid)
+    wait_for_cpu(pid, 0.3)
+    os.kill(pid, 9)
+    wait_until(lambda: not Path(f"/proc/{pid}").exists())
+    run(*agent.client, "recorder", "dump", "-o", "out.folded")
+    support.Profile("out.folded").expect(r";main \(shop\.py\);serve \(shop\.py\)", 95)
+
+
 # Threads that hold still
 
 WAITERS = [
@@ -303,4 +316,5 @@ def test_waiting_threads(start, classes, command, function):
     profile = record("--mode", "wall", "--source", "perf", "--duration", "0.3", "-p", pid)
     assert profile.count(rf";{function};.*\[sleeping\]") > 0
     assert profile.count(rf"^(?!.*\.rb).*\[truncated\].*;{function}") == 0  # Ruby's threads start with 1 MiB of stack
+    assert re.search(function, sonde("stacks", "-p", pid).stdout)
     assert re.search(r"(Python|Java|Node|Ruby|PHP) .*\d", sonde("doctor", "-p", pid, check=False).stdout)
