@@ -10,6 +10,7 @@
 #include "fuzz/protocol/plugin.h"
 #include "fuzz/protocol/rights.h"
 #include "fuzz/protocol/specimen.h"
+#include "helper/call.h"
 #include "loop/loop.h"
 #include "loop/timer.h"
 #include "process/reaper.h"
@@ -179,10 +180,10 @@ static bool has_descriptors(void) {
   return !may_be_recording && fd_count(kernel.agent) > allowed;
 }
 
-static void run_while(bool (*is_busy)(void), const char *complaint) {
+static void run_while(bool (*is_busy)(void), const char *failure) {
   uint64_t limit_ns = kernel.now_ns + PATIENCE_S * NS_PER_S;
   for (int turn = 0; is_busy(); turn++) {
-    REQUIRE(kernel.now_ns < limit_ns && turn < PATIENCE_TURNS, "%s", complaint);
+    REQUIRE(kernel.now_ns < limit_ns && turn < PATIENCE_TURNS, "%s", failure);
     if (!agent_turn() && is_busy())
       agent_sleep(limit_ns);
   }
@@ -197,6 +198,7 @@ void agent_stop(void) {
   run_while(backends_are_busy, "the backends do not shut down");
   loop_timer_stop(&shutdown_deadline);
   registry_deinit(&agent_registry);
+  helper_calls_deinit();
   reaper_deinit();
   loop_deinit();
   REQUIRE(loop_timers_next_ns() == UINT64_MAX, "a timer is still set");
