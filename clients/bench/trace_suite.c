@@ -116,6 +116,14 @@ static void instance_remove(const struct suite *suite) {
     usleep(10000);
 }
 
+// It turns tracing on before it looks for the process whose exit it is to wait for.
+static bool trace_cmd_is_waiting(const struct suite *suite, pid_t pid) {
+  char status[KIB];
+  return instance_says(suite, "tracing_on", "1") &&
+         file_read_text(status, sizeof status, "/proc/%d/status", pid) > 0 &&
+         strstr(status, "\nState:\tS");
+}
+
 // It gets the same buffers, clock and pid filter as sonde. The instance and its filter are made
 // for it: its own filtering also needs the function tracer, and crashes where that is denied.
 // -P then only says whose exit to wait for, and -d leaves function tracing off.
@@ -131,7 +139,7 @@ static int trace_cmd_start(struct bench *bench, const struct suite *suite,
   *recorder = (struct bench_process){
       .may_fail = true, .function = run_confined, .context = (void *)arguments};
   int result = bench_start(bench, recorder, arguments, error);
-  for (int attempt = 0; result == 0 && !instance_says(suite, "tracing_on", "1"); attempt++) {
+  for (int attempt = 0; result == 0 && !trace_cmd_is_waiting(suite, recorder->pid); attempt++) {
     if (poll(&(struct pollfd){recorder->pid_fd, POLLIN}, 1, 0) != 1 && attempt < READY_ATTEMPTS)
       result = bench_sleep(bench, 0.01, error);
     else if ((result = bench_stop(bench, recorder, SIGKILL, error)) == 0)

@@ -6,11 +6,3 @@ process = declare_dependency(
     'restart.c', 'thread_stop.c', 'tracee.c', 'transfers.c', 'usage.c', 'waits.c',
     host_machine.cpu_family() + '_call.c',
     dependencies: [proto, loop]))
-
-helper = declare_dependency(
-  dependencies: [budget, process],
-  link_with: static_library('helper',
-    '../helper/call.c', '../helper/helper.c', '../helper/memory.c', '../helper/packet.c',
-    '../helper/tracer_link.c',
-    '../helper/worker.c',
-    dependencies: process))
