@@ -55,7 +55,9 @@ static int renumber_stack(struct aggregate *aggregate, const struct profile_deco
           : 0;
   while (result == 0 && waiting--) {
     at = aggregate->chain[waiting];
-    result = add_frame(aggregate, &decoder->stacks[at].frame, stack);
+    struct recorded_frame frame = decoder->stacks[at].frame;
+    frame.perf_map_size = frame.module ? decoder->modules[frame.module - 1].perf_map_size : 0;
+    result = add_frame(aggregate, &frame, stack);
     ours[at] = result == 0 ? *stack + 1 : 0;
   }
   return result;
@@ -115,7 +117,10 @@ int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *dec
     return -ENOMEM;
   if (aggregate->epoch != decoder->epoch)
     aggregate->stack_numbers.count = aggregate->thread_numbers.count = 0;
+  if (aggregate->perf_map_epoch != decoder->perf_map_epoch)
+    aggregate->stack_numbers.count = 0;
   aggregate->epoch = decoder->epoch;
+  aggregate->perf_map_epoch = decoder->perf_map_epoch;
   return renumbering_cover(&aggregate->stack_numbers, decoder->stack_count)
              ?: renumbering_cover(&aggregate->thread_numbers, decoder->thread_count)
              ?: renumber_stack(aggregate, decoder, &timed.sample.stack)

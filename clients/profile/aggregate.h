@@ -21,7 +21,7 @@ struct aggregate {
   struct sample_table table;
   struct interner frames, threads; // of struct recorded_frame and struct recorded_thread
 
-  uint32_t epoch; // of the decoder
+  uint32_t epoch, perf_map_epoch; // of the decoder
   struct renumbering stack_numbers, thread_numbers;
   uint32_t *chain; // stacks that wait for their callers
   size_t chain_capacity;

@@ -178,6 +178,18 @@ static int read_cgroup(struct profile_decoder *decoder, struct cursor payload) {
   return path[0] && !decoder->cgroup ? -ENOMEM : 0;
 }
 
+static int read_perf_map_size(struct profile_decoder *decoder, struct cursor payload) {
+  uintptr_t number = (uintptr_t)table_get(&decoder->module_numbers, cursor_varint(&payload));
+  uint64_t size = cursor_varint(&payload);
+  if (payload.failed || !number)
+    return -EPROTO;
+  struct recorded_module *module = &decoder->modules[number - 1];
+  decoder->perf_map_epoch += size != module->perf_map_size;
+  module->perf_map_size = size;
+  module->first_perf_map_size = module->first_perf_map_size ?: size;
+  return 0;
+}
+
 static int read_module(struct profile_decoder *decoder, struct cursor payload) {
   sonde_Module message;
   if (!record_decode(payload, sonde_Module_fields, &message) || !message.id)
@@ -282,6 +294,8 @@ static int read_record(void *context, uint64_t type, struct cursor payload) {
     return read_cgroup(decoder, payload);
   case sonde_ProfileRecord_PROFILE_RECORD_FUNCTION:
     return read_function(decoder, payload);
+  case sonde_ProfileRecord_PROFILE_RECORD_PERF_MAP_SIZE:
+    return read_perf_map_size(decoder, payload);
   case sonde_ProfileRecord_PROFILE_RECORD_NOTICE:
     return read_notice(decoder, payload);
   default:

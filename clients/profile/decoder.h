@@ -20,6 +20,7 @@ struct recorded_module {
   uint64_t key;                             // in a recorder's history
   uint64_t lowest_address, highest_address; // of its frames
   uint64_t frame_count;
+  uint64_t perf_map_size, first_perf_map_size; // as the agent has seen it; 0 if it has not
 };
 
 // In a runtime's module, an address is an index into `functions`, shifted by this, plus a line.
@@ -29,6 +30,7 @@ struct recorded_module {
 struct recorded_frame {
   uint64_t address;
   uint64_t module; // an index into `modules` plus one; 0 for an address in no mapping
+  uint64_t perf_map_size; // in an aggregate: its module's, at the time of the sample
 };
 
 // Likewise.
@@ -79,6 +81,7 @@ struct profile_decoder {
   struct decoded_thread *threads;
   size_t module_count, stack_count, thread_count;
   uint32_t epoch;             // changes when the numbers of stacks and threads start over
+  uint32_t perf_map_epoch;    // changes with any module's `perf_map_size`
   uint64_t time_ns;           // that the next sample's is counted from
   sonde_ProfileTotals totals; // the latest
   struct interner functions;  // of struct recorded_function

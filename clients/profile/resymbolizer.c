@@ -99,7 +99,7 @@ uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct pro
   if (!module)
     return profile_add_location(profile, location);
   struct frame_name names[SOURCE_NAMES_MAX];
-  size_t count = source_name(module->source, location->address, names);
+  size_t count = source_name(module->source, location->address, 0, names);
   for (size_t i = 0; i < count; i++)
     if (overloads_note(&resymbolizer->overloads, &names[i]))
       overloads_apply(&resymbolizer->overloads, &names[i]);

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "profile/profile.h"
 #include "proto/symbols.pb.h"
+#include "symbols/demangle.h"
 #include "symbols/kernel_cache.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -145,7 +146,7 @@ static void kernel_refresh(struct source *source, const struct recorded_module *
 static void perf_map_start(struct download *download, struct source *source, bool from_start) {
   // Feeding it all again is right whether it grew or was rewritten, as the newest entry wins.
   if (from_start && source->perf_map_size) {
-    perf_map_feed(source->perf_map, "\n", 1);
+    perf_map_rewind(source->perf_map);
     source->perf_map_offset = 0;
   }
   sonde_ReadModuleRequest request = {.offset = source->perf_map_offset,
@@ -225,6 +226,7 @@ struct source *source_open_saved(const char *path, const char *build_id, int fd,
     TEXT_COPY(source->text, path);
     return source;
   }
+  buffer_free(&source->jit_name);
   free(source);
   return NULL;
 }
@@ -240,12 +242,12 @@ void source_free(struct source *source) {
   free(source);
 }
 
-size_t source_name(struct source *source, uint64_t address,
+size_t source_name(struct source *source, uint64_t address, uint64_t perf_map_size,
                    struct frame_name names[static SOURCE_NAMES_MAX]) {
   if (source && source->names)
     return module_names_lookup(source->names, address, names, SOURCE_NAMES_MAX);
   const char *name = !source            ? NULL
-                     : source->perf_map ? perf_map_lookup(source->perf_map, address)
+                     : source->perf_map ? perf_map_lookup_at(source->perf_map, address, perf_map_size ?: UINT64_MAX)
                                         : kernel_symbols_lookup(&source->kernel, address);
   bool is_unnamed = !name;
   // Where JIT functions start is unknown, and a frame for each address would shred the graph.
@@ -255,6 +257,11 @@ size_t source_name(struct source *source, uint64_t address,
     snprintf(source->text, sizeof source->text, "%s+0x%" PRIx64, basename(source->module.path),
              address);
   names[0] = (struct frame_name){name, name, "", .is_unnamed = is_unnamed};
+  if (source && source->perf_map) {
+    buffer_clear(&source->jit_name);
+    names->is_demangled = demangle_jit_name(&source->jit_name, name);
+    names->name = names->is_demangled ? buffer_text(&source->jit_name) : name;
+  }
   return 1;
 }
 

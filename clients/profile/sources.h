@@ -17,6 +17,7 @@ struct source {
   bool has_new_frames;                     // since its perf map was last read
   struct kernel_symbols kernel;            // of the kernel
   bool kernel_is_whole;                    // and not just the cache's part of it
+  struct buffer jit_name;                  // demangled
   char text[320];                          // a name that had to be made up
 };
 
@@ -41,8 +42,9 @@ void source_refresh(struct source *source, const struct recorded_module *module)
 void sources_read_perf_maps(struct source *const *sources, size_t count, bool from_start);
 
 // Inlined frames first, the real function last, valid until the next call. Returns how many, at
-// least one. The source may be NULL.
-size_t source_name(struct source *source, uint64_t address,
+// least one. The source may be NULL. JIT code is named as its perf map did when it had
+// `perf_map_size` bytes, or for 0 as it does now.
+size_t source_name(struct source *source, uint64_t address, uint64_t perf_map_size,
                    struct frame_name names[static SOURCE_NAMES_MAX]);
 
 // Why names are missing, or NULL.

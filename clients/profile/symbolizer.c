@@ -118,7 +118,10 @@ static struct named_frame name_frame(struct builder *builder, const struct recor
   if (source && source->module.kind == sonde_ModuleKind_MODULE_RUNTIME)
     return (struct named_frame){add_runtime_location(builder, frame)};
   struct frame_name names[SOURCE_NAMES_MAX];
-  size_t count = source_name(source, frame->address, names);
+  uint64_t map_size = frame->perf_map_size;
+  if (source && !map_size)
+    map_size = symbolizer->decoder->modules[frame->module - 1].first_perf_map_size;
+  size_t count = source_name(source, frame->address, map_size, names);
   bool is_deferred = false;
   for (size_t i = 0; may_defer && i < count; i++)
     is_deferred |= overloads_note(&builder->symbolizer->overloads, &names[i]);

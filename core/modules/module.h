@@ -15,6 +15,11 @@
 // Limit: files that the agent holds, over all sessions. Past it: counted as `mappings_dropped`.
 #define LIMIT_MODULES (16 * KIB)
 
+// The size that a perf map had for some time, on CLOCK_MONOTONIC.
+struct perf_map_size {
+  uint64_t bytes, since_ns, seen_ns;
+};
+
 struct module {
   uint32_t id, references;
   sonde_ModuleKind kind;
@@ -41,6 +46,8 @@ struct module {
   // While its process lives, a perf map's folder is held.
   int folder_fd;
   bool is_refresh_due, has_finished;
+  struct perf_map_size sizes[3]; // the latest first
+  uint64_t first_look_ns, next_look_ns;
   char path[];
 };
 
@@ -81,5 +88,7 @@ struct module_file *module_served_file(struct module *module, bool debug_file);
 // start. Each accepts any module.
 void module_refresh_jit(struct module *module);
 bool module_is_refreshing(const struct module *module);
+// How much of the perf map had been written at a recent time; 0 if that is not known.
+uint64_t module_perf_map_size(struct module *module, uint64_t time_ns);
 // Its process is gone: looks for the perf map one last time. Accepts NULL.
 void module_finish_jit(struct module *module);

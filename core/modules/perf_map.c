@@ -1,8 +1,14 @@
 // The module of a process's JIT code, whose names are in /tmp/perf-PID.map.
 #include "modules/internal.h"
 
+#include "base/clock.h"
 #include <fcntl.h>
 #include <stdio.h>
+
+// Limit: how often a perf map's size is read. Past it: a reused address keeps its old name that long.
+#define LIMIT_PERF_MAP_LOOK_MS 50U
+// Limit: the pause between searches for a perf map that is not there. Past it: it grows no further.
+#define LIMIT_PERF_MAP_SEARCH_MS 10000U
 
 static void perf_map_inspected(struct helper_call *call, int result, struct helper_data *answer) {
   struct module *module = CONTAINER_OF(call, struct module, call);
@@ -49,6 +55,39 @@ void module_refresh_jit(struct module *module) {
 
 bool module_is_refreshing(const struct module *module) {
   return module->kind == sonde_ModuleKind_MODULE_JIT && helper_call_is_pending(&module->call);
+}
+
+static void look_at_size(struct module *module) {
+  uint64_t now_ns = clock_now_ns();
+  struct perf_map_size *latest = module->sizes;
+  struct file_identity file;
+  module->first_look_ns = module->first_look_ns ?: now_ns;
+  module->next_look_ns = now_ns + LIMIT_PERF_MAP_LOOK_MS * NS_PER_MS;
+  if (module->file.fd < 0 && !module_is_refreshing(module)) {
+    module->next_look_ns += MIN(now_ns - module->first_look_ns, LIMIT_PERF_MAP_SEARCH_MS * NS_PER_MS);
+    module_refresh_jit(module);
+  }
+  if (module->file.fd < 0 || identity_read_cached(module->file.fd, &file) < 0)
+    return;
+  if (file.size != latest->bytes) {
+    uint64_t now_unix_ns = clock_read_ns(CLOCK_REALTIME);
+    uint64_t age_ns = MIN(now_unix_ns - MIN(file.modified_ns, now_unix_ns), now_ns - latest->seen_ns);
+    memmove(latest + 1, latest, sizeof module->sizes - sizeof *latest);
+    *latest = (struct perf_map_size){file.size, now_ns - age_ns};
+  }
+  latest->seen_ns = now_ns;
+}
+
+// Samples are read late, so the file may have grown since. Its time tells only of the last write:
+// an older size is used for a sample before that, unless it was last seen long before the sample.
+uint64_t module_perf_map_size(struct module *module, uint64_t time_ns) {
+  if (time_ns >= module->next_look_ns)
+    look_at_size(module);
+  const struct perf_map_size *size = module->sizes;
+  while (size + 1 < module->sizes + ARRAY_SIZE(module->sizes) && time_ns < size->since_ns &&
+         size[1].seen_ns && size[1].seen_ns + NS_PER_S > time_ns)
+    size++;
+  return size->bytes;
 }
 
 void module_finish_jit(struct module *module) {

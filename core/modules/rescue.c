@@ -1,8 +1,8 @@
 #include "modules/rescue.h"
 
 #include "base/text.h"
+#include "elf/elf_file.h"
 #include "helper/memory.h"
-#include <elf.h>
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -54,19 +54,30 @@ static bool copy_dynamic(const struct image *image, const Elf64_Phdr *segment) {
   return put(image, entries, count * sizeof *entries, segment->p_offset);
 }
 
+struct loaded_source {
+  struct elf_source source;
+  uint32_t tid;
+  uint64_t start;
+};
+
+// The headers lie in memory as they do in the file.
+static ssize_t loaded_read(struct elf_source *source, void *out, size_t size, uint64_t offset) {
+  const struct loaded_source *loaded = (struct loaded_source *)source;
+  return memory_read_blocking(loaded->tid, loaded->start + offset, out, size);
+}
+
 static int copy_from_memory(uint32_t tid, uint64_t start) {
-  Elf64_Ehdr header;
-  Elf64_Phdr segments[32];
-  if (!peek(tid, start, &header, sizeof header) || memcmp(header.e_ident, ELFMAG, SELFMAG) != 0 ||
-      header.e_ident[EI_CLASS] != ELFCLASS64 || header.e_phnum > ARRAY_SIZE(segments) ||
-      !peek(tid, start + header.e_phoff, segments, header.e_phnum * sizeof *segments))
+  struct loaded_source loaded = {{loaded_read, file_serial_next()}, tid, start};
+  AUTO_ELF_FILE struct elf_file *file = NULL;
+  if (elf_file_open_source(&loaded.source, &file) < 0)
     return -ENOENT;
+  Elf64_Ehdr header = file->header;
   AUTO_CLOSE int fd = memfd_create("rescued", MFD_CLOEXEC);
   struct image image = {tid, .fd = fd};
   uint64_t size = 0;
   bool is_whole = fd >= 0;
-  for (size_t i = 0; is_whole && i < header.e_phnum; i++) {
-    const Elf64_Phdr *segment = &segments[i];
+  for (size_t i = 0; is_whole && i < file->segment_count; i++) {
+    const Elf64_Phdr *segment = &file->segments[i];
     if (segment->p_type == PT_LOAD && !size)
       image.bias = start - (segment->p_vaddr - segment->p_offset);
     if (segment->p_type == PT_LOAD)

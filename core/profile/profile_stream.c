@@ -23,6 +23,7 @@ enum {
   FLUSH_BYTES = 32 * KIB,
   FLUSH_INTERVAL_MS = 200,
   TOTALS_INTERVAL_MS = 1000,
+  FRAMES_PER_RECORD = 4096, // which then fits in one data frame
 };
 
 struct profile_stream {
@@ -30,6 +31,7 @@ struct profile_stream {
   struct call_sink call_sink;
   struct table announced; // modules, by id
   struct table sent;      // the keys of the functions and notices that have been
+  struct table map_sizes; // by the id of each JIT module announced, the last size sent plus one
   struct stack_table stacks;
   struct buffer backlog, scratch;
   bool is_urgent;
@@ -86,6 +88,7 @@ void profile_stream_free(struct profile_stream *stream) {
   call_sink_free(&stream->call_sink);
   cgroup_name_unref(stream->cgroup);
   table_free(&stream->announced);
+  table_free(&stream->map_sizes);
   table_free(&stream->sent);
   stack_table_free(&stream->stacks);
   buffer_free(&stream->backlog);
@@ -186,6 +189,7 @@ static void start_over(struct profile_stream *stream) {
 uint64_t profile_stream_restart(struct profile_stream *stream) {
   forget_numbers(stream);
   table_free(&stream->announced);
+  table_free(&stream->map_sizes);
   table_free(&stream->sent);
   buffer_free(&stream->backlog);
   cgroup_name_unref(stream->cgroup);
@@ -205,6 +209,8 @@ static void announce_module(struct profile_stream *stream, struct module *module
                         sonde_Module_fields, &description);
   if (stream->backlog.failed || result < 0 || table_put(&stream->announced, module->id, module) < 0)
     stream->backlog.failed = true;
+  if (module->kind == sonde_ModuleKind_MODULE_JIT)
+    table_put(&stream->map_sizes, module->id, (void *)1);
   // The client should get its names while the file, and the connection, are still there.
   stream->is_urgent = true;
 }
@@ -243,7 +249,7 @@ static void append_notice(struct profile_stream *stream, const char *sentence) {
 static void append_frames(struct profile_stream *stream, const struct stack *stack,
                           const struct stack_entry *entry) {
   buffer_clear(&stream->scratch);
-  uint8_t *start = buffer_reserve(&stream->scratch, (1 + 2 * entry->new_frames) * VARINT_MAX_BYTES);
+  uint8_t *start = buffer_reserve(&stream->scratch, (1 + 2 * MIN(entry->new_frames, FRAMES_PER_RECORD)) * VARINT_MAX_BYTES);
   if (!start) {
     stream->backlog.failed = true;
     return;
@@ -258,9 +264,27 @@ static void append_frames(struct profile_stream *stream, const struct stack *sta
     if (announced && ((const struct module *)announced)->kind == sonde_ModuleKind_MODULE_RUNTIME)
       announce_function(stream, frame);
     at = varint_put(varint_put(at, frame_module_id(frame)), frame->address);
+    if (i % FRAMES_PER_RECORD)
+      continue;
+    record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_FRAMES, start,
+                  (size_t)(at - start));
+    at = varint_put(start, entry->number - i);
   }
-  record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_FRAMES, start,
-                (size_t)(at - start));
+}
+
+static void append_perf_map_size(struct profile_stream *stream, const struct sample *sample) {
+  for (size_t i = 0; i < sample->stack.count; i++) {
+    struct module *module = sample->stack.frames[i].module;
+    if (!module || module->kind != sonde_ModuleKind_MODULE_JIT)
+      continue;
+    uint64_t size = module_perf_map_size(module, sample->header.time_ns);
+    uintptr_t sent = (uintptr_t)table_get(&stream->map_sizes, module->id);
+    uint8_t payload[2 * VARINT_MAX_BYTES];
+    if (sent && sent != size + 1 && table_put(&stream->map_sizes, module->id, (void *)(size + 1)) == 0)
+      record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_PERF_MAP_SIZE, payload,
+                    (size_t)(varint_put(varint_put(payload, module->id), size) - payload));
+    return;
+  }
 }
 
 static void append_cgroup(struct profile_stream *stream, struct cgroup_name *cgroup) {
@@ -332,6 +356,9 @@ bool profile_stream_add(struct profile_stream *stream, const struct sample *samp
   int result = define_stack(stream, stack, &number);
   if (thread->stream_epoch != stream->epoch)
     append_thread(stream, thread);
+
+  if (stream->map_sizes.count)
+    append_perf_map_size(stream, sample);
 
   uint64_t sample_us = MAX(time_ns / NS_PER_US, stream->sample_us);
   if (result == 0) {

@@ -18,7 +18,7 @@ enum {
   // The slots of this many innermost nodes are fetched at once, as those are the ones that vary.
   PREFETCHED_NODES = 4,
 };
-_Static_assert(LIMIT_STACK_FRAMES * 3 <= FIRST_SLOTS, "one doubling must make room for any stack");
+_Static_assert(LIMIT_STACK_FRAMES <= LIMIT_CAPTURE_STACK_NODES, "an empty table must hold any stack");
 
 void stack_table_free(struct stack_table *table) {
   free(table->slots);
@@ -48,6 +48,8 @@ static int make_room(struct stack_table *table, size_t frames) {
     return 0;
   struct stack_table grown = *table;
   grown.slot_count = MAX(table->slot_count * 2, (size_t)FIRST_SLOTS);
+  while (table->count + frames > grown.slot_count / 4 * 3)
+    grown.slot_count *= 2;
   grown.slots = calloc(grown.slot_count, sizeof *grown.slots);
   if (!grown.slots)
     return -ENOMEM;

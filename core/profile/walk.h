@@ -5,7 +5,7 @@
 #include "profile/tracker.h"
 
 // Limit: frames in a stack. Past it: it is marked `[truncated]`.
-#define LIMIT_STACK_FRAMES 4608U
+#define LIMIT_STACK_FRAMES (32 * 1024U)
 
 const char *truncation_name(enum truncation truncation);
 

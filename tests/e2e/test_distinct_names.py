@@ -32,6 +32,15 @@ def test_without_debug_info_folded_functions_are_listed():
                 ";main;count;sum_ages | sum_prices", ";main;bill;sum_ages | sum_prices")
 
 
+def test_a_reused_jit_address_has_the_name_of_its_time():
+    program = build("symbols/reused_address.c", "reused")
+    profile = record("--", "sh", "-c", f"exec {program} {600 * SLOWNESS} >map")
+    Path(Path("map").read_text()).unlink()
+    profile.expect(r";early;shop\.Cart\.fill(;|$)", 40, 55)
+    profile.expect(r";late;second(;|$)", 40, 55)
+    profile.expect(r";early;second", 0, 2)
+
+
 def test_ocaml():
     Path("shop.ml").write_text("""
         let rec ( +! ) a b = if b = 0 then a else 1 + (a +! (b - 1))

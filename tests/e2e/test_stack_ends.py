@@ -54,6 +54,12 @@ def test_no_callers_are_invented_beyond_the_copy(ends):
     profile.expect(rf"(^ends;{TRUNCATED};|{MAIN})big_frame;leaf")
 
 
+def test_ten_thousand_frames(ends):
+    profile = record("-F", 99, "--", ends, "deep", 2 * PART_MS)
+    whole = MAIN + "(descend;){10001}leaf"
+    profile.expect(whole if profile.stats["source"] == "bpf" else f"^ends;{TRUNCATED};(descend;){{4000,}}leaf", 70)
+
+
 @pytest.mark.parametrize("program", ["ends", "ends_with_pointers"])
 def test_jit_code_without_frame_pointers_keeps_its_callers(request, program):
     program = request.getfixturevalue(program)
