@@ -29,7 +29,7 @@ struct recorded_module {
 // Used as a key, so it has no padding.
 struct recorded_frame {
   uint64_t address;
-  uint64_t module; // an index into `modules` plus one; 0 for an address in no mapping
+  uint64_t module;        // an index into `modules` plus one; 0 for an address in no mapping
   uint64_t perf_map_size; // in an aggregate: its module's, at the time of the sample
 };
 

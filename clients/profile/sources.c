@@ -247,7 +247,8 @@ size_t source_name(struct source *source, uint64_t address, uint64_t perf_map_si
   if (source && source->names)
     return module_names_lookup(source->names, address, names, SOURCE_NAMES_MAX);
   const char *name = !source            ? NULL
-                     : source->perf_map ? perf_map_lookup_at(source->perf_map, address, perf_map_size ?: UINT64_MAX)
+                     : source->perf_map ? perf_map_lookup_at(source->perf_map, address,
+                                                             perf_map_size ?: UINT64_MAX)
                                         : kernel_symbols_lookup(&source->kernel, address);
   bool is_unnamed = !name;
   // Where JIT functions start is unknown, and a frame for each address would shred the graph.

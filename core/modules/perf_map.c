@@ -5,7 +5,8 @@
 #include <fcntl.h>
 #include <stdio.h>
 
-// Limit: how often a perf map's size is read. Past it: a reused address keeps its old name that long.
+// Limit: how often a perf map's size is read. Past it: a reused address keeps its old name that
+// long.
 #define LIMIT_PERF_MAP_LOOK_MS 50U
 // Limit: the pause between searches for a perf map that is not there. Past it: it grows no further.
 #define LIMIT_PERF_MAP_SEARCH_MS 10000U
@@ -64,14 +65,16 @@ static void look_at_size(struct module *module) {
   module->first_look_ns = module->first_look_ns ?: now_ns;
   module->next_look_ns = now_ns + LIMIT_PERF_MAP_LOOK_MS * NS_PER_MS;
   if (module->file.fd < 0 && !module_is_refreshing(module)) {
-    module->next_look_ns += MIN(now_ns - module->first_look_ns, LIMIT_PERF_MAP_SEARCH_MS * NS_PER_MS);
+    module->next_look_ns +=
+        MIN(now_ns - module->first_look_ns, LIMIT_PERF_MAP_SEARCH_MS * NS_PER_MS);
     module_refresh_jit(module);
   }
   if (module->file.fd < 0 || identity_read_cached(module->file.fd, &file) < 0)
     return;
   if (file.size != latest->bytes) {
     uint64_t now_unix_ns = clock_read_ns(CLOCK_REALTIME);
-    uint64_t age_ns = MIN(now_unix_ns - MIN(file.modified_ns, now_unix_ns), now_ns - latest->seen_ns);
+    uint64_t age_ns =
+        MIN(now_unix_ns - MIN(file.modified_ns, now_unix_ns), now_ns - latest->seen_ns);
     memmove(latest + 1, latest, sizeof module->sizes - sizeof *latest);
     *latest = (struct perf_map_size){file.size, now_ns - age_ns};
   }

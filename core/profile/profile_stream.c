@@ -249,7 +249,8 @@ static void append_notice(struct profile_stream *stream, const char *sentence) {
 static void append_frames(struct profile_stream *stream, const struct stack *stack,
                           const struct stack_entry *entry) {
   buffer_clear(&stream->scratch);
-  uint8_t *start = buffer_reserve(&stream->scratch, (1 + 2 * MIN(entry->new_frames, FRAMES_PER_RECORD)) * VARINT_MAX_BYTES);
+  uint8_t *start = buffer_reserve(
+      &stream->scratch, (1 + 2 * MIN(entry->new_frames, FRAMES_PER_RECORD)) * VARINT_MAX_BYTES);
   if (!start) {
     stream->backlog.failed = true;
     return;
@@ -280,7 +281,8 @@ static void append_perf_map_size(struct profile_stream *stream, const struct sam
     uint64_t size = module_perf_map_size(module, sample->header.time_ns);
     uintptr_t sent = (uintptr_t)table_get(&stream->map_sizes, module->id);
     uint8_t payload[2 * VARINT_MAX_BYTES];
-    if (sent && sent != size + 1 && table_put(&stream->map_sizes, module->id, (void *)(size + 1)) == 0)
+    if (sent && sent != size + 1 &&
+        table_put(&stream->map_sizes, module->id, (void *)(size + 1)) == 0)
       record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_PERF_MAP_SIZE, payload,
                     (size_t)(varint_put(varint_put(payload, module->id), size) - payload));
     return;

@@ -18,7 +18,8 @@ enum {
   // The slots of this many innermost nodes are fetched at once, as those are the ones that vary.
   PREFETCHED_NODES = 4,
 };
-_Static_assert(LIMIT_STACK_FRAMES <= LIMIT_CAPTURE_STACK_NODES, "an empty table must hold any stack");
+_Static_assert(LIMIT_STACK_FRAMES <= LIMIT_CAPTURE_STACK_NODES,
+               "an empty table must hold any stack");
 
 void stack_table_free(struct stack_table *table) {
   free(table->slots);

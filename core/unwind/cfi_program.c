@@ -40,10 +40,7 @@ enum {
   DW_CFA_OPERAND_MASK = 0x3f,
 };
 
-// The CIE's instructions, then the FDE's.
-static uint8_t instructions[LIMIT_UNWIND_CIE_BYTES + LIMIT_UNWIND_FDE_BYTES];
-
-// While the program runs, an expression's offset counts from the start of `instructions`.
+// While the program runs, an expression's offset counts from the start of its instructions.
 struct rules {
   struct rule cfa; // the last register and offset, which outlive an expression
   struct rule cfa_expression;
@@ -54,6 +51,7 @@ struct program {
   struct cfi_reader *reader;
   const struct cfi_section *section;
   const struct fde *fde;
+  const uint8_t *instructions; // the CIE's, then the FDE's
   struct cursor code;
   uint64_t address, location, end;
   int32_t deepest; // the most stack that the function is known to have claimed so far
@@ -110,7 +108,7 @@ static struct rule read_expression(struct program *program, bool is_address) {
   return (struct rule){.kind = RULE_EXPRESSION,
                        .size = (uint8_t)size,
                        .is_address = is_address,
-                       .offset = (int32_t)(expression.at - instructions)};
+                       .offset = (int32_t)(expression.at - program->instructions)};
 }
 
 static void note_depth(struct program *program) {
@@ -137,7 +135,7 @@ static void advance(struct program *program, uint64_t steps) {
 
 static void set_location(struct program *program) {
   struct cfi_reader *reader = program->reader;
-  ptrdiff_t position = program->code.at - (instructions + LIMIT_UNWIND_CIE_BYTES);
+  ptrdiff_t position = program->code.at - (program->instructions + LIMIT_UNWIND_CIE_BYTES);
   struct pointer_bases bases = {
       .here = program->section->part.address + program->fde->program_offset + (uint64_t)position,
       .function = program->fde->start,
@@ -250,12 +248,13 @@ static bool run(struct program *program, struct cursor code) {
 }
 
 // A row outlives the instructions, so it takes its own copy of each expression.
-static bool keep_expression(struct row *row, struct rule *rule, size_t *used) {
+static bool keep_expression(const struct program *program, struct row *row, struct rule *rule,
+                            size_t *used) {
   if (rule->kind != RULE_EXPRESSION)
     return true;
   if (rule->size > sizeof row->expressions - *used)
     return false;
-  memcpy(row->expressions + *used, instructions + rule->offset, rule->size);
+  memcpy(row->expressions + *used, program->instructions + rule->offset, rule->size);
   rule->offset = (int32_t)*used;
   *used += rule->size;
   return true;
@@ -276,10 +275,10 @@ static bool finish(struct program *program, struct row *row) {
     *rule = now->registers[number];
     if (rule->kind == RULE_CFA && rule->offset < -program->deepest)
       row->in_red_zone |= register_bit(number);
-    if (!keep_expression(row, rule, &used))
+    if (!keep_expression(program, row, rule, &used))
       return false;
   }
-  return keep_expression(row, &row->cfa, &used);
+  return keep_expression(program, row, &row->cfa, &used);
 }
 
 bool cfi_program_run(struct cfi_reader *reader, const struct cfi_section *section,
@@ -288,11 +287,15 @@ bool cfi_program_run(struct cfi_reader *reader, const struct cfi_section *sectio
   if (size > LIMIT_UNWIND_FDE_BYTES || reader->cie.return_register >= ARCH_REGISTER_COUNT)
     return false;
   reader->work += size;
+  AUTO_FREE uint8_t *instructions = malloc(LIMIT_UNWIND_CIE_BYTES + size);
+  if (!instructions)
+    return false;
   struct rules remembered[LIMIT_UNWIND_REMEMBERED_ROW_COUNT];
   struct program program = {
       .reader = reader,
       .section = section,
       .fde = fde,
+      .instructions = instructions,
       .address = address,
       .location = fde->start,
       .end = fde->end,
