@@ -107,9 +107,6 @@ static int route_follow(struct bench *bench, const struct targets *targets,
   result = sonde_attach(bench, &run, target.pid, error);
   if (result == 0)
     result = sonde_finish(bench, &run, cost, error);
-  if (result == 0 && route->is_cold && !bench_file_size(bench_path(bench, "cold/sonde").text))
-    bench_note(targets->table, "In some cold runs sonde had no sample in the kernel, and so no "
-                               "kernel symbols to read.");
   return result;
 }
 
@@ -161,7 +158,7 @@ static int compare_with_perf(struct bench *bench, struct targets *targets, struc
   if (result == 0 && has_perf) {
     bench_note(targets->table,
                "perf is `perf record --call-graph dwarf,16384` plus `perf script --no-inline`, and "
-               "its cache is --buildid-dir. sonde's holds kernel symbols. Cold is set against "
+               "its cache is --buildid-dir. sonde's holds inflated debug info. Cold is set against "
                "cold and warm against warm, from the same round.");
     result =
         route_follow(bench, targets, &routes[1], MIN(bench->seconds, 0.5), targets->costs, error);

@@ -125,6 +125,8 @@ static void kernel_refresh(struct source *source, const struct recorded_module *
                                   module->highest_address < source->kernel.image_end))
     return;
   source->kernel_is_whole = true;
+  if (is_on_this_machine(module) && (source->kernel.lookup = kernel_lookup_new()))
+    return;
   struct kernel_symbols fresh = {0};
   int result = is_on_this_machine(module) ? read_own_kernel(&fresh) : -ENOENT;
   if (result < 0) {
@@ -269,7 +271,8 @@ size_t source_name(struct source *source, uint64_t address, uint64_t perf_map_si
 const char *source_problem(const struct source *source) {
   if (source->module.problem[0])
     return source->module.problem;
-  if (source->module.kind == sonde_ModuleKind_MODULE_KERNEL && !source->kernel.count)
+  if (source->module.kind == sonde_ModuleKind_MODULE_KERNEL && !source->kernel.count &&
+      !source->kernel.lookup)
     return "its symbols are hidden or out of reach";
   return source->names ? module_names_problem(source->names) : NULL;
 }

@@ -15,6 +15,7 @@ enum {
 void kernel_symbols_free(struct kernel_symbols *symbols) {
   buffer_free(&symbols->symbol_bytes);
   buffer_free(&symbols->name_bytes);
+  kernel_lookup_free(symbols->lookup);
   if (symbols->mapping)
     munmap(symbols->mapping, symbols->mapping_size);
   *symbols = (struct kernel_symbols){0};
@@ -106,6 +107,8 @@ void kernel_symbols_finish(struct kernel_symbols *symbols) {
 }
 
 const char *kernel_symbols_lookup(const struct kernel_symbols *symbols, uint64_t address) {
+  if (symbols->lookup && (address < symbols->image_start || address >= symbols->image_end))
+    return kernel_lookup_name(symbols->lookup, address);
   size_t low = 0, high = symbols->count;
   while (low < high) {
     size_t middle = low + (high - low) / 2;

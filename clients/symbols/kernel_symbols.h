@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "symbols/kernel_lookup.h"
 
 // Limit: one line of the kernel's symbols. Past it: it is cut.
 #define LIMIT_KERNEL_LINE_BYTES (1 * KIB)
@@ -19,6 +20,8 @@ struct kernel_symbols {
   size_t names_size;
   uint64_t image_start, image_end; // the kernel's own code, which no loaded module can change
 
+  struct kernel_lookup *lookup; // if set, it names all that lies outside the image
+
   struct buffer symbol_bytes, name_bytes;
   char line[LIMIT_KERNEL_LINE_BYTES + 1];
   size_t line_size, sorted_count;
@@ -34,5 +37,5 @@ int kernel_symbols_feed(struct kernel_symbols *symbols, const uint8_t *bytes, si
 // Call after the last bytes, before any lookup.
 void kernel_symbols_finish(struct kernel_symbols *symbols);
 
-// NULL if the address is in no listed function.
+// NULL if the address is in no listed function. Valid until the next call.
 const char *kernel_symbols_lookup(const struct kernel_symbols *symbols, uint64_t address);

@@ -11,6 +11,11 @@ symbols_dependencies = [
   zstd,
 ]
 
+kernel_lookup_skeleton = custom_target(
+  input: custom_target(input: 'kernel_lookup.bpf.c', output: 'kernel_lookup.bpf.o',
+    depfile: 'kernel_lookup.bpf.d', command: bpf_compile),
+  output: 'kernel_lookup.skeleton.inc', capture: true, command: [bpf_generate, 'naming'])
+
 symbols = declare_dependency(
   dependencies: symbols_dependencies,
   link_with: static_library('symbols',
@@ -18,7 +23,8 @@ symbols = declare_dependency(
     'dwarf_names.c', 'elf_image.c', 'file_bytes.c', 'function_ranges.c', 'go_names.c',
     'lazy_section.c', 'module_files.c', 'module_names.c', 'overloads.c', 'perf_map.c', 'split_dwarf.c',
     'range_index.c', 'stubs.c',
-    'symbol_table.c', 'kernel_cache.c', 'kernel_symbols.c',
+    'symbol_table.c', 'kernel_cache.c', 'kernel_symbols.c', 'kernel_lookup.c',
+    kernel_lookup_skeleton,
     # Without it, libiberty's header declares a basename that conflicts with glibc's.
     c_args: '-DHAVE_DECL_BASENAME=1',
     dependencies: symbols_dependencies))

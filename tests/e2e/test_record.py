@@ -160,13 +160,18 @@ def test_another_event_with_a_period(history):
 
 
 @needs_root
-def test_kernel_frames_are_named_with_and_without_the_cache(monkeypatch, work):
+def test_kernel_frames_are_named_with_and_without_the_cache(monkeypatch, work, forbid):
     monkeypatch.setenv("XDG_CACHE_HOME", str(work / "cache"))
     reader = ("dd", "if=/dev/urandom", "of=/dev/null", "bs=64k", "count=600")
+    # With BPF, the kernel is asked for single names.
+    record("--no-inline", "--", *reader).expect(r";_*(libc_)?read;.*;vfs_read_\[k\];", 60)
+    assert not list(Path("cache").glob("sonde/kernel-*"))
     for damage in (None, None, b"sondeks1 and then nonsense"):
         if damage:
             next(Path("cache/sonde").iterdir()).write_bytes(damage)
-        record("--no-inline", "--", *reader).expect(r";_*(libc_)?read;.*;vfs_read_\[k\];", 60)
+        profile = record("--no-inline", "--", *reader, program=(forbid, "bpf", SONDE))
+        profile.expect(r";_*(libc_)?read;.*;vfs_read_\[k\];", 60)
+        assert profile.stats["source"] == "perf"
         assert len(list(Path("cache/sonde").iterdir())) == 1
     assert record("-e", "cpu-clock:u", "--", "sh", "-c", " ".join(reader)).count(r"_\[k\]") == 0
 
