@@ -93,7 +93,7 @@ struct runtime_progress {
   uint64_t opcode_register; // r15 or x28, where PHP keeps its next instruction; 0 if unknown
 
   uint32_t phase, written, text_index;
-  uint64_t slot[8];                              // indexed by an enum of the runtime's
+  uint64_t slot[10];                             // indexed by an enum of the runtime's
   struct runtime_text texts[RUNTIME_TEXT_COUNT]; // still to be written
   uint64_t tail[4];
   union {

@@ -51,10 +51,11 @@ STEP_INLINE uint64_t php_digest(struct runtime_progress *progress, uint64_t stri
 // anew: `object` is its first line, and `extra` its address. Leaves the function loaded.
 STEP_INLINE bool php_identify(const uint16_t *at, struct runtime_progress *progress,
                               uint64_t function, struct runtime_entry *entry) {
-  if (!step_load(progress, function, PHP_FUNCTION_CLASS + 8))
-    return false;
-  bool is_internal = step_u8(progress, 0) == PHP_FUNCTION_IS_INTERNAL;
-  if (!is_internal && !step_load(progress, function, at[PHP_FUNCTION_FILE] + 16U))
+  // An internal function is shorter, and can be the last thing in its page.
+  bool is_whole = step_load(progress, function, at[PHP_FUNCTION_FILE] + 16U);
+  bool is_internal = (is_whole || step_load(progress, function, PHP_FUNCTION_CLASS + 8)) &&
+                     step_u8(progress, 0) == PHP_FUNCTION_IS_INTERNAL;
+  if (!is_whole && !is_internal)
     return false;
   entry->object = is_internal ? 0 : step_u32(progress, at[PHP_FUNCTION_FILE] + 8U);
   entry->extra = function;

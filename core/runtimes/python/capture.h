@@ -56,7 +56,9 @@ enum {
   PY_FILE,      // the last frame's file name
   PY_FILE_HASH, // and its digest
   PY_HAS_RUN,   // a boundary has been written
-  PY_IS_WIDE,   // bit N: text N is not ASCII
+  PY_CODE,      // the last frame's
+  PY_COOKIE,
+  PY_FIRST_LINE,
 };
 
 enum {
@@ -89,30 +91,53 @@ STEP_INLINE int python_string(const uint16_t *at, struct runtime_progress *progr
 }
 
 STEP_INLINE uint64_t python_digest(const uint16_t *at, struct runtime_progress *progress,
-                                   uint64_t string, uint32_t index) {
-  struct runtime_text *text = &progress->texts[index];
-  int width = python_string(at, progress, string, text);
-  progress->slot[PY_IS_WIDE] &= ~(1ULL << index);
-  progress->slot[PY_IS_WIDE] |= (uint64_t)(width < 0) << index;
-  return width ? step_digest(progress, text->address, text->size) : 0;
+                                   uint64_t string) {
+  struct runtime_text *text = progress->texts;
+  return python_string(at, progress, string, text)
+             ? step_digest(progress, text->address, text->size)
+             : 0;
 }
 
-// Sets the cookie and first line of the code object in `entry`, and the progress's texts.
+// Sets the cookie and first line of the code object in `entry`. Reads are most of a sample's cost,
+// so what the frame before it had is not read again.
 STEP_INLINE bool python_identify(const uint16_t *at, struct runtime_progress *progress,
                                  struct runtime_entry *entry) {
-  if (!step_load(progress, entry->object, at[PY_CODE_BYTES]))
-    return false;
-  uint64_t name = step_u64(progress, at[PY_CODE_NAME]), file = step_u64(progress, at[PY_CODE_FILE]);
-  entry->extra = step_u32(progress, at[PY_CODE_FIRST_LINE]);
-  uint64_t cookie = step_mix(step_u64(progress, at[PY_OBJECT_TYPE]), entry->extra);
-  cookie = step_mix(step_mix(cookie, step_u64(progress, at[PY_CODE_LINES])), name);
-  uint64_t digest = python_digest(at, progress, name, RUNTIME_TEXT_NAME);
-  if (file != progress->slot[PY_FILE]) {
-    progress->slot[PY_FILE] = file;
-    progress->slot[PY_FILE_HASH] = python_digest(at, progress, file, RUNTIME_TEXT_FILE);
+  uint64_t *slot = progress->slot;
+  if (entry->object != slot[PY_CODE]) {
+    slot[PY_CODE] = slot[PY_COOKIE] = 0;
+    if (!step_load(progress, entry->object, at[PY_CODE_BYTES]))
+      return false;
+    uint64_t name = step_u64(progress, at[PY_CODE_NAME]),
+             file = step_u64(progress, at[PY_CODE_FILE]);
+    // The plain name follows the file. It is an identifier, and so has its hash, unless it is made
+    // up.
+    uint64_t plain_name = step_u64(progress, at[PY_CODE_FILE] + 8U);
+    slot[PY_FIRST_LINE] = step_u32(progress, at[PY_CODE_FIRST_LINE]);
+    uint64_t cookie = step_mix(step_u64(progress, at[PY_OBJECT_TYPE]), slot[PY_FIRST_LINE]);
+    cookie = step_mix(step_mix(cookie, step_u64(progress, at[PY_CODE_LINES])), name);
+    uint64_t digest = step_word(plain_name + at[PY_STRING_LENGTH] + 8);
+    if (digest == ~0ULL)
+      digest = python_digest(at, progress, name);
+    if (file != slot[PY_FILE]) {
+      slot[PY_FILE] = file;
+      slot[PY_FILE_HASH] = python_digest(at, progress, file);
+    }
+    slot[PY_CODE] = entry->object;
+    if (slot[PY_FILE_HASH])
+      slot[PY_COOKIE] = step_mix(step_mix(step_mix(cookie, digest), file), slot[PY_FILE_HASH]) | 1;
   }
-  entry->cookie = step_mix(step_mix(step_mix(cookie, digest), file), progress->slot[PY_FILE_HASH]);
-  return digest && progress->slot[PY_FILE_HASH];
+  entry->cookie = slot[PY_COOKIE];
+  entry->extra = slot[PY_FIRST_LINE];
+  return entry->cookie;
+}
+
+// False unless both are ASCII. Any others are left for a helper to read.
+STEP_INLINE bool python_texts(const uint16_t *at, struct runtime_progress *progress,
+                              uint64_t code) {
+  struct runtime_text *texts = progress->texts;
+  return python_string(at, progress, step_word(code + at[PY_CODE_NAME]),
+                       &texts[RUNTIME_TEXT_NAME]) > 0 &&
+         python_string(at, progress, progress->slot[PY_FILE], &texts[RUNTIME_TEXT_FILE]) > 0;
 }
 
 // The innermost frame of the thread state that is loaded.
@@ -252,10 +277,9 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
   entry->position = python_position(at, progress, code);
   if (!python_identify(at, progress, entry))
     return python_discard_run(at, progress, entry);
-  if (!slot[PY_IS_WIDE])
-    step_offer_texts(plan, memo, progress, entry);
-  if (progress->text_index)
-    slot[PY_FILE] = 0; // writing the text uses it up
+  step_offer_texts(plan, memo, progress, entry);
+  if (progress->text_index && !python_texts(at, progress, code))
+    progress->text_index = 0;
   return RUNTIME_CAPTURE_WROTE;
 }
 

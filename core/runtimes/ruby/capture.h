@@ -172,10 +172,10 @@ STEP_INLINE int ruby_write_frame(const struct runtime_plan *plan, struct runtime
                                  struct runtime_progress *progress, struct runtime_entry *entry,
                                  uint64_t method) {
   uint64_t *slot = progress->slot;
-  if ((step_word(method) & RB_INTERNAL_MASK) == RB_INTERNAL_VARIABLES)
-    method = step_word(method + RB_VARIABLES_METHOD);
-  bool has_method = step_load(progress, method, RB_METHOD_OWNER + 8) &&
-                    (step_u64(progress, 0) & RB_INTERNAL_MASK) == RB_INTERNAL_METHOD;
+  bool has_method = method && step_load(progress, method, RB_METHOD_OWNER + 8);
+  if (has_method && (step_u64(progress, 0) & RB_INTERNAL_MASK) == RB_INTERNAL_VARIABLES)
+    has_method = step_load(progress, step_u64(progress, RB_VARIABLES_METHOD), RB_METHOD_OWNER + 8);
+  has_method &= (step_u64(progress, 0) & RB_INTERNAL_MASK) == RB_INTERNAL_METHOD;
   step_write(entry, RUNTIME_ENTRY_FRAME, 0);
   entry->extra = has_method ? step_u64(progress, RB_METHOD_OWNER) : 0;
   progress->phase = RB_PHASE_FRAME;
