@@ -12,6 +12,8 @@ from support import (SLOWNESS, SONDE, Agent, Recording, build, needs_root, recor
 
 pytestmark = needs_root
 BPF = ("--source", "bpf", "--no-inline")
+# At this rate the ring holds a stack of 1 MiB at once, however long the agent has to wait for a CPU.
+ROOMY = (*BPF, "-F", 2999 if os.cpu_count() == 1 else 1499)
 CHAIN = ";_start;.*;main;outer;inner"
 MS = 150 * SLOWNESS
 
@@ -53,9 +55,15 @@ def test_it_is_the_default_where_it_may_load_and_otherwise_perf_is(chain, ordina
     ("jit", r";_start;.*;main;through_jit;\[jit\];leaf"),
 ])
 def test_stacks_beyond_perfs_copy(stacks, shape, pattern):
-    profile = record(*BPF, "--", stacks, shape, MS)
-    assert profile.count(";leaf") > 50 and profile.stats["lost"] == 0
+    profile = record(*ROOMY, "--", stacks, shape, MS)
+    assert profile.count(";leaf") > 50
     assert profile.count(pattern) >= 0.95 * profile.count(";leaf"), profile.stacks.most_common(2)
+
+
+def test_a_stack_that_is_larger_than_the_ring_is_soon_whole_and_marked_until_then(stacks):
+    profile = record(*BPF, "-F", 499, "--", stacks, "deep", 3 * MS)
+    whole, marked = (profile.count(f"^stacks;{root};(descend;)+leaf") for root in (".*;deep", r"\[truncated\]"))
+    assert whole > marked and whole + marked == profile.count(";leaf")
 
 
 def test_cached_pages_never_give_an_earlier_stacks_frames(stacks):
@@ -139,14 +147,15 @@ def test_a_full_ring_cuts_deep_stacks_and_counts_what_it_loses(start, stacks):
     agent = Agent(start)
     target = start(stacks, "deep", 200000)
     wait_for_cpu(target.pid, 0.02)
-    recording = Recording(start, *BPF, "-p", target.pid, program=agent.client)
+    recording = Recording(start, *ROOMY, "-p", target.pid, program=agent.client)
     agent.process.send_signal(signal.SIGSTOP)
     wait_for_cpu(target.pid, 0.3 + 0.3 * (os.cpu_count() > 4))
     agent.process.send_signal(signal.SIGCONT)
     wait_for_cpu(target.pid, 0.05)
     profile = recording.stop()
     assert profile.stats["lost"] > 50 and profile.stats["seen"] > 300 / SLOWNESS
-    profile.expect(";start_thread;deep;(descend;){1021}leaf")
+    assert profile.count(";start_thread;deep;(descend;){1021}leaf") > 20
+    profile.expect(r"(;start_thread;deep;(descend;){1021}|^stacks;\[truncated\];(descend;)+)leaf", 99)
 
 
 def loaded_objects(pid):
@@ -183,16 +192,16 @@ def test_captures_of_one_target_share_its_samples(start, stacks):
     agent = Agent(start)
     target = start(stacks, "deep", 200000)
     wait_for_cpu(target.pid, 0.02)
-    first = Recording(start, *BPF, "-p", target.pid, program=agent.client, name="first")
+    first = Recording(start, *ROOMY, "-p", target.pid, program=agent.client, name="first")
     wait_for_cpu(target.pid, 0.05)
     alone = events()
-    second = Recording(start, *BPF, "-p", target.pid, program=agent.client, name="second")
+    second = Recording(start, *ROOMY, "-p", target.pid, program=agent.client, name="second")
     assert events() == alone > 0
-    slower = Recording(start, *BPF, "-F", 499, "-p", target.pid, program=agent.client, name="slower")
+    faster = Recording(start, *BPF, "-F", 3001, "-p", target.pid, program=agent.client, name="faster")
     assert events() == 2 * alone
     profiles = [first.stop()]
     wait_for_cpu(target.pid, 0.1)
-    profiles += [second.stop(), slower.stop()]
+    profiles += [second.stop(), faster.stop()]
     assert profiles[1].total > 80 / SLOWNESS and events() == 0
     for profile in profiles:
         profile.expect(";start_thread;deep;(descend;){1021}leaf")

@@ -6,8 +6,8 @@ enum {
   USUAL_SAMPLE_BYTES = 6 * KIB,
   WANTED_MS = 64, // how long the ring should take to fill
   LEAST_RING_BYTES = 256 * KIB,
-  // The first sample of the deepest stack sends all of it.
-  USUAL_RING_BYTES = 2 * LIMIT_BPF_STACK_BYTES,
+  // The deepest stacks then reach the agent's cache within two reads.
+  USUAL_RING_BYTES = LIMIT_BPF_STACK_BYTES,
   LEAST_WORKSPACES = 4,
   CPU_BYTES = 5 * KIB,
   BUCKET_BYTES = 16, // of a hash map, for each entry that it could hold
@@ -23,8 +23,7 @@ struct bpf_sizes bpf_sizes_choose(const struct bpf_wishes *wishes) {
   while (workspaces < MIN(cpus, (uint32_t)MOST_WORKSPACES) &&
          map_bytes(cpus, 2 * workspaces) <= wishes->most_bytes / 2)
     workspaces *= 2;
-  struct bpf_sizes sizes = {USUAL_RING_BYTES / (wishes->is_background ? 2U : 1U), workspaces,
-                            map_bytes(cpus, workspaces)};
+  struct bpf_sizes sizes = {USUAL_RING_BYTES, workspaces, map_bytes(cpus, workspaces)};
   uint64_t wanted = (uint64_t)wishes->hz * cpus * USUAL_SAMPLE_BYTES * WANTED_MS / 1000;
   while (sizes.ring_bytes < MIN(wanted, LIMIT_BPF_RING_BYTES))
     sizes.ring_bytes *= 2;

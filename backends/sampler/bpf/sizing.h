@@ -8,7 +8,6 @@
 
 struct bpf_wishes {
   uint32_t cpu_count, hz;
-  bool is_background;  // nobody waits, and memory matters more than the deepest stacks
   uint64_t most_bytes; // in all
 };
 

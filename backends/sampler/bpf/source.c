@@ -45,7 +45,7 @@ static struct bpf_source *of_base(struct sample_source *base) {
 }
 
 static struct bpf_sizes sizes_for(const struct bpf_source *source, uint64_t most_bytes) {
-  struct bpf_wishes wishes = {0, source->event.expected_hz, source->base.is_background, most_bytes};
+  struct bpf_wishes wishes = {0, source->event.expected_hz, most_bytes};
   for (size_t i = 0; i < ARRAY_SIZE(source->base.target->cpus.words); i++)
     wishes.cpu_count += (uint32_t)__builtin_popcountll(source->base.target->cpus.words[i]);
   return bpf_sizes_choose(&wishes);

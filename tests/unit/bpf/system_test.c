@@ -11,23 +11,23 @@ static uint64_t total_bytes(struct bpf_wishes wishes) {
 }
 
 Test(sizing, buffers_leave_room_for_the_agent_on_2_and_on_256_cpus) {
-  cr_expect_leq(total_bytes((struct bpf_wishes){2, 999, false, UINT64_MAX}), 3 * MIB);
-  cr_expect_leq(total_bytes((struct bpf_wishes){256, 999, false, UINT64_MAX}), 13 * MIB);
-  cr_expect_leq(total_bytes((struct bpf_wishes){256, 99999, false, UINT64_MAX}), 13 * MIB);
+  cr_expect_leq(total_bytes((struct bpf_wishes){2, 999, UINT64_MAX}), 2 * MIB);
+  cr_expect_leq(total_bytes((struct bpf_wishes){256, 999, UINT64_MAX}), 13 * MIB);
+  cr_expect_leq(total_bytes((struct bpf_wishes){256, 99999, UINT64_MAX}), 13 * MIB);
 }
 
-Test(sizing, the_ring_grows_with_the_rate_and_holds_the_deepest_stack) {
-  struct bpf_sizes slow = bpf_sizes_choose(&(struct bpf_wishes){1, 1, false, UINT64_MAX});
-  cr_expect_geq(slow.ring_bytes, 2 * MIB);
-  cr_expect_gt(bpf_sizes_choose(&(struct bpf_wishes){2, 9999, false, UINT64_MAX}).ring_bytes,
+Test(sizing, the_ring_grows_with_the_rate) {
+  struct bpf_sizes slow = bpf_sizes_choose(&(struct bpf_wishes){1, 1, UINT64_MAX});
+  cr_expect_geq(slow.ring_bytes, MIB);
+  cr_expect_gt(bpf_sizes_choose(&(struct bpf_wishes){2, 9999, UINT64_MAX}).ring_bytes,
                slow.ring_bytes);
 }
 
 Test(sizing, any_budget_above_the_least_is_kept) {
   for (uint32_t cpus = 1; cpus <= 1024; cpus *= 4) {
-    uint64_t least = total_bytes((struct bpf_wishes){cpus, 999, true, 0});
+    uint64_t least = total_bytes((struct bpf_wishes){cpus, 999, 0});
     for (uint64_t most = least; most < 32 * MIB; most += 100 * KIB)
-      cr_expect_leq(total_bytes((struct bpf_wishes){cpus, 999, true, most}), most);
+      cr_expect_leq(total_bytes((struct bpf_wishes){cpus, 999, most}), most);
   }
 }
 
