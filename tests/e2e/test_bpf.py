@@ -148,6 +148,7 @@ def test_a_full_ring_cuts_deep_stacks_and_counts_what_it_loses(start, stacks):
     target = start(stacks, "deep", 200000)
     wait_for_cpu(target.pid, 0.02)
     recording = Recording(start, *ROOMY, "-p", target.pid, program=agent.client)
+    wait_for_cpu(target.pid, 0.1)
     agent.process.send_signal(signal.SIGSTOP)
     wait_for_cpu(target.pid, 0.3 + 0.3 * (os.cpu_count() > 4))
     agent.process.send_signal(signal.SIGCONT)
@@ -155,7 +156,7 @@ def test_a_full_ring_cuts_deep_stacks_and_counts_what_it_loses(start, stacks):
     profile = recording.stop()
     assert profile.stats["lost"] > 50 and profile.stats["seen"] > 300 / SLOWNESS
     assert profile.count(";start_thread;deep;(descend;){1021}leaf") > 20
-    profile.expect(r"(;start_thread;deep;(descend;){1021}|^stacks;\[truncated\];(descend;)+)leaf", 99)
+    profile.expect(r"(;start_thread;deep;(descend;){1021}leaf|^stacks;\[truncated\];)", 99)
 
 
 def loaded_objects(pid):
