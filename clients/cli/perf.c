@@ -224,7 +224,7 @@ static void perf_announce(const struct perf *perf) {
            can_be_stopped ? "; its id is " : "", can_be_stopped ? id : "");
 }
 
-static int perf_conclude(struct perf *perf) {
+static int perf_write(struct perf *perf) {
   struct stream_file *output = &perf->output;
   struct error error = perf->call.error;
   if (perf->call.result < 0 && !output->failure)
@@ -234,8 +234,11 @@ static int perf_conclude(struct perf *perf) {
   struct stat status;
   if (!output->is_live && fstat(output->fd, &status) == 0)
     output->written = (uint64_t)status.st_size;
-  if (stream_file_commit(output, &error) < 0)
-    return command_fail("%s", error.message);
+  return stream_file_commit(output, &error) < 0 ? command_fail("%s", error.message) : EXIT_SUCCESS;
+}
+
+static void perf_sum_up(const struct perf *perf) {
+  const struct stream_file *output = &perf->output;
   if (perf->exit.warnings[0])
     log_info("perf says: %s", perf->exit.warnings);
   if (strcmp(perf->exit.end_reason, "size") == 0)
@@ -244,7 +247,6 @@ static int perf_conclude(struct perf *perf) {
     log_info("the run ended because the agent is shutting down");
   if (!output->is_live && !perf->is_quiet)
     log_info("wrote %s (%llu bytes)", perf->path, (unsigned long long)output->written);
-  return EXIT_SUCCESS;
 }
 
 static int run_tool(const struct global_options *global, int argc, char **argv) {
@@ -280,7 +282,12 @@ static int run_tool(const struct global_options *global, int argc, char **argv) 
   // `sonde perf stop` and the agent's shutdown end a run as Ctrl-C does.
   perf.run.is_stopping |=
       strcmp(perf.exit.end_reason, "stop") == 0 || strcmp(perf.exit.end_reason, "cancel") == 0;
-  return run_finish(&perf.run, perf.exit.end_reason, perf_conclude(&perf));
+  // The file is written at once, but nothing is said until a command has had its last word.
+  int written = perf_write(&perf);
+  status = run_finish(&perf.run, perf.exit.end_reason, written);
+  if (written == EXIT_SUCCESS)
+    perf_sum_up(&perf);
+  return status;
 }
 
 static int stop_by_id(const struct global_options *global, int argc, char **argv) {

@@ -250,6 +250,21 @@ static int check_paths(const struct report *report, char **paths, int count) {
                              : KEEP_GOING;
 }
 
+// A part, the empty file of a failed step, or a mistyped filter would pass the gate.
+static int check_evidence(const struct report *report, char **paths, struct error *error) {
+  const struct profile *sides[] = {report->old, report->profile};
+  bool is_filtered = !profile_filter_is_empty(&report->input.filter);
+  for (size_t i = 0; i < ARRAY_SIZE(sides); i++) {
+    bool is_partial = profile_info(sides[i])->is_partial;
+    if (is_partial || (!is_filtered && !profile_total(sides[i])))
+      return ERROR(error, -ENODATA, "%s is %s, so --fail-above cannot judge it", paths[i],
+                   is_partial ? "incomplete" : "empty");
+  }
+  return profile_total(report->old) || profile_total(report->profile)
+             ? 0
+             : ERROR(error, -ENODATA, "the filters leave nothing for --fail-above to judge");
+}
+
 static int read_inputs(struct report *report, char **paths, size_t count, struct error *error) {
   if (!report->is_comparison)
     return profile_read_all(paths, count, &report->input, &report->profile, error);
@@ -258,14 +273,8 @@ static int read_inputs(struct report *report, char **paths, size_t count, struct
                    ?: profile_check_kinds(report->old, report->profile, "compare", error);
   if (result < 0)
     return result;
-  // A part, or the empty file of a failed step, would pass for an improvement.
-  const struct profile *sides[] = {report->old, report->profile};
-  for (size_t i = 0; report->has_gate && i < ARRAY_SIZE(sides); i++) {
-    const struct profile_info *side = profile_info(sides[i]);
-    if (side->is_partial || (!profile_total(sides[i]) && !*side->time_name && !*side->event_name))
-      return ERROR(error, -ENODATA, "%s is %s, so --fail-above cannot judge it", paths[i],
-                   side->is_partial ? "incomplete" : "empty");
-  }
+  if (report->has_gate && (result = check_evidence(report, paths, error)) < 0)
+    return result;
   struct profile_info info = *profile_info(report->profile);
   info.compares_shares = report->compares_shares;
   profile_set_info(report->profile, &info);

@@ -14,7 +14,7 @@ int report_run(int argc, char **argv, bool is_comparison);
   "      --sort ORDER     self (the default) or total\n"                                           \
   "      --json           print the list as JSON\n"                                                \
   "      --value TYPE     count this sample type, such as alloc_space\n"                           \
-  "      --debug-dir DIR  name a .sonde file again from the files here; may be repeated\n"         \
+  "      --debug-dir DIR  name unnamed frames from the files here; may be repeated\n"              \
   "\n"                                                                                             \
   "Filters, for the list and for every output. RE is an extended regular expression.\n"            \
   "      --focus RE       only samples with a function or a state that matches\n"                  \

@@ -32,6 +32,7 @@ struct trace {
   const char *paths[LIMIT_TRACE_OUTPUTS];
   size_t path_count;
   struct trace_writer writers[LIMIT_TRACE_OUTPUTS];
+  bool is_written[LIMIT_TRACE_OUTPUTS];
   struct decoder decoder;
   // Decoding costs more than tracing does. Unless someone is reading along it waits until the end,
   // so that it neither disturbs the target nor makes the kernel's buffers overflow.
@@ -289,17 +290,21 @@ static int write_outputs(struct trace *trace) {
   if (result < 0 || (result = finished) < 0)
     status = command_fail("cannot decode the whole trace: %s", strerror(-result));
   for (size_t i = 0; i < trace->path_count; i++) {
-    struct trace_writer *writer = &trace->writers[i];
     struct error error;
-    if (trace_writer_commit(writer, &error) < 0)
+    trace->is_written[i] = trace_writer_commit(&trace->writers[i], &error) >= 0;
+    if (!trace->is_written[i])
       status = command_fail("%s", error.message);
-    else if (!writer->file.is_live && !trace->capture.is_quiet)
-      log_info("wrote %s%s", trace->paths[i],
-               writer->format == &timeline_format && !trace->decoder.has_switches
-                   ? "; for scheduling slices, add -e sched:sched_switch with no filter"
-                   : "");
   }
   return status;
+}
+
+static void list_outputs(const struct trace *trace) {
+  for (size_t i = 0; i < trace->path_count && !trace->capture.is_quiet; i++)
+    if (trace->is_written[i] && !trace->writers[i].file.is_live)
+      log_info("wrote %s%s", trace->paths[i],
+               trace->writers[i].format == &timeline_format && !trace->decoder.has_switches
+                   ? "; for scheduling slices, add -e sched:sched_switch with no filter"
+                   : "");
 }
 
 static int report(struct trace *trace) {
@@ -356,10 +361,11 @@ static int run(const struct global_options *global, int argc, char **argv) {
   if ((status = start(&trace)) || (status = run_release(&trace.capture.run)))
     return status;
   driver_capture_wait(&trace.capture);
-  status = write_outputs(&trace);
+  // The files are written at once, but nothing is said until a command has had its last word.
+  status = run_finish(&trace.capture.run, trace.capture.totals.end_reason, write_outputs(&trace));
+  list_outputs(&trace);
   int reported = report(&trace);
-  return run_finish(&trace.capture.run, trace.capture.totals.end_reason,
-                    status ? status : reported);
+  return status ?: reported;
 }
 
 const struct command trace_command = {

@@ -50,7 +50,7 @@ static void lister_free(struct lister *lister) {
 }
 
 static double percent(const struct lister *lister, uint64_t weight) {
-  return 100 * call_tree_share(&lister->ranking.tree, SIDE_NEW, weight);
+  return 100 * ranking_share(&lister->ranking, SIDE_NEW, weight);
 }
 
 static void append_function(struct lister *lister, const struct call_frame *frame) {
@@ -79,7 +79,7 @@ static void list_neighbours(struct lister *lister, json_object *parent, const ch
 
 static int list_calls(struct lister *lister, const struct ranked_function *row, json_object *json) {
   CLEANUP(neighbours_free) struct neighbours found = {0};
-  if (neighbours_find(&found, &lister->ranking.tree, row->frame) < 0)
+  if (neighbours_find(&found, &lister->ranking, row->frame) < 0)
     return -ENOMEM;
   list_neighbours(lister, json, "callers", found.callers, found.caller_count);
   list_neighbours(lister, json, "callees", found.callees, found.callee_count);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "formats/json_stream.h"
-#include "profile/call_tree.h"
+#include "profile/call_frames.h"
 
 // The key of `functions`: as in a call tree, they are told apart by name, and by being the
 // kernel's.

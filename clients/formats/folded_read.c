@@ -1,6 +1,8 @@
 #include "formats/folded.h"
 
 #include "base/array.h"
+#include "base/hash.h"
+#include "base/table.h"
 #include "base/text.h"
 #include "formats/input_limits.h"
 #include "profile/ranking.h"
@@ -33,9 +35,9 @@ struct reader {
   bool has_threads, has_fractions;
   size_t line_number, lines, lines_with_two_counts;
 
-  struct interner names;
-  uint32_t *locations; // for each of `names`
-  size_t location_capacity;
+  // A location plus one, by the keyed hash of a field. Comparing the text too would triple the
+  // cache misses, against a chance of a collision of one in 10^7 for a million names.
+  struct table locations;
 
   // Lines are mostly sorted, so each shares most of its stack with the one before.
   struct text previous;
@@ -49,8 +51,7 @@ struct reader {
 };
 
 static void reader_free(struct reader *reader) {
-  interner_free(&reader->names);
-  free(reader->locations);
+  table_free(&reader->locations);
   free(reader->steps);
 }
 
@@ -113,7 +114,7 @@ static bool line_has_thread(struct text line) {
   text_copy(second, MIN(field.size + 1, sizeof second), field.at);
   if (strcmp(first, "[unnamed]") == 0)
     return true;
-  if (name_starts_threads(first) || strstr(first, "+0x") || strchr(first, '`') ||
+  if (name_starts_threads(first) || name_is_offset(first) || strchr(first, '`') ||
       strcmp(first, "[unknown]") == 0 || strcmp(first, PROFILE_TRUNCATED_NAME) == 0 ||
       strcmp(first, PROFILE_RARE_NAME) == 0)
     return false;
@@ -122,7 +123,9 @@ static bool line_has_thread(struct text line) {
   return name_starts_threads(second) || strcmp(second, PROFILE_TRUNCATED_NAME) == 0 ||
          strcmp(second, PROFILE_RARE_NAME) == 0 ||
          (text_starts_with(second, "ret_from_fork") && !text_starts_with(first, "ret_from_fork")) ||
-         (may_be_comm && (strcmp(second, "main") == 0 || strstr(second, "+0x")));
+         (may_be_comm && (strcmp(second, "main") == 0 || name_is_offset(second))) ||
+         (*first && text_starts_with(second, first) &&
+          text_starts_with(second + strlen(first), "+0x"));
 }
 
 static bool starts_with_threads(const char *text) {
@@ -196,19 +199,14 @@ static uint32_t add_location(struct profile *profile, struct text text) {
 }
 
 static uint32_t add_frame(struct reader *reader, uint32_t caller, struct text name) {
-  uint32_t id;
-  // The profile would cut it in any case.
-  if (name.size > 2 * LIMIT_PROFILE_TEXT_BYTES)
-    return profile_add_stack(reader->profile, caller, add_location(reader->profile, name));
-  int added = interner_add(&reader->names, name.at, name.size, &id);
-  if (added &&
-      (added < 0 || ARRAY_RESERVE(reader->locations, reader->location_capacity, id + 1) < 0)) {
-    profile_fail(reader->profile);
-    return 0;
+  uint64_t key = hash_bytes_from(hash_secret, name.at, name.size);
+  uintptr_t known = (uintptr_t)table_get(&reader->locations, key);
+  if (!known) {
+    known = add_location(reader->profile, name) + (uintptr_t)1;
+    if (table_put(&reader->locations, key, (void *)known) < 0)
+      profile_fail(reader->profile);
   }
-  if (added)
-    reader->locations[id] = add_location(reader->profile, name);
-  return profile_add_stack(reader->profile, caller, reader->locations[id]);
+  return profile_add_stack(reader->profile, caller, (uint32_t)(known - 1));
 }
 
 static uint32_t add_thread(struct profile *profile, struct text name) {
@@ -291,7 +289,7 @@ static int read_lines(struct reader *reader, struct input_stream *stream, struct
   if (stream->window.size > LIMIT_INPUT_PIECE_BYTES)
     return ERROR(error, -E2BIG, "line %zu has more than %u MiB, which is the limit",
                  reader->line_number + 1, LIMIT_INPUT_PIECE_BYTES / MIB);
-  return input_check_expansion(reader->names.count, reader->file_size, error);
+  return input_check_expansion(reader->locations.count, reader->file_size, error);
 }
 
 int folded_read(struct profile *profile, struct input_stream *stream, struct error *error) {

@@ -3,7 +3,9 @@
 
 #include "base/array.h"
 #include "formats/input_limits.h"
+#include "profile/comparison.h"
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 #include <sys/mman.h>
 
@@ -17,8 +19,9 @@ struct task {
 
 struct walk {
   struct call_tree tree;
-  uint32_t *name_sizes; // by frame
-  struct task *tasks;   // the next one is last
+  double factors[SIDE_COUNT]; // for a side whose counts stand for more than the other's; or 0
+  uint32_t *name_sizes;       // by frame
+  struct task *tasks;         // the next one is last
   size_t task_count, task_capacity;
   struct buffer path;
 };
@@ -34,9 +37,11 @@ enum {
   ENDING_BYTES = 48
 };
 
-static char *put_count(char *end, const struct call_tree *tree, enum side side, uint32_t node) {
-  uint32_t scale = profile_weight_scale(tree->profiles[side]);
-  uint64_t count = tree->nodes[node].self[side];
+static char *put_count(char *end, const struct walk *walk, enum side side, uint32_t node) {
+  uint32_t scale = profile_weight_scale(walk->tree.profiles[side]);
+  uint64_t count = walk->tree.nodes[node].self[side];
+  if (walk->factors[side] > 0)
+    count = (uint64_t)fmin(round((double)count * walk->factors[side]), 0x1p63);
   bool has_fraction = false;
   for (; scale > 1; scale /= 10, count /= 10)
     // Three decimals could be taken for a group of thousands.
@@ -58,13 +63,12 @@ static const char *ending_of(const struct walk *walk, const struct task *task,
     return ";";
   room[ENDING_BYTES - 2] = '\n';
   room[ENDING_BYTES - 1] = 0;
-  char *start = put_count(room + ENDING_BYTES - 2, &walk->tree, SIDE_NEW, task->node);
-  return walk->tree.profiles[SIDE_OLD] ? put_count(start, &walk->tree, SIDE_OLD, task->node)
-                                       : start;
+  char *start = put_count(room + ENDING_BYTES - 2, walk, SIDE_NEW, task->node);
+  return walk->tree.profiles[SIDE_OLD] ? put_count(start, walk, SIDE_OLD, task->node) : start;
 }
 
 static const char *name_of(const struct walk *walk, const struct task *task) {
-  return walk->tree.frames[walk->tree.nodes[task->node].frame].name;
+  return walk->tree.frames.all[walk->tree.nodes[task->node].frame].name;
 }
 
 // Orders siblings from last to first.
@@ -109,12 +113,12 @@ static int plan_children(struct walk *walk, uint32_t parent) {
 // Each name, with the byte after it, appears once for every line at or below its node.
 static int reserve_output(struct walk *walk, struct buffer *out) {
   const struct call_tree *tree = &walk->tree;
-  walk->name_sizes = calloc(tree->frame_count + 1, sizeof *walk->name_sizes);
+  walk->name_sizes = calloc(tree->frames.count + 1, sizeof *walk->name_sizes);
   AUTO_FREE uint32_t *lines = calloc(tree->node_count, sizeof *lines);
   if (!walk->name_sizes || !lines)
     return -ENOMEM;
-  for (uint32_t i = 0; i < tree->frame_count; i++)
-    walk->name_sizes[i] = (uint32_t)strlen(tree->frames[i].name);
+  for (uint32_t i = 0; i < tree->frames.count; i++)
+    walk->name_sizes[i] = (uint32_t)strlen(tree->frames.all[i].name);
   uint64_t size = 0;
   for (uint32_t i = tree->node_count; i-- > 1;) {
     if (tree->nodes[i].depth > LIMIT_INPUT_STACK_FRAMES)
@@ -154,12 +158,28 @@ static int append_lines(struct walk *walk, struct buffer *out) {
   return result;
 }
 
+// The two counts of a line are subtracted, so they must be on one scale, even at unequal rates.
+static void choose_factors(struct walk *walk) {
+  const struct profile *const *profiles = walk->tree.profiles;
+  struct comparison comparison = comparison_make(profiles[SIDE_NEW], profiles[SIDE_OLD]);
+  double units[SIDE_COUNT];
+  for (int side = 0; side < SIDE_COUNT; side++)
+    units[side] = comparison.sides[side].weight > 0
+                      ? comparison.sides[side].scale * profile_weight_scale(profiles[side])
+                      : 0;
+  double least = fmin(units[SIDE_NEW], units[SIDE_OLD]);
+  for (int side = 0; least > 0 && side < SIDE_COUNT; side++)
+    walk->factors[side] = units[side] > 1.01 * least ? units[side] / least : 0;
+}
+
 int folded_write(const struct profile *profile, const struct profile *old, struct buffer *out,
                  struct error *error) {
   CLEANUP(walk_free) struct walk walk = {0};
   int result = call_tree_build(&walk.tree, profile, old, TREE_FOLDED, error);
   if (result < 0)
     return result;
+  if (old && !profile_info(profile)->compares_shares)
+    choose_factors(&walk);
   result = reserve_output(&walk, out);
   if (result == -EFBIG)
     return ERROR(error, result, "the folded stacks would be too large");

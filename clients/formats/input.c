@@ -8,6 +8,7 @@
 #include "formats/pprof.h"
 #include "formats/viewer_json.h"
 #include "profile/merge.h"
+#include "profile/resymbolizer.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <iconv.h>
@@ -125,8 +126,11 @@ static int parse(struct profile **profile, struct input_stream *stream,
   result = is_binary(stream) ? pprof_read(*profile, stream, options->value, error)
                              : parse_text(*profile, stream, error)
                                    ?: choose_value(*profile, options->value, error);
-  return result ?: input_check_limits(*profile, error)
-                    ?: profile_filter_apply(profile, &options->filter, error);
+  result = result ?: input_check_limits(*profile, error);
+  // Files that were made to be shared wait for no debuginfod server unless they are to be named.
+  if (result == 0 && options->symbols && options->symbols->debug_dirs)
+    result = profile_resymbolize(profile, options->symbols, error);
+  return result ?: profile_filter_apply(profile, &options->filter, error);
 }
 
 static int parse_stream(struct input_stream *stream, const struct input_options *options,
@@ -171,6 +175,8 @@ static int read_one(const char *path, const struct input_options *options, struc
   struct profile_info info = *profile_info(*profile);
   if (info.is_partial)
     log_info("%s is incomplete: %s", name, info.quality);
+  if (!profile_filter_is_empty(&options->filter) && !profile_sizes(*profile).samples)
+    log_info("no sample of %s passes the filters", name);
   if (!*info.title) {
     info.title = basename(name);
     profile_set_info(*profile, &info);
@@ -183,19 +189,17 @@ int profile_read_all(char *const *paths, size_t count, const struct input_option
   *profile = NULL;
   AUTO_PROFILE struct profile *all = NULL;
   int result = read_one(paths[0], options, &all, error);
-  bool was_folded = false;
   for (size_t i = 1; result == 0 && i < count; i++) {
     AUTO_PROFILE struct profile *next = NULL;
     if ((result = read_one(paths[i], options, &next, error)) < 0)
       break;
-    was_folded |= profile_was_folded(all) || profile_was_folded(next);
     if ((result = profile_merge(&all, &next, i, !options->needs_no_times, error)
                       ?: input_check_limits(all, error)) < 0)
       error_format(error, "cannot merge %s: %s", name_of(paths[i]), error->message);
   }
   if (result < 0)
     return result;
-  if (was_folded || profile_was_folded(all))
+  if (profile_info(all)->was_folded)
     log_info("to bound memory, times are coarser or the rarest stacks are folded under %s",
              PROFILE_RARE_NAME);
   profile_weigh_by_time(all);

@@ -11,7 +11,7 @@ struct input_options {
   const char *value; // the sample type to count, or NULL for the usual
   struct profile_filter filter;
   bool needs_no_times, needs_only_coarse_times;
-  const struct symbol_options *symbols; // to name a .sonde file again, or NULL
+  const struct symbol_options *symbols; // to name frames again, or NULL
 };
 
 // Merges the files. "-" is standard input.

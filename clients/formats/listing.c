@@ -21,7 +21,7 @@ static const char *const kind_names[] = {
 
 static double percent(const struct ranking *ranking, enum side side,
                       const uint64_t counts[SIDE_COUNT]) {
-  return 100 * call_tree_share(&ranking->tree, side, counts[side]);
+  return 100 * ranking_share(ranking, side, counts[side]);
 }
 
 void listing_append_heading(struct buffer *out, const char *label, const struct profile *profile) {
@@ -77,13 +77,13 @@ static bool append_change(struct buffer *out, const struct comparison *compariso
 static double growth_percent(const struct ranking *ranking, const uint64_t weights[SIDE_COUNT]) {
   const struct comparison *comparison = &ranking->comparison;
   double change = comparison_change(comparison, weights);
-  double whole = comparison_amount(comparison, SIDE_OLD, ranking->tree.nodes[0].total[SIDE_OLD]);
+  double whole = comparison_amount(comparison, SIDE_OLD, ranking->total[SIDE_OLD]);
   return whole > 0 ? 100 * change / whole : change > 0 ? INFINITY : 0;
 }
 
 static void append_whole_change(const struct ranking *ranking, struct buffer *out) {
   const struct comparison *comparison = &ranking->comparison;
-  const uint64_t *weights = ranking->tree.nodes[0].total;
+  const uint64_t *weights = ranking->total;
   double change = comparison_change(comparison, weights);
   buffer_printf(out, "%s: %s -> %s, %s", comparison->name,
                 side_text(comparison, SIDE_OLD, weights).text,
@@ -99,9 +99,9 @@ static void append_whole_change(const struct ranking *ranking, struct buffer *ou
 static void append_table(const struct ranking *ranking, size_t rows, struct buffer *out) {
   static const char *const headings[] = {"Old self",  "New self",  "Change",
                                          "Old total", "New total", "Change"};
-  bool is_comparison = ranking->tree.profiles[SIDE_OLD], has_modules = false, has_noise = false;
+  bool is_comparison = ranking->profiles[SIDE_OLD], has_modules = false, has_noise = false;
   if (!ranking->count) {
-    buffer_append_text(out, ranking->tree.node_count == 1     ? "There are no samples.\n"
+    buffer_append_text(out, !ranking->frames.count            ? "There are no samples.\n"
                             : ranking->comparison.is_by_share ? "No function's share changed.\n"
                                                               : "No function changed.\n");
     return;
@@ -158,7 +158,7 @@ void listing_add_weight(struct json_builder *json, json_object *out, const char 
 // A comparison has an object for each side where a single profile has that object's keys.
 static json_object *side_object(struct json_builder *json, json_object *parent,
                                 const struct ranking *ranking, enum side side) {
-  if (!ranking->tree.profiles[SIDE_OLD])
+  if (!ranking->profiles[SIDE_OLD])
     return parent;
   return json_add(json, parent, side == SIDE_OLD ? "old" : "new", json_object_new_object());
 }
@@ -178,12 +178,12 @@ void listing_add_function(struct json_builder *json, json_object *out,
   json_add_text(json, out, "name", row->frame->name);
   json_add_text(json, out, "module", row->frame->module);
   json_add_text(json, out, "kind", kind_names[row->frame->kind]);
-  for (enum side side = 0; side < SIDE_COUNT && ranking->tree.profiles[side]; side++) {
+  for (enum side side = 0; side < SIDE_COUNT && ranking->profiles[side]; side++) {
     json_object *counts = side_object(json, out, ranking, side);
-    listing_add_weight(json, counts, "self", ranking->tree.profiles[side], row->self[side]);
-    listing_add_weight(json, counts, "total", ranking->tree.profiles[side], row->total[side]);
+    listing_add_weight(json, counts, "self", ranking->profiles[side], row->self[side]);
+    listing_add_weight(json, counts, "total", ranking->profiles[side], row->total[side]);
   }
-  if (!ranking->tree.profiles[SIDE_OLD])
+  if (!ranking->profiles[SIDE_OLD])
     return;
   add_real(json, out, "self", "_change", 100 * ranking_change(ranking, row->self));
   add_real(json, out, "total", "_change", 100 * ranking_change(ranking, row->total));
@@ -209,12 +209,12 @@ void listing_append_json(struct json_builder *json, struct buffer *out) {
 
 static void append_json(const struct ranking *ranking, size_t rows, struct buffer *out) {
   AUTO_JSON_BUILDER struct json_builder json = {json_object_new_object()};
-  for (enum side side = 0; side < SIDE_COUNT && ranking->tree.profiles[side]; side++)
+  for (enum side side = 0; side < SIDE_COUNT && ranking->profiles[side]; side++)
     listing_add_summary(&json, side_object(&json, json.root, ranking, side),
-                        ranking->tree.profiles[side]);
-  if (ranking->tree.profiles[SIDE_OLD]) {
+                        ranking->profiles[side]);
+  if (ranking->profiles[SIDE_OLD]) {
     json_add_text(&json, json.root, "amount_unit", ranking->comparison.unit);
-    add_amounts(&json, json.root, "amount", &ranking->comparison, ranking->tree.nodes[0].total);
+    add_amounts(&json, json.root, "amount", &ranking->comparison, ranking->total);
   }
   json_object *functions = json_add(&json, json.root, "functions", json_object_new_array());
   for (size_t i = 0; i < rows; i++)
@@ -236,6 +236,27 @@ static bool append_regression(const struct ranking *ranking, const char *what, c
   return true;
 }
 
+static const char *build_id_of(const struct profile *profile, const char *module) {
+  for (uint32_t i = 0; i < profile_sizes(profile).mappings; i++)
+    if (strcmp(basename(profile_mapping(profile, i)->path), module) == 0)
+      return profile_mapping(profile, i)->build_id;
+  return "";
+}
+
+// A function with no name moves in another build, and would seem to have grown from nothing.
+static bool append_function_regression(const struct ranking *ranking, const char *what,
+                                       const struct ranked_function *row,
+                                       const uint64_t weights[SIDE_COUNT], double percent_allowed,
+                                       struct buffer *out) {
+  const struct call_frame *frame = row->frame;
+  if (name_is_offset(frame->name) &&
+      (!row->total[SIDE_OLD] || growth_percent(ranking, weights) <= percent_allowed ||
+       strcmp(build_id_of(ranking->profiles[SIDE_OLD], frame->module),
+              build_id_of(ranking->profiles[SIDE_NEW], frame->module)) != 0))
+    return false;
+  return append_regression(ranking, what, frame->name, weights, percent_allowed, out);
+}
+
 // A function that has grown by itself says more than its callers do, so those come only without
 // one.
 int listing_write_regressions(const struct profile *profile, const struct profile *old,
@@ -244,17 +265,17 @@ int listing_write_regressions(const struct profile *profile, const struct profil
   int result = ranking_build(&ranking, profile, old, error);
   if (result < 0)
     return result;
-  bool has_grown = append_regression(&ranking, "all ", ranking.comparison.name,
-                                     ranking.tree.nodes[0].total, percent_allowed, out);
+  bool has_grown = append_regression(&ranking, "all ", ranking.comparison.name, ranking.total,
+                                     percent_allowed, out);
   size_t shown = 0;
   for (size_t i = 0; i < ranking.count && shown < REGRESSIONS_SHOWN; i++)
-    shown += append_regression(&ranking, "", ranking.functions[i].frame->name,
-                               ranking.functions[i].self, percent_allowed, out);
+    shown += append_function_regression(&ranking, "", &ranking.functions[i],
+                                        ranking.functions[i].self, percent_allowed, out);
   has_grown |= shown != 0;
   ranking_sort_by_total(&ranking);
   for (size_t i = 0; !has_grown && i < ranking.count && shown < REGRESSIONS_SHOWN; i++)
-    shown += append_regression(&ranking, "with its callees, ", ranking.functions[i].frame->name,
-                               ranking.functions[i].total, percent_allowed, out);
+    shown += append_function_regression(&ranking, "with its callees, ", &ranking.functions[i],
+                                        ranking.functions[i].total, percent_allowed, out);
   return has_grown || shown;
 }
 
@@ -263,7 +284,7 @@ static void drop_mute(struct ranking *ranking) {
   for (size_t i = 0; i < ranking->count; i++) {
     const struct ranked_function *row = &ranking->functions[i];
     const char *name = row->frame->name;
-    if (row->self[SIDE_NEW] || !(name_starts_threads(name) || strstr(name, "+0x")))
+    if (row->self[SIDE_NEW] || !(name_starts_threads(name) || name_is_offset(name)))
       ranking->functions[kept++] = *row;
   }
   ranking->count = kept;

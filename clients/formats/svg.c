@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "formats/markup.h"
 #include "profile/amount.h"
+#include "profile/call_tree.h"
 #include "profile/comparison.h"
 #include <ctype.h>
 #include <errno.h>
@@ -98,7 +99,7 @@ static double width_of(const struct picture *picture, const struct call_node *no
 static unsigned paint_of(const struct picture *picture, const struct call_node *node) {
   const struct call_tree *tree = &picture->tree;
   if (!tree->profiles[SIDE_OLD]) {
-    enum call_frame_kind kind = node->depth ? tree->frames[node->frame].kind : FRAME_THREAD;
+    enum call_frame_kind kind = node->depth ? tree->frames.all[node->frame].kind : FRAME_THREAD;
     return node->is_inlined && kind == FRAME_NATIVE ? PAINT_INLINED : kind;
   }
   if (!comparison_is_real(&picture->comparison, node->total))
@@ -175,7 +176,7 @@ static void append_frame(struct picture *picture, const struct call_node *node, 
   const struct call_tree *tree = &picture->tree;
   struct buffer *out = picture->out;
   struct call_frame frame =
-      node->depth ? tree->frames[node->frame] : (struct call_frame){"all", ""};
+      node->depth ? tree->frames.all[node->frame] : (struct call_frame){"all", ""};
   unsigned paint = paint_of(picture, node);
   picture->uses_paint[paint] = true;
 

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "formats/input_limits.h"
 #include "formats/json_scan.h"
-#include "profile/call_tree.h"
+#include "profile/call_frames.h"
 #include <errno.h>
 
 // What each row of a table became in the profile.

@@ -1,16 +1,12 @@
 #include "profile/call_tree.h"
 
 #include "base/array.h"
-#include "base/buffer.h"
 #include "base/hash.h"
 #include "profile/sample_totals.h"
 #include <errno.h>
 
-// Limit: distinct call paths; less where memory is short. Past it: an output is folded, and a list
-// refused.
+// Limit: distinct call paths; less where memory is short. Past it: an output is folded.
 #define LIMIT_CALL_TREE_NODES 16000000U
-// Limit: frames visited while merging them. Past it: refused.
-#define LIMIT_CALL_TREE_STEPS 400000000U
 
 enum {
   NODES_FOR_A_ROW = 4 // fit in the memory that a profile's row is allowed
@@ -28,70 +24,14 @@ struct builder {
   enum call_tree_style style;
   struct known_stack *stacks;
   uint32_t *pending; // stacks between a sample and its nearest known caller
-  struct known_location {
-    uint32_t first, count; // in `location_frames`, outermost first
-  } * locations;
-  uint32_t *location_frames;
-  size_t location_frame_count, location_frame_capacity;
-  struct buffer key;
-  uint64_t steps;
-  int result;
+  struct frame_namer namer;
 };
 
 void call_tree_free(struct call_tree *tree) {
-  free(tree->frames);
+  call_frames_free(&tree->frames);
   free(tree->nodes);
   free(tree->slots);
-  interner_free(&tree->frame_keys);
   *tree = (struct call_tree){0};
-}
-
-static uint32_t builder_fail(struct builder *builder, int result) {
-  if (!builder->result)
-    builder->result = result;
-  return 0;
-}
-
-static void spell_as_folded(struct buffer *name, enum call_frame_kind kind) {
-  for (size_t i = 0; i < name->size; i++)
-    if (name->data[i] == ';')
-      name->data[i] = ':';
-  if (kind == FRAME_KERNEL)
-    buffer_append_text(name, FOLDED_KERNEL_SUFFIX);
-}
-
-static uint32_t add_frame(struct builder *builder, enum call_frame_kind kind, const char *name,
-                          const char *module) {
-  struct call_tree *tree = builder->tree;
-  struct buffer *key = &builder->key;
-  buffer_clear(key);
-  buffer_append_byte(
-      key, (uint8_t)(kind == FRAME_JIT || kind == FRAME_RUNTIME || builder->style == TREE_FOLDED
-                         ? FRAME_NATIVE
-                         : kind));
-  if (kind == FRAME_STATE)
-    buffer_printf(key, "[%s]", name);
-  else
-    buffer_append_text(key, name);
-  if (builder->style == TREE_FOLDED)
-    spell_as_folded(key, kind);
-
-  builder->steps += key->size / 16;
-  if (builder->steps > LIMIT_CALL_TREE_STEPS)
-    return builder_fail(builder, -E2BIG);
-  uint32_t index;
-  if (key->failed || ARRAY_RESERVE(tree->frames, tree->frame_capacity, tree->frame_count + 1) < 0 ||
-      interner_add(&tree->frame_keys, key->data, key->size, &index) < 0)
-    return builder_fail(builder, -ENOMEM);
-  struct call_frame *frame = &tree->frames[index];
-  if (index == tree->frame_count) {
-    *frame =
-        (struct call_frame){(const char *)interner_key(&tree->frame_keys, index) + 1, module, kind};
-    tree->frame_count++;
-  } else if (builder->profile == tree->profiles[SIDE_NEW] && strcmp(frame->module, module) != 0) {
-    frame->module = "(several)";
-  }
-  return index;
 }
 
 static uint32_t *child_slot(const struct call_tree *tree, uint32_t parent, uint32_t frame) {
@@ -130,10 +70,10 @@ static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t fra
   struct call_tree *tree = builder->tree;
   if (tree->node_count >= LIMIT_CALL_TREE_NODES ||
       (tree->node_count % 4096 == 0 && !profile_rows_fit(tree->node_count / NODES_FOR_A_ROW)) ||
-      ++builder->steps > LIMIT_CALL_TREE_STEPS)
-    return builder_fail(builder, -E2BIG);
-  if (builder->result || reserve_nodes(tree, tree->node_count + 1) < 0)
-    return builder_fail(builder, -ENOMEM);
+      ++builder->namer.steps > LIMIT_CALL_TREE_STEPS)
+    return frame_namer_fail(&builder->namer, -E2BIG);
+  if (builder->namer.result || reserve_nodes(tree, tree->node_count + 1) < 0)
+    return frame_namer_fail(&builder->namer, -ENOMEM);
 
   uint32_t first = tree->nodes[parent].first_child;
   uint32_t *slot = !first || tree->nodes[first].frame == frame ? &tree->nodes[parent].first_child
@@ -155,39 +95,6 @@ static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t fra
   return *slot;
 }
 
-enum call_frame_kind call_frame_kind_of(const struct profile *profile, uint32_t mapping,
-                                        const char *name) {
-  static const enum call_frame_kind kinds[] = {[PROFILE_CODE_NATIVE] = FRAME_NATIVE,
-                                               [PROFILE_CODE_KERNEL] = FRAME_KERNEL,
-                                               [PROFILE_CODE_JIT] = FRAME_JIT,
-                                               [PROFILE_CODE_RUNTIME] = FRAME_RUNTIME};
-  if (name[0] == '[' &&
-      (strcmp(name, PROFILE_TRUNCATED_NAME) == 0 || strcmp(name, PROFILE_RARE_NAME) == 0))
-    return FRAME_TRUNCATED;
-  return mapping == PROFILE_NONE ? FRAME_NATIVE : kinds[profile_mapping(profile, mapping)->code];
-}
-
-static void name_location(struct builder *builder, uint32_t index) {
-  struct profile_location location = profile_location(builder->profile, index);
-  size_t first = builder->location_frame_count;
-  if (ARRAY_RESERVE(builder->location_frames, builder->location_frame_capacity,
-                    first + location.line_count) < 0) {
-    builder_fail(builder, -ENOMEM);
-    return;
-  }
-  const char *module = location.mapping == PROFILE_NONE
-                           ? ""
-                           : basename(profile_mapping(builder->profile, location.mapping)->path);
-  for (size_t i = location.line_count; i-- > 0 && !builder->result;) {
-    const char *name = profile_function(builder->profile, location.lines[i].function)->name;
-    builder->location_frames[builder->location_frame_count++] =
-        add_frame(builder, call_frame_kind_of(builder->profile, location.mapping, name),
-                  *name ? name : "[unknown]", module);
-  }
-  builder->locations[index] =
-      (struct known_location){(uint32_t)first, (uint32_t)location.line_count};
-}
-
 static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t stack) {
   size_t pending = 0;
   for (; stack != PROFILE_NONE && builder->stacks[stack].origin != origin + 1;
@@ -195,14 +102,12 @@ static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t sta
     builder->pending[pending++] = stack;
 
   uint32_t node = stack == PROFILE_NONE ? origin : builder->stacks[stack].node;
-  while (pending-- > 0 && !builder->result) {
+  while (pending-- > 0 && !builder->namer.result) {
     stack = builder->pending[pending];
     uint32_t index = profile_stack(builder->profile, stack).location;
-    if (!builder->locations[index].count)
-      name_location(builder, index);
-    struct known_location location = builder->locations[index];
-    for (uint32_t i = 0; i < location.count && !builder->result; i++)
-      node = add_child(builder, node, builder->location_frames[location.first + i], i > 0);
+    struct frame_run run = frame_namer_location(&builder->namer, index);
+    for (uint32_t i = 0; i < run.count && !builder->namer.result; i++)
+      node = add_child(builder, node, builder->namer.runs[run.first + i], i > 0);
     builder->stacks[stack] = (struct known_stack){node, origin + 1};
   }
   return node;
@@ -212,15 +117,12 @@ static void add_sample(struct builder *builder, const struct profile_sample *sam
                        enum side side) {
   uint32_t node = 0;
   if ((builder->style != TREE_MERGED && !profile_info(builder->profile)->lacks_threads) ||
-      sample->stack == PROFILE_NONE) {
-    const char *comm = profile_thread(builder->profile, sample->thread)->comm;
-    bool is_blank = !comm[strspn(comm, " ")];
-    uint32_t frame = add_frame(builder, FRAME_THREAD, is_blank ? "[unnamed]" : comm, "");
-    node = add_child(builder, node, frame, false);
-  }
+      sample->stack == PROFILE_NONE)
+    node = add_child(builder, node, frame_namer_thread(&builder->namer, sample->thread), false);
   node = add_stack(builder, node, sample->stack);
-  if (*sample->state && strcmp(sample->state, "running") != 0)
-    node = add_child(builder, node, add_frame(builder, FRAME_STATE, sample->state, ""), false);
+  uint32_t state = frame_namer_state(&builder->namer, sample->state);
+  if (state != PROFILE_NONE)
+    node = add_child(builder, node, state, false);
   builder->tree->nodes[node].self[side] += profile_weight(builder->profile, sample);
 }
 
@@ -233,21 +135,19 @@ static int add_profile(struct call_tree *tree, enum side side, enum call_tree_st
       .style = style,
       .stacks = calloc(sizes.stacks + 1, sizeof *builder.stacks),
       .pending = calloc(sizes.stacks + 1, sizeof *builder.pending),
-      .locations = calloc(sizes.locations + 1, sizeof *builder.locations),
+      .namer = {&tree->frames, profile, side, style == TREE_FOLDED},
   };
   AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
-  if (profile_failed(profile) || !builder.stacks || !builder.pending || !builder.locations ||
+  if (profile_failed(profile) || !builder.stacks || !builder.pending ||
       sample_totals_build(&totals, profile) < 0)
-    builder.result = -ENOMEM;
-  for (uint32_t i = 0; i < totals.count && !builder.result; i++)
+    builder.namer.result = -ENOMEM;
+  for (uint32_t i = 0; i < totals.count && !builder.namer.result; i++)
     if (profile_weight(profile, &totals.rows[i]))
       add_sample(&builder, &totals.rows[i], side);
   free(builder.stacks);
   free(builder.pending);
-  free(builder.locations);
-  free(builder.location_frames);
-  buffer_free(&builder.key);
-  return builder.result;
+  frame_namer_free(&builder.namer);
+  return builder.namer.result;
 }
 
 int call_tree_build(struct call_tree *tree, const struct profile *profile,
@@ -282,8 +182,8 @@ int call_tree_build(struct call_tree *tree, const struct profile *profile,
 
 static int compare_nodes(const void *left, const void *right, void *context) {
   const struct call_tree *tree = context;
-  const struct call_frame *a = &tree->frames[tree->nodes[*(const uint32_t *)left].frame];
-  const struct call_frame *b = &tree->frames[tree->nodes[*(const uint32_t *)right].frame];
+  const struct call_frame *a = &tree->frames.all[tree->nodes[*(const uint32_t *)left].frame];
+  const struct call_frame *b = &tree->frames.all[tree->nodes[*(const uint32_t *)right].frame];
   int order = strcmp(a->name, b->name);
   return order ? order : (int)a->kind - (int)b->kind;
 }

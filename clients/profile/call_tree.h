@@ -3,34 +3,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "profile/profile.h"
-
-// How folded stacks mark a frame of the kernel.
-#define FOLDED_KERNEL_SUFFIX "_[k]"
-
-enum side {
-  SIDE_NEW, // also the only side of a single profile
-  SIDE_OLD,
-  SIDE_COUNT,
-};
-
-enum call_frame_kind {
-  FRAME_NATIVE,
-  FRAME_KERNEL,
-  FRAME_JIT,
-  FRAME_RUNTIME,
-  FRAME_TRUNCATED, // or folded
-  FRAME_THREAD,
-  FRAME_STATE,
-};
-
-// One name. JIT, runtime and native code of one name are one frame, as folded files cannot tell
-// them apart.
-struct call_frame {
-  const char *name;
-  const char *module; // a file's base name; "" if unknown
-  enum call_frame_kind kind;
-};
+#include "profile/call_frames.h"
 
 // Node 0 is the root, and has no frame. So 0 also stands for "no child" and "no sibling".
 struct call_node {
@@ -44,12 +17,11 @@ struct call_node {
 
 struct call_tree {
   const struct profile *profiles[SIDE_COUNT];
-  struct call_frame *frames;
+  struct call_frames frames;
   struct call_node *nodes;
-  uint32_t frame_count, node_count;
+  uint32_t node_count;
 
-  struct interner frame_keys;
-  size_t frame_capacity, node_capacity;
+  size_t node_capacity;
   uint32_t *slots;
   size_t slot_count;
 };
@@ -65,9 +37,6 @@ enum call_tree_style {
 int call_tree_build(struct call_tree *tree, const struct profile *profile,
                     const struct profile *old, enum call_tree_style style, struct error *error);
 void call_tree_free(struct call_tree *tree);
-
-enum call_frame_kind call_frame_kind_of(const struct profile *profile, uint32_t mapping,
-                                        const char *name);
 
 // Depth first: each node but the root is entered, and after all below it, left. Zeroed is the
 // start.

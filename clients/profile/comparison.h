@@ -1,7 +1,7 @@
 // Two profiles' weights on one scale, and whether a difference is more than sampling noise.
 #pragma once
 
-#include "profile/call_tree.h"
+#include "profile/call_frames.h"
 
 struct comparison {
   const char *unit; // of an amount: "nanoseconds", "bytes" or "count"; "percent" for shares

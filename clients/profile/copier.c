@@ -11,7 +11,8 @@ void profile_copier_clear(struct profile_copier *copier) {
   free(copier->threads.indexes);
   free(copier->chain);
   free(copier->lines);
-  *copier = (struct profile_copier){copier->from, copier->to};
+  *copier =
+      (struct profile_copier){copier->from, copier->to, copier->add_location, copier->context};
 }
 
 static bool cover(struct copied_rows *rows, size_t count) {
@@ -48,7 +49,11 @@ static uint32_t copy_location(struct profile_copier *copier, uint32_t index) {
     copier->lines[i] = (struct profile_line){*function - 1, line.line};
   }
   location.lines = copier->lines;
-  return (copier->locations.indexes[index] = profile_add_location(copier->to, &location) + 1) - 1;
+  uint32_t copy = copier->add_location
+                      ? copier->add_location(copier->context, copier->to, &location)
+                      : profile_add_location(copier->to, &location);
+  copier->locations.indexes[index] = copy + 1;
+  return copy;
 }
 
 static uint32_t copy_stack(struct profile_copier *copier, uint32_t at) {
@@ -108,7 +113,12 @@ void profile_copier_add(struct profile_copier *copier, struct timed_sample timed
 }
 
 struct profile *profile_copy(const struct profile *profile) {
-  AUTO_PROFILE_COPIER struct profile_copier copier = {profile, profile_new()};
+  return profile_copy_through(profile, NULL, NULL);
+}
+
+struct profile *profile_copy_through(const struct profile *profile, location_adder *add,
+                                     void *context) {
+  AUTO_PROFILE_COPIER struct profile_copier copier = {profile, profile_new(), add, context};
   if (!copier.to)
     return NULL;
   profile_set_info(copier.to, profile_info(profile));

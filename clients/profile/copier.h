@@ -5,6 +5,10 @@
 #include "profile/profile.h"
 
 // What each row of a table has become, plus one; 0 for those not yet copied.
+// As profile_add_location, but free to change the location.
+typedef uint32_t location_adder(void *context, struct profile *to,
+                                const struct profile_location *location);
+
 struct copied_rows {
   uint32_t *indexes;
   size_t count, capacity;
@@ -12,7 +16,9 @@ struct copied_rows {
 
 struct profile_copier {
   const struct profile *from;
-  struct profile *to; // fails when out of memory
+  struct profile *to;           // fails when out of memory
+  location_adder *add_location; // or NULL
+  void *context;
 
   struct copied_rows mappings, functions, locations, stacks, threads;
   uint32_t *chain; // stacks that wait for their callers
@@ -40,3 +46,5 @@ void profile_copy_sample(struct profile_copier *copier, const struct profile_sam
 
 // The whole of a profile. NULL when out of memory.
 struct profile *profile_copy(const struct profile *profile);
+struct profile *profile_copy_through(const struct profile *profile, location_adder *add,
+                                     void *context);

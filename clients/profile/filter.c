@@ -12,7 +12,7 @@ enum {
   IS_IGNORED = 2,
 };
 
-static bool is_empty(const struct profile_filter *filter) {
+bool profile_filter_is_empty(const struct profile_filter *filter) {
   return !filter->focus && !filter->ignore && !filter->thread && !filter->from && !filter->to;
 }
 
@@ -94,7 +94,7 @@ static bool passes(struct profile_selector *selector, const struct profile_sampl
 
 void profile_selector_add(struct profile_selector *selector, struct timed_sample timed) {
   profile_sample_add_values(&selector->seen, &timed.sample);
-  if (!is_empty(selector->filter) &&
+  if (!profile_filter_is_empty(selector->filter) &&
       !(timed_sample_clip(&timed, selector->from_ns, selector->to_ns) &&
         passes(selector, &timed.sample)))
     return;
@@ -121,13 +121,17 @@ static int choose_window(struct profile_selector *selector, struct profile_info 
   return 0;
 }
 
+static int fail_for_threads(struct error *error) {
+  return ERROR(error, -EDOM, "it does not name its threads, which --thread needs");
+}
+
 int profile_selector_start(struct profile_selector *selector, const struct profile_filter *filter,
                            const struct profile_info *info, enum profile_times times,
                            struct profile *to, struct error *error) {
   *selector = (struct profile_selector){.copier.to = to, .filter = filter, .to_ns = UINT64_MAX};
   struct profile_info narrowed = *info;
   if (filter->thread && info->lacks_threads)
-    return ERROR(error, -EDOM, "it does not name its threads, which --thread needs");
+    return fail_for_threads(error);
   int result = choose_window(selector, &narrowed, error);
   profile_set_info(to, &narrowed);
   // Slots that are coarse already are kept as they are.
@@ -146,7 +150,7 @@ void profile_selector_set_source(struct profile_selector *selector, const struct
 
 void profile_selector_finish(struct profile_selector *selector) {
   struct profile *profile = selector->copier.to;
-  if (is_empty(selector->filter))
+  if (profile_filter_is_empty(selector->filter))
     return;
   struct profile_info info = *profile_info(profile);
   uint64_t seen = profile_weight(profile, &selector->seen);
@@ -167,10 +171,21 @@ void profile_selector_free(struct profile_selector *selector) {
   free(selector->threads.of);
 }
 
+static bool names_a_thread(const struct profile *profile) {
+  for (uint32_t i = 0; i < profile_sizes(profile).threads; i++) {
+    const struct profile_thread *thread = profile_thread(profile, i);
+    if (*thread->comm || thread->pid || thread->tid)
+      return true;
+  }
+  return !profile_sizes(profile).samples;
+}
+
 int profile_filter_apply(struct profile **profile, const struct profile_filter *filter,
                          struct error *error) {
-  if (is_empty(filter))
+  if (profile_filter_is_empty(filter))
     return 0;
+  if (filter->thread && !names_a_thread(*profile))
+    return fail_for_threads(error);
   AUTO_PROFILE struct profile *whole = *profile;
   if (!(*profile = profile_new()))
     return ERROR(error, -ENOMEM, "out of memory");

@@ -17,6 +17,8 @@ struct profile_filter {
   profile_time_parser *parse_time;
 };
 
+bool profile_filter_is_empty(const struct profile_filter *filter);
+
 // What is known of each row of a table.
 struct row_flags {
   uint8_t *of;

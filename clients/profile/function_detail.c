@@ -16,44 +16,61 @@ static int heaviest_first(const void *left, const void *right) {
 }
 
 // `all` has one for each frame. Returns how many have any weight.
-static size_t keep_weighty(struct neighbour *all, const struct call_tree *tree) {
+static size_t keep_weighty(struct neighbour *all, const struct call_frames *frames) {
   size_t count = 0;
-  for (uint32_t i = 0; i < tree->frame_count; i++)
+  for (uint32_t i = 0; i < frames->count; i++)
     if (all[i].weight)
-      all[count++] = (struct neighbour){&tree->frames[i], all[i].weight};
+      all[count++] = (struct neighbour){&frames->all[i], all[i].weight};
   qsort(all, count, sizeof *all, heaviest_first);
   return count;
 }
 
-// `active` counts the times that this call is on the current path.
-static void count_call(struct neighbour *neighbour, uint32_t *active,
-                       const struct call_node *callee, bool is_leaving) {
-  if (is_leaving)
-    --*active;
-  else if ((*active)++ == 0)
-    neighbour->weight += callee->total[SIDE_NEW];
+struct neighbour_search {
+  struct neighbours *found;
+  uint32_t wanted;
+  struct {
+    uint32_t as_caller, as_callee;
+  } * active;
+};
+
+static void count_call(void *context, struct call call) {
+  const struct neighbour_search *search = context;
+  if (call.callee == search->wanted && call.caller != PROFILE_NONE)
+    call_count_once(call, &search->active[call.caller].as_caller,
+                    &search->found->callers[call.caller].weight);
+  if (call.caller == search->wanted)
+    call_count_once(call, &search->active[call.callee].as_callee,
+                    &search->found->callees[call.callee].weight);
 }
 
-int neighbours_find(struct neighbours *neighbours, const struct call_tree *tree,
+static void count_states(const struct neighbour_search *search, struct calls *calls) {
+  const struct profile *profile = calls->namer.profile;
+  for (uint32_t i = 0, count = profile_sizes(profile).samples; i < count; i++) {
+    const struct profile_sample *sample = profile_sample(profile, i);
+    uint64_t weight = profile_weight(profile, sample);
+    uint32_t state = weight && calls_leaf(calls, sample) == search->wanted
+                         ? frame_namer_state(&calls->namer, sample->state)
+                         : PROFILE_NONE;
+    if (state != PROFILE_NONE)
+      search->found->callees[state].weight += weight;
+  }
+}
+
+int neighbours_find(struct neighbours *neighbours, struct ranking *ranking,
                     const struct call_frame *frame) {
-  size_t frames = tree->frame_count, wanted = (size_t)(frame - tree->frames);
-  AUTO_FREE uint32_t *active = calloc(2 * frames, sizeof *active);
-  neighbours->callers = calloc(frames, sizeof *neighbours->callers);
-  neighbours->callees = calloc(frames, sizeof *neighbours->callees);
+  const struct call_frames *frames = &ranking->frames;
+  struct calls *calls = &ranking->calls[SIDE_NEW];
+  struct neighbour_search search = {neighbours, (uint32_t)(frame - frames->all)};
+  AUTO_FREE void *active = search.active = calloc(frames->count, sizeof *search.active);
+  neighbours->callers = calloc(frames->count, sizeof *neighbours->callers);
+  neighbours->callees = calloc(frames->count, sizeof *neighbours->callees);
   if (!active || !neighbours->callers || !neighbours->callees)
     return -ENOMEM;
-  for (struct call_walk walk = {0}; call_tree_step(tree, &walk);) {
-    const struct call_node *node = &tree->nodes[walk.node];
-    uint32_t caller = tree->nodes[node->parent].frame;
-    if (node->parent && node->frame == wanted)
-      count_call(&neighbours->callers[caller], &active[caller], node, walk.is_leaving);
-    if (node->parent && caller == wanted)
-      count_call(&neighbours->callees[node->frame], &active[frames + node->frame], node,
-                 walk.is_leaving);
-  }
-  neighbours->caller_count = keep_weighty(neighbours->callers, tree);
-  neighbours->callee_count = keep_weighty(neighbours->callees, tree);
-  return 0;
+  calls_visit(calls, count_call, &search);
+  count_states(&search, calls);
+  neighbours->caller_count = keep_weighty(neighbours->callers, frames);
+  neighbours->callee_count = keep_weighty(neighbours->callees, frames);
+  return calls->namer.result;
 }
 
 void source_lines_free(struct source_lines *lines) {

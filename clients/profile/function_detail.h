@@ -1,7 +1,7 @@
 // One function seen closely: who calls it, what it calls, and its lines.
 #pragma once
 
-#include "profile/call_tree.h"
+#include "profile/ranking.h"
 
 // A sample counts once for a neighbour or a line, however deep the recursion.
 struct neighbour {
@@ -16,7 +16,7 @@ struct neighbours {
 };
 
 // Returns 0 or -ENOMEM.
-int neighbours_find(struct neighbours *neighbours, const struct call_tree *tree,
+int neighbours_find(struct neighbours *neighbours, struct ranking *ranking,
                     const struct call_frame *frame);
 void neighbours_free(struct neighbours *neighbours);
 

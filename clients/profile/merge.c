@@ -72,6 +72,7 @@ int profile_merge(struct profile **all, struct profile **next, size_t count, boo
 
   char quality[64];
   info.is_partial |= more.is_partial;
+  info.was_folded |= more.was_folded;
   snprintf(quality, sizeof quality, "the sum of %zu profiles%s", count + 1,
            info.is_partial ? ", not all complete" : "");
   info.quality = quality;

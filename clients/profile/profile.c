@@ -14,7 +14,7 @@ struct profile {
   struct profile_sample sums;
   const char *last_state;
   struct buffer scratch;
-  bool failed, was_folded;
+  bool failed;
 };
 
 struct location_row {
@@ -88,6 +88,7 @@ void profile_set_info(struct profile *profile, const struct profile_info *info) 
   bool is_named = info->count_name && *info->count_name;
   copy.count_name = is_named ? add_text(profile, info->count_name) : "samples";
   copy.count_unit = is_named ? add_text(profile, info->count_unit) : "count";
+  copy.was_folded |= profile->info.was_folded;
   profile->info = copy;
   profile->table.slot_ns = copy.slot_ns;
 }
@@ -180,7 +181,7 @@ struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t
 }
 
 void profile_fold(struct profile *profile) {
-  profile->was_folded = true;
+  profile->info.was_folded = true;
   struct fold_markers markers = {profile_add_marker(profile, PROFILE_RARE_NAME)};
   markers.thread = profile_add_thread(profile, &(struct profile_thread){PROFILE_RARE_THREAD_NAME});
   profile->failed = profile->failed || sample_table_fold(&profile->table, markers) < 0;
@@ -192,10 +193,6 @@ bool profile_fold_if_full(struct profile *profile) {
   if (is_full)
     profile_fold(profile);
   return is_full;
-}
-
-bool profile_was_folded(const struct profile *profile) {
-  return profile->was_folded;
 }
 
 void profile_drop_times(struct profile *profile) {

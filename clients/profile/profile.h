@@ -72,7 +72,8 @@ struct profile_info {
   const char *host;     // the target's machine, or ""
   uint64_t slot_ns;     // 0 if samples have no times
   bool lacks_threads;   // as in most tools' folded stacks; it has one, with no name
-  bool is_partial;      // its file was cut short or damaged, as its quality line says
+  bool is_partial;      // cut short or damaged, as its quality line says
+  bool was_folded;      // in this process; once set, it stays
   bool compares_shares; // against an old profile, and not amounts
 };
 
@@ -105,7 +106,6 @@ struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t
 void profile_fold(struct profile *profile);
 // Does that if it has passed the bound on memory, and returns whether it did.
 bool profile_fold_if_full(struct profile *profile);
-bool profile_was_folded(const struct profile *profile);
 void profile_drop_times(struct profile *profile);
 // Gives every row another count.
 void profile_set_counts(struct profile *profile,

@@ -5,49 +5,72 @@
 #include <string.h>
 
 void ranking_free(struct ranking *ranking) {
-  call_tree_free(&ranking->tree);
+  for (int side = 0; side < SIDE_COUNT; side++)
+    calls_free(&ranking->calls[side]);
+  call_frames_free(&ranking->frames);
   free(ranking->functions);
   *ranking = (struct ranking){0};
 }
 
+double ranking_share(const struct ranking *ranking, enum side side, uint64_t weight) {
+  return ranking->total[side] ? (double)weight / (double)ranking->total[side] : 0;
+}
+
 double ranking_change(const struct ranking *ranking, const uint64_t counts[SIDE_COUNT]) {
-  return call_tree_share(&ranking->tree, SIDE_NEW, counts[SIDE_NEW]) -
-         call_tree_share(&ranking->tree, SIDE_OLD, counts[SIDE_OLD]);
+  return ranking_share(ranking, SIDE_NEW, counts[SIDE_NEW]) -
+         ranking_share(ranking, SIDE_OLD, counts[SIDE_OLD]);
 }
 
-static void count_node(struct ranking *ranking, const struct call_node *node, bool is_outermost) {
-  const struct call_tree *tree = &ranking->tree;
-  // Time in a state such as "sleeping" belongs to the function that waited.
-  bool is_state = tree->frames[node->frame].kind == FRAME_STATE;
-  struct ranked_function *function =
-      &ranking->functions[is_state ? tree->nodes[node->parent].frame : node->frame];
-  for (int side = 0; side < SIDE_COUNT; side++) {
-    function->self[side] += node->self[side];
-    if (is_outermost && !is_state)
-      function->total[side] += node->total[side];
-  }
+struct frame_total {
+  uint64_t weight;
+  uint32_t active;
+};
+
+static void count_call(void *context, struct call call) {
+  struct frame_total *total = (struct frame_total *)context + call.callee;
+  call_count_once(call, &total->active, &total->weight);
 }
 
-// `active` counts each frame's appearances on the current path.
-static void count_tree(struct ranking *ranking, uint32_t *active) {
-  for (struct call_walk walk = {0}; call_tree_step(&ranking->tree, &walk);) {
-    const struct call_node *node = &ranking->tree.nodes[walk.node];
-    if (walk.is_leaving)
-      active[node->frame]--;
-    else
-      count_node(ranking, node, active[node->frame]++ == 0);
+// Time in a state such as "sleeping" belongs to the function that waited.
+static int count_side(struct ranking *ranking, enum side side) {
+  const struct profile *profile = ranking->profiles[side];
+  AUTO_FREE struct frame_total *totals = calloc(ranking->frames.count + 1, sizeof *totals);
+  if (!totals)
+    return -ENOMEM;
+  calls_visit(&ranking->calls[side], count_call, totals);
+  for (uint32_t i = 0, count = profile_sizes(profile).samples; i < count; i++) {
+    const struct profile_sample *sample = profile_sample(profile, i);
+    uint64_t weight = profile_weight(profile, sample);
+    uint32_t leaf = weight ? calls_leaf(&ranking->calls[side], sample) : 0;
+    ranking->total[side] += weight;
+    ranking->functions[leaf].self[side] += weight;
+    totals[leaf].weight += sample->stack == PROFILE_NONE ? weight : 0;
   }
+  for (uint32_t i = 0; i < ranking->frames.count; i++)
+    ranking->functions[i].total[side] = totals[i].weight;
+  return ranking->calls[side].namer.result;
+}
+
+static int count_sides(struct ranking *ranking) {
+  int result = 0;
+  for (enum side side = 0; result == 0 && side < SIDE_COUNT && ranking->profiles[side]; side++)
+    result = calls_build(&ranking->calls[side], &ranking->frames, ranking->profiles[side], side);
+  if (!(ranking->functions = calloc(ranking->frames.count + 1, sizeof *ranking->functions)))
+    return -ENOMEM;
+  for (enum side side = 0; result == 0 && side < SIDE_COUNT && ranking->profiles[side]; side++)
+    result = count_side(ranking, side);
+  return result;
 }
 
 static double size_of(const struct ranking *ranking, const uint64_t weights[SIDE_COUNT]) {
-  return ranking->tree.profiles[SIDE_OLD] ? fabs(comparison_change(&ranking->comparison, weights))
-                                          : (double)weights[SIDE_NEW];
+  return ranking->profiles[SIDE_OLD] ? fabs(comparison_change(&ranking->comparison, weights))
+                                     : (double)weights[SIDE_NEW];
 }
 
 static int compare_weights(const struct ranking *ranking, const uint64_t a[SIDE_COUNT],
                            const uint64_t b[SIDE_COUNT], bool only_real) {
   double first = size_of(ranking, a), second = size_of(ranking, b);
-  if (only_real && ranking->tree.profiles[SIDE_OLD]) {
+  if (only_real && ranking->profiles[SIDE_OLD]) {
     first *= comparison_is_real(&ranking->comparison, a);
     second *= comparison_is_real(&ranking->comparison, b);
   }
@@ -78,26 +101,28 @@ void ranking_sort_by_total(struct ranking *ranking) {
 
 int ranking_build(struct ranking *ranking, const struct profile *profile, const struct profile *old,
                   struct error *error) {
-  struct call_tree *tree = &ranking->tree;
-  int result = call_tree_build(tree, profile, old, TREE_MERGED, error);
+  ranking->profiles[SIDE_NEW] = profile;
+  ranking->profiles[SIDE_OLD] = old;
+  int result = count_sides(ranking);
+  if (result == -E2BIG)
+    return ERROR(error, result, "the profile has over %u frames", LIMIT_CALL_TREE_STEPS);
   if (result < 0)
-    return result;
-  AUTO_FREE uint32_t *active = calloc(tree->frame_count + 1, sizeof *active);
-  ranking->functions = calloc(tree->frame_count + 1, sizeof *ranking->functions);
-  if (!active || !ranking->functions)
-    return ERROR(error, -ENOMEM, "out of memory");
-  count_tree(ranking, active);
+    return ERROR(error, result, "out of memory");
   if (old)
     ranking->comparison = comparison_make(profile, old);
 
-  for (uint32_t i = 0; i < tree->frame_count; i++) {
+  for (uint32_t i = 0; i < ranking->frames.count; i++) {
     struct ranked_function function = ranking->functions[i];
-    function.frame = &tree->frames[i];
+    function.frame = &ranking->frames.all[i];
     if (size_of(ranking, function.self) > 0 || size_of(ranking, function.total) > 0)
       ranking->functions[ranking->count++] = function;
   }
   qsort_r(ranking->functions, ranking->count, sizeof *ranking->functions, compare_by_self, ranking);
   return 0;
+}
+
+bool name_is_offset(const char *name) {
+  return strstr(name, "+0x");
 }
 
 bool name_starts_threads(const char *name) {

@@ -2,8 +2,11 @@
 
 #include "base/array.h"
 #include "base/log.h"
+#include "profile/copier.h"
+#include "profile/ranking.h"
 #include "profile/symbolizer.h"
 #include "symbols/elf_image.h"
+#include <errno.h>
 #include <fcntl.h>
 #include <fts.h>
 #include <sys/stat.h>
@@ -96,6 +99,8 @@ uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct pro
                                         !mapping->offset && !*function->file
                                     ? module_for(resymbolizer, mapping)
                                     : NULL;
+  bool was_unnamed = name_is_offset(function->name);
+  resymbolizer->lacks_build_ids |= was_unnamed && !module;
   if (!module)
     return profile_add_location(profile, location);
   struct frame_name names[SOURCE_NAMES_MAX];
@@ -104,7 +109,6 @@ uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct pro
     if (overloads_note(&resymbolizer->overloads, &names[i]))
       overloads_apply(&resymbolizer->overloads, &names[i]);
   const struct frame_name *found = &names[count - 1];
-  bool was_unnamed = strstr(function->name, "+0x");
   module->has_unnamed_frames |= was_unnamed && found->is_unnamed;
   return !found->is_unnamed && (was_unnamed || *found->file)
              ? symbolizer_add_location(profile, location->mapping, location->address, names, count)
@@ -112,13 +116,36 @@ uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct pro
 }
 
 void resymbolizer_explain(const struct resymbolizer *resymbolizer) {
+  if (!resymbolizer->options || !resymbolizer->options->debug_dirs)
+    return;
+  if (resymbolizer->lacks_build_ids)
+    log_info("--debug-dir cannot name frames that were saved without an address and a build id; "
+             "sonde keeps those in .sonde, .html and pprof files");
   for (uint32_t i = 0, shown = 0; i < resymbolizer->module_ids.count && shown < MODULES_SHOWN;
        i++) {
     const struct saved_module *module = &resymbolizer->modules[i];
-    if (module->has_unnamed_frames && module->source && resymbolizer->options->debug_dirs) {
+    if (module->has_unnamed_frames && module->source) {
       log_info("found no debug file for %s, whose build id is %s", module->source->text,
                (const char *)interner_key(&resymbolizer->module_ids, i));
       shown++;
     }
   }
+}
+
+static uint32_t add_location(void *resymbolizer, struct profile *profile,
+                             const struct profile_location *location) {
+  return resymbolizer_add_location(resymbolizer, profile, location);
+}
+
+int profile_resymbolize(struct profile **profile, const struct symbol_options *options,
+                        struct error *error) {
+  CLEANUP(resymbolizer_free) struct resymbolizer resymbolizer = {options};
+  profile_free(profile_copy_through(*profile, add_location, &resymbolizer)); // finds the overloads
+  struct profile *named = profile_copy_through(*profile, add_location, &resymbolizer);
+  if (!named)
+    return ERROR(error, -ENOMEM, "out of memory");
+  profile_free(*profile);
+  *profile = named;
+  resymbolizer_explain(&resymbolizer);
+  return 0;
 }

@@ -1,6 +1,7 @@
 // Names the locations of a saved capture again, from files that have their modules' build ids.
 #pragma once
 
+#include "base/error.h"
 #include "profile/profile.h"
 #include "profile/sources.h"
 #include "symbols/overloads.h"
@@ -18,7 +19,7 @@ struct saved_module {
 // Zeroed, with `options` set, is ready. Without options it leaves every name as it is.
 struct resymbolizer {
   const struct symbol_options *options;
-  bool has_searched;
+  bool has_searched, lacks_build_ids;
   struct overloads overloads;
   struct interner file_ids, module_ids; // build ids, for the two arrays
   struct debug_file *files;
@@ -34,3 +35,7 @@ uint32_t resymbolizer_add_location(struct resymbolizer *resymbolizer, struct pro
                                    const struct profile_location *location);
 // If folders were given, logs the first modules that still have frames without names.
 void resymbolizer_explain(const struct resymbolizer *resymbolizer);
+
+// All of that for a profile in memory, which it replaces.
+int profile_resymbolize(struct profile **profile, const struct symbol_options *options,
+                        struct error *error);

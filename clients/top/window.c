@@ -26,8 +26,8 @@ int window_add(struct window *window, const struct profile *profile, uint64_t du
     return -ENOMEM;
   struct window_slice *slice = &window->slices[window->next];
   window->next = (window->next + 1) % window->length;
-  slice->totals = (struct window_totals){duration_ns, profile_total(profile), lost,
-                                         ranking.tree.nodes[0].total[SIDE_NEW]};
+  slice->totals =
+      (struct window_totals){duration_ns, profile_total(profile), lost, ranking.total[SIDE_NEW]};
   buffer_clear(&slice->functions);
   for (size_t i = 0; i < ranking.count; i++) {
     const struct ranked_function *function = &ranking.functions[i];

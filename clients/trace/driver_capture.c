@@ -56,9 +56,7 @@ int driver_capture_start(struct driver_capture *capture) {
 
 void driver_capture_wait(struct driver_capture *capture) {
   run_wait(&capture->run);
-  if (!run_explain_end(&capture->run) && strcmp(capture->totals.end_reason, "full") == 0 &&
-      !capture->is_quiet)
-    log_info("the one-shot capture ended because the FIFO was full; --fifo-size makes it larger");
+  run_explain_end(&capture->run);
   if (capture->call.result < 0)
     capture->totals = (sonde_DriverTotals){"failure", clock_now_ns() - capture->run.start_ns};
   text_make_printable(capture->totals.end_reason);
@@ -87,6 +85,8 @@ int driver_capture_report(struct driver_capture *capture, const char *summary,
   const sonde_DriverTotals *totals = &capture->totals;
   struct error error;
   int status = failure_status(capture->stats ? stats_write(capture, json, &error) : 0, &error);
+  if (!capture->is_quiet && strcmp(totals->end_reason, "full") == 0)
+    log_info("the one-shot capture ended because the FIFO was full; --fifo-size makes it larger");
   if (!capture->is_quiet && capture->call.result < 0)
     log_info("%s; cut short, so later losses are unknown", summary);
   else if (!capture->is_quiet)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from recorders import Recorder
-from support import SONDE, SONDED, Profile, build, needs_root, record, run, sonde, wait_for_cpu
+from support import SONDE, SONDED, Agent, Profile, build, needs_root, record, run, sonde, wait_for_cpu, wait_until
+from test_serve import PROFILE, Server
 
 # Linux does not enforce this limit, so it works under the sanitizers too. sonde keeps to it.
 LITTLE_MEMORY = ("prlimit", f"--rss={8 << 20}", SONDE)
@@ -36,6 +37,16 @@ def test_a_recorder_is_refused_where_perf_events_are_denied(start, forbid):
     agent.stop()
 
 
+def test_serve_refuses_where_perf_events_are_denied_unless_asked_to_interrupt(start, forbid):
+    agent = Agent(start, "--allow", "debug", program=(forbid, "perf_event_open", SONDED))
+    server = Server(start, agent.client, "-p", start("sleep", 1000).pid)
+    reply = server.get(f"{PROFILE}?seconds=0.1")
+    assert reply.status == 403 and all(way in reply.text for way in ("sudo", "perf_event_paranoid", "interrupt")), reply.text
+    assert server.get(f"{PROFILE}?seconds=0.1&mode=interrupt").status == 200
+    server.stop()
+    agent.stop()
+
+
 def test_every_output_is_weighed_by_the_period():
     program = build("programs/uneven_faults.c", "faults")
     outputs = ["out.html", "out.pb.gz"]
@@ -57,15 +68,36 @@ def test_many_distinct_stacks_are_folded_and_the_totals_stay_right(random_stacks
     assert shares("out.html", key="self_percent")["leaf"] >= 30
 
 
+def test_serve_folds_too(start, random_stacks):
+    server = Server(start, LITTLE_MEMORY, "-p", start(random_stacks, 200000, 300).pid)
+    wait_until(lambda: server.folded(f"{PROFILE}?seconds=1&hz=9999").count(r"\[rare stacks\]"))
+    server.stop()
+
+
+def test_a_filter_does_not_hide_that_its_input_was_folded():
+    Path("in").write_text("".join(f"main;f{i};g{i};h{i} 1\n" for i in range(20000)))
+    assert "to bound memory" in run(*LITTLE_MEMORY, "report", "in", "--focus", "^f1$").stderr
+
+
 def test_top_folds_too(random_stacks):
     top = run(*LITTLE_MEMORY, "top", "-n", 99, "-d", 60, "--window", 60, "--", random_stacks, 400, 300).stdout
     assert "[rare stacks]" in top and re.search(r"[45]\d\.\d%  steady", top), top
 
 
-def test_nothing_is_said_in_the_middle_of_a_commands_output():
-    script = "trap 'printf last\\\\n >&2; exit' TERM; printf first- >&2; while :; do :; done"
-    said = sonde("record", "--duration", 0.5, "-o", "out.folded", "--", "sh", "-c", script).stderr
-    assert re.search(r"^first-last\n", said, re.M), said
+@pytest.mark.parametrize("argv", [
+    ["record", "-o", "out.folded"],
+    ["perf", "stat", "-e", "task-clock", "-o", "out.txt"],
+    pytest.param(["trace", "-e", "sched:sched_process_exec", "-o", "out.txt"], marks=needs_root),
+], ids=lambda argv: argv[0])
+def test_nothing_is_said_in_the_middle_of_a_commands_output(argv):
+    script = "trap 'printf last\\\\n >&2; exit' TERM; printf first- >&2; while :; do sleep 0.05; done"
+    said = sonde(*argv, "--duration", 1, "--", "sh", "-c", script).stderr
+    assert re.search(r"^first-last\n(.*\n)*sonde: wrote out", said, re.M), said
+
+
+def test_jit_is_refused_before_an_agent_is_deployed():
+    done = sonde("-H", "exec:touch ran", "--deploy", "jit", "info", check=False)
+    assert done.returncode == 2 and "drop --deploy" in done.stderr and os.listdir() == []
 
 
 @needs_root

@@ -40,6 +40,10 @@ def test_a_thread_is_not_taken_for_a_function(text):
     assert found["main"] == (100, 100) and not {"app", "worker"} & set(found)
 
 
+def test_a_stripped_program_may_be_called_main():
+    assert set(functions("main;main+0x1040;main+0x1200 100\n")) == {"main+0x1040", "main+0x1200"}
+
+
 def test_fractions_and_empty_stacks():
     text = "main;print 4\nmain;parse 1.5\nmain;print 5e-1\n 2\n"
     assert functions(text) == {"print": (4.5, 4.5), "parse": (1.5, 1.5), "main": (0, 6), "[no stack]": (2, 2)}

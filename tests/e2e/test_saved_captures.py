@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from recorders import Phases, Recorder, phases  # noqa: F401
-from support import FIXTURES, SONDE, build, run, sonde, wait_until
+from support import FIXTURES, SONDE, Agent, build, run, sonde, wait_until
 
 FLAGS = "-g -D_GNU_SOURCE -pthread"
 SOURCE = FIXTURES / "programs/release.c"
@@ -64,13 +64,15 @@ def test_a_stripped_program_is_named_after_it_is_gone(release):
     Path("debug").mkdir()
     run("objcopy", "--only-keep-debug", release, "debug/any-name")
     run("strip", "-o", "stripped", release)
-    sonde("record", "-o", "x.sonde", "--", "./stripped", 100, 100)
+    sonde("record", "-o", "x.sonde", "-o", "x.html", "-o", "x.pprof", "-o", "x.folded", "--", "./stripped", 100, 100)
     Path("stripped").unlink()
     assert "parse" not in shares("x.sonde")
     assert "no source lines" in refusal("report", "x.sonde", "--lines", r"stripped\+")
     Path("empty").mkdir()
     assert "found no debug file for" in sonde("report", "x.sonde", "--debug-dir", "empty").stderr
-    assert shares("x.sonde", "--debug-dir", "debug")["parse"] == pytest.approx(50, abs=8)
+    for name in "x.sonde", "x.html", "x.pprof":
+        assert shares(name, "--debug-dir", "debug")["parse"] == pytest.approx(50, abs=8)
+    assert "without an address" in sonde("report", "x.folded", "--debug-dir", "debug").stderr
     sonde("report", "x.sonde", "--debug-dir", "debug", "--focus", "^render$", "-o", "x.pb.gz")
     assert shares("x.pb.gz")["render"] == 100 and "the hot line" in sonde("report", "x.pb.gz", "--lines", "checksum").stdout
 
@@ -91,6 +93,15 @@ def test_a_killed_client_leaves_a_readable_file(start, release):
     done = sonde("report", "x.sonde")
     assert " checksum " in done.stdout and "stops short" in done.stderr
     assert "incomplete" in refusal("diff", "x.sonde", "x.sonde", "--fail-above", "5%")
+
+
+def test_a_capture_whose_agent_died_is_incomplete(start, release):
+    busy, agent = start(release, 100000, 0), Agent(start)
+    client = start(*agent.client, "record", "-q", "-o", "x.sonde", "-p", busy.pid)
+    wait_until(lambda: " parse " in sonde("report", "x.sonde", check=False).stdout)
+    agent.process.kill()
+    assert client.wait() == 1
+    assert "x.sonde is incomplete, so" in refusal("diff", "x.sonde", "x.sonde", "--fail-above", "5%")
 
 
 def test_names_of_generated_code_that_come_late_are_kept():
@@ -190,7 +201,9 @@ def test_callers_and_callees():
         "  Total  Callees\n  60.0%  g\n  10.0%  f\n")
     assert [(row["name"], row["total"]) for row in report("in", "--callers", "^oth")["functions"][0]["callers"]] == [("main", 10)]
     assert "no function" in refusal("report", "in", "--callers", "absent")
-    assert "does not name its threads" in refusal("report", "in", "--thread", "a")
+    sonde("report", "in", "-o", "in.pprof", "-o", "in.html", "-o", "in.sonde")
+    for name in "in", "in.pprof", "in.html", "in.sonde":
+        assert "does not name its threads" in refusal("report", name, "--thread", "a")
 
 
 @pytest.mark.parametrize("ending", ["sonde", "html", "pb.gz"])
@@ -237,6 +250,34 @@ def test_the_gate_tells_growth_from_noise():
     assert "new is empty" in verdict((1000, 1000), (0, 0)).stderr
 
 
+def test_a_mistyped_filter_does_not_pass_the_gate(captured):
+    path = captured / "x.sonde"
+    assert "no sample of" in sonde("report", path, "--focus", "prase", "-o", "x.svg").stderr
+    assert "leave nothing" in refusal("diff", path, path, "--focus", "prase", "--fail-above", "10%")
+
+
+def test_a_function_without_a_name_does_not_fail_the_gate_by_moving(release):
+    """Both builds have the same code, at other addresses."""
+    for name, flags in ("old", ""), ("new", "-no-pie"):
+        Path(name).mkdir()
+        sonde("record", "-o", f"{name}.sonde", "--", build("programs/release.c", f"{name}/app", f"{FLAGS} -s {flags}"), 100, 0)
+    sonde("diff", "old.sonde", "new.sonde", "--fail-above", "20%")
+    Path("old.folded").write_text("main;app+0x10 2000\nmain;app+0x20 2000\n")
+    Path("new.folded").write_text("main;app+0x10 3000\nmain;app+0x20 1000\n")
+    assert "app+0x10 grew" in refusal("diff", "old.folded", "new.folded", "--fail-above", "20%", status=3)
+
+
+def test_both_counts_of_a_folded_comparison_are_on_one_scale(captured, release):
+    def sums(*argv):
+        rows = [line.split()[-2:] for line in sonde("diff", *argv, "-o", "-").stdout.splitlines()]
+        return [sum(map(int, column)) for column in zip(*rows)]
+
+    sonde("record", "-F", 199, "-o", "coarse.sonde", "--", release, 100, 100)
+    old, new = sums(captured / "x.sonde", "coarse.sonde")
+    assert old == report(captured / "x.sonde")["total"] == pytest.approx(new, rel=0.2)
+    assert sums(captured / "x.sonde", "coarse.sonde", "--shares") == [old, report("coarse.sonde")["total"]]
+
+
 def test_a_recorders_dump_can_be_saved_and_cut(start, phases):
     program, agent = Phases(start, phases), Recorder(start)
     agent.ask("start", "-F", 499, "--cpu-budget", "50%", "-p", program.pid)
@@ -250,6 +291,8 @@ def test_a_recorders_dump_can_be_saved_and_cut(start, phases):
 
 def test_a_wall_clock_capture_has_times_and_states():
     sonde("record", "--mode", "wall", "-o", "x.sonde", "-o", "x.folded", "--", "sleep", 0.6)
+    waiter = report("x.sonde", "--focus", r"\[sleeping\]", "--callers", "clock_nanosleep")["functions"]
+    assert any(row["callees"][0]["name"] == "[sleeping]" and row["self_percent"] > 90 for row in waiter)
     assert sonde("report", "x.sonde", "-o", "-").stdout == Path("x.folded").read_text()
     sonde("report", "x.sonde", "-o", "x.firefox.json")
     last = max(thread["samples"]["time"][-1] for thread in json.loads(Path("x.firefox.json").read_text())["threads"])
