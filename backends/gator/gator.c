@@ -49,7 +49,7 @@ static int source_adopt(void *context, int fd, const void *description, struct e
 }
 
 static int source_read(void *context, bool is_stopped UNUSED, struct error *error) {
-  static uint8_t bytes[DRIVER_READ_BYTES];
+  uint8_t bytes[DRIVER_READ_BYTES];
   struct source *source = context;
   ssize_t got = read(source->pipe, bytes, sizeof bytes);
   if (got > 0)

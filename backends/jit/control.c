@@ -90,7 +90,7 @@ void jit_session_send(struct jit_session *session, struct channel_header header,
 }
 
 static void session_read_output(struct jit_session *session, int number) {
-  static uint8_t bytes[64 * KIB]; // all that a pipe holds
+  uint8_t bytes[64 * KIB]; // all that a pipe holds
   ssize_t got = jit_system_read(session->executor.fds[number], bytes, sizeof bytes);
   if (got > 0) {
     record_append(&session->output,

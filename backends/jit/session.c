@@ -168,7 +168,7 @@ static bool session_take(struct jit_session *session, const struct channel_packe
 
 // Returns false if there was no packet.
 static bool session_read_packet(struct jit_session *session) {
-  static struct channel_packet packet;
+  struct channel_packet packet;
   ssize_t got = jit_system_read(session->executor.fds[CHANNEL_FD], &packet,
                                 sizeof packet.header + CHANNEL_BODY_BYTES);
   // A peer that dies with a request unread gives one ECONNRESET, ahead of its last packets.

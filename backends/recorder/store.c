@@ -32,6 +32,7 @@ struct queued {
 static struct {
   const struct sonde_host *host;
   struct store_settings *settings; // NULL unless it is open
+  struct helper_packet *packet;    // the last answer
   struct sonde_job *job;
   int socket; // -1 while there is no helper
   enum {
@@ -45,8 +46,6 @@ static struct {
   size_t queue_length;
   struct error failure; // why there is no helper
 } store = {.socket = -1, .queue = LIST_INITIALIZER(store.queue)};
-
-static struct helper_packet packet;
 
 static int store_spawn(void) {
   store.spawned_ns = clock_now_ns();
@@ -71,22 +70,23 @@ static void answer_failure(struct store_answer *answer) {
 
 // False if there is none yet.
 static bool store_receive(struct store_answer *answer) {
-  int result = helper_receive(store.socket, &packet);
+  struct helper_packet *packet = store.packet;
+  int result = helper_receive(store.socket, packet);
   if (result == -EAGAIN)
     return false;
-  if (result > 0 && packet.type == STORE_PACKET_REPLY && packet.size >= sizeof answer->reply) {
-    memcpy(&answer->reply, packet.bytes, sizeof answer->reply);
+  if (result > 0 && packet->type == STORE_PACKET_REPLY && packet->size >= sizeof answer->reply) {
+    memcpy(&answer->reply, packet->bytes, sizeof answer->reply);
     answer->payload =
-        cursor_make(packet.bytes + sizeof answer->reply, packet.size - sizeof answer->reply);
-    answer->fd = helper_fds_take(&packet.fds, 0);
+        cursor_make(packet->bytes + sizeof answer->reply, packet->size - sizeof answer->reply);
+    answer->fd = helper_fds_take(&packet->fds, 0);
     agent_cpu_budget_add(answer->reply.cpu_ns);
     if (answer->reply.result == 0 && answer->reply.error.message[0])
       log_info("%s", answer->reply.error.message);
     return true;
   }
-  helper_fds_close(&packet.fds);
-  if (result > 0 && packet.type == STORE_PACKET_FAILURE)
-    memcpy(&store.failure, packet.bytes, sizeof store.failure);
+  helper_fds_close(&packet->fds);
+  if (result > 0 && packet->type == STORE_PACKET_FAILURE)
+    memcpy(&store.failure, packet->bytes, sizeof store.failure);
   else
     error_format(&store.failure, "the state folder's helper has stopped%s%s",
                  result < 0 ? ": " : "", result < 0 ? strerror(-result) : "");
@@ -164,8 +164,9 @@ int store_open(const struct sonde_host *host, const char *path, uint64_t most_by
   store.host = host;
   store.on_loss = on_loss;
   store.settings = calloc(1, sizeof *store.settings);
+  store.packet = malloc(sizeof *store.packet);
   store.job = host->job_new(store_run, NULL);
-  if (!store.settings || !store.job)
+  if (!store.settings || !store.packet || !store.job)
     return ERROR(error, -ENOMEM, "out of memory");
   TEXT_COPY(store.settings->path, path);
   store.settings->most_bytes = most_bytes;
@@ -191,6 +192,8 @@ void store_close(void) {
   if (store.host)
     store.host->job_free(store.job);
   fd_close(&store.socket);
+  free(store.packet);
+  store.packet = NULL;
   free(store.settings);
   store.settings = NULL;
 }

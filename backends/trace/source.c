@@ -209,7 +209,7 @@ static uint64_t page_put(struct source *source, const struct trace_buffer_descri
 }
 
 static int source_read(void *context, bool is_stopped, struct error *error) {
-  static uint8_t pages[DRIVER_READ_BYTES];
+  uint8_t pages[DRIVER_READ_BYTES];
   struct source *source = context;
   if (source->has_exited)
     driver_pump_stop(source->pump, "exit");

@@ -21,9 +21,10 @@
 #define LIMIT_HELPER_ANSWER_BYTES (16 * MIB)
 
 enum {
-  PATIENCE_MS = 15, // with a busy helper, before another is started
-  IDLE_MS = 1000,   // before a helper is let go
-  SWEEP_MS = 20,    // between looks at the deadlines of a long queue
+  PATIENCE_MS = 15,    // with a busy helper, before another is started
+  IDLE_MS = 50,        // before a helper is let go
+  WARM_IDLE_MS = 2000, // the same, while more calls are expected
+  SWEEP_MS = 20,       // between looks at the deadlines of a long queue
   CLOSE_DEADLINE_MS = 60000,
 };
 
@@ -54,6 +55,7 @@ static struct {
   struct helper_task *closing; // has not begun, so that more descriptors can join it
   struct loop_timer timer;
   uint64_t sweep_ns, cpu_ns;
+  unsigned expecting;
   bool runs_in_place;
 } pool = {LIST_INITIALIZER(pool.queue), LIST_INITIALIZER(pool.workers),
           LIST_INITIALIZER(pool.waiters)};
@@ -302,13 +304,13 @@ static bool task_place(struct helper_task *task, uint64_t now_ns, uint64_t *retr
 // they do not go on through a list after one has run.
 
 static uint64_t workers_review(uint64_t now_ns) {
+  uint64_t idle_ns = (pool.expecting ? WARM_IDLE_MS : IDLE_MS) * NS_PER_MS;
   uint64_t next_ns = UINT64_MAX;
   LIST_FOR_EACH (link, &pool.workers) {
     struct worker *worker = CONTAINER_OF(link, struct worker, link);
     if (worker->socket < 0 || worker->is_overdue)
       continue;
-    uint64_t due_ns =
-        worker->task ? worker->task->deadline_ns : worker->since_ns + IDLE_MS * NS_PER_MS;
+    uint64_t due_ns = worker->task ? worker->task->deadline_ns : worker->since_ns + idle_ns;
     if (now_ns < due_ns) {
       next_ns = MIN(next_ns, due_ns);
     } else if (worker->task) {
@@ -429,6 +431,12 @@ void helper_close(int *fd) {
     if (helper_call_start(NULL, &request, NULL) == 0)
       pool.closing = CONTAINER_OF(pool.queue.previous, struct helper_task, link);
   }
+}
+
+void helper_calls_expect(bool is_beginning) {
+  pool.expecting = is_beginning ? pool.expecting + 1 : pool.expecting - 1;
+  if (!pool.expecting && pool.worker_count)
+    pool_wake();
 }
 
 uint64_t helper_calls_cpu_ns(void) {

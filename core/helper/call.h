@@ -99,6 +99,8 @@ struct helper_waiter {
 void helper_waiter_start(struct helper_waiter *waiter, struct sonde_job *job);
 void helper_waiter_stop(struct helper_waiter *waiter);
 
+// Brackets a time in which calls come now and then, so that a helper is kept a while for the next.
+void helper_calls_expect(bool is_beginning);
 // The CPU time that the pool has spent so far.
 uint64_t helper_calls_cpu_ns(void);
 // For a process that may block, such as a helper: from now on helper_call_start runs the procedure

@@ -68,11 +68,11 @@ uint32_t module_count(void);
 // Parses the file and finds its separate debug file. A module that fails becomes missing. `address`
 // is one at which the process of `view` has it mapped. If the file turns out to be one that the
 // agent already has, the reference is exchanged for one to that module.
-int module_prepare(struct module **module, const struct fs_view *view, uint64_t address);
-// For a prepared module whose own code the mapping is not of: sets `*member` to the library stored
+int module_prepare(struct module **reference, const struct fs_view *view, uint64_t address);
+// For a prepared module whose own code the mapping is not of: sets `*found` to the library stored
 // inside it that it is of, or to NULL. The reference stays the archive's.
 int module_find_member(struct module *archive, const struct proc_mapping *mapping,
-                       struct module **member);
+                       struct module **found);
 // A missing module of the same name, which lasts as long as this one. NULL when out of memory.
 struct module *module_stand_in(struct module *module);
 

@@ -59,8 +59,11 @@ static ssize_t pieces_read(const struct module_file *file, void *out, size_t siz
     if (piece->file != file || offset < piece->offset ||
         offset + size > piece->offset + piece->span)
       continue;
-    list_remove(link);
-    list_append(pieces.next, link);
+    struct list *first = pieces.next;
+    if (link != first) {
+      list_remove(link);
+      list_append(first, link);
+    }
     size_t start = (size_t)MIN(offset - piece->offset, piece->bytes.size);
     size = MIN(size, piece->bytes.size - start);
     memcpy(out, piece->bytes.data + start, size);

@@ -38,6 +38,7 @@ struct tracker *tracker_new(void) {
   list_init(&tracker->live_threads);
   list_init(&tracker->exited_threads);
   tracker->generation = 1;
+  helper_calls_expect(true);
   return tracker;
 }
 
@@ -91,6 +92,7 @@ void tracker_free(struct tracker *tracker) {
   table_free(&tracker->processes);
   table_free(&tracker->threads);
   free(tracker);
+  helper_calls_expect(false);
 }
 
 // Replaces whatever had these ids before: the thread always, and the process if asked.
