@@ -2,7 +2,10 @@
 'use strict';
 
 /** @typedef {{now: number, old: number}} Pair a single profile has only `now` */
-/** @typedef {{weight: number, count: number, timeNs: number, byThread: Float64Array}} Sums */
+/**
+ * @typedef {{weight: number, count: number, worth: number, timeNs: number, byThread:
+ * Float64Array}} Sums
+ */
 
 // A change within this many standard deviations is sampling noise, as for `sonde diff`.
 const NOISE_DEVIATIONS = 4;
@@ -42,14 +45,16 @@ class Sampling {
       const counts = valuesOf('counts'), times = valuesOf('times'), flags = this.rowFlags[side];
       const values = this.column === 'counts' ? counts : valuesOf(this.column);
       const byThread = new Float64Array(threads.length);
-      let weight = 0, count = 0, timeNs = 0;
+      let weight = 0, count = 0, timeNs = 0, squares = 0;
       for (let row = 0; row < rows.length; row++) {
         byThread[rows.threads[row]] += values[row];
         weight += flags[row] * values[row];
         count += flags[row] * counts[row];
         timeNs += flags[row] * times[row];
+        squares += flags[row] * values[row] * values[row] / (counts[row] || 1);
       }
-      this.sums.push({weight, count, timeNs, byThread});
+      // Samples of unequal weights are worth fewer of equal ones: Kish's effective number.
+      this.sums.push({weight, count, worth : share(weight * weight, squares), timeNs, byThread});
       return masked(values, flags);
     });
     this.weights = new Weights(forest, weights);
@@ -88,8 +93,8 @@ class Sampling {
       return pair.now === pair.old;
     const shares = this.shares(pair), {now, old} = ofShares ? shares : pair;
     const variance = [ shares.now, shares.old ].reduce((sum, part, side) => {
-      const {weight, count} = this.sums[side], step = share(ofShares ? 1 : weight, count);
-      return sum + step ** 2 * (count * part * (1 - part) + part * this.threadCounts[side]);
+      const {weight, worth} = this.sums[side], step = share(ofShares ? 1 : weight, worth);
+      return sum + step ** 2 * (worth * part * (1 - part) + part * this.threadCounts[side]);
     }, 0);
     return Math.abs(now - old) <= NOISE_DEVIATIONS * Math.sqrt(variance);
   }

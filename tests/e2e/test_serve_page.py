@@ -31,7 +31,8 @@ class Home:
         return self.browser.find_element(By.CSS_SELECTOR, selector)
 
     def has(self, selector):
-        return any(found.is_displayed() for found in self.browser.find_elements(By.CSS_SELECTOR, selector))
+        return self.browser.execute_script(
+            "return [...document.querySelectorAll(arguments[0])].some(found => found.checkVisibility())", selector)
 
     def text(self, selector):
         return self.browser.execute_script("return document.querySelector(arguments[0])?.innerText ?? ''", selector)
