@@ -20,8 +20,9 @@ static uint64_t map_bytes(uint32_t cpu_count, uint32_t workspace_count) {
 
 struct bpf_sizes bpf_sizes_choose(const struct bpf_wishes *wishes) {
   uint32_t cpus = wishes->cpu_count, workspaces = LEAST_WORKSPACES;
-  while (workspaces < MIN(cpus, (uint32_t)MOST_WORKSPACES) &&
-         map_bytes(cpus, 2 * workspaces) <= wishes->most_bytes / 2)
+  // A sample holds one for microseconds, so a large machine needs few.
+  uint32_t enough = MIN(MAX(MIN(cpus, 16U), cpus / 16), (uint32_t)MOST_WORKSPACES);
+  while (workspaces < enough && map_bytes(cpus, 2 * workspaces) <= wishes->most_bytes / 2)
     workspaces *= 2;
   struct bpf_sizes sizes = {USUAL_RING_BYTES, workspaces, map_bytes(cpus, workspaces)};
   uint64_t wanted = (uint64_t)wishes->hz * cpus * USUAL_SAMPLE_BYTES * WANTED_MS / 1000;

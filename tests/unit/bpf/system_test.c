@@ -12,8 +12,8 @@ static uint64_t total_bytes(struct bpf_wishes wishes) {
 
 Test(sizing, buffers_leave_room_for_the_agent_on_2_and_on_256_cpus) {
   cr_expect_leq(total_bytes((struct bpf_wishes){2, 999, UINT64_MAX}), 2 * MIB);
-  cr_expect_leq(total_bytes((struct bpf_wishes){256, 999, UINT64_MAX}), 13 * MIB);
-  cr_expect_leq(total_bytes((struct bpf_wishes){256, 99999, UINT64_MAX}), 13 * MIB);
+  cr_expect_leq(total_bytes((struct bpf_wishes){256, 999, UINT64_MAX}), 12 * MIB);
+  cr_expect_leq(total_bytes((struct bpf_wishes){256, 99999, UINT64_MAX}), 12 * MIB);
 }
 
 Test(sizing, the_ring_grows_with_the_rate) {
