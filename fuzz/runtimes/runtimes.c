@@ -168,7 +168,7 @@ static void walk_sample(struct runtime_instance *instance, const struct sample *
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   static const char letters[] = "pjvrh"; // in the order of their kinds
   struct cursor input = cursor_make(data, size);
-  const char *letter = memchr(letters, cursor_u8(&input), strlen(letters));
+  const char *letter = memchr(letters, cursor_u8(&input), sizeof letters - 1);
   if (!letter)
     return 0;
   helper_calls_run_in_place();

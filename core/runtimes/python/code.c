@@ -18,7 +18,7 @@ static bool is_alive(const uint16_t *at, uint64_t object) {
 
 static bool read_string(const uint16_t *at, uint64_t string, char out[RUNTIME_NAME_BYTES]) {
   struct runtime_progress progress;
-  struct runtime_text text;
+  struct runtime_text text = {0};
   size_t width = (size_t)abs(python_string(at, &progress, string, &text));
   uint8_t characters[4 * RUNTIME_NAME_BYTES];
   size_t size = width ? MIN(text.size, sizeof characters) : 0;
