@@ -10,7 +10,9 @@
 #include "profile/merge.h"
 #include "recorder/moment.h"
 #include "run/arguments.h"
+#include <ctype.h>
 #include <errno.h>
+#include <stdio.h>
 #include <string.h>
 
 enum {
@@ -74,12 +76,21 @@ static uint64_t distance_from(const struct profile_info *info, uint64_t unix_ns)
                                        : unix_ns - MIN(unix_ns, end_ns);
 }
 
+// A duration is never zero, so its unit is tried on a 1.
+static bool is_zero_time(const char *text) {
+  size_t zeros = strspn(text, "0.");
+  char one[16];
+  snprintf(one, sizeof one, "1%s", text + zeros);
+  return text[0] == '0' && !isdigit((unsigned char)text[zeros]) &&
+         duration_parse(one, &(uint64_t){0}, &(struct error){0}) == 0;
+}
+
 // A bare time counts from the profile's start, and a time ago from its end. A time of day is the
 // one nearest to it.
 static int time_parse(const char *text, const struct profile_info *info, uint64_t *since_ns,
                       struct error *error) {
   *since_ns = 0;
-  if ((text[0] == '0' && strtod(text, NULL) == 0 && !strchr(text, ':')) ||
+  if (is_zero_time(text) ||
       (duration_parse(text, since_ns, error) == 0 && *since_ns < FIRST_UNIX_TIME_S * NS_PER_S))
     return 0;
   uint64_t end_ns = info->start_unix_ns + info->duration_ns, unix_ns, later_ns;

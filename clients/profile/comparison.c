@@ -9,6 +9,9 @@ static const double real_deviations = 4;
 
 // Samples of unequal weights are worth fewer of equal ones: this is Kish's effective number.
 static double effective_samples(const struct profile *profile) {
+  const struct profile_info *info = profile_info(profile);
+  if (strcmp(info->count_unit, "nanoseconds") == 0 && info->period_ns)
+    return (double)profile_total(profile) / (double)info->period_ns;
   if (!profile_counts_samples(profile) || profile_weight_scale(profile) > 1)
     return 0;
   double sum = 0, squares = 0;

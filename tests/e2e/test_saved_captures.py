@@ -250,6 +250,16 @@ def test_the_gate_tells_growth_from_noise():
     assert "new is empty" in verdict((1000, 1000), (0, 0)).stderr
 
 
+def test_noise_is_told_when_time_itself_is_the_value(captured):
+    path = captured / "x.sonde"
+    sonde("report", path, "--from", "0s", "--ignore", "^flush$", "-o", "old.sonde")
+    times = [time for thread in json.loads((captured / "x.firefox.json").read_text())["threads"] for time in thread["samples"]["time"]]
+    sonde("report", path, "--to", f"{sorted(times)[-2]:.3f}ms", "-o", "nearly.sonde")
+    verdicts = [report(path, other, "--value", "cpu", command="diff")["amount"] for other in ("nearly.sonde", "old.sonde")]
+    assert [(amount["change"] < 0, amount["significant"]) for amount in verdicts] == [(True, False), (True, True)]
+    assert "'0abc' is not" in refusal("report", path, "--from", "0abc", status=2)
+
+
 def test_a_mistyped_filter_does_not_pass_the_gate(captured):
     path = captured / "x.sonde"
     assert "no sample of" in sonde("report", path, "--focus", "prase", "-o", "x.svg").stderr
