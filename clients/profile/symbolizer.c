@@ -1,13 +1,14 @@
 #include "profile/symbolizer.h"
 
 #include "base/array.h"
+#include "base/text.h"
 #include "profile/fold.h"
 #include "profile/labels.h"
 
 // What a frame of the aggregate has become, and what a sample through it adds to the totals.
 struct named_frame {
   uint32_t location;
-  bool is_marker, is_rare, is_unnamed, lacks_perf_map;
+  bool is_marker, is_rare, is_unnamed, lacks_perf_map, calls_main;
   bool is_folded;   // its caller may choose among its names
   bool is_deferred; // its name depends on the other frames, and it has no location yet
 };
@@ -104,6 +105,12 @@ static uint32_t add_named_location(struct builder *builder, const struct source 
   return symbolizer_add_location(builder->profile, mapping, frame->address, names, count);
 }
 
+static struct source *source_of(const struct builder *builder, const struct recorded_frame *frame) {
+  return frame->module && frame->module <= builder->symbolizer->source_count
+             ? builder->symbolizer->sources[frame->module - 1]
+             : NULL;
+}
+
 static struct named_frame name_frame(struct builder *builder, const struct recorded_frame *frame,
                                      bool may_defer) {
   bool is_rare = frame->module == MODULE_OF_RARE;
@@ -112,9 +119,7 @@ static struct named_frame name_frame(struct builder *builder, const struct recor
         profile_add_marker(builder->profile, is_rare ? PROFILE_RARE_NAME : PROFILE_TRUNCATED_NAME),
         .is_marker = true, .is_rare = is_rare};
   const struct symbolizer *symbolizer = builder->symbolizer;
-  struct source *source = frame->module && frame->module <= symbolizer->source_count
-                              ? symbolizer->sources[frame->module - 1]
-                              : NULL;
+  struct source *source = source_of(builder, frame);
   if (source && source->module.kind == sonde_ModuleKind_MODULE_RUNTIME)
     return (struct named_frame){add_runtime_location(builder, frame)};
   struct frame_name names[SOURCE_NAMES_MAX];
@@ -130,6 +135,7 @@ static struct named_frame name_frame(struct builder *builder, const struct recor
   bool is_unnamed = names[count - 1].is_unnamed;
   return (struct named_frame){add_named_location(builder, source, frame, names, count),
                               .is_folded = names[count - 1].is_folded, .is_unnamed = is_unnamed,
+                              .calls_main = strcmp(names[0].name, "__libc_start_call_main") == 0,
                               .lacks_perf_map = is_unnamed && source && source->perf_map &&
                                                 !source->perf_map_size};
 }
@@ -165,6 +171,41 @@ static uint32_t location_of(struct builder *builder, const struct stack_node *no
   return (uint32_t)(chosen - 1);
 }
 
+static const char *function_at(const struct builder *builder, uint32_t frame) {
+  struct profile_location location =
+      profile_location(builder->profile, builder->frames[frame].location);
+  return profile_function(builder->profile, location.lines[location.line_count - 1].function)->name;
+}
+
+// A function that ends in a tail call leaves the stack. Only of `main` is that certain from the
+// stack alone, as glibc's __libc_start_call_main calls nothing else outside glibc.
+static uint32_t caller_of(struct builder *builder, const struct stack_node *node) {
+  if (node->caller == PROFILE_NONE)
+    return PROFILE_NONE;
+  const struct aggregate *samples = builder->samples;
+  uint32_t from = samples->table.stacks[node->caller].location;
+  uint32_t stack = builder->stacks[node->caller];
+  const struct named_frame *named = &builder->frames[node->location];
+  if (!builder->frames[from].calls_main || named->is_marker || named->is_unnamed ||
+      named->is_folded || profile_failed(builder->profile))
+    return stack;
+  const struct recorded_frame *caller = interner_key(&samples->frames, from);
+  struct recorded_frame frame =
+      *(const struct recorded_frame *)interner_key(&samples->frames, node->location);
+  struct source *source = source_of(builder, &frame);
+  if (!source || !source->names || frame.module == caller->module ||
+      strcmp(function_at(builder, node->location), "main") == 0 ||
+      text_starts_with(function_at(builder, node->location), "main.") ||
+      !(frame.address = module_names_main(source->names)))
+    return stack;
+  struct frame_name name;
+  module_names_lookup(source->names, frame.address, &name, 1);
+  return strcmp(name.name, function_at(builder, node->location)) == 0
+             ? stack
+             : profile_add_stack(builder->profile, stack,
+                                 add_named_location(builder, source, &frame, &name, 1));
+}
+
 static void add_stacks(struct builder *builder) {
   const struct aggregate *samples = builder->samples;
   for (uint32_t i = 0; i < samples->frames.count; i++)
@@ -174,10 +215,8 @@ static void add_stacks(struct builder *builder) {
       builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i), false);
   for (size_t i = 0; i < samples->table.stack_count; i++) {
     const struct stack_node *node = &samples->table.stacks[i];
-    builder->stacks[i] = profile_add_stack(
-        builder->profile,
-        node->caller == PROFILE_NONE ? PROFILE_NONE : builder->stacks[node->caller],
-        location_of(builder, node));
+    builder->stacks[i] =
+        profile_add_stack(builder->profile, caller_of(builder, node), location_of(builder, node));
   }
   table_free(&builder->chosen);
 }

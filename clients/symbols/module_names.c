@@ -321,6 +321,16 @@ size_t module_names_lookup_from(struct module_names *names, uint64_t address, ui
   return count;
 }
 
+uint64_t module_names_main(struct module_names *names) {
+  const struct symbol_table *table = names->full.symbols.size ? &names->full : &names->separate;
+  for (size_t i = 0; i < symbol_table_count(table); i++) {
+    struct symbol symbol = symbol_table_get(table, i);
+    if (symbol.type == STT_FUNC && symbol.binding == STB_GLOBAL && strcmp(symbol.name, "main") == 0)
+      return symbol.start;
+  }
+  return 0;
+}
+
 const char *module_names_problem(const struct module_names *names) {
   const struct module_files *files = &names->files;
   int failure = files->binary ? files->binary->damage : files->debug ? 0 : files->failure;

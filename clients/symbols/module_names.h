@@ -66,5 +66,8 @@ size_t module_names_lookup(struct module_names *names, uint64_t address, struct 
 size_t module_names_lookup_from(struct module_names *names, uint64_t address, uint64_t caller,
                                 struct frame_name *frames, size_t capacity);
 
+// Where the function `main` starts, or 0 if the module has none.
+uint64_t module_names_main(struct module_names *names);
+
 // Why names are missing, as a short phrase, if the module is malformed or out of reach; or NULL.
 const char *module_names_problem(const struct module_names *names);
