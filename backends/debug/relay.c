@@ -154,7 +154,8 @@ static void call_receive(struct relayed_call *relayed, const struct tracer_messa
   if (message->kind == MESSAGE_REPLY) {
     call_reply(relayed, message);
   } else if (message->kind == MESSAGE_FAILURE) {
-    call_fail(relayed, -(int)message->value, message->body);
+    // If it was a stream's reply that could not be sent, the tracer still has the call.
+    call_abandon(relayed, -(int)message->value, message->body);
   } else if (message->kind == MESSAGE_END) {
     message_decode(message->body, message->size, sonde_DebugEnd_fields, &relayed->end);
     list_remove(&relayed->link);
