@@ -169,3 +169,12 @@ def test_libraries_inside_an_archive(start, caller):
     profile = record("--", "sh", "-c", "; ".join(f"echo 150 | {caller} bundle.apk {at}" for at in places.values()))
     for name in places:
         profile.expect(in_library(name), 40, 55)
+
+
+@needs_root
+@pytest.mark.slow
+def test_files_in_two_btrfs_subvolumes_with_one_inode_number(caller):
+    library("alpha"), library("gamma")
+    record_twins(caller, """truncate -s 128M disk && mkfs.btrfs -q disk && mkdir top && mount -o loop disk top &&
+        btrfs subvolume create top/a && btrfs subvolume create top/b &&
+        cp alpha.so top/a/same.so && cp gamma.so top/b/same.so""", "top/a/same.so", "top/b/same.so")
