@@ -76,7 +76,7 @@ def test_the_watchdog_takes_out_what_a_killed_tracer_leaves(agent, start, debugg
     debugger.ask("ADD_BREAKPOINT", function="work")
     debugger.ask("ADD_BREAKPOINT", kind=pb.DEBUG_WATCH_WRITE, size=8, address=debugger.variable("last_input"))
     wait_until(lambda: target.code_at(work) == TRAP)
-    [tracer] = children(agent.pid)
+    [tracer] = map(int, target.statuses("TracerPid"))
     [watchdog] = children(tracer)
     os.kill(tracer, signal.SIGKILL)
     assert debugger.drain(debugger.stream)[1].status != 0
@@ -89,7 +89,7 @@ def test_the_watchdog_takes_out_what_a_killed_tracer_leaves(agent, start, debugg
 def test_a_tracer_that_is_held_up_holds_neither_other_sessions_nor_the_shutdown(agent, start, debuggees):
     held, other = Crowd(start, debuggees, "count"), Crowd(start, debuggees, "count")
     debugger = Debugger(agent, held.pid, suspend=True)
-    [tracer] = children(agent.pid)
+    [tracer] = map(int, held.statuses("TracerPid"))
     os.kill(tracer, signal.SIGSTOP)
     try:
         debugger.request(*debugger.message("RESUME", {}))
