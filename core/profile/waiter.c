@@ -11,6 +11,9 @@ enum {
   SHORTEST_CLASS_US = 256,
   // A CPU's clock can be this far from its next sample without having missed one.
   UNSAMPLED_SLACK_PERIODS = 2,
+  // A thread's time in a run queue is read again when it may have grown by a period, at the rate
+  // at which it last grew, or else after this long.
+  LONGEST_DELAY_PAUSE_MS = 32,
 };
 
 static uint64_t elapsed_ns(const struct wall_clock *clock, uint64_t time_ns) {
@@ -106,8 +109,12 @@ void waiter_read_delay(struct waiter *waiter) {
                           : NULL;
   if (!field)
     return;
-  uint64_t delay_ns = strtoull(field, NULL, 10);
+  uint64_t delay_ns = strtoull(field, NULL, 10), now_ns = clock_now_ns();
   bool has_grown = waiter->knows_delay && delay_ns >= waiter->delay_ns;
+  double periods = (double)(delay_ns - waiter->delay_ns + 1) / (double)waiter->clock->period_ns;
+  double pause_ns = has_grown ? (double)(now_ns - waiter->delay_read_ns) / periods : 0;
+  waiter->delay_due_ns = now_ns + (uint64_t)MIN(pause_ns, (double)(LONGEST_DELAY_PAUSE_MS * NS_PER_MS));
+  waiter->delay_read_ns = now_ns;
   waiter->queued_ns = has_grown ? waiter->queued_ns + (int64_t)(delay_ns - waiter->delay_ns) : 0;
   waiter->delay_ns = delay_ns;
   waiter->knows_delay = true;
@@ -144,7 +151,7 @@ static void end_wait(struct waiter *waiter, uint64_t end_ns) {
   // One that was seen awake had only a CPU left to wait for.
   bool was_awake = is_seen && blocked->kind == BLOCKED_NOT;
   bool has_stack = is_seen && blocked->kind == BLOCKED_WAITING;
-  if (count && clock->delay_reads_left) {
+  if (count && clock->delay_reads_left && end_ns >= waiter->delay_due_ns) {
     clock->delay_reads_left--;
     waiter_read_delay(waiter);
   }

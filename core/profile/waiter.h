@@ -50,6 +50,7 @@ struct waiter {
   uint64_t paid_tick; // this phase has been counted up to here, or the clock's `tick` if it is open
   int64_t unsampled_ns;
   uint64_t delay_ns; // the kernel's count of its time in a run queue, when last read
+  uint64_t delay_read_ns, delay_due_ns;
   int64_t queued_ns; // how much of that has yet to be counted as runnable
   struct blocked_sample blocked;
   struct held_stack switch_stack; // for the switch whose record comes next
