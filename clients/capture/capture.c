@@ -69,6 +69,14 @@ static int start_sampling(struct capture *capture, sonde_ProfileRequest *request
   int result = run_start(&capture->run, &capture->call, error);
   if (capture->mode != CAPTURE_MODE_INTERRUPT)
     capture_name_ways_forward(result, !request->event[0], error);
+  // An agent that names no source has only perf, and has passed over the request's.
+  if (result == 0 && request->source[0] && !capture->started.source[0] &&
+      strcmp(request->source, "perf") != 0) {
+    client_abandon(capture->run.client, &capture->call);
+    result = ERROR(error, -ENOENT,
+                   "this agent has no source '%s', only perf; upgrade it, or leave out --source",
+                   request->source);
+  }
   text_make_printable(capture->started.event);
   text_make_printable(capture->started.host);
   capture->refreshed_ns = capture->end_ns = capture->run.start_ns;

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, SONDE, SONDED, TIMEOUT_S, Agent, run, wait_until
+from support import FIXTURES, ROOT, SONDE, SONDED, TIMEOUT_S, Agent, run, wait_until
 
 CLEAN = """\
 # An agent.
@@ -232,3 +232,9 @@ def test_the_examples_are_valid():
     assert "recorders: default, web" in check(everything, "--token-file", "token").stdout
     in_cluster = re.search(r"(?s)sonded\.conf: \|\n(.*?)---", (folder / "daemonset.yaml").read_text())[1]
     assert "recorders: default" in check(in_cluster, "--listen", "unix:s").stdout
+
+
+def test_a_stored_file_of_the_first_release_still_opens():
+    Path("token").write_text("secret")
+    done = check((FIXTURES / "stored/sonded-1.conf").read_text(), "--token-file", "token", "--state-dir", "state")
+    assert done.returncode == 0 and "recorders: default, web" in done.stdout, done.stderr
