@@ -60,6 +60,10 @@ struct cpu_list {
   uint64_t words[LIMIT_CPUS / 64];
 };
 
+static inline void cpu_list_add(struct cpu_list *list, unsigned cpu) {
+  list->words[cpu / 64] |= UINT64_C(1) << (cpu % 64);
+}
+
 static inline bool cpu_list_has(const struct cpu_list *list, unsigned cpu) {
   return list->words[cpu / 64] >> (cpu % 64) & 1;
 }

@@ -52,9 +52,9 @@ static int target_add_process(struct target *target, uint32_t id, struct error *
 }
 
 static int target_choose_cpus(struct target *target, const char *wanted, struct error *error) {
-  // A task's events can wait on an offline CPU, and so cover it if it comes online.
+  // An offline CPU may come online during the capture.
   struct cpu_list usable;
-  if (cpu_list_read(target->kind == TARGET_TASKS ? "present" : "online", &usable) < 0)
+  if (cpu_list_read("present", &usable) < 0)
     return ERROR(error, -E2BIG, "cannot list this machine's CPUs; the limit is %u", LIMIT_CPUS);
   target->cpus = target->usable_cpus = usable;
   target->has_chosen_cpus = wanted[0];
@@ -62,6 +62,8 @@ static int target_choose_cpus(struct target *target, const char *wanted, struct 
     return 0;
   if (cpu_list_parse(wanted, &target->cpus) < 0)
     return ERROR(error, -EINVAL, "'%s' is not a list of CPUs, such as 0,2-3", wanted);
+  if (target->kind != TARGET_TASKS)
+    cpu_list_read("online", &usable);
   for (unsigned cpu = 0; cpu < LIMIT_CPUS; cpu++)
     if (cpu_list_has(&target->cpus, cpu) && !cpu_list_has(&usable, cpu))
       return ERROR(error, -EINVAL, "CPU %u is offline or does not exist", cpu);
@@ -199,21 +201,6 @@ bool target_has_thread(const struct target *target, uint32_t tid) {
   return !target->tid_count;
 }
 
-bool target_has_changed(const struct target *target) {
-  struct cpu_list online;
-  return target->kind != TARGET_TASKS &&
-         ((target->kind == TARGET_CGROUP && cgroup_is_removed(target->cgroup_fd)) ||
-          (cpu_list_read("online", &online) == 0 &&
-           memcmp(&online, &target->usable_cpus, sizeof online) != 0));
-}
-
-unsigned target_count_missed_cpus(const struct target *target) {
-  struct cpu_list online;
-  if (target->kind == TARGET_TASKS || target->has_chosen_cpus ||
-      cpu_list_read("online", &online) < 0)
-    return 0;
-  unsigned count = 0;
-  for (unsigned cpu = 0; cpu < LIMIT_CPUS; cpu++)
-    count += cpu_list_has(&online, cpu) && !cpu_list_has(&target->cpus, cpu);
-  return count;
+bool target_is_removed(const struct target *target) {
+  return target->kind == TARGET_CGROUP && cgroup_is_removed(target->cgroup_fd);
 }

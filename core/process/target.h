@@ -48,7 +48,5 @@ int target_watch(struct target *target, void (*exited)(void *context), void *con
 void target_thread_exited(struct target *target, uint32_t tid);
 
 bool target_has_thread(const struct target *target, uint32_t tid);
-// Whether its cgroup has been removed, or the CPUs that it spans are no longer those online.
-bool target_has_changed(const struct target *target);
-// The CPUs that it should span, but that came online too late.
-unsigned target_count_missed_cpus(const struct target *target);
+// Whether it is a cgroup that is no longer there.
+bool target_is_removed(const struct target *target);

@@ -327,8 +327,6 @@ static int step_settle(struct capture *capture) {
     return -EAGAIN;
   if (capture->coverage)
     capture_take_account(capture);
-  profile_stream_warn(capture->pipeline.stream, "cpus_not_sampled",
-                      target_count_missed_cpus(capture->target));
   profile_stream_warn(capture->pipeline.stream, "mappings_dropped",
                       tracker_dropped_mappings(capture->tracker));
   return 0;
@@ -353,8 +351,8 @@ static int step_close(struct capture *capture) {
 static bool capture_tidy(struct capture *capture, uint64_t now_ns) {
   if (now_ns - capture->checked_ns >= TARGET_CHECK_MS * NS_PER_MS) {
     capture->checked_ns = now_ns;
-    // A recorder starts again, on the CPUs that there are now.
-    if (capture->background_bytes && target_has_changed(capture->target))
+    // A recorder waits for it to come back.
+    if (capture->background_bytes && target_is_removed(capture->target))
       capture_stop(capture, "exit");
   }
   if (now_ns - capture->swept_ns >= SWEEP_MS * NS_PER_MS) {

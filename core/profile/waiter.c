@@ -113,7 +113,8 @@ void waiter_read_delay(struct waiter *waiter) {
   bool has_grown = waiter->knows_delay && delay_ns >= waiter->delay_ns;
   double periods = (double)(delay_ns - waiter->delay_ns + 1) / (double)waiter->clock->period_ns;
   double pause_ns = has_grown ? (double)(now_ns - waiter->delay_read_ns) / periods : 0;
-  waiter->delay_due_ns = now_ns + (uint64_t)MIN(pause_ns, (double)(LONGEST_DELAY_PAUSE_MS * NS_PER_MS));
+  waiter->delay_due_ns =
+      now_ns + (uint64_t)MIN(pause_ns, (double)(LONGEST_DELAY_PAUSE_MS * NS_PER_MS));
   waiter->delay_read_ns = now_ns;
   waiter->queued_ns = has_grown ? waiter->queued_ns + (int64_t)(delay_ns - waiter->delay_ns) : 0;
   waiter->delay_ns = delay_ns;

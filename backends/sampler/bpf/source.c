@@ -257,7 +257,7 @@ static int follow_cpus(struct bpf_source *source) {
   struct cpu_list online;
   if (source->pass_ns - source->cpus_checked_ns >= CPU_CHECK_MS * NS_PER_MS) {
     source->cpus_checked_ns = source->pass_ns;
-    if (source->base.target->kind == TARGET_TASKS && cpu_list_read("online", &online) == 0)
+    if (cpu_list_read("online", &online) == 0)
       bpf_events_keep_to(&feed->events, &online);
   }
   struct error error;

@@ -2,6 +2,7 @@
 
 #include "backends/sampler/perf_system.h"
 #include "base/clock.h"
+#include "loop/loop.h"
 #include "profile/pipeline.h"
 #include <stdio.h>
 #include <sys/resource.h>
@@ -13,6 +14,7 @@ enum {
   // A fork copies its events this long before it is reported, at most as a rule.
   FORK_MS = 5,
   MOST_EVENTS_ON_A_CPU = 3,
+  CPU_CHECK_MS = 200,
 };
 
 // What reading an event gives, after its value.
@@ -95,7 +97,7 @@ static int open_event(struct attachment *attachment, struct perf_event_attr attr
   if (result == 0)
     group->events[group->event_count++] = (struct group_event){
         fd_take(&fd), (uint32_t)attachment->cpu_index, attributes.sample_stack_user != 0,
-        attributes.sample_stack_user == LIMIT_STACK_COPY_BYTES};
+        attributes.sample_stack_user == attachment->event->attributes.sample_stack_user};
   return result;
 }
 
@@ -213,6 +215,58 @@ static int open_on_cpus(struct attachment *attachment, struct error *error) {
         "the cgroup is gone, or lacks the perf_event controller; if no controller has been "
         "enabled since boot, write +pids to /sys/fs/cgroup/cgroup.subtree_control");
   return event_explain(result, is_cgroup ? "a cgroup" : "the whole machine", false, error);
+}
+
+// False if the CPU is offline after all.
+static bool open_on_late_cpu(struct attachment *attachment, size_t cpu_index) {
+  const struct target *target = attachment->source->target;
+  struct event_group *group = attachment->opening = attachment->cpu_group;
+  size_t earlier_count = group->event_count;
+  attachment->cpu_index = cpu_index;
+  int result =
+      open_on_cpu(attachment, target->kind == TARGET_CGROUP ? target->cgroup_fd : -1, true);
+  attachment->opening = NULL;
+  while (result < 0 && group->event_count > earlier_count)
+    close_last_event(attachment, group);
+  source_warn(attachment->source, "cpus_not_sampled", result < 0 && result != -ENODEV);
+  // What it has run until now has left no records.
+  if (result == 0)
+    source_yield_sideband(attachment->source, &(struct sideband){SIDEBAND_MAPS_LOST});
+  return result != -ENODEV;
+}
+
+// A task's events wait on an offline CPU. Those of a whole CPU end with it, and cannot be opened
+// until it is back.
+bool attachment_follow_cpus(struct attachment *attachment) {
+  struct event_group *group = attachment->cpu_group;
+  const struct rings *rings = attachment->rings;
+  struct cpu_list online;
+  uint64_t now_ns = clock_now_ns();
+  if (!group || now_ns < attachment->cpu_check_ns || cpu_list_read("online", &online) < 0)
+    return true;
+  for (size_t i = group->event_count; i-- > 0;) {
+    struct group_event event = group->events[i];
+    if (cpu_list_has(&online, rings->all[event.cpu_index].cpu))
+      continue;
+    group->events[i] = group->events[group->event_count - 1];
+    group->events[group->event_count - 1] = event;
+    close_last_event(attachment, group);
+  }
+  struct cpu_list *tried = &attachment->tried_cpus;
+  for (size_t i = 0; i < ARRAY_SIZE(tried->words); i++)
+    tried->words[i] &= online.words[i];
+  for (size_t i = 0; i < group->event_count; i++)
+    cpu_list_add(tried, rings->all[group->events[i].cpu_index].cpu);
+  for (size_t i = 0; i < rings->cpu_count; i++) {
+    unsigned cpu = rings->all[i].cpu;
+    if (!cpu_list_has(&online, cpu) || cpu_list_has(tried, cpu) || !open_on_late_cpu(attachment, i))
+      continue;
+    cpu_list_add(tried, cpu);
+    if (loop_should_yield())
+      return false;
+  }
+  attachment->cpu_check_ns = now_ns + CPU_CHECK_MS * NS_PER_MS;
+  return true;
 }
 
 static void announce(struct attachment *attachment, enum sideband_kind kind,

@@ -24,6 +24,8 @@ struct attachment {
   struct event_group *opening; // on the first pending task, or on the CPUs
   size_t cpu_index;
   struct event_group *cpu_group;
+  struct cpu_list tried_cpus; // for that group, since each last came online
+  uint64_t cpu_check_ns;
   struct sideband loading; // a process to announce, unless its pid is 0
   struct list *disabling;
 
@@ -44,6 +46,9 @@ int attachment_open_next(struct attachment *attachment, struct error *error);
 static inline bool attachment_is_amid_group(const struct attachment *attachment) {
   return attachment->opening;
 }
+// Keeps the events of a cgroup or the machine on the CPUs that are online. False if there is more
+// to do.
+bool attachment_follow_cpus(struct attachment *attachment);
 // For a thread whose events the kernel has taken away.
 void attachment_reattach(struct attachment *attachment, struct perf_task *task);
 

@@ -6,6 +6,7 @@
 #include "loop/loop.h"
 #include "profile/pipeline.h"
 #include <poll.h>
+#include <stdio.h>
 
 enum {
   // A new stack is looked at soon, and then ever later, in case it needs stack_touch.
@@ -50,7 +51,8 @@ static int perf_init(struct sample_source *source, struct error *error) {
   if (event->description.weight_is_time)
     event->attributes.sample_type |= PERF_SAMPLE_PERIOD;
   source->description = event->description;
-  source->least_buffer_bytes = rings_least_bytes(&source->target->usable_cpus);
+  source->least_buffer_bytes =
+      rings_least_bytes(&source->target->usable_cpus, source->is_background);
   return result;
 }
 
@@ -86,7 +88,15 @@ static int prepare_rings(struct perf *perf) {
   struct ring_wishes wishes = {perf->event.expected_hz,
                                attachment_can_afford_sideband(&perf->attachment),
                                source->is_background, source->most_buffer_bytes};
-  return rings_init(&perf->rings, &source->target->usable_cpus, &wishes);
+  int result = rings_init(&perf->rings, &source->target->usable_cpus, &wishes);
+  uint32_t copy_bytes = perf->event.attributes.sample_stack_user = rings_copy_bytes(&perf->rings);
+  char *notice = source->description.notice;
+  size_t length = strlen(notice);
+  if (result == 0 && copy_bytes < LIMIT_STACK_COPY_BYTES)
+    snprintf(notice + length, sizeof source->description.notice - length,
+             "%sthe memory budget leaves room for %u KiB of each stack", length ? "; " : "",
+             copy_bytes / KIB);
+  return result;
 }
 
 static int prepare_reader(struct perf *perf) {
@@ -144,7 +154,7 @@ static bool tend_events(struct perf *perf) {
          attachment_tend_next(attachment, perf->source.complete_ns))
     if (loop_should_yield())
       return false;
-  return true;
+  return attachment_follow_cpus(attachment);
 }
 
 static int perf_read(struct sample_source *source) {

@@ -8,7 +8,11 @@
 enum {
   // The kernel reserves the whole stack copy for each sample, however little of it is used.
   SAMPLE_BYTES = 64 * KIB,
-  SMALLEST_RING_BYTES = 4 * SAMPLE_BYTES,
+  LEAST_SAMPLES = 4, // in a ring
+  SMALLEST_RING_BYTES = LEAST_SAMPLES * SAMPLE_BYTES,
+  // A recorder on very many CPUs has smaller rings still, and copies less of each stack.
+  SMALLEST_BACKGROUND_BYTES = SMALLEST_RING_BYTES / 4,
+  SAMPLE_HEAD_BYTES = 2 * KIB, // its registers and usual chains
   USUAL_LEAST_BYTES = 16 * SAMPLE_BYTES,
   LARGEST_RING_BYTES = 256 * SAMPLE_BYTES,
   WAKE_BYTES = 48 * SAMPLE_BYTES,
@@ -29,6 +33,15 @@ static size_t size_lasting(uint32_t hz, unsigned duration_ms) {
   return size;
 }
 
+static size_t sideband_size(size_t sample_ring_size) {
+  return sample_ring_size >= SMALLEST_RING_BYTES ? SIDEBAND_RING_BYTES
+                                                 : MAX(sample_ring_size / 4, (size_t)getpagesize());
+}
+
+static size_t smallest_size(bool is_background) {
+  return is_background ? SMALLEST_BACKGROUND_BYTES : SMALLEST_RING_BYTES;
+}
+
 static size_t choose_size(size_t cpu_count, const struct ring_wishes *wishes) {
   uint32_t hz = wishes->expected_hz;
   size_t allowance = perf_system_ring_allowance();
@@ -39,9 +52,10 @@ static size_t choose_size(size_t cpu_count, const struct ring_wishes *wishes) {
   // Half of the locked-memory limit is left for other captures, unless the rate needs it.
   while (size > size_lasting(hz, NEEDED_MS) && size * cpu_count > left / 2)
     size /= 2;
-  while (size > SMALLEST_RING_BYTES &&
-         (size * cpu_count > MIN(left, LIMIT_CAPTURE_RING_BYTES) ||
-          (size + SIDEBAND_RING_BYTES) * cpu_count > wishes->most_bytes))
+  while (size > SMALLEST_RING_BYTES && size * cpu_count > MIN(left, LIMIT_CAPTURE_RING_BYTES))
+    size /= 2;
+  while (size > smallest_size(wishes->is_background) &&
+         (size + sideband_size(size)) * cpu_count > wishes->most_bytes)
     size /= 2;
   return size;
 }
@@ -49,7 +63,8 @@ static size_t choose_size(size_t cpu_count, const struct ring_wishes *wishes) {
 // A wake-up costs as much as a dozen samples, so it comes as late as leaves the agent time to run.
 static uint32_t wake_bytes(size_t size, uint32_t hz) {
   size_t slack = size_lasting(hz, NEEDED_MS);
-  return (uint32_t)MIN(size - MIN(slack, size / 2), WAKE_BYTES) - SAMPLE_BYTES / 2;
+  return (uint32_t)(MIN(size - MIN(slack, size / 2), WAKE_BYTES) -
+                    MIN(size / LEAST_SAMPLES, SAMPLE_BYTES) / 2);
 }
 
 size_t rings_cpu_count(const struct cpu_list *cpus) {
@@ -59,8 +74,20 @@ size_t rings_cpu_count(const struct cpu_list *cpus) {
   return count;
 }
 
-uint64_t rings_least_bytes(const struct cpu_list *cpus) {
-  return rings_cpu_count(cpus) * (SMALLEST_RING_BYTES + SIDEBAND_RING_BYTES);
+uint64_t rings_least_bytes(const struct cpu_list *cpus, bool is_background) {
+  size_t size = smallest_size(is_background);
+  return rings_cpu_count(cpus) * (size + sideband_size(size));
+}
+
+size_t rings_size(const struct rings *rings) {
+  size_t size = rings->sample_ring_size;
+  return rings->cpu_count * (size + (rings->wants_sideband ? sideband_size(size) : 0));
+}
+
+uint32_t rings_copy_bytes(const struct rings *rings) {
+  return rings->sample_ring_size >= SMALLEST_RING_BYTES || !rings->sample_ring_size
+             ? LIMIT_STACK_COPY_BYTES
+             : (uint32_t)(rings->sample_ring_size / LEAST_SAMPLES - SAMPLE_HEAD_BYTES);
 }
 
 int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ring_wishes *wishes) {
@@ -122,13 +149,6 @@ void rings_free(struct rings *rings) {
   *rings = (struct rings){0};
 }
 
-size_t rings_size(const struct rings *rings) {
-  size_t size = 0;
-  for (size_t i = 0; i < rings->count; i++)
-    size += rings->all[i].size;
-  return size;
-}
-
 static int rings_make_do(struct rings *rings, struct error *error) {
   size_t kept = rings->count >= rings->cpu_count ? rings->cpu_count : 0;
   if (kept)
@@ -137,7 +157,7 @@ static int rings_make_do(struct rings *rings, struct error *error) {
     rings->sample_ring_size /= 2;
   while (rings->count > kept)
     rings_unmap_next(rings);
-  if (rings->sample_ring_size >= SMALLEST_RING_BYTES)
+  if (kept || rings->sample_ring_size >= SMALLEST_RING_BYTES)
     return -EAGAIN;
   return ERROR(error, -ENOSPC,
                "no room for sample buffers, which need %u KiB of locked memory for each CPU; raise "
@@ -153,9 +173,10 @@ int rings_map_next(struct rings *rings, const struct event *event, struct error 
   bool is_sideband = rings->count >= rings->cpu_count;
   size_t index = rings->count % rings->cpu_count;
   unsigned cpu = rings->cpus[index];
-  int result = ring_map(&rings->all[rings->count], cpu,
-                        is_sideband ? SIDEBAND_RING_BYTES : rings->sample_ring_size,
-                        event->expected_hz, is_sideband);
+  int result =
+      ring_map(&rings->all[rings->count], cpu,
+               is_sideband ? sideband_size(rings->sample_ring_size) : rings->sample_ring_size,
+               event->expected_hz, is_sideband);
   if (result == -ENOSPC || (result == -ENODEV && is_sideband))
     return rings_make_do(rings, error);
   if (result == -ENODEV) {

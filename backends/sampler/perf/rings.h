@@ -44,7 +44,7 @@ struct ring_wishes {
 
 size_t rings_cpu_count(const struct cpu_list *cpus);
 // The least that rings on these CPUs can take.
-uint64_t rings_least_bytes(const struct cpu_list *cpus);
+uint64_t rings_least_bytes(const struct cpu_list *cpus, bool is_background);
 int rings_init(struct rings *rings, const struct cpu_list *cpus, const struct ring_wishes *wishes);
 // Maps one more ring, shrinking them all if they do not fit. -EAGAIN until all are mapped.
 int rings_map_next(struct rings *rings, const struct event *event, struct error *error);
@@ -52,7 +52,9 @@ int rings_map_next(struct rings *rings, const struct event *event, struct error 
 bool rings_unmap_next(struct rings *rings);
 void rings_free(struct rings *rings);
 
+// Both may be asked before the rings are mapped.
 size_t rings_size(const struct rings *rings);
+uint32_t rings_copy_bytes(const struct rings *rings); // of a stack, so that a ring holds a few
 
 static inline bool rings_have_sideband(const struct rings *rings) {
   return rings->count > rings->cpu_count;

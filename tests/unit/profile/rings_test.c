@@ -18,6 +18,23 @@ static void put_sample(int cpu, uint64_t time_ns) {
     data[cpu][pages[cpu].data_head++ % RING_BYTES] = ((uint8_t *)words)[i];
 }
 
+// A default recorder has two thirds of the agent's budget, and half of that for rings.
+Test(rings, a_recorder_fits_an_agent_of_128_mib_on_up_to_512_cpus) {
+  const uint64_t most_bytes = 128 * MIB / 3;
+  struct cpu_list cpus = {0};
+  // Larger pages make larger rings.
+  for (unsigned count = 1; count <= ((unsigned)getpagesize() <= 16 * KIB ? 512U : 256U); count++) {
+    cpu_list_add(&cpus, count - 1);
+    cr_assert_leq(rings_least_bytes(&cpus, true), most_bytes, "%u CPUs", count);
+    struct rings rings;
+    cr_assert_eq(rings_init(&rings, &cpus, &(struct ring_wishes){19, true, true, most_bytes}), 0);
+    cr_assert_leq(rings_size(&rings), most_bytes, "%u CPUs", count);
+    cr_assert_geq(rings.sample_ring_size / rings_copy_bytes(&rings), 4);
+    cr_assert_geq(rings_copy_bytes(&rings), count <= 112 ? LIMIT_STACK_COPY_BYTES : 14 * KIB);
+    rings_free(&rings);
+  }
+}
+
 Test(rings, records_come_whole_and_in_time_order_wherever_the_ring_ends) {
   static uint8_t joined[64 * KIB];
   struct ring all[2], *heap[2];

@@ -81,8 +81,15 @@ def test_the_whole_machine_without_a_cpu(chain, before):
     assert "cpus_not_sampled" not in found.stats["troubles"]
 
 
-def test_the_whole_machine_reports_a_cpu_that_came_online_too_late(chain):
-    assert record_as_the_second_cpu_goes(0, 1, chain, "-a").stats["troubles"]["cpus_not_sampled"] == 1
+@pytest.mark.parametrize("source", [(), ("--source", "perf")], ids=["default", "perf"])
+@pytest.mark.parametrize("target", [("-a",), ("--cgroup", "/")], ids=["machine", "cgroup"])
+@pytest.mark.parametrize("before", [0, 1], ids=["comes-online", "comes-back"])
+def test_a_cpu_that_comes_online_is_sampled(chain, before, target, source):
+    with setting(SECOND_CPU, before):
+        found = record(*LIGHT, *source, *target, "--", "sh", "-c",
+                       f"echo 0 >{SECOND_CPU}; sleep {3 * before}; echo 1 >{SECOND_CPU}; exec taskset 2 {chain} 4000")
+    assert_chain_is_whole(found)
+    assert "cpus_not_sampled" not in found.stats["troubles"]
 
 
 def test_choosing_an_offline_cpu_is_refused():
@@ -112,8 +119,7 @@ def test_a_recorder_of_the_whole_machine_takes_in_a_cpu_that_comes_online(start,
     agent = Agent(start, "--state-dir", "state", "--state-size", "64M")
     with setting(SECOND_CPU, 0):
         run(*agent.client, "recorder", "start", "-a", "-F", 99, "--cpu-budget", "100%")
-    wait_until(lambda: agent.log.read_text().count("is recording") == 2)
-    run("taskset", 2, chain, 600)
+    run("taskset", 2, chain, 4000)
     agent.stop()
     run(SONDE, "-H", f"exec:{SONDED} --stdio --state-dir state", "recorder", "dump", "--no-inline",
         "-o", "out.folded", "--stats", "out.json")
