@@ -89,8 +89,8 @@ class Handler(BaseHTTPRequestHandler):
             refusal = raised.args
         server.uploads.append(Upload(path, labels, window, body, self.headers, time.monotonic(), outcome))
         if outcome in (200, HANG):
-            # Of two profiles of a series with one timestamp, queries see one.
-            server.stored[str(labels), profile[9][0] // 10**6] = profile
+            # Of two profiles of a series with one timestamp, queries and compaction keep the first.
+            server.stored.setdefault((str(labels), profile[9][0] // 10**6), profile)
         if outcome in (HANG, HANG_IN_OUTAGE):
             server.release.wait(TIMEOUT_S)
         if outcome in (CLOSE, HANG_IN_OUTAGE):

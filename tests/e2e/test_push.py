@@ -95,7 +95,7 @@ def test_every_sample_arrives_once_through_an_outage_and_restarts(start, busy, p
     agent.stop()
 
 
-def test_a_window_in_flight_is_not_sent_again_after_a_kill_or_a_stop(start, agent, busy, pyroscope):
+def test_a_window_in_flight_is_sent_again_after_a_kill_and_awaited_at_a_stop(start, agent, busy, pyroscope):
     start_recorder(agent, busy)
     pyroscope.script = [(HANG, {}), (HANG, {})]
     pusher = Daemon(start, "push", *push(agent, pyroscope.url))
@@ -103,15 +103,16 @@ def test_a_window_in_flight_is_not_sent_again_after_a_kill_or_a_stop(start, agen
     pusher.process.kill()
     pusher.process.wait()
 
-    pusher = Daemon(start, "push", *push(agent, pyroscope.url))
-    pusher.wait_for_log(r"dropped 1 window, .*the server may have it already")
+    # A longer window with the same start would be taken for a repeat, and its end lost.
+    pusher = Daemon(start, "push", *push(agent, pyroscope.url, "--interval", 7))
     wait_until(lambda: len(pyroscope.uploads) == 2)
     pusher.process.send_signal(signal.SIGTERM)
     pyroscope.release.set()
     assert pusher.process.wait(TIMEOUT_S) == 0
-    assert re.search(r"windows: 1 sent, \d+ empty, 1 dropped", pusher.log.read_text())
-    pyroscope.check_nothing_came_twice()
-    assert checkpoint().read_text().split() == ["sonde-push-1", str(pyroscope.uploads[1].window[1]), "0" * 10]
+    assert "windows: 1 sent, 0 empty, 0 dropped" in pusher.log.read_text()
+    first, repeat = pyroscope.uploads
+    assert first.window == repeat.window and pyroscope.stored_samples() == stacks_of(repeat).total
+    assert checkpoint().read_text().split() == ["sonde-push-1", str(repeat.window[1]), "0" * 10]
 
 
 def test_refusals_keep_the_window_and_the_secret(agent, busy, pyroscope):
@@ -188,14 +189,16 @@ def test_what_is_past_a_limit_of_the_server_is_sent_in_a_form_that_is_not(agent,
     assert pyroscope.stored_samples() == varied
 
 
-def test_a_window_that_is_partly_sent_goes_on_after_a_restart(start, agent, varied, pyroscope):
+@pytest.mark.parametrize("last", [HANG, HANG_IN_OUTAGE])
+def test_a_window_that_is_partly_sent_goes_on_after_a_restart(start, agent, varied, pyroscope, last):
     options = (pyroscope.url, "--interval", 3600, "--catch-up", "2h")
-    pyroscope.max_rows, pyroscope.script = 50, [(200, {}), (200, {}), (OUTAGE, {}), (HANG_IN_OUTAGE, {})]
+    pyroscope.max_rows, pyroscope.script = 50, [(200, {}), (200, {}), (last, {})]
     pusher = Daemon(start, "push", *push(agent, *options, "--once"))
     wait_until(lambda: not pyroscope.script)
     pusher.process.kill()
     pusher.process.wait()
     assert checkpoint().read_text().startswith("sonde-push-2 ")
+    pyroscope.max_rows = 16000
     push_once(agent, *options)
     assert pyroscope.stored_samples() == varied
 

@@ -61,7 +61,7 @@ static int checkpoint_load(struct checkpoint *checkpoint, struct error *error) {
          text_to_u64(strsep(&rest, " "), UINT32_MAX * UINT64_C(2), fields[done]) == 0)
     done++;
   if (!count || done < count || rest || MAX(at->settled_rows, at->sending_rows) > at->rows ||
-      (at->rows && at->until_s <= at->next_s))
+      (at->rows && (at->until_s <= at->next_s || at->settled_rows == at->rows)))
     return ERROR(error, -EINVAL,
                  "%s is damaged, or from a later version; if you delete it, what is still in the "
                  "recorder's history is sent again",
@@ -101,7 +101,7 @@ int checkpoint_store(struct checkpoint *checkpoint, struct progress at, struct e
                   at.sending_rows);
   buffer_printf(&line, "%*s\n", WRITTEN_COLUMNS - (int)line.size, "");
   errno = line.failed ? ENOMEM : ENOSPC;
-  // Only the note before a send must survive a power cut, for nothing to be sent twice.
+  // Only the note before a send must survive a power cut, for a repeat to be the same profile.
   if (line.failed || pwrite(checkpoint->fd, line.data, line.size, 0) != (ssize_t)line.size ||
       (at.until_s && fdatasync(checkpoint->fd) < 0))
     return ERROR(error, -errno, "cannot write %s: %m", checkpoint->path);

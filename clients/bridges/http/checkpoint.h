@@ -1,6 +1,6 @@
 // How far a recorder's history has been pushed to one destination, in a file that outlasts the
-// process. A window is noted before it is sent, so even a push that is killed between the server's
-// acknowledgement and its own note of that does not send it again.
+// process. What is about to be sent is noted first, so that a push that ends before the answer
+// sends the very same profile again.
 #pragma once
 
 #include "base/error.h"

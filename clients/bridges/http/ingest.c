@@ -39,7 +39,6 @@ struct ingest {
 };
 
 struct attempt {
-  const struct ingest_window *window;
   const struct interrupts *interrupts;
   struct buffer request, complaint;
   uint64_t signal_ns;
@@ -255,10 +254,7 @@ static bool build_headers(struct ingest *ingest, struct curl_slist **headers) {
 
 static int on_connected(void *context, char *peer UNUSED, char *own UNUSED, int peer_port UNUSED,
                         int own_port UNUSED) {
-  struct attempt *attempt = context;
-  if (!attempt->window->may_send(attempt->window->context))
-    return CURL_PREREQFUNC_ABORT;
-  attempt->was_sent = true;
+  ((struct attempt *)context)->was_sent = true;
   return CURL_PREREQFUNC_OK;
 }
 
@@ -343,15 +339,15 @@ static void judge_status(struct ingest *ingest, struct attempt *attempt, long st
 }
 
 // Returns the status, or 0 if none came.
-static long try_route(struct ingest *ingest, const struct ingest_window *window,
+static long try_route(struct ingest *ingest, const struct pyroscope_profile *profile,
                       const struct interrupts *interrupts, struct ingest_result *result) {
   AUTO_BUFFER struct buffer url = {0};
   struct curl_slist *headers = NULL;
-  struct attempt attempt = {window, interrupts};
+  struct attempt attempt = {interrupts};
   char detail[CURL_ERROR_SIZE] = "";
   long status = 0;
   CURLcode code = CURLE_OUT_OF_MEMORY;
-  build_request(ingest, &window->profile, &url, &attempt.request);
+  build_request(ingest, profile, &url, &attempt.request);
   if (!url.failed && !attempt.request.failed && build_headers(ingest, &headers)) {
     code = perform(ingest, &attempt, buffer_text(&url), headers, detail);
     curl_easy_getinfo(ingest->curl, CURLINFO_RESPONSE_CODE, &status);
@@ -371,17 +367,17 @@ static long try_route(struct ingest *ingest, const struct ingest_window *window,
   return status;
 }
 
-struct ingest_result ingest_send(struct ingest *ingest, const struct ingest_window *window,
+struct ingest_result ingest_send(struct ingest *ingest, const struct pyroscope_profile *profile,
                                  const struct interrupts *interrupts) {
   struct ingest_result result = {PUSH_FAILED};
   if (load_credentials(ingest, &result.error) < 0)
     return result;
   // Each profile tries the better route first: a 404 can also be a proxy's, during an outage.
   ingest->route = PYROSCOPE_PUSH;
-  long status = try_route(ingest, window, interrupts, &result);
+  long status = try_route(ingest, profile, interrupts, &result);
   if (status == 404 || status == 405 || status == 501) {
     ingest->route = PYROSCOPE_INGEST;
-    try_route(ingest, window, interrupts, &result);
+    try_route(ingest, profile, interrupts, &result);
   }
   return result;
 }

@@ -11,13 +11,6 @@ struct ingest_options {
   struct pyroscope_series series;
 };
 
-struct ingest_window {
-  struct pyroscope_profile profile;
-  // Called once connected, just before the request leaves. It may forbid that.
-  bool (*may_send)(void *context);
-  void *context;
-};
-
 struct ingest_result {
   enum push_outcome outcome;
   uint64_t retry_after_s; // 0 if the server did not say
@@ -33,5 +26,5 @@ void ingest_close(struct ingest *ingest);
 // The server's, with no route and no secret in it.
 const char *ingest_url(const struct ingest *ingest);
 
-struct ingest_result ingest_send(struct ingest *ingest, const struct ingest_window *window,
+struct ingest_result ingest_send(struct ingest *ingest, const struct pyroscope_profile *profile,
                                  const struct interrupts *interrupts);

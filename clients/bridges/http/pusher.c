@@ -54,7 +54,7 @@ struct pusher {
   struct window window;
   struct part part; // of it, in `request`
   struct part_limits limits;
-  struct ingest_window request;
+  struct pyroscope_profile request;
   unsigned successes; // in a row
   bool has_delivered, has_lost_part;
   uint64_t end_s;      // where to stop
@@ -64,7 +64,6 @@ struct pusher {
   uint64_t sent, empty, dropped, retries;
   struct buffer warned; // the gist of the last window's warnings
   struct error error;
-  bool checkpoint_has_failed;
 };
 
 static uint64_t now_s(void) {
@@ -89,7 +88,7 @@ static uint64_t window_start_s(const struct pusher *pusher, uint64_t within_s) {
 }
 
 static uint64_t window_end_s(const struct pusher *pusher) {
-  if (pusher->checkpoint.at.rows)
+  if (pusher->checkpoint.at.until_s > pusher->checkpoint.at.next_s)
     return pusher->checkpoint.at.until_s;
   return MIN(window_start_s(pusher, pusher->checkpoint.at.next_s) + pusher->options->interval_s,
              pusher->end_s);
@@ -166,21 +165,6 @@ static void describe_identity(const struct pusher *pusher, struct buffer *out) {
                 ingest_url(pusher->ingest), tenant ? tenant : "");
 }
 
-// Nothing was wrong with the server when the request left, so it has most likely been stored.
-static enum step recover(struct pusher *pusher) {
-  static const char reason[] =
-      "the last push ended while sending it, so the server may have it already";
-  struct progress at = pusher->checkpoint.at;
-  if (!at.rows)
-    return drop_until(pusher, at.until_s, reason);
-  if (at.sending_rows <= at.settled_rows)
-    return STEP_GO_ON;
-  log_error("a part of the window from %s is not sent again: %s",
-            moment_format(at.next_s * NS_PER_S).text, reason);
-  at.settled_rows = at.sending_rows;
-  return at.settled_rows == at.rows ? settle_until(pusher, at.until_s) : note(pusher, at);
-}
-
 static enum step begin(struct pusher *pusher) {
   AUTO_CLIENT struct client *client = visit_agent(pusher);
   AUTO_BUFFER struct buffer identity = {0};
@@ -198,8 +182,6 @@ static enum step begin(struct pusher *pusher) {
   uint64_t oldest_s = pusher->recorder.oldest_unix_ns / NS_PER_S;
   if (!checkpoint->at.next_s)
     step = settle_until(pusher, MAX(oldest_s ? oldest_s : now_s(), horizon_s(pusher)));
-  else if (checkpoint->at.until_s > checkpoint->at.next_s)
-    step = recover(pusher);
   log_info("pushing the recorder '%s' to %s, from %s on; progress is kept in %s",
            pusher->recorder.settings.id, ingest_url(pusher->ingest),
            moment_format(checkpoint->at.next_s * NS_PER_S).text, checkpoint->path);
@@ -223,7 +205,7 @@ static enum step fetch(struct pusher *pusher) {
   AUTO_CLIENT struct client *client = visit_agent(pusher);
   if (!client)
     return STEP_RETRY;
-  struct pyroscope_profile *window = &pusher->request.profile;
+  struct pyroscope_profile *window = &pusher->request;
   window->from_s = pusher->checkpoint.at.next_s;
   window->until_s = window_end_s(pusher);
   uint64_t oldest_s = MIN(pusher->recorder.oldest_unix_ns / NS_PER_S, pusher->end_s);
@@ -249,8 +231,8 @@ static enum step fetch(struct pusher *pusher) {
   if (window_open(&pusher->window, &history.profile) < 0)
     return ERROR(&pusher->error, STEP_RETRY, "out of memory");
   window->is_wall = strcmp(profile_info(pusher->window.profile)->time_name, "wall") == 0;
-  uint64_t rows = pusher->checkpoint.at.rows;
-  return !rows || rows == pusher->window.totals.count
+  const struct progress *at = &pusher->checkpoint.at;
+  return !at->settled_rows || at->rows == pusher->window.totals.count
              ? STEP_GO_ON
              : drop_until(pusher, window->until_s,
                           "a part was sent earlier, and the window now reads differently");
@@ -259,25 +241,16 @@ static enum step fetch(struct pusher *pusher) {
 // Of the held window, with `sending` rows on their way.
 static struct progress progress_with(const struct pusher *pusher, uint64_t settled,
                                      uint64_t sending) {
-  const struct pyroscope_profile *window = &pusher->request.profile;
+  const struct pyroscope_profile *window = &pusher->request;
   uint64_t rows = pusher->window.totals.count;
-  if (!settled && (!sending || sending == rows))
-    return (struct progress){window->from_s, sending ? window->until_s : 0};
+  if (sending == rows)
+    return (struct progress){window->from_s, window->until_s};
   return (struct progress){window->from_s, window->until_s, rows, settled, settled + sending};
-}
-
-// What goes to a server that has been failing is not noted: if no answer comes, it is sent again.
-static bool note_sending(void *context) {
-  struct pusher *pusher = context;
-  pusher->checkpoint_has_failed =
-      !pusher->failures && note(pusher, progress_with(pusher, pusher->checkpoint.at.settled_rows,
-                                                      pusher->part.rows)) == STEP_FATAL;
-  return !pusher->checkpoint_has_failed;
 }
 
 static enum step settle_part(struct pusher *pusher) {
   uint64_t settled = pusher->checkpoint.at.settled_rows + pusher->part.rows;
-  uint64_t until_s = pusher->request.profile.until_s;
+  uint64_t until_s = pusher->request.until_s;
   pusher->failures = 0;
   if (settled < pusher->window.totals.count)
     return note(pusher, progress_with(pusher, settled, 0));
@@ -301,9 +274,9 @@ static enum step accept_part(struct pusher *pusher) {
 static enum step give_up_part(struct pusher *pusher, const char *reason) {
   pusher->failures = 0;
   if (pusher->part.rows == pusher->window.totals.count)
-    return drop_until(pusher, pusher->request.profile.until_s, reason);
+    return drop_until(pusher, pusher->request.until_s, reason);
   log_error("dropped %" PRIu64 " samples of the window from %s: %s", pusher->part.samples,
-            moment_format(pusher->request.profile.from_s * NS_PER_S).text, reason);
+            moment_format(pusher->request.from_s * NS_PER_S).text, reason);
   pusher->has_lost_part = true;
   return settle_part(pusher);
 }
@@ -323,22 +296,25 @@ static bool lower_limits(struct pusher *pusher, enum push_outcome outcome) {
   return true;
 }
 
+// What was not acknowledged may have been stored, and is sent again. Pyroscope keeps one profile of
+// a series for each timestamp, so the repeat must hold no more than the first attempt did.
 static enum step deliver(struct pusher *pusher) {
-  uint64_t settled = pusher->checkpoint.at.settled_rows;
-  if (window_write_part(&pusher->window, (uint32_t)settled, &pusher->limits,
-                        &pusher->request.profile.pprof, &pusher->part, &pusher->error) < 0)
+  struct progress at = pusher->checkpoint.at;
+  struct part_limits limits = pusher->limits;
+  if (at.sending_rows > at.settled_rows)
+    limits.rows = (uint32_t)MIN(limits.rows, at.sending_rows - at.settled_rows);
+  if (window_write_part(&pusher->window, (uint32_t)at.settled_rows, &limits, &pusher->request.pprof,
+                        &pusher->part, &pusher->error) < 0)
     return STEP_RETRY;
-  struct ingest_result result = ingest_send(pusher->ingest, &pusher->request, pusher->interrupts);
-  if (pusher->checkpoint_has_failed)
+  if (note(pusher, progress_with(pusher, at.settled_rows, pusher->part.rows)) == STEP_FATAL)
     return STEP_FATAL;
+  struct ingest_result result = ingest_send(pusher->ingest, &pusher->request, pusher->interrupts);
   if (result.outcome == PUSH_ACCEPTED)
     return accept_part(pusher);
   pusher->successes = 0;
   bool is_easier = lower_limits(pusher, result.outcome);
   if (result.outcome == PUSH_REJECTED || (result.outcome == PUSH_TOO_LARGE && !is_easier))
     return give_up_part(pusher, result.error.message);
-  if (note(pusher, progress_with(pusher, settled, 0)) == STEP_FATAL)
-    return STEP_FATAL;
   if (result.outcome == PUSH_TOO_LARGE)
     return STEP_GO_ON;
   pusher->failures = is_easier ? 0 : pusher->failures;
@@ -387,8 +363,7 @@ bool pusher_run(const struct pusher_options *options, struct ingest *ingest) {
               ? 0
               : random_below(MIN(options->interval_s - 1, options->catch_up_s / 2) * NS_PER_S)};
   pusher.limits = default_limits;
-  pusher.request = (struct ingest_window){
-      {.host = pusher.agent.host, .recorder = pusher.recorder.settings.id}, note_sending, &pusher};
+  pusher.request = (struct pyroscope_profile){.host = pusher.agent.host, .recorder = pusher.recorder.settings.id};
   enum step step = STEP_GO_ON;
   while (step == STEP_GO_ON && !pusher.interrupts->signal &&
          pusher.checkpoint.at.next_s < pusher.end_s)
@@ -399,7 +374,7 @@ bool pusher_run(const struct pusher_options *options, struct ingest *ingest) {
   log_info("windows: %" PRIu64 " sent, %" PRIu64 " empty, %" PRIu64 " dropped; retries: %" PRIu64,
            pusher.sent, pusher.empty, pusher.dropped, pusher.retries);
   window_close(&pusher.window);
-  buffer_free(&pusher.request.profile.pprof);
+  buffer_free(&pusher.request.pprof);
   buffer_free(&pusher.warned);
   checkpoint_close(&pusher.checkpoint);
   bool is_whole = !pusher.dropped && pusher.checkpoint.at.next_s >= pusher.end_s;
