@@ -81,6 +81,25 @@ def test_a_process_bounds_every_route(serve, start, agent, chain):
     assert server.get(f"{PROFILE}?seconds=0.1")[::2] == (404, "this server's target has exited\n")
 
 
+def test_a_recorder_of_a_pid_that_is_gone_must_have_run_at_the_servers_start(serve, start, agent, chain):
+    """Otherwise it may be of another process that had the pid, as in an earlier boot."""
+    target = start(chain)
+    start_recorder(agent, target.pid, "--id", "during")
+    start_recorder(agent, target.pid, "--id", "before")
+    run(*agent.client, "recorder", "stop", "--id", "before")
+    server = serve(target=("-p", target.pid))
+    start_recorder(agent, target.pid, "--id", "after")
+    target.kill()
+    target.wait()
+    wait_until(lambda: "recording" not in run(*agent.client, "recorder", "list").stdout)
+    assert [server.get(f"{HISTORY}?id={name}").status for name in ("before", "during", "after")] == [404, 200, 404]
+
+
+def test_a_thread_is_no_bound(agent):
+    done = run(*agent.client, "serve", "--listen", "127.0.0.1:0", "-t", os.getpid(), check=False)
+    assert done.returncode == 2 and "give their process with -p" in done.stderr
+
+
 def test_a_later_process_with_the_pid_is_not_the_target(start, agent):
     """In a namespace of its own, where pids can be foreseen."""
     script = """sonde serve --listen 127.0.0.1:0 -p 500 2>log & sleep 0.1

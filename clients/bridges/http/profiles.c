@@ -191,6 +191,13 @@ void answer_history(const struct question *question, struct reply *reply) {
     reply_say(reply, reply_status_for(result), "%s", error.message);
     return;
   }
+  // The agent's clock may be behind ours, or the recorder have been started anew just now.
+  if (!question->bound.target.all_processes &&
+      history.window.from_unix_ns < history.window.recorder.target_since_unix_ns) {
+    reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE,
+              "the recorder had another target for a part of that window; try again");
+    return;
+  }
   AUTO_SCOPE struct scope scope = {0};
   const sonde_RecorderStart *settings = &history.window.recorder.settings;
   if (settings->target.pids_count &&

@@ -112,6 +112,10 @@ static int add_process(void *context, const sonde_Process *process) {
   return 0;
 }
 
+static uint64_t bound_uptime_ns(const struct scope_bound *bound) {
+  return clock_read_ns(CLOCK_BOOTTIME) - bound->started_ns;
+}
+
 // An agent that gives no ages leaves them 0.
 static bool is_named_by_bound(const struct scope *scope, const sonde_Process *process,
                               uint64_t uptime_ns) {
@@ -135,7 +139,7 @@ static bool is_inside(const struct scope *scope, const sonde_Process *process, u
 
 int scope_load(struct scope *scope, const struct scope_bound *bound, struct client *client,
                struct error *error) {
-  uint64_t uptime_ns = clock_now_ns() - bound->started_ns;
+  uint64_t uptime_ns = bound_uptime_ns(bound);
   scope->bound = bound;
   int result = processes_list(client, add_process, scope, error);
   if (result < 0 || !scope->count)
@@ -161,18 +165,12 @@ void scope_free(struct scope *scope) {
   free(scope->processes);
 }
 
-// Whether it is the bound's own name, cgroup or unit, some of its threads, or a cgroup inside.
+// Whether it is the bound's own name, cgroup or unit, or a cgroup inside.
 static bool covers_group(const struct scope *scope, const sonde_Target *target, cgroup_path path) {
   const sonde_Target *bound = &scope->bound->target;
   path[0] = 0;
   if (target->name[0])
     return strcmp(target->name, bound->name) == 0;
-  if (target->tids_count) {
-    for (size_t i = 0; i < target->tids_count; i++)
-      if (!has_id(bound->tids, bound->tids_count, target->tids[i]))
-        return false;
-    return true;
-  }
   if ((target->unit[0] && strcmp(target->unit, bound->unit) == 0) ||
       (target->cgroup[0] && strcmp(target->cgroup, bound->cgroup) == 0))
     return true;
@@ -251,14 +249,21 @@ static bool admit_recorder(const struct scope *scope, sonde_Recorder *recorder) 
       (!target->pids_count && !covers_group(scope, target, path)))
     return false;
   uint64_t since_ns = recorder->target_since_unix_ns, now_ns = clock_read_ns(CLOCK_REALTIME);
+  uint64_t started_ns = now_ns - MIN(now_ns, bound_uptime_ns(scope->bound));
+  bool is_stopped = recorder->state == sonde_RecorderState_RECORDER_STOPPED;
+  // Of a process that is gone, only this tells that it was not another one with the same pid.
+  bool spans_start = MAX(since_ns, recorder->oldest_unix_ns) <= started_ns &&
+                     started_ns <= recorder->newest_unix_ns;
   for (size_t i = 0; i < target->pids_count; i++) {
     const sonde_Process *process = scope_find(scope, target->pids[i]);
     if (process && process->age_ns)
       since_ns = MAX(since_ns, now_ns - MIN(now_ns, process->age_ns + NS_PER_S));
-    else if (!process && (!has_id(bound->pids, bound->pids_count, target->pids[i]) ||
-                          recorder->state != sonde_RecorderState_RECORDER_STOPPED))
+    else if (!process &&
+             !(is_stopped && spans_start && has_id(bound->pids, bound->pids_count, target->pids[i])))
       return false;
   }
+  if (is_stopped && recorder->newest_unix_ns < since_ns)
+    return false;
   if (recorder->oldest_unix_ns)
     recorder->oldest_unix_ns =
         MIN(MAX(recorder->oldest_unix_ns, since_ns), recorder->newest_unix_ns);

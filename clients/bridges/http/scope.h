@@ -8,7 +8,8 @@
 
 struct scope_bound {
   sonde_Target target;
-  uint64_t started_ns; // the server's start; a younger process only has the pid of one of TARGET
+  // The server's start, by CLOCK_BOOTTIME as ages are. A pid of TARGET means whoever had it then.
+  uint64_t started_ns;
 };
 
 // Zeroed is empty.

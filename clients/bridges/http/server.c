@@ -385,7 +385,7 @@ int server_run(struct server_options *options, struct error *error) {
   list_init(&server.tasks);
   list_init(&server.waiting);
   server.counters.start_unix_ns = clock_read_ns(CLOCK_REALTIME);
-  options->defaults.bound.started_ns = clock_now_ns();
+  options->defaults.bound.started_ns = clock_read_ns(CLOCK_BOOTTIME);
   server.counters.max_profiles = options->max_profiles;
   int result = catch_signals(&server, error);
   if (result < 0 || (result = start_daemon(&server, error)) < 0)
