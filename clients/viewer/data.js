@@ -10,6 +10,7 @@
  * @property {string} event_name
  * @property {string} count_name
  * @property {string} count_unit
+ * @property {number} period_ns
  * @property {number} start_unix_ns
  * @property {number} duration_ns
  * @property {boolean} [compares_shares]

@@ -39,7 +39,7 @@ class Sampling {
     this.rowFlags = forest.sides.map(({rows}, side) => flagsAt(chosen[side], rows.threads));
     /** @type {Sums[]} */
     this.sums = [];
-    const weights = forest.sides.map(({rows, slots, threads}, side) => {
+    const weights = forest.sides.map(({profile, rows, slots, threads}, side) => {
       /** @param {Column} column */
       const valuesOf = column => range && slots ? slots.within(column, range) : rows[column];
       const counts = valuesOf('counts'), times = valuesOf('times'), flags = this.rowFlags[side];
@@ -54,7 +54,11 @@ class Sampling {
         squares += flags[row] * values[row] * values[row] / (counts[row] || 1);
       }
       // Samples of unequal weights are worth fewer of equal ones: Kish's effective number.
-      this.sums.push({weight, count, worth : share(weight * weight, squares), timeNs, byThread});
+      const worth = profile.count_unit === 'nanoseconds' ? share(count, profile.period_ns)
+                    : profile.count_name === 'samples' && profile.count_unit === 'count'
+                        ? share(weight * weight, squares)
+                        : 0;
+      this.sums.push({weight, count, worth, timeNs, byThread});
       return masked(values, flags);
     });
     this.weights = new Weights(forest, weights);
@@ -89,8 +93,6 @@ class Sampling {
 
   /** @param {Pair} pair @param {boolean} ofShares */
   isNoise(pair, ofShares) {
-    if (this.profile.count_name !== 'samples' || this.profile.count_unit !== 'count')
-      return pair.now === pair.old;
     const shares = this.shares(pair), {now, old} = ofShares ? shares : pair;
     const variance = [ shares.now, shares.old ].reduce((sum, part, side) => {
       const {weight, worth} = this.sums[side], step = share(ofShares ? 1 : weight, worth);

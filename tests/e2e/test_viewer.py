@@ -84,6 +84,12 @@ def test_a_comparison_leads_with_time_and_leaves_noise_grey(page):
     assert page.tooltip(2, 0.1) == "parse\nOld 20.0 s 50.0%\nNew 30.0 s 61.3%\nChange +10.0 s 50.0% more"
     assert page.tooltip(2, 0.9).endswith("−1.10 s within noise")
     assert page.table("functions")[0] == "+10.0 s +10.0 s parse"
+    # Where the counts are themselves time, the period tells how many samples they stand for.
+    for name in "old", "new":
+        sonde("report", f"{name}.html", "-o", f"{name}.pb.gz")
+    sonde("diff", "old.pb.gz", "new.pb.gz", "--value", "cpu", "-o", "page.html")
+    page.visit("page.html")
+    assert page.tooltip(2, 0.9).endswith("within noise") and page.tooltip(2, 0.1).endswith("50.0% more")
 
 
 @pytest.mark.slow
