@@ -92,7 +92,8 @@ static int check(struct serve *serve, char **rest, struct error *error) {
                  rest[0]);
   // The agent lists no threads, so nothing would tell one from a later thread with its id.
   if (target->tids_count)
-    return ERROR(error, -EINVAL, "a server cannot keep to single threads; give their process with -p");
+    return ERROR(error, -EINVAL,
+                 "a server cannot keep to single threads; give their process with -p");
   target->all_processes |= !target_is_set(target);
   if (serve->bearer_file && server->guard.user_count)
     return ERROR(error, -EINVAL,

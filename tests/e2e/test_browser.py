@@ -1,5 +1,6 @@
 """The HTML flame graph in a real browser, driven by pointer and keyboard."""
 
+import pytest
 from browsers import HOSTILE, ROW_HEIGHT, browser, page  # noqa: F401
 from selenium.webdriver import Keys
 from selenium.webdriver.common.by import By
@@ -64,6 +65,7 @@ def test_the_thread_filter_rescales_the_graph_and_the_search(page):
     assert page.name(1, 0.05) == "main"
 
 
+@pytest.mark.slow
 def test_the_keyboard_alone_moves_and_zooms(page):
     page.open(FOLDED)
     page.press(*[Keys.DOWN] * 4)
@@ -76,6 +78,7 @@ def test_the_keyboard_alone_moves_and_zooms(page):
     assert page.name(1, 0.05) == "copy"
 
 
+@pytest.mark.slow
 def test_kinds_of_frame_differ_in_colour_in_both_themes(page):
     page.open(FOLDED)
     assert page["legend"].text.split() == ["native", "kernel", "truncated"]
@@ -104,6 +107,7 @@ def test_an_empty_profile_says_so(page):
     assert page["empty"].text == "There are no samples in this profile."
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_nodes_in_stacks_a_thousand_deep(page):
     chain = ";".join(f"f{depth}" for depth in range(999))
     page.open("".join(f"t;root{i:03};{chain} 1\n" for i in range(125)))

@@ -78,6 +78,7 @@ def idle(start):
     return start("sh", "-c", "read line", stdin=-1).pid
 
 
+@pytest.mark.slow
 def test_the_page_takes_a_token_ranks_processes_and_shows_a_graph(serve, start, agent, busy, idle, guarded, home):
     os.kill(busy, signal.SIGSTOP)  # leaves a core to the browser
     rename = f"open('/proc/self/comm', 'w').write({HOSTILE!r})\nwhile True: pass"

@@ -161,6 +161,7 @@ def test_dragging_shows_one_phase_and_hides_the_other(page, strip):
     assert page["summary"].text.startswith("1,000 samples, 10.0 s of CPU time · recorded for 20 s")
 
 
+@pytest.mark.slow
 def test_the_phases_of_a_real_recording_can_be_told_apart(page, strip):
     sonde("record", "-o", "page.html", "--", build("programs/two_phases.c", "app"))
     page.visit("page.html")
@@ -180,6 +181,7 @@ def test_the_phases_of_a_real_recording_can_be_told_apart(page, strip):
         assert float(search(shown).split("%")[0]) > 80
 
 
+@pytest.mark.slow
 def test_search_filter_and_inversion_follow_the_range(page, strip):
     strip.open()
     page.press("i", "/", "copy")
@@ -192,6 +194,7 @@ def test_search_filter_and_inversion_follow_the_range(page, strip):
     assert [strip.bar(across) for across in (0.12, 0.72)] == [[], [1]]
 
 
+@pytest.mark.slow
 def test_bars_show_idle_time_and_what_is_searched_for_or_zoomed_into(page, strip):
     strip.open()
     assert page["scale"].text == "CPU time per 1 s, at most 1.00 s"
@@ -214,6 +217,7 @@ def test_bars_show_idle_time_and_what_is_searched_for_or_zoomed_into(page, strip
     assert highlighted() == ("serve", "0.0%", "25.0%")
 
 
+@pytest.mark.slow
 def test_a_zoom_outlasts_a_range_without_it(page, strip):
     strip.open()
     page.pointer(3, 0.3).click().perform()
@@ -224,6 +228,7 @@ def test_a_zoom_outlasts_a_range_without_it(page, strip):
     assert page.name(3, 0.95) == "load"
 
 
+@pytest.mark.slow
 def test_keys_and_touch_select(page, strip):
     strip.open(start_unix_ns=0, duration_ns=19_500_000_000)
     page["strip"].send_keys(Keys.PAGE_DOWN, Keys.RIGHT)
@@ -241,6 +246,7 @@ def test_keys_and_touch_select(page, strip):
     assert strip.range() == "Drag to select a range"
 
 
+@pytest.mark.slow
 def test_threads_are_picked_by_unit_container_or_cgroup(page, strip):
     strip.open()
     assert page["host"].text == "<i>db1"
@@ -259,6 +265,7 @@ def test_threads_are_picked_by_unit_container_or_cgroup(page, strip):
     assert page.browser.find_elements(By.CSS_SELECTOR, "b, i, img") == []
 
 
+@pytest.mark.slow
 def test_one_slot_no_slots_and_comparisons_have_no_timeline(page, strip):
     strip.open([(JOB, "main", {0: 5})], duration_ns=SECOND)
     assert not page["timeline"].is_displayed() and page.name(1, 0.5) == "main"
@@ -270,6 +277,7 @@ def test_one_slot_no_slots_and_comparisons_have_no_timeline(page, strip):
     assert not page["timeline"].is_displayed() and page.name(1, 0.5) == "main"
 
 
+@pytest.mark.slow
 def test_a_long_recording_has_longer_slots_and_names_its_days(page, strip):
     day = 24 * 3600
     strip.open([(JOB, "main;first", {slot: 1 + slot % 3 for slot in range(day // 2)}),

@@ -363,7 +363,8 @@ bool pusher_run(const struct pusher_options *options, struct ingest *ingest) {
               ? 0
               : random_below(MIN(options->interval_s - 1, options->catch_up_s / 2) * NS_PER_S)};
   pusher.limits = default_limits;
-  pusher.request = (struct pyroscope_profile){.host = pusher.agent.host, .recorder = pusher.recorder.settings.id};
+  pusher.request = (struct pyroscope_profile){.host = pusher.agent.host,
+                                              .recorder = pusher.recorder.settings.id};
   enum step step = STEP_GO_ON;
   while (step == STEP_GO_ON && !pusher.interrupts->signal &&
          pusher.checkpoint.at.next_s < pusher.end_s)

@@ -258,8 +258,8 @@ static bool admit_recorder(const struct scope *scope, sonde_Recorder *recorder) 
     const sonde_Process *process = scope_find(scope, target->pids[i]);
     if (process && process->age_ns)
       since_ns = MAX(since_ns, now_ns - MIN(now_ns, process->age_ns + NS_PER_S));
-    else if (!process &&
-             !(is_stopped && spans_start && has_id(bound->pids, bound->pids_count, target->pids[i])))
+    else if (!process && !(is_stopped && spans_start &&
+                           has_id(bound->pids, bound->pids_count, target->pids[i])))
       return false;
   }
   if (is_stopped && recorder->newest_unix_ns < since_ns)
