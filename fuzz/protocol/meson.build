@@ -19,6 +19,7 @@ protocol_harness = static_library('protocol-harness',
 protocol_daemon = static_library('protocol-daemon',
   '../../core/daemon/agent_service.c', '../../core/daemon/backends.c',
   '../../core/daemon/connection.c', '../../core/daemon/process_list.c',
+  '../../core/daemon/runtime_query.c',
   dependencies: protocol_headers)
 
 pressure_folder = meson.project_source_root() / 'backends/examples/pressure'
