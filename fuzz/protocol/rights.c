@@ -12,6 +12,7 @@ static const struct {
   const char *service, *method;
   uint32_t rights;
 } rows[] = {
+    {"agent", "FindRuntime", SONDE_RIGHT_PROFILE},
     {"agent", NULL, SONDE_RIGHT_STATUS},
     {"launcher", NULL, SONDE_RIGHT_EXECUTE},
     {"symbols", NULL, SONDE_RIGHT_PROFILE},
