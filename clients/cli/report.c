@@ -8,6 +8,7 @@
 #include "formats/input.h"
 #include "formats/output.h"
 #include "profile/merge.h"
+#include "profile/spelling.h"
 #include "recorder/moment.h"
 #include "run/arguments.h"
 #include <ctype.h>
@@ -281,7 +282,7 @@ static int read_inputs(struct report *report, char **paths, size_t count, struct
     return profile_read_all(paths, count, &report->input, &report->profile, error);
   int result = profile_read_all(paths, 1, &report->input, &report->old, error)
                    ?: profile_read_all(paths + 1, 1, &report->input, &report->profile, error)
-                   ?: profile_check_kinds(report->old, report->profile, "compare", error);
+                   ?: profile_check_kinds(report->old, report->profile, "compare", error) ?: profiles_spell_alike(&report->old, &report->profile, false, error);
   if (result < 0)
     return result;
   if (report->has_gate && (result = check_evidence(report, paths, error)) < 0)

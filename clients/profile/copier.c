@@ -121,6 +121,7 @@ struct profile *profile_copy_through(const struct profile *profile, location_add
   AUTO_PROFILE_COPIER struct profile_copier copier = {profile, profile_new(), add, context};
   if (!copier.to)
     return NULL;
+  profile_keep_times(copier.to, profile_kept_times(profile));
   profile_set_info(copier.to, profile_info(profile));
   for (uint32_t i = 0, count = profile_sizes(profile).samples; i < count; i++) {
     struct profile_sample sample = *profile_sample(profile, i);

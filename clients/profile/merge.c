@@ -1,6 +1,7 @@
 #include "profile/merge.h"
 
 #include "profile/copier.h"
+#include "profile/spelling.h"
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -45,7 +46,8 @@ static void reduce_to_common(struct profile *profile, const struct profile *othe
 
 int profile_merge(struct profile **all, struct profile **next, size_t count, bool keeps_times,
                   struct error *error) {
-  int result = profile_check_kinds(*all, *next, "merge", error);
+  int result = profile_check_kinds(*all, *next, "merge", error)
+                   ?: profiles_spell_alike(all, next, true, error);
   if (result < 0)
     return result;
   reduce_to_common(*all, *next);

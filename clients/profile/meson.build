@@ -5,5 +5,5 @@ client_profile = declare_dependency(
     'aggregate.c', 'amount.c', 'call_frames.c', 'call_tree.c', 'calls.c', 'comparison.c', 'copier.c',
     'decoder.c', 'filter.c', 'fold.c', 'function_detail.c', 'labels.c', 'memory_limit.c', 'merge.c',
     'profile.c', 'ranking.c', 'recording.c', 'resymbolizer.c', 'sample_table.c', 'sample_totals.c',
-    'sources.c', 'symbolizer.c',
+    'sources.c', 'spelling.c', 'symbolizer.c',
     dependencies: client_profile_dependencies))

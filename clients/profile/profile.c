@@ -164,6 +164,12 @@ void profile_keep_times(struct profile *profile, enum profile_times times) {
   profile->info.slot_ns = profile->table.slot_ns;
 }
 
+enum profile_times profile_kept_times(const struct profile *profile) {
+  return profile->table.is_coarse ? PROFILE_TIMES_COARSE
+         : profile->table.slot_ns ? PROFILE_TIMES_EXACT
+                                  : PROFILE_TIMES_NONE;
+}
+
 void profile_add_timed(struct profile *profile, struct timed_sample timed) {
   timed.sample = admit_sample(profile, timed.sample);
   profile->failed = profile->failed || sample_table_add_timed(&profile->table, &timed) < 0;

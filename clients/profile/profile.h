@@ -98,6 +98,7 @@ uint32_t profile_add_marker(struct profile *profile, const char *name);
 
 // Before the first sample, and after profile_set_info: chooses the slots for profile_add_timed.
 void profile_keep_times(struct profile *profile, enum profile_times times);
+enum profile_times profile_kept_times(const struct profile *profile);
 void profile_add_timed(struct profile *profile, struct timed_sample timed);
 // A row at the start of its slot.
 struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t index);

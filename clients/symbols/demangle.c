@@ -148,6 +148,27 @@ static bool append_cut(struct buffer *out, const char *name, size_t length) {
   return true;
 }
 
+// Where the parameters that end `name` start, or NULL. Qualifiers, such as const, may follow them.
+static const char *find_parameters(const char *name) {
+  const char *at = strrchr(name, ')');
+  if (!at || at[1 + strspn(at + 1, " &abcdefghijklmnopqrstuvwxyz")])
+    return NULL;
+  for (size_t depth = 1; depth && at > name;) {
+    at--;
+    depth += (*at == ')') - (size_t)(*at == '(');
+  }
+  return at > name ? at : NULL;
+}
+
+// Where the number that OCaml gives a function starts, as in map_123, or NULL.
+static const char *find_stamp(const char *name) {
+  const char *stamp = strrchr(name, '_');
+  return stamp && stamp > name && stamp[-1] != '_' && stamp[1] &&
+                 !stamp[1 + strspn(stamp + 1, "0123456789")]
+             ? stamp
+             : NULL;
+}
+
 // This demangler allocates, so it cannot be interrupted. Three back references can triple a name.
 static bool demangle_d(struct buffer *out, const char *mangled, bool is_full) {
   size_t bound = strlen(mangled), references = 0;
@@ -157,23 +178,15 @@ static bool demangle_d(struct buffer *out, const char *mangled, bool is_full) {
       bound <= LIMIT_DEMANGLE_D_BYTES ? dlang_demangle(mangled, DMGL_DLANG) : NULL;
   if (!name)
     return false;
-  const char *end = is_full ? NULL : strrchr(name, ')');
-  if (end && strchr(end, '.'))
-    end = NULL;
-  for (size_t depth = 1; end && depth && end > name;) {
-    end--;
-    depth += (*end == ')') - (size_t)(*end == '(');
-  }
-  return append_cut(out, name, end > name ? (size_t)(end - name) : strlen(name));
+  const char *end = is_full ? NULL : find_parameters(name);
+  return append_cut(out, name, end ? (size_t)(end - name) : strlen(name));
 }
 
 // camlStdlib__List__map_123; from OCaml 5.1, with a dot or a dollar before the last part. The
 // number tells apart functions of one name. Signs are written as $2b.
 static bool demangle_ocaml(struct buffer *out, const char *mangled, bool is_full) {
-  const char *at = mangled + strlen("caml"), *end = at + strlen(at), *stamp = strrchr(at, '_');
-  if (!is_full && stamp && stamp[-1] != '_' && stamp[1] &&
-      stamp + 1 + strspn(stamp + 1, "0123456789") == end)
-    end = stamp;
+  const char *at = mangled + strlen("caml");
+  const char *end = (is_full ? NULL : find_stamp(at)) ?: at + strlen(at);
   for (; at < end; at++) {
     at += text_starts_with(at, "$$") && at + 1 < end;
     bool is_sign = *at == '$' && at[1] >= '2' && at[1] <= '7' && isxdigit((unsigned char)at[2]);
@@ -274,4 +287,19 @@ bool demangle_symbol(struct buffer *out, const char *symbol, unsigned options) {
 
 bool demangle_jit_name(struct buffer *out, const char *name) {
   return (name[0] == '_' || is_java(name)) && demangle(out, name, 0);
+}
+
+size_t demangle_short_length(const char *name, const char *symbol) {
+  const char *end = find_parameters(name), *number = strrchr(name, '#');
+  // Those of the call operator's own name, or a note, as in "run (shop.py:3)".
+  if (end && (end[-1] == ' ' || (end - name >= 8 && memcmp(end - 8, "operator", 8) == 0)))
+    end = NULL;
+  // Ruby's methods are written Cart#add.
+  if (number && number[1] && !number[1 + strspn(number + 1, "0123456789abcdef")] &&
+      (isdigit((unsigned char)number[1]) || (number > name && number[-1] == '}')))
+    end = number;
+  if (text_starts_with(symbol, "caml") && !text_starts_with(name, "caml") && find_stamp(name) &&
+      text_ends_with(symbol, find_stamp(name)))
+    end = find_stamp(name);
+  return end ? (size_t)(end - name) : strlen(name);
 }

@@ -20,3 +20,6 @@ bool demangle_symbol(struct buffer *out, const char *symbol, unsigned options);
 
 // For a line of a perf map, which may be any text: appends it only if it is mangled.
 bool demangle_jit_name(struct buffer *out, const char *name);
+
+// The length of a shown name without what DEMANGLE_FULL adds. `symbol` may be "".
+size_t demangle_short_length(const char *name, const char *symbol);
