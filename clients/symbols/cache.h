@@ -8,6 +8,6 @@
 // Returns a descriptor and sets `*size`, or returns -1.
 int cache_open(const char *kind, const char *key, uint64_t *size);
 
-// Then deletes the oldest of the kind, if there are more than `most_files`.
+// Then deletes the oldest of the kind, while there are more than `most_files`.
 void cache_store(const char *kind, const char *key, const struct iovec *parts, size_t part_count,
                  unsigned most_files);

@@ -1,9 +1,12 @@
 #include "symbols/lazy_section.h"
 #include "base/clock.h"
+#include "base/file.h"
 #include "symbols/cache.h"
 #include <errno.h>
 #include <inttypes.h>
+#include <libdeflate.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <zlib.h>
 
@@ -12,8 +15,8 @@
 // Limit: one of them. Past it: it is inflated anew for each capture.
 #define LIMIT_SECTION_CACHE_BYTES (32 * MIB)
 
-// The format is the contents alone. Another would get another name.
-static const char cache_kind[] = "section1";
+// The format is the contents, then their CRC-32. Another would get another name.
+static const char cache_kind[] = "section2";
 
 enum {
   LOCAL_CHUNK_BYTES = 32 * KIB,
@@ -23,7 +26,7 @@ enum {
   // request beyond this fraction of a section suggests that most of it will be wanted.
   STREAMED_FRACTION = 16,
   CACHED_MIN_BYTES = 512 * KIB,
-  CACHE_KEY_BYTES = 96,
+  CACHE_KEY_BYTES = 128,
 };
 
 static int read_chunks(struct lazy_section *section, uint64_t start, uint64_t end) {
@@ -83,25 +86,32 @@ static int inflate_start(struct lazy_section *section, uint64_t end) {
 }
 
 // A compressed section can only be inflated from its start, so one sample in malloc would cost
-// every capture most of libc's debug info.
+// every capture most of libc's debug info. Images of file systems repeat inode numbers and times.
 static bool cache_key(const struct lazy_section *section, char key[static CACHE_KEY_BYTES]) {
   const struct debug_section *stored = &section->stored;
   const struct stat *file = file_bytes_status(section->image->file);
   if (!file || stored->size < CACHED_MIN_BYTES || stored->size > LIMIT_SECTION_CACHE_BYTES)
     return false;
-  snprintf(key, CACHE_KEY_BYTES, "%" PRIx64 "-%" PRIx64 "-%" PRIx64 "-%" PRIx64,
-           (uint64_t)file->st_dev, (uint64_t)file->st_ino, timespec_ns(file->st_ctim),
-           stored->stored.offset);
+  snprintf(key, CACHE_KEY_BYTES, "%.40s-%" PRIx64 "-%" PRIx64 "-%" PRIx64 "-%" PRIx64,
+           section->image->build_id, (uint64_t)file->st_dev, (uint64_t)file->st_ino,
+           timespec_ns(file->st_ctim), stored->stored.offset);
   return true;
 }
 
 static bool map_cached(struct lazy_section *section) {
   char key[CACHE_KEY_BYTES];
-  uint64_t size = 0;
-  AUTO_CLOSE int fd = cache_key(section, key) ? cache_open(cache_kind, key, &size) : -1;
-  if (fd < 0 || size != section->stored.size ||
-      mmap(section->data, (size_t)size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, fd, 0) ==
+  uint64_t file_size = 0;
+  size_t size = (size_t)section->stored.size;
+  AUTO_CLOSE int fd = cache_key(section, key) ? cache_open(cache_kind, key, &file_size) : -1;
+  uint32_t sum;
+  if (fd < 0 || file_size != size + sizeof sum || file_read_at(fd, &sum, sizeof sum, size) < 0 ||
+      mmap(section->data, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, fd, 0) ==
           MAP_FAILED)
+    return false;
+  // What follows the contents in their last page must still be zero.
+  memset(section->data + size, 0, MIN(sizeof sum, -size % (size_t)getpagesize()));
+  // A power cut can leave a file with its whole size and not its contents.
+  if (libdeflate_crc32(0, section->data, size) != sum)
     return false;
   section->ready_bytes = size;
   return true;
@@ -114,9 +124,11 @@ static int inflate_all(struct lazy_section *section) {
   section->ready_bytes = size;
   blob_prepare_memory(section->data, size + MIB);
   int result = debug_section_read(section->image, &section->stored, section->data);
-  if (result == 0 && cache_key(section, key))
-    cache_store(cache_kind, key, &(struct iovec){section->data, size}, 1,
-                LIMIT_SECTION_CACHE_FILES);
+  if (result == 0 && cache_key(section, key)) {
+    uint32_t sum = libdeflate_crc32(0, section->data, size);
+    const struct iovec parts[] = {{section->data, size}, {&sum, sizeof sum}};
+    cache_store(cache_kind, key, parts, ARRAY_SIZE(parts), LIMIT_SECTION_CACHE_FILES);
+  }
   return result;
 }
 

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 
 TestSuite(dwarf, .init = workshop_enter, .fini = workshop_leave);
 
@@ -155,6 +156,29 @@ Test(dwarf, an_inflated_section_is_kept_until_its_file_changes) {
     cr_expect_str_eq(shell("ls sonde | wc -l; grep -c %s/sonde/ /proc/$PPID/maps", folder),
                      i ? "2\n2\n" : "1\n1\n");
   }
+}
+
+Test(dwarf, a_kept_section_is_not_used_if_it_is_damaged_or_open_to_others) {
+  AUTO_FREE char *folder = realpath(".", NULL);
+  setenv("XDG_CACHE_HOME", folder, 1);
+  shell("seq 6000 | sed 's/.*/struct { int a, b, c; } s&;/' >filler.c && gcc -g -fcommon -c "
+        "filler.c && gcc -g -gz -O2 -o full filler.o filler.o $F/program.c");
+  struct extent hidden = extent_of("full", "hidden");
+  cr_assert(has_stack(open_local("full", true), hidden, C_STACK));
+  shell("cp sonde/* good && size=$(stat -c %%s good) && truncate -s 0 sonde/* && "
+        "truncate -s $size sonde/*");
+  cr_expect(has_stack(open_local("full", true), hidden, C_STACK));
+  shell("cmp good sonde/* && chmod 777 sonde");
+  cr_expect(has_stack(open_local("full", true), hidden, C_STACK));
+  cr_expect_str_eq(shell("grep -v deleted /proc/$PPID/maps | grep %s/sonde/ | wc -l", folder),
+                   "0\n");
+
+  shell("rm -r sonde");
+  struct rlimit limit;
+  getrlimit(RLIMIT_FSIZE, &limit);
+  setrlimit(RLIMIT_FSIZE, &(struct rlimit){64 * KIB, limit.rlim_max});
+  cr_expect(has_stack(open_local("full", true), hidden, C_STACK));
+  setrlimit(RLIMIT_FSIZE, &limit);
 }
 
 Test(dwarf, a_short_list_keeps_the_outer_frames_and_lines_can_be_left_out) {
