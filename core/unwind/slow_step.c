@@ -186,6 +186,9 @@ static bool step_in_doubt(struct walk *walk, const struct unwind_region *region,
     attempt_rule(walk, region, question, pc, rule, &deduced);
   if (deduced.step == STEP_ROOT || attempt_is_plausible(walk, &deduced))
     return walk_commit(walk, &deduced);
+  // The stated rule's slot was copied, so this is another.
+  if (deduced.step == STEP_OUTSIDE_COPY && !walk_region(walk, stated->registers.pc - 1))
+    return walk_stop(walk, UNWIND_STACK_CUT);
   bool is_deduced = deduced.step == STEP_DONE;
   bool is_contradicted =
       is_deduced && deduced.registers.value[ARCH_SP] != stated->registers.value[ARCH_SP];

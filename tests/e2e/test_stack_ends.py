@@ -36,6 +36,15 @@ def test_the_same_words_found_by_a_wrong_rule_are_no_entry(ends, word):
     record_part(ends, f"wrong-{word}", PART_MS).expect(MAIN + "wrong_rule;misdescribed")
 
 
+def test_a_zero_in_a_frame_that_is_larger_than_the_copy_is_no_entry(ends):
+    record_part(ends, "wrong-big", PART_MS).expect(rf"(^ends;{TRUNCATED};|{MAIN}).*misdescribed_and_big")
+
+
+def test_the_entry_point_in_the_auxiliary_vector_is_no_caller():
+    program = build("unwind/zero_entry.c", "zero", "-nostartfiles")
+    in_user_code(record_part(program)).expect(r"^zero;first;leaf", 70)
+
+
 def test_a_boost_fiber_is_whole():
     program = build("unwind/fiber.cc", "fiber", "-lboost_context", "g++")
     record_part(program, PART_MS).expect(r"^fiber;make_fcontext;boost::context::detail::fiber_entry[^;]*;in_fiber")

@@ -166,7 +166,7 @@ def test_plt_stubs(flags):
     record_part(build_workout(flags), "plt").expect(MAIN + "part_plt")
 
 
-@pytest.mark.parametrize("flags", [[], ["-ldflags=-s -w"], ["-buildmode=pie"]],
+@pytest.mark.parametrize("flags", [[], ["-ldflags=-s -w"], pytest.param(["-buildmode=pie"], marks=pytest.mark.slow)],
                          ids=["plain", "stripped", "pie"])
 def test_go_keeps_the_caller_of_a_leaf_without_a_frame(flags):
     run("go", "build", *flags, "-o", "workout", SOURCES / "workout.go",
