@@ -131,7 +131,7 @@ static struct named_frame name_frame(struct builder *builder, const struct recor
   for (size_t i = 0; may_defer && i < count; i++)
     is_deferred |= overloads_note(&builder->symbolizer->overloads, &names[i]);
   if (is_deferred)
-    return (struct named_frame){.is_deferred = true};
+    return (struct named_frame){.is_folded = names[count - 1].is_folded, .is_deferred = true};
   bool is_unnamed = names[count - 1].is_unnamed;
   return (struct named_frame){add_named_location(builder, source, frame, names, count),
                               .is_folded = names[count - 1].is_folded, .is_unnamed = is_unnamed,
@@ -147,8 +147,10 @@ static uint32_t name_thread(struct profile *profile, const struct recorded_threa
   return profile_add_thread(profile, &thread);
 }
 
-// Debug info describes the calls of only one of the functions in a folded caller.
-static uint32_t location_of(struct builder *builder, const struct stack_node *node) {
+// Debug info describes the calls of only one of the functions in a folded caller. With
+// `only_notes`, the chosen names are shown to the overloads, and the result means nothing.
+static uint32_t location_of(struct builder *builder, const struct stack_node *node,
+                            bool only_notes) {
   const struct aggregate *samples = builder->samples;
   const struct named_frame *named = &builder->frames[node->location];
   if (!named->is_folded || node->caller == PROFILE_NONE)
@@ -165,7 +167,10 @@ static uint32_t location_of(struct builder *builder, const struct stack_node *no
     struct frame_name names[SOURCE_NAMES_MAX];
     size_t count = module_names_lookup_from(source->names, frame->address, caller->address, names,
                                             SOURCE_NAMES_MAX);
-    chosen = add_named_location(builder, source, frame, names, count) + (uintptr_t)1;
+    for (size_t i = 0; only_notes && i < count; i++)
+      overloads_note(&builder->symbolizer->overloads, &names[i]);
+    chosen =
+        (only_notes ? 0 : add_named_location(builder, source, frame, names, count)) + (uintptr_t)1;
     table_put(&builder->chosen, key, (void *)chosen);
   }
   return (uint32_t)(chosen - 1);
@@ -210,13 +215,16 @@ static void add_stacks(struct builder *builder) {
   const struct aggregate *samples = builder->samples;
   for (uint32_t i = 0; i < samples->frames.count; i++)
     builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i), true);
+  for (size_t i = 0; i < samples->table.stack_count; i++)
+    location_of(builder, &samples->table.stacks[i], true);
+  table_free(&builder->chosen);
   for (uint32_t i = 0; i < samples->frames.count; i++)
     if (builder->frames[i].is_deferred)
       builder->frames[i] = name_frame(builder, interner_key(&samples->frames, i), false);
   for (size_t i = 0; i < samples->table.stack_count; i++) {
     const struct stack_node *node = &samples->table.stacks[i];
-    builder->stacks[i] =
-        profile_add_stack(builder->profile, caller_of(builder, node), location_of(builder, node));
+    builder->stacks[i] = profile_add_stack(builder->profile, caller_of(builder, node),
+                                           location_of(builder, node, false));
   }
   table_free(&builder->chosen);
 }

@@ -244,20 +244,34 @@ static size_t find_folded(struct module_names *names, uint64_t address,
   return 1 + symbol_table_find_folded(table, &symbol, symbols + 1, LIMIT_FOLDED_FUNCTIONS - 1);
 }
 
+// Returns how many different names the symbols have, up to one more than it lists.
+static size_t list_names(struct buffer *out, const char *const *symbols, size_t count,
+                         unsigned demangling) {
+  CLEANUP(interner_free) struct interner shown = {0};
+  AUTO_BUFFER struct buffer name = {0};
+  buffer_clear(out);
+  for (size_t i = 0; i < count && shown.count <= LIMIT_FOLDED_NAMES; i++) {
+    uint32_t id;
+    buffer_clear(&name);
+    demangle_symbol(&name, symbols[i], demangling);
+    if (interner_add(&shown, buffer_text(&name), name.size, &id) > 0)
+      buffer_printf(out, "%s%s", id ? " | " : "",
+                    id < LIMIT_FOLDED_NAMES ? buffer_text(&name) : "...");
+  }
+  return shown.count;
+}
+
 static void list_folded(struct module_names *names, uint64_t address, struct frame_name *frame) {
   const char *symbols[LIMIT_FOLDED_FUNCTIONS];
   size_t count = find_folded(names, address, symbols);
-  CLEANUP(interner_free) struct interner shown = {0};
-  AUTO_BUFFER struct buffer name = {0};
-  for (size_t i = 0; count > 1 && i < count && shown.count <= LIMIT_FOLDED_NAMES; i++) {
-    uint32_t id;
-    buffer_clear(&name);
-    demangle_symbol(&name, symbols[i], frame->demangling);
-    if (interner_add(&shown, buffer_text(&name), name.size, &id) > 0 && id)
-      buffer_printf(&names->text, " | %s", id < LIMIT_FOLDED_NAMES ? buffer_text(&name) : "...");
-  }
+  if (count < 2)
+    return;
+  unsigned full = frame->demangling | DEMANGLE_FULL;
+  frame->is_folded = list_names(&names->text, symbols, count, full) > 1;
+  // Only their parameters tell overloads apart.
+  if (list_names(&names->text, symbols, count, frame->demangling) == 1 && frame->is_folded)
+    list_names(&names->text, symbols, count, full);
   frame->name = buffer_text(&names->text);
-  frame->is_folded = shown.count > 1;
 }
 
 size_t module_names_lookup(struct module_names *names, uint64_t address, struct frame_name *frames,

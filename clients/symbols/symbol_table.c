@@ -133,8 +133,7 @@ bool symbol_table_find(struct symbol_table *table, uint64_t address, struct symb
   return range && choose_alias(table, range->start, address - range->start + 1, symbol);
 }
 
-// Nothing in a file marks an alias. In C they are weak, private, versioned, or variants of one
-// name.
+// Nothing in a file marks an alias. In C they are weak, private or versioned.
 static bool is_own_function(const struct symbol *symbol) {
   const char *name = symbol->name;
   bool is_mangled = text_starts_with(name, "_Z") || text_starts_with(name, "_R");
@@ -142,9 +141,15 @@ static bool is_own_function(const struct symbol *symbol) {
          (is_mangled || (symbol->binding != STB_WEAK && name[0] != '_'));
 }
 
+// As fopen64 and parse.localalias are.
+static bool is_variant_of(const char *name, const char *plain) {
+  const char *rest = text_starts_with(name, plain) ? name + strlen(plain) : NULL;
+  return rest && (!*rest || *rest == '.' || strcmp(rest, "64") == 0);
+}
+
 static bool may_be_folded(const struct symbol *a, const struct symbol *b) {
   return a->size == b->size && is_own_function(a) && is_own_function(b) &&
-         !strstr(a->name, b->name) && !strstr(b->name, a->name);
+         !is_variant_of(a->name, b->name) && !is_variant_of(b->name, a->name);
 }
 
 size_t symbol_table_find_folded(struct symbol_table *table, const struct symbol *symbol,
