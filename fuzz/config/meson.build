@@ -1,1 +1,1 @@
-harnesses += {'config': {'sources': files('config_fuzz.c') + config_sources, 'dependencies': process}}
+harnesses += {'config': {'sources': files('config_fuzz.c') + config_sources, 'dependencies': [process, helper]}}

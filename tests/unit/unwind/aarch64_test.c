@@ -103,8 +103,7 @@ Test(deduce, rows_agree_with_the_compilers) {
   AUTO_CLOSE int fd = open_c_library();
   struct elf_file *file;
   cr_assert_eq(elf_file_open(fd, &file), 0);
-  struct elf_part text;
-  elf_file_sections(file, (const char *[]){".text"}, 1, &text);
+  struct elf_part text = elf_section_part(file, elf_file_section(file, ".text"));
   struct unwind_table *table = unwind_table_new(file, NULL);
   struct unwinder *unwinder = unwinder_new();
   size_t tried = 0, found = 0, wrong = 0;
