@@ -121,6 +121,8 @@ void module_unref(struct module *module) {
   for (struct module *member; (member = module->members); module_unref(member))
     module->members = member->next_member;
   unwind_table_free(module->table);
+  if (strcmp(module->path, "[vdso]") == 0) // a few pages of the agent's own
+    fd_close(&module->file.fd);
   module_file_close(&module->file);
   module_file_close(&module->debug_file);
   helper_close(&module->folder_fd);

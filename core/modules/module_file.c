@@ -168,7 +168,16 @@ void module_file_adopt(struct module_file *file, int fd, const struct file_ident
   file->access = file->is_local ? FILE_READ_NOWAIT : FILE_READ_BY_HELPER;
 }
 
-// The last close of a deleted file frees its blocks, and that of a detached mount unmounts it.
+// The last close of a deleted file frees its blocks, and that of a detached mount unmounts it. The
+// agent's root stays mounted, and most captures then need no new helper just to end.
+static bool closes_at_once(const struct module_file *file) {
+  struct file_identity now, root;
+  if (!file->is_local || identity_read_cached(file->fd, &now) < 0 || !now.links)
+    return false;
+  AUTO_CLOSE int fd = open("/", O_PATH | O_CLOEXEC);
+  return fd >= 0 && identity_read_cached(fd, &root) == -ENOEXEC && root.device == now.device;
+}
+
 void module_file_close(struct module_file *file) {
   helper_call_cancel(&file->fetch);
   helper_call_cancel(&file->digest_call);
@@ -178,6 +187,8 @@ void module_file_close(struct module_file *file) {
   if (file->pages)
     munmap(file->pages, file->identity.base + file->identity.size);
   elf_file_free(file->elf);
+  if (closes_at_once(file))
+    fd_close(&file->fd);
   helper_close(&file->fd);
   *file = (struct module_file){.fd = -1};
 }

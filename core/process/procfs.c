@@ -185,7 +185,7 @@ int cpu_list_parse(const char *text, struct cpu_list *list) {
         text_to_u64(range ? text_trim(range) : from, LIMIT_CPUS - 1, &last) < 0 || last < first)
       return -EINVAL;
     for (uint64_t cpu = first; cpu <= last; cpu++)
-      list->words[cpu / 64] |= UINT64_C(1) << cpu % 64;
+      cpu_list_add(list, (unsigned)cpu);
   }
   return 0;
 }

@@ -72,7 +72,7 @@ int bpf_events_open_next(struct bpf_events *events, const struct event *event,
     return events->count ? 0 : ERROR(error, -ENODEV, "none of the chosen CPUs is online");
   unsigned cpu = events->next_cpu++;
   int result = open_on_cpu(events, event, cpu, program_fd);
-  events->covered.words[cpu / 64] |= UINT64_C(1) << cpu % 64;
+  cpu_list_add(&events->covered, cpu);
   // The CPU has gone offline, or the kernel has none of that number.
   if (result == 0 || result == -ENODEV ||
       (result == -EINVAL && events->count && event->attributes.type == PERF_TYPE_SOFTWARE))
@@ -87,7 +87,7 @@ void bpf_events_keep_to(struct bpf_events *events, const struct cpu_list *online
     events->covered.words[i] = ~online->words[i];
   for (size_t i = 0; i < events->count; i++) {
     struct bpf_event event = events->all[i];
-    events->covered.words[event.cpu / 64] |= UINT64_C(1) << event.cpu % 64;
+    cpu_list_add(&events->covered, event.cpu);
     if (cpu_list_has(online, event.cpu))
       events->all[kept++] = event;
     else
