@@ -209,7 +209,8 @@ static int capture_admit_buffers(struct capture *capture) {
 }
 
 static void capture_take_account(struct capture *capture) {
-  struct coverage_figures added = coverage_take(capture->coverage, capture->pipeline.sampled_ns);
+  struct coverage_figures added =
+      coverage_take(capture->coverage, capture->pipeline.sampled_ns, capture->pipeline.orphans_ns);
   capture->covered.account.cpu_ns += added.account.cpu_ns;
   capture->covered.sampled_ns += added.sampled_ns;
   profile_stream_cover(capture->pipeline.stream, added.account.cpu_ns, added.account.kernel_ns,

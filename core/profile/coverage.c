@@ -6,7 +6,8 @@
 #include "process/process_tree.h"
 
 enum {
-  YOUNG_MS = 100 // it matters little if a process of this age was missed
+  YOUNG_MS = 100,     // it matters little if a process of this age was missed
+  ORPHANS_SHARE = 50, // nor if orphans have one part in this many of the time
 };
 
 // The time of a process that has been reaped passes to its parent's count of its children's.
@@ -27,7 +28,7 @@ struct coverage {
   struct process_tree *tree;
   size_t tid_index;
   struct reading earlier, latest;
-  uint64_t sampled_ns; // up to the earlier reading
+  uint64_t sampled_ns, orphans_ns; // up to the earlier reading
 };
 
 struct coverage *coverage_new(const struct target *target) {
@@ -142,10 +143,13 @@ static bool has_gap(const struct coverage *coverage) {
   return !earlier->is_valid || !latest->is_valid || latest->sum.cpu_ns < earlier->sum.cpu_ns;
 }
 
-struct coverage_figures coverage_take(struct coverage *coverage, uint64_t sampled_ns) {
+struct coverage_figures coverage_take(struct coverage *coverage, uint64_t sampled_ns,
+                                      uint64_t orphans_ns) {
   struct cpu_account from = coverage->earlier.sum, to = coverage->latest.sum;
   struct coverage_figures added = {0};
-  if (!has_gap(coverage))
+  // An orphan is still sampled, but its time is in no account of the tree.
+  if (!has_gap(coverage) &&
+      (orphans_ns - coverage->orphans_ns) * ORPHANS_SHARE <= sampled_ns - coverage->sampled_ns)
     added = (struct coverage_figures){
         {to.cpu_ns - from.cpu_ns, to.kernel_ns - MIN(to.kernel_ns, from.kernel_ns)},
         sampled_ns - coverage->sampled_ns};
@@ -153,5 +157,6 @@ struct coverage_figures coverage_take(struct coverage *coverage, uint64_t sample
   coverage->earlier = coverage->latest;
   coverage->latest = (struct reading){0};
   coverage->sampled_ns = sampled_ns;
+  coverage->orphans_ns = orphans_ns;
   return added;
 }

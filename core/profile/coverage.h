@@ -25,4 +25,5 @@ void coverage_free(struct coverage *coverage);
 bool coverage_read_next(struct coverage *coverage);
 // What the time between the last two readings adds, given the samples' sum up to the last. That is
 // nothing if a process that no other accounts for has ended meanwhile.
-struct coverage_figures coverage_take(struct coverage *coverage, uint64_t sampled_ns);
+struct coverage_figures coverage_take(struct coverage *coverage, uint64_t sampled_ns,
+                                      uint64_t orphans_ns);

@@ -115,6 +115,19 @@ static int deliver(struct sample_source *source, struct raw_sample *raw) {
   return parked_add(parked, raw, thread) == 0 ? 0 : walk_and_emit(source, raw, NULL, false);
 }
 
+// As of the sample that is being yielded. A parent whose forking thread has ended counts as gone.
+static bool may_be_orphan(const struct tracker *tracker, uint32_t tid) {
+  const struct thread *thread = tracker_find_thread(tracker, tid);
+  for (size_t i = 0; thread && i < ARRAY_SIZE(thread->process->ancestors); i++) {
+    uint32_t ancestor_tid = thread->process->ancestors[i];
+    const struct thread *ancestor =
+        ancestor_tid ? tracker_find_thread(tracker, ancestor_tid) : thread;
+    if (!ancestor || (ancestor_tid && ancestor->has_exited))
+      return true;
+  }
+  return false;
+}
+
 int source_yield(struct sample_source *source, struct raw_sample *raw) {
   struct pipeline *pipeline = source->pipeline;
   struct sample_header *header = &raw->header;
@@ -132,6 +145,10 @@ int source_yield(struct sample_source *source, struct raw_sample *raw) {
     if (!multiple || !source_admit(source))
       return 0;
     pipeline->chosen_multiple = multiple;
+    if (source->target->kind == TARGET_TASKS &&
+        UNLIKELY(may_be_orphan(source->tracker, header->tid)))
+      pipeline->orphans_ns +=
+          source->keeps_every_sample ? weight : multiple * source->throttle->unit;
   }
   header->running.multiple = pipeline->chosen_multiple;
   if (source->throttle->weight_is_time && !source->keeps_every_sample)

@@ -44,6 +44,7 @@ struct pipeline {
   uint32_t loading_pid;     // of an unfinished SIDEBAND_PROCESS
   uint64_t first_ns;        // earlier samples are from before the capture
   uint64_t sampled_ns;      // the CPU time that the delivered samples stand for
+  uint64_t orphans_ns; // about how much of that was in processes that have left the target's tree
 };
 
 // Walks the samples that waited for a helper. Those from before `overdue_ns` wait no longer.

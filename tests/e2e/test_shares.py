@@ -155,6 +155,14 @@ def test_what_an_ordinary_user_may_not_sample_is_missing_from_the_coverage(start
     assert re.search(r"covering [3-6]\d% of its CPU time", profile.stderr)
 
 
+@pytest.mark.parametrize("source", [(), PERF], ids=["default", "perf"])
+def test_an_orphan_is_sampled_and_does_not_inflate_the_coverage(chain, source):
+    shutil.copy(chain, "orphan")
+    found = record(*source, "--", "sh", "-c", f"( (./orphan 300 &); {chain} 300 ) | cat")
+    assert found.count("^orphan;") == pytest.approx(found.count("^chain;"), rel=0.25)
+    assert found.stats["sampled_cpu_ns"] <= 1.2 * found.stats["account_cpu_ns"]
+
+
 def test_coverage_counts_children_that_have_ended(chain):
     profile = record("--", "sh", "-c", f"for i in 1 2 3 4 5 6; do {chain} 100 & done; wait")
     assert profile.stats["account_cpu_ns"] == pytest.approx(600e6, rel=0.15 * SLOWNESS)

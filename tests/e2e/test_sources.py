@@ -1,5 +1,6 @@
 """The choice of a source, and an agent that seldom gets to run."""
 import contextlib
+import os
 import signal
 import threading
 import time
@@ -9,7 +10,8 @@ import pytest
 
 from meddler import Fault, Meddler
 from recorders import Recorder
-from support import SONDE, SONDED, build, record, run, wait_for_cpu
+from support import SONDE, SONDED, Recording, build, needs_root, record, run, wait_for_cpu
+from test_wall import cgroup_above
 from wire import pb
 
 
@@ -44,6 +46,28 @@ def test_the_perf_source_does_without_counts_of_losses(programs, chain, mode):
     found = record("--source", "perf", "--mode", mode, "--", chain, 200, program=(SONDE, "-H", agent))
     assert Path("refused").exists()
     assert found.count(";main;outer;inner") >= 100
+
+
+@needs_root
+@pytest.mark.slow
+@pytest.mark.parametrize("source", [(), ("--source", "perf")], ids=["default", "perf"])
+def test_a_cgroup_is_sampled_on_the_cpus_that_are_said_to_be_online(start, chain, source):
+    """The list is a stand-in. tests/vm has real hotplug."""
+    cpu, online = max(os.sched_getaffinity(0)), Path("online").resolve()
+    online.write_text(f"{cpu + 1}\n")
+    target = start("taskset", "-c", cpu, chain)
+    bind = f'mount --bind {online} /sys/devices/system/cpu/online && exec "$@"'
+    with cgroup_above(target) as group:
+        recording = Recording(start, *source, "--cgroup", group,
+                              program=("unshare", "--mount", "sh", "-c", bind, "-", SONDE))
+        # The agent may take two seconds to look.
+        time.sleep(2.5)
+        with online.open("r+") as file:
+            file.write(f"{cpu},{cpu + 1}\n")
+        time.sleep(2.5)
+        wait_for_cpu(target.pid, 0.3)
+        found = recording.stop()
+    assert found.count(";main;outer;inner") >= 200
 
 
 @contextlib.contextmanager
