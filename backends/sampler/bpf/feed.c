@@ -182,19 +182,12 @@ bool bpf_feed_stop_next(struct bpf_subscriber *subscriber) {
   return bpf_events_close_next(&feed->events);
 }
 
-// Closing a tracepoint rewrites the kernel's code, so each gets a slice.
-static bool feed_close_next(struct bpf_feed *feed) {
-  feed->state = -ENODEV;
+static void feed_free(struct bpf_feed *feed) {
   helper_call_cancel(&feed->call);
   job_free(feed->ring_job);
-  feed->ring_job = NULL;
-  if (!feed->fds.count)
-    return false;
-  fd_close(&feed->fds.all[--feed->fds.count]);
-  return true;
-}
-
-static void feed_free(struct bpf_feed *feed) {
+  // Leaving a tracepoint that has other users can wait for an RCU grace period.
+  while (feed->fds.count)
+    helper_close(&feed->fds.all[--feed->fds.count]);
   list_remove(&feed->link);
   bpf_ring_close(&feed->ring);
   bpf_system_unmap(feed->control, sizeof *feed->control);
@@ -206,12 +199,11 @@ bool bpf_feed_leave_next(struct bpf_subscriber *subscriber) {
   struct bpf_feed *feed = subscriber->feed;
   if (!feed)
     return false;
-  bool is_last = subscriber->link.next == subscriber->link.previous;
-  if (bpf_feed_stop_next(subscriber) || (is_last && feed_close_next(feed)))
+  if (bpf_feed_stop_next(subscriber))
     return true;
   list_remove(&subscriber->link);
   subscriber->feed = NULL;
-  if (is_last)
+  if (list_is_empty(&feed->subscribers))
     feed_free(feed);
   else if (feed->state == 0)
     bpf_feed_release(feed);
