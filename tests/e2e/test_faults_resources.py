@@ -36,7 +36,7 @@ def test_each_allocation_fails_in_turn(stage):
     stage.play_through()
 
 
-@on("trace_list", "debug", "debug_launch")
+@on("trace_list", *(pytest.param(name, marks=pytest.mark.slow) for name in ("debug", "debug_launch")))
 def test_no_lack_of_memory_is_passed_over_in_silence(stage):
     """Where a wrong answer or an endless wait is one missed check away, no case is left out."""
     stage.warm_up()
