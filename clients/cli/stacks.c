@@ -192,7 +192,8 @@ const struct command stacks_command = {
     .help = "Usage: sonde [-H ADDRESS] stacks [OPTIONS] TARGET\n"
             "\n"
             "Reads each thread as it waits or runs. One is stopped, for a moment, only if that\n"
-            "does not give its whole stack. -p and --name may give several processes.\n"
+            "does not give its whole stack, and never in a wait that a stop would change.\n"
+            "-p and --name may give several processes.\n"
             "\n"
             "      --json           write JSON\n" SYMBOL_HELP "\n" CHOICE_HELP,
     .run = run,

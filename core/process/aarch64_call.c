@@ -123,6 +123,10 @@ bool call_confirm(uint32_t tid, const struct user_regs_struct *registers,
          argument_is_credible(tid, call->number, call->arguments[0]);
 }
 
+bool call_can_be_confirmed(uint32_t tid, const struct system_call *call) {
+  return argument_is_credible(tid, call->number, call->arguments[0]);
+}
+
 void call_set_result(struct user_regs_struct *registers, int64_t result) {
   registers->regs[0] = (uint64_t)result;
 }

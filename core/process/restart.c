@@ -1,6 +1,7 @@
 #include "process/restart.h"
 
 #include "base/clock.h"
+#include "process/procfs.h"
 #include "process/tracee.h"
 #include <errno.h>
 #include <signal.h>
@@ -27,6 +28,29 @@ void restarts_give_up(void) {
 
 bool restarts_have_given_up(void) {
   return has_given_up;
+}
+
+bool restart_would_be_exact(uint32_t pid, uint32_t tid) {
+  struct proc_stat stat;
+  struct blocked_call seen;
+  // Job control has done to the call all that a stop can.
+  if (proc_thread_stat_read(pid, tid, &stat) < 0 || stat.state == 'T' ||
+      blocked_call_read(pid, tid, &seen) < 0 || seen.call.number < 0)
+    return true;
+  // A 32-bit thread numbers its calls in another way.
+  if (seen.sp <= UINT32_MAX && seen.pc <= UINT32_MAX)
+    return false;
+  const struct system_call *call = &seen.call;
+  enum transfer_outlook outlook = transfer_foresee(pid, tid, call);
+  if (outlook == TRANSFER_AT_RISK ||
+      ((outlook == TRANSFER_CONTINUED || wait_is_always_broken(call->number)) &&
+       !call_can_be_confirmed(tid, call)))
+    return false;
+  // Each part of a transfer would get the whole timeout.
+  uint64_t timeout_ns = wait_timeout_ns(pid, tid, call);
+  return !timeout_ns ||
+         (outlook == TRANSFER_NONE && timeout_ns / NS_PER_S < CALL_LONGEST_DEADLINE_S &&
+          wait_start_read(tid).ran_ns);
 }
 
 void restart_prepare(struct restart *restart) {

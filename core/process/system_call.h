@@ -37,6 +37,8 @@ uint64_t registers_sp(const struct user_regs_struct *registers);
 bool call_peek(const struct user_regs_struct *registers, struct system_call *call);
 // Whether it really is. Only after this is the first argument known.
 bool call_confirm(uint32_t tid, const struct user_regs_struct *registers, struct system_call *call);
+// Ahead of a stop: whether call_confirm will know this call, which the thread is blocked in.
+bool call_can_be_confirmed(uint32_t tid, const struct system_call *call);
 
 // The rest change only `registers`, for the caller to write.
 void call_set_result(struct user_regs_struct *registers, int64_t result);

@@ -1,6 +1,7 @@
 #include "process/transfers.h"
 
 #include "base/text.h"
+#include "process/procfs.h"
 #include "process/tracee.h"
 #include <errno.h>
 #include <limits.h>
@@ -13,6 +14,7 @@ enum {
   MOST_BYTES = 0x7ffff000, // the kernel moves no more in one call
   MOST_PIECES = 1024,
   RING_GET_EVENTS = 1,
+  RING_REGISTERED_ARGUMENT = 1 << 6,
 };
 
 // The kernel's own layout, whose lengths are wider than musl's.
@@ -150,6 +152,25 @@ static bool socket_part_choose(uint32_t pid, struct transfer *transfer, bool is_
   return true;
 }
 
+static bool is_a_read(long number) {
+  return number == SYS_read || number == SYS_pread64 || number == SYS_readv ||
+         number == SYS_recvfrom || number == SYS_recvmsg;
+}
+
+static bool part_choose(uint32_t pid, uint32_t tid, struct transfer *transfer, uint64_t flags) {
+  char name[32];
+  long number = transfer->call.number;
+  uint64_t fd = transfer->call.arguments[0];
+  bool is_read = is_a_read(number);
+  tracee_file_name(tid, fd, name, sizeof name);
+  if (text_starts_with(name, "socket:"))
+    return socket_part_choose(pid, transfer, is_read, flags) && tracee_file_blocks(tid, fd);
+  if (transfer->vector)
+    transfer->part.number = is_read ? SYS_read : SYS_write;
+  return is_read ? is_endless_device(name)
+                 : number != SYS_sendfile && takes_a_stream(name) && tracee_file_blocks(tid, fd);
+}
+
 bool transfer_find(uint32_t pid, uint32_t tid, const struct user_regs_struct *registers,
                    const struct system_call *call, struct transfer *transfer) {
   struct system_call next;
@@ -162,17 +183,66 @@ bool transfer_find(uint32_t pid, uint32_t tid, const struct user_regs_struct *re
       !call_confirm(tid, registers, &transfer->call))
     return false;
   transfer->part = transfer->call;
-  if (is_ring || number == SYS_getrandom)
-    return true;
+  return is_ring || number == SYS_getrandom || part_choose(pid, tid, transfer, flags);
+}
+
+// A filter may kill the thread for a call that the program never makes.
+static bool has_call_filter(uint32_t tid) {
+  uint64_t mode = 0;
+  proc_status_number(tid, "Seccomp", false, &mode);
+  return mode;
+}
+
+static enum transfer_outlook bytes_foresee(uint32_t pid, uint32_t tid,
+                                           const struct system_call *call) {
+  struct transfer transfer = {.call = *call, .part = *call};
+  uint64_t flags = 0;
+  bool has_bytes = bytes_find(tid, &transfer, &flags);
   char name[32];
-  uint64_t fd = transfer->call.arguments[0];
-  bool is_read = number == SYS_read || number == SYS_pread64 || number == SYS_readv ||
-                 number == SYS_recvfrom || number == SYS_recvmsg;
-  tracee_file_name(tid, fd, name, sizeof name);
-  if (text_starts_with(name, "socket:"))
-    return socket_part_choose(pid, transfer, is_read, flags) && tracee_file_blocks(tid, fd);
-  if (transfer->vector)
-    transfer->part.number = is_read ? SYS_read : SYS_write;
-  return is_read ? is_endless_device(name)
-                 : number != SYS_sendfile && takes_a_stream(name) && tracee_file_blocks(tid, fd);
+  tracee_file_name(tid, call->arguments[0], name, sizeof name);
+  if (is_a_read(call->number) && text_starts_with(name, "socket:")) {
+    int least;
+    if (!tracee_socket_option(pid, call->arguments[0], SO_RCVLOWAT, &least, sizeof least) ||
+        least > 1)
+      return TRANSFER_AT_RISK;
+    if (!(flags & MSG_WAITALL))
+      return TRANSFER_NONE;
+  } else if (is_a_read(call->number) && !text_starts_with(name, "/dev/")) {
+    // A terminal, unlike these, may be waiting for a count of bytes or for a time.
+    return TRANSFER_NONE;
+  }
+  return has_bytes && part_choose(pid, tid, &transfer, flags) &&
+                 (transfer.part.number == call->number || !has_call_filter(tid))
+             ? TRANSFER_CONTINUED
+             : TRANSFER_AT_RISK;
+}
+
+enum transfer_outlook transfer_foresee(uint32_t pid, uint32_t tid, const struct system_call *call) {
+  switch (call->number) {
+  case SYS_recvmmsg:
+  case SYS_sendmmsg:
+  case SYS_splice:
+  case SYS_copy_file_range:
+  case SYS_preadv2:
+  case SYS_pwritev2:
+  case SYS_ioctl: // each driver does as it likes
+  case SYS_close: // of a socket that lingers
+    return TRANSFER_AT_RISK;
+  // These return at a stop if they have any of the events that they wait for.
+  case SYS_io_getevents:
+  case SYS_io_pgetevents:
+    return call->arguments[1] > 1 ? TRANSFER_AT_RISK : TRANSFER_NONE;
+  case SYS_io_uring_enter:
+    return (uint32_t)call->arguments[2] > 1 || (call->arguments[3] & RING_REGISTERED_ARGUMENT)
+               ? TRANSFER_AT_RISK
+               : TRANSFER_NONE;
+  case SYS_write:
+  case SYS_writev:
+  case SYS_sendto:
+  case SYS_sendmsg:
+  case SYS_sendfile:
+    return bytes_foresee(pid, tid, call);
+  default:
+    return is_a_read(call->number) ? bytes_foresee(pid, tid, call) : TRANSFER_NONE;
+  }
 }

@@ -22,3 +22,12 @@ bool transfer_advance(struct transfer *transfer, int64_t result);
 
 // Whether it is an io_uring_enter that has submitted all that it had to, and was to wait.
 bool transfer_is_ring_wait(const struct system_call *call);
+
+enum transfer_outlook {
+  TRANSFER_NONE, // a stop cannot leave the call partly done
+  TRANSFER_CONTINUED,
+  TRANSFER_AT_RISK,
+};
+
+// What would come of a stop of a thread that is blocked in `call`.
+enum transfer_outlook transfer_foresee(uint32_t pid, uint32_t tid, const struct system_call *call);

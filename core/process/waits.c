@@ -71,6 +71,11 @@ bool wait_is_broken_by_stops(long number) {
   return wait_find(number);
 }
 
+bool wait_is_always_broken(long number) {
+  const struct wait *wait = wait_find(number);
+  return wait && wait->timeout != TIMEOUT_RECEIVE && wait->timeout != TIMEOUT_SEND;
+}
+
 int64_t wait_timeout_result(uint32_t pid, const struct system_call *call) {
   int domain;
   if (call->number == SYS_connect &&
@@ -135,12 +140,25 @@ static struct wait_start last_run_read(uint32_t tid) {
                              stat.last_cpu};
 }
 
+// The line is "running", or a system call's number, its arguments if there is one, sp and pc.
+int blocked_call_read(uint32_t pid, uint32_t tid, struct blocked_call *blocked) {
+  char text[256], *at;
+  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/task/%u/syscall", pid, tid);
+  if (length < 0)
+    return (int)length;
+  *blocked = (struct blocked_call){{strtol(text, &at, 10)}};
+  if (at == text)
+    return -EBUSY;
+  for (size_t i = 0; blocked->call.number >= 0 && i < ARRAY_SIZE(blocked->call.arguments); i++)
+    blocked->call.arguments[i] = strtoull(at, &at, 16);
+  blocked->sp = strtoull(at, &at, 16);
+  blocked->pc = strtoull(at, &at, 16);
+  return 0;
+}
+
 static bool is_in_wait(uint32_t tid) {
-  char text[32], *end;
-  if (file_read_text(text, sizeof text, "/proc/%u/syscall", tid) <= 0)
-    return false;
-  long number = strtol(text, &end, 10);
-  return end != text && wait_find(number);
+  struct blocked_call blocked;
+  return blocked_call_read(tid, tid, &blocked) == 0 && wait_find(blocked.call.number);
 }
 
 // The second look shows that the time is not that of a thread that has woken since the first.

@@ -4,7 +4,18 @@
 
 #include "process/system_call.h"
 
+// Where a thread is blocked, as /proc shows it. The number is negative if that is in no call.
+struct blocked_call {
+  struct system_call call;
+  uint64_t sp, pc;
+};
+
+// 0 or a negative errno: -EBUSY if the thread is running.
+int blocked_call_read(uint32_t pid, uint32_t tid, struct blocked_call *blocked);
+
 bool wait_is_broken_by_stops(long number);
+// Those on a socket are restarted by the kernel unless they have a timeout. This is of the others.
+bool wait_is_always_broken(long number);
 // What it returns when its time is up.
 int64_t wait_timeout_result(uint32_t pid, const struct system_call *call);
 // 0 if it has none, or none that can be read.

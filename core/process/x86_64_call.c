@@ -69,6 +69,10 @@ bool call_confirm(uint32_t tid, const struct user_regs_struct *registers,
                               memcmp(code, call_instruction, sizeof code) == 0);
 }
 
+bool call_can_be_confirmed(uint32_t tid UNUSED, const struct system_call *call UNUSED) {
+  return true;
+}
+
 void call_set_result(struct user_regs_struct *registers, int64_t result) {
   registers->rax = (uint64_t)result;
 }

@@ -1,7 +1,7 @@
 #include "profile/blocked.h"
 
-#include "base/file.h"
 #include "process/procfs.h"
+#include "process/waits.h"
 
 // The DWARF numbers of the registers that hold a system call's arguments.
 #ifdef __x86_64__
@@ -10,22 +10,15 @@ static const unsigned argument_registers[] = {5, 4, 1, 10, 8, 9}; // rdi, rsi, r
 static const unsigned argument_registers[] = {0, 1, 2, 3, 4, 5};
 #endif
 
-// The line is "running", or a system call's number, its arguments if there is one, sp and pc.
 static int read_registers(uint32_t pid, uint32_t tid, struct unwind_registers *registers) {
-  char text[256];
-  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/task/%u/syscall", pid, tid);
-  if (length < 0)
-    return (int)length;
-  uint64_t values[ARRAY_SIZE(argument_registers) + 2];
-  size_t count = 0;
-  for (char *at = strchr(text, ' '); at && *at == ' ' && count < ARRAY_SIZE(values);)
-    values[count++] = strtoull(at, &at, 16);
-  if (count < 2)
-    return -EBUSY;
-  arch_registers_from_sp_pc(registers, values[count - 2], values[count - 1]);
+  struct blocked_call blocked;
+  int result = blocked_call_read(pid, tid, &blocked);
+  if (result != 0)
+    return result;
+  arch_registers_from_sp_pc(registers, blocked.sp, blocked.pc);
   // vfork keeps its return address in one of them.
-  for (size_t i = 0; i + 2 < count; i++) {
-    registers->value[argument_registers[i]] = values[i];
+  for (size_t i = 0; blocked.call.number >= 0 && i < ARRAY_SIZE(argument_registers); i++) {
+    registers->value[argument_registers[i]] = blocked.call.arguments[i];
     registers->known |= UINT64_C(1) << argument_registers[i];
   }
   return 0;

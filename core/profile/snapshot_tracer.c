@@ -156,6 +156,10 @@ static void stop_begin(struct work *work) {
   bool is_tick = request->way == SNAPSHOT_TICK;
   // If the process holds its memory lock, wait for that while the thread still runs.
   tracee_read(request->tid, 0, &(char){0}, 1);
+  if (!is_tick && !restart_would_be_exact(request->pid, request->tid)) {
+    work_finish(work, &(struct snapshot_answer){-ECANCELED}, 0);
+    return;
+  }
   int result = thread_stop_request(&(struct thread_stop){
       request->pid, request->tid, is_tick,
       is_tick ? LIMIT_INTERRUPT_WAIT_MS : LIMIT_SNAPSHOT_WAIT_MS, thread_stopped, work});

@@ -12,6 +12,7 @@
 enum snapshot_way {
   // Without a stop: through /proc if the thread is blocked, and else by one sample of a perf event.
   SNAPSHOT_LOOK,
+  // Fails with -ECANCELED if the thread is blocked in a call that a stop would change.
   SNAPSHOT_STOP,
   // A stop of a thread that was just seen running, with its usage and its code's fingerprint.
   SNAPSHOT_TICK,

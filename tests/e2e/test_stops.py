@@ -50,6 +50,12 @@ def stacks(pid, program=(SONDE,)):
             for stack in process["stacks"] for _ in stack["threads"]]
 
 
+def truncated_stacks(pid):
+    """The frames of each thread whose stack is marked as cut."""
+    [process] = json.loads(sonde("stacks", "--json", "-p", pid).stdout)
+    return [stack["frames"] for stack in process["stacks"] if stack["truncated"] for _ in stack["threads"]]
+
+
 def keeps_deadlines():
     """Whether the kernel lets a repeated wait end on time, as docs/debugger.md has it."""
     getpid = ctypes.c_long(1 << 32 | 39)
@@ -63,7 +69,10 @@ def count(found, pattern):
 def test_a_wait_neither_fails_nor_ends_early_or_late(start, calls, agent):
     def by_stacks_twice(pid):
         for _ in range(2):
-            assert count(stacks(pid), "start_thread;waiter;below_alloca;") == 6
+            if keeps_deadlines():
+                assert count(stacks(pid), "start_thread;waiter;below_alloca;") == 6
+            else:
+                assert truncated_stacks(pid)
 
     def by_attaching_twice(pid):
         for _ in range(2):
@@ -99,7 +108,9 @@ def test_a_wait_neither_fails_nor_ends_early_or_late(start, calls, agent):
 @pytest.mark.parametrize("look", ["stacks", "debug", "killed agent"])
 def test_a_blocked_transfer_moves_every_byte_in_one_call(start, calls, agent, look):
     target = Calls(start, calls, "transfers").settle()
-    if look == "stacks":
+    if look == "stacks" and set(target.field("Seccomp")) != {"0"}:
+        assert len(truncated_stacks(target.pid)) <= 2  # writev and sendmsg would go on as other calls
+    elif look == "stacks":
         assert count(stacks(target.pid), "start_thread;transferrer;below_alloca;") == 6
     else:
         for _ in range(2):
@@ -115,6 +126,16 @@ def test_a_blocked_transfer_moves_every_byte_in_one_call(start, calls, agent, lo
     tracers = set(target.settle().field("TracerPid")) - {"0"}
     target.finish()
     wait_until(lambda: not any(Path(f"/proc/{tracer}/fd/0").exists() for tracer in tracers), "the tracers' end")
+
+
+def test_stacks_stops_no_thread_whose_call_it_could_not_put_right(start, calls):
+    target = Calls(start, calls, "fragile").settle()
+    before = target.field("voluntary_ctxt_switches")
+    cut = truncated_stacks(target.pid)
+    assert target.field("voluntary_ctxt_switches") == before or IS_AARCH64
+    target.finish()
+    assert (len(cut) == 7 or IS_AARCH64) and all(cut)
+    assert IS_AARCH64 or all(frames[-1]["function"] == "below_alloca" for frames in cut)
 
 
 def test_sigterm_makes_a_tracer_let_go_of_a_transfer(start, calls):
