@@ -23,7 +23,7 @@ struct launch {
   sonde_CommandExit exit;
   bool is_released, was_terminated, has_written;
   // Our own child:
-  bool is_local, is_reaped;
+  bool is_local, has_exited;
   int gate_fd, pidfd;
   // The agent's:
   struct client_call call;
@@ -135,20 +135,22 @@ int launch_prepare(struct client *client, char *const *arguments, struct launch 
   return result;
 }
 
-static void reap(struct launch *launch) {
-  int status = 0;
-  TEMP_FAILURE_RETRY(waitpid((pid_t)launch->launched.pid, &status, 0));
-  launch->is_reaped = true;
-  launch->exit = (sonde_CommandExit){WIFEXITED(status) ? (uint32_t)WEXITSTATUS(status) : 0,
-                                     WIFSIGNALED(status) ? (uint32_t)WTERMSIG(status) : 0};
+// It stays a zombie until it is freed, so that the agent can still read how much CPU time it had.
+static void await_exit(struct launch *launch) {
+  siginfo_t end = {0};
+  TEMP_FAILURE_RETRY(waitid(P_PID, launch->launched.pid, &end, WEXITED | WNOWAIT));
+  launch->has_exited = true;
+  bool is_killed = end.si_code != CLD_EXITED;
+  launch->exit = (sonde_CommandExit){is_killed ? 0 : (uint32_t)end.si_status,
+                                     is_killed ? (uint32_t)end.si_status : 0};
 }
 
 void launch_free(struct launch *launch) {
   if (!launch)
     return;
   fd_close(&launch->gate_fd);
-  if (launch->is_local && launch->launched.pid && !launch->is_released && !launch->is_reaped)
-    reap(launch);
+  if (launch->is_local && launch->launched.pid && (!launch->is_released || launch->has_exited))
+    TEMP_FAILURE_RETRY(waitpid((pid_t)launch->launched.pid, NULL, 0));
   fd_close(&launch->pidfd);
   client_abandon(launch->client, &launch->call);
   buffer_free(&launch->pending);
@@ -176,14 +178,14 @@ int launch_release(struct launch *launch, struct error *error) {
   send(launch->gate_fd, "", 1, MSG_NOSIGNAL);
   if (TEMP_FAILURE_RETRY(read(launch->gate_fd, &failure, sizeof failure)) <= 0)
     return 0;
-  reap(launch);
+  await_exit(launch);
   bool may_be_pid = failure == ENOENT && !launch->name[strspn(launch->name, "0123456789")];
   return ERROR(error, -failure, "cannot run '%s': %s%s", launch->name, strerror(failure),
                may_be_pid ? "; for a running process, use -p PID" : "");
 }
 
 bool launch_has_exited(const struct launch *launch) {
-  return launch->is_local ? launch->is_reaped : launch->call.is_done;
+  return launch->is_local ? launch->has_exited : launch->call.is_done;
 }
 
 bool launch_has_written(struct launch *launch) {
@@ -225,7 +227,7 @@ void launch_service(struct launch *launch, short revents) {
   if (!revents || launch_has_exited(launch))
     return;
   if (launch->is_local) {
-    reap(launch);
+    await_exit(launch);
     return;
   }
   uint8_t bytes[32 * KIB];

@@ -19,7 +19,18 @@ struct watcher {
 static struct table watchers, tracers;
 static struct sonde_job *job;
 static int signal_fd = -1;
-static struct rusage usage; // of the status that is being routed
+static struct rusage usage;            // of the status that is being routed
+static struct reaped_child reaped[16]; // the latest few
+static size_t reaped_count;
+
+const struct reaped_child *reaper_find_reaped(uint32_t pid) {
+  for (size_t age = 1; age <= MIN(reaped_count, ARRAY_SIZE(reaped)); age++) {
+    const struct reaped_child *child = &reaped[(reaped_count - age) % ARRAY_SIZE(reaped)];
+    if (child->pid == pid)
+      return child;
+  }
+  return NULL;
+}
 
 uint64_t reaper_child_cpu_ns(void) {
   return timeval_ns(usage.ru_utime) + timeval_ns(usage.ru_stime);
@@ -44,6 +55,9 @@ static void reaper_run(void *context UNUSED) {
   int status;
   for (pid_t pid; (pid = wait4(-1, &status, __WALL | WNOHANG, &usage)) > 0;) {
     bool has_ended = WIFEXITED(status) || WIFSIGNALED(status);
+    if (has_ended)
+      reaped[reaped_count++ % ARRAY_SIZE(reaped)] =
+          (struct reaped_child){(uint32_t)pid, reaper_child_cpu_ns(), timeval_ns(usage.ru_stime)};
     if (!notify(&tracers, (uint32_t)pid, status, has_ended) || has_ended)
       notify(&watchers, (uint32_t)pid, status, has_ended);
     if (loop_should_yield()) {
@@ -79,6 +93,7 @@ void reaper_deinit(void) {
   fd_close(&signal_fd);
   forget_all(&watchers);
   forget_all(&tracers);
+  reaped_count = 0;
 }
 
 static int add(struct table *table, uint32_t pid, reaper_handler *handler, void *context) {

@@ -14,6 +14,14 @@ void reaper_deinit(void);
 // For a handler that is told of a child's end: the CPU time of it and of the children it reaped.
 uint64_t reaper_child_cpu_ns(void);
 
+struct reaped_child {
+  uint32_t pid;
+  uint64_t cpu_ns, kernel_ns; // with those of the children that it reaped
+};
+
+// NULL unless it is among the last few. Valid in this turn.
+const struct reaped_child *reaper_find_reaped(uint32_t pid);
+
 // Returns -EEXIST if the pid already has a watcher or a tracer.
 int reaper_watch(uint32_t pid, reaper_handler *handler, void *context);
 void reaper_forget(uint32_t pid);

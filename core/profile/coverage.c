@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/table.h"
 #include "process/process_tree.h"
+#include "process/reaper.h"
 
 enum {
   YOUNG_MS = 100,     // it matters little if a process of this age was missed
@@ -80,12 +81,24 @@ static bool read_next_thread(struct coverage *coverage) {
   return true;
 }
 
+// /proc no longer has a command that the agent itself started and has reaped.
+static void add_reaped_command(struct coverage *coverage) {
+  const struct target *target = coverage->target;
+  const struct reaped_child *child =
+      target->at_exec && target->inherit ? reaper_find_reaped(target->processes[0].pid) : NULL;
+  if (child && table_get(&coverage->earlier.entries, child->pid))
+    add_task(&coverage->latest, child->pid,
+             &(struct proc_stat){.cpu_ns = child->cpu_ns, .kernel_ns = child->kernel_ns}, true);
+}
+
 static bool read_next_process(struct coverage *coverage) {
   uint32_t pid;
   struct proc_stat stat;
   enum listing_step step = process_tree_next(coverage->tree, &pid);
   if (step == LISTING_FOUND && proc_stat_read(pid, &stat) == 0)
     add_task(&coverage->latest, pid, &stat, coverage->target->inherit);
+  if (step == LISTING_END)
+    add_reaped_command(coverage);
   return step != LISTING_END;
 }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from recorders import Recorder
-from support import (SLOWNESS, SONDE, SONDED, Profile, Recording, build, needs_root, record, record_running,
+from support import (SLOWNESS, SONDE, SONDED, Agent, Profile, Recording, build, needs_root, record, record_running,
                      run, wait_for_cpu)
 
 PERF = ("--source", "perf")
@@ -161,6 +161,12 @@ def test_an_orphan_is_sampled_and_does_not_inflate_the_coverage(chain, source):
     found = record(*source, "--", "sh", "-c", f"( (./orphan 300 &); {chain} 300 ) | cat")
     assert found.count("^orphan;") == pytest.approx(found.count("^chain;"), rel=0.25)
     assert found.stats["sampled_cpu_ns"] <= 1.2 * found.stats["account_cpu_ns"]
+
+
+def test_a_short_command_always_has_a_coverage(start, chain):
+    agent = Agent(start, "--allow", "execute")
+    for program in 2 * [(SONDE,), agent.client]:
+        assert record("--", chain, 260, program=program).stats["coverage"] == pytest.approx(1, abs=0.2)
 
 
 def test_coverage_counts_children_that_have_ended(chain):
