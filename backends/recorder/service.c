@@ -105,7 +105,7 @@ static void start(struct sonde_call *call, const void *request) {
   struct error error;
   int result = is_daemon ? fill_in(request, &stored, &error)
                          : ERROR(&error, -EOPNOTSUPP,
-                                 "a recorder needs a lasting agent, and this one ends with its "
+                                 "a recorder needs a daemon, and this agent ends with its "
                                  "session; use one that was started with --listen");
   if (result < 0 || (result = choose_recorder(&stored, &recorder, &error)) < 0)
     host->fail(call, result, "%s", error.message);

@@ -250,8 +250,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
       {"dump", .run = dump_action},
       {"stop", .run = stop_action},
   };
-  struct global_options lasting = {recorder_address(global->address), global->token_file};
-  return command_run_action(actions, ARRAY_SIZE(actions), &lasting, argc, argv);
+  struct global_options service = {recorder_address(global->address), global->token_file};
+  return command_run_action(actions, ARRAY_SIZE(actions), &service, argc, argv);
 }
 
 const struct command recorder_command = {
@@ -265,7 +265,7 @@ const struct command recorder_command = {
         "       sonde [-H ADDRESS] recorder list [--json]\n"
         "       sonde [-H ADDRESS] recorder stop [--discard]\n"
         "\n"
-        "A recorder samples until it is stopped, in a lasting agent: the system service, here or\n"
+        "A recorder samples until it is stopped, in a daemon: the system service, here or\n"
         "on the host of -H ssh:HOST, unless -H names another. With the agent's --state-dir, it\n"
         "also outlasts the agent.\n"
         "\n"

@@ -179,7 +179,7 @@ def test_mistakes_are_named_and_leave_no_recorder(recorder, argv, status, senten
 
 def test_an_agent_that_ends_with_its_session_refuses_to_start_one(start, phases):
     done = sonde("-H", f"exec:{SONDED} --stdio", "recorder", "start", "-p", Phases(start, phases).pid, check=False)
-    assert done.returncode == 1 and "needs a lasting agent" in done.stderr
+    assert done.returncode == 1 and "needs a daemon" in done.stderr
 
 
 def test_an_ordinary_user(start, ordinary, phases):
