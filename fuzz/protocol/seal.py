@@ -16,8 +16,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-# One section, so that the harness can put every variable back before each input.
-LINKER_SCRIPT = "SECTIONS { agent_state : { *(.data .data.* .bss .bss.* COMMON) } }"
+# One section, so that the harness can put every variable back before each input, and give each helper
+# its own. The runtimes' buffers are left out: they are large, and hold nothing between two calls.
+LINKER_SCRIPT = """SECTIONS {
+  agent_state : { *(.data .data.* COMMON) EXCLUDE_FILE(*libruntimes.a:*) *(.bss .bss.*) }
+}"""
 
 
 class Refusal(Exception):
