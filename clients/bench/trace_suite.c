@@ -206,8 +206,9 @@ static int measure_once(struct bench *bench, const struct suite *suite, enum rec
   if (result < 0)
     return result;
   bench_release(&target);
-  if ((result = bench_wait(bench, &target, error)) == 0 && kind != UNTRACED)
-    result = bench_wait(bench, &recorder, error);
+  // The target is reaped last, as trace-cmd may not have found it yet.
+  if (kind == UNTRACED || (result = bench_wait(bench, &recorder, error)) == 0)
+    result = bench_wait(bench, &target, error);
   *cost = (struct cost){(double)recorder.cpu_ns, (double)target.cpu_ns};
   if (result == 0 && kind != UNTRACED)
     result = kind == TRACE_CMD

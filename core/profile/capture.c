@@ -72,6 +72,7 @@ struct capture {
   uint64_t hurried_ns; // when the sink last asked for everything
   uint64_t checked_ns, swept_ns, account_ns;
   int failure;
+  bool is_failure_final; // another source would not help
   struct error error;
 };
 
@@ -201,6 +202,7 @@ static int capture_admit_buffers(struct capture *capture) {
   if (source->is_background)
     memory_budget_make_room(least_bytes);
   int result = memory_budget_admit(least_bytes, &capture->error);
+  capture->is_failure_final = result < 0;
   uint64_t room = memory_budget_room();
   source->most_buffer_bytes = room - MIN(room, TABLES_BYTES);
   if (source->is_background)
@@ -222,6 +224,7 @@ static void capture_take_account(struct capture *capture) {
 static int step_search(struct capture *capture) {
   struct sample_source *source = capture->source;
   int result = target_search(capture->target, &capture->error);
+  capture->is_failure_final = result < 0;
   if (result < 0 || (result = capture_admit_buffers(capture)) < 0)
     return result;
   throttle_init(&capture->throttle, capture->request.cpu_budget_ppm, &source->description,
@@ -432,7 +435,7 @@ static void capture_take_turn(struct capture *capture) {
 
 static void capture_end(struct capture *capture) {
   struct profile_stream *stream = capture->pipeline.stream;
-  if (capture->failure && capture->failure != -ECANCELED && has_another_source(capture) &&
+  if (capture->failure && capture->failure != -ECANCELED && !capture->is_failure_final && has_another_source(capture) &&
       (capture->failure = capture_choose_source(capture)) == 0) {
     capture->state = CAPTURE_SEARCHING;
     capture_wake(capture);

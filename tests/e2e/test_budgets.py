@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from recorders import FIRST, SECOND, Phases, Recorder, phases  # noqa: F401
-from support import BUILD, RUNS_IN_RELEASE, SLOWNESS, Recording, record, run, wait_until
+from support import BUILD, RUNS_IN_RELEASE, SLOWNESS, SONDED, Recording, record, run, wait_until
 
 TIGHT = "0.1%"
 # A sanitizer's own memory is far more than any budget here.
@@ -122,9 +122,9 @@ def test_near_the_agents_memory_budget_history_goes_and_captures_are_refused(sta
 
 
 @pytest.mark.skipif(IS_SANITIZED, reason=f"{RUNS_IN_RELEASE}: a sanitizer keeps what is freed")
-def test_history_makes_room_for_a_recorder(start, phases):
-    """As it must for one whose target has restarted."""
-    agent = Recorder(start, "--memory-budget", "16M")
+def test_history_makes_room_for_a_recorder(start, phases, forbid):
+    """As it must for one whose target has restarted. The perf source's rings fill most of the budget."""
+    agent = Recorder(start, "--memory-budget", "16M", program=(forbid, "bpf", SONDED))
     target = Phases(start, phases)
     agent.ask("start", "-F", 9999, "--cpu-budget", "100%", "--memory-budget", "16M", "-p", target.pid)
     wait_until(lambda: target.do("varied", 50) and agent.info()["memory_bytes"] > 9 << 20)

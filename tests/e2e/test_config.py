@@ -144,6 +144,7 @@ def test_recorders_start_with_the_files_values(start, chain):
         cpu_budget = 2.5 %
         memory-budget = 16 MiB""")
     agent = Agent(start, "--config", "a.conf")
+    wait_until(lambda: '"recording"' in run(*agent.client, "recorder", "list", "--json").stdout)
     listed = json.loads(run(*agent.client, "recorder", "list", "--json").stdout)
     fields = ("id", "target", "state", "hz", "keep_ns", "cpu_budget_ppm")
     assert [[recorder[field] for field in fields] for recorder in listed] == [

@@ -75,6 +75,7 @@ def test_a_host_with_no_agent_is_profiled_through_sshd(over_ssh, chain):
 def test_an_interrupted_capture_leaves_nothing(start, over_ssh, chain, number):
     target = start(chain)
     recording = Recording(start, "-p", target.pid, program=over_ssh)
+    wait_until(lambda: len(programs_on_host()) == 1, "its helpers to leave")
     [(pid, program)] = programs_on_host().items()
     assert program.endswith("(deleted)") and Path(f"/proc/{pid}/comm").read_text() == "sonded\n"
     assert not os.listdir("tmp")

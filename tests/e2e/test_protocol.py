@@ -274,7 +274,7 @@ def test_a_renamed_thread_is_defined_again_and_a_cut_stack_goes_back_to_stack_1(
               "  with open('/proc/self/comm', 'w') as comm: comm.write(name)\n  spin(depth)")
     session = Session(agent.address)
     _, launched = hold(session, "/usr/bin/python3", "-c", script)
-    capture = Capture(session, target=pb.Target(pids=[launched.pid], at_exec=True), hz=499)
+    capture = Capture(session, target=pb.Target(pids=[launched.pid], at_exec=True), hz=499, source="perf")
     session.call("launcher", pb.LAUNCHER_RELEASE, launched)
     stream, _ = capture.finish(cancel=False)
     seen = Counter((sample.thread.tid, sample.thread.comm, sample.is_truncated) for sample in stream.samples)

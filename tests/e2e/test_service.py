@@ -250,7 +250,7 @@ def test_a_socket_in_another_users_folder_is_still_removed(start):
     agent = Agent(start, "--backends", "sampler", "--group", 65534, address="unix:theirs/s")
     agent.status()
     assert os.stat("theirs/s").st_gid == 65534
-    assert capabilities(agent.pid) == READING | SAMPLING | {"dac_override"}
+    assert capabilities(agent.pid) == READING | SAMPLING | {"bpf", "dac_override"}
     agent.stop()
     assert not os.listdir("theirs")
 

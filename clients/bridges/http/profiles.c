@@ -43,6 +43,10 @@ static void explain_refusal(const struct capture *capture, const struct error *e
     reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "%s", error->message);
     return;
   }
+  if (client_saw_shutdown(capture->run.client)) {
+    reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "the capture was cut short: the agent is shutting down");
+    return;
+  }
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&capture->request.target, capture->command, &target);
   reply_say(reply, reply_status_for(capture->call.result), "cannot profile %s: %s",
