@@ -93,7 +93,8 @@ static struct listed_thread *find_or_add(struct rounds *rounds, uint32_t pid, ui
 }
 
 // The agent and its helpers, which pass through the name "exe" as they start, but not the
-// JIT executor, which runs a client's code. Also any other agent's tracer: two that stopped each other at once would both stay stopped.
+// JIT executor, which runs a client's code. Also any other agent's tracer: two that stopped each
+// other at once would both stay stopped.
 static bool is_ours(const struct rounds *rounds, uint32_t pid, const struct proc_stat *stat) {
   return pid == rounds->own_pid || strcmp(stat->comm, SNAPSHOT_TRACER_NAME) == 0 ||
          (stat->parent_pid == rounds->own_pid && strcmp(stat->comm, "sonde-executor") != 0 &&

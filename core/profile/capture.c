@@ -435,8 +435,8 @@ static void capture_take_turn(struct capture *capture) {
 
 static void capture_end(struct capture *capture) {
   struct profile_stream *stream = capture->pipeline.stream;
-  if (capture->failure && capture->failure != -ECANCELED && !capture->is_failure_final && has_another_source(capture) &&
-      (capture->failure = capture_choose_source(capture)) == 0) {
+  if (capture->failure && capture->failure != -ECANCELED && !capture->is_failure_final &&
+      has_another_source(capture) && (capture->failure = capture_choose_source(capture)) == 0) {
     capture->state = CAPTURE_SEARCHING;
     capture_wake(capture);
   } else if (capture->failure) {

@@ -44,7 +44,8 @@ static void explain_refusal(const struct capture *capture, const struct error *e
     return;
   }
   if (client_saw_shutdown(capture->run.client)) {
-    reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE, "the capture was cut short: the agent is shutting down");
+    reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE,
+              "the capture was cut short: the agent is shutting down");
     return;
   }
   AUTO_BUFFER struct buffer target = {0};

@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <sonde/backend.h>
 #include <stdlib.h>
-#include <sys/epoll.h>
+#include <sys/inotify.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -12,7 +12,7 @@ static void *volatile kept;
 static void behave(struct sonde_call *call, const void *request) {
   (void)request;
 #ifdef WITH_IMPORT
-  epoll_create1(0);
+  inotify_init1(0);
 #endif
 #ifdef WITH_INSTRUCTION
   __asm__ volatile("syscall");

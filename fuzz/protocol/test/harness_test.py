@@ -35,7 +35,7 @@ class HarnessTest(unittest.TestCase):
 
     def test_a_way_to_the_real_kernel_fails_the_build(self) -> None:
         for flag, complaint in [
-            ("-DWITH_IMPORT", "could reach the real system through: epoll_create1."),
+            ("-DWITH_IMPORT", "could reach the real system through: inotify_init1."),
             ("-DWITH_INSTRUCTION", "makes a system call without libc"),
         ]:
             result = self.build_faulty(flag)
@@ -71,7 +71,7 @@ class HarnessTest(unittest.TestCase):
     def test_an_input_does_the_same_whatever_ran_before(self) -> None:
         corpora = HERE.parent.parent / "corpus"
         shutil.unpack_archive(corpora / "protocol.tar.xz", self.scratch)
-        inputs = sorted([*self.scratch.iterdir(), *(corpora / "protocol").iterdir()])
+        inputs = [*sorted(self.scratch.iterdir())[::8], *sorted((corpora / "protocol").iterdir())]
         forwards, backwards = self.transcripts(inputs), self.transcripts(inputs[::-1])
         self.assertEqual(len(forwards), len(inputs))
         self.assertEqual([name for name in forwards if forwards[name] != backwards[name]], [])

@@ -3,6 +3,7 @@
 #include "helper/memory.h"
 #include "loop/loop.h"
 #include "process/reaper.h"
+#include "tests/unit/emulated.h"
 #include <criterion/criterion.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -19,15 +20,22 @@ struct asked {
   int fd;
 };
 
+static bool is_set_up;
+
 static void set_up(void) {
   struct error error;
-  if (loop_init(&error) < 0)
-    cr_skip_test("%s", error.message); // qemu-user has no io_uring
+  require_agent();
+  cr_assert_eq(loop_init(&error), 0, "%s", error.message);
+  is_set_up = true;
   cr_assert_eq(reaper_init(), 0);
 }
 
 static void tear_down(void) {
+  if (!is_set_up)
+    return;
   helper_calls_deinit();
+  reaper_deinit();
+  loop_deinit();
 }
 
 TestSuite(call, .init = set_up, .fini = tear_down, .timeout = 120);
