@@ -265,9 +265,9 @@ static struct sequence sequence_at(const struct sites *sites, uint64_t pc) {
 }
 
 bool invocation_begin_sequence(struct invocation *thread) {
-  struct debuggee *debuggee = thread->debuggee;
   if (!CPU_HAS_SEQUENCES)
     return false;
+  struct debuggee *debuggee = thread->debuggee;
   struct sequence found = sequence_at(&debuggee->sites, cpu_pc(invocation_registers(thread)));
   thread->sequence = found;
   for (size_t i = 0; i < found.exit_count; i++)

@@ -241,6 +241,7 @@ void source_free(struct source *source) {
   if (source->perf_map)
     perf_map_free(source->perf_map);
   kernel_symbols_free(&source->kernel);
+  buffer_free(&source->jit_name);
   free(source);
 }
 

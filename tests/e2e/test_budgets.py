@@ -52,7 +52,7 @@ def test_threads_that_inherited_the_full_rate_are_weighed_like_the_rest(start, p
 
 def test_a_capture_that_ends_during_a_rest_keeps_its_total(start, phases):
     target = Phases(start, phases)
-    recording = Recording(start, "-F", 9999, "--cpu-budget", "0.02%", "-p", target.pid)
+    recording = Recording(start, "--source", "perf", "-F", 9999, "--cpu-budget", "0.02%", "-p", target.pid)
     target.do("varied", 300)
     found = recording.stop()
     assert milliseconds(found, "") == pytest.approx(300, rel=0.1)

@@ -133,7 +133,7 @@ def test_a_stack_is_whole_up_to_perfs_copy_and_marked_beyond(history):
 
 
 def test_endless_new_stacks_stay_right_when_the_table_starts_over(history):
-    profile = record("-F", 2999, "--", history, "wanders", 400)
+    profile = record("-e", "cpu-clock:u", "-F", 2999, "--", history, "wanders", 400)
     # More distinct frames than the agent's table holds.
     assert profile.stats["stream_bytes"] > 131072 * 3
     profile.expect("^history;_start;[^;]+;[^;]+;main;wanders;(wander;){0,300}wander$", 80)
