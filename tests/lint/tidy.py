@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +12,8 @@ ROOT = Path(__file__).resolve().parents[2]
 BUILDS = ("sanitize", "release", "arm64")
 DATABASE = ROOT / "build/tidy"
 # The tests compile the fixtures themselves, so no build has commands for those.
-FIXTURE_FLAGS = "-D_GNU_SOURCE -Itests/fixtures/programs -isystem /usr/include/fuse3 -Wno-macro-redefined"
+FIXTURE_FLAGS = ("-D_GNU_SOURCE -Itests/fixtures/programs -Icore/include -isystem /usr/include/fuse3 "
+                 f"-isystem /usr/include/nanopb -isystem {sysconfig.get_path('include')} -Wno-macro-redefined")
 BPF_FLAGS = "-target bpf -ffreestanding -g -D__TARGET_ARCH_x86_64 -Icore -Iclients"
 
 
