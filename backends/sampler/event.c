@@ -101,11 +101,10 @@ int event_explain(int result, const char *subject, bool is_task, struct error *e
   if (result != -EACCES)
     return ERROR(error, result, "cannot sample %s: %s", subject, strerror(-result));
   if (is_task && paranoid <= 2)
-    return ERROR(
-        error, result,
-        "no permission to sample %s, which is another user's or is privileged; run as that "
-        "user or as root, with sudo or -H ssh:root@HOST",
-        subject);
+    return ERROR(error, result,
+                 "no permission to sample %s; for another user's or a privileged one, run as that "
+                 "user or as root, with sudo or -H ssh:root@HOST",
+                 subject);
   return ERROR(error, result,
                "no permission to sample %s, as kernel.perf_event_paranoid is %ld; run as root, or "
                "allow it with: sudo sysctl kernel.perf_event_paranoid=%d",

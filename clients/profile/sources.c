@@ -228,7 +228,6 @@ struct source *source_open_saved(const char *path, const char *build_id, int fd,
     TEXT_COPY(source->text, path);
     return source;
   }
-  buffer_free(&source->jit_name);
   free(source);
   return NULL;
 }
