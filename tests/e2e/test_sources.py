@@ -10,7 +10,7 @@ import pytest
 
 from meddler import Fault, Meddler
 from recorders import Recorder
-from support import SONDE, SONDED, Recording, build, needs_root, record, run, wait_for_cpu
+from support import SONDE, SONDED, Recording, build, needs_root, record, run, wait_for_cpu, wait_until
 from test_wall import cgroup_above
 from wire import pb
 
@@ -97,5 +97,6 @@ def test_a_starved_agent_starts_a_recorder_and_answers_a_dump(start, chain, ordi
     target = start(*(ordinary.user if user == "ordinary" else ()), chain)
     with starved(recorder.process):
         recorder.ask("start", "-F", 99, "--cpu-budget", "100%", "-p", target.pid)
+        wait_until(lambda: recorder.info()["state"] == "recording")
         wait_for_cpu(target.pid, 0.5)
-        assert recorder.dump().count(";main;outer;inner") >= 10
+        wait_until(lambda: recorder.dump().count(";main;outer;inner") >= 10, "whole stacks in a dump")
