@@ -587,7 +587,7 @@ def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start)
     jit.call_int(at["calls_callee"])
     profile = recording.stop()
     whole = profile.count(r"^sonde-executor;_start;.*;calls_callee;space::early(;|$)")
-    assert 0 < whole == profile.count(r"space::early|;spins|memfd:jit|\[jit\]"), profile.stacks
+    assert 0 < whole == profile.count(r"space::early|;spins|memfd:jit|\[jit\]"), (dict(profile.stacks), profile.stderr)
 
 
 def test_stacks_are_whole_inside_stubs(agent, jit, at, start):
