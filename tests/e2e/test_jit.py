@@ -572,13 +572,15 @@ def test_the_example_compiles_once(monkeypatch):
 
 # Profiles
 
-def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start):
+# On a busy machine the BPF source can miss the image that a new name brings: see docs/bpf.md.
+@pytest.mark.parametrize("source", [("--source", "perf"), pytest.param((), marks=pytest.mark.slow)])
+def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start, source):
     jit = Jit(any_agent.address)
     at = routines.load(jit)
     for _ in range(150):  # more than get an image each
         jit.code(RETURN_7)
     assert len(os.listdir(f"/proc/{jit.info.pid}/fd")) < 70
-    recording = Recording(start, "-p", jit.info.pid, program=any_agent.client)
+    recording = Recording(start, *source, "-p", jit.info.pid, program=any_agent.client)
     late = routines.load(jit)
     jit.write_ptr(late["parameter"], 150 * SLOWNESS)
     jit.write_ptr(at["callee"], jit.trampolines().base)
@@ -587,7 +589,7 @@ def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start)
     jit.call_int(at["calls_callee"])
     profile = recording.stop()
     whole = profile.count(r"^sonde-executor;_start;.*;calls_callee;space::early(;|$)")
-    assert 0 < whole == profile.count(r"space::early|;spins|memfd:jit|\[jit\]"), (dict(profile.stacks), profile.stderr)
+    assert 0 < whole == profile.count(r"space::early|;spins|memfd:jit|\[jit\]"), f"{profile.stacks.most_common(3)} {profile.stderr}"
 
 
 def test_stacks_are_whole_inside_stubs(agent, jit, at, start):
