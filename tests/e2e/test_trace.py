@@ -381,7 +381,7 @@ def test_an_ordinary_user_is_told_what_is_needed(ordinary):
     assert "may not use tracefs" in run(*ordinary.sonde, "doctor", check=False).stdout
 
 
-@pytest.mark.slow  # trace-cmd can leave no file while other tests make and remove instances
+@pytest.mark.slow  # beside other tests, trace-cmd sometimes leaves no file
 def test_the_benchmark_compares_with_trace_cmd_and_leaves_no_instance(start):
     bench = start(SONDE, "bench", "trace", "-r", 1, "--duration", "10ms", stdout=subprocess.PIPE)
     report = bench.communicate(timeout=TIMEOUT_S)[0].decode()
