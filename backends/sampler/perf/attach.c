@@ -112,12 +112,16 @@ static int open_on_cpu(struct attachment *attachment, int pid, bool is_sampled) 
   samples.inherit = sideband.inherit && target->inherit;
   if (event->description.weight_is_time)
     samples.sample_period = attachment->opening->period_ns;
-  // If a child has copies of all of a thread's events, the kernel swaps the two sets at a switch.
-  // The originals then end with the child, and no longer take a new period. This one is not copied.
-  // Where descriptors are short, the copies and their periods have to do.
-  if (samples.inherit && is_sampled && event->description.weight_is_time &&
-      !attachment->opening->event_count && rings_have_sideband(rings)) {
-    int result = open_event(attachment, event_dummy(), pid, ring);
+  // If a child has copies of all of a thread's events, the kernel swaps the two sets at a switch,
+  // which saves it stopping one timer and starting another. But the originals then end with the
+  // child, and no longer take a new period. So a group that will need one gets an event that is not
+  // copied. Where descriptors are short, the copies and their periods have to do.
+  struct event_group *group = attachment->opening;
+  if (samples.inherit && is_sampled && event->description.weight_is_time && !group->event_count &&
+      rings_have_sideband(rings)) {
+    group->is_swappable =
+        !attachment->has_outdated_group && period_is_final(&attachment->policy, group);
+    int result = group->is_swappable ? 0 : open_event(attachment, event_dummy(), pid, ring);
     if (result < 0)
       return result;
   }
@@ -177,6 +181,7 @@ static int open_group_next(struct attachment *attachment, struct perf_task *task
       return -ENOMEM;
     list_append(&attachment->tasks.groups, &group->link);
     group->opened_ns = clock_now_ns();
+    group->first_tid = task ? task->tid : 0;
     if (attachment->event->description.weight_is_time)
       period_choose_first(&attachment->policy, group, task);
     attachment->opening = group;
@@ -378,17 +383,31 @@ void attachment_reattach(struct attachment *attachment, struct perf_task *task) 
   tasks_ask_for_group(&attachment->tasks, task);
 }
 
+static void retime(struct attachment *attachment, struct event_group *group) {
+  if (!group->is_swappable) {
+    if (period_choose_again(&attachment->policy, group, clock_now_ns()))
+      for (size_t i = 0; i < group->event_count; i++)
+        if (group->events[i].times_target)
+          perf_system_set_period(group->events[i].fd, group->period_ns);
+    return;
+  }
+  struct event_group trial = *group;
+  if (group->is_outdated || !period_choose_again(&attachment->policy, &trial, clock_now_ns()))
+    return;
+  group->is_outdated = attachment->has_outdated_group = true;
+  struct perf_task *first = tasks_find(&attachment->tasks, group->first_tid);
+  if (first && first->group == group)
+    tasks_ask_for_group(&attachment->tasks, first);
+}
+
 bool attachment_tend_next(struct attachment *attachment, uint64_t complete_ns) {
   struct perf_tasks *tasks = &attachment->tasks;
   if (!list_is_empty(&tasks->touched)) {
     struct event_group *group = CONTAINER_OF(tasks->touched.next, struct event_group, touched);
     list_remove(&group->touched);
     // Samples are weighed by the last two periods only.
-    if (attachment->event->description.weight_is_time && group->retimed_ns < complete_ns &&
-        period_choose_again(&attachment->policy, group, clock_now_ns()))
-      for (size_t i = 0; i < group->event_count; i++)
-        if (group->events[i].times_target)
-          perf_system_set_period(group->events[i].fd, group->period_ns);
+    if (attachment->event->description.weight_is_time && group->retimed_ns < complete_ns)
+      retime(attachment, group);
     return true;
   }
   // A child that has copies of its events may have yet to be reported.

@@ -12,6 +12,7 @@ struct attachment {
   const struct rings *rings;
   struct perf_tasks tasks;
   struct period_policy policy;
+  bool has_outdated_group;
   bool is_running; // past the first attach, after which a failure does not end the capture
 
   // The listing of threads that were there before their process had events.

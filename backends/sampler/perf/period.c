@@ -81,6 +81,10 @@ void period_choose_first(struct period_policy *policy, struct event_group *group
   group->timing = 1;
 }
 
+bool period_is_final(const struct period_policy *policy, const struct event_group *group) {
+  return group->period_ns == period_within(policy, UINT64_MAX);
+}
+
 // It gets shorter at once, but longer only with room to spare.
 static void follow_exits(struct period_policy *policy, uint64_t now_ns) {
   if (now_ns - policy->halved_ns >= HALF_LIFE_S * NS_PER_S) {

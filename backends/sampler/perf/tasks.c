@@ -72,7 +72,7 @@ void tasks_fork(struct perf_tasks *tasks, uint32_t parent_tid, uint32_t pid, uin
     tasks_remove(tasks, task);
     task = NULL;
   }
-  const struct perf_task *parent = tasks_find(tasks, parent_tid);
+  struct perf_task *parent = tasks_find(tasks, parent_tid);
   // A thread with two groups is reported twice, and a listing may have come first.
   if (!parent || (task && task->group) || (!task && !(task = tasks_add(tasks, pid, tid))))
     return;
@@ -86,6 +86,8 @@ void tasks_fork(struct perf_tasks *tasks, uint32_t parent_tid, uint32_t pid, uin
   }
   list_remove(&task->link);
   tasks_set_group(tasks, task, group);
+  if (group->is_outdated)
+    tasks_ask_for_group(tasks, parent);
   // Its parent's group is about to be given up.
   if (list_is_linked(&parent->link))
     tasks_ask_for_group(tasks, task);

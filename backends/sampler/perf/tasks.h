@@ -15,7 +15,11 @@ struct event_group {
   struct list link;    // in `groups`, or in `unused` once no task has it
   struct list touched; // in `touched`, if its period may be due for a change
   uint32_t members;    // tasks
+  uint32_t first_tid;  // of the task that it was opened on
   bool has_children;
+  // Its events may end with a child, so it takes no new period. Once it needs one it is outdated,
+  // and a member that forks leaves it.
+  bool is_swappable, is_outdated;
   uint64_t first_id;            // no event of an earlier group has so high an id
   uint64_t opened_ns;           // when the first of its events was
   uint64_t inheritable_ns;      // a thread that starts after this has copies of them all
