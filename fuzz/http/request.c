@@ -1,6 +1,7 @@
 // What `sonde serve` makes of a request that libmicrohttpd has taken apart. Each line of the input
 // is NAME=VALUE: a parameter of the query, or a header. The header "Password" is that of basic
 // authentication.
+// No one may be admitted without the token, or from another site.
 #include "base/clock.h"
 #include "base/text.h"
 #include "bridges/http/guard.h"

@@ -1,4 +1,5 @@
 // The text of /proc and /sys, in which a target chooses its name, its paths and its cgroup.
+// A name must move no other field, and no line may be cut.
 #include "base/text.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"

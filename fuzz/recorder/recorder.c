@@ -1,5 +1,6 @@
 // The recorder's files, the stream of a dump, and points in time. The harness writes the checksums,
 // so that the fuzzer gets past them, and then damages the file where the input says.
+// Exactly the blocks before any damage must be read.
 #include "backends/recorder/symbol_snapshot.h"
 #include "base/clock.h"
 #include "base/file.h"

@@ -1,5 +1,6 @@
 // The records of a trace, through the decoder and every writer. The formats are fixed, because
 // parsing those is libtraceevent's work.
+// The timeline must be valid JSON, and a .dat file hold each CPU's pages.
 #include "fuzz/harness.h"
 #include "fuzz/input.h"
 #include "fuzz/trace/dat_check.h"

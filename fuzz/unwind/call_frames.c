@@ -1,5 +1,6 @@
 // Call-frame rules without a walk: whole sections of every kind, the instructions of one function,
 // and expressions.
+// Both ends of a row's range must give the same caller.
 #include "fuzz/harness.h"
 #include "fuzz/unwind/module.h"
 #include "unwind/expression.h"

@@ -1,5 +1,6 @@
 // The stack walk, over a module, JIT code and a file that cannot be read. The input is either a
 // whole module, with threads made at random, or machine code, rules and one exact thread.
+// Cold and warm caches must give the same stack.
 #include "base/hash.h"
 #include "fuzz/harness.h"
 #include "fuzz/input.h"

@@ -1,6 +1,8 @@
 """One ordinary use of each kind of call, for the fault tests to disturb.
 
 A scenario either raises Interrupted or gets right answers: its assertions hold under any fault.
+A new one gets every fault. A stage is each point at which the client has sent a request or a cancel,
+or has had a reply, awaited data or a stream's end. Faults come at a stage, and up to 10 ms after it.
 """
 import os
 import random

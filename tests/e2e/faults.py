@@ -1,4 +1,9 @@
-"""What the fault tests share: an agent that is watched for leaks, and a client that has stages."""
+"""What the fault tests share: an agent that is watched for leaks, and a client that has stages.
+
+After each case a new client is served; no session, call, module, reservation, orphan, trace instance or
+enabled driver is left; descriptors, heap blocks, shared mappings, tasks and children are no more than
+after one undisturbed run; and the target is neither stopped nor traced, and still runs its code.
+"""
 import ctypes
 import itertools
 import mmap

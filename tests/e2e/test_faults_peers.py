@@ -1,4 +1,4 @@
-"""Clients, targets and children that stall, leave or die. docs/faults.md says how to run every case."""
+"""Clients, targets and children that stall, leave or die. docs/fuzzing.md says how to run every case."""
 import itertools
 import signal
 import struct

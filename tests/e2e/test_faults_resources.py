@@ -1,4 +1,4 @@
-"""The agent without memory or descriptors. docs/faults.md says how to run every case."""
+"""The agent without memory or descriptors. docs/fuzzing.md says how to run every case."""
 import itertools
 from pathlib import Path
 
