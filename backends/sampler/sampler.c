@@ -1,11 +1,11 @@
 #include "backends/sampler/sampler.h"
 
 #include "backends/sampler/bpf/source.h"
-#include "backends/sampler/bpf/system.h"
 #include "backends/sampler/event.h"
 #include "backends/sampler/perf/perf_source.h"
 #include "backends/sampler/perf_system.h"
 #include "backends/sampler/plugin_source.h"
+#include "ebpf/system.h"
 #include "process/procfs.h"
 #include "profile/capture.h"
 #include <linux/capability.h>
@@ -110,3 +110,5 @@ const struct sonde_backend sampler_backend = {
 const struct profile_source sampler_source = {
     start_in_background, capture_cancel, capture_hurry, capture_charge, capture_current_hz,
 };
+
+const struct source_type *const sampler_for_probes = &bpf_source;

@@ -7,7 +7,14 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "base/bpf_retype.h"
 #include <bpf/skel_internal.h>
+
+static inline int skeleton_load(struct bpf_load_and_run_opts *options) {
+  options->data = bpf_retype_apply(options->data, options->data_sz);
+  return options->data ? bpf_load_and_run(options) : -ENOMEM;
+}
+#define bpf_load_and_run skeleton_load
 
 // A program's variables start as a page of zeros on the heap, and are not mapped. Releases of
 // bpftool and libbpf that come together do not always agree on the arguments of these.

@@ -87,6 +87,11 @@ static size_t first_after(const struct address_space *space, uint64_t address) {
   return low;
 }
 
+struct region *address_space_next(struct address_space *space, uint64_t address) {
+  size_t index = space ? first_after(space, address) : 0;
+  return space && index < space->count ? &space->regions[index] : NULL;
+}
+
 struct region *address_space_find(struct address_space *space, uint64_t address) {
   if (!space)
     return NULL;

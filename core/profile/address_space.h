@@ -46,6 +46,8 @@ int address_space_find_moved_code(struct address_space *space, const struct fs_v
 
 // Valid until the space changes.
 struct region *address_space_find(struct address_space *space, uint64_t address);
+// The first that ends after `address`, or NULL.
+struct region *address_space_next(struct address_space *space, uint64_t address);
 // The first prepared region of a module, or NULL.
 const struct region *address_space_find_module(const struct address_space *space,
                                                const struct module *module);

@@ -1,5 +1,5 @@
 profile = declare_dependency(
-  dependencies: runtimes,
+  dependencies: [runtimes, ebpf],
   link_with: static_library('profile',
     'address_space.c',
     'blocked.c',

@@ -1,6 +1,7 @@
 #include "profile/pipeline.h"
 
 #include "loop/loop.h"
+#include "profile/probe_hooks.h"
 #include "profile/stack_copy.h"
 
 void source_lose(struct sample_source *source, const char *reason, uint64_t count) {
@@ -226,5 +227,7 @@ int source_yield_sideband(struct sample_source *source, const struct sideband *s
     pipeline->loading_pid = result < 0 ? sideband->pid : 0;
   if (UNLIKELY(pipeline->wall) && result == 0)
     wall_add_sideband(pipeline->wall, sideband);
+  if (UNLIKELY(source->probe) && result == 0)
+    source->probe->sideband(source, sideband);
   return result;
 }

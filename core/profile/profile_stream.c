@@ -215,6 +215,10 @@ static void announce_module(struct profile_stream *stream, struct module *module
   stream->is_urgent = true;
 }
 
+void profile_stream_announce(struct profile_stream *stream, struct module *module) {
+  announce_module(stream, module);
+}
+
 static bool is_unsent(struct profile_stream *stream, uint64_t key) {
   if (table_get(&stream->sent, key))
     return false;

@@ -24,6 +24,7 @@ struct sample_source {
   struct sonde_job *job;
   bool is_background;         // nobody waits for the samples: save wake-ups
   uint64_t most_buffer_bytes; // of kernel buffers; set before `open`
+  struct probe_hooks *probe;  // NULL, unless a source of probes has set it before `init`
 
   // Set by the source.
   sonde_ProfileStarted description; // by `init`; `open` may amend it

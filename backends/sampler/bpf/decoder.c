@@ -114,6 +114,20 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
   return record.failed ? BPF_DECODED_MALFORMED : BPF_DECODED_SAMPLE;
 }
 
+static enum bpf_decoded decode_note(const struct bpf_decoder *decoder, struct cursor record,
+                                    struct raw_sample *sample) {
+  const struct record_note *fields = (const void *)cursor_take(&record, sizeof *fields);
+  if (record.failed)
+    return BPF_DECODED_MALFORMED;
+  const struct record_header *header = &fields->header;
+  *sample = (struct raw_sample){{SAMPLE_RUNNING, header->cpu, header->pid, header->tid,
+                                 header->time_ns + (uint64_t)decoder->clock_offset_ns,
+                                 .running = {fields->note.weight}},
+                                .kernel_chain = (const uint8_t *)&fields->note,
+                                .kernel_depth = sizeof fields->note / 8};
+  return BPF_DECODED_NOTE;
+}
+
 // The names come innermost first, so the path is written from its end. NULL if they do not fit.
 static const char *path_join(struct bpf_decoder *decoder, struct cursor names, bool is_deleted) {
   static const char deleted[] = " (deleted)";
@@ -183,6 +197,8 @@ enum bpf_decoded bpf_decode(struct bpf_decoder *decoder, struct cursor record,
       [RECORD_WAKEUP] = SIDEBAND_WAKE,
   };
   const struct record_header *header = (const struct record_header *)record.at;
+  if (cursor_left(&record) >= sizeof *header && header->type == RECORD_NOTE)
+    return decode_note(decoder, record, sample);
   if (cursor_left(&record) < sizeof *header || header->type >= ARRAY_SIZE(kinds))
     return BPF_DECODED_MALFORMED;
   if (header->type == RECORD_SAMPLE || header->type == RECORD_SWITCH_SAMPLE)

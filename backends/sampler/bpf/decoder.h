@@ -18,6 +18,7 @@ struct bpf_decoder {
 enum bpf_decoded {
   BPF_DECODED_NOTHING, // the record was for the decoder itself
   BPF_DECODED_SAMPLE,
+  BPF_DECODED_NOTE, // a sample that has only its header, and the note in place of kernel frames
   BPF_DECODED_SIDEBAND,
   BPF_DECODED_MALFORMED,
 };

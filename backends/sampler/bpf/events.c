@@ -1,9 +1,9 @@
 #include "backends/sampler/bpf/events.h"
 
-#include "backends/sampler/bpf/system.h"
 #include "backends/sampler/perf_system.h"
 #include "base/array.h"
 #include "base/clock.h"
+#include "ebpf/system.h"
 #include <errno.h>
 
 struct bpf_event {

@@ -1,8 +1,8 @@
 #include "backends/sampler/bpf/feed.h"
 
-#include "backends/sampler/bpf/system.h"
 #include "base/log.h"
 #include "budget/memory_budget.h"
+#include "ebpf/system.h"
 #include "profile/pipeline.h"
 #include <errno.h>
 #include <fcntl.h>
@@ -132,7 +132,8 @@ static void runtime_loaded(struct helper_call *call, int result, struct helper_d
 static void load_next_runtime(struct bpf_feed *feed) {
   for (uint32_t kind = 0; kind < RUNTIME_KIND_COUNT && !helper_call_is_pending(&feed->call); kind++)
     if (feed->runtimes[kind].state == RUNTIME_WANTED) {
-      struct helper_request request = {bpf_load_runtimes, &kind, sizeof kind};
+      struct bpf_runtime_request wanted = {kind, feed->order.load.settings};
+      struct helper_request request = {bpf_load_runtimes, &wanted, sizeof wanted};
       for (size_t i = 0; i < BPF_RUNTIME_FDS; i++)
         helper_fds_add(&request.fds, fcntl(feed->fds.all[i], F_DUPFD_CLOEXEC, 0));
       feed->runtimes[kind].state =

@@ -1,8 +1,8 @@
 #include "backends/sampler/bpf/loader.h"
 
-#include "backends/sampler/bpf/system.h"
 #include "base/bpf_skeleton.h"
 #include "base/text.h"
+#include "ebpf/system.h"
 #include <sys/stat.h>
 
 #include "layout.skeleton.inc"
@@ -50,12 +50,17 @@ static int sampler_load(const struct settings *settings, char *log, struct sampl
     loaded->maps.threads.max_entries = LIMIT_BPF_PROCESSES;
   if (settings->layout.pid_level)
     loaded->maps.exited.max_entries = LIMIT_BPF_PROCESSES;
+  if (settings->is_probe)
+    loaded->maps.notes.max_entries = LIMIT_PROBE_SENDING_THREADS;
   if (log) {
     loaded->ctx.log_level = 1;
     loaded->ctx.log_size = LOG_BYTES;
     loaded->ctx.log_buf = (uintptr_t)log;
   }
-  return sampler__load(loaded);
+  bpf_retype_programs(settings->is_probe ? "sonde_sample" : NULL, settings->probe_attach_type);
+  int result = sampler__load(loaded);
+  bpf_retype_programs(NULL, 0);
+  return result;
 }
 
 // Loads once more, for the last words of the verifier.
@@ -116,6 +121,7 @@ int bpf_load_sampler(struct helper_data *request, struct helper_data *answer) {
     hand_over(answer, &skeleton->maps.processes.map_fd);
     hand_over(answer, &skeleton->maps.threads.map_fd);
     hand_over(answer, &skeleton->maps.plans.map_fd);
+    hand_over(answer, &skeleton->maps.notes.map_fd);
     if ((result = sampler_attach(skeleton, settings->is_wall_clock, answer)) < 0)
       refuse(answer, "the kernel refused one of its tracepoints", result);
   }
@@ -126,10 +132,14 @@ int bpf_load_sampler(struct helper_data *request, struct helper_data *answer) {
 int bpf_load_runtimes(struct helper_data *request, struct helper_data *answer) {
   const int *sampler = request->fds.all;
   struct runtimes *skeleton = runtimes__open();
-  uint32_t kind = *(const uint32_t *)request->bytes.data;
+  const struct bpf_runtime_request *wanted = (const void *)request->bytes.data;
+  uint32_t kind = wanted->kind;
   if (skeleton)
     memcpy((void *)&skeleton->rodata->kind, &kind, sizeof kind);
+  bpf_retype_programs(wanted->settings.is_probe ? "sonde_runtimes" : NULL,
+                      wanted->settings.probe_attach_type);
   int result = skeleton ? runtimes__load(skeleton) : -ENOMEM;
+  bpf_retype_programs(NULL, 0);
   if (result == 0)
     result = bpf_system_update(skeleton->maps.workspaces.map_fd, 0, &sampler[BPF_FD_WORKSPACES],
                                BPF_ANY);

@@ -16,6 +16,7 @@ enum {
   BPF_FD_PROCESSES,
   BPF_FD_THREADS,
   BPF_FD_PLANS,
+  BPF_FD_NOTES,
   BPF_FD_FIRST_TRACEPOINT,
 };
 
@@ -24,7 +25,12 @@ struct bpf_load_request {
   bool wants_verifier_log;
 };
 
+struct bpf_runtime_request {
+  uint32_t kind;
+  struct settings settings;
+};
+
 // After a failure, the answer of either is a sentence.
 helper_procedure bpf_load_sampler;
-// Takes a runtime's kind as 32 bits, and answers with descriptors to keep, that of its memo first.
+// Answers with descriptors to keep, that of its memo first.
 helper_procedure bpf_load_runtimes;

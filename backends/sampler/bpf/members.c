@@ -1,7 +1,7 @@
 #include "backends/sampler/bpf/members.h"
 
-#include "backends/sampler/bpf/system.h"
 #include "base/clock.h"
+#include "ebpf/system.h"
 #include "profile/pipeline.h"
 #include <errno.h>
 #include <linux/bpf.h>

@@ -1,14 +1,3 @@
-# The debug information gives the types. With the sources out of its reach it holds none of their text.
-bpf_compile = [find_program('clang', native: true), '-target', 'bpf', '-mcpu=v3', '-O2', '-g',
-  '-ffreestanding', '-fno-stack-protector', '-fdebug-compilation-dir=/nonexistent',
-  '-fdebug-prefix-map=' + meson.project_source_root() + '=', '-Wall',
-  get_option('werror') ? ['-Werror'] : [], '-D__TARGET_ARCH_' + host_machine.cpu_family(),
-  '-I', meson.project_source_root() / 'core', '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@',
-  '-o', '@OUTPUT@']
-# Takes the skeleton's name. The pragma keeps our warnings out of generated code.
-bpf_generate = ['sh', '-c', 'echo "#pragma GCC system_header" && "$0" gen skeleton -L "$1" name "$2"',
-  find_program('bpftool', '/usr/sbin/bpftool', native: true), '@INPUT@']
-
 bpf_skeletons = []
 foreach name : ['layout', 'runtimes', 'sampler']
   object = custom_target(input: 'programs' / name + '.bpf.c', output: name + '.bpf.o',
@@ -18,4 +7,4 @@ foreach name : ['layout', 'runtimes', 'sampler']
 endforeach
 
 bpf_sources = files('decoder.c', 'events.c', 'feed.c', 'loader.c', 'members.c', 'ring.c',
-  'sizing.c', 'source.c', 'system.c') + bpf_skeletons
+  'sizing.c', 'source.c') + bpf_skeletons

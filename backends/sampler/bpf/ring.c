@@ -1,7 +1,7 @@
 #include "backends/sampler/bpf/ring.h"
 
 #include "backends/sampler/bpf/programs/records.h"
-#include "backends/sampler/bpf/system.h"
+#include "ebpf/system.h"
 #include <errno.h>
 #include <linux/bpf.h>
 

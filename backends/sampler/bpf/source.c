@@ -3,10 +3,11 @@
 #include "backends/sampler/bpf/decoder.h"
 #include "backends/sampler/bpf/feed.h"
 #include "backends/sampler/bpf/members.h"
-#include "backends/sampler/bpf/system.h"
 #include "base/clock.h"
+#include "ebpf/system.h"
 #include "loop/loop.h"
 #include "profile/pipeline.h"
+#include "profile/probe_hooks.h"
 #include <errno.h>
 #include <sched.h>
 
@@ -14,6 +15,9 @@ enum {
   // Some of a runtime's names are read from the target, where they may not last.
   RUNTIME_READ_MS = 20,
   CPU_CHECK_MS = 1000,
+  // Probes come in bursts, and a thread can be preempted while it has a workspace.
+  PROBE_SIZING_CPUS = 8,
+  PROBE_SIZING_HZ = 1000,
 };
 
 // In order.
@@ -48,21 +52,26 @@ static struct bpf_sizes sizes_for(const struct bpf_source *source, uint64_t most
   struct bpf_wishes wishes = {0, source->event.expected_hz, most_bytes};
   for (size_t i = 0; i < ARRAY_SIZE(source->base.target->cpus.words); i++)
     wishes.cpu_count += (uint32_t)__builtin_popcountll(source->base.target->cpus.words[i]);
+  if (source->base.probe)
+    wishes = (struct bpf_wishes){MAX(wishes.cpu_count, PROBE_SIZING_CPUS),
+                                 source->base.probe->has_stacks ? PROBE_SIZING_HZ : 1, most_bytes};
   return bpf_sizes_choose(&wishes);
 }
 
 static int source_init(struct sample_source *base, struct error *error) {
   struct bpf_source *source = of_base(base);
   struct settings *settings = &source->order.load.settings;
-  int result = event_choose(base->request, &source->event, error);
+  int result = base->probe ? 0 : event_choose(base->request, &source->event, error);
   if (result < 0)
     return result;
   if ((result = bpf_system_check(error)) < 0 ||
       (result = bpf_members_describe(base->target, settings, error)) < 0)
     return ERROR(error, result, "the BPF source cannot run: %s", error->message);
-  if ((result = event_check_cpu(&source->event, (unsigned)MAX(sched_getcpu(), 0), error)) < 0)
+  if (!base->probe &&
+      (result = event_check_cpu(&source->event, (unsigned)MAX(sched_getcpu(), 0), error)) < 0)
     return result;
-  bpf_events_describe(&source->event, settings);
+  if (!base->probe)
+    bpf_events_describe(&source->event, settings);
   settings->is_wall_clock = base->request->wall_clock;
   settings->page_bytes = (uint64_t)getpagesize();
   source->order.load.wants_verifier_log = base->request->source[0];
@@ -77,7 +86,7 @@ static int source_init(struct sample_source *base, struct error *error) {
 // its target whole has its own view of which threads are new.
 static bool may_share(const struct sample_source *base) {
   const struct target *target = base->target;
-  return !base->throttle->has_budget && !base->is_background && !target->at_exec &&
+  return !base->probe && !base->throttle->has_budget && !base->is_background && !target->at_exec &&
          !target->tid_count && (target->inherit || target->kind != TARGET_TASKS);
 }
 
@@ -85,7 +94,13 @@ static int subscribe(struct bpf_source *source, struct error *error) {
   struct sample_source *base = &source->base;
   struct bpf_order *order = &source->order;
   order->attributes = source->event.attributes;
-  order->cpus = base->target->cpus;
+  if (base->probe) {
+    order->load.settings.is_probe = true;
+    order->load.settings.probes_have_stacks = base->probe->has_stacks;
+    order->load.settings.probe_attach_type = base->probe->attach_type;
+  } else {
+    order->cpus = base->target->cpus;
+  }
   for (size_t i = 0; i < base->target->process_count; i++)
     order->pids[i] = base->target->processes[i].pid;
   struct bpf_sizes sizes = sizes_for(source, base->most_buffer_bytes);
@@ -124,7 +139,7 @@ static void begin_pass(struct bpf_source *source) {
   source_lose(base, "too_many_processes",
               take_count(&control->unfollowed_samples, &counted->unfollowed_samples));
   // A wake-up for each new file would be too many in a build, so after one there is a pause.
-  if (source->awaits_sideband && !control->wakes_for_sideband)
+  if (!base->probe && source->awaits_sideband && !control->wakes_for_sideband)
     source->sideband_pause_end_ns = source->pass_ns + base->throttle->pause_ms * NS_PER_MS;
   source->awaits_sideband = source->pass_ns >= source->sideband_pause_end_ns;
   if (source->awaits_sideband)
@@ -172,6 +187,16 @@ static void end_pass(struct bpf_source *source) {
     base->next_read_ns = source->pass_ns + RUNTIME_READ_MS * NS_PER_MS;
 }
 
+static int yield_note(struct sample_source *base, struct raw_sample *sample) {
+  const struct probe_note *note = (const void *)sample->kernel_chain;
+  if (sample->kernel_depth != sizeof *note / 8) {
+    source_warn(base, "records_lost", 1);
+    return 0;
+  }
+  sample->kernel_depth = 0;
+  return base->probe->note(base, note, sample);
+}
+
 // A thread that the tracker has not met may be gone by now, and its name with it.
 static int yield_sample(struct bpf_source *source, struct raw_sample *sample, const char *comm) {
   struct sample_source *base = &source->base;
@@ -183,6 +208,8 @@ static int yield_sample(struct bpf_source *source, struct raw_sample *sample, co
     return -EAGAIN;
   if (sample->runtime_size)
     source->runtime_seen_ns = source->pass_ns;
+  if (UNLIKELY(base->probe))
+    return yield_note(base, sample);
   int result = source_yield(base, sample);
   if (UNLIKELY(source->unsettled_losses) && result == 0 && header->kind == SAMPLE_RUNNING)
     count_lost_samples(source, throttle_make_up(base->throttle, header->cpu,
@@ -197,6 +224,8 @@ static int yield_record(struct bpf_source *source, struct cursor record) {
   case BPF_DECODED_SAMPLE:
     source->last_ns = sample.header.time_ns;
     return yield_sample(source, &sample, source->decoder.comm);
+  case BPF_DECODED_NOTE:
+    return yield_note(&source->base, &sample);
   case BPF_DECODED_SIDEBAND:
     source->last_ns = sideband.time_ns;
     return source_yield_sideband(&source->base, &sideband);
@@ -244,6 +273,11 @@ static int source_open(struct sample_source *base, struct error *error) {
       read_ring(source);
   } else {
     bpf_members_free(&source->members);
+    if (base->probe) {
+      base->probe->program_fd = feed->fds.all[BPF_FD_PROGRAM];
+      base->probe->notes_fd = feed->fds.all[BPF_FD_NOTES];
+      return 0;
+    }
     follow_throttle(source);
     return bpf_feed_open_next(feed, &source->event) == 0 ? 0 : -EAGAIN;
   }
@@ -272,7 +306,7 @@ static int source_read(struct sample_source *base) {
   struct bpf_source *source = of_base(base);
   struct bpf_events *events = &source->subscriber.feed->events;
   int result = read_ring(source);
-  if (result < 0 || source->subscriber.has_stopped)
+  if (result < 0 || source->subscriber.has_stopped || base->probe)
     return result;
   follow_throttle(source);
   result = follow_cpus(source);

@@ -1,5 +1,5 @@
 #include "backends/sampler/bpf/sizing.h"
-#include "backends/sampler/bpf/system.h"
+#include "ebpf/system.h"
 
 #include <criterion/criterion.h>
 

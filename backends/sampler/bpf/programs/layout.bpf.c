@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // Finds what only captures of a cgroup or in a pid namespace need. The kernel searches all of its
 // types for each one that a program names, so other captures load faster without these.
-#include "kernel.h"
+#include "ebpf/kernel.h"
 #include "records.h"
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)

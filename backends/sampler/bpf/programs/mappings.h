@@ -4,7 +4,7 @@
 // holds a process's mappings, which has been there since Linux 6.1.
 #pragma once
 
-#include "arch.h"
+#include "ebpf/arch.h"
 #include "target.h"
 #include "workspace.h"
 

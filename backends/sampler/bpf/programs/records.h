@@ -3,6 +3,7 @@
 // C library. Ids are those of the agent's pid namespace.
 #pragma once
 
+#include "ebpf/note.h"
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -64,6 +65,8 @@ struct settings {
   uint32_t scope, agent_pid;
   uint32_t workspace_count; // a power of two
   bool inherits, is_wall_clock;
+  bool is_probe, probes_have_stacks;
+  uint32_t probe_attach_type;
 };
 
 // Memory that both sides map.
@@ -101,12 +104,18 @@ enum record_type {
   RECORD_SWITCH_OUT,
   RECORD_PREEMPTION,
   RECORD_WAKEUP,
+  RECORD_NOTE,
 };
 
 struct record_header {
   uint16_t type, flags;
   uint32_t cpu, pid, tid;
   uint64_t time_ns;
+};
+
+struct record_note {
+  struct record_header header;
+  struct probe_note note;
 };
 
 struct record_task {
@@ -154,7 +163,7 @@ enum {
 };
 
 // Followed by the bytes of each area, the user frames found by frame pointer, the frames in the
-// kernel, and the runtime's bytes.
+// kernel or a probe's note, and the runtime's bytes.
 struct record_sample {
   struct record_header header;
   char comm[COMM_BYTES];

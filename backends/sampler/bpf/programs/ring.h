@@ -2,7 +2,7 @@
 // The one ring of all CPUs. Its order is that of cause and effect, so the agent sorts nothing.
 #pragma once
 
-#include "kernel.h"
+#include "ebpf/kernel.h"
 #include "records.h"
 
 const volatile struct settings settings;

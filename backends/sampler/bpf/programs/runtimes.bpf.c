@@ -2,7 +2,7 @@
 // Appends a language runtime's frames to a sample. It takes long to verify, so it is loaded for one
 // kind of runtime, once a target needs it. The sampling program jumps here, and this one jumps
 // back.
-#include "arch.h"
+#include "ebpf/arch.h"
 #include "workspace.h"
 
 INLINE long runtime_read(void *to, uint32_t size, uint64_t address) {

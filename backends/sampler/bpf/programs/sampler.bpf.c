@@ -1,7 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // The programs of the BPF source. They read at the instant of a sample, and the agent unwinds.
 // They are written for the verifier of Linux 6.1, the oldest that they run on.
-#include "sample.h"
+#include "probe.h"
 
 struct bpf_perf_event_data {
   uint64_t registers[REGISTER_WORDS];
@@ -67,6 +67,8 @@ INLINE bool is_child_of_target(uint64_t task, uint32_t pid) {
 
 // Returns the index of the workspace that has the sample, or -1.
 GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *cpu) {
+  if (settings.is_probe)
+    return -1;
   uint64_t address = bpf_get_current_task();
   struct ids ids;
   struct followed_process *process;
@@ -115,6 +117,10 @@ GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *
 // Returns 0, so perf itself writes nothing.
 SEC("perf_event")
 int sonde_sample(struct bpf_perf_event_data *context) {
+  if (settings.is_probe) {
+    probe_sample(context, &to_runtimes);
+    return 0;
+  }
   struct cpu_state *cpu = this_cpu();
   if (!cpu)
     return 0;
@@ -202,7 +208,7 @@ int sonde_fork(uint64_t *arguments) {
       bpf_map_update_elem(&plans, &child.pid, plan, BPF_ANY);
   }
   if (ids.tid)
-    ring_write_sideband(&record, sizeof record, sizeof record, false);
+    ring_write_sideband(&record, sizeof record, sizeof record, settings.is_probe && is_process);
   return 0;
 }
 

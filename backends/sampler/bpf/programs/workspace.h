@@ -2,7 +2,7 @@
 // The scratch space of one sample. A large machine has fewer of them than CPUs.
 #pragma once
 
-#include "kernel.h"
+#include "ebpf/kernel.h"
 #include "records.h"
 #include "runtimes/plan.h"
 

@@ -1,4 +1,4 @@
-#include "backends/sampler/bpf/system.h"
+#include "ebpf/system.h"
 
 #include "process/procfs.h"
 #include <errno.h>

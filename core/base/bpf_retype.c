@@ -1,0 +1,40 @@
+#include "base/bpf_retype.h"
+
+#include "base/macros.h"
+#include <linux/bpf.h>
+#include <string.h>
+
+static struct {
+  const char *name;
+  uint32_t attach_type;
+  uint8_t *copy;
+} wanted;
+
+void bpf_retype_programs(const char *name, uint32_t attach_type) {
+  free(wanted.copy);
+  wanted.copy = NULL;
+  wanted.name = name;
+  wanted.attach_type = attach_type;
+}
+
+// The data holds each program's arguments for BPF_PROG_LOAD. The name is in the type information
+// too, but not at this place after a program type and a count of instructions.
+const void *bpf_retype_apply(const void *data, size_t size) {
+  if (!wanted.name)
+    return data;
+  free(wanted.copy);
+  if (!(wanted.copy = malloc(size)))
+    return NULL;
+  memcpy(wanted.copy, data, size);
+  for (size_t offset = 0; offset + offsetof(union bpf_attr, prog_btf_fd) <= size; offset += 8) {
+    uint8_t *at = wanted.copy + offset;
+    uint32_t *type = (void *)at;
+    if ((*type == BPF_PROG_TYPE_PERF_EVENT || *type == BPF_PROG_TYPE_KPROBE) &&
+        !memcmp(at + offsetof(union bpf_attr, prog_name), wanted.name, strlen(wanted.name))) {
+      *type = BPF_PROG_TYPE_KPROBE;
+      memcpy(at + offsetof(union bpf_attr, expected_attach_type), &wanted.attach_type,
+             sizeof wanted.attach_type);
+    }
+  }
+  return wanted.copy;
+}

@@ -1,0 +1,12 @@
+// Loads a skeleton's program as a uprobe's, whatever it was compiled as. A program can only jump to
+// one of its own type, and a second copy of each would be a tenth of the agent. For a helper.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+// Until it is called with NULL, the programs whose names begin so are loaded for this attach type.
+void bpf_retype_programs(const char *name, uint32_t attach_type);
+// The data of a skeleton's loader, or a changed copy that lasts until the next call of either.
+// NULL when out of memory.
+const void *bpf_retype_apply(const void *data, size_t size);
