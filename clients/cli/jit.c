@@ -206,7 +206,7 @@ const struct command jit_command = {
     .help = "Usage: sonde [-H ADDRESS] jit run [OPTIONS] OBJECT.o... [-- ARGUMENT...]\n"
             "       sonde [-H ADDRESS] jit info [--json]\n"
             "\n"
-            "run links the objects here, with llvm-jitlink 14 or 19, and calls their main in a\n"
+            "run links the objects here, with llvm-jitlink, and calls their main in a\n"
             "confined process on the agent's machine. It exits with main's status. Compile with\n"
             "`cc -O2 -fPIC -c`. info shows the target to compile for, and the limits there.\n"
             "\n"
@@ -218,6 +218,6 @@ const struct command jit_command = {
             "  -l, --library NAME   first load a library of the agent's machine, such as\n"
             "                       libz.so.1; may be repeated\n"
             "\n"
-            "SONDE_LLVM=14 or 19 picks the linker. The agent needs --allow execute.\n",
+            "SONDE_LLVM=" LINKER_VERSIONS " picks the linker. The agent needs --allow execute.\n",
     .run = dispatch,
 };

@@ -34,7 +34,12 @@ def objects(tmp_path_factory):
     return made
 
 
-@pytest.fixture(params=[19] if IS_AARCH64 else [14, 19])
+# LLVM 14 cannot link for AArch64. Debian 13 lacks it, and Debian 12 has 22 only among its updates.
+OTHERS = [version for version in ([22] if IS_AARCH64 else [14, 22])
+          if Path(f"/usr/lib/llvm-{version}/bin/llvm-jitlink").exists()]
+
+
+@pytest.fixture(params=[19, *(pytest.param(version, marks=pytest.mark.slow) for version in OTHERS)])
 def llvm(request):
     return Path(f"/usr/lib/llvm-{request.param}/bin")
 
@@ -76,7 +81,7 @@ def test_the_bridge_says_why_it_cannot_serve(llvm, objects, start, monkeypatch):
     status, _, errors = link(llvm, EPC, objects["prints"])
     assert status != 0 and "--allow execute" in errors
     monkeypatch.setenv("SONDE_LLVM", "12")
-    assert "takes 14 or 19" in link(llvm, EPC, objects["prints"])[2]
+    assert "takes 14, 19 or 22" in link(llvm, EPC, objects["prints"])[2]
     refusal = run(EPC, "listen=127.0.0.1:0", check=False)
     assert refusal.returncode == 2 and "Usage" in refusal.stderr
 

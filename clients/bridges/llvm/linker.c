@@ -13,10 +13,13 @@
 #include <sys/wait.h>
 
 // The protocol has no version field, and changes between releases.
-static const unsigned known_versions[] = {19, 14};
+static const unsigned known_versions[] = {22, 19, 14};
 
 static bool version_is_known(uint64_t version) {
-  return version == known_versions[0] || version == known_versions[1];
+  for (size_t i = 0; i < ARRAY_SIZE(known_versions); i++)
+    if (version == known_versions[i])
+      return true;
+  return false;
 }
 
 // Leaves 0 if the variable is not set.
@@ -26,7 +29,7 @@ static int version_from_environment(unsigned *version, struct error *error) {
   const char *text = text_trim(copy);
   uint64_t number = 0;
   if (text[0] && (text_to_u64(text, UINT16_MAX, &number) < 0 || !version_is_known(number)))
-    return ERROR(error, -EINVAL, "SONDE_LLVM is '%s'; it takes 14 or 19", text);
+    return ERROR(error, -EINVAL, "SONDE_LLVM is '%s'; it takes " LINKER_VERSIONS, text);
   *version = (unsigned)number;
   return 0;
 }
@@ -72,11 +75,11 @@ int linker_version(const char *program, unsigned *version, struct error *error) 
     return result;
   *version = version_of_program(program);
   if (!*version)
-    return ERROR(error, -EINVAL, "cannot tell the linker's version; set SONDE_LLVM to 14 or 19");
+    return ERROR(error, -EINVAL, "cannot tell the linker's version; set SONDE_LLVM to " LINKER_VERSIONS);
   if (!version_is_known(*version))
     return ERROR(error, -EINVAL,
-                 "the linker is LLVM %u, and sonde speaks the protocols of 14 and 19; set "
-                 "SONDE_LLVM to try one of them",
+                 "the linker is LLVM %u, and sonde speaks the protocol of " LINKER_VERSIONS
+                 "; set SONDE_LLVM to try one of them",
                  *version);
   return 0;
 }
@@ -100,11 +103,12 @@ int linker_find(struct linker *linker, struct error *error) {
   linker->version = version_of_program(linker->path);
   if (wanted ? linker->version == wanted : version_is_known(linker->version))
     return 0;
-  return ERROR(error, -ENOENT, "linking needs llvm-jitlink of LLVM %s; install the package llvm-%u",
-               !wanted        ? "14 or 19"
-               : wanted == 14 ? "14"
-                              : "19",
-               wanted ?: known_versions[0]);
+  if (wanted)
+    return ERROR(error, -ENOENT,
+                 "linking needs llvm-jitlink of LLVM %u; install the package llvm-%u", wanted, wanted);
+  return ERROR(error, -ENOENT,
+               "linking needs llvm-jitlink of LLVM " LINKER_VERSIONS "; install the package llvm-%u",
+               known_versions[0]);
 }
 
 struct handover {

@@ -8,6 +8,8 @@
 // Names a socket on which sonde-epc is to pass the linker's descriptors, instead of serving them.
 #define LINKER_HANDOVER_VARIABLE "SONDE_EPC_HANDOVER"
 
+#define LINKER_VERSIONS "14, 19 or 22"
+
 struct linker {
   char path[PATH_MAX];
   unsigned version;

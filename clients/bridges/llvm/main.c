@@ -10,12 +10,12 @@
 static const char help[] =
     "Usage: llvm-jitlink --oop-executor=sonde-epc OBJECT.o... [--args ARGUMENT...]\n"
     "\n"
-    "Lets llvm-jitlink 14 or 19 run objects in a confined process on a sonde agent's machine.\n"
+    "Lets llvm-jitlink run objects in a confined process on a sonde agent's machine.\n"
     "The linker starts this program, and talks to it on two descriptors. It opens no port.\n"
     "\n"
     "  SONDE_HOST        the agent's address (default: a private agent)\n"
     "  SONDE_TOKEN_FILE  the token for a tcp: address\n"
-    "  SONDE_LLVM        14 or 19 (default: the version of the linker)\n";
+    "  SONDE_LLVM        " LINKER_VERSIONS " (default: the version of the linker)\n";
 
 static bool fd_parse(const char *text, int *fd) {
   uint64_t number;

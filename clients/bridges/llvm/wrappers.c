@@ -99,7 +99,7 @@ static int symbols_find(struct bridge *bridge, const char **names, size_t count,
 }
 
 static int dylib_lookup(struct bridge *bridge, struct cursor *in, struct buffer *out) {
-  cursor_take(in, 16); // the manager and the library
+  cursor_take(in, bridge->version >= 22 ? 8 : 16); // the manager, until then, and the library
   size_t count;
   AUTO_FREE const char **names = texts_read(in, 1, &count);
   AUTO_FREE uint64_t *addresses = calloc(count + 1, sizeof *addresses);
@@ -111,6 +111,8 @@ static int dylib_lookup(struct bridge *bridge, struct cursor *in, struct buffer 
     bool is_required = names[i][strlen(names[i]) + 1];
     if (is_required && !addresses[i])
       return ERROR(&bridge->error, -ENOENT, "no loaded library has the symbol '%s'", names[i]);
+    if (bridge->version >= 22)
+      buffer_append_byte(out, true); // an optional value
     sps_put_u64(out, addresses[i]);
     if (bridge->version >= 19)
       buffer_append(out, (uint8_t[]){0x10, 0}, 2); // flags: exported
@@ -219,7 +221,7 @@ static int frames_register(struct bridge *bridge, struct cursor *in, struct buff
   bridge->unregistered_count -= bridge->unregistered_count > 0;
   int result = in->failed || end < start ? malformed(bridge)
                                          : frames_mend_and_register(bridge, start, end - start);
-  if (result < 0) // the linker ignores this function's result
+  if (result < 0 && bridge->version < 22) // which ignore this function's result
     log_error("%s%s", result == -ENOEXEC ? "" : "exceptions cannot pass through this code: ",
               bridge->error.message);
   return result;
@@ -256,7 +258,7 @@ static bool seems_to_have_frames(struct cursor bytes) {
   return cursor_left(&bytes) && memmem(bytes.at, cursor_left(&bytes), "\0\0\0\0\1z", 6);
 }
 
-static int object_finalize(struct bridge *bridge, struct cursor *in) {
+static int object_finalize(struct bridge *bridge, struct cursor *in, struct buffer *out) {
   cursor_u64(in);
   uint64_t count = sps_count(in, 25), base = UINT64_MAX;
   struct cursor segments = *in;
@@ -276,6 +278,8 @@ static int object_finalize(struct bridge *bridge, struct cursor *in) {
   uint64_t allocator = (uint64_t)table_get(&bridge->allocators, base);
   if (count && !allocator)
     return ERROR(&bridge->error, -ENOENT, "nothing is reserved at 0x%" PRIx64, base);
+  if (bridge->version >= 22)
+    sps_put_u64(out, base);
   int result = 0;
   for (uint64_t i = 0; result == 0 && i < count; i++)
     result = segment_finalize(bridge, allocator, segment_read(&segments));
@@ -284,8 +288,8 @@ static int object_finalize(struct bridge *bridge, struct cursor *in) {
   return result;
 }
 
-static int memory_finalize(struct bridge *bridge, struct cursor *in, struct buffer *out UNUSED) {
-  int result = object_finalize(bridge, in);
+static int memory_finalize(struct bridge *bridge, struct cursor *in, struct buffer *out) {
+  int result = object_finalize(bridge, in, out);
   bridge->unwritten_count -= bridge->unwritten_count > 0;
   bridge->has_lost_object |= result < 0;
   return result;
@@ -376,6 +380,19 @@ static const struct wrapper wrappers[] = {
     {"llvm_orc_deregisterEHFrameSectionWrapper", RETURNS_ERROR, frames_deregister},
     {"llvm_orc_registerJITLoaderGDBWrapper", RETURNS_ERROR, debugger_tell},
     {"llvm_orc_registerJITLoaderGDBAllocAction", RETURNS_ERROR, debugger_tell},
+    // From LLVM 22.
+    {EPC_DYLIB_MANAGER "resolve_wrapper", RETURNS_EXPECTED, dylib_lookup},
+    {EPC_MEMORY_MANAGER "initialize_wrapper", RETURNS_EXPECTED, memory_finalize},
+    {EPC_MEMORY_MANAGER "release_wrapper", RETURNS_ERROR, memory_deallocate},
+    {EPC_BOOTSTRAP "mem_write_pointers_wrapper", .width = 8},
+    {EPC_BOOTSTRAP "mem_read_uint8s_wrapper"},
+    {EPC_BOOTSTRAP "mem_read_uint16s_wrapper"},
+    {EPC_BOOTSTRAP "mem_read_uint32s_wrapper"},
+    {EPC_BOOTSTRAP "mem_read_uint64s_wrapper"},
+    {EPC_BOOTSTRAP "mem_read_buffers_wrapper"},
+    {EPC_BOOTSTRAP "mem_read_strings_wrapper"},
+    {"llvm_orc_registerEHFrameAllocAction", RETURNS_ERROR, frames_register},
+    {"llvm_orc_deregisterEHFrameAllocAction", RETURNS_ERROR, frames_deregister},
 };
 
 static uint64_t wrapper_address(const char *name) {
@@ -392,7 +409,8 @@ static const struct wrapper *wrapper_at(uint64_t address) {
 
 bool bridge_is_early(const struct bridge *bridge, uint64_t function) {
   const struct wrapper *wrapper = wrapper_at(function);
-  return wrapper && wrapper->run == run_as_main && !bridge->has_lost_object &&
+  // LLVM 22 reserves room for the debugger's copy of each object, and may never fill it.
+  return wrapper && wrapper->run == run_as_main && !bridge->has_lost_object && bridge->version < 22 &&
          (bridge->unwritten_count || bridge->unregistered_count);
 }
 
