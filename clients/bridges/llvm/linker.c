@@ -75,7 +75,8 @@ int linker_version(const char *program, unsigned *version, struct error *error) 
     return result;
   *version = version_of_program(program);
   if (!*version)
-    return ERROR(error, -EINVAL, "cannot tell the linker's version; set SONDE_LLVM to " LINKER_VERSIONS);
+    return ERROR(error, -EINVAL,
+                 "cannot tell the linker's version; set SONDE_LLVM to " LINKER_VERSIONS);
   if (!version_is_known(*version))
     return ERROR(error, -EINVAL,
                  "the linker is LLVM %u, and sonde speaks the protocol of " LINKER_VERSIONS
@@ -105,9 +106,11 @@ int linker_find(struct linker *linker, struct error *error) {
     return 0;
   if (wanted)
     return ERROR(error, -ENOENT,
-                 "linking needs llvm-jitlink of LLVM %u; install the package llvm-%u", wanted, wanted);
+                 "linking needs llvm-jitlink of LLVM %u; install the package llvm-%u", wanted,
+                 wanted);
   return ERROR(error, -ENOENT,
-               "linking needs llvm-jitlink of LLVM " LINKER_VERSIONS "; install the package llvm-%u",
+               "linking needs llvm-jitlink of LLVM " LINKER_VERSIONS
+               "; install the package llvm-%u",
                known_versions[0]);
 }
 

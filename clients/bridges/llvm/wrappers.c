@@ -410,8 +410,8 @@ static const struct wrapper *wrapper_at(uint64_t address) {
 bool bridge_is_early(const struct bridge *bridge, uint64_t function) {
   const struct wrapper *wrapper = wrapper_at(function);
   // LLVM 22 reserves room for the debugger's copy of each object, and may never fill it.
-  return wrapper && wrapper->run == run_as_main && !bridge->has_lost_object && bridge->version < 22 &&
-         (bridge->unwritten_count || bridge->unregistered_count);
+  return wrapper && wrapper->run == run_as_main && !bridge->has_lost_object &&
+         bridge->version < 22 && (bridge->unwritten_count || bridge->unregistered_count);
 }
 
 void bridge_put_setup(const struct bridge *bridge, struct buffer *out) {
