@@ -24,14 +24,14 @@ struct dump {
   struct sonde_call *call;
   struct sonde_job *job;
   enum {
-    DUMP_SYNCING, // until the recorder has every sample of the window
+    DUMP_SYNCING, // until the recorder has every sample of the window, and their names
     DUMP_CHOOSING,
     DUMP_FETCHING,
     DUMP_SENDING,
     DUMP_ENDING,
   } state;
   char id[pb_membersize(sonde_RecorderDump, id)];
-  uint64_t from_unix_ns, to_unix_ns, deadline_ns;
+  uint64_t from_unix_ns, to_unix_ns, deadline_ns, synced_ns;
   uint64_t sequence; // the next that may be sent
   bool is_past_disk;
   // The one being sent is either of these.
@@ -157,7 +157,11 @@ static void send_piece(struct dump *dump) {
 
 // False while the last samples have yet to arrive.
 static bool dump_open(struct dump *dump, struct recorder *recorder) {
-  if (clock_now_ns() < dump->deadline_ns && !recorder_catch_up(recorder, dump->to_unix_ns))
+  uint64_t now_ns = clock_now_ns();
+  if (!dump->synced_ns &&
+      (now_ns >= dump->deadline_ns || recorder_catch_up(recorder, dump->to_unix_ns)))
+    dump->synced_ns = now_ns;
+  if (!dump->synced_ns || !recorder_has_kept_names(recorder, dump->synced_ns))
     return false;
   sonde_RecorderWindow window = {.has_recorder = true};
   recorder_describe(recorder, &window.recorder);

@@ -4,7 +4,6 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/hash.h"
-#include "base/text.h"
 #include "proto/frame.h"
 #include <errno.h>
 #include <sys/stat.h>
@@ -141,7 +140,9 @@ static struct cached_module *add_entry(struct module_cache *cache,
 static void make_due(struct module_cache *cache, struct cached_module *cached) {
   if (list_is_linked(&cached->pending_link) || cache->busy == cached)
     return;
-  list_append(&cache->pending, &cached->pending_link);
+  bool is_urgent = !cached->kept_ns && cached->module && module_may_be_overwritten(cached->module);
+  list_append(is_urgent ? cache->pending.next : &cache->pending, &cached->pending_link);
+  cached->due_ns = clock_now_ns();
   cache->host->job_at(cache->job, 0);
 }
 
@@ -260,16 +261,6 @@ static void stored(void *context, struct store_answer *answer) {
   }
 }
 
-// A package manager replaces a file by renaming, which leaves the one that is held as it was.
-static bool might_be_overwritten(const char *path) {
-  static const char *const systems[] = {"/usr/", "/lib/",  "/lib64/",
-                                        "/bin/", "/sbin/", "/nix/store/"};
-  for (size_t i = 0; i < ARRAY_SIZE(systems); i++)
-    if (text_starts_with(path, systems[i]))
-      return text_starts_with(path, "/usr/local/");
-  return path[0] == '/';
-}
-
 static void make_snapshot(struct module_cache *cache) {
   struct cached_module *cached = cache->busy;
   const struct module *module = cached->module;
@@ -290,8 +281,7 @@ static void make_snapshot(struct module_cache *cache) {
   // Within what does not cost any history.
   else if (cached->is_leaving && cache->idle_bytes < cache->most_copied_bytes / 2)
     copy_start(cache, cache->most_copied_bytes / 2 - cache->idle_bytes);
-  else if (module->kind == sonde_ModuleKind_MODULE_FILE && might_be_overwritten(module->path) &&
-           cache->bytes < cache->most_copied_bytes)
+  else if (module_may_be_overwritten(module) && cache->bytes < cache->most_copied_bytes)
     copy_start(cache, MIN(MIN(LIMIT_RECORDER_COPY_BYTES, cache->most_copied_bytes / 4),
                           cache->most_copied_bytes - cache->bytes));
   else
@@ -414,6 +404,13 @@ void module_cache_shrink(struct module_cache *cache) {
     if (cached->module)
       module_rest(cached->module);
   }
+}
+
+bool module_cache_has_due(const struct module_cache *cache, uint64_t time_ns) {
+  LIST_FOR_EACH (link, &cache->pending)
+    if (CONTAINER_OF(link, struct cached_module, pending_link)->due_ns <= time_ns)
+      return true;
+  return cache->busy && cache->busy->due_ns <= time_ns;
 }
 
 bool module_cache_is_idle(const struct module_cache *cache) {

@@ -20,6 +20,7 @@ struct cached_module {
   struct module *module;          // NULL once it has been let go
   struct buffer snapshot;         // at least the description
   uint64_t used_sequence;         // of the last segment that refers to it
+  uint64_t due_ns;                // when the snapshot last fell due
   uint64_t kept_ns;               // when the snapshot was last seen to; 0 for never
   uint64_t kept_inode, kept_size; // of a perf map, as far as it is stored
   bool is_kept, is_too_large;
@@ -65,6 +66,8 @@ void module_cache_tidy(struct module_cache *cache, uint64_t oldest_sequence, uin
 void module_cache_store_again(struct module_cache *cache);
 // Frees the unwind tables of the modules that nothing maps.
 void module_cache_shrink(struct module_cache *cache);
+// Whether a snapshot that was due at that time has yet to be made.
+bool module_cache_has_due(const struct module_cache *cache, uint64_t time_ns);
 bool module_cache_is_idle(const struct module_cache *cache);
 
 // The key of this boot's kernel.

@@ -14,6 +14,7 @@ enum {
   LAST_RETRY_DOUBLINGS = 5,
   LONGEST_WAIT_S = 60,
   RINGS_SHARE = 2,
+  SETTLE_POLL_MS = 2,
 };
 
 static const struct sonde_host *host;
@@ -67,13 +68,13 @@ void recorder_free(struct recorder *recorder) {
 void recorder_describe(const struct recorder *recorder, sonde_Recorder *description) {
   *description =
       (sonde_Recorder){true, recorder->stored.settings, sonde_RecorderState_RECORDER_WAITING};
-  if (recorder->state == RECORDER_RECORDING) {
+  if (recorder->state == RECORDER_RECORDING || recorder->state == RECORDER_STOPPING) {
     description->state = sonde_RecorderState_RECORDER_RECORDING;
-    description->current_hz = source->current_hz(recorder->capture);
+    description->current_hz = recorder->capture ? source->current_hz(recorder->capture) : 0;
   } else {
     TEXT_COPY(description->state_reason, recorder->reason.message);
   }
-  if (recorder->state == RECORDER_STOPPED || recorder->state == RECORDER_STOPPING)
+  if (recorder->state == RECORDER_STOPPED)
     description->state = sonde_RecorderState_RECORDER_STOPPED;
   description->target_since_unix_ns = recorder->stored.target_since_unix_ns;
   segment_writer_describe(&recorder->writer, description);
@@ -164,6 +165,36 @@ static void recorder_fail(struct recorder *recorder, int error, const char *sent
   }
 }
 
+bool recorder_has_kept_names(const struct recorder *recorder, uint64_t time_ns) {
+  return clock_now_ns() - time_ns >= LIMIT_STORE_WAIT_MS * NS_PER_MS ||
+         store_wait_ms() >= LIMIT_STORE_WAIT_MS ||
+         !module_cache_has_due(&recorder->writer.cache, time_ns);
+}
+
+// Whoever learns of a new state may at once overwrite the target's files, or kill the agent. So it
+// is told only when the names and the history are safe from that.
+static void recorder_settle(struct recorder *recorder) {
+  uint64_t now_ns = clock_now_ns();
+  bool is_stored = archive_is_idle(&recorder->writer.archive) ||
+                   store_wait_ms() >= LIMIT_STORE_WAIT_MS ||
+                   now_ns - recorder->settling_ns >= LIMIT_STORE_WAIT_MS * NS_PER_MS;
+  if (!is_stored || !(recorder->capture || recorder->is_discarded ||
+                      recorder_has_kept_names(recorder, recorder->settling_ns))) {
+    host->job_at(recorder->job, now_ns + SETTLE_POLL_MS * NS_PER_MS);
+    return;
+  }
+  recorder->settling_ns = 0;
+  if (recorder->capture)
+    recorder_reply(recorder);
+  else
+    recorder_fail(recorder, -ESRCH, "its target has ended");
+}
+
+static void recorder_begin_settling(struct recorder *recorder) {
+  recorder->settling_ns = clock_now_ns();
+  recorder_settle(recorder);
+}
+
 static struct recorder *recorder_of(struct profile_sink *sink) {
   return CONTAINER_OF(sink, struct recorder, sink);
 }
@@ -179,7 +210,7 @@ static void sink_opened(struct profile_sink *sink, struct profile_stream *stream
            started->notice[0] ? "; " : "", started->notice);
   if (recorder->call)
     archive_settings_changed(&recorder->writer.archive);
-  recorder_reply(recorder);
+  recorder_begin_settling(recorder);
 }
 
 static int sink_announce(struct profile_sink *sink, struct module *module,
@@ -199,8 +230,10 @@ static bool sink_take(struct profile_sink *sink, struct buffer *backlog) {
 static void sink_ended(struct profile_sink *sink, const sonde_ProfileTotals *totals UNUSED) {
   struct recorder *recorder = recorder_of(sink);
   recorder->capture = NULL;
+  if (recorder->state == RECORDER_RECORDING)
+    recorder_reply(recorder);
   segment_writer_close(&recorder->writer);
-  recorder_fail(recorder, -ESRCH, "its target has ended");
+  recorder_begin_settling(recorder);
 }
 
 static void sink_failed(struct profile_sink *sink, int error, const char *sentence) {
@@ -228,6 +261,10 @@ static int recorder_attach(struct recorder *recorder, struct error *error) {
 static void recorder_run(void *context) {
   struct recorder *recorder = context;
   struct error error;
+  if (recorder->settling_ns) {
+    recorder_settle(recorder);
+    return;
+  }
   if (recorder->state != RECORDER_SEARCHING) {
     recorder->attempt_ns = clock_now_ns();
     recorder->attempt_cpu_ns = recorder->writer.cpu_ns;
@@ -309,14 +346,14 @@ void recorder_stop(struct recorder *recorder, bool discard, struct sonde_call *c
   if (recorder->capture)
     source->stop(recorder->capture);
   else
-    recorder_halt(recorder);
+    recorder_begin_settling(recorder);
 }
 
 bool recorder_catch_up(struct recorder *recorder, uint64_t unix_ns) {
   if (segment_writer_complete_unix_ns(&recorder->writer) >= unix_ns)
     return true;
   recorder->writer.is_awaited = true;
-  if (recorder->state == RECORDER_RECORDING)
+  if (recorder->state == RECORDER_RECORDING && recorder->capture)
     source->hurry(recorder->capture);
   return false;
 }
@@ -330,6 +367,7 @@ void recorder_store_again(struct recorder *recorder) {
 }
 
 bool recorder_is_idle(const struct recorder *recorder) {
-  return !recorder->capture && module_cache_is_idle(&recorder->writer.cache) &&
+  return !recorder->capture && !recorder->settling_ns &&
+         module_cache_is_idle(&recorder->writer.cache) &&
          archive_is_idle(&recorder->writer.archive);
 }

@@ -24,6 +24,7 @@ struct recorder {
   struct target *probe;
   unsigned failed_attempts;
   uint64_t attempt_ns, attempt_cpu_ns; // when the latest began, and the writer's `cpu_ns` then
+  uint64_t settling_ns;                // since when it has had a new state to tell, or 0
   struct capture *capture;
   struct profile_sink sink;
   struct sonde_call *call;       // a Start or a Stop that awaits the outcome
@@ -50,6 +51,8 @@ void recorder_start(struct recorder *recorder, const sonde_StoredRecorder *store
 void recorder_stop(struct recorder *recorder, bool discard, struct sonde_call *call);
 // Whether the history has every sample up to that time. If not, it soon will.
 bool recorder_catch_up(struct recorder *recorder, uint64_t unix_ns);
+// Whether the symbol snapshots that were due at that time are made, or no longer worth the wait.
+bool recorder_has_kept_names(const struct recorder *recorder, uint64_t time_ns);
 // Gives the state folder all that memory has of it, once more.
 void recorder_store_again(struct recorder *recorder);
 bool recorder_is_idle(const struct recorder *recorder);

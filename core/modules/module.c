@@ -14,6 +14,7 @@ enum {
 
 static struct table by_mapping, by_file;
 static uint32_t count, last_id;
+static uint64_t overwritable_ns;
 
 uint32_t module_count(void) {
   return count;
@@ -100,6 +101,8 @@ struct module *module_new(sonde_ModuleKind kind, const char *path) {
                             .folder_fd = -1};
   memcpy(module->path, path, path_size);
   count++;
+  if (module_may_be_overwritten(module))
+    overwritable_ns = clock_now_ns();
   return module;
 }
 
@@ -197,6 +200,22 @@ struct module *module_for_names(const sonde_Module *description, int fd, int deb
   if (debug_fd >= 0)
     file_adopt_described(&module->debug_file, debug_fd, NULL);
   return module;
+}
+
+// A package manager replaces a file by renaming, which leaves the one that is held as it was.
+bool module_may_be_overwritten(const struct module *module) {
+  static const char *const systems[] = {"/usr/", "/lib/",  "/lib64/",
+                                        "/bin/", "/sbin/", "/nix/store/"};
+  if (module->kind != sonde_ModuleKind_MODULE_FILE)
+    return false;
+  for (size_t i = 0; i < ARRAY_SIZE(systems); i++)
+    if (text_starts_with(module->path, systems[i]))
+      return text_starts_with(module->path, "/usr/local/");
+  return module->path[0] == '/';
+}
+
+uint64_t module_latest_overwritable_ns(void) {
+  return overwritable_ns;
 }
 
 bool module_is_gone(const struct module *module) {

@@ -76,6 +76,10 @@ int module_find_member(struct module *archive, const struct proc_mapping *mappin
 // A missing module of the same name, which lasts as long as this one. NULL when out of memory.
 struct module *module_stand_in(struct module *module);
 
+// Whether it is a file that no package manager owns, and so one that `cp` may replace in place.
+bool module_may_be_overwritten(const struct module *module);
+// When the agent last met a new such file, on CLOCK_MONOTONIC.
+uint64_t module_latest_overwritable_ns(void);
 // Whether it can never be mapped again: its file is deleted, or its JIT's process has ended.
 bool module_is_gone(const struct module *module);
 // Frees its unwind tables if the caller has the only reference. They come back when next needed.

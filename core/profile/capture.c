@@ -22,7 +22,10 @@ enum {
   BACKGROUND_READ_MS = 1500, // where nobody is waiting, or a budget is tight
   // A runtime frees and reuses its code, so its samples are read sooner, by this factor.
   RUNTIME_HASTE = 10,
+  LEAST_READ_MS = 10,
+  // The search follows the reading of mappings, which a chosen process must not outrun by exiting.
   RUNTIME_SEARCH_MS = 100,
+  CHOSEN_SEARCH_MS = 500,
   TARGET_CHECK_MS = 2000,
   SWEEP_MS = 60000,
   // The kernel's account is read at intervals that double from the first to the second.
@@ -252,7 +255,8 @@ static int step_find_runtimes(struct capture *capture) {
   capture->start_ns = capture->start_ns ? capture->start_ns : now_ns;
   uint64_t waited_ms = (now_ns - capture->start_ns) / NS_PER_MS;
   bool is_loading = !runtime_options_are_ready(options) && waited_ms < LIMIT_CAPTURE_RUNTIMES_MS;
-  if (is_loading || (options->search_count && waited_ms < RUNTIME_SEARCH_MS)) {
+  uint64_t search_ms = capture->target->kind == TARGET_TASKS ? CHOSEN_SEARCH_MS : RUNTIME_SEARCH_MS;
+  if (is_loading || (options->search_count && waited_ms < search_ms)) {
     job_at(capture->job, now_ns + NS_PER_MS);
     if (is_loading) {
       capture->pipeline.first_ns = UINT64_MAX;
@@ -402,7 +406,12 @@ static uint64_t capture_sample(struct capture *capture) {
   uint64_t interval_ns = (is_slow ? BACKGROUND_READ_MS : READ_INTERVAL_MS) * NS_PER_MS;
   bool has_runtime =
       now_ns < tracker_runtime_options(capture->tracker)->active_ns + 2 * interval_ns;
-  uint64_t read_ns = now_ns + interval_ns / (has_runtime ? RUNTIME_HASTE : 1);
+  interval_ns /= has_runtime ? RUNTIME_HASTE : 1;
+  // Names are taken at a file's first sample, and a program can be overwritten once it has exited.
+  uint64_t age_ns = now_ns - MAX(capture->start_ns, module_latest_overwritable_ns());
+  if (capture->throttle.slowdown <= 1)
+    interval_ns = MIN(interval_ns, MAX(age_ns, LEAST_READ_MS * NS_PER_MS));
+  uint64_t read_ns = now_ns + interval_ns;
   return MIN(look_ns, source->next_read_ns ? MIN(source->next_read_ns, read_ns) : read_ns);
 }
 
