@@ -50,7 +50,7 @@ static void drop_instance(struct process_runtime *runtime) {
     options->set_plan(options->context, runtime->pid, NULL);
   if (options->not_ready == runtime)
     options->not_ready = NULL;
-  runtime_instance_unref(runtime->instance);
+  runtime_instance_free(runtime->instance);
   runtime->instance = NULL;
   runtime->has_plan = false;
   runtime->planned_ns = 0;
@@ -120,7 +120,7 @@ static void take_build(struct process_runtime *runtime, const struct runtime_bui
       old->facts.build.symbols[0].address == build->symbols[0].address)
     return;
   drop_instance(runtime);
-  runtime->instance = runtime_instance_new(build);
+  runtime->instance = runtime_instance_new(build, runtime->pid);
   if (runtime->instance)
     runtime->options->active_ns = clock_now_ns();
   process_runtime_offer_plan(runtime);
@@ -184,7 +184,7 @@ struct process_runtime *process_runtime_fork(const struct process_runtime *paren
                                              const struct fs_view *view) {
   struct process_runtime *child = NULL;
   if (parent && parent->instance && (child = runtime_new(parent->options, fs_view_pid(view))))
-    child->instance = runtime_instance_ref(parent->instance);
+    child->instance = runtime_instance_fork(parent->instance, child->pid);
   else if (parent && parent->search)
     process_runtime_search(&child, parent->options, view, NULL);
   return child;

@@ -18,7 +18,7 @@ struct runtime_options {
   uint32_t search_count;             // under way
   struct process_runtime *not_ready; // the last for which `set_plan` gave -EINPROGRESS, or NULL
   bool has_given_plan;
-  uint64_t active_ns; // when a runtime was last found, or sampled
+  uint64_t active_ns; // when a runtime was last found, or asked about
 };
 
 struct process_runtime {

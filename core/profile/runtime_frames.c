@@ -32,7 +32,6 @@ bool runtime_frames_begin(struct runtime_frames *frames, const struct process *p
   const struct region *region = address_space_find(process->space, build->code_start);
   if (!region || !region->module)
     return false;
-  runtime->options->active_ns = sample->header.time_ns;
   frames->code = region;
   frames->runtime = runtime;
   frames->sample = sample;
@@ -87,8 +86,8 @@ int runtime_frames_merge(struct runtime_frames *frames, struct stack *stack, siz
   runtime_walk_end(walk, stack->frames + kernel_count, stack->count - kernel_count,
                    !stack->truncation, jit);
   if (walk->is_waiting) {
-    int result =
-        runtime_facts_send(walk->facts, frames->runtime->pid, header->tid, header->time_ns);
+    int result = runtime_facts_send(walk->facts, header->tid, header->time_ns);
+    frames->runtime->options->active_ns = walk->facts->asked_ns;
     return result == -ENOMEM ? 0 : result;
   }
   explain(frames, stack);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "runtimes/runtime.h"
+#include "runtimes/names.h"
 
 // Limit: what is kept of one function, such as its table of lines. Past it: its frames have no name
 // or no line.
@@ -12,8 +12,7 @@
 #define LIMIT_RUNTIME_INLINED_FUNCTIONS 128U
 
 enum {
-  RUNTIME_MOST_GUARDS = 8,
-  RUNTIME_NAME_BYTES = LIMIT_RUNTIME_NAME_BYTES + 1,
+  RUNTIME_MOST_GUARDS = 8
 };
 
 // A request is this, then for each question a runtime_asked and the guards of its old answer.

@@ -3,22 +3,19 @@
 #include "base/clock.h"
 #include "base/cursor.h"
 #include "base/hash.h"
-#include "base/text.h"
-#include "modules/module.h"
 #include <errno.h>
-#include <stdio.h>
 
-// Limit: cached answers about one runtime's code. Past it: those not used lately are dropped, and
-// asked for again.
-#define LIMIT_RUNTIME_FACTS_BYTES (3 * MIB)
-// Limit: names of one runtime's functions. Past it: all are dropped, and read and sent again.
-#define LIMIT_RUNTIME_NAMES_BYTES (4 * MIB)
+// Limit: cached answers about runtimes' code, over all processes. Past it: those not used lately
+// are dropped, and asked for again.
+#define LIMIT_RUNTIME_FACTS_BYTES (4 * MIB)
 
 enum {
-  OVERHEAD_BYTES = 40, // of the allocator and a table, for each item
   // The last samples of a process are read once it is gone. What held this recently is believed.
   LAST_CHECK_MS = 500,
 };
+
+static struct list all = LIST_INITIALIZER(all);
+static size_t total_bytes;
 
 static uint64_t key_of(const struct runtime_question *question) {
   return hash_u64(hash_u64(question->object + hash_secret) + question->cookie) + question->type;
@@ -27,6 +24,10 @@ static uint64_t key_of(const struct runtime_question *question) {
 static size_t size_of(const struct runtime_fact *fact) {
   return sizeof *fact + fact->guard_count * sizeof(struct runtime_guard) +
          fact->place_count * sizeof(struct runtime_place) + fact->payload_size;
+}
+
+static size_t cost_of(const struct runtime_fact *fact) {
+  return fact ? size_of(fact) + RUNTIME_ITEM_OVERHEAD_BYTES : 0;
 }
 
 static struct runtime_fact *get(const struct runtime_facts *facts,
@@ -47,27 +48,32 @@ static struct runtime_fact *put(struct runtime_facts *facts, const struct runtim
   }
   *fact = *header;
   fact->is_used = true;
-  facts->bytes += size_of(fact) + OVERHEAD_BYTES;
-  facts->bytes -= old ? size_of(old) + OVERHEAD_BYTES : 0;
+  total_bytes += cost_of(fact) - cost_of(old);
   free(old);
+  if (!list_is_linked(&facts->link))
+    list_append(all.next, &facts->link);
   return fact;
 }
 
-// Keeps up to `most_bytes` of those that were used since the last time.
-static void drop_facts(struct runtime_facts *facts, size_t most_bytes) {
+// Keeps those that were used since the last time, while they fit in `room`. Returns what is left of
+// that.
+static size_t drop_facts(struct runtime_facts *facts, size_t room) {
   struct table kept = {0};
-  facts->bytes = 0;
   TABLE_FOR_EACH (entry, &facts->table) {
     struct runtime_fact *fact = entry->value;
-    if (fact->is_used && facts->bytes < most_bytes && table_put(&kept, entry->key, fact) == 0) {
+    if (fact->is_used && cost_of(fact) <= room && table_put(&kept, entry->key, fact) == 0) {
       fact->is_used = false;
-      facts->bytes += size_of(fact) + OVERHEAD_BYTES;
+      room -= cost_of(fact);
     } else {
+      total_bytes -= cost_of(fact);
       free(fact);
     }
   }
   table_free(&facts->table);
   facts->table = kept;
+  if (!kept.count)
+    list_remove(&facts->link);
+  return room;
 }
 
 void runtime_facts_free(struct runtime_facts *facts) {
@@ -75,22 +81,20 @@ void runtime_facts_free(struct runtime_facts *facts) {
   drop_facts(facts, 0);
   buffer_free(&facts->next);
   buffer_free(&facts->asked);
-  module_unref(facts->names);
+  runtime_names_unref(facts->names);
 }
 
-void runtime_facts_trim(struct runtime_facts *facts) {
-  // An answer is lost if its question is dropped meanwhile, so this waits for a quiet moment.
-  size_t slack = helper_call_is_pending(&facts->call) ? MIB : 0;
-  if (UNLIKELY(facts->name_bytes > LIMIT_RUNTIME_NAMES_BYTES + slack)) {
-    struct module *names = module_for_runtime(facts->runtime->language);
-    if (!names)
-      return;
-    module_unref(facts->names);
-    facts->names = names;
-    facts->name_bytes = 0;
-    drop_facts(facts, 0);
-  } else if (UNLIKELY(facts->bytes > LIMIT_RUNTIME_FACTS_BYTES + slack)) {
-    drop_facts(facts, LIMIT_RUNTIME_FACTS_BYTES / 4 * 3);
+void runtime_facts_trim(void) {
+  const struct runtime_names *emptied = runtime_names_trim();
+  if (LIKELY(!emptied && total_bytes <= LIMIT_RUNTIME_FACTS_BYTES))
+    return;
+  size_t room = LIMIT_RUNTIME_FACTS_BYTES / 4 * 3;
+  LIST_FOR_EACH (link, &all) {
+    struct runtime_facts *facts = CONTAINER_OF(link, struct runtime_facts, link);
+    if (facts->names == emptied)
+      drop_facts(facts, 0);
+    else
+      room = drop_facts(facts, room);
   }
 }
 
@@ -126,38 +130,6 @@ void runtime_facts_ask(struct runtime_facts *facts, const struct runtime_questio
   buffer_append(request, fact->data, fact->guard_count * sizeof(struct runtime_guard));
 }
 
-uint32_t runtime_facts_function(struct runtime_facts *facts, const char *name, const char *file,
-                                uint32_t first_line) {
-  struct __attribute__((packed)) {
-    uint32_t first_line;
-    char texts[2 * RUNTIME_NAME_BYTES];
-  } key;
-  key.first_line = first_line;
-  const char *slash = strrchr(file, '/');
-  if (facts->runtime->shows_file && file[0])
-    snprintf(key.texts, RUNTIME_NAME_BYTES, "%s (%s)", name, slash && slash[1] ? slash + 1 : file);
-  else
-    text_copy(key.texts, RUNTIME_NAME_BYTES, name);
-  text_make_printable(key.texts);
-  char *path = key.texts + strlen(key.texts) + 1;
-  text_copy(path, RUNTIME_NAME_BYTES, file);
-  text_make_printable(path);
-
-  size_t size = (size_t)(path + strlen(path) - (char *)&key);
-  uint32_t number;
-  int result = interner_add(&facts->names->functions, &key, size, &number);
-  facts->name_bytes += result == 1 ? size + OVERHEAD_BYTES : 0;
-  return result < 0 ? UINT32_MAX : number;
-}
-
-void runtime_facts_remember(struct runtime_facts *facts, const struct runtime_question *question,
-                            uint32_t function) {
-  struct runtime_fact header = {*question, 0, UINT64_MAX, .place_count = 1, .is_known = true};
-  struct runtime_fact *fact = put(facts, &header);
-  if (fact)
-    memcpy(fact->data, &(struct runtime_place){function}, sizeof(struct runtime_place));
-}
-
 static bool says_the_same(const struct runtime_fact *old, const struct runtime_fact *header,
                           const struct runtime_place *places, const void *payload) {
   return old && old->is_known && old->place_count == header->place_count &&
@@ -178,7 +150,7 @@ static bool take_new(struct runtime_facts *facts, struct runtime_fact header,
     uint32_t first_line = (uint32_t)cursor_varint(replies);
     places[i].line = (uint32_t)cursor_varint(replies);
     const char *name = cursor_string(replies), *file = cursor_string(replies);
-    places[i].function = runtime_facts_function(facts, name, file, first_line);
+    places[i].function = runtime_names_add(facts->names, name, file, first_line);
   }
   const uint8_t *payload = cursor_take(replies, reply->payload_size);
   if (replies->failed)
@@ -214,6 +186,9 @@ static void take_reply(struct runtime_facts *facts, const struct runtime_questio
     memcpy(&reply, bytes, sizeof reply);
   struct runtime_fact header = {*question, facts->freed_ns, facts->asked_ns};
   struct runtime_fact *old = get(facts, question);
+  // It was dropped meanwhile, and will be asked for again.
+  if (reply.status == RUNTIME_REPLY_SAME && !(old && old->is_known))
+    return;
   if (old && old->is_known) {
     if (reply.status == RUNTIME_REPLY_SAME ||
         (reply.status == RUNTIME_REPLY_GONE &&
@@ -242,15 +217,16 @@ static void take_replies(struct runtime_facts *facts, struct cursor replies) {
     cursor_take(&request, asked->guard_count * sizeof(struct runtime_guard));
     take_reply(facts, &asked->question, &replies);
   }
-  buffer_clear(&facts->asked);
+  buffer_free(&facts->asked);
 }
 
 static helper_handler on_answer;
 
 static void send_next(struct runtime_facts *facts) {
-  struct buffer emptied = facts->asked;
   facts->asked = facts->next;
-  facts->next = emptied;
+  facts->next = (struct buffer){0};
+  list_remove(&facts->link);
+  list_append(all.next, &facts->link);
   struct runtime_request header = {facts->build, facts->tid, facts->pid};
   memcpy(facts->asked.data, &header, sizeof header);
   facts->asked_ns = MAX(clock_now_ns(), facts->latest_sample_ns);
@@ -268,8 +244,7 @@ static void on_answer(struct helper_call *call, int result, struct helper_data *
     send_next(facts);
 }
 
-int runtime_facts_send(struct runtime_facts *facts, uint32_t pid, uint32_t tid, uint64_t time_ns) {
-  facts->pid = pid;
+int runtime_facts_send(struct runtime_facts *facts, uint32_t tid, uint64_t time_ns) {
   facts->tid = tid;
   facts->latest_sample_ns = MAX(facts->latest_sample_ns, time_ns);
   if (helper_call_is_pending(&facts->call))

@@ -1,17 +1,14 @@
-// What the loop knows of one running runtime: a helper's answers, cached, and its functions' names.
-// Processes that were forked from one another share it.
+// What the loop knows of the runtime in one process: a helper's answers, cached. A forked process
+// has its own, as it can put other objects at the same addresses.
 //
 // An answer with guards is used only for samples from before it was last seen to hold, so an object
 // that is freed and reused never gives its old name.
 #pragma once
 
-#include "base/table.h"
 #include "helper/call.h"
 #include "runtimes/answer.h"
 
-struct module;
-
-// A function's number in the instance's module, and a line.
+// A function's number among the names, and a line.
 struct runtime_place {
   uint32_t function, line;
 };
@@ -33,26 +30,26 @@ static inline const void *runtime_fact_payload(const struct runtime_fact *fact) 
   return runtime_fact_places(fact) + fact->place_count;
 }
 
-// Zeroed, with the first four fields set, is empty.
+// Zeroed, with the first five fields set, is empty.
 struct runtime_facts {
   const struct runtime *runtime;
   helper_procedure *procedure; // calls runtime_answer_all
   struct runtime_build build;
-  struct module *names; // of kind MODULE_RUNTIME; replaced when it is full
+  struct runtime_names *names;
+  uint32_t pid, tid; // through which the target is read
 
+  struct list link; // among all that have facts, by when each last asked
   struct table table;
-  size_t bytes, name_bytes;
   struct buffer next, asked; // the request that is being gathered, and the one that is awaited
-  uint32_t pid, tid;         // through which the target is read
   struct helper_call call;
   uint64_t freed_ns; // an earlier sample may be of an object that has since been replaced
   uint64_t asked_ns, latest_sample_ns;
 };
 
 void runtime_facts_free(struct runtime_facts *facts);
-// Keeps within the limits. Facts and function numbers stay valid until this is next called, or the
+// Keeps all facts and names within their limits. They stay valid until this is next called, or the
 // loop has a turn.
-void runtime_facts_trim(struct runtime_facts *facts);
+void runtime_facts_trim(void);
 
 enum runtime_lookup {
   RUNTIME_FOUND,
@@ -69,11 +66,4 @@ enum runtime_lookup runtime_facts_find(struct runtime_facts *facts,
 void runtime_facts_ask(struct runtime_facts *facts, const struct runtime_question *question);
 // Sends that request, now or after the one before it. Returns -EINPROGRESS, -EAGAIN if it has been
 // answered or refused already, or -ENOMEM.
-int runtime_facts_send(struct runtime_facts *facts, uint32_t pid, uint32_t tid, uint64_t time_ns);
-
-// Returns a function's number, or UINT32_MAX when out of memory.
-uint32_t runtime_facts_function(struct runtime_facts *facts, const char *name, const char *file,
-                                uint32_t first_line);
-// Keeps a function as the answer to a question, with no helper.
-void runtime_facts_remember(struct runtime_facts *facts, const struct runtime_question *question,
-                            uint32_t function);
+int runtime_facts_send(struct runtime_facts *facts, uint32_t tid, uint64_t time_ns);

@@ -2,10 +2,11 @@
 
 #include "base/hash.h"
 #include "base/text.h"
-#include "modules/module.h"
 #include "runtimes/list.h"
 #include <errno.h>
 #include <stdio.h>
+
+static char sentence[256];
 
 static int answer_in_helper(struct helper_data *request, struct helper_data *answer) {
   const struct runtime_request *header = (const void *)request->bytes.data;
@@ -14,28 +15,29 @@ static int answer_in_helper(struct helper_data *request, struct helper_data *ans
   return runtime ? runtime_answer_all(runtime, &request->bytes, &answer->bytes) : -EPROTO;
 }
 
-struct runtime_instance *runtime_instance_new(const struct runtime_build *build) {
+struct runtime_instance *runtime_instance_new(const struct runtime_build *build, uint32_t pid) {
   const struct runtime *runtime = runtime_of_kind(build->kind);
   struct runtime_instance *instance = runtime ? calloc(1, sizeof *instance) : NULL;
-  struct module *names = instance ? module_for_runtime(runtime->language) : NULL;
+  struct runtime_names *names = instance ? runtime_names_ref(build->kind, runtime) : NULL;
   if (!names) {
     free(instance);
     return NULL;
   }
-  instance->facts = (struct runtime_facts){runtime, answer_in_helper, *build, names};
+  instance->facts = (struct runtime_facts){runtime, answer_in_helper, *build, names, pid};
   instance->facts.build.plan.serial = (uint32_t)hash_u64(build->symbols[0].address);
-  instance->references = 1;
   return instance;
 }
 
-struct runtime_instance *runtime_instance_ref(struct runtime_instance *instance) {
-  if (instance)
-    instance->references++;
-  return instance;
+struct runtime_instance *runtime_instance_fork(const struct runtime_instance *parent,
+                                               uint32_t pid) {
+  struct runtime_instance *child = runtime_instance_new(&parent->facts.build, pid);
+  if (child)
+    memcpy(child->notes, parent->notes, sizeof child->notes);
+  return child;
 }
 
-void runtime_instance_unref(struct runtime_instance *instance) {
-  if (!instance || --instance->references)
+void runtime_instance_free(struct runtime_instance *instance) {
+  if (!instance)
     return;
   runtime_facts_free(&instance->facts);
   free(instance);
@@ -47,7 +49,7 @@ const struct runtime_plan *runtime_instance_plan(const struct runtime_instance *
 
 void runtime_walk_begin(struct runtime_walk *walk, struct runtime_instance *instance,
                         const void *captured, size_t captured_size) {
-  runtime_facts_trim(&instance->facts);
+  runtime_facts_trim();
   walk->facts = &instance->facts;
   walk->notes = instance->notes;
   walk->count = walk->entry_count = 0;
@@ -94,23 +96,23 @@ void runtime_walk_end(struct runtime_walk *walk, const struct unwind_frame *nati
   }
 }
 
-const char *runtime_instance_problem(struct runtime_instance *instance) {
+const char *runtime_instance_problem(const struct runtime_instance *instance) {
   const struct runtime *runtime = instance->facts.runtime;
   if (instance->facts.build.is_known)
     return NULL;
   snprintf(
-      instance->sentence, sizeof instance->sentence,
+      sentence, sizeof sentence,
       "this build of %s %.31s is not one that sonde can read (it knows %s), so its stacks have "
       "only native frames",
       runtime->name, instance->facts.build.version, runtime->versions);
-  text_make_printable(instance->sentence);
-  return instance->sentence;
+  text_make_printable(sentence);
+  return sentence;
 }
 
-const char *runtime_instance_needs_bpf(struct runtime_instance *instance) {
-  snprintf(instance->sentence, sizeof instance->sentence,
+const char *runtime_instance_needs_bpf(const struct runtime_instance *instance) {
+  snprintf(sentence, sizeof sentence,
            "only BPF can read a running thread's %s functions, so those stacks have only native "
            "frames: run as root, or use --mode interrupt",
            instance->facts.runtime->name);
-  return instance->sentence;
+  return sentence;
 }

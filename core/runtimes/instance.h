@@ -1,20 +1,19 @@
-// A runtime that runs in a process, and in those forked from it: all that the walker needs of it.
+// A runtime that runs in a process: all that the walker needs of it.
 #pragma once
 
 #include "runtimes/walk.h"
 
 struct runtime_instance {
   struct runtime_facts facts;
-  uint32_t references;
   uint64_t notes[RUNTIME_NOTE_WORDS];
-  char sentence[256];
 };
 
 // NULL when out of memory.
-struct runtime_instance *runtime_instance_new(const struct runtime_build *build);
-// Both accept NULL.
-struct runtime_instance *runtime_instance_ref(struct runtime_instance *instance);
-void runtime_instance_unref(struct runtime_instance *instance);
+struct runtime_instance *runtime_instance_new(const struct runtime_build *build, uint32_t pid);
+// That of a child which has just been forked, or NULL.
+struct runtime_instance *runtime_instance_fork(const struct runtime_instance *parent, uint32_t pid);
+// Accepts NULL.
+void runtime_instance_free(struct runtime_instance *instance);
 
 // What must be read at each sample, or NULL if nothing need be. Accepts NULL.
 const struct runtime_plan *runtime_instance_plan(const struct runtime_instance *instance);
@@ -29,7 +28,8 @@ enum runtime_step runtime_walk_step(struct runtime_walk *walk, struct runtime_cu
 void runtime_walk_end(struct runtime_walk *walk, const struct unwind_frame *native, size_t count,
                       bool is_whole, const void *jit);
 
-// A sentence that says why the build has only native frames, or NULL if it is known.
-const char *runtime_instance_problem(struct runtime_instance *instance);
+// A sentence that says why the build has only native frames, or NULL if it is known. It lasts
+// until the next.
+const char *runtime_instance_problem(const struct runtime_instance *instance);
 // The same for a running thread, where no source reads its frames at the sample.
-const char *runtime_instance_needs_bpf(struct runtime_instance *instance);
+const char *runtime_instance_needs_bpf(const struct runtime_instance *instance);

@@ -8,6 +8,7 @@ runtimes = declare_dependency(
     'list.c',
     'machine.c',
     'memory.c',
+    'names.c',
     'runs.c',
     'search.c',
     'still.c',

@@ -57,7 +57,8 @@ enum {
 };
 
 enum {
-  RUNTIME_FRAME_ENDS_RUN = 1, // it was called from C, so it has a call of the interpreter's loop
+  RUNTIME_FRAME_ENDS_RUN = 1,  // it was called from C, so it has a call of the interpreter's loop
+  RUNTIME_FRAME_OWN_SHIFT = 1, // the other flags are the runtime's own
 };
 
 struct runtime_entry {
@@ -77,7 +78,7 @@ struct runtime_entry {
 
 // What steps remember between samples. CPUs share it without a lock: it holds only hints.
 struct runtime_memo {
-  uint64_t named[4096];   // cookies of the functions whose names have been written
+  uint32_t named[16384];  // hashes of the functions whose names have been written
   uint64_t threads[1024]; // by thread id: the runtime's record of that thread
 };
 
@@ -85,17 +86,18 @@ struct runtime_text {
   uint64_t address, size;
 };
 
-// One sample's progress. The caller zeroes it, and sets the first six fields.
+// One sample's progress. The caller zeroes it, and sets the first seven fields.
 struct runtime_progress {
   uint64_t pc, sp, fp;
   uint64_t thread_pointer; // 0 if unknown
-  uint32_t tid;
+  uint32_t tid, pid;
   uint64_t opcode_register; // r15 or x28, where PHP keeps its next instruction; 0 if unknown
 
   uint32_t phase, written, text_index;
-  uint64_t slot[10];                             // indexed by an enum of the runtime's
+  uint32_t has_new_function;
+  uint64_t slot[12];                             // indexed by an enum of the runtime's
   struct runtime_text texts[RUNTIME_TEXT_COUNT]; // still to be written
-  uint64_t tail[4];
+  uint64_t tail[8];
   union {
     uint64_t words[32];
     uint32_t ints[64];

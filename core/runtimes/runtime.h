@@ -50,7 +50,6 @@ struct runtime_question {
 
 enum {
   RUNTIME_QUESTION_ATTACH,
-  RUNTIME_QUESTION_TEXT, // never asked: the names that came with a sample
   RUNTIME_QUESTION_FIRST,
 };
 
@@ -64,6 +63,8 @@ struct runtime {
   const char *versions; // those that are known
   const char *library;  // what the names of its shared libraries contain
   bool shows_file;      // a function is shown as `name (file)`
+  // A cookie is made of the function's names, and so means the same in a forked process.
+  bool shares_cookies;
   // A module that defines the first is this runtime. The list ends with NULL.
   const char *const *symbols;
   const char *section; // optional: a module that has it is searched even if it exports nothing

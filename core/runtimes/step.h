@@ -43,17 +43,19 @@ STEP_INLINE uint8_t step_u8(const struct runtime_progress *progress, uint32_t of
   return progress->block.bytes[offset % 256];
 }
 
-// A hash of a text's size and its last 32 bytes, for a cookie. 0 if it cannot be read.
+// A hash of a text's size and its last 64 bytes, for a cookie. 0 if it cannot be read.
 STEP_INLINE uint64_t step_digest(struct runtime_progress *progress, uint64_t address,
                                  uint64_t size) {
   uint64_t *tail = progress->tail, part = size;
-  tail[0] = tail[1] = tail[2] = tail[3] = 0;
+  __builtin_memset(tail, 0, sizeof progress->tail);
   STEP_PIN(part);
   if (part > sizeof progress->tail)
     part = sizeof progress->tail;
   if (runtime_read(tail, (uint32_t)part, address + size - part) != 0)
     return 0;
-  return step_mix(step_mix(step_mix(step_mix(size + 1, tail[0]), tail[1]), tail[2]), tail[3]) | 1;
+  uint64_t hash =
+      step_mix(step_mix(step_mix(step_mix(size + 1, tail[0]), tail[1]), tail[2]), tail[3]);
+  return step_mix(step_mix(step_mix(step_mix(hash, tail[4]), tail[5]), tail[6]), tail[7]) | 1;
 }
 
 STEP_INLINE int step_write(struct runtime_entry *entry, enum runtime_entry_type type,
@@ -67,17 +69,18 @@ STEP_INLINE int step_write(struct runtime_entry *entry, enum runtime_entry_type 
                                    : RUNTIME_CAPTURE_WROTE;
 }
 
-// Call this after writing a frame whose names are in `progress->texts`. They are written the first
-// time that the function is seen, as it may be freed, or its process gone, before the agent looks.
-STEP_INLINE void step_offer_texts(const struct runtime_plan *plan, struct runtime_memo *memo,
-                                  struct runtime_progress *progress,
-                                  const struct runtime_entry *frame) {
-  uint64_t key = step_mix(frame->cookie + plan->serial, frame->object);
-  uint64_t *named = &memo->named[key % 4096];
-  if (*named == key || progress->written > RUNTIME_ENTRIES / 2)
-    return;
-  *named = key;
-  progress->text_index = 1;
+// Whether a frame's function is seen for the first time. If so, put its names in `progress->texts`
+// and set `text_index` to 1, as it may be freed, or its process gone, before the agent looks.
+// `owner` stands for the processes in which its cookie means the same.
+STEP_INLINE bool step_is_new(struct runtime_memo *memo, struct runtime_progress *progress,
+                             const struct runtime_entry *frame, uint32_t owner) {
+  uint64_t key = step_mix(frame->cookie + owner, frame->object);
+  uint32_t *named = &memo->named[key % 16384];
+  if (*named == key >> 32 || progress->written > RUNTIME_ENTRIES / 2)
+    return false;
+  *named = (uint32_t)(key >> 32);
+  progress->has_new_function = true;
+  return true;
 }
 
 STEP_INLINE int step_write_text(struct runtime_progress *progress, struct runtime_entry *entry) {

@@ -10,9 +10,13 @@ size_t runtime_capture_still(const struct runtime_plan *plan, uint32_t tid,
   static struct runtime_memo memo;
   if (plan->kind == RUNTIME_NONE)
     return 0;
-  struct runtime_progress progress = {
-      registers->pc, registers->value[ARCH_SP],
-      registers->known >> ARCH_FP & 1 ? registers->value[ARCH_FP] : 0, thread_pointer, tid};
+  struct runtime_progress progress = {registers->pc,
+                                      registers->value[ARCH_SP],
+                                      registers->known >> ARCH_FP & 1 ? registers->value[ARCH_FP]
+                                                                      : 0,
+                                      thread_pointer,
+                                      tid,
+                                      tid};
   runtime_memory_open(tid);
   int result = 0;
   for (size_t i = 0;

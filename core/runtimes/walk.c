@@ -1,5 +1,6 @@
 #include "runtimes/walk.h"
 
+#include "base/hash.h"
 #include <stdio.h>
 
 const struct runtime_fact *runtime_ask_with(struct runtime_walk *walk,
@@ -29,19 +30,19 @@ void runtime_add(struct runtime_walk *walk, struct runtime_place place, size_t h
 }
 
 void runtime_hide(struct runtime_walk *walk, size_t host) {
-  runtime_add(walk, (struct runtime_place){UINT32_MAX}, host);
+  runtime_add(walk, (struct runtime_place){RUNTIME_NO_FUNCTION}, host);
 }
 
 struct runtime_place runtime_unnamed(struct runtime_walk *walk) {
   char name[64];
   snprintf(name, sizeof name, "[unknown %s function]", walk->facts->runtime->name);
   walk->is_unnamed = true;
-  return (struct runtime_place){runtime_facts_function(walk->facts, name, "", 0)};
+  return (struct runtime_place){runtime_names_add(walk->facts->names, name, "", 0)};
 }
 
 bool runtime_entry_texts(const struct runtime_walk *walk, size_t index,
                          struct runtime_texts *texts) {
-  size_t sizes[RUNTIME_TEXT_COUNT] = {0};
+  size_t *sizes = memset(texts->sizes, 0, sizeof texts->sizes);
   while (++index < walk->entry_count && walk->entries[index].type == RUNTIME_ENTRY_TEXT) {
     const struct runtime_entry *piece = &walk->entries[index];
     if (piece->text_index >= RUNTIME_TEXT_COUNT || piece->text_size > sizeof piece->text ||
@@ -58,25 +59,30 @@ bool runtime_entry_texts(const struct runtime_walk *walk, size_t index,
   return false;
 }
 
+static uint64_t key_of(const struct runtime_facts *facts, const struct runtime_entry *entry) {
+  uint64_t owner = facts->runtime->shares_cookies ? facts->build.plan.serial : facts->pid;
+  return hash_u64(hash_u64(entry->object + hash_secret) + entry->cookie) + owner;
+}
+
 void runtime_remember_function(struct runtime_walk *walk, const struct runtime_entry *entry,
                                uint32_t function) {
-  struct runtime_question question = {RUNTIME_QUESTION_TEXT, entry->object, entry->cookie};
-  runtime_facts_remember(walk->facts, &question, function);
+  runtime_names_remember(walk->facts->names, key_of(walk->facts, entry), function);
 }
 
 void runtime_remember(struct runtime_walk *walk, const struct runtime_entry *entry,
                       const char *name, const char *file, uint32_t first_line) {
   runtime_remember_function(walk, entry,
-                            runtime_facts_function(walk->facts, name, file, first_line));
+                            runtime_names_add(walk->facts->names, name, file, first_line));
 }
 
-const struct runtime_place *runtime_recall(struct runtime_walk *walk,
-                                           const struct runtime_entry *entry) {
-  struct runtime_question question = {RUNTIME_QUESTION_TEXT, entry->object, entry->cookie};
-  const struct runtime_fact *fact;
-  return runtime_facts_find(walk->facts, &question, 0, &fact) == RUNTIME_FOUND
-             ? runtime_fact_places(fact)
-             : NULL;
+uint32_t runtime_recall(const struct runtime_walk *walk, const struct runtime_entry *entry) {
+  return runtime_names_recall(walk->facts->names, key_of(walk->facts, entry));
+}
+
+struct runtime_place runtime_recall_place(struct runtime_walk *walk,
+                                          const struct runtime_entry *entry) {
+  uint32_t function = runtime_recall(walk, entry);
+  return function == RUNTIME_NO_FUNCTION ? runtime_unnamed(walk) : (struct runtime_place){function};
 }
 
 size_t runtime_host_of(const struct runtime_walk *walk, size_t first, uint64_t address) {
@@ -107,18 +113,18 @@ size_t runtime_merge(struct runtime_walk *walk, struct unwind_frame *out, size_t
   const struct runtime_frame *next = walk->frames, *end = next + walk->count;
   size_t count = 0, last_function = 0;
   for (const struct runtime_frame *frame = next; frame < end; frame++)
-    last_function = frame->place.function != UINT32_MAX ? frame->host : last_function;
+    last_function = frame->place.function != RUNTIME_NO_FUNCTION ? frame->host : last_function;
   bool is_between = false;
   for (size_t i = 0; i <= walk->native_count && count < capacity; i++) {
     const struct unwind_frame *native = i < walk->native_count ? &walk->native[i] : NULL;
     bool is_host = false, has_function = false;
     for (; next < end && next->host <= i && count < capacity; next++) {
       is_host = true;
-      if (next->place.function == UINT32_MAX)
+      if (next->place.function == RUNTIME_NO_FUNCTION)
         continue;
       uint32_t line = next->place.line >> RUNTIME_LINE_BITS ? 0 : next->place.line;
       out[count++] = (struct unwind_frame){
-          walk->facts->names, (uint64_t)next->place.function << RUNTIME_LINE_BITS | line,
+          walk->facts->names->module, (uint64_t)next->place.function << RUNTIME_LINE_BITS | line,
           native ? native->sp : 0};
       has_function = true;
     }

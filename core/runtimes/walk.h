@@ -9,7 +9,7 @@ enum {
 };
 
 struct runtime_frame {
-  struct runtime_place place; // with a function of UINT32_MAX, it only hides its host
+  struct runtime_place place; // with a function of RUNTIME_NO_FUNCTION, it only hides its host
   // The index of the native frame that runs it, or their count if that is beyond a cut.
   uint32_t host;
 };
@@ -63,9 +63,16 @@ struct runtime_place runtime_unnamed(struct runtime_walk *walk);
 
 struct runtime_texts {
   char of[RUNTIME_TEXT_COUNT][RUNTIME_NAME_BYTES];
+  size_t sizes[RUNTIME_TEXT_COUNT];
 };
 
-// The names that follow the frame at `index` among the entries. False unless they are all there.
+// Whether names follow the frame at `index` among the entries.
+static inline bool runtime_entry_has_texts(const struct runtime_walk *walk, size_t index) {
+  return UNLIKELY(index + 1 < walk->entry_count &&
+                  walk->entries[index + 1].type == RUNTIME_ENTRY_TEXT);
+}
+
+// False unless they are all there.
 bool runtime_entry_texts(const struct runtime_walk *walk, size_t index,
                          struct runtime_texts *texts);
 // Keeps the name of an entry's function, for the samples that come without it.
@@ -73,9 +80,11 @@ void runtime_remember(struct runtime_walk *walk, const struct runtime_entry *ent
                       const char *name, const char *file, uint32_t first_line);
 void runtime_remember_function(struct runtime_walk *walk, const struct runtime_entry *entry,
                                uint32_t function);
-// That function, or NULL.
-const struct runtime_place *runtime_recall(struct runtime_walk *walk,
-                                           const struct runtime_entry *entry);
+// That function, or RUNTIME_NO_FUNCTION.
+uint32_t runtime_recall(const struct runtime_walk *walk, const struct runtime_entry *entry);
+// That function with no line, or else runtime_unnamed.
+struct runtime_place runtime_recall_place(struct runtime_walk *walk,
+                                          const struct runtime_entry *entry);
 
 // The native frame, from `first` outward, whose variables include `address`. Their count if it is
 // beyond a cut, and SIZE_MAX if it is nowhere.

@@ -124,7 +124,7 @@ static void step_frames(struct runtime_walk *walk, const struct sample *sample) 
 static void check_merge(struct runtime_walk *walk, const struct sample *sample) {
   struct unwind_frame merged[CAPACITY];
   size_t count = runtime_merge(walk, merged, CAPACITY), next = 0;
-  const struct module *names = walk->facts->names;
+  const struct module *names = walk->facts->names->module;
   for (size_t i = 0; i < count; i++) {
     if (merged[i].module != names) {
       while (next < sample->count && memcmp(&merged[i], &sample->native[next], sizeof *merged) != 0)
@@ -161,7 +161,7 @@ static void walk_sample(struct runtime_instance *instance, const struct sample *
       check_merge(&walk, sample);
       return;
     }
-    runtime_facts_send(walk.facts, 1, 1, walk.time_ns);
+    runtime_facts_send(walk.facts, 1, walk.time_ns);
   }
 }
 
@@ -185,8 +185,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   runtime_memory_open(1);
   if (sample.options & OPTION_ATTACH)
     runtime_attach(runtime_of_kind(build.kind), &build);
-  struct runtime_instance *instance = runtime_instance_new(&build);
+  struct runtime_instance *instance = runtime_instance_new(&build, 1);
   walk_sample(instance, &sample);
-  runtime_instance_unref(instance);
+  runtime_instance_free(instance);
   return 0;
 }

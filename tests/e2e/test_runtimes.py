@@ -8,7 +8,6 @@ The slow tier repeats the tests on each version in the folder SONDE_RUNTIMES: se
 import gzip
 import os
 import re
-import subprocess
 import urllib.request
 from collections import Counter
 from pathlib import Path
@@ -16,25 +15,8 @@ from pathlib import Path
 import pytest
 import support
 from pyroscope import fields
-from support import FIXTURES, Recording, needs_root, record, record_running, run, sonde, wait_for_cpu, wait_until
-
-SHOP = FIXTURES / "runtimes"
-INSTALLED = Path(os.environ.get("SONDE_RUNTIMES", "/nonexistent"))
-slow = pytest.mark.slow
-
-
-def versions(program):
-    """Debian's own, and then the others."""
-    others = sorted(INSTALLED.glob(f"{program.rstrip('3')}-*/bin/{program}"))
-    return [pytest.param(f"/usr/bin/{program}", id="debian"),
-            *(pytest.param(path, id=path.parts[-3], marks=slow) for path in others)]
-
-
-def start_shop(start, *argv, **options):
-    process = start(*argv, stdout=subprocess.PIPE, **options)
-    if not process.stdout.readline().endswith(b"ready\n"):
-        pytest.fail(f"{argv} did not start")
-    return process.pid
+from shops import SHOP, classes, on_threads, slow, start_shop, versions  # noqa: F401
+from support import Recording, needs_root, record, record_running, run, sonde, wait_for_cpu, wait_until
 
 
 def profile_shop(start, *argv, flags=(), warm=0.1, seconds=0.5, **options):
@@ -155,20 +137,6 @@ JAVA_CALLERS = {"spin": r"Cart\.price|dive", "Cart.price": "serve", "Square.area
                 "copy": "serve", "pack": "serve", "dive": "serve|dive"}
 
 
-@pytest.fixture(scope="session")
-def classes(programs):
-    folder = programs / "classes"
-    run("javac", "-J-XX:TieredStopAtLevel=1", "--release", "8", "-nowarn", "-d", folder, SHOP / "Shop.java")
-    return folder
-
-
-def on_threads(profile, pattern):
-    """Leaves out the compilers and the collector."""
-    profile.stacks = Counter({stack: n for stack, n in profile.stacks.items() if re.match(pattern, stack)})
-    profile.total = sum(profile.stacks.values())
-    return profile
-
-
 @pytest.mark.parametrize("java", versions("java"))
 @pytest.mark.parametrize("flags", [
     "", "-Xint -Dspins=20000", pytest.param("-XX:TieredStopAtLevel=1", marks=slow),
@@ -187,6 +155,16 @@ def test_java(start, classes, java, flags):
 def test_java_classes_that_are_unloaded_leave_no_names(start, classes, java):
     profile = profile_shop(start, java, "-Xmx32m", "shop.Shop", "churn", cwd=classes, seconds=1)
     check_calls(on_threads(profile, "java;"), r"shop\.Shop[.$](even|odd|Made.).*", {"Made0": "even", "Made1": "odd"}, 0)
+
+
+@slow
+def test_a_jvm_with_ten_thousand_classes_costs_the_agent_at_most_16_mib(start, classes):
+    profile = profile_shop(start, "/usr/bin/java", "shop.Shop", "crowd", cwd=classes, flags=("-F", 999), seconds=8)
+    on_threads(profile, "java;").expect(r";shop\.Shop\.crowd(;shop\.Shop\$Link_\d+\.run)*(;shop\.Shop\$Made0_0000\.run.*)?$", 99)
+    chains = [[int(number) for number in re.findall(r"Link_(\d+)", stack)] for stack in profile.stacks]
+    assert all(caller - callee == 200 for chain in chains for caller, callee in zip(chain, chain[1:]))
+    assert len({number for chain in chains for number in chain}) > 9000
+    assert profile.stats["agent_peak_rss_bytes"] <= 16 << 20
 
 
 @slow
@@ -288,6 +266,19 @@ def test_a_recorder_keeps_the_functions_of_a_container_that_has_gone(start, agen
     wait_until(lambda: not Path(f"/proc/{pid}").exists())
     run(*agent.client, "recorder", "dump", "-o", "out.folded")
     support.Profile("out.folded").expect(r";main \(shop\.py\);serve \(shop\.py\)", 95)
+
+
+# Forked workers
+
+@needs_root
+@pytest.mark.parametrize("program, script", [
+    pytest.param(*path.values, script, id=f"{script}-{path.id}", marks=path.marks)
+    for program, script in (("python3", "twins.py"), ("ruby", "twins.rb")) for path in versions(program)])
+def test_an_address_has_the_name_that_it_has_in_that_worker_at_that_time(program, script):
+    profile = record("-F", 999, "--", program, SHOP / script)
+    for caller, own, other in ("even", 0, 1), ("odd", 1, 0):
+        assert profile.count(rf"[;#]{caller} \(.*[Tt]win{other}") == 0
+        assert profile.count(rf"[;#]{caller} \(.*[;#]twin{own}(_größe)? \(") > 0
 
 
 # Threads that hold still

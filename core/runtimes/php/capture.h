@@ -104,6 +104,6 @@ STEP_INLINE int php_step(const struct runtime_plan *plan, struct runtime_memo *m
     // A fiber's first call. What resumed it is on another stack.
     return step_write(entry, RUNTIME_ENTRY_END, 0);
   }
-  step_offer_texts(plan, memo, progress, entry);
+  progress->text_index = step_is_new(memo, progress, entry, plan->serial);
   return RUNTIME_CAPTURE_WROTE;
 }

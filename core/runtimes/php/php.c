@@ -77,23 +77,23 @@ static bool php_answer(const struct runtime_build *build, const struct runtime_q
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
   struct runtime_texts texts;
-  if (UNLIKELY(runtime_entry_texts(walk, index, &texts))) {
+  if (runtime_entry_has_texts(walk, index) && runtime_entry_texts(walk, index, &texts)) {
     char name[RUNTIME_NAME_BYTES];
     name_function(&texts, name);
     runtime_remember(walk, entry, name, texts.of[RUNTIME_TEXT_FILE], (uint32_t)entry->object);
   }
-  const struct runtime_place *known = runtime_recall(walk, entry);
-  if (UNLIKELY(!known)) {
+  uint32_t function = runtime_recall(walk, entry);
+  if (UNLIKELY(function == RUNTIME_NO_FUNCTION)) {
     const struct runtime_fact *fact =
         runtime_ask(walk, QUESTION_FUNCTION, entry->extra, entry->cookie);
     if (!fact || !fact->place_count) {
       *place = runtime_unnamed(walk);
       return true;
     }
-    known = runtime_fact_places(fact);
-    runtime_remember_function(walk, entry, known->function);
+    function = runtime_fact_places(fact)->function;
+    runtime_remember_function(walk, entry, function);
   }
-  *place = (struct runtime_place){known->function, entry->position};
+  *place = (struct runtime_place){function, entry->position};
   return true;
 }
 
@@ -126,6 +126,7 @@ const struct runtime php_runtime = {
     .versions = "8.0 to 8.5, without ZTS",
     .library = "php",
     .shows_file = true,
+    .shares_cookies = true,
     .symbols =
         (const char *const[]){
             [SYMBOL_EXECUTE] = "execute_ex", [SYMBOL_GLOBALS] = "executor_globals", NULL},

@@ -58,12 +58,16 @@ enum {
   PY_HAS_RUN,   // a boundary has been written
   PY_CODE,      // the last frame's
   PY_COOKIE,
+  PY_NAME,
   PY_FIRST_LINE,
 };
 
 enum {
   PY_STRING_COMPACT = 8, // in a string's state, above the shift
   PY_STRING_ASCII = 16,
+  // In a frame's flags: the size of each character of the names that follow it.
+  PY_NAME_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT,
+  PY_FILE_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT + 3,
   PY_FIRST_SHIM_OWNER = 3,
   PY_CFRAME_311_FRAME = 8,
   PY_CFRAME_311_PREVIOUS = 16,
@@ -71,10 +75,10 @@ enum {
   PY_PTHREAD_REACH_BYTES = 4096,
 };
 
-// Sets `*text` to a string's characters. Returns the size of each, negative unless they are ASCII,
-// or 0 if it is no string.
-STEP_INLINE int python_string(const uint16_t *at, struct runtime_progress *progress,
-                              uint64_t string, struct runtime_text *text) {
+// Sets `*text` to a string's characters, and leaves its header loaded. Returns the size of each, or
+// 0 if it is no string.
+STEP_INLINE uint32_t python_string(const uint16_t *at, struct runtime_progress *progress,
+                                   uint64_t string, struct runtime_text *text) {
   if (!step_load(progress, string, at[PY_STRING_STATE] + 4U))
     return 0;
   uint32_t state = step_u32(progress, at[PY_STRING_STATE]) >> (at[PY_STRING_KIND_SHIFT] & 31);
@@ -82,20 +86,18 @@ STEP_INLINE int python_string(const uint16_t *at, struct runtime_progress *progr
   if (!(state & PY_STRING_COMPACT))
     return 0;
   text->size = step_u64(progress, at[PY_STRING_LENGTH]) * width;
-  if (state & PY_STRING_ASCII) {
-    text->address = string + at[PY_STRING_ASCII_TEXT];
-    return (int)width;
-  }
-  text->address = string + at[PY_STRING_WIDE_TEXT];
-  return -(int)width;
+  text->address = string + at[state & PY_STRING_ASCII ? PY_STRING_ASCII_TEXT : PY_STRING_WIDE_TEXT];
+  return width;
 }
 
+// The string's own hash, which follows its length, if it has been computed. 0 if it is no string.
 STEP_INLINE uint64_t python_digest(const uint16_t *at, struct runtime_progress *progress,
                                    uint64_t string) {
   struct runtime_text *text = progress->texts;
-  return python_string(at, progress, string, text)
-             ? step_digest(progress, text->address, text->size)
-             : 0;
+  if (!python_string(at, progress, string, text))
+    return 0;
+  uint64_t hash = step_u64(progress, at[PY_STRING_LENGTH] + 8U);
+  return hash == ~0ULL ? step_digest(progress, text->address, text->size) : hash | 1;
 }
 
 // Sets the cookie and first line of the code object in `entry`. Reads are most of a sample's cost,
@@ -107,37 +109,38 @@ STEP_INLINE bool python_identify(const uint16_t *at, struct runtime_progress *pr
     slot[PY_CODE] = slot[PY_COOKIE] = 0;
     if (!step_load(progress, entry->object, at[PY_CODE_BYTES]))
       return false;
-    uint64_t name = step_u64(progress, at[PY_CODE_NAME]),
-             file = step_u64(progress, at[PY_CODE_FILE]);
-    // The plain name follows the file. It is an identifier, and so has its hash, unless it is made
-    // up.
-    uint64_t plain_name = step_u64(progress, at[PY_CODE_FILE] + 8U);
+    uint64_t file = step_u64(progress, at[PY_CODE_FILE]);
+    slot[PY_NAME] = step_u64(progress, at[PY_CODE_NAME]);
     slot[PY_FIRST_LINE] = step_u32(progress, at[PY_CODE_FIRST_LINE]);
+    // After the type comes the size of the bytecode, or before 3.11 the number of arguments.
     uint64_t cookie = step_mix(step_u64(progress, at[PY_OBJECT_TYPE]), slot[PY_FIRST_LINE]);
-    cookie = step_mix(step_mix(cookie, step_u64(progress, at[PY_CODE_LINES])), name);
-    uint64_t digest = step_word(plain_name + at[PY_STRING_LENGTH] + 8);
-    if (digest == ~0ULL)
-      digest = python_digest(at, progress, name);
+    cookie = step_mix(step_mix(cookie, step_u64(progress, at[PY_OBJECT_TYPE] + 8U)),
+                      step_u64(progress, at[PY_CODE_LINES]));
     if (file != slot[PY_FILE]) {
       slot[PY_FILE] = file;
       slot[PY_FILE_HASH] = python_digest(at, progress, file);
     }
+    uint64_t digest = python_digest(at, progress, slot[PY_NAME]);
     slot[PY_CODE] = entry->object;
-    if (slot[PY_FILE_HASH])
-      slot[PY_COOKIE] = step_mix(step_mix(step_mix(cookie, digest), file), slot[PY_FILE_HASH]) | 1;
+    if (digest && slot[PY_FILE_HASH])
+      slot[PY_COOKIE] = step_mix(step_mix(cookie, digest), slot[PY_FILE_HASH]) | 1;
   }
   entry->cookie = slot[PY_COOKIE];
   entry->extra = slot[PY_FIRST_LINE];
   return entry->cookie;
 }
 
-// False unless both are ASCII. Any others are left for a helper to read.
-STEP_INLINE bool python_texts(const uint16_t *at, struct runtime_progress *progress,
-                              uint64_t code) {
+// Has the names of the code that was identified last follow its frame.
+STEP_INLINE void python_offer_texts(const uint16_t *at, struct runtime_progress *progress,
+                                    struct runtime_entry *entry) {
   struct runtime_text *texts = progress->texts;
-  return python_string(at, progress, step_word(code + at[PY_CODE_NAME]),
-                       &texts[RUNTIME_TEXT_NAME]) > 0 &&
-         python_string(at, progress, progress->slot[PY_FILE], &texts[RUNTIME_TEXT_FILE]) > 0;
+  entry->flags |=
+      (uint8_t)(python_string(at, progress, progress->slot[PY_NAME], &texts[RUNTIME_TEXT_NAME])
+                << PY_NAME_WIDTH_SHIFT);
+  entry->flags |=
+      (uint8_t)(python_string(at, progress, progress->slot[PY_FILE], &texts[RUNTIME_TEXT_FILE])
+                << PY_FILE_WIDTH_SHIFT);
+  progress->text_index = 1;
 }
 
 // The innermost frame of the thread state that is loaded.
@@ -277,9 +280,8 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
   entry->position = python_position(at, progress, code);
   if (!python_identify(at, progress, entry))
     return python_discard_run(at, progress, entry);
-  step_offer_texts(plan, memo, progress, entry);
-  if (progress->text_index && !python_texts(at, progress, code))
-    progress->text_index = 0;
+  if (step_is_new(memo, progress, entry, plan->serial))
+    python_offer_texts(at, progress, entry);
   return RUNTIME_CAPTURE_WROTE;
 }
 

@@ -19,7 +19,7 @@ static bool is_alive(const uint16_t *at, uint64_t object) {
 static bool read_string(const uint16_t *at, uint64_t string, char out[RUNTIME_NAME_BYTES]) {
   struct runtime_progress progress;
   struct runtime_text text = {0};
-  size_t width = (size_t)abs(python_string(at, &progress, string, &text));
+  size_t width = python_string(at, &progress, string, &text);
   uint8_t characters[4 * RUNTIME_NAME_BYTES];
   size_t size = width ? MIN(text.size, sizeof characters) : 0;
   if (!width || runtime_read(characters, (uint32_t)size, text.address) != 0)
@@ -108,13 +108,16 @@ bool python_answer(const struct runtime_build *build, const struct runtime_quest
   struct runtime_progress progress = {0};
   struct runtime_entry entry = {.object = code};
   if (!python_identify(at, &progress, &entry) || entry.cookie != question->cookie ||
-      !read_string(at, runtime_read_word(code + at[PY_CODE_NAME]), name) ||
-      !read_string(at, runtime_read_word(code + at[PY_CODE_FILE]), file))
+      !read_string(at, progress.slot[PY_NAME], name) ||
+      !read_string(at, progress.slot[PY_FILE], file))
     return false;
   add_lines(at, runtime_read_word(code + at[PY_CODE_LINES]), (uint32_t)entry.extra, answer);
   // 3.13 returns from every __init__ through a frame of its own, which is no function.
   if (strcmp(file, "__init__") != 0)
     runtime_answer_function(answer, name, file, (uint32_t)entry.extra, 0);
   runtime_memory_forget();
-  return is_alive(at, code);
+  // It may have been replaced while it was read.
+  progress = (struct runtime_progress){0};
+  return is_alive(at, code) && python_identify(at, &progress, &entry) &&
+         entry.cookie == question->cookie;
 }

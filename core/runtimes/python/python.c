@@ -4,14 +4,28 @@
 #include "runtimes/descriptors.h"
 #include "runtimes/runs.h"
 
+static void remember_texts(struct runtime_walk *walk, size_t index) {
+  const struct runtime_entry *entry = &walk->entries[index];
+  struct runtime_texts texts;
+  size_t widths[] = {entry->flags >> PY_NAME_WIDTH_SHIFT & 7,
+                     entry->flags >> PY_FILE_WIDTH_SHIFT & 7};
+  char decoded[ARRAY_SIZE(widths)][RUNTIME_NAME_BYTES];
+  if (!widths[RUNTIME_TEXT_NAME] || !widths[RUNTIME_TEXT_FILE] ||
+      !runtime_entry_texts(walk, index, &texts))
+    return;
+  for (size_t i = 0; i < ARRAY_SIZE(widths); i++)
+    runtime_text_from_wide(decoded[i], sizeof decoded[i], texts.of[i], texts.sizes[i] / widths[i],
+                           widths[i]);
+  if (strcmp(decoded[RUNTIME_TEXT_FILE], "__init__") != 0)
+    runtime_remember(walk, entry, decoded[RUNTIME_TEXT_NAME], decoded[RUNTIME_TEXT_FILE],
+                     (uint32_t)entry->extra);
+}
+
 // False for a frame that is no function of the program's.
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
-  struct runtime_texts texts;
-  if (UNLIKELY(runtime_entry_texts(walk, index, &texts)) &&
-      strcmp(texts.of[RUNTIME_TEXT_FILE], "__init__") != 0)
-    runtime_remember(walk, entry, texts.of[RUNTIME_TEXT_NAME], texts.of[RUNTIME_TEXT_FILE],
-                     (uint32_t)entry->extra);
+  if (runtime_entry_has_texts(walk, index))
+    remember_texts(walk, index);
   const struct runtime_fact *code =
       runtime_ask(walk, PY_QUESTION_CODE, entry->object, entry->cookie);
   if (LIKELY(code)) {
@@ -28,8 +42,7 @@ static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_pla
   }
   if (walk->is_waiting)
     return false;
-  const struct runtime_place *known = runtime_recall(walk, entry);
-  *place = known ? *known : runtime_unnamed(walk);
+  *place = runtime_recall_place(walk, entry);
   return true;
 }
 
@@ -98,6 +111,7 @@ const struct runtime python_runtime = {
     .versions = "3.8 to 3.14",
     .library = "python",
     .shows_file = true,
+    .shares_cookies = true,
     .symbols = (const char *const[]){[PY_SYMBOL_GET_VERSION] = "Py_GetVersion",
                                      [PY_SYMBOL_RUNTIME] = "_PyRuntime",
                                      [PY_SYMBOL_EVAL] = "_PyEval_EvalFrameDefault",

@@ -37,12 +37,13 @@ enum {
   RB_BODY_FIRST_LINE = 88,
   RB_METHOD_DEFINITION = 16,
   RB_METHOD_OWNER = 32,
-  RB_DEFINITION_NAME = 32,
+  RB_DEFINITION_NAME = 32, // its serial number follows
   RB_VARIABLES_METHOD = 8,
 
   // An environment's flags. The method and the enclosing environment are in the words below them.
   RB_MAGIC_MASK = 0x7fff0001,
   RB_MAGIC_C_METHOD = 0x55550001,
+  RB_MAGIC_EVAL = 0x77770001,
   RB_MAGIC_PLACEHOLDER = 0x79990001,
   RB_IS_LOCAL = 0x2,
   RB_IS_FROM_C = 0x20,
@@ -58,6 +59,9 @@ enum {
   RB_INTERNAL_VARIABLES = 0x201a,
   RB_INTERNAL_METHOD = 0x601a,
   RB_LAYOUT_FLAG = 0x2000, // a string is apart from its object; an array is within it
+
+  // An entry's flag.
+  RB_FRAME_IS_BY_NAMES = 1 << RUNTIME_FRAME_OWN_SHIFT,
 
   // A thread that runs Ruby code has a tag on its C stack, most often near the innermost frame.
   RB_NEAR_TAG_BYTES = 16384,
@@ -79,7 +83,10 @@ enum {
   RB_ENVIRONMENT,
   RB_CODE,
   RB_PC,
-  RB_FLAGS, // of the frame's own environment
+  RB_FLAGS,        // of the frame's own environment
+  RB_IS_EVALUATED, // its code came from a string, within its method
+  RB_OWNER,        // of the method that was identified last
+  RB_NAME,
 };
 
 STEP_INLINE bool ruby_string(const uint16_t *at, uint64_t string, struct runtime_text *text) {
@@ -107,14 +114,35 @@ STEP_INLINE bool ruby_texts(const uint16_t *at, struct runtime_progress *progres
          ruby_string(at, paths ? step_word(paths) : path, &progress->texts[RUNTIME_TEXT_FILE]);
 }
 
-// Loads the body of some code, and returns its cookie, or 0.
-STEP_INLINE uint64_t ruby_identify(struct runtime_progress *progress, uint64_t body) {
+// Returns a method entry's cookie, or 0 if it is none. A process never gives two definitions one
+// serial number, though its children may.
+STEP_INLINE uint64_t ruby_identify_method(struct runtime_progress *progress, uint64_t method) {
+  if (!step_load(progress, method, RB_METHOD_OWNER + 8) ||
+      (step_u64(progress, 0) & RB_INTERNAL_MASK) != RB_INTERNAL_METHOD)
+    return 0;
+  uint64_t owner = step_u64(progress, RB_METHOD_OWNER);
+  if (!step_load(progress, step_u64(progress, RB_METHOD_DEFINITION) + RB_DEFINITION_NAME, 16))
+    return 0;
+  progress->slot[RB_OWNER] = owner;
+  progress->slot[RB_NAME] = step_u64(progress, 0);
+  return step_mix(step_mix(owner, step_u64(progress, 0)), step_u64(progress, 8)) | 1;
+}
+
+// Loads the body of some code, and returns its cookie, or 0. `method` is the cookie of the method
+// that it is in. Only code that is no part of a method's definition need be known by its names.
+STEP_INLINE uint64_t ruby_identify(const uint16_t *at, struct runtime_progress *progress,
+                                   uint64_t body, uint64_t method, bool is_by_names) {
   if (!step_load(progress, body, RB_BODY_FIRST_LINE + 8))
     return 0;
-  uint64_t cookie = step_mix(step_u64(progress, 0), step_u64(progress, RB_BODY_INSTRUCTIONS));
-  cookie = step_mix(step_mix(cookie, step_u64(progress, RB_BODY_PATH)),
-                    step_u64(progress, RB_BODY_LABEL));
-  return step_mix(cookie, step_u32(progress, RB_BODY_FIRST_LINE)) | 1;
+  uint64_t cookie =
+      step_mix(step_u64(progress, 0) + method, step_u64(progress, RB_BODY_INSTRUCTIONS));
+  cookie = step_mix(step_mix(cookie, step_u64(progress, RB_BODY_LABEL)),
+                    step_u32(progress, RB_BODY_FIRST_LINE));
+  const struct runtime_text *texts = progress->texts;
+  if (is_by_names && ruby_texts(at, progress))
+    cookie = step_mix(step_mix(cookie, step_digest(progress, texts[0].address, texts[0].size)),
+                      step_digest(progress, texts[1].address, texts[1].size));
+  return cookie | 1;
 }
 
 // Loads the thread's context. Returns how far its tag is above the stack pointer, or the greatest
@@ -167,31 +195,33 @@ STEP_INLINE int ruby_next_thread(const struct runtime_plan *plan, struct runtime
   return step_write(entry, RUNTIME_ENTRY_BOUNDARY, step_u64(progress, RB_CONTEXT_TAG));
 }
 
-// A C method has no object, and its name for a cookie. `extra` is the method's class.
+// A C method has no object. `extra` is the method's entry, or 0.
 STEP_INLINE int ruby_write_frame(const struct runtime_plan *plan, struct runtime_memo *memo,
                                  struct runtime_progress *progress, struct runtime_entry *entry,
                                  uint64_t method) {
   uint64_t *slot = progress->slot;
-  bool has_method = method && step_load(progress, method, RB_METHOD_OWNER + 8);
-  if (has_method && (step_u64(progress, 0) & RB_INTERNAL_MASK) == RB_INTERNAL_VARIABLES)
-    has_method = step_load(progress, step_u64(progress, RB_VARIABLES_METHOD), RB_METHOD_OWNER + 8);
-  has_method &= (step_u64(progress, 0) & RB_INTERNAL_MASK) == RB_INTERNAL_METHOD;
   step_write(entry, RUNTIME_ENTRY_FRAME, 0);
-  entry->extra = has_method ? step_u64(progress, RB_METHOD_OWNER) : 0;
   progress->phase = RB_PHASE_FRAME;
+  entry->cookie = method ? ruby_identify_method(progress, method) : 0;
+  if (method && !entry->cookie &&
+      (step_u64(progress, 0) & RB_INTERNAL_MASK) == RB_INTERNAL_VARIABLES)
+    entry->cookie =
+        ruby_identify_method(progress, method = step_u64(progress, RB_VARIABLES_METHOD));
+  entry->extra = entry->cookie ? method : 0;
   if (slot[RB_FLAGS] & RB_IS_C_FRAME) {
-    entry->cookie = step_word(step_u64(progress, RB_METHOD_DEFINITION) + RB_DEFINITION_NAME);
-    return has_method ? RUNTIME_CAPTURE_WROTE : 0;
+    step_is_new(memo, progress, entry, progress->pid);
+    return entry->cookie ? RUNTIME_CAPTURE_WROTE : 0;
   }
+  bool is_by_names = !entry->cookie || slot[RB_IS_EVALUATED];
+  entry->flags = (slot[RB_FLAGS] & RB_IS_FROM_C ? RUNTIME_FRAME_ENDS_RUN : 0) |
+                 (is_by_names ? RB_FRAME_IS_BY_NAMES : 0);
   entry->object = step_word(slot[RB_CODE] + RB_CODE_BODY);
-  entry->cookie = ruby_identify(progress, entry->object);
+  entry->cookie = ruby_identify(plan->at, progress, entry->object, entry->cookie, is_by_names);
   if (!entry->cookie)
     return RUNTIME_CAPTURE_LAST;
   entry->position = (uint32_t)((slot[RB_PC] - step_u64(progress, RB_BODY_INSTRUCTIONS)) / 8);
-  entry->flags = slot[RB_FLAGS] & RB_IS_FROM_C ? RUNTIME_FRAME_ENDS_RUN : 0;
-  step_offer_texts(plan, memo, progress, entry);
-  if (progress->text_index && !ruby_texts(plan->at, progress))
-    progress->text_index = 0;
+  progress->text_index =
+      step_is_new(memo, progress, entry, progress->pid) && ruby_texts(plan->at, progress);
   return RUNTIME_CAPTURE_WROTE;
 }
 
@@ -214,11 +244,14 @@ STEP_INLINE int ruby_next_frame(const struct runtime_plan *plan, struct runtime_
   uint64_t flags = step_u64(progress, 16);
   if (progress->phase == RB_PHASE_FRAME) {
     slot[RB_FLAGS] = flags;
+    slot[RB_IS_EVALUATED] = false;
     // The others are blocks that are written in C, and placeholders.
     if (flags & RB_IS_C_FRAME ? (flags & RB_MAGIC_MASK) != RB_MAGIC_C_METHOD
                               : (flags & RB_MAGIC_MASK) == RB_MAGIC_PLACEHOLDER || !slot[RB_CODE])
       return 0;
   }
+  if ((flags & RB_MAGIC_MASK) == RB_MAGIC_EVAL)
+    slot[RB_IS_EVALUATED] = true;
   if (flags & RB_IS_LOCAL)
     return ruby_write_frame(plan, memo, progress, entry, step_u64(progress, 0));
   slot[RB_ENVIRONMENT] = step_u64(progress, 8) & ~3ULL;

@@ -103,14 +103,22 @@ static void add_lines(const uint16_t *at, uint64_t body, struct runtime_answer *
     runtime_answer_line(answer, 0, LIMIT_RUBY_CODE_WORDS, 0);
 }
 
-static bool answer_code(const struct runtime_build *build, const struct runtime_question *question,
-                        const char *prefix, struct runtime_answer *answer) {
-  const uint16_t *at = build->plan.at;
-  struct runtime_progress progress = {0};
-  const struct runtime_text *texts = progress.texts;
+// Leaves its method's class and name in `progress`, and its body loaded.
+static bool is_unchanged(const uint16_t *at, const struct runtime_question *question,
+                         struct runtime_progress *progress) {
+  *progress = (struct runtime_progress){0};
+  uint64_t cookie = ruby_identify_method(progress, question->hints[0]);
+  if (question->object)
+    cookie = ruby_identify(at, progress, question->object, cookie,
+                           question->hints[1] & RB_FRAME_IS_BY_NAMES);
+  return cookie == question->cookie;
+}
+
+static bool add_code(const uint16_t *at, struct runtime_progress *progress, uint64_t body,
+                     const char *prefix, struct runtime_answer *answer) {
+  const struct runtime_text *texts = progress->texts;
   char label[NAME_BYTES], file[RUNTIME_NAME_BYTES], name[RUNTIME_NAME_BYTES];
-  if (ruby_identify(&progress, question->object) != question->hints[0] ||
-      !ruby_texts(at, &progress) ||
+  if (!ruby_texts(at, progress) ||
       !runtime_read_text(label, sizeof label, texts[0].address, texts[0].size) ||
       !runtime_read_text(file, sizeof file, texts[1].address, texts[1].size))
     return false;
@@ -120,29 +128,36 @@ static bool answer_code(const struct runtime_build *build, const struct runtime_
       method[0] != '<' || method[strlen(method) - 1] != '>' || strcmp(method, "<=>") == 0;
   snprintf(name, sizeof name, "%.*s%s%s", (int)(method - label), label, is_method ? prefix : "",
            method);
-  uint32_t first_line = step_u32(&progress, RB_BODY_FIRST_LINE) >> (at[RB_VERSION] == 31);
+  uint32_t first_line = step_u32(progress, RB_BODY_FIRST_LINE) >> (at[RB_VERSION] == 31);
   runtime_answer_function(answer, name, file, first_line, 0);
-  add_lines(at, question->object, answer);
-  runtime_memory_forget();
-  return ruby_identify(&progress, question->object) == question->hints[0];
+  add_lines(at, body, answer);
+  return true;
+}
+
+static bool add_c_method(const struct runtime_build *build, uint64_t id, const char *prefix,
+                         struct runtime_answer *answer) {
+  char own[NAME_BYTES], name[RUNTIME_NAME_BYTES];
+  if (!ruby_read_name(build->plan.at, runtime_read_word(ruby_layout_of(build)->names), id, own,
+                      sizeof own))
+    return false;
+  snprintf(name, sizeof name, "%s%s", prefix, own);
+  runtime_answer_function(answer, name, "", 0, 0);
+  return true;
 }
 
 bool ruby_answer(const struct runtime_build *build, const struct runtime_question *question,
                  struct runtime_answer *answer) {
+  const uint16_t *at = build->plan.at;
   uint64_t target;
   if (question->type == RB_QUESTION_RETURN)
     return machine_follows_call(question->object, &target) && !target;
-  char prefix[NAME_BYTES], own[NAME_BYTES], name[RUNTIME_NAME_BYTES];
-  read_prefix(build, question->hints[1], prefix);
-  if (question->object)
-    return answer_code(build, question, prefix, answer);
-  if (!ruby_read_name(build->plan.at, runtime_read_word(ruby_layout_of(build)->names),
-                      question->hints[0], own, sizeof own))
+  struct runtime_progress progress;
+  if (!is_unchanged(at, question, &progress))
     return false;
-  snprintf(name, sizeof name, "%s%s", prefix, own);
-  runtime_answer_function(answer, name, "", 0, 0);
-  // A class can be freed, or moved, and another put in its place.
-  if (build->plan.at[RB_CLASS_PATH])
-    runtime_answer_guard(answer, question->hints[1] + build->plan.at[RB_CLASS_PATH]);
-  return true;
+  char prefix[NAME_BYTES];
+  read_prefix(build, progress.slot[RB_OWNER], prefix);
+  bool is_read = question->object ? add_code(at, &progress, question->object, prefix, answer)
+                                  : add_c_method(build, progress.slot[RB_NAME], prefix, answer);
+  runtime_memory_forget();
+  return is_read && is_unchanged(at, question, &progress);
 }

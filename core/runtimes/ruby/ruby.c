@@ -11,21 +11,18 @@ enum {
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
   struct runtime_texts texts;
-  if (UNLIKELY(runtime_entry_texts(walk, index, &texts)))
+  if (runtime_entry_has_texts(walk, index) && runtime_entry_texts(walk, index, &texts))
     runtime_remember(walk, entry, texts.of[RUNTIME_TEXT_NAME], texts.of[RUNTIME_TEXT_FILE], 0);
-  const struct runtime_fact *fact =
-      runtime_ask_with(walk, (struct runtime_question){RB_QUESTION_FUNCTION,
-                                                       entry->object,
-                                                       entry->cookie ^ entry->extra,
-                                                       {entry->cookie, entry->extra}});
+  const struct runtime_fact *fact = runtime_ask_with(
+      walk, (struct runtime_question){
+                RB_QUESTION_FUNCTION, entry->object, entry->cookie, {entry->extra, entry->flags}});
   if (LIKELY(fact && fact->place_count)) {
     *place = (struct runtime_place){
         runtime_fact_places(fact)->function,
         runtime_line_at(runtime_fact_payload(fact), fact->payload_size, entry->position)};
     return true;
   }
-  const struct runtime_place *known = runtime_recall(walk, entry);
-  *place = known ? *known : runtime_unnamed(walk);
+  *place = runtime_recall_place(walk, entry);
   return true;
 }
 

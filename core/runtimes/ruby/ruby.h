@@ -12,8 +12,8 @@ enum {
 };
 
 enum {
-  // Of a frame's object, with its cookie and class for hints: its function and, for Ruby code, a
-  // table of lines.
+  // Of a frame's object, with its method entry and flags for hints: its function and, for Ruby
+  // code, a table of lines.
   RB_QUESTION_FUNCTION = RUNTIME_QUESTION_FIRST,
   RB_QUESTION_RETURN, // has an answer if a call returns to the address
 };

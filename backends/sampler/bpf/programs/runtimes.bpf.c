@@ -72,6 +72,7 @@ static long workspace_step(uint32_t index, UNUSED void *context) {
   progress->opcode_register = work->sample.registers[REGISTER_PHP_OPCODE];
   progress->thread_pointer = work->thread_top;
   progress->tid = work->sample.header.tid;
+  progress->pid = work->sample.header.pid;
   bpf_loop(RUNTIME_STEPS, walk_step, &walk, 0);
   work->size += work->sample.runtime_size = progress->written * sizeof(struct runtime_entry);
   return LOOP_END;
