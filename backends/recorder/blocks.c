@@ -4,14 +4,23 @@
 #include <zlib.h>
 
 enum {
-  FORMAT_VERSION = 1
+  FORMAT_VERSION = 1,
+  WALL_SETTINGS_VERSION = 2,
 };
 
 static const char magic[8] = "SONDEREC";
 
-void blocks_append_header(struct buffer *out, enum blocks_kind kind) {
+static void append_header(struct buffer *out, uint32_t version, enum blocks_kind kind) {
   buffer_append(out, magic, sizeof magic);
-  buffer_append(out, (uint32_t[]){FORMAT_VERSION, kind}, 2 * sizeof(uint32_t));
+  buffer_append(out, (uint32_t[]){version, kind}, 2 * sizeof(uint32_t));
+}
+
+void blocks_append_header(struct buffer *out, enum blocks_kind kind) {
+  append_header(out, FORMAT_VERSION, kind);
+}
+
+void blocks_append_settings_header(struct buffer *out, bool is_wall_clock) {
+  append_header(out, is_wall_clock ? WALL_SETTINGS_VERSION : FORMAT_VERSION, BLOCKS_SETTINGS);
 }
 
 static uint32_t checksum(uint32_t size, uint64_t tag, const void *payload) {
@@ -31,7 +40,8 @@ int blocks_read_header(struct cursor *file, enum blocks_kind kind) {
   uint32_t version = cursor_u32(file), found_kind = cursor_u32(file);
   if (file->failed || memcmp(start, magic, sizeof magic) != 0 || !version)
     return -EBADMSG;
-  return version > FORMAT_VERSION ? -EPROTONOSUPPORT : found_kind == kind ? 0 : -EBADMSG;
+  uint32_t latest = kind == BLOCKS_SETTINGS ? WALL_SETTINGS_VERSION : FORMAT_VERSION;
+  return version > latest ? -EPROTONOSUPPORT : found_kind == kind ? 0 : -EBADMSG;
 }
 
 bool blocks_read(struct cursor *file, struct block *block) {

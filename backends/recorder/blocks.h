@@ -22,6 +22,8 @@ struct block {
 };
 
 void blocks_append_header(struct buffer *out, enum blocks_kind kind);
+// A wall-clock recorder's have a later version, or an earlier agent would resume it by CPU time.
+void blocks_append_settings_header(struct buffer *out, bool is_wall_clock);
 void blocks_append(struct buffer *out, uint64_t tag, const void *payload, size_t size);
 
 // Returns 0, -EPROTONOSUPPORT for a file of a later version, or -EBADMSG.

@@ -17,6 +17,8 @@ enum {
   // A sample that is being written while a pass begins is read in the next, and so can lie in a
   // segment that began after it.
   SLACK_MS = 100,
+  // A wait is written when it ends, or else some seconds into each later segment.
+  WALL_SLACK_S = LIMIT_SEGMENT_S + 10,
 };
 
 struct dump {
@@ -32,7 +34,9 @@ struct dump {
   } state;
   char id[pb_membersize(sonde_RecorderDump, id)];
   uint64_t from_unix_ns, to_unix_ns, deadline_ns, synced_ns;
-  uint64_t sequence; // the next that may be sent
+  uint64_t needed_unix_ns;       // the history must be complete up to here
+  uint64_t last_segment_unix_ns; // later ones have nothing of the window
+  uint64_t sequence;             // the next that may be sent
   bool is_past_disk;
   // The one being sent is either of these.
   struct segment *segment;
@@ -108,7 +112,7 @@ static void fetched(void *context, struct store_answer *answer) {
 static void fetch(struct dump *dump) {
   struct store_request request = {STORE_READ, .sequence = dump->sequence,
                                   .first_unix_ns = dump->from_unix_ns,
-                                  .last_unix_ns = dump->to_unix_ns + SLACK_MS * NS_PER_MS};
+                                  .last_unix_ns = dump->last_segment_unix_ns};
   TEXT_COPY(request.id, dump->id);
   dump->state = DUMP_FETCHING;
   dump->deadline_ns = clock_now_ns() +
@@ -129,7 +133,7 @@ static void choose(struct dump *dump, const struct history *history) {
   }
   struct segment *segment = history_find(history, dump->sequence);
   while (segment && (segment->last_unix_ns < dump->from_unix_ns ||
-                     segment->first_unix_ns > dump->to_unix_ns + SLACK_MS * NS_PER_MS))
+                     segment->first_unix_ns > dump->last_segment_unix_ns))
     segment = history_after(history, segment);
   dump->state = DUMP_ENDING;
   if (!segment)
@@ -159,7 +163,7 @@ static void send_piece(struct dump *dump) {
 static bool dump_open(struct dump *dump, struct recorder *recorder) {
   uint64_t now_ns = clock_now_ns();
   if (!dump->synced_ns &&
-      (now_ns >= dump->deadline_ns || recorder_catch_up(recorder, dump->to_unix_ns)))
+      (now_ns >= dump->deadline_ns || recorder_catch_up(recorder, dump->needed_unix_ns)))
     dump->synced_ns = now_ns;
   if (!dump->synced_ns || !recorder_has_kept_names(recorder, dump->synced_ns))
     return false;
@@ -226,7 +230,7 @@ void dump_start(const struct sonde_host *host, struct sonde_call *call,
   static const struct sonde_call_observer observer = {dump_cancelled, dump_wake};
   uint64_t now_unix_ns = clock_read_ns(CLOCK_REALTIME);
   struct error error;
-  const struct recorder *recorder = recorders_find(request->id, &error);
+  struct recorder *recorder = recorders_find(request->id, &error);
   int result = recorder ? dump_check(request, now_unix_ns, &error) : -ENOENT;
   struct dump *dump = result == 0 ? malloc(sizeof *dump) : NULL;
   struct sonde_job *job = dump ? host->job_new(dump_run, dump) : NULL;
@@ -246,6 +250,12 @@ void dump_start(const struct sonde_host *host, struct sonde_call *call,
                         .deadline_ns = clock_now_ns() + LIMIT_STORE_WAIT_MS * NS_PER_MS,
                         .fd = -1};
   TEXT_COPY(dump->id, recorder->stored.settings.id);
+  bool is_wall_clock = recorder->stored.settings.wall_clock;
+  dump->last_segment_unix_ns =
+      to_ns + (is_wall_clock ? WALL_SLACK_S * NS_PER_S : SLACK_MS * NS_PER_MS);
+  dump->needed_unix_ns = is_wall_clock ? MIN(dump->last_segment_unix_ns, now_unix_ns) : to_ns;
+  // An ordinary read could get there first, and would not write the waits that are going on.
+  recorder_catch_up(recorder, dump->needed_unix_ns);
   dump_count++;
   host->observe(call, &observer, dump);
   dump_wake(dump);

@@ -76,6 +76,8 @@ void recorder_describe(const struct recorder *recorder, sonde_Recorder *descript
   }
   if (recorder->state == RECORDER_STOPPED)
     description->state = sonde_RecorderState_RECORDER_STOPPED;
+  if (recorder->writer.stream)
+    description->has_wakers = recorder->writer.started.has_wakers;
   description->target_since_unix_ns = recorder->stored.target_since_unix_ns;
   segment_writer_describe(&recorder->writer, description);
 }
@@ -250,8 +252,12 @@ static int recorder_attach(struct recorder *recorder, struct error *error) {
                                   settings->target,
                                   "cpu-clock",
                                   settings->hz,
+                                  .wall_clock = settings->wall_clock,
+                                  .longer_than_ns = settings->longer_than_ns,
                                   .cpu_budget_ppm = settings->cpu_budget_ppm,
                                   .runtime_frames = sonde_RuntimeFrames_RUNTIME_FRAMES_PROGRAM};
+  if (request.wall_clock)
+    request.event[0] = 0;
   recorder->state = RECORDER_ATTACHING;
   uint64_t ring_bytes = MIN(settings->memory_budget_bytes / RINGS_SHARE,
                             segment_writer_usable_bytes(settings->memory_budget_bytes) / 4 * 3);

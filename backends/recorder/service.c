@@ -10,6 +10,7 @@
 #include "base/quantity.h"
 #include "base/text.h"
 #include "budget/memory_budget.h"
+#include "profile/long_wait.h"
 #include "proto/frame.h"
 #include "proto/record.h"
 #include <errno.h>
@@ -50,6 +51,12 @@ static int fill_in(const sonde_RecorderStart *request, sonde_StoredRecorder *sto
     settings->memory_budget_bytes =
         MAX(agent_bytes ? MIN(bytes, agent_bytes / 3 * 2) : bytes, LIMIT_MEMORY_BUDGET_MIN_BYTES);
   }
+  if (settings->longer_than_ns && !settings->wall_clock)
+    return ERROR(error, -EINVAL, "only a recorder in wall mode keeps waits");
+  if (settings->wall_clock && settings->target.cpus[0])
+    return ERROR(error, -EINVAL, "wall mode cannot keep to some CPUs: a waiting thread is on none");
+  if (settings->wall_clock && !settings->longer_than_ns)
+    settings->longer_than_ns = DEFAULT_LONGER_THAN_MS * NS_PER_MS;
   if (!store_id_is_valid(settings->id))
     return ERROR(error, -EINVAL,
                  "'%s' cannot be a recorder's id; use letters, digits, '.', '_' and '-', and begin "

@@ -15,6 +15,8 @@ enum {
   OPTION_KEEP,
   OPTION_CPU_BUDGET,
   OPTION_MEMORY_BUDGET,
+  OPTION_MODE,
+  OPTION_LONGER_THAN,
   OPTION_LAST,
   OPTION_FROM,
   OPTION_TO,
@@ -68,6 +70,13 @@ static int take_start_option(void *context, int option, struct error *error) {
   switch (option) {
   case 'F':
     return rate_parse(optarg, &request->hz, error);
+  case OPTION_MODE:
+    request->wall_clock = strcasecmp(optarg, "wall") == 0;
+    return request->wall_clock || strcasecmp(optarg, "cpu") == 0
+               ? 0
+               : ERROR(error, -EINVAL, "a recorder's mode is cpu or wall, and not '%s'", optarg);
+  case OPTION_LONGER_THAN:
+    return duration_parse(optarg, &request->longer_than_ns, error);
   case OPTION_KEEP:
     return duration_parse(optarg, &request->keep_ns, error);
   case OPTION_CPU_BUDGET:
@@ -84,6 +93,8 @@ static int start_action(const struct global_options *global, int argc, char **ar
       COMMON_OPTIONS,
       TARGET_LONG_OPTIONS,
       {"freq", required_argument, NULL, 'F'},
+      {"mode", required_argument, NULL, OPTION_MODE},
+      {"longer-than", required_argument, NULL, OPTION_LONGER_THAN},
       {"keep", required_argument, NULL, OPTION_KEEP},
       {"cpu-budget", required_argument, NULL, OPTION_CPU_BUDGET},
       {"memory-budget", required_argument, NULL, OPTION_MEMORY_BUDGET},
@@ -100,6 +111,8 @@ static int start_action(const struct global_options *global, int argc, char **ar
         "name a target: -p PID, -t TID, --name COMM, --cgroup PATH, --unit NAME or -a");
   if (target_check(&request.target, argv + argc, &error) < 0)
     return command_usage_error("%s", error.message);
+  if (request.longer_than_ns && !request.wall_clock)
+    return command_usage_error("--longer-than goes only with --mode wall");
   sonde_Recorder recorder = {0};
   status = ask(global,
                &(struct client_call){.method = sonde_RecorderMethod_RECORDER_START,
@@ -108,6 +121,12 @@ static int start_action(const struct global_options *global, int argc, char **ar
                &recorder);
   AUTO_BUFFER struct buffer target = {0};
   target_describe(&request.target, argv + argc, &target);
+  if (status == EXIT_SUCCESS && request.wall_clock && !recorder.settings.wall_clock)
+    return command_fail("this agent is too old for --mode wall, and has started recorder %s by CPU "
+                        "time; upgrade it, or stop that with `recorder stop --id %s`",
+                        recorder.settings.id, recorder.settings.id);
+  if (status == EXIT_SUCCESS && request.wall_clock && !recorder.has_wakers)
+    log_info("waits have no wakers or kernel frames without the BPF source; see `sonde doctor`");
   if (status == EXIT_SUCCESS)
     log_info("recorder %s is sampling %s at %u Hz; look back with `recorder dump%s%s --last 5m` on "
              "this agent",
@@ -272,6 +291,9 @@ const struct command recorder_command = {
         "      --id ID          which recorder (default: the only one, or \"default\")\n"
         "\n"
         "start:\n"
+        "      --mode MODE      cpu (default), or wall: also where threads wait, and who wakes "
+        "them\n"
+        "      --longer-than TIME  in wall mode, keep each wait this long (default: 10ms)\n"
         "  -F, --freq HZ        samples for each second of CPU time (default: 19)\n"
         "      --keep TIME      how much history to keep, if it fits (default: 24h)\n"
         "      --cpu-budget N%  of one core; past it, the rate is lowered (default: 1%)\n"

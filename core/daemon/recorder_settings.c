@@ -93,6 +93,17 @@ static int set_memory_budget(sonde_RecorderStart *recorder, const char *text, st
   return setting_memory_budget_parse(text, &recorder->memory_budget_bytes, error);
 }
 
+static int set_mode(sonde_RecorderStart *recorder, const char *text, struct error *error) {
+  recorder->wall_clock = strcasecmp(text, "wall") == 0;
+  return recorder->wall_clock || strcasecmp(text, "cpu") == 0
+             ? 0
+             : ERROR(error, -EINVAL, "'%.100s' is not a recorder's mode; use cpu or wall", text);
+}
+
+static int set_longer_than(sonde_RecorderStart *recorder, const char *text, struct error *error) {
+  return duration_parse(text, &recorder->longer_than_ns, error);
+}
+
 const struct recorder_setting recorder_settings[RECORDER_SETTING_COUNT] = {
     {"pid", set_pids},
     {"name", set_name},
@@ -104,4 +115,6 @@ const struct recorder_setting recorder_settings[RECORDER_SETTING_COUNT] = {
     {"keep", set_keep},
     {"cpu-budget", set_cpu_budget},
     {"memory-budget", set_memory_budget},
+    {"mode", set_mode},
+    {"longer-than", set_longer_than},
 };

@@ -10,7 +10,7 @@ struct recorder_setting {
 };
 
 enum {
-  RECORDER_SETTING_COUNT = 10
+  RECORDER_SETTING_COUNT = 12
 };
 
 extern const struct recorder_setting recorder_settings[RECORDER_SETTING_COUNT];

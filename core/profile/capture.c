@@ -165,6 +165,8 @@ void capture_cancel(struct capture *capture) {
 
 void capture_hurry(struct capture *capture) {
   capture->hurried_ns = clock_now_ns();
+  if (capture->pipeline.wall)
+    wall_hurry(capture->pipeline.wall);
   capture_wake(capture);
 }
 
@@ -382,7 +384,9 @@ static bool capture_tidy(struct capture *capture, uint64_t now_ns) {
 
 // Every sample from before this time has reached the stream.
 static uint64_t complete_ns(const struct capture *capture) {
-  return MIN(capture->source->complete_ns, parked_oldest_ns(&capture->pipeline.parked));
+  const struct wall *wall = capture->pipeline.wall;
+  uint64_t time_ns = MIN(capture->source->complete_ns, parked_oldest_ns(&capture->pipeline.parked));
+  return wall ? MIN(time_ns, wall_complete_ns(wall)) : time_ns;
 }
 
 // Returns when it should next run.

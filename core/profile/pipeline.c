@@ -84,6 +84,9 @@ static int walk_parked(struct sample_source *source, struct raw_sample *raw,
 // Returns 0 once the sample is accounted for, or as walker_walk. `snapshot` is for a parked one.
 static int walk_and_emit(struct sample_source *source, struct raw_sample *raw,
                          struct thread *snapshot, bool may_wait) {
+  if (UNLIKELY(source->pipeline->wall) && may_wait &&
+      wall_must_wait(source->pipeline->wall, &raw->header))
+    return -EINPROGRESS;
   struct sample sample;
   int result = UNLIKELY(snapshot) ? walk_parked(source, raw, snapshot, &sample)
                                   : source_walk(source, raw, &sample);
@@ -129,18 +132,32 @@ static bool may_be_orphan(const struct tracker *tracker, uint32_t tid) {
   return false;
 }
 
+static int yield_wait(struct sample_source *source, struct raw_sample *raw) {
+  struct pipeline *pipeline = source->pipeline;
+  if (pipeline->is_repeat)
+    raw->header.wait = pipeline->wait;
+  else
+    wall_add_header(pipeline->wall, &raw->header);
+  pipeline->wait = raw->header.wait;
+  int result = deliver(source, raw);
+  pipeline->is_repeat = result < 0;
+  return result;
+}
+
 int source_yield(struct sample_source *source, struct raw_sample *raw) {
   struct pipeline *pipeline = source->pipeline;
   struct sample_header *header = &raw->header;
   if (UNLIKELY(header->time_ns < pipeline->first_ns))
     return 0;
+  if (UNLIKELY(header->kind == SAMPLE_WAIT || header->kind == SAMPLE_WAKER))
+    return yield_wait(source, raw);
   if (UNLIKELY(header->kind != SAMPLE_RUNNING))
     return header->kind == SAMPLE_SWITCH || source_admit(source) ? deliver(source, raw) : 0;
 
   uint64_t weight = header->running.weight;
   if (LIKELY(!pipeline->chosen_multiple)) {
     if (UNLIKELY(pipeline->wall))
-      wall_add_running(pipeline->wall, header);
+      wall_add_header(pipeline->wall, header);
     uint32_t multiple =
         source->keeps_every_sample ? 1 : throttle_choose(source->throttle, header->cpu, weight);
     if (!multiple || !source_admit(source))

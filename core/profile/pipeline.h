@@ -40,10 +40,12 @@ struct pipeline {
   struct profile_stream *stream;
   struct wall *wall; // NULL unless the capture is by wall clock
   struct parked_samples parked;
-  uint32_t chosen_multiple; // for a sample whose walk is unfinished
-  uint32_t loading_pid;     // of an unfinished SIDEBAND_PROCESS
-  uint64_t first_ns;        // earlier samples are from before the capture
-  uint64_t sampled_ns;      // the CPU time that the delivered samples stand for
+  uint32_t chosen_multiple;  // for a sample whose walk is unfinished
+  bool is_repeat;            // likewise, for a wait or a waker
+  struct measured_wait wait; // that one's, as the wall clock has completed it
+  uint32_t loading_pid;      // of an unfinished SIDEBAND_PROCESS
+  uint64_t first_ns;         // earlier samples are from before the capture
+  uint64_t sampled_ns;       // the CPU time that the delivered samples stand for
   uint64_t orphans_ns; // about how much of that was in processes that have left the target's tree
 };
 

@@ -315,6 +315,12 @@ static void append_thread(struct profile_stream *stream, struct thread *thread) 
   thread->stream_number = stream->thread_count++;
 }
 
+static uint32_t define_thread(struct profile_stream *stream, struct thread *thread) {
+  if (thread->stream_epoch != stream->epoch)
+    append_thread(stream, thread);
+  return thread->stream_number;
+}
+
 uint32_t profile_stream_epoch(struct profile_stream *stream) {
   // After a failed allocation the client's tables may lack what ours have.
   if (UNLIKELY(stream->backlog.failed || stream->thread_count >= LIMIT_CAPTURE_THREADS)) {
@@ -397,7 +403,7 @@ struct held_stack profile_stream_hold(struct profile_stream *stream, const struc
 }
 
 enum {
-  MOST_VARINTS = 5
+  MOST_VARINTS = 6
 };
 
 static bool append_varints(struct profile_stream *stream, sonde_ProfileRecord type,
@@ -409,6 +415,11 @@ static bool append_varints(struct profile_stream *stream, sonde_ProfileRecord ty
   return !stream->backlog.failed;
 }
 
+static uint64_t encode_time(const struct profile_stream *stream, uint64_t time_ns) {
+  uint64_t time_us = time_ns / NS_PER_US, base_us = stream->sample_us;
+  return time_us >= base_us ? 2 * (time_us - base_us) : 2 * (base_us - time_us) - 1;
+}
+
 static bool append_span(struct profile_stream *stream, sonde_ProfileRecord type,
                         struct thread *thread, const struct profile_span *span,
                         enum truncation *truncation) {
@@ -417,10 +428,10 @@ static bool append_span(struct profile_stream *stream, sonde_ProfileRecord type,
   struct held_stack stack = span->stack;
   if (stack.epoch != profile_stream_epoch(stream))
     stack = (struct held_stack){STACK_TRUNCATED_ROOT, .truncation = TRUNCATION_NOT_SEEN};
-  if (thread->stream_epoch != stream->epoch)
-    append_thread(stream, thread);
-  uint64_t values[] = {thread->stream_number, stack.number, span->state, span->count, span->weight};
-  if (!append_varints(stream, type, values, ARRAY_SIZE(values)))
+  uint64_t values[] = {
+      define_thread(stream, thread),     stack.number, span->state, span->count, span->weight,
+      encode_time(stream, span->time_ns)};
+  if (!append_varints(stream, type, values, ARRAY_SIZE(values) - !span->time_ns))
     return false;
   *truncation = stack.truncation;
   count_delivered(stream, stack.truncation, span->count);
@@ -444,9 +455,11 @@ bool profile_stream_open_wait(struct profile_stream *stream, struct thread *thre
   return true;
 }
 
-bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight) {
-  if (!has_room(stream) || !append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_WAITS_GO_ON,
-                                           (uint64_t[MOST_VARINTS]){count, weight}, 2))
+bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight,
+                                 uint64_t time_ns) {
+  if (!has_room(stream) ||
+      !append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_WAITS_GO_ON,
+                      (uint64_t[MOST_VARINTS]){count, weight, encode_time(stream, time_ns)}, 3))
     return false;
   for (enum truncation truncation = 0; truncation < TRUNCATION_COUNT; truncation++)
     count_delivered(stream, truncation, count * stream->open_waits[truncation]);
@@ -461,6 +474,25 @@ void profile_stream_close_wait(struct profile_stream *stream, struct profile_wai
                    (uint64_t[MOST_VARINTS]){wait->thread_number}, 1);
   }
   *wait = (struct profile_wait){0};
+}
+
+void profile_stream_add_long_wait(struct profile_stream *stream, sonde_ProfileWait *message,
+                                  uint64_t start_ns, struct wait_side waiter,
+                                  struct wait_side waker) {
+  bool fits = waiter.thread && has_room(stream);
+  if (fits) {
+    uint32_t epoch = profile_stream_epoch(stream);
+    message->thread = define_thread(stream, waiter.thread);
+    message->stack = waiter.stack.epoch == epoch ? waiter.stack.number : STACK_TRUNCATED_ROOT;
+    message->start_ns = (int64_t)(start_ns - stream->sample_us * NS_PER_US);
+    message->waker_thread = waker.thread ? define_thread(stream, waker.thread) + 1 : 0;
+    message->waker_stack = waker.stack.epoch == epoch ? waker.stack.number
+                           : waker.thread             ? STACK_TRUNCATED_ROOT
+                                                      : STACK_ROOT;
+    record_append_message(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_LONG_WAIT,
+                          sonde_ProfileWait_fields, message);
+  }
+  profile_stream_warn(stream, "waits_lost", !fits || stream->backlog.failed);
 }
 
 static void totals_update(struct profile_stream *stream) {

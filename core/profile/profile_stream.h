@@ -55,6 +55,7 @@ struct profile_span {
   struct held_stack stack;
   sonde_ThreadState state;
   uint64_t count, weight;
+  uint64_t time_ns; // of the first; 0 if unknown
 };
 
 // A span that the client goes on adding to, so that its length costs nothing. Zeroed is closed.
@@ -72,8 +73,20 @@ void profile_stream_add_span(struct profile_stream *stream, struct thread *threa
 // These two return false, having counted nothing, if the backlog is full.
 bool profile_stream_open_wait(struct profile_stream *stream, struct thread *thread,
                               const struct profile_span *span, struct profile_wait *wait);
-bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight);
+bool profile_stream_extend_waits(struct profile_stream *stream, uint64_t count, uint64_t weight,
+                                 uint64_t time_ns);
 void profile_stream_close_wait(struct profile_stream *stream, struct profile_wait *wait);
+
+// Zeroed is none.
+struct wait_side {
+  struct thread *thread;
+  struct held_stack stack;
+};
+
+// Fills in the message's start, threads and stacks. Counts it as `waits_lost` if there is no room.
+void profile_stream_add_long_wait(struct profile_stream *stream, sonde_ProfileWait *message,
+                                  uint64_t start_ns, struct wait_side waiter,
+                                  struct wait_side waker);
 
 // Sends what is worth a frame: call it after each batch, and a few times a second.
 void profile_stream_flush(struct profile_stream *stream);

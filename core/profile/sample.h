@@ -8,6 +8,19 @@ enum sample_kind {
   SAMPLE_RUNNING, // where a running thread was when its event fired
   SAMPLE_SWITCH,  // where a thread was as it left its CPU
   SAMPLE_BLOCKED, // where a thread was found while it was off its CPU
+  SAMPLE_WAIT,    // where a thread had waited, as it regained a CPU
+  SAMPLE_WAKER,   // what woke a thread from a long wait; comes before that wait
+};
+
+// A wait that ended at the sample's time.
+struct measured_wait {
+  uint64_t first_ns; // before `since_ns` if it goes on from waits that timed out in the same place
+  uint64_t since_ns, woken_ns;
+  // The samples that a drawn wait stands for. For an exact one the engine sets them.
+  uint64_t blocked_count, runnable_count;
+  uint8_t state, cause; // a sonde_ThreadState, and a sonde_WaitCause
+  bool is_exact, is_long, has_user_stack, has_waker, began_earlier, was_throttled;
+  bool may_repeat; // the engine sets it
 };
 
 // What both stages share.
@@ -24,6 +37,11 @@ struct sample_header {
     struct {
       sonde_ThreadState state;
     } blocked;
+    struct measured_wait wait;
+    struct {
+      uint32_t wakee_tid;
+      uint64_t since_ns; // of its wait
+    } waker;
   };
 };
 

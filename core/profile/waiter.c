@@ -34,6 +34,10 @@ uint64_t wall_clock_tick_time_ns(const struct wall_clock *clock, uint64_t count)
   return clock->start_ns + (count - 1) * clock->period_ns + tick_offset_ns(clock, count - 1);
 }
 
+uint64_t wall_clock_period_end_ns(const struct wall_clock *clock, uint64_t count) {
+  return clock->start_ns + count * clock->period_ns;
+}
+
 void waiter_init(struct waiter *waiter, struct wall_clock *clock, uint32_t pid, uint32_t tid) {
   *waiter = (struct waiter){.clock = clock, pid, tid};
   waiter->runnable.last_state = sonde_ThreadState_THREAD_RUNNABLE;
@@ -48,8 +52,7 @@ void waiter_close_wait(struct waiter *waiter) {
   waiter->paid_tick = waiter->clock->tick;
 }
 
-// The ticks of the present phase up to `time_ns`, which the caller must account for.
-static uint64_t take_ticks(struct waiter *waiter, uint64_t time_ns) {
+uint64_t waiter_take_ticks(struct waiter *waiter, uint64_t time_ns) {
   waiter_close_wait(waiter);
   uint64_t tick = MAX(wall_clock_ticks(waiter->clock, time_ns), waiter->paid_tick);
   uint64_t count = tick - waiter->paid_tick;
@@ -57,17 +60,79 @@ static uint64_t take_ticks(struct waiter *waiter, uint64_t time_ns) {
   return waiter->is_kernel_thread ? 0 : count;
 }
 
-static void pay(const struct waiter *waiter, struct held_stack stack, sonde_ThreadState state,
-                uint64_t count) {
+// For the ticks that end with `last_tick`.
+static void pay_until(const struct waiter *waiter, struct held_stack stack, sonde_ThreadState state,
+                      uint64_t count, uint64_t last_tick) {
   const struct wall_clock *clock = waiter->clock;
   if (!count)
     return;
   struct thread *thread = tracker_thread(clock->tracker, waiter->pid, waiter->tid);
+  uint64_t time_ns = wall_clock_period_end_ns(clock, last_tick - MIN(last_tick, count));
   if (thread)
     profile_stream_add_span(clock->stream, thread,
-                            &(struct profile_span){stack, state, count, clock->period_ns});
+                            &(struct profile_span){stack, state, count, clock->period_ns, time_ns});
   else
     profile_stream_lose(clock->stream, "no_memory", count);
+}
+
+static void pay(const struct waiter *waiter, struct held_stack stack, sonde_ThreadState state,
+                uint64_t count) {
+  pay_until(waiter, stack, state, count, waiter->paid_tick);
+}
+
+static bool is_long(const struct waiter *waiter, uint64_t end_ns) {
+  return !waiter->is_kernel_thread &&
+         end_ns >= waiter->since_ns + waiter->clock->long_waits.longer_than_ns;
+}
+
+// It may have been meant for an earlier wait, and have come late.
+static bool was_seen(const struct waiter *waiter, uint64_t end_ns) {
+  const struct blocked_sample *blocked = &waiter->blocked;
+  return blocked->end_ns && blocked->start_ns >= waiter->since_ns && blocked->end_ns < end_ns;
+}
+
+static void send_preemption(struct waiter *waiter, struct held_stack stack) {
+  if (waiter->preemption.end_ns)
+    long_waits_send(&waiter->clock->long_waits, waiter->pid, waiter->tid, waiter->preemption,
+                    stack);
+  waiter->preemption.end_ns = 0;
+}
+
+// The present phase, of which the last `runnable_ns` were spent waiting for a CPU.
+static void send_phase(struct waiter *waiter, uint64_t end_ns, uint64_t runnable_ns,
+                       bool is_unfinished) {
+  const struct blocked_sample *blocked = &waiter->blocked;
+  bool is_seen = was_seen(waiter, end_ns == waiter->clock->stop_ns ? UINT64_MAX : end_ns);
+  bool has_stack = is_seen && blocked->kind == BLOCKED_WAITING;
+  if (!is_long(waiter, end_ns) || waiter->phase == PHASE_RUNNING ||
+      (is_seen && blocked->kind == BLOCKED_GONE) || (waiter->phase == PHASE_UNKNOWN && !has_stack))
+    return;
+  struct long_wait wait = {waiter->since_ns,
+                           end_ns - MIN(runnable_ns, end_ns - waiter->since_ns),
+                           end_ns,
+                           has_stack ? blocked->state : sonde_ThreadState_THREAD_WAITING,
+                           .began_earlier = waiter->phase == PHASE_UNKNOWN,
+                           .is_unfinished = is_unfinished,
+                           .may_repeat = waiter->was_sent_unfinished};
+  if (waiter->phase == PHASE_PREEMPTED || waiter->phase == PHASE_WOKEN)
+    wait.woken_ns = wait.start_ns;
+  else if (is_seen)
+    wait.woken_ns =
+        has_stack ? MAX(wait.woken_ns, blocked->start_ns) : MIN(wait.woken_ns, blocked->end_ns);
+  if (waiter->phase == PHASE_PREEMPTED && !is_unfinished) {
+    send_preemption(waiter, waiter->runnable.last_stack);
+    waiter->preemption = wait;
+    return;
+  }
+  long_waits_send(&waiter->clock->long_waits, waiter->pid, waiter->tid, wait,
+                  has_stack                      ? blocked->stack
+                  : waiter->phase == PHASE_WOKEN ? waiter->woken_stack
+                                                 : (struct held_stack){0});
+}
+
+void waiter_send_unfinished(struct waiter *waiter, uint64_t time_ns) {
+  waiter->was_sent_unfinished |= waiter->phase != PHASE_RUNNING && is_long(waiter, time_ns);
+  send_phase(waiter, time_ns, 0, true);
 }
 
 static void debt_pay(const struct waiter *waiter, struct debt *debt) {
@@ -140,22 +205,23 @@ static void pay_woken(struct waiter *waiter, uint64_t count) {
 }
 
 // The thread had not run again before `end_ns`.
-static void end_wait(struct waiter *waiter, uint64_t end_ns) {
+static void end_wait(struct waiter *waiter, uint64_t end_ns, bool has_ended) {
   struct wall_clock *clock = waiter->clock;
   const struct blocked_sample *blocked = &waiter->blocked;
-  uint64_t count = take_ticks(waiter, end_ns);
-  // It may have been meant for an earlier wait, and have come late.
-  bool is_seen =
-      blocked->end_ns && blocked->start_ns >= waiter->since_ns && blocked->end_ns < end_ns;
+  uint64_t count = waiter_take_ticks(waiter, end_ns);
+  bool is_seen = was_seen(waiter, end_ns);
   if (is_seen && blocked->kind == BLOCKED_GONE)
     return;
   // One that was seen awake had only a CPU left to wait for.
   bool was_awake = is_seen && blocked->kind == BLOCKED_NOT;
   bool has_stack = is_seen && blocked->kind == BLOCKED_WAITING;
-  if (count && clock->delay_reads_left && end_ns >= waiter->delay_due_ns) {
+  if (clock->delay_reads_left &&
+      ((count && end_ns >= waiter->delay_due_ns) || (has_ended && is_long(waiter, end_ns)))) {
     clock->delay_reads_left--;
     waiter_read_delay(waiter);
   }
+  if (has_ended)
+    send_phase(waiter, end_ns, (uint64_t)MAX(waiter->queued_ns, 0), false);
   uint64_t awake_ns = waiter->phase == PHASE_UNKNOWN ? 0 : blocked->end_ns;
   uint64_t awake = was_awake ? waiter->paid_tick - wall_clock_ticks(clock, awake_ns) : 0;
   uint64_t queued = take_queued_ticks(waiter, awake, count);
@@ -167,7 +233,7 @@ static void end_wait(struct waiter *waiter, uint64_t end_ns) {
     *debt = (struct debt){0, blocked->stack, blocked->state};
   }
   if (has_stack)
-    pay(waiter, blocked->stack, blocked->state, count);
+    pay_until(waiter, blocked->stack, blocked->state, count, waiter->paid_tick - queued);
   else if (debt)
     debt_add(waiter, debt, count);
   else
@@ -194,7 +260,7 @@ static void end_run(struct waiter *waiter, uint64_t time_ns) {
 }
 
 void waiter_lose_time(struct waiter *waiter, uint64_t time_ns) {
-  profile_stream_lose(waiter->clock->stream, "ring_full", take_ticks(waiter, time_ns));
+  profile_stream_lose(waiter->clock->stream, "ring_full", waiter_take_ticks(waiter, time_ns));
   waiter->knows_delay = false;
 }
 
@@ -203,23 +269,35 @@ void waiter_end_as_running(struct waiter *waiter, uint64_t time_ns) {
   if (waiter->phase == PHASE_RUNNING || (waiter->phase == PHASE_UNKNOWN && !waiter->wait.epoch))
     end_run(waiter, time_ns);
   else
-    profile_stream_lose(waiter->clock->stream, "ring_full", take_ticks(waiter, time_ns));
+    profile_stream_lose(waiter->clock->stream, "ring_full", waiter_take_ticks(waiter, time_ns));
 }
 
-void waiter_end_as_off_cpu(struct waiter *waiter, uint64_t time_ns) {
+static void end_off_cpu(struct waiter *waiter, uint64_t time_ns, bool has_ended) {
+  if (has_ended && (waiter->phase == PHASE_PREEMPTED || waiter->phase == PHASE_WOKEN))
+    send_phase(waiter, time_ns, 0, false);
   if (waiter->phase == PHASE_PREEMPTED) {
     uint64_t end_ns = MAX(MIN(time_ns, waiter->clock->stop_ns), waiter->since_ns);
     waiter->queued_ns -= (int64_t)(end_ns - waiter->since_ns);
-    debt_add(waiter, &waiter->runnable, take_ticks(waiter, time_ns));
+    debt_add(waiter, &waiter->runnable, waiter_take_ticks(waiter, time_ns));
   } else if (waiter->phase == PHASE_WOKEN) {
-    pay_woken(waiter, take_ticks(waiter, time_ns));
+    pay_woken(waiter, waiter_take_ticks(waiter, time_ns));
   } else if (waiter->phase != PHASE_RUNNING) {
-    end_wait(waiter, time_ns);
+    end_wait(waiter, time_ns, has_ended);
   }
+}
+
+void waiter_end_as_off_cpu(struct waiter *waiter, uint64_t time_ns) {
+  end_off_cpu(waiter, time_ns, true);
+}
+
+void waiter_cut_off(struct waiter *waiter, uint64_t time_ns) {
+  send_phase(waiter, MIN(time_ns, waiter->clock->stop_ns), 0, true);
+  end_off_cpu(waiter, time_ns, false);
 }
 
 void waiter_begin_phase(struct waiter *waiter, enum waiter_phase phase, uint64_t time_ns) {
   waiter->phase = phase;
+  waiter->was_sent_unfinished = false;
   waiter->since_ns = time_ns;
   waiter->paid_tick = MAX(waiter->paid_tick, wall_clock_ticks(waiter->clock, time_ns));
 }
@@ -227,6 +305,7 @@ void waiter_begin_phase(struct waiter *waiter, enum waiter_phase phase, uint64_t
 // A preempted thread goes on where it was, so its next sample stands for the time that it waited.
 void waiter_ran_in(struct waiter *waiter, struct held_stack stack) {
   waiter->runnable.last_stack = stack;
+  send_preemption(waiter, stack);
   debt_pay(waiter, &waiter->runnable);
 }
 
@@ -235,18 +314,20 @@ void waiter_ran_in(struct waiter *waiter, struct held_stack stack) {
 int waiter_open_wait(struct waiter *waiter) {
   struct wall_clock *clock = waiter->clock;
   uint64_t queued = take_queued_ticks(waiter, 0, clock->tick - waiter->paid_tick);
-  pay(waiter, waiter->blocked.stack, sonde_ThreadState_THREAD_RUNNABLE, queued);
   waiter->paid_tick += queued;
+  pay(waiter, waiter->blocked.stack, sonde_ThreadState_THREAD_RUNNABLE, queued);
   if (waiter->paid_tick == clock->tick)
     return -EBUSY;
   struct thread *thread = tracker_thread(clock->tracker, waiter->pid, waiter->tid);
   struct profile_span span = {waiter->blocked.stack, waiter->blocked.state,
-                              clock->tick - waiter->paid_tick, clock->period_ns};
+                              clock->tick - waiter->paid_tick, clock->period_ns,
+                              wall_clock_period_end_ns(clock, waiter->paid_tick)};
   return thread && profile_stream_open_wait(clock->stream, thread, &span, &waiter->wait) ? 0
                                                                                          : -ENOBUFS;
 }
 
 void waiter_finish(struct waiter *waiter) {
+  send_preemption(waiter, waiter->runnable.last_stack);
   waiter_close_wait(waiter);
   debt_pay(waiter, &waiter->runnable);
   for (size_t i = 0; i < LENGTH_CLASSES; i++)

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "profile/blocked_reader.h"
+#include "profile/long_wait.h"
 
 // What the threads of a capture share.
 struct wall_clock {
@@ -12,11 +13,13 @@ struct wall_clock {
   uint64_t period_ns, look_period_ns, start_ns, stop_ns;
   uint64_t tick; // up to which the open waits have been counted
   uint64_t delay_reads_left;
+  struct long_waits long_waits;
 };
 
 // How many ticks there have been by `time_ns`, and when there will have been `count`.
 uint64_t wall_clock_ticks(const struct wall_clock *clock, uint64_t time_ns);
 uint64_t wall_clock_tick_time_ns(const struct wall_clock *clock, uint64_t count);
+uint64_t wall_clock_period_end_ns(const struct wall_clock *clock, uint64_t count);
 
 enum {
   // Waits of under 256 us, under 1 ms, and so on up to 256 ms. Shorter ones cannot be told apart:
@@ -45,7 +48,7 @@ struct waiter {
   struct wall_clock *clock;
   uint32_t pid, tid;
   enum waiter_phase phase;
-  bool is_kernel_thread, knows_delay;
+  bool is_kernel_thread, knows_delay, was_sent_unfinished;
   uint64_t since_ns;
   uint64_t paid_tick; // this phase has been counted up to here, or the clock's `tick` if it is open
   int64_t unsampled_ns;
@@ -56,6 +59,7 @@ struct waiter {
   struct held_stack switch_stack; // for the switch whose record comes next
   struct held_stack woken_stack;
   struct profile_wait wait;
+  struct long_wait preemption; // a long one that awaits the thread's next sample, or zeroed
   struct debt runnable, waits[LENGTH_CLASSES];
 };
 
@@ -67,6 +71,12 @@ void waiter_begin_phase(struct waiter *waiter, enum waiter_phase phase, uint64_t
 // For a record that only a running thread can give.
 void waiter_end_as_running(struct waiter *waiter, uint64_t time_ns);
 void waiter_end_as_off_cpu(struct waiter *waiter, uint64_t time_ns);
+// Likewise, for a phase whose true end is later.
+void waiter_cut_off(struct waiter *waiter, uint64_t time_ns);
+// The ticks of the present phase up to `time_ns`, which the caller must account for.
+uint64_t waiter_take_ticks(struct waiter *waiter, uint64_t time_ns);
+// Sends the wait that it is in at that time, if it is long, as one that goes on.
+void waiter_send_unfinished(struct waiter *waiter, uint64_t time_ns);
 // Counts its time up to then as lost.
 void waiter_lose_time(struct waiter *waiter, uint64_t time_ns);
 

@@ -4,16 +4,21 @@
 #include "base/table.h"
 #include "loop/loop.h"
 #include "process/thread_list.h"
-#include "profile/waiter.h"
+#include "profile/measured_wait.h"
+#include <stdio.h>
 
 // Limit: looks for newly blocked threads. Past it: more waits share a stack.
 #define LIMIT_WALL_LOOKS_HZ 1000U
 // Limit: stacks of waits read. Past it: the oldest go first; others may be `[waiting]`.
 #define LIMIT_WALL_READS_HZ 16000U
+// Limit: a dump's wait for the stacks of threads that are still blocked. Past it: they have none.
+#define LIMIT_WALL_HURRY_MS 2000U
 
 enum {
   // How often the client hears that the open waits go on.
   BEAT_MS = 200,
+  BACKGROUND_BEAT_MS = 1000,
+  HURRIED_LOOK_MS = 5,
   // Of a helper's time. One that takes longer has been waiting.
   LONGEST_READ_US = 100,
 };
@@ -31,6 +36,7 @@ struct wall {
   uint32_t own_pid, epoch;
   bool has_room;
   uint64_t look_ns, beat_ns, reads_left;
+  uint64_t hurried_ns, held_ns; // the first is 0 unless a hurry is unanswered
 };
 
 struct wall *wall_new(struct sample_source *source, struct walker *walker,
@@ -45,13 +51,25 @@ struct wall *wall_new(struct sample_source *source, struct walker *walker,
       source->tracker,
       stream,
       source->description.kernel_frames,
-      source->reports_wakeups,
+      source->reports_wakeups || source->measures_waits,
       period_ns,
       ((NS_PER_S / LIMIT_WALL_LOOKS_HZ - 1) / period_ns + 1) * period_ns,
       UINT64_MAX,
       UINT64_MAX,
   };
-  struct list *lists[] = {&wall->all, &wall->unread, &wall->read, &wall->open};
+  sonde_ProfileStarted *description = &source->description;
+  description->longer_than_ns = MIN(
+      source->request->longer_than_ns ?: DEFAULT_LONGER_THAN_MS * NS_PER_MS, (uint64_t)INT64_MAX);
+  description->has_wakers = source->measures_waits;
+  if (!description->has_wakers) {
+    size_t size = strlen(description->notice);
+    snprintf(description->notice + size, sizeof description->notice - size,
+             "%swaits have no wakers or kernel frames without the BPF source", size ? "; " : "");
+  }
+  wall->clock.long_waits = (struct long_waits){source->tracker, stream, description->longer_than_ns,
+                                               UINT64_MAX, UINT64_MAX};
+  struct list *lists[] = {&wall->all, &wall->unread, &wall->read, &wall->open,
+                          &wall->clock.long_waits.order};
   for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
     list_init(lists[i]);
   wall->own_pid = (uint32_t)getpid();
@@ -68,6 +86,7 @@ void wall_free(struct wall *wall) {
   TABLE_FOR_EACH (entry, &wall->waiters)
     free(entry->value);
   table_free(&wall->waiters);
+  long_waits_free(&wall->clock.long_waits);
   thread_list_free(wall->threads);
   blocked_reader_free(wall->reader);
   free(wall);
@@ -137,19 +156,52 @@ int wall_list_threads(struct wall *wall) {
   return step == LISTING_END ? 0 : -EAGAIN;
 }
 
+static void ask_for_listing(struct wall *wall, uint64_t due_ns, uint64_t age_ns) {
+  wall->source->listing.due_ns = due_ns;
+  wall->source->listing.age_ns = age_ns;
+}
+
 void wall_start(struct wall *wall) {
-  wall->clock.start_ns = clock_now_ns();
+  wall->clock.start_ns = wall->clock.long_waits.start_ns = clock_now_ns();
+  ask_for_listing(wall, wall->clock.start_ns, 0);
 }
 
 void wall_stop(struct wall *wall) {
-  wall->clock.stop_ns = clock_now_ns();
+  wall->clock.stop_ns = wall->clock.long_waits.stop_ns = clock_now_ns();
+  ask_for_listing(wall, wall->clock.stop_ns, 1);
+}
+
+void wall_hurry(struct wall *wall) {
+  if (wall->hurried_ns || wall->clock.stop_ns != UINT64_MAX)
+    return;
+  wall->hurried_ns = clock_now_ns();
+  wall->held_ns = wall->source->complete_ns;
+  ask_for_listing(wall, wall->hurried_ns, wall->clock.long_waits.longer_than_ns);
+}
+
+uint64_t wall_complete_ns(const struct wall *wall) {
+  return wall->hurried_ns ? wall->held_ns : UINT64_MAX;
 }
 
 static void switched_in(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
   if (!waiter || waiter->phase == PHASE_RUNNING)
     return;
+  if (wall->source->measures_waits) {
+    measured_wait_forget(waiter);
+    return;
+  }
   waiter_end_as_off_cpu(waiter, time_ns);
   begin_phase(wall, waiter, PHASE_RUNNING, time_ns);
+}
+
+// The listing is older than the records that were read since, and the wait may have ended there.
+static void found_in_old_wait(struct wall *wall, struct waiter *waiter,
+                              const struct sideband *found) {
+  if (!waiter || found->time_ns < waiter->since_ns ||
+      (found->time_ns == waiter->since_ns && waiter->phase != PHASE_UNKNOWN))
+    return;
+  measured_wait_forget(waiter);
+  begin_phase(wall, waiter, found->is_preempted ? PHASE_PREEMPTED : PHASE_BLOCKED, found->time_ns);
 }
 
 static void use_switch_stack(struct waiter *waiter) {
@@ -187,14 +239,16 @@ static void forked(struct wall *wall, const struct sideband *fork) {
   waiter = waiter_for(wall, fork->pid, fork->tid, fork->time_ns);
   if (!waiter || waiter->phase != PHASE_UNKNOWN || waiter->wait.epoch)
     return;
-  begin_phase(wall, waiter, PHASE_PREEMPTED, fork->time_ns);
+  begin_phase(wall, waiter, wall->source->measures_waits ? PHASE_RUNNING : PHASE_PREEMPTED,
+              fork->time_ns);
   waiter->knows_delay = true;
 }
 
 static void exited(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
   if (!waiter)
     return;
-  waiter_end_as_running(waiter, time_ns);
+  if (!wall->source->measures_waits)
+    waiter_end_as_running(waiter, time_ns);
   remove_waiter(wall, waiter);
 }
 
@@ -202,7 +256,7 @@ static void exited(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
 static void switches_lost(struct wall *wall, uint64_t from_ns, uint64_t to_ns) {
   LIST_FOR_EACH (link, &wall->all) {
     struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
-    waiter_end_as_off_cpu(waiter, MAX(from_ns, waiter->since_ns));
+    waiter_cut_off(waiter, MAX(from_ns, waiter->since_ns));
     waiter_lose_time(waiter, to_ns);
     begin_phase(wall, waiter, PHASE_UNKNOWN, to_ns);
   }
@@ -214,6 +268,12 @@ void wall_add_sideband(struct wall *wall, const struct sideband *sideband) {
   switch (sideband->kind) {
   case SIDEBAND_THREAD:
     waiter_for(wall, pid, tid, time_ns);
+    break;
+  case SIDEBAND_OLD_WAIT:
+    found_in_old_wait(wall, waiter_for(wall, pid, tid, time_ns), sideband);
+    break;
+  case SIDEBAND_ACTIVE:
+    switched_in(wall, table_get(&wall->waiters, tid), time_ns);
     break;
   case SIDEBAND_EXEC:
   case SIDEBAND_SWITCH_IN:
@@ -239,14 +299,41 @@ void wall_add_sideband(struct wall *wall, const struct sideband *sideband) {
   }
 }
 
-void wall_add_running(struct wall *wall, const struct sample_header *header) {
+static void add_running(struct wall *wall, const struct sample_header *header) {
   struct waiter *waiter = waiter_for(wall, header->pid, header->tid, header->time_ns);
   if (!waiter)
     return;
+  // A sample can overtake the record of the wait that has just ended.
+  if (wall->source->measures_waits) {
+    if (waiter->phase == PHASE_UNKNOWN)
+      measured_wait_forget(waiter);
+    return;
+  }
   if (!wall->clock.samples_kernel && header->time_ns > wall->clock.start_ns)
     waiter->unsampled_ns -= (int64_t)header->running.weight;
   waiter_end_as_running(waiter, header->time_ns);
   begin_phase(wall, waiter, PHASE_RUNNING, header->time_ns);
+}
+
+static void add_wait(struct wall *wall, struct sample_header *header) {
+  struct measured_wait *wait = &header->wait;
+  struct waiter *waiter = waiter_for(wall, header->pid, header->tid,
+                                     wait->began_earlier ? header->time_ns : wait->since_ns);
+  if (waiter)
+    measured_wait_end(waiter, header);
+}
+
+void wall_add_header(struct wall *wall, struct sample_header *header) {
+  if (header->kind == SAMPLE_RUNNING)
+    add_running(wall, header);
+  else if (header->kind == SAMPLE_WAIT)
+    add_wait(wall, header);
+  else if (header->kind == SAMPLE_WAKER)
+    long_waits_expect_waker(&wall->clock.long_waits, header);
+}
+
+bool wall_must_wait(const struct wall *wall, const struct sample_header *header) {
+  return header->kind == SAMPLE_WAIT && long_waits_lack_waker(&wall->clock.long_waits, header);
 }
 
 // A kernel thread keeps its frames, having no others.
@@ -260,10 +347,25 @@ static struct stack without_kernel_frames(const struct stack *stack) {
 }
 
 void wall_add_stack(struct wall *wall, const struct sample *sample) {
-  struct waiter *waiter = table_get(&wall->waiters, sample->header.tid);
-  if (!waiter)
+  if (sample->header.kind == SAMPLE_WAKER) {
+    long_waits_add_waker(&wall->clock.long_waits, sample);
     return;
+  }
   struct stack user = without_kernel_frames(&sample->stack);
+  if (sample->header.kind == SAMPLE_WAIT) {
+    struct sample wait = *sample;
+    // Only kernel frames are left of a wait whose stack could not be copied.
+    if (!sample->header.wait.has_user_stack) {
+      user = (struct stack){.truncation = TRUNCATION_NOT_SEEN};
+      wait.stack.truncation = TRUNCATION_NOT_SEEN;
+    }
+    measured_wait_pay(&wall->clock, &wait, &user);
+    long_waits_send_sample(&wall->clock.long_waits, &wait);
+    return;
+  }
+  struct waiter *waiter = table_get(&wall->waiters, sample->header.tid);
+  if (!waiter || wall->source->measures_waits)
+    return;
   if (sample->header.kind == SAMPLE_RUNNING)
     waiter_ran_in(waiter, profile_stream_hold(wall->clock.stream, &user));
   else if (user.count)
@@ -347,6 +449,9 @@ static bool open_next(struct wall *wall, uint64_t known_ns) {
   int result = waiter_open_wait(waiter);
   if (result != -ENOBUFS)
     move_to(result == 0 ? &wall->open : &wall->read, waiter);
+  // Each segment of a history then shows the waits that began in earlier ones.
+  if (result == 0 && wall->source->is_background)
+    waiter_send_unfinished(waiter, known_ns);
   return result != -ENOBUFS;
 }
 
@@ -354,44 +459,90 @@ static bool open_next(struct wall *wall, uint64_t known_ns) {
 static bool beat(struct wall *wall, uint64_t known_ns) {
   struct wall_clock *clock = &wall->clock;
   uint64_t tick = MAX(wall_clock_ticks(clock, known_ns), clock->tick);
-  if (!profile_stream_extend_waits(clock->stream, tick - clock->tick, clock->period_ns))
+  if (!profile_stream_extend_waits(clock->stream, tick - clock->tick, clock->period_ns,
+                                   wall_clock_period_end_ns(clock, clock->tick)))
     return false;
   clock->tick = tick;
   return true;
 }
 
+// Whether each wait that was long at the hurry has been read.
+static bool can_answer_hurry(const struct wall *wall, uint64_t known_ns) {
+  if (!wall->hurried_ns || known_ns < wall->hurried_ns)
+    return false;
+  if (known_ns >= wall->hurried_ns + LIMIT_WALL_HURRY_MS * NS_PER_MS)
+    return true;
+  LIST_FOR_EACH (link, &wall->all) {
+    const struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
+    const struct blocked_sample *blocked = &waiter->blocked;
+    if (may_be_blocked(waiter) && !waiter->is_kernel_thread &&
+        waiter->since_ns + wall->clock.long_waits.longer_than_ns <= wall->hurried_ns &&
+        (!blocked->end_ns || blocked->start_ns < waiter->since_ns || blocked->end_ns >= known_ns ||
+         (blocked->kind == BLOCKED_WAITING && blocked->stack.epoch != wall->epoch)))
+      return false;
+  }
+  return true;
+}
+
+static void answer_hurry(struct wall *wall, uint64_t known_ns) {
+  LIST_FOR_EACH (link, &wall->all)
+    waiter_send_unfinished(CONTAINER_OF(link, struct waiter, link), known_ns);
+  wall->hurried_ns = 0;
+}
+
+// Returns when the source should next be read.
+static uint64_t plan_listing(struct wall *wall) {
+  const struct sample_source *source = wall->source;
+  uint64_t pause_ms = wall->hurried_ns        ? HURRIED_LOOK_MS
+                      : source->is_background ? BACKGROUND_BEAT_MS
+                                              : BEAT_MS;
+  if (source->listing.done_ns >= source->listing.due_ns)
+    ask_for_listing(wall, source->listing.done_ns + pause_ms * NS_PER_MS, 0);
+  return source->is_background && !wall->hurried_ns ? UINT64_MAX : source->listing.due_ns;
+}
+
 uint64_t wall_look(struct wall *wall, uint64_t known_ns) {
   struct wall_clock *clock = &wall->clock;
   follow_epoch(wall);
-  bool is_due = known_ns >= wall->look_ns;
-  if (is_due) {
+  if (wall->source->measures_waits) {
+    // Only a listing shows that a thread has not run.
+    known_ns = MIN(known_ns, wall->source->listing.done_ns);
+    wall->reads_left = UINT64_MAX;
+  } else if (known_ns >= wall->look_ns) {
     uint64_t stride = clock->look_period_ns / clock->period_ns;
     wall->look_ns =
         wall_clock_tick_time_ns(clock, (wall_clock_ticks(clock, known_ns) / stride + 1) * stride);
     wall->reads_left = clock->look_period_ns / (NS_PER_S / LIMIT_WALL_READS_HZ);
     clock->delay_reads_left = wall->reads_left;
   }
-  if (known_ns >= wall->beat_ns) {
+  bool can_answer = can_answer_hurry(wall, known_ns);
+  if (known_ns >= wall->beat_ns || can_answer) {
     wall->beat_ns = known_ns + BEAT_MS * NS_PER_MS;
     wall->has_room = beat(wall, known_ns);
   }
   while (wall->has_room && open_next(wall, known_ns))
     if (loop_should_yield())
       return 0;
+  if (can_answer)
+    answer_hurry(wall, known_ns);
   if (!ask_for_stacks(wall))
     return 0;
   // An answer wakes the capture, which must not then read the waits that began meanwhile.
   if (list_is_empty(&wall->unread))
     wall->reads_left = 0;
-  return wall->look_ns;
+  return wall->source->measures_waits ? plan_listing(wall) : wall->look_ns;
 }
 
 int wall_read_rest(struct wall *wall) {
   wall->reads_left = wall->clock.delay_reads_left = UINT64_MAX;
-  if (wall_take_readings(wall) == -EAGAIN || !ask_for_stacks(wall))
+  if ((wall->source->measures_waits && wall->source->listing.done_ns < wall->clock.stop_ns) ||
+      wall_take_readings(wall) == -EAGAIN || !ask_for_stacks(wall))
     return -EAGAIN;
   int result = wall_take_readings(wall);
-  return result != -ENODATA ? result : list_is_empty(&wall->unread) ? 0 : -EAGAIN;
+  if (result != -ENODATA || !list_is_empty(&wall->unread))
+    return result != -ENODATA ? result : -EAGAIN;
+  ask_for_listing(wall, clock_now_ns(), 0);
+  return 0;
 }
 
 bool wall_settle_next(struct wall *wall) {
@@ -403,7 +554,7 @@ bool wall_settle_next(struct wall *wall) {
   if (waiter->phase == PHASE_RUNNING && !wall->clock.samples_kernel &&
       proc_thread_stat_read(waiter->pid, waiter->tid, &stat) == 0)
     waiter_end_as_running(waiter, wall->clock.stop_ns);
-  waiter_end_as_off_cpu(waiter, UINT64_MAX);
+  waiter_cut_off(waiter, UINT64_MAX);
   remove_waiter(wall, waiter);
   return true;
 }

@@ -206,11 +206,11 @@ void segments_read_settings(struct stored_recorder *recorder, sonde_StoredRecord
 int segments_save_settings(struct stored_recorder *recorder, struct cursor encoded) {
   sonde_StoredRecorder settings;
   AUTO_BUFFER struct buffer file = {0};
-  blocks_append_header(&file, BLOCKS_SETTINGS);
+  if (!decode_settings(recorder, encoded, &settings))
+    return -ENOMEM;
+  blocks_append_settings_header(&file, settings.settings.wall_clock);
   blocks_append(&file, 0, encoded.at, cursor_left(&encoded));
-  int fd = file.failed || !decode_settings(recorder, encoded, &settings)
-               ? -ENOMEM
-               : files_begin(recorder->fd);
+  int fd = file.failed ? -ENOMEM : files_begin(recorder->fd);
   if (fd < 0)
     return fd;
   int result = files_end(recorder->fd, fd, settings_name, file_write_all(fd, file.data, file.size));

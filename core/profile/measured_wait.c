@@ -1,0 +1,47 @@
+#include "profile/measured_wait.h"
+
+void measured_wait_forget(struct waiter *waiter) {
+  waiter_close_wait(waiter);
+  list_remove(&waiter->stage);
+  waiter->phase = PHASE_RUNNING;
+}
+
+void measured_wait_end(struct waiter *waiter, struct sample_header *header) {
+  const struct wall_clock *clock = waiter->clock;
+  struct measured_wait *wait = &header->wait;
+  measured_wait_forget(waiter);
+  wait->may_repeat = waiter->was_sent_unfinished;
+  // A thread that has joined a cgroup has waited in it only since it was first seen there.
+  if (wait->began_earlier)
+    wait->first_ns = MAX(wait->first_ns, waiter->since_ns);
+  waiter->paid_tick = MAX(waiter->paid_tick, wall_clock_ticks(clock, wait->since_ns));
+  if (wait->is_exact) {
+    wait->blocked_count = waiter_take_ticks(waiter, wait->woken_ns);
+    wait->runnable_count = waiter_take_ticks(waiter, header->time_ns);
+  } else if (wait->since_ns < clock->start_ns || wait->since_ns >= clock->stop_ns) {
+    wait->blocked_count = wait->runnable_count = 0;
+  }
+  waiter_begin_phase(waiter, PHASE_RUNNING, header->time_ns);
+}
+
+static void pay(const struct wall_clock *clock, struct thread *thread, struct profile_span span,
+                uint64_t end_ns) {
+  uint64_t tick = wall_clock_ticks(clock, end_ns);
+  span.weight = clock->period_ns;
+  span.time_ns = wall_clock_period_end_ns(clock, tick - MIN(tick, span.count));
+  if (span.count)
+    profile_stream_add_span(clock->stream, thread, &span);
+}
+
+void measured_wait_pay(const struct wall_clock *clock, const struct sample *sample,
+                       const struct stack *user) {
+  const struct measured_wait *wait = &sample->header.wait;
+  if (!wait->blocked_count && !wait->runnable_count)
+    return;
+  struct held_stack stack = profile_stream_hold(clock->stream, user);
+  pay(clock, sample->thread, (struct profile_span){stack, wait->state, wait->blocked_count},
+      wait->woken_ns);
+  pay(clock, sample->thread,
+      (struct profile_span){stack, sonde_ThreadState_THREAD_RUNNABLE, wait->runnable_count},
+      sample->header.time_ns);
+}
