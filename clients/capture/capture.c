@@ -52,7 +52,8 @@ static int start_sampling(struct capture *capture, sonde_ProfileRequest *request
   request->runtime_frames = request->runtime_frames ?: sonde_RuntimeFrames_RUNTIME_FRAMES_PROGRAM;
   capture->symbolizer =
       (struct symbolizer){capture->run.client, &capture->recording.decoder, &capture->symbols};
-  sample_table_keep_times(&capture->recording.samples.table, capture->times);
+  sample_table_keep_times(&capture->recording.samples.table,
+                          profile_times_for(capture->times, request->wall_clock));
   // Both services start a capture with the same method and messages.
   capture->call = (struct client_call){
       .service = capture->mode == CAPTURE_MODE_INTERRUPT ? "interrupter" : "sampler",

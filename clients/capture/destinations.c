@@ -123,7 +123,8 @@ void destinations_save(struct destinations *destinations, struct capture *captur
                 !profile_rows_fit(UNSAVED_SHARE * destinations->unsaved.table.stack_count) ||
                 now_ns - destinations->saved_ns >= interval_ns;
   if (!destinations->is_following || !is_due ||
-      (destinations->saved_ns && !destinations->unsaved.table.row_count))
+      (destinations->saved_ns && !destinations->unsaved.table.row_count &&
+       !destinations->unsaved.table.waits.count))
     return;
   destinations->saved_ns = now_ns;
   CLEANUP(aggregate_clear) struct aggregate samples = aggregate_take(&destinations->unsaved);

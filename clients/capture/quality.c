@@ -311,6 +311,9 @@ struct profile *capture_build_profile(struct capture *capture, struct quality *q
   struct profile_info info = *profile_info(profile);
   info.quality = buffer_text(&line);
   info.duration_ns = capture_duration_ns(capture);
+  const sonde_ProfileTotals *totals = capture_totals(capture);
+  info.lost_waits = tally_of(totals->troubles, totals->troubles_count, "waits_lost");
+  info.thinned_waits = tally_of(totals->troubles, totals->troubles_count, "waits_thinned");
   info.is_partial = capture->call.result < 0;
   profile_set_info(profile, &info);
   return profile;

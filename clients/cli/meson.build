@@ -7,6 +7,7 @@ sonde_sources = command_sources + files(
   'debug.c',
   'diff.c',
   'doctor.c',
+  'filters.c',
   'gator.c',
   'gdb.c',
   'jit.c',
@@ -23,5 +24,6 @@ sonde_sources = command_sources + files(
   'target.c',
   'top.c',
   'trace.c',
+  'waits.c',
 )
 sonde_dependencies = [capture]

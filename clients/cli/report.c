@@ -1,7 +1,5 @@
 #include "cli/report.h"
 
-#include "base/clock.h"
-#include "base/text.h"
 #include "capture/quality.h"
 #include "cli/command.h"
 #include "formats/detail_listing.h"
@@ -9,9 +7,7 @@
 #include "formats/output.h"
 #include "profile/merge.h"
 #include "profile/spelling.h"
-#include "recorder/moment.h"
 #include "run/arguments.h"
-#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -20,11 +16,6 @@ enum {
   OPTION_JSON = OPTION_FIRST_OWN,
   OPTION_VALUE,
   OPTION_SORT,
-  OPTION_FOCUS, // these three are in the order of `patterns`
-  OPTION_IGNORE,
-  OPTION_THREAD,
-  OPTION_FROM,
-  OPTION_TO,
   OPTION_CALLERS,
   OPTION_LINES,
   OPTION_SOURCE_DIR,
@@ -32,8 +23,6 @@ enum {
   OPTION_FAIL_ABOVE,
 
   DEFAULT_ROWS = 20,
-  DAY_S = 24 * 60 * 60,
-  FIRST_UNIX_TIME_S = 100000000, // no capture lasts for three years
 };
 
 struct destination {
@@ -53,10 +42,7 @@ struct report {
   struct detail_options details;
   struct input_options input;
   struct symbol_options symbols;
-  struct {
-    regex_t compiled;
-    bool is_given;
-  } patterns[3];
+  struct filters filters;
   struct profile *profile, *old;
 };
 
@@ -64,66 +50,9 @@ static void report_free(struct report *report) {
   for (size_t i = 0; i < report->output_count; i++)
     output_file_free(report->outputs[i].file);
   free(report->outputs);
-  for (size_t i = 0; i < ARRAY_SIZE(report->patterns); i++)
-    if (report->patterns[i].is_given)
-      regfree(&report->patterns[i].compiled);
+  filters_free(&report->filters);
   profile_free(report->profile);
   profile_free(report->old);
-}
-
-static uint64_t distance_from(const struct profile_info *info, uint64_t unix_ns) {
-  uint64_t end_ns = info->start_unix_ns + info->duration_ns;
-  return unix_ns < info->start_unix_ns ? info->start_unix_ns - unix_ns
-                                       : unix_ns - MIN(unix_ns, end_ns);
-}
-
-// A duration is never zero, so its unit is tried on a 1.
-static bool is_zero_time(const char *text) {
-  size_t zeros = strspn(text, "0.");
-  char one[16];
-  snprintf(one, sizeof one, "1%s", text + zeros);
-  return text[0] == '0' && !isdigit((unsigned char)text[zeros]) &&
-         duration_parse(one, &(uint64_t){0}, &(struct error){0}) == 0;
-}
-
-// A bare time counts from the profile's start, and a time ago from its end. A time of day is the
-// one nearest to it.
-static int time_parse(const char *text, const struct profile_info *info, uint64_t *since_ns,
-                      struct error *error) {
-  *since_ns = 0;
-  if (is_zero_time(text) ||
-      (duration_parse(text, since_ns, error) == 0 && *since_ns < FIRST_UNIX_TIME_S * NS_PER_S))
-    return 0;
-  uint64_t end_ns = info->start_unix_ns + info->duration_ns, unix_ns, later_ns;
-  if (moment_parse(text, end_ns, &unix_ns, error) < 0)
-    return -EINVAL;
-  if (strchr(text, ':') && !info->start_unix_ns)
-    return ERROR(error, -EINVAL,
-                 "it does not say when it began; count from its start, as in --from 2.5");
-  if (strchr(text, ':') && moment_parse(text, end_ns + DAY_S * NS_PER_S, &later_ns, error) == 0 &&
-      distance_from(info, later_ns) < distance_from(info, unix_ns))
-    unix_ns = later_ns;
-  *since_ns = unix_ns - MIN(unix_ns, info->start_unix_ns);
-  return 0;
-}
-
-static int take_time(const char **time, struct error *error) {
-  *time = optarg;
-  return time_parse(optarg, &(struct profile_info){.start_unix_ns = clock_read_ns(CLOCK_REALTIME)},
-                    &(uint64_t){0}, error);
-}
-
-static int take_pattern(struct report *report, int option, const regex_t **pattern,
-                        struct error *error) {
-  __auto_type slot = &report->patterns[option - OPTION_FOCUS];
-  if (slot->is_given)
-    return ERROR(error, -EINVAL, "give each filter once; 'a|b' matches either");
-  int code = regcomp(&slot->compiled, optarg, REG_EXTENDED);
-  char cause[128];
-  regerror(code, &slot->compiled, cause, sizeof cause);
-  slot->is_given = code == 0;
-  *pattern = &slot->compiled;
-  return code ? ERROR(error, -EINVAL, "'%s' is not a regular expression: %s", optarg, cause) : 0;
 }
 
 static int take_output(struct report *report, struct error *error) {
@@ -152,17 +81,12 @@ static int take_gate(struct report *report, struct error *error) {
 
 static int parse_option(void *context, int option, struct error *error) {
   struct report *report = context;
-  struct profile_filter *filter = &report->input.filter;
-  uint64_t rows;
   switch (option) {
   case 'o':
     return take_output(report, error);
   case 'n':
-    if (text_to_u64(optarg, UINT32_MAX, &rows) < 0)
-      return ERROR(error, -EINVAL, "--rows takes a whole number, not '%s'", optarg);
     report->has_rows = true;
-    report->listing.rows = rows ? (size_t)rows : SIZE_MAX;
-    return 0;
+    return rows_parse(optarg, &report->listing.rows, error);
   case OPTION_JSON:
     report->listing.as_json = true;
     return 0;
@@ -171,16 +95,6 @@ static int parse_option(void *context, int option, struct error *error) {
     return 0;
   case OPTION_SORT:
     return sort_order_parse(optarg, &report->listing.is_by_total, error);
-  case OPTION_FOCUS:
-    return take_pattern(report, option, &filter->focus, error);
-  case OPTION_IGNORE:
-    return take_pattern(report, option, &filter->ignore, error);
-  case OPTION_THREAD:
-    return take_pattern(report, option, &filter->thread, error);
-  case OPTION_FROM:
-    return take_time(&filter->from, error);
-  case OPTION_TO:
-    return take_time(&filter->to, error);
   case OPTION_CALLERS:
     report->details.callers_of = optarg;
     return 0;
@@ -195,19 +109,17 @@ static int parse_option(void *context, int option, struct error *error) {
     return 0;
   case OPTION_FAIL_ABOVE:
     return take_gate(report, error);
-  default:
+  case OPTION_DEBUG_DIR:
     return symbol_option_parse(option, optarg, &report->symbols, error);
+  default:
+    return filters_parse(&report->filters, option, error);
   }
 }
 
 #define SHARED_OPTIONS                                                                             \
   {"output", required_argument, NULL, 'o'}, {"rows", required_argument, NULL, 'n'},                \
       {"json", no_argument, NULL, OPTION_JSON}, {"value", required_argument, NULL, OPTION_VALUE},  \
-      {"sort", required_argument, NULL, OPTION_SORT},                                              \
-      {"focus", required_argument, NULL, OPTION_FOCUS},                                            \
-      {"ignore", required_argument, NULL, OPTION_IGNORE},                                          \
-      {"thread", required_argument, NULL, OPTION_THREAD},                                          \
-      {"from", required_argument, NULL, OPTION_FROM}, {"to", required_argument, NULL, OPTION_TO},  \
+      {"sort", required_argument, NULL, OPTION_SORT}, FILTER_LONG_OPTIONS,                         \
       {"help", no_argument, NULL, 'h'}, DEBUG_DIR_OPTION
 
 static int parse_options(struct report *report, int argc, char **argv) {
@@ -241,7 +153,7 @@ static int parse_options(struct report *report, int argc, char **argv) {
                           (report->is_comparison && !report->fills_standard_output);
   if (!report->has_rows)
     report->listing.rows = report->listing.as_json ? SIZE_MAX : DEFAULT_ROWS;
-  report->input.filter.parse_time = time_parse;
+  report->input.filter = report->filters.filter;
   report->input.needs_no_times = report->times == PROFILE_TIMES_NONE;
   report->input.needs_only_coarse_times = report->times == PROFILE_TIMES_COARSE;
   const char *servers = getenv("DEBUGINFOD_URLS");

@@ -27,6 +27,8 @@ enum capture_record {
   CAPTURE_RECORD_RESET,
   CAPTURE_RECORD_LATE_NAMES,
   CAPTURE_RECORD_END,
+  CAPTURE_RECORD_WAIT,
+  CAPTURE_RECORD_DROPPED_WAITS,
 };
 
 // A sample spells out only the fields that differ from the previous one's, in this order.
@@ -36,12 +38,13 @@ enum capture_field {
   CAPTURE_FIELD_COUNT,
   CAPTURE_FIELD_TIME,
   CAPTURE_FIELD_EVENTS,
-  CAPTURE_FIELDS, // a reader skips any later ones, which is the room for wakers and allocations
+  CAPTURE_FIELDS, // a reader skips any later ones
 };
 
 enum {
   CAPTURE_FLAG_LACKS_THREADS = 1,
   CAPTURE_FLAG_IS_PARTIAL = 2,
+  CAPTURE_FLAG_HAS_WAKERS = 4,
 };
 
 // The key of a location that has an address in a module, which no renaming changes. Leaves `key`
@@ -62,14 +65,14 @@ struct capture_writer {
   struct profile_sizes written; // of those
   struct interner texts;
   struct place_names names; // that it has given, also before that
-  uint64_t time_us, fields[CAPTURE_FIELDS];
+  uint64_t time_us, wait_unix_ns, fields[CAPTURE_FIELDS];
   bool has_begun;
-  struct buffer block, samples, record;
+  struct buffer block, samples, waits, record;
 };
 
 void capture_writer_free(struct capture_writer *writer);
 // These two append whole blocks to `out`, and mark it when out of memory.
-// Adds a profile's samples. All of the profiles have one start.
+// Adds a profile's samples and waits. All of the profiles have one start.
 void capture_writer_add(struct capture_writer *writer, const struct profile *profile,
                         struct buffer *out);
 // Takes the last word on the info from `whole`, and on names: a runtime may write its map only as

@@ -38,7 +38,7 @@ struct reader {
 
   bool skips_samples;
   struct buffer place;
-  uint64_t time_us, fields[CAPTURE_FIELDS];
+  uint64_t time_us, wait_unix_ns, fields[CAPTURE_FIELDS];
   struct profile_line *lines;
   size_t line_capacity;
   bool is_wall;
@@ -134,6 +134,10 @@ static int read_info(struct reader *reader, struct cursor *payload) {
   uint64_t flags = cursor_varint(payload);
   info.lacks_threads = flags & CAPTURE_FLAG_LACKS_THREADS;
   info.is_partial = flags & CAPTURE_FLAG_IS_PARTIAL;
+  info.has_wakers = flags & CAPTURE_FLAG_HAS_WAKERS;
+  uint64_t *optional[] = {&info.longer_than_ns, &info.lost_waits, &info.thinned_waits};
+  for (size_t i = 0; i < ARRAY_SIZE(optional) && cursor_left(payload); i++)
+    *optional[i] = cursor_varint(payload);
   // The first is of the samples as they were written, and the last of a sum made beside them.
   if (reader->summary)
     info.slot_ns = profile_info(reader->summary)->slot_ns;
@@ -334,6 +338,23 @@ static int read_samples(struct reader *reader, struct cursor *payload) {
   return input_check_limits(reader->selector.copier.to, reader->error);
 }
 
+static int read_wait(struct reader *reader, struct cursor *payload) {
+  uint64_t step = cursor_varint(payload);
+  struct profile_wait wait = {reader->wait_unix_ns += step >> 1 ^ -(step & 1)};
+  wait.duration_ns = cursor_varint(payload);
+  wait.runnable_ns = cursor_varint(payload);
+  wait.thread = index_at(&reader->threads, cursor_varint(payload), payload);
+  wait.stack = take_optional(&reader->stacks, payload);
+  wait.waker_thread = take_optional(&reader->threads, payload);
+  wait.waker_stack = take_optional(&reader->stacks, payload);
+  uint64_t state = cursor_varint(payload), cause = cursor_varint(payload);
+  profile_wait_set_codes(&wait, state, cause, cursor_varint(payload));
+  wait.key = cursor_varint(payload);
+  if (!payload->failed)
+    profile_selector_add_wait(&reader->selector, &wait);
+  return input_check_limits(reader->selector.copier.to, reader->error);
+}
+
 static int start_over(struct reader *reader) {
   forget_rows(reader);
   reader->tables = profile_new();
@@ -357,6 +378,12 @@ static int read_record(struct reader *reader, uint64_t type, struct cursor *payl
     return read_thread(reader, payload);
   case CAPTURE_RECORD_SAMPLES:
     return reader->skips_samples ? 0 : read_samples(reader, payload);
+  case CAPTURE_RECORD_WAIT:
+    return reader->skips_samples ? 0 : read_wait(reader, payload);
+  case CAPTURE_RECORD_DROPPED_WAITS:
+    profile_count_dropped_waits(reader->selector.copier.to,
+                                reader->skips_samples ? 0 : cursor_varint(payload));
+    return 0;
   case CAPTURE_RECORD_RESET:
     return start_over(reader);
   default:

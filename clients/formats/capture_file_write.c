@@ -57,6 +57,7 @@ void capture_writer_free(struct capture_writer *writer) {
   interner_free(&writer->texts);
   buffer_free(&writer->block);
   buffer_free(&writer->samples);
+  buffer_free(&writer->waits);
   buffer_free(&writer->record);
 }
 
@@ -117,7 +118,9 @@ static void put_info(struct capture_writer *writer, const struct profile_info *i
     buffer_append(&writer->record, texts[i], strlen(texts[i]) + 1);
   PUT_NUMBERS(writer, info->period_ns, info->start_unix_ns, info->duration_ns, info->slot_ns,
               (info->lacks_threads ? CAPTURE_FLAG_LACKS_THREADS : 0U) |
-                  (info->is_partial ? CAPTURE_FLAG_IS_PARTIAL : 0U));
+                  (info->is_partial ? CAPTURE_FLAG_IS_PARTIAL : 0U) |
+                  (info->has_wakers ? CAPTURE_FLAG_HAS_WAKERS : 0U),
+              info->longer_than_ns, info->lost_waits, info->thinned_waits);
   put_record(writer, CAPTURE_RECORD_INFO, &writer->record, out);
 }
 
@@ -145,7 +148,7 @@ static void put_code(struct capture_writer *writer, struct profile_sizes sizes,
   }
 }
 
-// Writes the rows that are new, and then the samples that refer to them.
+// Writes the rows that are new, and then the samples and waits that refer to them.
 static void put_pending(struct capture_writer *writer, struct buffer *out) {
   if (profile_failed(writer->tables)) {
     out->failed = true;
@@ -170,6 +173,22 @@ static void put_pending(struct capture_writer *writer, struct buffer *out) {
   writer->written = sizes;
   if (writer->samples.size)
     put_record(writer, CAPTURE_RECORD_SAMPLES, &writer->samples, out);
+  buffer_append(&writer->block, writer->waits.data, writer->waits.size);
+  out->failed |= writer->waits.failed;
+  buffer_clear(&writer->waits);
+  if (writer->block.size >= BLOCK_BYTES)
+    end_block(writer, out);
+}
+
+static void put_wait(struct capture_writer *writer, const struct profile_wait *wait) {
+  uint64_t step_ns = wait->start_unix_ns - writer->wait_unix_ns;
+  writer->wait_unix_ns = wait->start_unix_ns;
+  PUT_NUMBERS(writer, step_ns << 1 ^ -(step_ns >> 63), wait->duration_ns, wait->runnable_ns,
+              wait->thread, (uint32_t)(wait->stack + 1), (uint32_t)(wait->waker_thread + 1),
+              (uint32_t)(wait->waker_stack + 1), wait->state, wait->cause, wait->flags, wait->key);
+  record_append(&writer->waits, CAPTURE_RECORD_WAIT, writer->record.data, writer->record.size);
+  writer->waits.failed |= writer->record.failed;
+  buffer_clear(&writer->record);
 }
 
 static void put_sample(struct capture_writer *writer, struct timed_sample timed) {
@@ -218,18 +237,30 @@ void capture_writer_add(struct capture_writer *writer, const struct profile *pro
                         struct buffer *out) {
   AUTO_PROFILE_COPIER struct profile_copier copier = {profile, writer->tables};
   put_info(writer, profile_info(profile), out);
-  for (uint32_t i = 0, count = profile_sizes(profile).samples; i < count && !out->failed; i++) {
+  const struct wait_table *waits = profile_waits(profile);
+  size_t samples = profile_sizes(profile).samples, count = samples + waits->count;
+  for (size_t i = 0; i < count && !out->failed; i++) {
     if (!writer->tables || is_full(writer->tables)) {
       start_over(writer, out);
       profile_copier_clear(&copier);
       if (!(copier.to = writer->tables))
         return;
     }
-    struct timed_sample timed = profile_timed_sample(profile, i);
-    profile_copier_translate(&copier, &timed.sample);
-    put_sample(writer, timed);
-    if (i + 1 == count || writer->samples.size >= BLOCK_BYTES)
+    if (i < samples) {
+      struct timed_sample timed = profile_timed_sample(profile, (uint32_t)i);
+      profile_copier_translate(&copier, &timed.sample);
+      put_sample(writer, timed);
+    } else {
+      struct profile_wait wait = waits->rows[i - samples];
+      profile_copier_translate_wait(&copier, &wait);
+      put_wait(writer, &wait);
+    }
+    if (i + 1 == count || writer->samples.size + writer->waits.size >= BLOCK_BYTES)
       put_pending(writer, out);
+  }
+  if (waits->dropped) {
+    PUT_NUMBERS(writer, waits->dropped);
+    put_record(writer, CAPTURE_RECORD_DROPPED_WAITS, &writer->record, out);
   }
   end_block(writer, out);
 }

@@ -65,6 +65,8 @@ static int renumber_stack(struct aggregate *aggregate, const struct profile_deco
 
 static int renumber_thread(struct aggregate *aggregate, const struct profile_decoder *decoder,
                            uint32_t *thread) {
+  if (*thread == PROFILE_NONE)
+    return 0;
   uint32_t *ours = &aggregate->thread_numbers.ours[*thread];
   if (*ours) {
     *thread = *ours - 1;
@@ -77,6 +79,15 @@ static int renumber_thread(struct aggregate *aggregate, const struct profile_dec
   return 0;
 }
 
+static int carry_thread(struct aggregate *aggregate, const struct aggregate *old,
+                        uint32_t *thread) {
+  return *thread != PROFILE_NONE &&
+                 interner_add(&aggregate->threads, interner_key(&old->threads, *thread),
+                              sizeof(struct recorded_thread), thread) < 0
+             ? -ENOMEM
+             : 0;
+}
+
 // Only the frames and threads that are still in use are carried over. Stacks keep their numbers.
 static int drop_unused(struct aggregate *aggregate) {
   CLEANUP(aggregate_clear) struct aggregate old = aggregate_take(aggregate);
@@ -87,10 +98,15 @@ static int drop_unused(struct aggregate *aggregate) {
   }
   for (size_t i = 0; result == 0 && i < old.table.row_count; i++) {
     struct profile_sample row = old.table.rows[i];
-    result = interner_add(&aggregate->threads, interner_key(&old.threads, row.thread),
-                          sizeof(struct recorded_thread), &row.thread) < 0
-                 ? -ENOMEM
-                 : sample_table_add(&aggregate->table, &row);
+    result =
+        carry_thread(aggregate, &old, &row.thread) ?: sample_table_add(&aggregate->table, &row);
+  }
+  aggregate->table.waits.dropped = old.table.waits.dropped;
+  for (size_t i = 0; result == 0 && i < old.table.waits.count; i++) {
+    struct profile_wait wait = old.table.waits.rows[i];
+    result = carry_thread(aggregate, &old, &wait.thread)
+                 ?: carry_thread(aggregate, &old, &wait.waker_thread)
+                 ?: wait_table_add(&aggregate->table.waits, &wait);
   }
   if (result < 0) {
     struct aggregate part = *aggregate;
@@ -111,10 +127,12 @@ static int fold(struct aggregate *aggregate) {
   return sample_table_fold(&aggregate->table, markers) ?: drop_unused(aggregate);
 }
 
-int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *decoder,
-                  struct timed_sample timed) {
-  if (sample_table_is_full(&aggregate->table) && fold(aggregate) < 0)
-    return -ENOMEM;
+static int make_room(struct aggregate *aggregate) {
+  return sample_table_is_full(&aggregate->table) ? fold(aggregate) : 0;
+}
+
+int aggregate_renumber(struct aggregate *aggregate, const struct profile_decoder *decoder,
+                       uint32_t *thread, uint32_t *stack) {
   if (aggregate->epoch != decoder->epoch)
     aggregate->stack_numbers.count = aggregate->thread_numbers.count = 0;
   if (aggregate->perf_map_epoch != decoder->perf_map_epoch)
@@ -122,9 +140,20 @@ int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *dec
   aggregate->epoch = decoder->epoch;
   aggregate->perf_map_epoch = decoder->perf_map_epoch;
   return renumbering_cover(&aggregate->stack_numbers, decoder->stack_count)
-             ?: renumbering_cover(&aggregate->thread_numbers, decoder->thread_count)
-             ?: renumber_stack(aggregate, decoder, &timed.sample.stack)
-             ?: renumber_thread(aggregate, decoder, &timed.sample.thread)
+             ?: renumbering_cover(&aggregate->thread_numbers, decoder->thread_count) ?: renumber_stack(aggregate, decoder, stack) ?: renumber_thread(aggregate, decoder, thread);
+}
+
+int aggregate_add_wait(struct aggregate *aggregate, const struct profile_decoder *decoder,
+                       struct profile_wait wait) {
+  if (!aggregate->table.slot_ns)
+    return 0;
+  return make_room(aggregate) ?: aggregate_renumber(aggregate, decoder, &wait.thread, &wait.stack) ?: aggregate_renumber(aggregate, decoder, &wait.waker_thread, &wait.waker_stack)
+             ?: wait_table_add(&aggregate->table.waits, &wait);
+}
+
+int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *decoder,
+                  struct timed_sample timed) {
+  return make_room(aggregate) ?: aggregate_renumber(aggregate, decoder, &timed.sample.thread, &timed.sample.stack)
              ?: sample_table_add_timed(&aggregate->table, &timed);
 }
 

@@ -32,9 +32,15 @@ void aggregate_clear(struct aggregate *aggregate);
 // Moves the samples out. The caller clears the result.
 struct aggregate aggregate_take(struct aggregate *aggregate);
 
+// Turns the decoder's numbers into its own, which hold until the next sample or wait is added.
+int aggregate_renumber(struct aggregate *aggregate, const struct profile_decoder *decoder,
+                       uint32_t *thread, uint32_t *stack);
 // `timed` has the decoder's numbers for its thread and stack. Returns 0 or -ENOMEM.
 int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *decoder,
                   struct timed_sample timed);
+// The same for a wait. It is ignored if samples have no times.
+int aggregate_add_wait(struct aggregate *aggregate, const struct profile_decoder *decoder,
+                       struct profile_wait wait);
 
 // For each of the decoder's modules, from index 1, whether a sample has a frame in it. NULL when
 // out of memory.

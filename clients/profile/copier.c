@@ -95,13 +95,19 @@ void profile_copy_sample(struct profile_copier *copier, const struct profile_sam
   profile_add_sample(copier->to, &copy);
 }
 
+static uint32_t copy_thread(struct profile_copier *copier, uint32_t index) {
+  if (index == PROFILE_NONE)
+    return index;
+  uint32_t *thread = &copier->threads.indexes[index];
+  if (!*thread)
+    *thread = profile_add_thread(copier->to, profile_thread(copier->from, index)) + 1;
+  return *thread - 1;
+}
+
 void profile_copier_translate(struct profile_copier *copier, struct profile_sample *sample) {
   if (!cover_all(copier))
     return;
-  uint32_t *thread = &copier->threads.indexes[sample->thread];
-  if (!*thread)
-    *thread = profile_add_thread(copier->to, profile_thread(copier->from, sample->thread)) + 1;
-  sample->thread = *thread - 1;
+  sample->thread = copy_thread(copier, sample->thread);
   sample->stack = copy_stack(copier, sample->stack);
 }
 
@@ -110,6 +116,31 @@ void profile_copier_add(struct profile_copier *copier, struct timed_sample timed
     copier->stacks.count = 0;
   profile_copier_translate(copier, &timed.sample);
   profile_add_timed(copier->to, timed);
+}
+
+void profile_copier_translate_wait(struct profile_copier *copier, struct profile_wait *wait) {
+  if (!cover_all(copier))
+    return;
+  wait->thread = copy_thread(copier, wait->thread);
+  wait->stack = copy_stack(copier, wait->stack);
+  wait->waker_thread = copy_thread(copier, wait->waker_thread);
+  wait->waker_stack = copy_stack(copier, wait->waker_stack);
+}
+
+void profile_copier_add_wait(struct profile_copier *copier, struct profile_wait wait) {
+  if (!profile_info(copier->to)->slot_ns)
+    return;
+  if (profile_fold_if_full(copier->to))
+    copier->stacks.count = 0;
+  profile_copier_translate_wait(copier, &wait);
+  profile_add_wait(copier->to, &wait);
+}
+
+void profile_copier_add_waits(struct profile_copier *copier) {
+  const struct wait_table *waits = profile_waits(copier->from);
+  for (size_t i = 0; i < waits->count; i++)
+    profile_copier_add_wait(copier, waits->rows[i]);
+  profile_count_dropped_waits(copier->to, waits->dropped);
 }
 
 struct profile *profile_copy(const struct profile *profile) {
@@ -128,6 +159,7 @@ struct profile *profile_copy_through(const struct profile *profile, location_add
     profile_copier_translate(&copier, &sample);
     profile_add_sample(copier.to, &sample);
   }
+  profile_copier_add_waits(&copier);
   if (!profile_failed(copier.to))
     return copier.to;
   profile_free(copier.to);

@@ -40,6 +40,11 @@ void profile_copier_clear(struct profile_copier *copier);
 void profile_copier_translate(struct profile_copier *copier, struct profile_sample *sample);
 // Also adds it there, at its time, and within the bound on memory.
 void profile_copier_add(struct profile_copier *copier, struct timed_sample timed);
+// The same two for a wait.
+void profile_copier_translate_wait(struct profile_copier *copier, struct profile_wait *wait);
+void profile_copier_add_wait(struct profile_copier *copier, struct profile_wait wait);
+// Adds every wait of `from`.
+void profile_copier_add_waits(struct profile_copier *copier);
 // Adds a sample of `from` in the same slot, and with `thread` instead of its own.
 void profile_copy_sample(struct profile_copier *copier, const struct profile_sample *sample,
                          const struct profile_thread *thread);

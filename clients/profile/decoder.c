@@ -28,11 +28,15 @@ void profile_decoder_free(struct profile_decoder *decoder) {
   *decoder = (struct profile_decoder){0};
 }
 
-static uint32_t take_stack(const struct profile_decoder *decoder, struct cursor *payload) {
-  uint64_t number = cursor_varint(payload);
+static uint32_t stack_at(const struct profile_decoder *decoder, uint64_t number,
+                         struct cursor *payload) {
   if (number >= 2 + decoder->stack_count)
     cursor_fail(payload);
   return number == 0 ? DECODED_ROOT : number == 1 ? DECODED_TRUNCATED_ROOT : (uint32_t)number - 2;
+}
+
+static uint32_t take_stack(const struct profile_decoder *decoder, struct cursor *payload) {
+  return stack_at(decoder, cursor_varint(payload), payload);
 }
 
 static uint32_t take_thread(const struct profile_decoder *decoder, struct cursor *payload) {
@@ -63,12 +67,19 @@ static int read_sample(struct profile_decoder *decoder, struct cursor payload) {
   return decoder->take(decoder->context, &sample);
 }
 
-// A span comes without its time. But a thread's samples by wall clock leave no gap, so it starts
-// where the last one ended; and a thread's first span is sent when it has just passed.
-static int take_span(struct profile_decoder *decoder, struct decoded_sample span) {
+// The rest of `payload` may be the span's time. If not: a thread's samples by wall clock leave no
+// gap, so it starts where the last one ended; and a thread's first span is sent when it has just
+// passed.
+static int take_span(struct profile_decoder *decoder, struct decoded_sample span,
+                     struct cursor payload) {
   uint64_t length_ns = span.count * span.weight, now_ns = MAX(decoder->latest_ns, decoder->time_ns);
   span.is_span = true;
   span.time_ns = decoder->threads[span.thread].time_ns ?: now_ns - MIN(now_ns, length_ns);
+  if (cursor_left(&payload)) {
+    uint64_t zigzag = cursor_varint(&payload), step_ns = (zigzag / 2 + zigzag % 2) * NS_PER_US;
+    span.time_ns =
+        zigzag % 2 ? decoder->time_ns - MIN(decoder->time_ns, step_ns) : decoder->time_ns + step_ns;
+  }
   advance_thread(decoder, span.thread, span.time_ns + length_ns);
   return span.count ? decoder->take(decoder->context, &span) : 0;
 }
@@ -90,7 +101,7 @@ static int read_span(struct profile_decoder *decoder, struct cursor payload, boo
     thread->wait_stack = span.stack;
     thread->wait_state = span.state;
   }
-  return take_span(decoder, span);
+  return take_span(decoder, span, payload);
 }
 
 static int read_waits_go_on(struct profile_decoder *decoder, struct cursor payload) {
@@ -99,8 +110,10 @@ static int read_waits_go_on(struct profile_decoder *decoder, struct cursor paylo
   for (uint32_t i = 0; result == 0 && i < decoder->thread_count; i++) {
     const struct decoded_thread *thread = &decoder->threads[i];
     if (thread->is_waiting)
-      result = take_span(decoder, (struct decoded_sample){i, thread->wait_stack, thread->wait_state,
-                                                          .count = count, .weight = weight});
+      result = take_span(decoder,
+                         (struct decoded_sample){i, thread->wait_stack, thread->wait_state,
+                                                 .count = count, .weight = weight},
+                         payload);
   }
   return result;
 }
@@ -111,6 +124,30 @@ static int read_wait_end(struct profile_decoder *decoder, struct cursor payload)
     return -EPROTO;
   decoder->threads[thread].is_waiting = false;
   return 0;
+}
+
+static int read_long_wait(struct profile_decoder *decoder, struct cursor payload) {
+  sonde_ProfileWait message;
+  if (!record_decode(payload, sonde_ProfileWait_fields, &message) ||
+      message.thread >= decoder->thread_count || message.waker_thread > decoder->thread_count)
+    return -EPROTO;
+  uint64_t start_ns = decoder->time_ns + (uint64_t)message.start_ns;
+  struct profile_wait wait = {
+      .start_unix_ns = start_ns <= INT64_MAX ? start_ns : 0,
+      .duration_ns = message.duration_ns,
+      .runnable_ns = message.runnable_ns,
+      .key =
+          message.key ? hash_u64(message.key) + decoder->threads[message.thread].identity.tid : 0,
+      .thread = message.thread,
+      .stack = stack_at(decoder, message.stack, &payload),
+      .waker_thread = message.waker_thread - 1,
+      .waker_stack = stack_at(decoder, message.waker_stack, &payload),
+  };
+  profile_wait_set_codes(&wait, message.state, message.cause,
+                         (message.began_earlier ? WAIT_BEGAN_EARLIER : 0U) |
+                             (message.is_unfinished ? WAIT_IS_UNFINISHED : 0U) |
+                             (message.was_throttled ? WAIT_WAS_THROTTLED : 0U));
+  return payload.failed ? -EPROTO : decoder->take_wait(decoder->context, wait);
 }
 
 static uint64_t function_key(uint64_t module_id, uint64_t number) {
@@ -290,6 +327,8 @@ static int read_record(void *context, uint64_t type, struct cursor payload) {
     return read_waits_go_on(decoder, payload);
   case sonde_ProfileRecord_PROFILE_RECORD_WAIT_END:
     return read_wait_end(decoder, payload);
+  case sonde_ProfileRecord_PROFILE_RECORD_LONG_WAIT:
+    return decoder->take_wait ? read_long_wait(decoder, payload) : 0;
   case sonde_ProfileRecord_PROFILE_RECORD_CGROUP:
     return read_cgroup(decoder, payload);
   case sonde_ProfileRecord_PROFILE_RECORD_FUNCTION:

@@ -6,7 +6,7 @@
 #include "base/cursor.h"
 #include "base/interner.h"
 #include "base/table.h"
-#include "proto/profile.pb.h"
+#include "profile/sample_table.h"
 
 // The stacks that have no frame: a thread's root, and the stand-in for missing callers.
 #define DECODED_ROOT UINT32_MAX
@@ -75,6 +75,8 @@ struct profile_decoder {
   int (*read_other)(void *other_context, uint64_t type, struct cursor payload);
   void *other_context;
   bool is_history; // its streams are a recorder's segments
+  // May be NULL. Its start is on the clock of a sample's time. Its stacks are as a sample's.
+  int (*take_wait)(void *context, struct profile_wait wait);
 
   struct recorded_module *modules;
   struct decoded_stack *stacks;

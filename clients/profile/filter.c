@@ -78,25 +78,46 @@ static uint8_t flags_of_state(struct profile_selector *selector, const char *sta
   return selector->state_flags;
 }
 
-static bool passes(struct profile_selector *selector, const struct profile_sample *sample) {
+static bool cover_all(struct profile_selector *selector) {
   struct profile_sizes sizes = profile_sizes(selector->copier.from);
-  if (!cover(selector, &selector->functions, sizes.functions, flags_of_function) ||
-      !cover(selector, &selector->locations, sizes.locations, flags_of_location) ||
-      !cover(selector, &selector->stacks, sizes.stacks, flags_of_stack) ||
-      !cover(selector, &selector->threads, sizes.threads, flags_of_thread)) {
+  return cover(selector, &selector->functions, sizes.functions, flags_of_function) &&
+         cover(selector, &selector->locations, sizes.locations, flags_of_location) &&
+         cover(selector, &selector->stacks, sizes.stacks, flags_of_stack) &&
+         cover(selector, &selector->threads, sizes.threads, flags_of_thread);
+}
+
+static bool passes(struct profile_selector *selector, const struct profile_sample *sample,
+                   uint32_t waker_stack) {
+  if (!cover_all(selector)) {
     profile_fail(selector->copier.to);
     return false;
   }
   unsigned flags = selector->threads.of[sample->thread] | flags_of_state(selector, sample->state) |
-                   (sample->stack == PROFILE_NONE ? 0U : selector->stacks.of[sample->stack]);
+                   (sample->stack == PROFILE_NONE ? 0U : selector->stacks.of[sample->stack]) |
+                   (waker_stack == PROFILE_NONE ? 0U : selector->stacks.of[waker_stack]);
   return flags == (selector->filter->focus ? IS_FOCUSED : 0U);
+}
+
+static bool wait_passes(struct profile_selector *selector, const struct profile_wait *wait) {
+  return passes(selector,
+                &(struct profile_sample){wait->thread, wait->stack, thread_state_name(wait->state)},
+                wait->waker_stack);
+}
+
+void profile_selector_add_wait(struct profile_selector *selector, const struct profile_wait *wait) {
+  uint64_t start_ns = selector->start_unix_ns, room_ns = UINT64_MAX - start_ns;
+  if (profile_filter_is_empty(selector->filter) ||
+      (profile_wait_overlaps(wait, start_ns + MIN(selector->from_ns, room_ns),
+                             start_ns + MIN(selector->to_ns, room_ns)) &&
+       wait_passes(selector, wait)))
+    profile_copier_add_wait(&selector->copier, *wait);
 }
 
 void profile_selector_add(struct profile_selector *selector, struct timed_sample timed) {
   profile_sample_add_values(&selector->seen, &timed.sample);
   if (!profile_filter_is_empty(selector->filter) &&
       !(timed_sample_clip(&timed, selector->from_ns, selector->to_ns) &&
-        passes(selector, &timed.sample)))
+        passes(selector, &timed.sample, PROFILE_NONE)))
     return;
   timed.at_ns -= selector->from_ns;
   profile_copier_add(&selector->copier, timed);
@@ -128,7 +149,8 @@ static int fail_for_threads(struct error *error) {
 int profile_selector_start(struct profile_selector *selector, const struct profile_filter *filter,
                            const struct profile_info *info, enum profile_times times,
                            struct profile *to, struct error *error) {
-  *selector = (struct profile_selector){.copier.to = to, .filter = filter, .to_ns = UINT64_MAX};
+  *selector = (struct profile_selector){
+      .copier.to = to, .filter = filter, .to_ns = UINT64_MAX, .start_unix_ns = info->start_unix_ns};
   struct profile_info narrowed = *info;
   if (filter->thread && info->lacks_threads)
     return fail_for_threads(error);
@@ -136,7 +158,7 @@ int profile_selector_start(struct profile_selector *selector, const struct profi
   profile_set_info(to, &narrowed);
   // Slots that are coarse already are kept as they are.
   if (times == PROFILE_TIMES_NONE || (info->slot_ns && info->slot_ns < NS_PER_MS))
-    profile_keep_times(to, times);
+    profile_keep_times(to, profile_times_for(times, info->longer_than_ns));
   return result;
 }
 
@@ -171,6 +193,16 @@ void profile_selector_free(struct profile_selector *selector) {
   free(selector->threads.of);
 }
 
+bool *profile_filter_waits(const struct profile *profile, const struct profile_filter *filter) {
+  CLEANUP(profile_selector_free)
+  struct profile_selector selector = {.copier.from = profile, .filter = filter};
+  const struct wait_table *waits = profile_waits(profile);
+  bool *passing = cover_all(&selector) ? calloc(waits->count + 1, sizeof *passing) : NULL;
+  for (size_t i = 0; passing && i < waits->count; i++)
+    passing[i] = wait_passes(&selector, &waits->rows[i]);
+  return passing;
+}
+
 static bool names_a_thread(const struct profile *profile) {
   for (uint32_t i = 0; i < profile_sizes(profile).threads; i++) {
     const struct profile_thread *thread = profile_thread(profile, i);
@@ -195,6 +227,10 @@ int profile_filter_apply(struct profile **profile, const struct profile_filter *
   profile_selector_set_source(&selector, whole);
   for (uint32_t i = 0, count = profile_sizes(whole).samples; result == 0 && i < count; i++)
     profile_selector_add(&selector, profile_timed_sample(whole, i));
+  const struct wait_table *waits = profile_waits(whole);
+  for (size_t i = 0; result == 0 && i < waits->count; i++)
+    profile_selector_add_wait(&selector, &waits->rows[i]);
+  profile_count_dropped_waits(*profile, waits->dropped);
   profile_selector_finish(&selector);
   return result;
 }

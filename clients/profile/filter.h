@@ -29,7 +29,7 @@ struct row_flags {
 struct profile_selector {
   struct profile_copier copier;
   const struct profile_filter *filter;
-  uint64_t from_ns, to_ns;
+  uint64_t from_ns, to_ns, start_unix_ns;
   struct profile_sample seen;
   struct row_flags functions, locations, stacks, threads;
   const char *state; // the last one, and its flags
@@ -43,9 +43,14 @@ int profile_selector_start(struct profile_selector *selector, const struct profi
 // The profile whose threads and stacks the next samples have. It may grow meanwhile.
 void profile_selector_set_source(struct profile_selector *selector, const struct profile *from);
 void profile_selector_add(struct profile_selector *selector, struct timed_sample timed);
+// A wait passes whole if any of it is within the times. Its waker's stack counts as its own.
+void profile_selector_add_wait(struct profile_selector *selector, const struct profile_wait *wait);
 // Says in the quality line how much was kept.
 void profile_selector_finish(struct profile_selector *selector);
 void profile_selector_free(struct profile_selector *selector);
+
+// For each wait of the profile, whether its stacks and its thread pass. NULL when out of memory.
+bool *profile_filter_waits(const struct profile *profile, const struct profile_filter *filter);
 
 // Replaces a profile with the part of it that passes.
 int profile_filter_apply(struct profile **profile, const struct profile_filter *filter,

@@ -44,12 +44,22 @@ static void keep_heaviest(float *weights, size_t size, size_t count) {
 // Each weight is zero for what does not stay.
 struct survivors {
   float *stacks, *leaves, *threads;
+  uint32_t *kept; // for each stack, the new number of the part of it that stays
 };
 
 static void survivors_free(struct survivors *survivors) {
   free(survivors->stacks);
   free(survivors->leaves);
   free(survivors->threads);
+  free(survivors->kept);
+}
+
+static void weigh_stack(struct survivors *survivors, const struct sample_table *table,
+                        uint32_t stack, float weight) {
+  if (stack == PROFILE_NONE)
+    return;
+  survivors->stacks[stack] += weight;
+  survivors->leaves[table->stacks[stack].location] += weight;
 }
 
 static int choose_survivors(const struct sample_table *table, size_t paths,
@@ -59,19 +69,21 @@ static int choose_survivors(const struct sample_table *table, size_t paths,
     locations = MAX(locations, (size_t)table->stacks[i].location + 1);
   for (size_t i = 0; i < table->row_count; i++)
     threads = MAX(threads, (size_t)table->rows[i].thread + 1);
-  *survivors =
-      (struct survivors){calloc(table->stack_count + 1, sizeof(float)),
-                         calloc(locations + 1, sizeof(float)), calloc(threads + 1, sizeof(float))};
-  if (!survivors->stacks || !survivors->leaves || !survivors->threads)
+  *survivors = (struct survivors){
+      calloc(table->stack_count + 1, sizeof(float)), calloc(locations + 1, sizeof(float)),
+      calloc(threads + 1, sizeof(float)), calloc(table->stack_count + 1, sizeof(uint32_t))};
+  if (!survivors->stacks || !survivors->leaves || !survivors->threads || !survivors->kept)
     return -ENOMEM;
   for (const struct profile_sample *row = table->rows; row && row < table->rows + table->row_count;
        row++) {
     float weight = (float)(row->events ?: row->time_ns ?: row->count);
     survivors->threads[row->thread] += weight;
-    if (row->stack == PROFILE_NONE)
-      continue;
-    survivors->stacks[row->stack] += weight;
-    survivors->leaves[table->stacks[row->stack].location] += weight;
+    weigh_stack(survivors, table, row->stack, weight);
+  }
+  for (size_t i = 0; i < table->waits.count; i++) {
+    const struct profile_wait *wait = &table->waits.rows[i];
+    weigh_stack(survivors, table, wait->stack, (float)wait->duration_ns);
+    weigh_stack(survivors, table, wait->waker_stack, (float)wait->duration_ns);
   }
   for (size_t i = table->stack_count; i-- > 0;)
     if (table->stacks[i].caller != PROFILE_NONE)
@@ -82,9 +94,16 @@ static int choose_survivors(const struct sample_table *table, size_t paths,
   return 0;
 }
 
-// `stack` is the part of the node's stack that stays, and becomes its stack in `folded`.
-static int fold_stack(struct sample_table *folded, const struct survivors *survivors,
-                      const struct stack_node *node, uint32_t marker, uint32_t *stack) {
+// Turns a stack of `table` into one of `folded`.
+static int fold_stack(struct sample_table *folded, const struct sample_table *table,
+                      const struct survivors *survivors, uint32_t marker, uint32_t *stack) {
+  uint32_t whole = *stack;
+  if (whole == PROFILE_NONE)
+    return 0;
+  *stack = survivors->kept[whole];
+  if (survivors->stacks[whole] > 0)
+    return 0;
+  const struct stack_node *node = &table->stacks[whole];
   bool keeps_leaf = survivors->leaves[node->location] > 0 && node->location != marker;
   bool lacks_callers = node->caller != PROFILE_NONE && survivors->stacks[node->caller] == 0;
   bool is_marked = *stack < folded->stack_count && folded->stacks[*stack].location == marker;
@@ -99,9 +118,8 @@ static int fold_to_paths(struct sample_table *table, size_t paths, struct fold_m
   CLEANUP(survivors_free) struct survivors survivors = {0};
   CLEANUP(sample_table_clear)
   struct sample_table folded = {.slot_ns = table->slot_ns, .is_coarse = table->is_coarse};
-  // For each stack, the new number of the part of it that stays.
-  AUTO_FREE uint32_t *kept = calloc(table->stack_count + 1, sizeof *kept);
-  int result = kept ? choose_survivors(table, paths, &survivors) : -ENOMEM;
+  int result = choose_survivors(table, paths, &survivors);
+  uint32_t *kept = survivors.kept;
   for (size_t i = 0; result == 0 && i < table->stack_count; i++) {
     const struct stack_node *node = &table->stacks[i];
     kept[i] = node->caller == PROFILE_NONE ? PROFILE_NONE : kept[node->caller];
@@ -110,15 +128,17 @@ static int fold_to_paths(struct sample_table *table, size_t paths, struct fold_m
   }
   for (size_t i = 0; result == 0 && i < table->row_count; i++) {
     struct profile_sample row = table->rows[i];
-    uint32_t stack = row.stack;
     if (survivors.threads[row.thread] == 0)
       row.thread = markers.thread;
-    if (stack != PROFILE_NONE)
-      row.stack = kept[stack];
-    if (stack != PROFILE_NONE && survivors.stacks[stack] == 0)
-      result = fold_stack(&folded, &survivors, &table->stacks[stack], markers.location, &row.stack);
-    if (result == 0)
-      result = sample_table_add(&folded, &row);
+    result = fold_stack(&folded, table, &survivors, markers.location, &row.stack)
+                 ?: sample_table_add(&folded, &row);
+  }
+  folded.waits.dropped = table->waits.dropped;
+  for (size_t i = 0; result == 0 && i < table->waits.count; i++) {
+    struct profile_wait wait = table->waits.rows[i];
+    result = fold_stack(&folded, table, &survivors, markers.location, &wait.stack)
+                 ?: fold_stack(&folded, table, &survivors, markers.location, &wait.waker_stack)
+                 ?: wait_table_add(&folded.waits, &wait);
   }
   if (result == 0) {
     struct sample_table old = *table;

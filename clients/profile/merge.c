@@ -72,6 +72,12 @@ int profile_merge(struct profile **all, struct profile **next, size_t count, boo
     profile_copier_add(&copier, timed);
   }
 
+  profile_copier_add_waits(&copier);
+  info.longer_than_ns = MAX(info.longer_than_ns, more.longer_than_ns);
+  info.lost_waits += more.lost_waits;
+  info.thinned_waits += more.thinned_waits;
+  info.has_wakers |= more.has_wakers;
+
   char quality[64];
   info.is_partial |= more.is_partial;
   info.was_folded |= more.was_folded;

@@ -6,4 +6,5 @@ client_profile = declare_dependency(
     'decoder.c', 'filter.c', 'fold.c', 'function_detail.c', 'labels.c', 'memory_limit.c', 'merge.c',
     'profile.c', 'ranking.c', 'recording.c', 'resymbolizer.c', 'sample_table.c', 'sample_totals.c',
     'sources.c', 'spelling.c', 'symbolizer.c',
+    'meanwhile.c', 'stack_frames.c', 'wait_groups.c', 'wait_kind.c', 'wait_table.c',
     dependencies: client_profile_dependencies))

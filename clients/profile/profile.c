@@ -186,6 +186,19 @@ struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t
   return timed;
 }
 
+void profile_add_wait(struct profile *profile, const struct profile_wait *wait) {
+  if (profile->info.slot_ns)
+    profile->failed = profile->failed || wait_table_add(&profile->table.waits, wait) < 0;
+}
+
+void profile_count_dropped_waits(struct profile *profile, uint64_t count) {
+  profile->table.waits.dropped += count;
+}
+
+const struct wait_table *profile_waits(const struct profile *profile) {
+  return &profile->table.waits;
+}
+
 void profile_fold(struct profile *profile) {
   profile->info.was_folded = true;
   struct fold_markers markers = {profile_add_marker(profile, PROFILE_RARE_NAME)};
@@ -205,6 +218,7 @@ void profile_drop_times(struct profile *profile) {
   if (profile->info.slot_ns && sample_table_merge_slots(&profile->table, UINT64_MAX) < 0)
     profile->failed = true;
   profile_keep_times(profile, PROFILE_TIMES_NONE);
+  wait_table_clear(&profile->table.waits);
 }
 
 void profile_set_counts(struct profile *profile,

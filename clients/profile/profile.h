@@ -69,8 +69,11 @@ struct profile_info {
   // What `count` measures in another producer's profile, such as "inuse_space" in "bytes".
   // Left empty, they become "samples" and "count".
   const char *count_name, *count_unit;
-  const char *host;     // the target's machine, or ""
-  uint64_t slot_ns;     // 0 if samples have no times
+  const char *host;                   // the target's machine, or ""
+  uint64_t slot_ns;                   // 0 if samples have no times
+  uint64_t longer_than_ns;            // waits this long were kept one by one; 0 if none were
+  uint64_t lost_waits, thinned_waits; // by the agent; the latter as too many were alike
+  bool has_wakers;
   bool lacks_threads;   // as in most tools' folded stacks; it has one, with no name
   bool is_partial;      // cut short or damaged, as its quality line says
   bool was_folded;      // in this process; once set, it stays
@@ -102,6 +105,11 @@ enum profile_times profile_kept_times(const struct profile *profile);
 void profile_add_timed(struct profile *profile, struct timed_sample timed);
 // A row at the start of its slot.
 struct timed_sample profile_timed_sample(const struct profile *profile, uint32_t index);
+
+// Is ignored if samples have no times.
+void profile_add_wait(struct profile *profile, const struct profile_wait *wait);
+void profile_count_dropped_waits(struct profile *profile, uint64_t count);
+const struct wait_table *profile_waits(const struct profile *profile);
 
 // Halves the profile as fold.h says, which renumbers its stacks.
 void profile_fold(struct profile *profile);

@@ -2,16 +2,6 @@
 
 #include <errno.h>
 
-static const char *const state_names[_sonde_ThreadState_ARRAYSIZE] = {
-    [sonde_ThreadState_THREAD_RUNNING] = "running",
-    [sonde_ThreadState_THREAD_RUNNABLE] = "runnable",
-    [sonde_ThreadState_THREAD_SLEEPING] = "sleeping",
-    [sonde_ThreadState_THREAD_DISK_WAIT] = "disk wait",
-    [sonde_ThreadState_THREAD_STOPPED] = "stopped",
-    [sonde_ThreadState_THREAD_WAITING] = "waiting",
-    [sonde_ThreadState_THREAD_IN_KERNEL] = "in kernel",
-};
-
 void recording_free(struct recording *recording) {
   profile_decoder_free(&recording->decoder);
   aggregate_clear(&recording->samples);
@@ -20,7 +10,7 @@ void recording_free(struct recording *recording) {
 
 static int take_sample(void *context, const struct decoded_sample *decoded) {
   struct recording *recording = context;
-  struct timed_sample timed = {{decoded->thread, decoded->stack, state_names[decoded->state],
+  struct timed_sample timed = {{decoded->thread, decoded->stack, thread_state_name(decoded->state),
                                 decoded->count, decoded->count * decoded->weight},
                                decoded->time_ns,
                                decoded->is_span};
@@ -38,8 +28,19 @@ static int take_sample(void *context, const struct decoded_sample *decoded) {
   return recording->copy ? aggregate_add(recording->copy, &recording->decoder, timed) : 0;
 }
 
+static int take_wait(void *context, struct profile_wait wait) {
+  struct recording *recording = context;
+  if (recording->to_ns && !profile_wait_overlaps(&wait, recording->from_ns, recording->to_ns))
+    return 0;
+  wait.start_unix_ns -= recording->from_ns;
+  return aggregate_add_wait(&recording->samples, &recording->decoder, wait)
+             ?: recording->copy ? aggregate_add_wait(recording->copy, &recording->decoder, wait)
+                                : 0;
+}
+
 int recording_feed(struct recording *recording, const uint8_t *bytes, size_t size) {
   recording->decoder.take = take_sample;
+  recording->decoder.take_wait = take_wait;
   recording->decoder.context = recording;
   return profile_decoder_feed(&recording->decoder, bytes, size);
 }

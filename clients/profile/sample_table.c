@@ -58,6 +58,7 @@ void sample_table_clear(struct sample_table *table) {
   free(table->rows);
   free(table->stack_index.slots);
   free(table->row_index.slots);
+  wait_table_clear(&table->waits);
   *table = (struct sample_table){.slot_ns = table->slot_ns, .is_coarse = table->is_coarse};
 }
 

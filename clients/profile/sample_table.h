@@ -2,7 +2,7 @@
 // capture's length. Locations and threads are just numbers here. Zeroed is empty.
 #pragma once
 
-#include "base/macros.h"
+#include "profile/wait_table.h"
 
 #define PROFILE_NONE UINT32_MAX
 
@@ -35,6 +35,11 @@ enum profile_times {
   PROFILE_TIMES_EXACT,  // a row for each sample or span
 };
 
+// What a waker did during a wait needs more than a timeline's bars do.
+static inline enum profile_times profile_times_for(enum profile_times times, bool has_waits) {
+  return times && has_waits ? PROFILE_TIMES_EXACT : times;
+}
+
 struct stack_node {
   uint32_t caller; // PROFILE_NONE at a root; always lower than the node's own index
   uint32_t location;
@@ -53,6 +58,7 @@ struct sample_table {
   size_t stack_count, row_count;
   uint64_t slot_ns; // 0 if samples have no times
   bool is_coarse;
+  struct wait_table waits; // at the same stacks; kept only where samples have times
 
   size_t stack_capacity, row_capacity;
   struct row_index stack_index, row_index;

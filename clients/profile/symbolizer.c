@@ -251,6 +251,24 @@ static void add_samples(struct builder *builder, const sonde_ProfileStarted *sta
   }
 }
 
+static uint32_t translate(const uint32_t *indexes, uint32_t index) {
+  return index == PROFILE_NONE ? index : indexes[index];
+}
+
+static void add_waits(struct builder *builder, uint64_t start_unix_ns) {
+  const struct wait_table *waits = &builder->samples->table.waits;
+  for (size_t i = 0; i < waits->count; i++) {
+    struct profile_wait wait = waits->rows[i];
+    wait.start_unix_ns += start_unix_ns;
+    wait.thread = builder->threads[wait.thread];
+    wait.stack = translate(builder->stacks, wait.stack);
+    wait.waker_thread = translate(builder->threads, wait.waker_thread);
+    wait.waker_stack = translate(builder->stacks, wait.waker_stack);
+    profile_add_wait(builder->profile, &wait);
+  }
+  profile_count_dropped_waits(builder->profile, waits->dropped);
+}
+
 // Callees come after their callers, so going backwards sums the samples that pass through each.
 static void count_frames(const struct builder *builder, struct symbol_totals *totals) {
   const struct sample_table *table = &builder->samples->table;
@@ -306,9 +324,12 @@ struct profile *symbolizer_build(struct symbolizer *symbolizer, const struct agg
                                .period_ns = started->period_ns,
                                .start_unix_ns = started->start_unix_ns,
                                .host = started->host,
-                               .slot_ns = samples->table.slot_ns});
+                               .slot_ns = samples->table.slot_ns,
+                               .longer_than_ns = started->longer_than_ns,
+                               .has_wakers = started->has_wakers});
     add_stacks(&builder);
     add_samples(&builder, started);
+    add_waits(&builder, started->start_unix_ns);
     count_frames(&builder, totals);
   }
   free(builder.mappings);

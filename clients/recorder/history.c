@@ -32,7 +32,8 @@ static void fetch_set_window(struct fetch *fetch) {
   recording->to_ns = MAX(window->to_unix_ns, 1U);
   recording->from_ns = MIN(window->from_unix_ns, recording->to_ns);
   struct sample_table *table = &recording->samples.table;
-  sample_table_keep_times(table, fetch->request->times);
+  sample_table_keep_times(
+      table, profile_times_for(fetch->request->times, window->recorder.settings.wall_clock));
   // A recorder takes few samples a second.
   if (table->is_coarse)
     table->slot_ns = recording->to_ns - recording->from_ns <= SHORT_WINDOW_S * NS_PER_S
@@ -204,6 +205,7 @@ static int fetch_build(struct fetch *fetch) {
   capture->started = fetch->replay.started;
   capture->started.start_unix_ns = capture->recording.from_ns;
   capture->started.weight_is_time = true;
+  capture->mode = capture->started.wall_clock ? CAPTURE_MODE_WALL : CAPTURE_MODE_CPU;
   if (!capture->started.period_ns)
     capture->started.period_ns = NS_PER_S / MAX(history->window.recorder.settings.hz, 1U);
   text_make_printable(capture->started.event);

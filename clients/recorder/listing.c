@@ -32,6 +32,10 @@ void recorder_print(const sonde_Recorder *recorder, FILE *out) {
   fprintf(out, "%s: %s%s%s\n", settings->id, state_name(recorder),
           recorder->state_reason[0] ? ": " : "", recorder->state_reason);
   fprintf(out, "  target   %s, at %u Hz", target_text(recorder, &target), settings->hz);
+  if (settings->wall_clock)
+    fputs(" by wall clock", out);
+  if (settings->longer_than_ns)
+    fprintf(out, ", with waits of at least %g ms", (double)settings->longer_than_ns / 1e6);
   if (recorder->current_hz && recorder->current_hz < settings->hz)
     fprintf(out, ", lowered to %u Hz by a CPU budget", recorder->current_hz);
   if (recorder->newest_unix_ns)
@@ -67,6 +71,7 @@ void recorder_add_json(const sonde_Recorder *recorder, struct json_builder *json
   json_add_text(json, object, "state", state_name(recorder));
   json_add_text(json, object, "state_reason", recorder->state_reason);
   json_add_text(json, object, "target", target_text(recorder, &target));
+  json_add_text(json, object, "mode", settings->wall_clock ? "wall" : "cpu");
   json_add_text(json, object, "storage_problem", recorder->storage_problem);
   const struct {
     const char *key;
@@ -74,6 +79,7 @@ void recorder_add_json(const sonde_Recorder *recorder, struct json_builder *json
   } numbers[] = {
       {"hz", settings->hz},
       {"current_hz", recorder->current_hz},
+      {"longer_than_ns", settings->longer_than_ns},
       {"keep_ns", settings->keep_ns},
       {"cpu_budget_ppm", settings->cpu_budget_ppm},
       {"memory_budget_bytes", settings->memory_budget_bytes},

@@ -109,5 +109,5 @@ void replay_finish(struct replay *replay) {
   for (size_t i = 0; i < totals->lost_count; i++)
     totals->seen += totals->lost[i].count;
   totals->duration_ns = recording->to_ns - recording->from_ns;
-  totals->target_cpu_ns = recording->weight;
+  totals->target_cpu_ns = replay->started.wall_clock ? totals->sampled_cpu_ns : recording->weight;
 }

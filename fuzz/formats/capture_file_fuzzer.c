@@ -1,7 +1,9 @@
 // The input is the records of a .sonde file. They get a header and a true checksum, which no
-// mutation would find. What is accepted must filter, and be written and read back with its sums.
+// mutation would find. What is accepted must filter, and be written and read back with its sums and
+// waits, and those must be listed.
 #include "formats/capture_file.h"
 #include "formats/input.h"
+#include "formats/wait_listing.h"
 #include "fuzz/harness.h"
 #include <assert.h>
 #include <zlib.h>
@@ -27,6 +29,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   UNUSED int result = profile_parse(&file, NULL, &copy, &error);
   assert(result == 0 && profile_total(copy) == profile_total(profile) &&
          profile_sums(copy)->time_ns == profile_sums(profile)->time_ns);
+  assert(profile_waits(copy)->count <= profile_waits(profile)->count &&
+         profile_waits(copy)->dropped == profile_waits(profile)->dropped);
+  // Compiling the patterns that tell waits apart would take most of the time.
+  if (profile_waits(profile)->count) {
+    struct wait_listing_options options = {
+        .rows = 3, .columns = 60, .as_json = size % 4 == 0, .shows_whole_stacks = size % 4 == 1};
+    result = wait_listing_write(profile, &options, &file, &error);
+    assert(result == 0);
+  }
 
   struct profile_filter filter = {.from = "1000000", .to = "90000000", .parse_time = parse_time};
   if (profile_filter_apply(&copy, &filter, &error) == 0)
