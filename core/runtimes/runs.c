@@ -5,13 +5,10 @@ bool runtime_is_in_loop(struct runtime_walk *walk, size_t host, bool is_in_range
   if (frame->module != walk->module || host + 1 == walk->native_count ||
       frame[1].module != walk->module)
     return is_in_range;
-  for (uint64_t *site = walk->notes; site < walk->notes + RUNTIME_NOTE_WORDS; site++) {
-    if (!*site && is_in_range)
-      *site = frame[1].address;
-    if (!*site || *site == frame[1].address)
-      return *site;
-  }
-  return is_in_range;
+  uint64_t *site = runtime_note_for(walk, frame[1].address);
+  if (site && is_in_range)
+    *site = frame[1].address;
+  return is_in_range || (site && *site);
 }
 
 static bool ends_run(const struct runtime_entry *entry) {

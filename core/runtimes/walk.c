@@ -15,6 +15,13 @@ const struct runtime_fact *runtime_ask_with(struct runtime_walk *walk,
   return fact;
 }
 
+uint64_t *runtime_note_for(struct runtime_walk *walk, uint64_t address) {
+  for (uint64_t *note = walk->notes; note < walk->notes + RUNTIME_NOTE_WORDS; note++)
+    if (!*note || *note == address)
+      return note;
+  return NULL;
+}
+
 bool runtime_is_attached(struct runtime_walk *walk) {
   const struct runtime_build *build = &walk->facts->build;
   if (UNLIKELY(!build->is_attached))

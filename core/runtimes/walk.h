@@ -52,6 +52,10 @@ static inline const struct runtime_fact *runtime_ask(struct runtime_walk *walk, 
   return runtime_ask_with(walk, (struct runtime_question){type, object, cookie});
 }
 
+// For notes that are a set of addresses: the word that has `address`, or else one that is 0, for it
+// to be put in. NULL if they are full.
+uint64_t *runtime_note_for(struct runtime_walk *walk, uint64_t address);
+
 // Whether the descriptor's `attach` has run, and knows the build.
 bool runtime_is_attached(struct runtime_walk *walk);
 

@@ -51,6 +51,7 @@ struct runtime_cursor {
   // A step sets `pc`, the stack pointer, and any other register that it knows, and clears the
   // bits of the rest in `known`. The stack pointer must not move inward.
   struct unwind_registers registers;
+  bool has_loose_sp; // set by a step if the true stack pointer may be higher
 };
 
 struct unwind_input {

@@ -97,18 +97,30 @@ static uint64_t bytecode_slot(const struct hotspot_layout *layout) {
   return layout->major == 8 ? 56 : ARCH_HAS_LINK_REGISTER ? 72 : 64;
 }
 
+// What holds the caller's stack pointer as a method is entered.
+static uint64_t entering_sender_sp(const struct java_step *step) {
+  return register_value(step, ARCH_HAS_LINK_REGISTER && step->layout->major >= 19 ? 19 : 13);
+}
+
+// On AArch64 an interpreted callee's frame overlaps the unused part of its caller's operand stack, so
+// the caller's stack pointer can be below it. Such a caller needs only its frame pointer.
+static uint64_t outside_callee(const struct java_step *step, uint64_t pc, uint64_t sender_sp, uint64_t callee_end) {
+  bool may_overlap = ARCH_HAS_LINK_REGISTER && (hotspot_range_holds(step->layout->interpreter, pc) || pc == step->layout->call_stub_return);
+  return may_overlap && callee_end - sender_sp < MOST_ARGUMENT_BYTES ? callee_end : sender_sp;
+}
+
 // The innermost frame may be half built, or half taken down. Its time then goes to its caller.
 static bool leave_partial_frame(struct java_step *step) {
   bool is_entering = hotspot_range_holds(step->layout->method_entries, step->pc);
   uint64_t sp = step->sp, fp = step->fp;
   if (ARCH_HAS_LINK_REGISTER) {
-    uint64_t sender_sp = register_value(step, step->layout->major >= 19 ? 19 : 13);
+    uint64_t link = arch_code_address(register_value(step, ARCH_RETURN_ADDRESS));
+    uint64_t sender_sp = outside_callee(step, link, entering_sender_sp(step), sp);
     return is_entering && is_just_above_sp(step, sender_sp) &&
            (!is_just_above_sp(step, fp) || stack_word(step, fp - LAST_SP_SLOT)) &&
-           go_to_java(step, arch_code_address(register_value(step, ARCH_RETURN_ADDRESS)), sender_sp,
-                      fp);
+           go_to_java(step, link, sender_sp, fp);
   }
-  uint64_t sender_sp = register_value(step, is_entering ? X86_R13 : X86_RBX);
+  uint64_t sender_sp = is_entering ? entering_sender_sp(step) : register_value(step, X86_RBX);
   if (is_entering && fp - sp <= bytecode_slot(step->layout))
     return go_to_java(step, stack_word(step, fp + 8),
                       fp == sp ? sender_sp : stack_word(step, fp - SENDER_SP_SLOT),
@@ -126,7 +138,8 @@ static bool step_interpreted(struct java_step *step) {
   if (!step->cursor->is_return && leave_partial_frame(step))
     return true;
   uint64_t fp = step->fp, method = stack_word(step, fp - METHOD_SLOT);
-  uint64_t pc = return_address_at(step, fp + 8), sender_sp = stack_word(step, fp - SENDER_SP_SLOT);
+  uint64_t pc = return_address_at(step, fp + 8);
+  uint64_t sender_sp = outside_callee(step, pc, stack_word(step, fp - SENDER_SP_SLOT), fp + 16);
   if (fp < step->sp || !method || method % 8 || sender_sp <= fp ||
       !hotspot_heap_of(step->layout, pc))
     return false;
@@ -176,7 +189,7 @@ static bool step_dispatch(struct java_step *step) {
   if (!caller || caller->kind != HOTSPOT_COMPILED)
     return go_to(step, pc, step->sp + frameless.bytes, step->fp);
   uint64_t candidates[] = {is_in_place ? step->sp + frameless.bytes : 0,
-                           register_value(step, X86_R13), step->sp};
+                           entering_sender_sp(step), step->sp};
   for (size_t i = 0; i < ARRAY_SIZE(candidates); i++)
     if (is_just_above_sp(step, candidates[i]) &&
         can_return_to(step, return_address_at(step, candidates[i] + caller->rule.bytes - 8)))

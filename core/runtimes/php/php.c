@@ -117,6 +117,8 @@ static enum runtime_step php_leave_jit(struct runtime_walk *walk, struct runtime
       (!innermost->object && cursor->index <= 1 && !cursor->is_return))
     return RUNTIME_STEP_DECLINED;
   cursor->registers.pc = loop->address + loop->size / 2;
+  // On AArch64 it moves the stack pointer down, and leaves the loop's frame pointer alone.
+  cursor->has_loose_sp = ARCH_HAS_LINK_REGISTER;
   return RUNTIME_STEP_DONE;
 }
 

@@ -235,5 +235,5 @@ bool v8_answer(const struct runtime_build *build, const struct runtime_question 
     return answer_code(build, question->object, question->cookie, answer);
   if (question->type == V8_QUESTION_BYTECODE)
     return answer_bytecode(layout, question, answer);
-  return info_by_hint(layout, question->hints[0], question->hints[1]);
+  return info_by_hint(layout, question->hints[0], question->object);
 }

@@ -30,7 +30,7 @@ static const char *const constant_names[V8_CONSTANT_COUNT] = {
 
 // Those of Node 18, 20, 22 and 24.
 static const struct v8_offsets offsets[] = {
-    {10, 2, 24, 32, 16, 24, 40, 128, 2, 6, 7, false},
+    {10, 2, 24, 32, 16, 24, 40, ARCH_HAS_LINK_REGISTER ? 96 : 128, 2, 6, 7, false},
     {11, 3, 24, 32, 16, 24, 56, 0, 2, 6, 7, false},
     {12, 4, 32, 24, 8, 16, 52, 0, 2, 6, 7, false},
     {13, 6, 32, 24, 8, 16, 56, 0, 3, 7, 8, true},
@@ -121,13 +121,22 @@ static void add_bytecode(struct runtime_walk *walk, const struct runtime_cursor 
   runtime_add(walk, place, cursor->index);
 }
 
-// A builtin's frame can still hold what an interpreted one left there.
-static bool is_interpreted(struct runtime_walk *walk, const struct runtime_cursor *cursor) {
+// A builtin's frame can still hold what an interpreted one left there, and an interpreted one's
+// closure can have moved. So one frame that is sound shows where the interpreter's calls return to,
+// which goes into the notes. `*is_news` is then set, as frames further in may have been passed over.
+static bool is_interpreted(struct runtime_walk *walk, const struct runtime_cursor *cursor, bool *is_news) {
   uint64_t bytecode = slot_of(cursor, V8_BYTECODE_SLOT), offset = slot_of(cursor, V8_OFFSET_SLOT);
-  return v8_is_object(bytecode) && offset && v8_is_integer(offset) &&
-         runtime_ask_with(
-             walk, (struct runtime_question){V8_QUESTION_INTERPRETER, cursor->registers.pc,
-                                             .hints = {function_hint(walk, cursor), bytecode}});
+  uint64_t pc = cursor->registers.pc, *note = runtime_note_for(walk, pc);
+  if (!v8_is_object(bytecode) || !offset || !v8_is_integer(offset))
+    return false;
+  if (note && *note)
+    return true;
+  if (!runtime_ask_with(walk, (struct runtime_question){V8_QUESTION_INTERPRETER, bytecode, pc, {function_hint(walk, cursor)}}))
+    return false;
+  *is_news = note && cursor->is_return && !cursor->region->is_jit;
+  if (*is_news)
+    *note = pc;
+  return true;
 }
 
 // The frame counts it from the tagged pointer to the bytecode.
@@ -137,19 +146,20 @@ static int64_t interpreted_offset(const struct runtime_walk *walk,
          v8_layout_of(&walk->facts->build)->constants[V8_BYTECODE_DATA];
 }
 
-// For a frame whose frame pointer is its own.
-static void add_functions(struct runtime_walk *walk, const struct runtime_cursor *cursor,
+// For a frame whose frame pointer is its own. Returns whether the walk must start again.
+static bool add_functions(struct runtime_walk *walk, const struct runtime_cursor *cursor,
                           const struct runtime_fact *fact) {
   const struct v8_code *code = fact ? runtime_fact_payload(fact) : NULL;
-  bool is_script = v8_is_object(slot_of(cursor, V8_CONTEXT_SLOT));
+  bool is_script = v8_is_object(slot_of(cursor, V8_CONTEXT_SLOT)), is_news = false;
   if (code && fact->place_count)
     add_optimized(walk, fact, cursor->index);
   else if (code && code->bytecode && code->bytecode == slot_of(cursor, V8_BYTECODE_SLOT))
     add_bytecode(walk, cursor, code->bytecode_offset);
-  else if (is_script && is_interpreted(walk, cursor))
+  else if (is_script && is_interpreted(walk, cursor, &is_news))
     add_bytecode(walk, cursor, interpreted_offset(walk, cursor));
   else if (is_script && cursor->region->is_jit && cursor->is_return && (!code || code->bytecode))
     runtime_add(walk, runtime_unnamed(walk), cursor->index);
+  return is_news;
 }
 
 static enum runtime_step go_to(struct runtime_cursor *cursor, uint64_t pc, uint64_t sp,
@@ -201,9 +211,12 @@ static enum runtime_step step_frame(struct runtime_walk *walk, struct runtime_cu
     add_optimized(walk, fact, cursor->index);
     return RUNTIME_STEP_DONE;
   }
-  add_functions(walk, cursor, fact);
+  if (add_functions(walk, cursor, fact))
+    return RUNTIME_STEP_AGAIN;
   if (!stack_read(cursor->stack, fp, 8, &caller_fp) || !stack_read(cursor->stack, fp + 8, 8, &pc))
     return RUNTIME_STEP_CUT;
+  // Where C++ enters JavaScript on AArch64, saved registers lie above the frame record.
+  cursor->has_loose_sp = ARCH_HAS_LINK_REGISTER;
   return pc ? go_to(cursor, pc, fp + 16, caller_fp) : RUNTIME_STEP_FAILED;
 }
 

@@ -61,8 +61,8 @@ enum {
   V8_QUESTION_CODE = RUNTIME_QUESTION_FIRST,
   // Of bytecode, with hints that may lead to its function: that, and a table of lines.
   V8_QUESTION_BYTECODE,
-  // Of a pc, with a frame's closure and bytecode for hints: has an answer if the one is the
-  // other's.
+  // Of a frame's bytecode, with its closure for a hint: has an answer if the one is the other's.
+  // The cookie is the frame's pc.
   V8_QUESTION_INTERPRETER,
 };
 
