@@ -101,9 +101,11 @@ static bool step_by_runtime(struct walk *walk, const struct unwind_region *regio
     return false;
   cursor.registers.pc = arch_code_address(cursor.registers.pc);
   bool is_outward = cursor.registers.value[ARCH_SP] >= walk->registers.value[ARCH_SP];
-  *goes_on = step == RUNTIME_STEP_DONE && is_outward
-                 ? walk_commit(walk, &(struct attempt){STEP_DONE, .has_loose_sp = cursor.has_loose_sp, .registers = cursor.registers})
-                 : walk_stop(walk, ends[step]);
+  *goes_on =
+      step == RUNTIME_STEP_DONE && is_outward
+          ? walk_commit(walk, &(struct attempt){STEP_DONE, .has_loose_sp = cursor.has_loose_sp,
+                                                .registers = cursor.registers})
+          : walk_stop(walk, ends[step]);
   return true;
 }
 

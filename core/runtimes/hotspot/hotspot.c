@@ -102,10 +102,13 @@ static uint64_t entering_sender_sp(const struct java_step *step) {
   return register_value(step, ARCH_HAS_LINK_REGISTER && step->layout->major >= 19 ? 19 : 13);
 }
 
-// On AArch64 an interpreted callee's frame overlaps the unused part of its caller's operand stack, so
-// the caller's stack pointer can be below it. Such a caller needs only its frame pointer.
-static uint64_t outside_callee(const struct java_step *step, uint64_t pc, uint64_t sender_sp, uint64_t callee_end) {
-  bool may_overlap = ARCH_HAS_LINK_REGISTER && (hotspot_range_holds(step->layout->interpreter, pc) || pc == step->layout->call_stub_return);
+// On AArch64 an interpreted callee's frame overlaps the unused part of its caller's operand stack,
+// so the caller's stack pointer can be below it. Such a caller needs only its frame pointer.
+static uint64_t outside_callee(const struct java_step *step, uint64_t pc, uint64_t sender_sp,
+                               uint64_t callee_end) {
+  bool may_overlap =
+      ARCH_HAS_LINK_REGISTER &&
+      (hotspot_range_holds(step->layout->interpreter, pc) || pc == step->layout->call_stub_return);
   return may_overlap && callee_end - sender_sp < MOST_ARGUMENT_BYTES ? callee_end : sender_sp;
 }
 
@@ -188,8 +191,8 @@ static bool step_dispatch(struct java_step *step) {
   const struct hotspot_code *caller = return_site(step, pc);
   if (!caller || caller->kind != HOTSPOT_COMPILED)
     return go_to(step, pc, step->sp + frameless.bytes, step->fp);
-  uint64_t candidates[] = {is_in_place ? step->sp + frameless.bytes : 0,
-                           entering_sender_sp(step), step->sp};
+  uint64_t candidates[] = {is_in_place ? step->sp + frameless.bytes : 0, entering_sender_sp(step),
+                           step->sp};
   for (size_t i = 0; i < ARRAY_SIZE(candidates); i++)
     if (is_just_above_sp(step, candidates[i]) &&
         can_return_to(step, return_address_at(step, candidates[i] + caller->rule.bytes - 8)))

@@ -123,15 +123,19 @@ static void add_bytecode(struct runtime_walk *walk, const struct runtime_cursor 
 
 // A builtin's frame can still hold what an interpreted one left there, and an interpreted one's
 // closure can have moved. So one frame that is sound shows where the interpreter's calls return to,
-// which goes into the notes. `*is_news` is then set, as frames further in may have been passed over.
-static bool is_interpreted(struct runtime_walk *walk, const struct runtime_cursor *cursor, bool *is_news) {
+// which goes into the notes. `*is_news` is then set, as frames further in may have been passed
+// over.
+static bool is_interpreted(struct runtime_walk *walk, const struct runtime_cursor *cursor,
+                           bool *is_news) {
   uint64_t bytecode = slot_of(cursor, V8_BYTECODE_SLOT), offset = slot_of(cursor, V8_OFFSET_SLOT);
   uint64_t pc = cursor->registers.pc, *note = runtime_note_for(walk, pc);
   if (!v8_is_object(bytecode) || !offset || !v8_is_integer(offset))
     return false;
   if (note && *note)
     return true;
-  if (!runtime_ask_with(walk, (struct runtime_question){V8_QUESTION_INTERPRETER, bytecode, pc, {function_hint(walk, cursor)}}))
+  if (!runtime_ask_with(walk,
+                        (struct runtime_question){
+                            V8_QUESTION_INTERPRETER, bytecode, pc, {function_hint(walk, cursor)}}))
     return false;
   *is_news = note && cursor->is_return && !cursor->region->is_jit;
   if (*is_news)
