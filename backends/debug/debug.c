@@ -64,7 +64,7 @@ static void launch(struct sonde_call *call, const void *message) {
 }
 
 static void stacks(struct sonde_call *call, const void *request) {
-  stacks_start(host, call, ((const sonde_DebugProcess *)request)->pid);
+  stacks_start(host, call, request);
 }
 
 static void get_status(struct sonde_call *call, const void *request UNUSED) {
@@ -121,7 +121,7 @@ static const struct sonde_method methods[] = {{.name = "Attach",
                                                .id = sonde_DebugMethod_DEBUG_STACKS,
                                                .flags = SONDE_METHOD_STREAM,
                                                .rights = SONDE_RIGHT_DEBUG,
-                                               SONDE_REQUEST(sonde_DebugProcess),
+                                               SONDE_REQUEST(sonde_DebugStacks),
                                                .reply_type = sonde_ProfileStarted_fields,
                                                .end_type = sonde_ProfileTotals_fields,
                                                .handle = stacks},

@@ -4,26 +4,11 @@
 #include "backends/debug/watchdog.h"
 #include "process/procfs.h"
 #include "profile/snapshot_tracer.h"
-#include <dirent.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-
-static bool any_fd(uint32_t pid, bool (*matches)(int folder, const char *name, const void *wanted),
-                   const void *wanted) {
-  char path[32];
-  snprintf(path, sizeof path, "/proc/%u/fd", pid);
-  DIR *folder = opendir(path);
-  if (!folder)
-    return false;
-  bool found = false;
-  for (const struct dirent *entry; !found && (entry = readdir(folder));)
-    found = entry->d_name[0] != '.' && matches(dirfd(folder), entry->d_name, wanted);
-  closedir(folder);
-  return found;
-}
 
 // The log may go to a socket too, but the agent never waits for that.
 static bool is_socket_to(int folder UNUSED, const char *name, const void *pid) {
@@ -46,9 +31,9 @@ static bool is_writer_of(int folder, const char *name, const void *pipe_name) {
 // Whether the process is at the other end of one of the agent's connections.
 static bool is_transport(uint32_t pid) {
   char input[64] = "";
-  return any_fd((uint32_t)getpid(), is_socket_to, &pid) ||
+  return proc_any_fd((uint32_t)getpid(), is_socket_to, &pid) ||
          (readlink("/proc/self/fd/0", input, sizeof input - 1) > 0 &&
-          strncmp(input, "pipe:", strlen("pipe:")) == 0 && any_fd(pid, is_writer_of, input));
+          strncmp(input, "pipe:", strlen("pipe:")) == 0 && proc_any_fd(pid, is_writer_of, input));
 }
 
 // The agent, a tracer of its own, or that tracer's watchdog.

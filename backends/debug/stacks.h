@@ -2,7 +2,12 @@
 // looking at it does not give its whole stack.
 #pragma once
 
+#include "profile/source.h"
+#include "proto/debug.pb.h"
 #include "sonde/backend.h"
 
-// Completes the call, now or later. `id` is any thread of the process.
-void stacks_start(const struct sonde_host *host, struct sonde_call *call, uint32_t id);
+// The source that shows deep and interpreted stacks of running threads, if it can be opened.
+void stacks_use_sampler(const struct source_type *type);
+
+// Completes the call, now or later.
+void stacks_start(const struct sonde_host *host, struct sonde_call *call, const sonde_DebugStacks *asked);

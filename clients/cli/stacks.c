@@ -6,7 +6,13 @@
 #include <stdio.h>
 
 enum {
-  OPTION_JSON = OPTION_FIRST_OWN
+  OPTION_JSON = OPTION_FIRST_OWN,
+  OPTION_FORCE_STOP,
+};
+
+struct options {
+  struct symbol_options symbols;
+  bool as_json, force_stop;
 };
 
 // Threads with one and the same stack.
@@ -101,9 +107,9 @@ static void group_add_json(struct json_builder *json, json_object *stacks,
     frame_add_json(json, frames, &trace->frames[i]);
 }
 
-static int process_show(struct client *client, uint32_t pid, struct symbol_options symbols,
+static int process_show(struct client *client, uint32_t pid, const struct options *options,
                         struct json_builder *json) {
-  CLEANUP(process_snapshot_free) struct process_snapshot snapshot = {{client, .symbols = symbols}};
+  CLEANUP(process_snapshot_free) struct process_snapshot snapshot = {{client, .symbols = options->symbols}, options->force_stop};
   struct backtraces *traces = &snapshot.traces;
   sonde_DebugContext *context = &snapshot.debugger.context;
   if (process_snapshot_take(&snapshot, pid) < 0)
@@ -131,14 +137,14 @@ static int process_show(struct client *client, uint32_t pid, struct symbol_optio
   return EXIT_SUCCESS;
 }
 
-static int show(struct client *client, const sonde_Target *target, struct symbol_options symbols,
-                bool as_json) {
+static int show(struct client *client, const sonde_Target *target, const struct options *options) {
+  bool as_json = options->as_json;
   AUTO_JSON_BUILDER struct json_builder json = {as_json ? json_object_new_array() : NULL};
   int status = EXIT_SUCCESS;
   for (size_t i = 0; i < target->pids_count && !client_is_lost(client); i++) {
     if (i && !as_json)
       putchar('\n');
-    status |= process_show(client, target->pids[i], symbols, as_json ? &json : NULL);
+    status |= process_show(client, target->pids[i], options, as_json ? &json : NULL);
   }
   if (!as_json)
     return status;
@@ -154,23 +160,24 @@ static int run(const struct global_options *global, int argc, char **argv) {
       TARGET_LONG_OPTIONS,
       SYMBOL_LONG_OPTIONS,
       {"json", no_argument, NULL, OPTION_JSON},
+      {"force-stop", no_argument, NULL, OPTION_FORCE_STOP},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
   sonde_Target target = {0};
-  struct symbol_options symbols = {.source_lines = true};
+  struct options options = {{.source_lines = true}};
   struct error error;
-  bool as_json = false;
   for (int option;
        (option = getopt_long(argc, argv, "+:h" TARGET_SHORT_OPTIONS, known, NULL)) != -1;) {
     int result = target_option_parse(option, optarg, &target, &error);
     if (result == OPTION_NOT_TAKEN)
-      result = symbol_option_parse(option, optarg, &symbols, &error);
+      result = symbol_option_parse(option, optarg, &options.symbols, &error);
     if (result < 0)
       return command_usage_error("%s", error.message);
-    if (result && option != OPTION_JSON)
+    if (result && option != OPTION_JSON && option != OPTION_FORCE_STOP)
       return command_other_option(option, argv);
-    as_json |= option == OPTION_JSON;
+    options.as_json |= option == OPTION_JSON;
+    options.force_stop |= option == OPTION_FORCE_STOP;
   }
   if (choice_check(&target, argv + optind, &error) < 0)
     return command_usage_error("%s", error.message);
@@ -181,7 +188,7 @@ static int run(const struct global_options *global, int argc, char **argv) {
     return command_fail("%s", error.message);
   int status = choice_resolve(client, &target, &error) < 0
                    ? command_fail("%s", error.message)
-                   : show(client, &target, symbols, as_json);
+                   : show(client, &target, &options);
   client_close(client);
   return status;
 }
@@ -192,9 +199,10 @@ const struct command stacks_command = {
     .help = "Usage: sonde [-H ADDRESS] stacks [OPTIONS] TARGET\n"
             "\n"
             "Reads each thread as it waits or runs. One is stopped, for a moment, only if that\n"
-            "does not give its whole stack, and never in a wait that a stop would change.\n"
+            "does not give its whole stack, and not where a stop could change its system call.\n"
             "-p and --name may give several processes.\n"
             "\n"
+            "      --force-stop     stop such threads too, though a call may then return early\n"
             "      --json           write JSON\n" SYMBOL_HELP "\n" CHOICE_HELP,
     .run = run,
 };

@@ -93,8 +93,8 @@ int process_snapshot_take(struct process_snapshot *snapshot, uint32_t pid) {
   snapshot->decoder = (struct profile_decoder){sample_take, snapshot, other_read, snapshot};
   struct client_call call = {.service = "debug",
                              .method = sonde_DebugMethod_DEBUG_STACKS,
-                             .request_type = sonde_DebugProcess_fields,
-                             .request = &(sonde_DebugProcess){pid},
+                             .request_type = sonde_DebugStacks_fields,
+                             .request = &(sonde_DebugStacks){pid, snapshot->force_stop},
                              .reply_type = sonde_ProfileStarted_fields,
                              .reply = &started,
                              .end_type = sonde_ProfileTotals_fields,
@@ -107,8 +107,10 @@ int process_snapshot_take(struct process_snapshot *snapshot, uint32_t pid) {
   debugger->error = call.error;
   if (result < 0)
     return result;
-  if (totals.seen != totals.delivered)
-    return ERROR(&debugger->error, -ENOMEM, "the agent ran out of memory");
+  // A thread whose sample finds no room in a ring is sampled again.
+  for (size_t i = 0; i < totals.lost_count; i++)
+    if (strcmp(totals.lost[i].reason, "ring_full") != 0)
+      return ERROR(&debugger->error, -ENOMEM, "the agent ran out of memory");
   if (strcmp(totals.end_reason, "stopped") == 0)
     return ERROR(&debugger->error, -ECANCELED, "the agent is shutting down");
   return snapshot->traces.count ? 0 : ERROR(&debugger->error, -ESRCH, "process %u has exited", pid);

@@ -4,9 +4,10 @@
 #include "debug/backtrace.h"
 #include "profile/decoder.h"
 
-// The caller zeroes it, and fills in the debugger's client and symbol options.
+// The caller zeroes it, and fills in `force_stop` and the debugger's client and symbol options.
 struct process_snapshot {
   struct debugger debugger; // has the process's pid and name, its modules, and any error
+  bool force_stop;
   struct backtraces traces;
   struct profile_decoder decoder; // has the names of a runtime's frames, and the agent's notices
   struct table biases;

@@ -1,12 +1,14 @@
 #include "daemon/backends.h"
 
 #include "backends/debug/debug.h"
+#include "backends/debug/stacks.h"
 #include "backends/gator/gator.h"
 #include "backends/interrupter/interrupter.h"
 #include "backends/jit/jit.h"
 #include "backends/launcher/launcher.h"
 #include "backends/perftool/perftool.h"
 #include "backends/recorder/service.h"
+#include "backends/sampler/bpf/source.h"
 #include "backends/sampler/plugin_source.h"
 #include "backends/sampler/sampler.h"
 #include "backends/symbols/symbols.h"
@@ -52,6 +54,8 @@ int backends_register(struct registry *registry, const struct agent_options *opt
   agent_service_set_registry(registry);
   agent_cpu_budget_set(options->cpu_budget_ppm);
   memory_budget_set(options->memory_budget_bytes);
+  if (options_backend_enabled(options, sampler_backend.name))
+    stacks_use_sampler(&bpf_source);
   int result = 0;
   for (size_t i = 0; result == 0 && i < ARRAY_SIZE(built_in); i++)
     if (options_backend_enabled(options, built_in[i]->name))

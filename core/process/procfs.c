@@ -51,6 +51,20 @@ uint32_t proc_ids_next(struct proc_ids *ids) {
   }
 }
 
+bool proc_any_fd(uint32_t pid, bool (*matches)(int folder, const char *name, const void *wanted),
+                 const void *wanted) {
+  char path[32];
+  snprintf(path, sizeof path, "/proc/%u/fd", pid);
+  DIR *folder = opendir(path);
+  if (!folder)
+    return false;
+  bool found = false;
+  for (const struct dirent *entry; !found && (entry = readdir(folder));)
+    found = entry->d_name[0] != '.' && matches(dirfd(folder), entry->d_name, wanted);
+  closedir(folder);
+  return found;
+}
+
 int proc_stat_parse(const char *text, struct proc_stat *stat) {
   // The name is the only field that can hold a space or a bracket.
   const char *open = strchr(text, '('), *close = strrchr(text, ')');

@@ -18,6 +18,10 @@ void proc_ids_close(struct proc_ids *ids);
 // 0 at the end.
 uint32_t proc_ids_next(struct proc_ids *ids);
 
+// Whether any entry of /proc/PID/fd matches.
+bool proc_any_fd(uint32_t pid, bool (*matches)(int folder, const char *name, const void *wanted),
+                 const void *wanted);
+
 struct proc_stat {
   char comm[64];
   char state;

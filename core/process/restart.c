@@ -34,12 +34,15 @@ bool restart_would_be_exact(uint32_t pid, uint32_t tid) {
   struct proc_stat stat;
   struct blocked_call seen;
   // Job control has done to the call all that a stop can.
-  if (proc_thread_stat_read(pid, tid, &stat) < 0 || stat.state == 'T' ||
-      blocked_call_read(pid, tid, &seen) < 0 || seen.call.number < 0)
+  if (proc_thread_stat_read(pid, tid, &stat) < 0 || stat.state == 'T')
     return true;
   // A 32-bit thread numbers its calls in another way.
-  if (seen.sp <= UINT32_MAX && seen.pc <= UINT32_MAX)
+  if (tracee_is_32_bit(tid))
     return false;
+  bool has_driver = tracee_has_driver_open(pid);
+  int result = blocked_call_read(pid, tid, &seen);
+  if (result < 0 || seen.call.number < 0)
+    return result != -EBUSY || !has_driver;
   const struct system_call *call = &seen.call;
   enum transfer_outlook outlook = transfer_foresee(pid, tid, call);
   if (outlook == TRANSFER_AT_RISK ||

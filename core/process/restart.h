@@ -29,8 +29,8 @@ struct restart {
   struct loop_timer timer;
 };
 
-// False if the thread is blocked in a call that could not be put right after a stop. Nothing can be
-// told of a running thread.
+// False if the thread is blocked in a call that could not be put right after a stop, or is running
+// and could be in a driver's.
 bool restart_would_be_exact(uint32_t pid, uint32_t tid);
 
 // Call this just before interrupting a thread that may have been waiting for some time.

@@ -6,8 +6,7 @@
 
 #define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
 
-// Whether this process may trace the thread: 0 or a negative errno. Does nothing to it, and does
-// not wait.
+// Whether this process may trace the thread: 0 or a negative errno. Does nothing to it.
 int tracee_check(uint32_t tid);
 // 0 if it has none, or is gone.
 uint32_t tracee_tracer(uint32_t tid);
@@ -26,5 +25,8 @@ struct signal_sets tracee_signals(uint32_t tid);
 // its file system.
 void tracee_file_name(uint32_t tid, uint64_t fd, char *name, size_t size);
 bool tracee_file_blocks(uint32_t tid, uint64_t fd);
-// An option of SOL_SOCKET. False if it cannot be had.
+// Whether the process has a device open whose driver may end a call at any stop, as a GPU's does.
+bool tracee_has_driver_open(uint32_t pid);
+bool tracee_is_32_bit(uint32_t tid);
+// An option of SOL_SOCKET. False if it cannot be had without a change to the socket.
 bool tracee_socket_option(uint32_t pid, uint64_t fd, int option, void *value, size_t size);

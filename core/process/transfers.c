@@ -4,6 +4,7 @@
 #include "process/procfs.h"
 #include "process/tracee.h"
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -13,6 +14,8 @@
 enum {
   MOST_BYTES = 0x7ffff000, // the kernel moves no more in one call
   MOST_PIECES = 1024,
+  MESSAGE_BYTES = 64, // struct mmsghdr
+  EVENT_BYTES = 32,   // struct io_event
   RING_GET_EVENTS = 1,
   RING_REGISTERED_ARGUMENT = 1 << 6,
 };
@@ -23,8 +26,9 @@ struct message_header {
 };
 
 bool transfer_is_ring_wait(const struct system_call *call) {
-  return call->number == SYS_io_uring_enter && call->result > 0 &&
-         call->result == (uint32_t)call->arguments[1] && (uint32_t)call->arguments[2] &&
+  // With nothing to submit, a wait for one event fails instead.
+  return call->number == SYS_io_uring_enter && call->result == (uint32_t)call->arguments[1] &&
+         (uint32_t)call->arguments[2] > (call->result == 0) &&
          (call->arguments[3] & RING_GET_EVENTS);
 }
 
@@ -59,6 +63,15 @@ bool transfer_next(uint32_t tid, const struct transfer *transfer, struct system_
     arguments[2] = MIN(arguments[2], transfer->total - done);
   } else if (part->number == SYS_sendfile) {
     arguments[3] = transfer->total - done;
+  } else if (part->number == SYS_splice || part->number == SYS_copy_file_range) {
+    arguments[4] = transfer->total - done;
+  } else if (part->number == SYS_recvmmsg || part->number == SYS_sendmmsg) {
+    arguments[1] += done * MESSAGE_BYTES;
+    arguments[2] = transfer->total - done;
+  } else if (part->number == SYS_io_getevents) {
+    arguments[1] -= done;
+    arguments[2] -= done;
+    arguments[3] += done * EVENT_BYTES;
   } else {
     size_t buffer = part->number == SYS_getrandom ? 0 : 1;
     arguments[buffer] += done;
@@ -81,6 +94,7 @@ static bool bytes_find(uint32_t tid, struct transfer *transfer, uint64_t *flags)
   const uint64_t *arguments = transfer->call.arguments;
   long number = transfer->call.number;
   struct message_header header;
+  struct timespec left;
   transfer->total = MOST_BYTES;
   switch (number) {
   case SYS_sendto:
@@ -98,6 +112,26 @@ static bool bytes_find(uint32_t tid, struct transfer *transfer, uint64_t *flags)
   case SYS_getrandom:
     transfer->total = MIN(arguments[1], transfer->total);
     return CALL_KEEPS_FIRST_ARGUMENT;
+  case SYS_splice:
+  case SYS_copy_file_range:
+    transfer->total = MIN(arguments[4], transfer->total);
+    return true;
+  case SYS_recvmmsg:
+  case SYS_sendmmsg:
+    *flags = arguments[3];
+    transfer->total = MIN((uint32_t)arguments[2], (uint32_t)MOST_PIECES);
+    // The kernel keeps the timeout up to date, and zero ends the call.
+    return number == SYS_sendmmsg || !arguments[4] ||
+           (tracee_read(tid, arguments[4], &left, sizeof left) && (left.tv_sec || left.tv_nsec));
+  case SYS_io_getevents:
+    transfer->total = arguments[1];
+    return !arguments[4] && CALL_KEEPS_FIRST_ARGUMENT;
+  case SYS_pwritev2:
+    if (arguments[3] != UINT64_MAX || (uint32_t)arguments[5])
+      return false;
+    __attribute__((fallthrough));
+  case SYS_preadv:
+  case SYS_preadv2:
   case SYS_readv:
   case SYS_writev:
     transfer->vector = arguments[1];
@@ -132,19 +166,33 @@ static bool takes_a_stream(const char *name) {
          (name[0] == '/' && !text_starts_with(name, "/proc/") && !text_starts_with(name, "/sys/"));
 }
 
+// -1 if it cannot be had.
+static int socket_number(uint32_t pid, const struct system_call *call, int option) {
+  int value;
+  return tracee_socket_option(pid, call->arguments[0], option, &value, sizeof value) ? value : -1;
+}
+
 // The rest goes piece by piece, so that nothing has to be written to the process's memory.
 static bool socket_part_choose(uint32_t pid, struct transfer *transfer, bool is_read,
                                uint64_t flags) {
   static const uint64_t once = MSG_DONTWAIT | MSG_PEEK | MSG_OOB | MSG_ZEROCOPY | MSG_ERRQUEUE;
   struct system_call *part = &transfer->part;
-  int type;
-  if ((flags & once) ||
-      (is_read && !((flags & MSG_WAITALL) &&
-                    tracee_socket_option(pid, part->arguments[0], SO_TYPE, &type, sizeof type) &&
-                    type == SOCK_STREAM)))
+  if (flags & once)
     return false;
-  if (part->number == SYS_sendfile)
-    return true;
+  if (part->number == SYS_sendfile || part->number == SYS_recvmmsg)
+    return part->number == SYS_sendfile || !(flags & MSG_WAITFORONE);
+  // On a stream, the last message may itself be cut short.
+  if (part->number == SYS_sendmmsg)
+    return socket_number(pid, part, SO_TYPE) > SOCK_STREAM;
+  if (is_read && !(flags & MSG_WAITALL)) {
+    int least = socket_number(pid, part, SO_RCVLOWAT);
+    if (least <= 1)
+      return false;
+    transfer->total = MIN(transfer->total, (uint64_t)least);
+    flags |= MSG_WAITALL;
+  }
+  if (is_read && socket_number(pid, part, SO_TYPE) != SOCK_STREAM)
+    return false;
   part->number = is_read ? SYS_recvfrom : SYS_sendto;
   // A call that has sent some bytes raises no SIGPIPE.
   part->arguments[3] = is_read ? flags : (flags & ~(uint64_t)MSG_FASTOPEN) | MSG_NOSIGNAL;
@@ -154,7 +202,7 @@ static bool socket_part_choose(uint32_t pid, struct transfer *transfer, bool is_
 
 static bool is_a_read(long number) {
   return number == SYS_read || number == SYS_pread64 || number == SYS_readv ||
-         number == SYS_recvfrom || number == SYS_recvmsg;
+         number == SYS_preadv || number == SYS_preadv2 || number == SYS_recvfrom || number == SYS_recvmsg;
 }
 
 static bool part_choose(uint32_t pid, uint32_t tid, struct transfer *transfer, uint64_t flags) {
@@ -163,12 +211,19 @@ static bool part_choose(uint32_t pid, uint32_t tid, struct transfer *transfer, u
   uint64_t fd = transfer->call.arguments[0];
   bool is_read = is_a_read(number);
   tracee_file_name(tid, fd, name, sizeof name);
+  // What a socket or a terminal has to give depends on the moment anyway. With the flag, the rest
+  // ends where the call itself would have: at an empty or a full pipe.
+  if (number == SYS_splice) {
+    transfer->part.arguments[5] |= SPLICE_F_NONBLOCK;
+    return text_starts_with(name, "/dev/") ? is_endless_device(name) : takes_a_stream(name);
+  }
   if (text_starts_with(name, "socket:"))
     return socket_part_choose(pid, transfer, is_read, flags) && tracee_file_blocks(tid, fd);
   if (transfer->vector)
     transfer->part.number = is_read ? SYS_read : SYS_write;
   return is_read ? is_endless_device(name)
-                 : number != SYS_sendfile && takes_a_stream(name) && tracee_file_blocks(tid, fd);
+                 : (number != SYS_sendfile || name[0] == '/') && takes_a_stream(name) &&
+                       tracee_file_blocks(tid, fd);
 }
 
 bool transfer_find(uint32_t pid, uint32_t tid, const struct user_regs_struct *registers,
@@ -178,12 +233,13 @@ bool transfer_find(uint32_t pid, uint32_t tid, const struct user_regs_struct *re
   long number = call->number;
   bool is_ring = transfer_is_ring_wait(call);
   *transfer = (struct transfer){.call = *call, .part = *call};
-  if (call->result <= 0 ||
-      !(is_ring || (bytes_find(tid, transfer, &flags) && transfer_next(tid, transfer, &next))) ||
+  if (!(is_ring || (call->result > 0 && bytes_find(tid, transfer, &flags) &&
+                    transfer_next(tid, transfer, &next))) ||
       !call_confirm(tid, registers, &transfer->call))
     return false;
   transfer->part = transfer->call;
-  return is_ring || number == SYS_getrandom || part_choose(pid, tid, transfer, flags);
+  return is_ring || number == SYS_getrandom || number == SYS_io_getevents ||
+         number == SYS_copy_file_range || part_choose(pid, tid, transfer, flags);
 }
 
 // A filter may kill the thread for a call that the program never makes.
@@ -200,12 +256,12 @@ static enum transfer_outlook bytes_foresee(uint32_t pid, uint32_t tid,
   bool has_bytes = bytes_find(tid, &transfer, &flags);
   char name[32];
   tracee_file_name(tid, call->arguments[0], name, sizeof name);
-  if (is_a_read(call->number) && text_starts_with(name, "socket:")) {
-    int least;
-    if (!tracee_socket_option(pid, call->arguments[0], SO_RCVLOWAT, &least, sizeof least) ||
-        least > 1)
+  if (text_starts_with(name, "socket:")) {
+    // If this cannot be had, nor can its timeout.
+    int least = socket_number(pid, call, SO_RCVLOWAT);
+    if (least < 0 || (least > 1 && is_a_read(call->number)))
       return TRANSFER_AT_RISK;
-    if (!(flags & MSG_WAITALL))
+    if (is_a_read(call->number) && !(flags & MSG_WAITALL))
       return TRANSFER_NONE;
   } else if (is_a_read(call->number) && !text_starts_with(name, "/dev/")) {
     // A terminal, unlike these, may be waiting for a count of bytes or for a time.

@@ -45,6 +45,10 @@ int source_walk(struct sample_source *source, struct raw_sample *raw, struct sam
 
 static void emit_running(struct sample_source *source, const struct sample *sample) {
   struct pipeline *pipeline = source->pipeline;
+  if (UNLIKELY(pipeline->take_running)) {
+    pipeline->take_running(pipeline->taker, sample);
+    return;
+  }
   uint32_t multiple = MAX(sample->header.running.multiple, 1U), copies = 1;
   // On the wire a multiple means a lowered rate. Rounding alone can also give two.
   if (UNLIKELY(multiple == 2) && source->throttle->slowdown == 1) {

@@ -39,6 +39,9 @@ struct pipeline {
   struct walker *walker;
   struct profile_stream *stream;
   struct wall *wall; // NULL unless the capture is by wall clock
+  // If set, it is given the samples of running threads in place of the stream.
+  void (*take_running)(struct sample_source *taker, const struct sample *sample);
+  struct sample_source *taker;
   struct parked_samples parked;
   uint32_t chosen_multiple;  // for a sample whose walk is unfinished
   bool is_repeat;            // likewise, for a wait or a waker

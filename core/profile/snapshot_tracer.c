@@ -156,7 +156,7 @@ static void stop_begin(struct work *work) {
   bool is_tick = request->way == SNAPSHOT_TICK;
   // If the process holds its memory lock, wait for that while the thread still runs.
   tracee_read(request->tid, 0, &(char){0}, 1);
-  if (!is_tick && !restart_would_be_exact(request->pid, request->tid)) {
+  if (!is_tick && !request->is_forced && !restart_would_be_exact(request->pid, request->tid)) {
     work_finish(work, &(struct snapshot_answer){-ECANCELED}, 0);
     return;
   }
@@ -209,7 +209,7 @@ static bool sample_take(struct work *work) {
 // Returns whether a sample may yet come. Rings are scarce for an ordinary user, but come free.
 static bool sample_await(struct work *work) {
   // A perf event cannot read the frames that an interpreter keeps in its heap.
-  if (work->request.plan.kind && work->request.plan.kind != RUNTIME_V8)
+  if (!work->request.is_last && work->request.plan.kind && work->request.plan.kind != RUNTIME_V8)
     return false;
   uint64_t cpu_ns = thread_usage_read(work->request.pid, work->request.tid).cpu_ns;
   if (clock_now_ns() - work->start_ns > LIMIT_SNAPSHOT_WAIT_MS * NS_PER_MS)

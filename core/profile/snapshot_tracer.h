@@ -12,7 +12,7 @@
 enum snapshot_way {
   // Without a stop: through /proc if the thread is blocked, and else by one sample of a perf event.
   SNAPSHOT_LOOK,
-  // Fails with -ECANCELED if the thread is blocked in a call that a stop would change.
+  // Fails with -ECANCELED if the thread is, or may be, in a call that a stop would change.
   SNAPSHOT_STOP,
   // A stop of a thread that was just seen running, with its usage and its code's fingerprint.
   SNAPSHOT_TICK,
@@ -22,6 +22,8 @@ struct snapshot_request {
   uint32_t pid, tid;
   enum snapshot_way way;
   uint32_t stack_bytes;     // the most to copy
+  bool is_forced;           // a stop never fails with -ECANCELED
+  bool is_last;             // no stop will follow, so a look without a runtime's frames will do
   struct runtime_plan plan; // set by snapshots_ask
 };
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from debugging import Debugger, script
-from support import IS_AARCH64, SLOWNESS, SONDE, TIMEOUT_S, Recording, build, record, run, sonde, wait_until
+from support import IS_AARCH64, SLOWNESS, SONDE, TIMEOUT_S, Recording, build, needs_root, record, run, sonde, wait_for_cpu, wait_until
 
 TIMEOUT_MS, LOOK_MS = 3000 * SLOWNESS, 1200 * SLOWNESS
 
@@ -192,16 +192,60 @@ def test_stacks_wakes_no_thread_that_it_can_read(start, calls):
     target.finish()
 
 
+def switches(pid):
+    return re.search(r"^voluntary_ctxt_switches:\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M)[1]
+
+
 def test_stacks_samples_a_running_thread_without_stopping_it(start, chain, forbid):
-    process = start(chain)
-    wait_until(lambda: count(stacks(process.pid), "main;outer;inner"))
+    pid = start(chain).pid
+    wait_until(lambda: count(stacks(pid), "main;outer;inner"))
+    before = switches(pid)
+    assert count(stacks(pid), "main;outer") and switches(pid) == before
+    assert count(stacks(pid, (forbid, "perf_event_open", SONDE)), "main;outer") and switches(pid) != before
 
-    def switches():
-        return re.search(r"^voluntary_ctxt_switches:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text(), re.M)[1]
 
-    before = switches()
-    assert count(stacks(process.pid), "main;outer") and switches() == before
-    assert count(stacks(process.pid, (forbid, "perf_event_open", SONDE)), "main;outer") and switches() != before
+@needs_root
+@pytest.mark.parametrize("kind", ["deep", "python"])
+def test_stacks_stops_no_deep_or_interpreted_thread_where_bpf_loads(start, calls, kind):
+    script = "def inner():\n while True: pass\ndef outer():\n print('ready', flush=True); inner()\nouter()"
+    pid = Calls(start, *((calls, "deep") if kind == "deep" else ("/usr/bin/python3", "-c", script))).pid
+    wait_for_cpu(pid, 0.02)
+    before = switches(pid)
+    assert count(stacks(pid), "main(;descend){501};spin" if kind == "deep" else ";outer [^;]*;inner ") == 1
+    assert switches(pid) == before
+
+
+def test_stops_of_running_threads_cut_no_batch_or_copy_short(start, calls, forbid):
+    target = Calls(start, calls, "batches")
+    for _ in range(5):
+        run(forbid, "perf_event_open", SONDE, "stacks", "-p", target.pid)
+    recording = Recording(start, "--mode", "interrupt", "-F", 999, "-p", target.pid)
+    wait_for_cpu(target.pid, 0.4)
+    assert recording.stop().total
+    target.finish()
+
+
+@needs_root
+def test_a_running_thread_that_could_be_in_a_driver_is_stopped_only_by_force(start, chain, forbid):
+    with open("/dev/kmsg", "rb") as device:
+        pid = start(chain, stdin=device).pid
+    wait_for_cpu(pid, 0.02)
+    before, command = switches(pid), (forbid, "perf_event_open", SONDE, "stacks", "-p", pid)
+    done = run(*command)
+    assert "[truncated" in done.stdout and "--force-stop" in done.stderr and switches(pid) == before
+    done = run(*command, "--force-stop")
+    assert " outer " in done.stdout and "[truncated" not in done.stdout and not done.stderr
+
+
+@needs_root
+def test_no_socket_is_borrowed_from_another_network_class(start, calls):
+    """The kernel would give it the borrower's class. The cgroup is made up, by a mount over its file."""
+    target = Calls(start, calls, "transfers").settle()
+    Path("cgroup").write_text("9:net_cls,net_prio:/slow\n0::/\n")
+    mount = f'mount --bind cgroup /proc/{target.pid}/cgroup && exec "$@"'
+    done = run("unshare", "-m", "sh", "-c", mount, "sh", SONDE, "stacks", "-p", target.pid)
+    assert "--force-stop" in done.stderr
+    target.finish()
 
 
 def test_stacks_prints_the_addresses_that_the_debugger_does(start, calls):
