@@ -219,8 +219,7 @@ static bool improve(const struct snapshot *snapshot, const struct stack *stack,
                              stack->truncation == TRUNCATION_UNREADABLE_STACK)
                       : snapshot->answer.result == -EAGAIN;
   request->way = SNAPSHOT_STOP;
-  return may_help && is_look && !request->is_last &&
-         state != sonde_ThreadState_THREAD_DISK_WAIT;
+  return may_help && is_look && !request->is_last && state != sonde_ThreadState_THREAD_DISK_WAIT;
 }
 
 static bool heavy_add(struct stacks *stacks, const struct heavy *heavy) {
@@ -257,8 +256,9 @@ static void sampled(struct sample_source *source, const struct sample *walked) {
                                     module->kind == sonde_ModuleKind_MODULE_KERNEL;
        stack->count--)
     stack->frames++;
-  bool needs_stop = stack->truncation == TRUNCATION_UNREADABLE_STACK ||
-                    (stack->truncation == TRUNCATION_DEEP_STACK && walked->stack.count < LIMIT_STACK_FRAMES);
+  bool needs_stop =
+      stack->truncation == TRUNCATION_UNREADABLE_STACK ||
+      (stack->truncation == TRUNCATION_DEEP_STACK && walked->stack.count < LIMIT_STACK_FRAMES);
   if (!needs_stop || !heavy_add(stacks, &awaited->stop))
     emit(stacks, &sample, sonde_ThreadState_THREAD_RUNNING);
   free(table_remove(&stacks->awaited, walked->header.tid));
@@ -272,7 +272,8 @@ static struct snapshot_request look_at(const struct stacks *stacks, uint32_t tid
 static void end_round(struct stacks *stacks) {
   TABLE_FOR_EACH (entry, &stacks->awaited) {
     struct awaited *awaited = entry->value;
-    struct heavy look = {look_at(stacks, awaited->stop.request.tid), {.rounds = awaited->rounds + 1}};
+    struct heavy look = {look_at(stacks, awaited->stop.request.tid),
+                         {.rounds = awaited->rounds + 1}};
     if (!stacks->has_stopped &&
         !heavy_add(stacks, stacks->sampler.state == SAMPLER_FAILED ? &awaited->stop : &look))
       source_lose(&stacks->source, "no_memory", 1);
@@ -439,7 +440,8 @@ static int stacks_close(struct sample_source *source) {
   return 0;
 }
 
-void stacks_start(const struct sonde_host *host, struct sonde_call *call, const sonde_DebugStacks *asked) {
+void stacks_start(const struct sonde_host *host, struct sonde_call *call,
+                  const sonde_DebugStacks *asked) {
   static const struct source_type type = {"snapshots", sizeof(struct stacks), stacks_init,
                                           stacks_open, stacks_read,           stacks_stop,
                                           stacks_close};

@@ -10,4 +10,5 @@
 void stacks_use_sampler(const struct source_type *type);
 
 // Completes the call, now or later.
-void stacks_start(const struct sonde_host *host, struct sonde_call *call, const sonde_DebugStacks *asked);
+void stacks_start(const struct sonde_host *host, struct sonde_call *call,
+                  const sonde_DebugStacks *asked);

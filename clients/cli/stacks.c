@@ -109,7 +109,8 @@ static void group_add_json(struct json_builder *json, json_object *stacks,
 
 static int process_show(struct client *client, uint32_t pid, const struct options *options,
                         struct json_builder *json) {
-  CLEANUP(process_snapshot_free) struct process_snapshot snapshot = {{client, .symbols = options->symbols}, options->force_stop};
+  CLEANUP(process_snapshot_free)
+  struct process_snapshot snapshot = {{client, .symbols = options->symbols}, options->force_stop};
   struct backtraces *traces = &snapshot.traces;
   sonde_DebugContext *context = &snapshot.debugger.context;
   if (process_snapshot_take(&snapshot, pid) < 0)
@@ -186,9 +187,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
   struct client *client;
   if (client_connect(global->address, global->token_file, &client, &error) < 0)
     return command_fail("%s", error.message);
-  int status = choice_resolve(client, &target, &error) < 0
-                   ? command_fail("%s", error.message)
-                   : show(client, &target, &options);
+  int status = choice_resolve(client, &target, &error) < 0 ? command_fail("%s", error.message)
+                                                           : show(client, &target, &options);
   client_close(client);
   return status;
 }

@@ -202,7 +202,8 @@ static bool socket_part_choose(uint32_t pid, struct transfer *transfer, bool is_
 
 static bool is_a_read(long number) {
   return number == SYS_read || number == SYS_pread64 || number == SYS_readv ||
-         number == SYS_preadv || number == SYS_preadv2 || number == SYS_recvfrom || number == SYS_recvmsg;
+         number == SYS_preadv || number == SYS_preadv2 || number == SYS_recvfrom ||
+         number == SYS_recvmsg;
 }
 
 static bool part_choose(uint32_t pid, uint32_t tid, struct transfer *transfer, uint64_t flags) {

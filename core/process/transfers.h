@@ -1,7 +1,7 @@
 // The system calls that a stop makes return early with part of their work done, where they would
 // have done it all: a blocking write, a receive with MSG_WAITALL, a long read of random bytes or
-// zeros, a splice or copy between files, a batch of messages, and a wait for several events. A call that may be short anyway,
-// such as a read from a pipe, is none of these.
+// zeros, a splice or copy between files, a batch of messages, and a wait for several events. A call
+// that may be short anyway, such as a read from a pipe, is none of these.
 #pragma once
 
 #include "process/system_call.h"

@@ -18,6 +18,7 @@ from support import TIMEOUT_S
 PUSH = "/push.v1.PusherService/Push"
 # Besides a status, which is a proxy's own answer. Only the first of the two that hang stores.
 HANG, HANG_IN_OUTAGE, CLOSE, OUTAGE, INVALID = "hang", "hang in outage", "close", "outage", "invalid"
+STORED_UNANSWERED, THROTTLED = "stored and unanswered", "throttled"
 STATUSES = {"invalid_argument": 400, "resource_exhausted": 429, "unavailable": 503}
 
 Upload = namedtuple("Upload", "path labels window body headers time status")
@@ -83,17 +84,19 @@ class Handler(BaseHTTPRequestHandler):
             outcome, headers = server.script.pop(0) if server.script else (server.usual, {})
             if outcome == OUTAGE:
                 raise Refusal("unavailable", "service is unavailable")
+            if outcome == THROTTLED:
+                raise Refusal("resource_exhausted", "push rate limit (4.0 MiB) exceeded")
             if outcome == INVALID:
                 raise Refusal("invalid_argument", f"no, {self.headers['Authorization']}")
         except Refusal as raised:
             refusal = raised.args
         server.uploads.append(Upload(path, labels, window, body, self.headers, time.monotonic(), outcome))
-        if outcome in (200, HANG):
+        if outcome in (200, HANG, STORED_UNANSWERED):
             # Of two profiles of a series with one timestamp, queries and compaction keep the first.
             server.stored.setdefault((str(labels), profile[9][0] // 10**6), profile)
         if outcome in (HANG, HANG_IN_OUTAGE):
             server.release.wait(TIMEOUT_S)
-        if outcome in (CLOSE, HANG_IN_OUTAGE):
+        if outcome in (CLOSE, HANG_IN_OUTAGE, STORED_UNANSWERED):
             self.close_connection = True
         elif refusal:
             code, message = refusal

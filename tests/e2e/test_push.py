@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from fleet import (CHAIN, SECRET, SECRET_FILE, Daemon, busy, make_certificate,  # noqa: F401
                    no_proxy, start_recorder)
-from pyroscope import CLOSE, HANG, HANG_IN_OUTAGE, INVALID, OUTAGE, PUSH, pyroscope  # noqa: F401
+from pyroscope import CLOSE, HANG, HANG_IN_OUTAGE, INVALID, OUTAGE, PUSH, STORED_UNANSWERED, THROTTLED, pyroscope  # noqa: F401
 from recorders import Phases, phases  # noqa: F401
 from support import TIMEOUT_S, Agent, Profile, run, sonde, wait_for_cpu, wait_until
 
@@ -199,7 +199,15 @@ def test_a_window_that_is_partly_sent_goes_on_after_a_restart(start, agent, vari
     pusher.process.wait()
     assert checkpoint().read_text().startswith("sonde-push-2 ")
     pyroscope.max_rows = 16000
-    push_once(agent, *options)
+    # Inlined frames change which stacks are alike.
+    push_once(agent, *options, "--inline")
+    assert pyroscope.stored_samples() == varied
+
+
+def test_a_window_that_may_be_stored_is_not_halved_for_a_passing_rate_limit(agent, varied, pyroscope):
+    pyroscope.script = [(STORED_UNANSWERED, {}), (THROTTLED, {})]
+    push_once(agent, pyroscope.url, "--interval", 3600, "--catch-up", "2h")
+    assert len({upload.body for upload in pyroscope.uploads[:3]}) == 1
     assert pyroscope.stored_samples() == varied
 
 

@@ -95,6 +95,22 @@ def test_a_recorder_of_a_pid_that_is_gone_must_have_run_at_the_servers_start(ser
     assert [server.get(f"{HISTORY}?id={name}").status for name in ("before", "during", "after")] == [404, 200, 404]
 
 
+def test_chosen_cpus_bound_the_recorders(serve, agent, busy):
+    cpu = min(os.sched_getaffinity(0))
+    start_recorder(agent, busy, "--id", "anywhere")
+    start_recorder(agent, busy, "--id", "there", "-C", cpu)
+    for target in ("-C", cpu), ("-C", cpu, "-p", busy):
+        server = serve(target=target)
+        assert [server.get(f"{HISTORY}?id={name}").status for name in ("anywhere", "there")] == [404, 200]
+        assert "anywhere" not in server.get("/metrics").text
+
+
+def test_the_root_cgroup_holds_every_process(serve, busy):
+    server = serve(target=("--cgroup", "/"))
+    assert "chain" in comms(server)
+    server.folded(f"{PROFILE}?seconds=0.2&hz=999&pid={busy}").expect("^chain;", 100)
+
+
 def test_a_thread_is_no_bound(agent):
     done = run(*agent.client, "serve", "--listen", "127.0.0.1:0", "-t", os.getpid(), check=False)
     assert done.returncode == 2 and "give their process with -p" in done.stderr

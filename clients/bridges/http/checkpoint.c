@@ -61,6 +61,7 @@ static int checkpoint_load(struct checkpoint *checkpoint, struct error *error) {
          text_to_u64(strsep(&rest, " "), UINT32_MAX * UINT64_C(2), fields[done]) == 0)
     done++;
   if (!count || done < count || rest || MAX(at->settled_rows, at->sending_rows) > at->rows ||
+      at->sending_rows < at->settled_rows ||
       (at->rows && (at->until_s <= at->next_s || at->settled_rows == at->rows)))
     return ERROR(error, -EINVAL,
                  "%s is damaged, or from a later version; if you delete it, what is still in the "

@@ -189,7 +189,7 @@ void answer_history(const struct question *question, struct reply *reply) {
     setenv("TZ", "UTC0", true);
     tzset();
   }
-  int result = question->bound.target.all_processes
+  int result = scope_bound_is_all(&question->bound)
                    ? 0
                    : choose_window(question, client, &request.window, &error);
   if (result < 0 || (result = history_fetch(client, &request, &history, &error)) < 0) {
@@ -197,7 +197,7 @@ void answer_history(const struct question *question, struct reply *reply) {
     return;
   }
   // The agent's clock may be behind ours, or the recorder have been started anew just now.
-  if (!question->bound.target.all_processes &&
+  if (!scope_bound_is_all(&question->bound) &&
       history.window.from_unix_ns < history.window.recorder.target_since_unix_ns) {
     reply_say(reply, MHD_HTTP_SERVICE_UNAVAILABLE,
               "the recorder had another target for a part of that window; try again");

@@ -22,21 +22,16 @@
 // Limit: failures in a row, with `--once`. Past it: the command fails.
 #define LIMIT_PUSH_ONCE_ATTEMPTS 4U
 
-// Limit: rows of one request. Past it: the window is sent in parts.
-#define LIMIT_PUSH_PART_ROWS 12000U
-// Limit: one request's profile, uncompressed. Past it: the window is sent in parts.
-#define LIMIT_PUSH_PART_BYTES (1 * MIB)
-
 enum {
   // No server's burst is below this, so a smaller part that is throttled only has to wait.
   LEAST_BURST_BYTES = 16 * KIB,
   // After this many requests in a row have been taken, the limits are tried afresh.
   RELEARN_REQUESTS = 256,
+  // A part that may have been stored is halved only after so many refusals for its rate.
+  DOUBTFUL_THROTTLES = 3,
   FIRST_BACKOFF_MS = 500,
   SETTLE_MS = 100, // after a window's end, for its last samples to reach the agent
 };
-
-static const struct part_limits default_limits = {LIMIT_PUSH_PART_ROWS, LIMIT_PUSH_PART_BYTES};
 
 enum step {
   STEP_GO_ON,
@@ -55,7 +50,8 @@ struct pusher {
   struct part part; // of it, in `request`
   struct part_limits limits;
   struct pyroscope_profile request;
-  unsigned successes; // in a row
+  uint32_t doubtful_rows;        // of the next part, if it was sent before and may have been stored
+  unsigned successes, throttles; // in a row
   bool has_delivered, has_lost_part;
   uint64_t end_s;      // where to stop
   uint64_t stagger_ns; // so that a fleet does not send all at once
@@ -107,6 +103,7 @@ static enum step note(struct pusher *pusher, struct progress at) {
 static enum step settle_until(struct pusher *pusher, uint64_t until_s) {
   window_close(&pusher->window);
   pusher->has_lost_part = false;
+  pusher->doubtful_rows = 0;
   return note(pusher, (struct progress){until_s});
 }
 
@@ -215,7 +212,8 @@ static enum step fetch(struct pusher *pusher) {
 
   struct history_request request = {
       {.from_unix_ns = window->from_s * NS_PER_S, .to_unix_ns = window->until_s * NS_PER_S},
-      pusher->options->symbols};
+      pusher->options->symbols,
+      PROFILE_TIMES_EXACT};
   TEXT_COPY(request.window.id, pusher->recorder.settings.id);
   CLEANUP(history_free) struct history history = {0};
   if (history_fetch(client, &request, &history, &pusher->error) < 0)
@@ -231,18 +229,21 @@ static enum step fetch(struct pusher *pusher) {
   if (window_open(&pusher->window, &history.profile) < 0)
     return ERROR(&pusher->error, STEP_RETRY, "out of memory");
   window->is_wall = strcmp(profile_info(pusher->window.profile)->time_name, "wall") == 0;
-  const struct progress *at = &pusher->checkpoint.at;
-  return !at->settled_rows || at->rows == pusher->window.totals.count
-             ? STEP_GO_ON
-             : drop_until(pusher, window->until_s,
-                          "a part was sent earlier, and the window now reads differently");
+  struct progress *at = &pusher->checkpoint.at;
+  uint32_t count = pusher->window.count;
+  if (at->until_s)
+    pusher->doubtful_rows = at->rows ? (uint32_t)(at->sending_rows - at->settled_rows) : count;
+  // A history loses its oldest samples first, so what is left to send is counted from the end.
+  if (at->rows)
+    at->settled_rows = count - MIN(at->rows - at->settled_rows, count);
+  return STEP_GO_ON;
 }
 
 // Of the held window, with `sending` rows on their way.
 static struct progress progress_with(const struct pusher *pusher, uint64_t settled,
                                      uint64_t sending) {
   const struct pyroscope_profile *window = &pusher->request;
-  uint64_t rows = pusher->window.totals.count;
+  uint64_t rows = pusher->window.count;
   if (sending == rows)
     return (struct progress){window->from_s, window->until_s};
   return (struct progress){window->from_s, window->until_s, rows, settled, settled + sending};
@@ -251,8 +252,8 @@ static struct progress progress_with(const struct pusher *pusher, uint64_t settl
 static enum step settle_part(struct pusher *pusher) {
   uint64_t settled = pusher->checkpoint.at.settled_rows + pusher->part.rows;
   uint64_t until_s = pusher->request.until_s;
-  pusher->failures = 0;
-  if (settled < pusher->window.totals.count)
+  pusher->failures = pusher->doubtful_rows = 0;
+  if (settled < pusher->window.count)
     return note(pusher, progress_with(pusher, settled, 0));
   if (pusher->has_lost_part)
     return drop_until(pusher, until_s, "the server refused a part of it");
@@ -264,16 +265,14 @@ static enum step accept_part(struct pusher *pusher) {
   if (pusher->failures)
     log_info("sending works again");
   pusher->has_delivered = true;
-  if (++pusher->successes % RELEARN_REQUESTS == 0) {
-    pusher->limits.rows = default_limits.rows;
-    pusher->limits.bytes = default_limits.bytes;
-  }
+  if (++pusher->successes % RELEARN_REQUESTS == 0)
+    pusher->limits.rows = UINT32_MAX;
   return settle_part(pusher);
 }
 
 static enum step give_up_part(struct pusher *pusher, const char *reason) {
   pusher->failures = 0;
-  if (pusher->part.rows == pusher->window.totals.count)
+  if (pusher->part.rows == pusher->window.count)
     return drop_until(pusher, pusher->request.until_s, reason);
   log_error("dropped %" PRIu64 " samples of the window from %s: %s", pusher->part.samples,
             moment_format(pusher->request.from_s * NS_PER_S).text, reason);
@@ -289,26 +288,31 @@ static bool lower_limits(struct pusher *pusher, enum push_outcome outcome) {
               "their comm, cgroup, container_id and unit");
     return pusher->limits.has_few_series = true;
   }
-  if (part->rows == 1 || (outcome != PUSH_TOO_LARGE &&
-                          (outcome != PUSH_THROTTLED || part->bytes <= LEAST_BURST_BYTES)))
+  bool may_exceed_burst = outcome == PUSH_THROTTLED && part->bytes > LEAST_BURST_BYTES &&
+                          (!pusher->doubtful_rows || pusher->throttles >= DOUBTFUL_THROTTLES);
+  if (part->rows == 1 || (outcome != PUSH_TOO_LARGE && !may_exceed_burst))
     return false;
   pusher->limits.rows = part->rows / 2;
+  pusher->doubtful_rows = 0;
   return true;
 }
 
 // What was not acknowledged may have been stored, and is sent again. Pyroscope keeps one profile of
-// a series for each timestamp, so the repeat must hold no more than the first attempt did.
+// a series for each timestamp, so the repeat must hold just what the first attempt did.
 static enum step deliver(struct pusher *pusher) {
   struct progress at = pusher->checkpoint.at;
   struct part_limits limits = pusher->limits;
-  if (at.sending_rows > at.settled_rows)
-    limits.rows = (uint32_t)MIN(limits.rows, at.sending_rows - at.settled_rows);
+  if ((limits.is_exact = pusher->doubtful_rows))
+    limits.rows = pusher->doubtful_rows;
   if (window_write_part(&pusher->window, (uint32_t)at.settled_rows, &limits, &pusher->request.pprof,
                         &pusher->part, &pusher->error) < 0)
     return STEP_RETRY;
   if (note(pusher, progress_with(pusher, at.settled_rows, pusher->part.rows)) == STEP_FATAL)
     return STEP_FATAL;
   struct ingest_result result = ingest_send(pusher->ingest, &pusher->request, pusher->interrupts);
+  pusher->throttles = result.outcome == PUSH_THROTTLED ? pusher->throttles + 1 : 0;
+  if (result.outcome == PUSH_FAILED)
+    pusher->doubtful_rows = pusher->part.rows;
   if (result.outcome == PUSH_ACCEPTED)
     return accept_part(pusher);
   pusher->successes = 0;
@@ -362,7 +366,7 @@ bool pusher_run(const struct pusher_options *options, struct ingest *ingest) {
           options->is_once
               ? 0
               : random_below(MIN(options->interval_s - 1, options->catch_up_s / 2) * NS_PER_S)};
-  pusher.limits = default_limits;
+  pusher.limits.rows = UINT32_MAX;
   pusher.request = (struct pyroscope_profile){.host = pusher.agent.host,
                                               .recorder = pusher.recorder.settings.id};
   enum step step = STEP_GO_ON;

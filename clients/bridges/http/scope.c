@@ -14,12 +14,15 @@ enum {
 
 typedef char cgroup_path[pb_membersize(sonde_Process, cgroup)];
 
+// A process in the root has the path "", and as a folder that is none: the root is "/".
 static bool path_is_within(const char *path, const char *folder) {
   size_t length = strlen(folder);
+  if (strcmp(folder, "/") == 0)
+    return true;
   return length && strncmp(path, folder, length) == 0 && (!path[length] || path[length] == '/');
 }
 
-// As /proc/PID/cgroup would give it; "" for the root, and for one that could lead anywhere.
+// As /proc/PID/cgroup would give it; "" for one that could lead anywhere.
 static void cgroup_normalize(const char *given, cgroup_path path) {
   static const char *const mounts[] = {"/sys/fs/cgroup/unified", "/sys/fs/cgroup/perf_event",
                                        "/sys/fs/cgroup"};
@@ -35,6 +38,8 @@ static void cgroup_normalize(const char *given, cgroup_path path) {
     is_plain &= strspn(given, ".") < length;
     buffer_printf(&out, "/%.*s", (int)length, given);
   }
+  if (!out.size)
+    buffer_append_byte(&out, '/');
   text_copy(path, sizeof(cgroup_path),
             is_plain && out.size < sizeof(cgroup_path) - 1 ? buffer_text(&out) : "");
 }
@@ -76,8 +81,10 @@ static void unit_locate(const struct scope *scope, const char *unit, cgroup_path
 static void target_locate(const struct scope *scope, const sonde_Target *target, cgroup_path path) {
   if (target->unit[0])
     unit_locate(scope, target->unit, path);
-  else
+  else if (target->cgroup[0])
     cgroup_normalize(target->cgroup, path);
+  else
+    path[0] = 0;
 }
 
 static bool has_name(const sonde_Process *process, const char *name) {
@@ -175,7 +182,7 @@ static bool covers_group(const struct scope *scope, const sonde_Target *target, 
       (target->cgroup[0] && strcmp(target->cgroup, bound->cgroup) == 0))
     return true;
   target_locate(scope, target, path);
-  return path_is_within(path, scope->cgroup);
+  return path[0] && path_is_within(path, scope->cgroup);
 }
 
 static int take_bound(const struct scope *scope, sonde_Target *target, struct error *error) {
@@ -245,8 +252,11 @@ void scope_trim(const struct scope *scope, struct profile **profile) {
 static bool admit_recorder(const struct scope *scope, sonde_Recorder *recorder) {
   const sonde_Target *target = &recorder->settings.target, *bound = &scope->bound->target;
   cgroup_path path;
-  if (target->all_processes || (bound->no_inherit && !target->no_inherit) ||
-      (!target->pids_count && !covers_group(scope, target, path)))
+  // Samples do not keep their CPU, so only a recorder of the same ones will do.
+  if ((bound->cpus[0] && strcmp(target->cpus, bound->cpus) != 0) ||
+      (!bound->all_processes &&
+       (target->all_processes || (bound->no_inherit && !target->no_inherit) ||
+        (!target->pids_count && !covers_group(scope, target, path)))))
     return false;
   uint64_t since_ns = recorder->target_since_unix_ns, now_ns = clock_read_ns(CLOCK_REALTIME);
   uint64_t started_ns = now_ns - MIN(now_ns, bound_uptime_ns(scope->bound));
@@ -254,7 +264,7 @@ static bool admit_recorder(const struct scope *scope, sonde_Recorder *recorder) 
   // Of a process that is gone, only this tells that it was not another one with the same pid.
   bool spans_start = MAX(since_ns, recorder->oldest_unix_ns) <= started_ns &&
                      started_ns <= recorder->newest_unix_ns;
-  for (size_t i = 0; i < target->pids_count; i++) {
+  for (size_t i = 0; !bound->all_processes && i < target->pids_count; i++) {
     const sonde_Process *process = scope_find(scope, target->pids[i]);
     if (process && process->age_ns)
       since_ns = MAX(since_ns, now_ns - MIN(now_ns, process->age_ns + NS_PER_S));
@@ -275,7 +285,7 @@ int scope_list_recorders(const struct scope_bound *bound, struct client *client,
                          struct recorders *recorders, struct error *error) {
   AUTO_SCOPE struct scope scope = {0};
   int result = recorders_list(client, recorders, error);
-  if (bound->target.all_processes)
+  if (scope_bound_is_all(bound))
     return result;
   if (result == 0 && recorders->count)
     result = scope_load(&scope, bound, client, error);

@@ -12,6 +12,10 @@ struct scope_bound {
   uint64_t started_ns;
 };
 
+static inline bool scope_bound_is_all(const struct scope_bound *bound) {
+  return bound->target.all_processes && !bound->target.cpus[0];
+}
+
 // Zeroed is empty.
 struct scope {
   const struct scope_bound *bound;

@@ -6,18 +6,33 @@
 #include "profile/copier.h"
 #include <errno.h>
 
+// Limit: distinct stacks of one request. Past it: the window is sent in parts.
+#define LIMIT_PUSH_PART_ROWS 12000U
+// Limit: one request's profile, uncompressed. Past it: the window is sent in parts.
+#define LIMIT_PUSH_PART_BYTES (1 * MIB)
+
+static int compare_times(const void *left, const void *right, void *profile) {
+  uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
+  uint32_t a_slot = profile_sample(profile, a)->slot, b_slot = profile_sample(profile, b)->slot;
+  return a_slot != b_slot ? (a_slot > b_slot) - (a_slot < b_slot) : (a > b) - (a < b);
+}
+
 int window_open(struct window *window, struct profile **profile) {
-  *window = (struct window){*profile};
+  uint32_t count = profile_failed(*profile) ? 0 : profile_sizes(*profile).samples;
+  *window = (struct window){*profile, count ? calloc(count, sizeof *window->order) : NULL, count};
   *profile = NULL;
-  if (!profile_failed(window->profile) &&
-      sample_totals_build(&window->totals, window->profile) == 0)
-    return 0;
-  window_close(window);
-  return -ENOMEM;
+  if (!window->order) {
+    window_close(window);
+    return -ENOMEM;
+  }
+  for (uint32_t i = 0; i < count; i++)
+    window->order[i] = i;
+  qsort_r(window->order, count, sizeof *window->order, compare_times, window->profile);
+  return 0;
 }
 
 void window_close(struct window *window) {
-  sample_totals_free(&window->totals);
+  free(window->order);
   profile_free(window->profile);
   *window = (struct window){0};
 }
@@ -29,20 +44,22 @@ static int write_rows(const struct window *window, uint32_t first, bool has_few_
     return ERROR(error, -ENOMEM, "out of memory");
   // The server keeps only one of two profiles of a series that begin in the same millisecond.
   struct profile_info info = *profile_info(window->profile);
-  uint64_t row_ns = MAX(info.duration_ns, NS_PER_S) / window->totals.count;
+  uint64_t row_ns = MAX(info.duration_ns, NS_PER_S) / window->count;
+  info.slot_ns = 0;
   info.start_unix_ns += first * row_ns;
-  if (part->rows < window->totals.count)
+  if (part->rows < window->count)
     info.duration_ns = part->rows * row_ns;
   profile_set_info(profile, &info);
 
   AUTO_PROFILE_COPIER struct profile_copier copier;
   profile_copier_init(&copier, window->profile, profile);
   for (uint32_t i = first; i < first + part->rows; i++) {
-    const struct profile_sample *row = &window->totals.rows[i];
+    struct profile_sample row = *profile_sample(window->profile, window->order[i]);
+    row.slot = 0;
     // The server has no use for labels that are numbers, but counts the rows that they keep apart.
-    struct profile_thread thread = *profile_thread(window->profile, row->thread);
+    struct profile_thread thread = *profile_thread(window->profile, row.thread);
     thread.pid = thread.tid = 0;
-    profile_copy_sample(&copier, row, has_few_series ? &(struct profile_thread){""} : &thread);
+    profile_copy_sample(&copier, &row, has_few_series ? &(struct profile_thread){""} : &thread);
   }
   buffer_clear(out);
   int result = profile_failed(profile) ? 0 : pprof_write(profile, NULL, out, error);
@@ -54,16 +71,19 @@ static int write_rows(const struct window *window, uint32_t first, bool has_few_
   struct cursor trailer = cursor_make(out->data + out->size - sizeof(uint32_t), sizeof(uint32_t));
   part->bytes = cursor_u32(&trailer);
   part->samples = profile_total(profile);
+  part->stacks = profile_sizes(profile).samples;
   return 0;
 }
 
 int window_write_part(const struct window *window, uint32_t first, const struct part_limits *limits,
                       struct buffer *out, struct part *part, struct error *error) {
-  part->rows = MIN(limits->rows, window->totals.count - first);
+  part->rows = MIN(limits->rows, window->count - first);
   for (;;) {
     int result = write_rows(window, first, limits->has_few_series, out, part, error);
-    if (result < 0 || part->bytes <= limits->bytes || part->rows == 1)
+    double excess = MAX((double)part->bytes / LIMIT_PUSH_PART_BYTES,
+                        (double)part->stacks / LIMIT_PUSH_PART_ROWS);
+    if (result < 0 || excess <= 1 || part->rows == 1 || limits->is_exact)
       return result;
-    part->rows = (uint32_t)MAX((uint64_t)part->rows * limits->bytes / part->bytes * 7 / 8, 1U);
+    part->rows = MAX((uint32_t)(part->rows / excess * 7 / 8), 1U);
   }
 }
