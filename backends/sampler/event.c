@@ -240,9 +240,9 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
 
 int event_check_cpu(const struct event *event, unsigned cpu, struct error *error) {
   int result = event->attributes.type == PERF_TYPE_SOFTWARE ? 0 : event_try(event, (int)cpu);
-  if (result == 0)
+  struct cpu_list online;
+  if (result == 0 || (cpu_list_read("online", &online) == 0 && !cpu_list_has(&online, cpu)))
     return 0;
-  // Virtual machines often have no counters, and hybrid CPUs have them for one kind of core only.
   if (result == -ENOENT || result == -EOPNOTSUPP || result == -ENODEV || result == -EINVAL)
     return ERROR(
         error, -EOPNOTSUPP,

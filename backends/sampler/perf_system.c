@@ -1,5 +1,6 @@
 #include "backends/sampler/perf_system.h"
 
+#include "backends/sampler/core_pmu.h"
 #include "process/procfs.h"
 #include <errno.h>
 #include <linux/capability.h>
@@ -22,7 +23,7 @@ static int open_as_given(struct perf_event_attr *attributes, int pid, int cpu,
   return fd < 0 ? -errno : (int)fd;
 }
 
-int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
+static int open_for_this_kernel(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
   int fd = counts_losses ? open_as_given(attributes, pid, cpu, flags) : -EINVAL;
   if (fd != -EINVAL)
     return fd;
@@ -31,6 +32,25 @@ int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsig
   fd = open_as_given(&older, pid, cpu, flags);
   counts_losses &= fd < 0;
   return fd;
+}
+
+int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
+  enum {
+    PMU_SHIFT = 32 // PERF_PMU_TYPE_SHIFT, which older headers lack
+  };
+  bool is_generic = attributes->type == PERF_TYPE_HARDWARE || attributes->type == PERF_TYPE_HW_CACHE;
+  int pmu = cpu >= 0 && (is_generic || attributes->type == PERF_TYPE_RAW) ? core_pmu_of((unsigned)cpu)
+                                                                          : -ENOENT;
+  if (pmu < 0)
+    return pmu == -ENOENT ? open_for_this_kernel(attributes, pid, cpu, flags) : pmu;
+  struct perf_event_attr named = *attributes;
+  if (is_generic)
+    named.config |= (uint64_t)pmu << PMU_SHIFT;
+  else
+    named.type = (uint32_t)pmu;
+  int fd = open_for_this_kernel(&named, pid, cpu, flags);
+  // Arm's older drivers take no name, and are chosen by the CPU.
+  return fd == -ENOENT && is_generic ? open_for_this_kernel(attributes, pid, cpu, flags) : fd;
 }
 
 uint64_t perf_system_id(int fd) {

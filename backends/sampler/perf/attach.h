@@ -2,6 +2,7 @@
 // because there can be two for each of thousands of threads on each CPU.
 #pragma once
 
+#include "backends/sampler/cpu_watch.h"
 #include "backends/sampler/perf/period.h"
 #include "backends/sampler/perf/rings.h"
 #include "process/process_tree.h"
@@ -26,6 +27,7 @@ struct attachment {
   size_t cpu_index;
   struct event_group *cpu_group;
   struct cpu_list tried_cpus; // for that group, since each last came online
+  struct cpu_watch cpu_watch;
   uint64_t cpu_check_ns;
   struct sideband loading; // a process to announce, unless its pid is 0
   struct list *disabling;

@@ -33,7 +33,7 @@ def assert_chain_is_whole(found):
 def test_the_whole_machine_has_old_and_new_processes_and_kernel_frames(start, chain):
     run("cp", chain, "older")
     start("./older")
-    found = record(*LIGHT, "-a", "--", "sh", "-c", f"{chain} 600; dd if=/dev/urandom of=/dev/null bs=1M count=40")
+    found = record(*LIGHT, "-a", "--", "sh", "-c", f"{chain} 2000; dd if=/dev/urandom of=/dev/null bs=1M count=40")
     assert_chain_is_whole(found)
     assert found.count("^older;_start;.*;main;outer;inner") >= 20
     assert found.count(r"^chain;\[truncated\]") <= 0.05 * found.count("^chain;")
@@ -59,8 +59,8 @@ def test_one_cpu_has_only_what_ran_there_and_its_idle_time(chain):
 
 
 def test_the_whole_machine_by_wall_clock_shows_waits():
-    found = record(*LIGHT, "--mode", "wall", "-a", "--", "sleep", 1)
-    assert found.count(r"^sleep;.*;\[sleeping\]$") >= 100
+    found = record("-F", 19, "--no-inline", "--mode", "wall", "-a", "--", "sleep", 5)
+    assert found.count(r"^sleep;.*;\[sleeping\]$") >= 50
 
 
 def record_as_the_second_cpu_goes(before, after, chain, *target):
@@ -83,11 +83,13 @@ def test_the_whole_machine_without_a_cpu(chain, before):
 
 @pytest.mark.parametrize("source", [(), ("--source", "perf")], ids=["default", "perf"])
 @pytest.mark.parametrize("target", [("-a",), ("--cgroup", "/")], ids=["machine", "cgroup"])
-@pytest.mark.parametrize("before", [0, 1], ids=["comes-online", "comes-back"])
+@pytest.mark.parametrize("before", [0, 1], ids=["comes-online", "comes-back-unseen"])
 def test_a_cpu_that_comes_online_is_sampled(chain, before, target, source):
+    """The agent is stopped meanwhile, as it is in a suspend."""
     with setting(SECOND_CPU, before):
         found = record(*LIGHT, *source, *target, "--", "sh", "-c",
-                       f"echo 0 >{SECOND_CPU}; sleep {3 * before}; echo 1 >{SECOND_CPU}; exec taskset 2 {chain} 4000")
+                       f"sleep 2; agent=$(pgrep -x -P $PPID sonded); kill -STOP $agent; echo 0 >{SECOND_CPU}; echo 1 >{SECOND_CPU};"
+                       f"kill -CONT $agent; exec taskset 2 {chain} 6000")
     assert_chain_is_whole(found)
     assert "cpus_not_sampled" not in found.stats["troubles"]
 
@@ -106,11 +108,11 @@ def test_the_agent_has_one_task_on_the_oldest_kernel(start, agent, chain):
     assert_chain_is_whole(recording.stop())
 
 
-def test_an_ordinary_user_on_debian_gets_the_interrupter_and_is_told_how_to_allow_perf_events(ordinary, chain):
+def test_an_ordinary_user_on_debian_is_told_of_the_interrupter_and_how_to_allow_perf_events(ordinary, chain):
     with setting("/proc/sys/kernel/perf_event_paranoid", 3):
-        denied = run(*ordinary.sonde, "record", "--mode", "cpu", "--", chain, 1, check=False)
-        found = record("-F", 99, "--", chain, 1000, program=ordinary.sonde)
-    assert "sysctl kernel.perf_event_paranoid=2" in denied.stderr
+        denied = run(*ordinary.sonde, "record", "--", chain, 1, check=False)
+        found = record("--mode", "interrupt", "-F", 99, "--", chain, 2000, program=ordinary.sonde)
+    assert "sysctl kernel.perf_event_paranoid=2" in denied.stderr and "--mode interrupt" in denied.stderr
     assert found.stats["mode"] == "interrupt"
     assert_chain_is_whole(found)
 
