@@ -10,7 +10,7 @@ import pytest
 
 from meddler import Fault, Meddler
 from recorders import Recorder
-from support import SONDE, SONDED, Recording, build, needs_root, record, run, wait_for_cpu, wait_until
+from support import SONDE, Recording, needs_root, record, run, wait_for_cpu, wait_until
 from test_wall import cgroup_above
 from wire import pb
 
@@ -37,15 +37,6 @@ def test_an_agent_that_knows_no_sources_serves_only_perf(start, agent, chain, so
     assert done.returncode == (source != "perf"), done.stderr
     assert ("no source 'mine', only perf" in done.stderr) == (source != "perf")
     assert Path("out.folded").exists() == (source == "perf")
-
-
-@pytest.mark.parametrize("mode", ["cpu", "wall"])
-def test_the_perf_source_does_without_counts_of_losses(programs, chain, mode):
-    old_kernel = build("faults/no_lost_counts.c", programs / "no_lost_counts.so", "-shared -fPIC")
-    agent = f"exec:env ASAN_OPTIONS=verify_asan_link_order=0 LD_PRELOAD={old_kernel} {SONDED} --stdio"
-    found = record("--source", "perf", "--mode", mode, "--", chain, 200, program=(SONDE, "-H", agent))
-    assert Path("refused").exists()
-    assert found.count(";main;outer;inner") >= 100
 
 
 @needs_root

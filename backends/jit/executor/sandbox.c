@@ -188,6 +188,11 @@ static bool landlock_enter(void) {
   struct landlock_ruleset_attr rules = {LANDLOCK_ACCESS_FS_MAKE_BLOCK |
                                         LANDLOCK_ACCESS_FS_MAKE_CHAR | LANDLOCK_ACCESS_FS_REFER};
   AUTO_CLOSE int fd = (int)syscall(SYS_landlock_create_ruleset, &rules, sizeof rules, 0);
+  // Before Linux 5.19 there is no such rule, and those moves fail with EXDEV.
+  if (fd < 0 && errno == EINVAL) {
+    rules.handled_access_fs &= ~LANDLOCK_ACCESS_FS_REFER;
+    fd = (int)syscall(SYS_landlock_create_ruleset, &rules, sizeof rules, 0);
+  }
   if (fd < 0)
     return false;
   AUTO_CLOSE int root = open("/", O_PATH | O_CLOEXEC);
