@@ -278,7 +278,9 @@ def start_stranger(start, chain):
 
 def sample(start, agent, chain):
     target = start_stranger(start, chain)
-    record_running(start, target.pid, seconds=0.1, program=agent.client).expect(CHAIN, low=70)
+    found = record_running(start, target.pid, seconds=0.1, program=agent.client)
+    found.expect(CHAIN, low=70)
+    assert found.stats["source"] == record("--", "true").stats["source"]
     copier = start(*NOBODY, "dd", "if=/dev/zero", "of=/dev/null", "bs=1M")
     assert record_running(start, copier.pid, seconds=0.1, program=agent.client).count(r"vfs_read_\[k\]")
     sleeper = start(*NOBODY, "sleep", 1000)

@@ -74,8 +74,8 @@ spec:
             readOnlyRootFilesystem: true
             capabilities:
               drop: [ALL]
-              # Add SYS_ADMIN on nodes whose kernel.perf_event_paranoid is above 2.
-              add: [PERFMON, IPC_LOCK, SYSLOG, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE]
+              # Add SYS_ADMIN on nodes whose kernel.perf_event_paranoid is above 2, as on Debian.
+              add: [PERFMON, BPF, IPC_LOCK, SYSLOG, SYS_PTRACE, DAC_READ_SEARCH, CHECKPOINT_RESTORE]
             seccompProfile:
               type: Localhost
               localhostProfile: sonde.json
