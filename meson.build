@@ -15,6 +15,11 @@ add_project_arguments(
   '-fstack-protector-strong', '-ffunction-sections', '-fdata-sections',
   cc.get_supported_arguments('-Wno-format-truncation'),
   language: 'c')
+# An enumerator is an int in C, and our constants are enumerators. Newer clang applies C++'s rule.
+if cc.get_id() == 'clang' and cc.version().version_compare('>= 18')
+  add_project_arguments('-Wno-enum-float-conversion', '-Wno-enum-enum-conversion',
+    '-Wno-enum-compare-conditional', language: 'c')
+endif
 add_project_link_arguments('-Wl,--gc-sections', '-Wl,-z,relro,-z,now', language: 'c')
 if get_option('fuzz')
   add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
