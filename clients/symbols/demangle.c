@@ -1,7 +1,7 @@
 #include "symbols/demangle.h"
 #include "base/text.h"
 #include <ctype.h>
-#include <libiberty/demangle.h>
+#include LIBIBERTY_HEADER
 #include <setjmp.h>
 #include <signal.h>
 #include <string.h>

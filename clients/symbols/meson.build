@@ -1,7 +1,9 @@
+# Not every distribution keeps libiberty's headers in a folder of their own.
+libiberty_header = cc.has_header('libiberty/demangle.h') ? 'libiberty/demangle.h' : 'demangle.h'
 symbols_dependencies = [
   base,
   elf,
-  cc.find_library('iberty', has_headers: 'libiberty/demangle.h'),
+  cc.find_library('iberty', has_headers: libiberty_header),
   dependency('libdeflate'),
   dependency('libdw'),
   dependency('libelf'),
@@ -26,5 +28,5 @@ symbols = declare_dependency(
     'symbol_table.c', 'kernel_cache.c', 'kernel_symbols.c', 'kernel_lookup.c',
     kernel_lookup_skeleton,
     # Without it, libiberty's header declares a basename that conflicts with glibc's.
-    c_args: '-DHAVE_DECL_BASENAME=1',
+    c_args: ['-DHAVE_DECL_BASENAME=1', '-DLIBIBERTY_HEADER=<@0@>'.format(libiberty_header)],
     dependencies: symbols_dependencies))

@@ -2,6 +2,7 @@
 import json
 import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -105,6 +106,8 @@ def test_llvm_jitlink_runs_code_through_the_bridge(cross):
 
 
 def test_llvm_14_links_only_for_x86_64(guest, cross):
+    if not Path(LINKER.format(14)).exists():
+        pytest.skip("this release has no LLVM 14")
     done = link(14, cross("prints.c"))
     if guest.cpu == "x86_64":
         assert done.returncode == 40
