@@ -23,9 +23,9 @@ foreach name, parent : {'sonde': get_option('libdir'), 'sonde-backend': get_opti
     })
 endforeach
 
-# Only the build with musl links this. It is here for the compiler's warnings and for clang-tidy.
+# Only `./dev package` links these. They are here for the compiler's warnings and for clang-tidy.
 if get_option('tests')
-  static_library('musl-extras', 'musl/glibc.c', dependencies: process)
+  static_library('packaging-extras', 'musl/glibc.c', 'launcher.c', dependencies: process)
 endif
 
 # The manual pages and the completions come from the programs' --help, so a cross build needs qemu.

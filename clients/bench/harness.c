@@ -110,7 +110,8 @@ static void describe_machine(char *out, size_t size) {
 }
 
 int bench_open(struct bench *bench, struct error *error) {
-  if (!realpath("/proc/self/exe", bench->sonde))
+  // In the portable archive, /proc/self/exe is the dynamic loader.
+  if (sibling_find("sonde", bench->sonde, error) < 0 && !realpath("/proc/self/exe", bench->sonde))
     return ERROR(error, -errno, "cannot find this program through /proc/self/exe: %m");
   int result = sibling_find("sonded", bench->sonded, error);
   if (result < 0 && !program_find("sonded", bench->sonded))
