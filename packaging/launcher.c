@@ -26,7 +26,8 @@ int main(int argc, char **argv) {
   if (arguments && argc && asprintf(&loader, "%s/sonde-loader", folder) > 0 &&
       asprintf(&libraries, "%s/../lib/sonde", folder) > 0 &&
       asprintf(&program, "%s/%s", libraries, name) > 0) {
-    char *first[] = {loader, (char *)"--library-path", libraries, (char *)"--argv0", argv[0], program};
+    char *first[] = {loader, (char *)"--library-path", libraries, (char *)"--argv0", argv[0],
+                     program};
     memcpy(mempcpy(arguments, first, sizeof first), argv + 1, (size_t)argc * sizeof *argv);
     execv(loader, arguments);
   }

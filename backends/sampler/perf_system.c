@@ -23,7 +23,8 @@ static int open_as_given(struct perf_event_attr *attributes, int pid, int cpu,
   return fd < 0 ? -errno : (int)fd;
 }
 
-static int open_for_this_kernel(struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
+static int open_for_this_kernel(struct perf_event_attr *attributes, int pid, int cpu,
+                                unsigned long flags) {
   int fd = counts_losses ? open_as_given(attributes, pid, cpu, flags) : -EINVAL;
   if (fd != -EINVAL)
     return fd;
@@ -38,9 +39,11 @@ int perf_system_open(struct perf_event_attr *attributes, int pid, int cpu, unsig
   enum {
     PMU_SHIFT = 32 // PERF_PMU_TYPE_SHIFT, which older headers lack
   };
-  bool is_generic = attributes->type == PERF_TYPE_HARDWARE || attributes->type == PERF_TYPE_HW_CACHE;
-  int pmu = cpu >= 0 && (is_generic || attributes->type == PERF_TYPE_RAW) ? core_pmu_of((unsigned)cpu)
-                                                                          : -ENOENT;
+  bool is_generic =
+      attributes->type == PERF_TYPE_HARDWARE || attributes->type == PERF_TYPE_HW_CACHE;
+  int pmu = cpu >= 0 && (is_generic || attributes->type == PERF_TYPE_RAW)
+                ? core_pmu_of((unsigned)cpu)
+                : -ENOENT;
   if (pmu < 0)
     return pmu == -ENOENT ? open_for_this_kernel(attributes, pid, cpu, flags) : pmu;
   struct perf_event_attr named = *attributes;

@@ -247,7 +247,8 @@ bool attachment_follow_cpus(struct attachment *attachment) {
   const struct rings *rings = attachment->rings;
   struct cpu_list online;
   uint64_t now_ns = clock_now_ns();
-  if (!group || now_ns < attachment->cpu_check_ns || cpu_watch_look(&attachment->cpu_watch, &online) < 0)
+  if (!group || now_ns < attachment->cpu_check_ns ||
+      cpu_watch_look(&attachment->cpu_watch, &online) < 0)
     return true;
   for (size_t i = group->event_count; i-- > 0;) {
     struct group_event event = group->events[i];
