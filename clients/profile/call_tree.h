@@ -38,20 +38,6 @@ int call_tree_build(struct call_tree *tree, const struct profile *profile,
                     const struct profile *old, enum call_tree_style style, struct error *error);
 void call_tree_free(struct call_tree *tree);
 
-// Depth first: each node but the root is entered, and after all below it, left. Zeroed is the
-// start.
-struct call_walk {
-  uint32_t node;
-  bool is_leaving;
-};
-
-static inline bool call_tree_step(const struct call_tree *tree, struct call_walk *walk) {
-  const struct call_node *node = &tree->nodes[walk->node];
-  uint32_t next = walk->is_leaving ? node->next_sibling : node->first_child;
-  *walk = (struct call_walk){next ? next : walk->is_leaving ? node->parent : walk->node, !next};
-  return walk->node != 0;
-}
-
 // Orders every node's children by name. Returns 0 or -ENOMEM.
 int call_tree_sort(struct call_tree *tree);
 

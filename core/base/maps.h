@@ -31,3 +31,9 @@ bool maps_next(struct maps *maps, struct proc_mapping *mapping);
 
 // Parses one line, to which the path then points.
 bool proc_mapping_parse(char *line, struct proc_mapping *mapping);
+
+// A hash of a mapping of a file's code, and 0 for any other. The sum over a process tells whether
+// its code has changed.
+uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping);
+// That sum, as quickly as the kernel allows.
+int maps_fingerprint(uint32_t id, uint64_t *fingerprint);

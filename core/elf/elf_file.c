@@ -238,11 +238,6 @@ void elf_file_free(struct elf_file *file) {
   free(file);
 }
 
-size_t elf_file_build_id(const struct elf_file *file, const uint8_t **bytes) {
-  *bytes = file->build_id;
-  return file->build_id_size;
-}
-
 bool elf_file_debug_link(const struct elf_file *file, char *name, size_t name_size) {
   struct elf_part section = elf_section_part(file, elf_file_section(file, ".gnu_debuglink"));
   char bytes[NAME_MAX + 1];

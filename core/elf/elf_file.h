@@ -47,9 +47,6 @@ static inline void elf_file_release(struct elf_file **file) {
 
 #define AUTO_ELF_FILE CLEANUP(elf_file_release)
 
-// Returns the size of the GNU build id, or 0 if there is none.
-size_t elf_file_build_id(const struct elf_file *file, const uint8_t **bytes);
-
 // Reads the file name in .gnu_debuglink. False if there is none, or if it is not a plain name.
 bool elf_file_debug_link(const struct elf_file *file, char *name, size_t name_size);
 

@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "process/confine.h"
+#include "process/procfs.h"
 #include "process/spawn.h"
 #include <fcntl.h>
 #include <signal.h>
@@ -58,6 +59,7 @@ void helper_enter(const char *name, helper_main *run, size_t request_size, char 
   signal(SIGINT, SIG_IGN);
   signal(SIGPIPE, SIG_IGN);
   hash_secret_choose();
+  proc_allow_waits();
   spawn_raise_fd_limit();
   if (helper_receive(HELPER_SOCKET_FD, &request) <= 0 || request.size != request_size)
     _exit(EXIT_FAILURE);

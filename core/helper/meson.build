@@ -1,5 +1,5 @@
 helper = declare_dependency(
   dependencies: [budget, process],
   link_with: static_library('helper',
-    'call.c', 'helper.c', 'memory.c', 'packet.c', 'tracer_link.c', 'worker.c',
+    'call.c', 'helper.c', 'packet.c', 'tracer_link.c', 'worker.c',
     dependencies: process))

@@ -236,10 +236,6 @@ int tracer_link_spawn(const char *name, tracer_receiver *receive, void *context,
   return result;
 }
 
-uint32_t tracer_link_pid(const struct tracer_link *link) {
-  return link->pid;
-}
-
 static int signal_fd = -1;
 
 static void signal_arrived(void *context) {

@@ -27,7 +27,6 @@ int tracer_link_spawn(const char *name, tracer_receiver *receive, void *context,
                       struct tracer_link **link);
 // Accepts NULL, and may be called by the receiver. The tracer then finishes by itself.
 void tracer_link_close(struct tracer_link *link);
-uint32_t tracer_link_pid(const struct tracer_link *link);
 
 void tracer_link_send(struct tracer_link *link, struct tracer_message message);
 // A copy of `fd` goes with the next message. Its receiver has to take it, and gets -1 if there was

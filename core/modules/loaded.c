@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "elf/elf_file.h"
-#include "helper/memory.h"
+#include "process/tracee.h"
 #include <fcntl.h>
 #include <stdio.h>
 
@@ -23,7 +23,7 @@ static enum verdict compare_bytes(uint32_t tid, uint64_t address, int fd, uint64
                                   uint64_t size) {
   uint8_t loaded[PIECE_BYTES], stored[PIECE_BYTES];
   size = MIN(size, sizeof loaded);
-  if (memory_read_blocking(tid, address, loaded, size) != (ssize_t)size ||
+  if (tracee_read_some(tid, address, loaded, size) != (ssize_t)size ||
       file_read_at(fd, stored, size, offset) < 0)
     return VERDICT_UNREADABLE;
   return memcmp(loaded, stored, size) == 0 ? VERDICT_SAME : VERDICT_DIFFERENT;
@@ -37,7 +37,7 @@ static enum verdict compare_dynamic(uint32_t tid, int fd, const Elf64_Phdr *segm
   Elf64_Dyn loaded[DYNAMIC_ENTRIES], stored[DYNAMIC_ENTRIES];
   size_t count = (size_t)MIN(segment->p_filesz / sizeof *loaded, ARRAY_SIZE(loaded));
   size_t size = count * sizeof *loaded;
-  if (memory_read_blocking(tid, bias + segment->p_vaddr, loaded, size) != (ssize_t)size ||
+  if (tracee_read_some(tid, bias + segment->p_vaddr, loaded, size) != (ssize_t)size ||
       file_read_at(fd, stored, size, segment->p_offset) < 0)
     return VERDICT_UNREADABLE;
   enum verdict verdict = VERDICT_OPEN;

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 #include "elf/elf_file.h"
-#include "helper/memory.h"
+#include "process/tracee.h"
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -19,7 +19,7 @@ struct image {
 };
 
 static bool peek(uint32_t tid, uint64_t address, void *out, size_t size) {
-  return memory_read_blocking(tid, address, out, size) == (ssize_t)size;
+  return tracee_read_some(tid, address, out, size) == (ssize_t)size;
 }
 
 static bool put(const struct image *image, const void *bytes, size_t size, uint64_t offset) {
@@ -63,7 +63,7 @@ struct loaded_source {
 // The headers lie in memory as they do in the file.
 static ssize_t loaded_read(struct elf_source *source, void *out, size_t size, uint64_t offset) {
   const struct loaded_source *loaded = (struct loaded_source *)source;
-  return memory_read_blocking(loaded->tid, loaded->start + offset, out, size);
+  return tracee_read_some(loaded->tid, loaded->start + offset, out, size);
 }
 
 static int copy_from_memory(uint32_t tid, uint64_t start) {

@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/hash.h"
 #include "base/text.h"
 #include "proto/request_limits.h"
 #include <dirent.h>
@@ -99,15 +98,37 @@ int proc_stat_parse(const char *text, struct proc_stat *stat) {
   return 0;
 }
 
+static bool may_wait;
+
+void proc_allow_waits(void) {
+  may_wait = true;
+}
+
+// An exec takes the lock as it gives the process new memory, which has no code until later. These
+// two files take no lock.
+bool proc_would_wait(uint32_t id) {
+  char text[256], *at = text;
+  if (may_wait || file_read_text(text, sizeof text, "/proc/%u/statm", id) <= 0)
+    return false;
+  uint64_t pages[4]; // in all, resident, shared, and of code
+  for (size_t i = 0; i < ARRAY_SIZE(pages); i++)
+    pages[i] = strtoull(at, &at, 10);
+  return pages[0] && !pages[3] && file_read_text(text, sizeof text, "/proc/%u/status", id) > 0 &&
+         !strstr(text, "\nState:\tR");
+}
+
 int proc_stat_read(uint32_t pid, struct proc_stat *stat) {
   char text[KIB];
-  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/stat", pid);
+  ssize_t length =
+      proc_would_wait(pid) ? -EBUSY : file_read_text(text, sizeof text, "/proc/%u/stat", pid);
   return length < 0 ? (int)length : proc_stat_parse(text, stat);
 }
 
 int proc_thread_stat_read(uint32_t pid, uint32_t tid, struct proc_stat *stat) {
   char text[KIB];
-  ssize_t length = file_read_text(text, sizeof text, "/proc/%u/task/%u/stat", pid, tid);
+  ssize_t length = proc_would_wait(tid)
+                       ? -EBUSY
+                       : file_read_text(text, sizeof text, "/proc/%u/task/%u/stat", pid, tid);
   return length < 0 ? (int)length : proc_stat_parse(text, stat);
 }
 
@@ -179,12 +200,6 @@ long proc_sysctl(const char *name, long fallback) {
   char text[32];
   return file_read_text(text, sizeof text, "/proc/sys/%s", name) > 0 ? strtol(text, NULL, 10)
                                                                      : fallback;
-}
-
-uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping) {
-  uint64_t words[] = {mapping->start, mapping->end, mapping->offset, mapping->device,
-                      mapping->inode};
-  return mapping->executable && mapping->inode ? hash_bytes(words, sizeof words) : 0;
 }
 
 int cpu_list_parse(const char *text, struct cpu_list *list) {

@@ -38,6 +38,12 @@ static inline bool proc_is_gone(int result) {
   return result == -ENOENT || result == -ESRCH;
 }
 
+// Since mid-2026, kernels make `stat` wait for an exec, as `mem` always has, and an exec can wait
+// for a file system. So for a process that sleeps in one, reads of `stat` fail with -EBUSY.
+bool proc_would_wait(uint32_t id);
+// Turns that off, in a process that may block.
+void proc_allow_waits(void);
+
 int proc_stat_read(uint32_t pid, struct proc_stat *stat);
 // Of one thread alone, which is much cheaper in a process that has many.
 int proc_thread_stat_read(uint32_t pid, uint32_t tid, struct proc_stat *stat);
@@ -55,10 +61,6 @@ bool proc_has_capability(unsigned capability);
 int64_t proc_monotonic_offset_ns(void);
 // A setting below /proc/sys, or `fallback`.
 long proc_sysctl(const char *name, long fallback);
-
-// A hash of a mapping of a file's code, and 0 for any other. The sum over a process tells whether
-// its code has changed.
-uint64_t proc_mapping_fingerprint(const struct proc_mapping *mapping);
 
 struct cpu_list {
   uint64_t words[LIMIT_CPUS / 64];

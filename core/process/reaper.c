@@ -112,10 +112,6 @@ int reaper_watch(uint32_t pid, reaper_handler *handler, void *context) {
   return table_get(&tracers, pid) ? -EEXIST : add(&watchers, pid, handler, context);
 }
 
-bool reaper_is_watched(uint32_t pid) {
-  return table_get(&watchers, pid) != NULL;
-}
-
 void reaper_forget(uint32_t pid) {
   free(table_remove(&watchers, pid));
 }

@@ -25,7 +25,6 @@ const struct reaped_child *reaper_find_reaped(uint32_t pid);
 // Returns -EEXIST if the pid already has a watcher or a tracer.
 int reaper_watch(uint32_t pid, reaper_handler *handler, void *context);
 void reaper_forget(uint32_t pid);
-bool reaper_is_watched(uint32_t pid);
 
 // A thread's tracer has a slot of its own, because the agent's own child can also be traced. Stops
 // go to the tracer alone; the end goes to the tracer and then to the watcher.

@@ -17,6 +17,8 @@ int tracee_check(uint32_t tid) {
   // This cannot succeed, but only a refusal gives another error.
   if (ptrace(PTRACE_INTERRUPT, getpid(), NULL, NULL) < 0 && errno != ESRCH)
     return -EPERM;
+  if (proc_would_wait(tid))
+    return -EBUSY;
   // Opening takes the same permission as attaching.
   char path[32];
   snprintf(path, sizeof path, "/proc/%u/mem", tid);
@@ -30,9 +32,14 @@ uint32_t tracee_tracer(uint32_t tid) {
   return (uint32_t)tracer;
 }
 
+ssize_t tracee_read_some(uint32_t tid, uint64_t address, void *out, size_t size) {
+  struct iovec ours = {out, size}, theirs = {(void *)(uintptr_t)address, size};
+  ssize_t got = process_vm_readv((pid_t)tid, &ours, 1, &theirs, 1, 0);
+  return got >= 0 ? got : errno == EFAULT ? 0 : -errno;
+}
+
 bool tracee_read(uint32_t tid, uint64_t address, void *out, size_t size) {
-  return process_vm_readv((pid_t)tid, &(struct iovec){out, size}, 1,
-                          &(struct iovec){(void *)address, size}, 1, 0) == (ssize_t)size;
+  return tracee_read_some(tid, address, out, size) == (ssize_t)size;
 }
 
 static uint64_t number_after(const char *text, const char *heading, int base) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/macros.h"
+#include <sys/types.h>
 
 #define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
 
@@ -11,6 +12,8 @@ int tracee_check(uint32_t tid);
 // 0 if it has none, or is gone.
 uint32_t tracee_tracer(uint32_t tid);
 
+// Returns how many bytes it got, up to the first absent page, or a negative errno.
+ssize_t tracee_read_some(uint32_t tid, uint64_t address, void *out, size_t size);
 // All of it, or false.
 bool tracee_read(uint32_t tid, uint64_t address, void *out, size_t size);
 

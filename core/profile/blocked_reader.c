@@ -1,7 +1,7 @@
 #include "profile/blocked_reader.h"
 
 #include "base/clock.h"
-#include "helper/memory.h"
+#include "process/tracee.h"
 #include "proto/request_limits.h"
 #include "runtimes/still.h"
 
@@ -103,8 +103,8 @@ static int read_threads(struct helper_data *request, struct helper_data *answer)
       return -ENOMEM;
     blocked_thread_read(question->pid, question->tids[i], thread);
     if (thread->kind == BLOCKED_WAITING && thread->result == 0) {
-      ssize_t size = memory_read_blocking(question->tids[i], arch_stack_pointer(&thread->registers),
-                                          place + sizeof reading, LIMIT_STACK_COPY_BYTES);
+      ssize_t size = tracee_read_some(question->tids[i], arch_stack_pointer(&thread->registers),
+                                      place + sizeof reading, LIMIT_STACK_COPY_BYTES);
       thread->result = (int)MIN(size, 0);
       reading.stack_size = (uint64_t)MAX(size, 0) & ~UINT64_C(7);
       reading.runtime_size =

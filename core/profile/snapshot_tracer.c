@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "base/maps.h"
-#include "helper/memory.h"
 #include "loop/job.h"
 #include "process/procfs.h"
 #include "process/thread_stop.h"
@@ -10,11 +9,7 @@
 #include "profile/blocked.h"
 #include "profile/single_sample.h"
 #include "runtimes/still.h"
-#include <fcntl.h>
 #include <poll.h>
-#include <stdio.h>
-#include <sys/ioctl.h>
-#include <sys/sysmacros.h>
 
 // Limit: for a thread to stop at a tick. Past it: the sample is counted as lost.
 #define LIMIT_INTERRUPT_WAIT_MS 100U
@@ -77,8 +72,8 @@ static void work_finish(struct work *work, struct snapshot_answer *answer, size_
 static size_t stack_read_for(const struct snapshot_request *request,
                              struct snapshot_answer *answer) {
   uint8_t *room = stack_room(request->stack_bytes + RUNTIME_ENTRIES * sizeof(struct runtime_entry));
-  ssize_t size = room ? memory_read_blocking(request->tid, arch_stack_pointer(&answer->registers),
-                                             room, request->stack_bytes)
+  ssize_t size = room ? tracee_read_some(request->tid, arch_stack_pointer(&answer->registers), room,
+                                         request->stack_bytes)
                       : -ENOMEM;
   answer->result = (int)MIN(size, 0);
   answer->stack_is_full = size == (ssize_t)request->stack_bytes;
@@ -91,50 +86,6 @@ static size_t stack_read_for(const struct snapshot_request *request,
   return (size_t)size + answer->runtime_size;
 }
 
-// PROCMAP_QUERY of Linux 6.11, which older headers lack.
-struct mapping_query {
-  uint64_t size, flags, address;
-  uint64_t start, end, mapping_flags, page_size, offset, inode;
-  uint32_t major, minor, name_size, build_id_size;
-  uint64_t name_address, build_id_address;
-};
-
-#define MAPPING_QUERY _IOWR('f', 17, struct mapping_query)
-
-enum {
-  QUERY_EXECUTABLE = 0x04,
-  QUERY_OR_NEXT = 0x10,
-  QUERY_FILE_BACKED = 0x20,
-};
-
-static int fingerprint_by_query(uint32_t tid, uint64_t *fingerprint) {
-  char path[32];
-  snprintf(path, sizeof path, "/proc/%u/maps", tid);
-  AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-  for (uint64_t address = 0; fd >= 0;) {
-    struct mapping_query query = {sizeof query,
-                                  QUERY_EXECUTABLE | QUERY_OR_NEXT | QUERY_FILE_BACKED, address};
-    if (ioctl(fd, MAPPING_QUERY, &query) < 0)
-      return errno == ENOENT ? 0 : -errno;
-    *fingerprint += proc_mapping_fingerprint(
-        &(struct proc_mapping){query.start, query.end, query.offset,
-                               makedev(query.major, query.minor), query.inode, .executable = true});
-    address = query.end;
-  }
-  return -errno;
-}
-
-static int fingerprint_read(uint32_t tid, uint64_t *fingerprint) {
-  if (fingerprint_by_query(tid, fingerprint) == 0)
-    return 0;
-  AUTO_MAPS struct maps maps = {0};
-  int result = maps_open(&maps, tid);
-  *fingerprint = 0;
-  for (struct proc_mapping mapping; result == 0 && maps_next(&maps, &mapping);)
-    *fingerprint += proc_mapping_fingerprint(&mapping);
-  return result;
-}
-
 static void thread_stopped(void *context, int result, const struct user_regs_struct *registers) {
   struct work *work = context;
   const struct snapshot_request *request = &work->request;
@@ -145,7 +96,7 @@ static void thread_stopped(void *context, int result, const struct user_regs_str
   if (answer.is_native)
     stack_size = stack_read_for(request, &answer);
   if (answer.result == 0 && request->way == SNAPSHOT_TICK) {
-    answer.result = fingerprint_read(request->tid, &answer.fingerprint);
+    answer.result = maps_fingerprint(request->tid, &answer.fingerprint);
     answer.usage = thread_usage_read(request->pid, request->tid);
   }
   work_finish(work, &answer, stack_size);

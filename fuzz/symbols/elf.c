@@ -48,9 +48,7 @@ static void read_as_agent(const uint8_t *data, size_t size) {
   struct elf_file *file;
   if (elf_file_open(fd, &file) < 0)
     return;
-  const uint8_t *id;
-  size_t id_size = elf_file_build_id(file, &id);
-  assert(!id_size || memmem(data, size, id, id_size));
+  assert(!file->build_id_size || memmem(data, size, file->build_id, file->build_id_size));
   char link[32];
   if (elf_file_debug_link(file, link, sizeof link))
     assert(!strchr(link, '/'));

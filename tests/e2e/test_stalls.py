@@ -1,6 +1,7 @@
 """A target that is stuck holds up nobody else. Each stall lasts until its test ends it, so whatever
 has to finish meanwhile would otherwise wait for ever."""
 import json
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -126,4 +127,19 @@ def test_a_held_memory_lock_stops_no_listing_and_no_other_capture(start, file_sy
     assert listed[well.pid]["command"] == str(chain)
     record_briefly(agent, locker.pid, "--mode", "wall").expect(r"\[truncated\]", 50)
     record_briefly(agent, well.pid, "--mode", "wall").expect("^chain;.*main;outer;inner")
+    agent.stop()
+
+
+def test_a_process_that_sleeps_in_an_exec_stops_no_capture(start, chain):
+    """Only some kernels hold `stat` up then, so mounts stand in: of its sizes, and of a FIFO that nobody writes."""
+    stuck, well = start("sleep", 1000).pid, start(chain).pid
+    wait_until(lambda: "sleep) S" in Path(f"/proc/{stuck}/stat").read_text())
+    Path("statm").write_text("33 1 0 0 0 33 0\n")
+    os.mkfifo("fifo")
+    mounts = (f"mount --bind statm /proc/{stuck}/statm && mount --bind fifo /proc/{stuck}/stat && "
+              f'mount --bind fifo /proc/{stuck}/task/{stuck}/stat && exec "$@"')
+    agent = Agent(start, program=("unshare", "-m", "sh", "-c", mounts, "sh", SONDED))
+    recording = Recording(start, "-p", stuck, program=agent.client, name="stuck")
+    wait_until(lambda: record_briefly(agent, well).share(WHOLE) > 90, "whole stacks")
+    recording.stop()
     agent.stop()

@@ -26,8 +26,8 @@
 #define LABEL_NAME_LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_."
 
 enum {
-  EXCERPT_BYTES = 400,                           // of a server's complaint
-  COMPLAINT_BYTES = 4 * LIMIT_PUSH_SECRET_BYTES, // room for a secret that begins in the excerpt
+  EXCERPT_BYTES = 400,                          // of a server's response
+  RESPONSE_BYTES = 4 * LIMIT_PUSH_SECRET_BYTES, // room for a secret that begins in the excerpt
 };
 
 struct ingest {
@@ -40,7 +40,7 @@ struct ingest {
 
 struct attempt {
   const struct interrupts *interrupts;
-  struct buffer request, complaint;
+  struct buffer request, response;
   uint64_t signal_ns;
   bool was_sent;
 };
@@ -259,9 +259,9 @@ static int on_connected(void *context, char *peer UNUSED, char *own UNUSED, int 
 }
 
 static size_t on_body(char *data, size_t size UNUSED, size_t count, void *context) {
-  struct buffer *complaint = &((struct attempt *)context)->complaint;
-  buffer_append(complaint, data, MIN(count, COMPLAINT_BYTES - complaint->size));
-  return complaint->size < COMPLAINT_BYTES ? count : 0;
+  struct buffer *response = &((struct attempt *)context)->response;
+  buffer_append(response, data, MIN(count, RESPONSE_BYTES - response->size));
+  return response->size < RESPONSE_BYTES ? count : 0;
 }
 
 // A request that has left gets a while for its answer, which settles its window.
@@ -319,7 +319,7 @@ static void blot_out(struct buffer *text, const struct buffer *secret) {
 
 static void judge_status(struct ingest *ingest, struct attempt *attempt, long status,
                          struct ingest_result *result) {
-  result->outcome = pyroscope_judge(ingest->route, status, buffer_text(&attempt->complaint));
+  result->outcome = pyroscope_judge(ingest->route, status, buffer_text(&attempt->response));
   const char *advice = result->outcome != PUSH_MISDIRECTED ? ""
                        : status < 400 ? " (a redirect is not followed: give the final URL)"
                        : status == 401 || status == 403 || status == 407
@@ -329,10 +329,10 @@ static void judge_status(struct ingest *ingest, struct attempt *attempt, long st
   curl_off_t retry_after_s = 0;
   curl_easy_getinfo(ingest->curl, CURLINFO_RETRY_AFTER, &retry_after_s);
   result->retry_after_s = (uint64_t)MAX(retry_after_s, 0);
-  blot_out(&attempt->complaint, &ingest->credentials);
-  blot_out(&attempt->complaint, &ingest->secret);
+  blot_out(&attempt->response, &ingest->credentials);
+  blot_out(&attempt->response, &ingest->secret);
   char excerpt[EXCERPT_BYTES];
-  TEXT_COPY(excerpt, buffer_text(&attempt->complaint));
+  TEXT_COPY(excerpt, buffer_text(&attempt->response));
   const char *trimmed = text_trim(excerpt);
   error_format(&result->error, "the server answered %ld%s%s%s", status, advice,
                trimmed[0] ? ": " : "", trimmed);
@@ -363,7 +363,7 @@ static long try_route(struct ingest *ingest, const struct pyroscope_profile *pro
   }
   curl_slist_free_all(headers);
   buffer_free(&attempt.request);
-  buffer_free(&attempt.complaint);
+  buffer_free(&attempt.response);
   return status;
 }
 

@@ -1,6 +1,5 @@
 // The pool, with real helpers: the test program is its own.
 #include "helper/call.h"
-#include "helper/memory.h"
 #include "loop/loop.h"
 #include "process/reaper.h"
 #include "tests/unit/emulated.h"
@@ -9,7 +8,6 @@
 #include <fcntl.h>
 #include <signal.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 
@@ -162,27 +160,4 @@ Test(call, descriptors_are_closed_by_a_helper) {
   cr_assert_eq(read(ends[0], &(char){0}, 1), -1);
   while (read(ends[0], &(char){0}, 1) != 0)
     loop_turn();
-}
-
-Test(call, a_range_of_memory_ends_at_its_first_missing_page) {
-  prctl(PR_SET_PTRACER, getpid());
-  size_t page = (size_t)getpagesize();
-  char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  memset(pages, 'a', page);
-  munmap(pages + page, page);
-  struct memory_range ranges[] = {
-      {(uintptr_t)pages + page - 3, 10}, {8, 4}, {(uintptr_t) "word", 4}};
-  struct asked asked = {0};
-  uint32_t pid = (uint32_t)getpid();
-  cr_assert_eq(memory_read_start(&asked.call, pid, pid, ranges, ARRAY_SIZE(ranges), answered), 0);
-  cr_assert_eq(finish(&asked), 0);
-  struct cursor answer = cursor_make(asked.bytes.data, asked.bytes.size);
-  const char *expected[] = {"aaa", "", "word"};
-  for (size_t i = 0; i < ARRAY_SIZE(expected); i++) {
-    struct cursor bytes = memory_answer_next(&answer);
-    size_t size = cursor_left(&bytes);
-    cr_assert_eq(size, strlen(expected[i]));
-    cr_assert(!size || memcmp(cursor_take(&bytes, size), expected[i], size) == 0);
-  }
-  buffer_free(&asked.bytes);
 }

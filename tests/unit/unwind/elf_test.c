@@ -49,9 +49,8 @@ Test(elf, reads_the_build_id_and_the_debug_link) {
                            O_RDONLY);
   struct elf_file *file;
   cr_assert_eq(elf_file_open(fd, &file), 0);
-  const uint8_t *id;
-  cr_assert_eq(elf_file_build_id(file, &id), 5);
-  cr_expect_arr_eq(id, "\1\2\3\4\5", 5);
+  cr_assert_eq(file->build_id_size, 5);
+  cr_expect_arr_eq(file->build_id, "\1\2\3\4\5", 5);
   char name[8];
   cr_assert(elf_file_debug_link(file, name, sizeof name));
   cr_expect_str_eq(name, "a.debug");
