@@ -10,6 +10,7 @@ schemas = [
   'jit',
   'launcher',
   'perftool',
+  'probe',
   'profile',
   'recorder',
   'session',

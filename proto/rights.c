@@ -4,7 +4,8 @@
 #include <errno.h>
 #include <string.h>
 
-static const char *const names[RIGHT_COUNT] = {"status", "profile", "trace", "debug", "execute"};
+static const char *const names[RIGHT_COUNT] = {"status", "profile", "trace",
+                                               "debug",  "execute", "probe"};
 
 int rights_parse(const char *list, uint32_t *rights, struct error *error) {
   char copy[256], *rest = copy;

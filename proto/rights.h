@@ -4,7 +4,7 @@
 #include "base/error.h"
 
 enum {
-  RIGHT_COUNT = 5,
+  RIGHT_COUNT = 6,
   RIGHTS_ALL = (1 << RIGHT_COUNT) - 1,
   RIGHTS_TEXT_BYTES = 48,
 };

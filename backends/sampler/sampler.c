@@ -110,5 +110,3 @@ const struct sonde_backend sampler_backend = {
 const struct profile_source sampler_source = {
     start_in_background, capture_cancel, capture_hurry, capture_charge, capture_current_hz,
 };
-
-const struct source_type *const sampler_for_probes = &bpf_source;

@@ -66,6 +66,8 @@ static int start_sampling(struct capture *capture, sonde_ProfileRequest *request
       .end = &capture->final_totals,
       .received = stream_received,
       .context = capture};
+  if (capture->redirect)
+    capture->redirect(capture, request);
   capture->run.duration_ns = request->duration_ns;
   int result = run_start(&capture->run, &capture->call, error);
   if (capture->mode != CAPTURE_MODE_INTERRUPT)

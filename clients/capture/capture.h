@@ -21,6 +21,8 @@ struct capture {
   struct symbol_options symbols;
   enum capture_mode mode;
   enum profile_times times;
+  // May be NULL. Points `call` at another service, whose request holds this one.
+  void (*redirect)(struct capture *capture, const sonde_ProfileRequest *request);
 
   struct run run;
   struct client_call call;

@@ -77,6 +77,13 @@ int destinations_check(struct destinations *destinations, struct error *error) {
   return 0;
 }
 
+bool destinations_use_standard_output(const struct destinations *destinations) {
+  for (size_t i = 0; i < destinations->count; i++)
+    if (strcmp(destinations->all[i].path, "-") == 0)
+      return true;
+  return false;
+}
+
 int destinations_open(struct destinations *destinations, struct error *error) {
   int result = 0;
   for (size_t i = 0; result >= 0 && i < destinations->count; i++)

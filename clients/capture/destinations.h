@@ -50,6 +50,7 @@ int destinations_parse(struct destinations *destinations, int option, const char
                        struct error *error);
 // After the options. A failure is wrong usage.
 int destinations_check(struct destinations *destinations, struct error *error);
+bool destinations_use_standard_output(const struct destinations *destinations);
 // Proves that each can be written.
 int destinations_open(struct destinations *destinations, struct error *error);
 

@@ -2,9 +2,9 @@
 #include "cli/command.h"
 
 extern const struct command record_command, recorder_command, report_command, diff_command,
-    waits_command, ps_command, status_command, doctor_command, top_command, perf_command,
-    trace_command, gator_command, debug_command, stacks_command, gdb_command, jit_command,
-    call_command, check_command, bench_command;
+    waits_command, latency_command, ps_command, status_command, doctor_command, top_command,
+    perf_command, trace_command, gator_command, debug_command, stacks_command, gdb_command,
+    jit_command, call_command, check_command, bench_command;
 
 // Loading the HTTP and TLS libraries would cost every other command milliseconds and megabytes.
 static const struct command serve_command = {
@@ -13,11 +13,11 @@ static const struct command push_command = {"push", "send a recorder's history t
                                             .program = "sonde-http"};
 
 static const struct command *const commands[] = {
-    &record_command, &recorder_command, &report_command, &diff_command,   &waits_command,
-    &ps_command,     &status_command,   &doctor_command, &top_command,    &perf_command,
-    &trace_command,  &gator_command,    &debug_command,  &stacks_command, &gdb_command,
-    &jit_command,    &call_command,     &check_command,  &bench_command,  &serve_command,
-    &push_command,
+    &record_command,  &recorder_command, &report_command, &diff_command,   &waits_command,
+    &latency_command, &ps_command,       &status_command, &doctor_command, &top_command,
+    &perf_command,    &trace_command,    &gator_command,  &debug_command,  &stacks_command,
+    &gdb_command,     &jit_command,      &call_command,   &check_command,  &bench_command,
+    &serve_command,   &push_command,
 };
 
 int main(int argc, char **argv) {

@@ -11,6 +11,7 @@ sonde_sources = command_sources + files(
   'gator.c',
   'gdb.c',
   'jit.c',
+  'latency.c',
   'main.c',
   'perf.c',
   'ps.c',

@@ -335,6 +335,29 @@ size_t module_names_lookup_from(struct module_names *names, uint64_t address, ui
   return count;
 }
 
+void module_names_visit_functions(struct module_names *names,
+                                  void (*visit)(void *context,
+                                                const struct module_function *function),
+                                  void *context) {
+  const struct symbol_table *tables[] = {&names->full, &names->separate, &names->mini,
+                                         &names->dynamic};
+  for (size_t i = 0; i < ARRAY_SIZE(tables); i++)
+    for (size_t number = 0; number < symbol_table_count(tables[i]); number++) {
+      struct symbol symbol = symbol_table_get(tables[i], number);
+      if ((symbol.type == STT_FUNC || symbol.type == STT_GNU_IFUNC) && symbol.section != SHN_UNDEF)
+        visit(context, &(struct module_function){symbol.name, symbol.start,
+                                                 demangling_of(names, symbol.name), names->is_go,
+                                                 symbol.type == STT_GNU_IFUNC});
+    }
+  struct go_function function;
+  for (uint64_t number = 0; !has_full_table(names) && number < names->go.table.function_count;
+       number++)
+    if (go_table_function(&names->go.table, NULL, go_table_start(&names->go.table, number),
+                          &function) == 0)
+      visit(context, &(struct module_function){blob_string(&names->go.bytes, function.name),
+                                               function.start, DEMANGLE_GO, true});
+}
+
 uint64_t module_names_main(struct module_names *names) {
   const struct symbol_table *table = names->full.symbols.size ? &names->full : &names->separate;
   for (size_t i = 0; i < symbol_table_count(table); i++) {

@@ -66,6 +66,20 @@ size_t module_names_lookup(struct module_names *names, uint64_t address, struct 
 size_t module_names_lookup_from(struct module_names *names, uint64_t address, uint64_t caller,
                                 struct frame_name *frames, size_t capacity);
 
+struct module_function {
+  const char *symbol;
+  uint64_t address;
+  unsigned demangling; // for demangle_symbol
+  bool is_go;
+  bool is_indirect; // it only chooses the function that calls go to
+};
+
+// Visits each function that has a symbol, some more than once.
+void module_names_visit_functions(struct module_names *names,
+                                  void (*visit)(void *context,
+                                                const struct module_function *function),
+                                  void *context);
+
 // Where the function `main` starts, or 0 if the module has none.
 uint64_t module_names_main(struct module_names *names);
 

@@ -28,8 +28,9 @@ static uint64_t quantity_parse(const char *text, const struct unit *units) {
 }
 
 int duration_parse(const char *text, uint64_t *duration_ns, struct error *error) {
-  static const struct unit units[] = {{"", 1e9},     {"s", 1e9},    {"ms", 1e6},    {"m", 60e9},
-                                      {"min", 60e9}, {"h", 3600e9}, {"d", 86400e9}, {0}};
+  static const struct unit units[] = {{"", 1e9},     {"s", 1e9},     {"ms", 1e6}, {"us", 1e3},
+                                      {"µs", 1e3},   {"ns", 1},      {"m", 60e9}, {"min", 60e9},
+                                      {"h", 3600e9}, {"d", 86400e9}, {0}};
   uint64_t value = quantity_parse(text, units);
   if (!value)
     return ERROR(error, -EINVAL,

@@ -13,7 +13,7 @@ enum {
   PPM_PER_WHOLE = 1000000,
 };
 
-// Seconds, or a number with ms, s, m, h or d.
+// Seconds, or a number with ns, us, ms, s, m, h or d.
 int duration_parse(const char *text, uint64_t *duration_ns, struct error *error);
 int rate_parse(const char *text, uint32_t *hz, struct error *error);
 // Bytes, or a number with K, M or G, each of which may end in B or iB, and counts in 1,024s.

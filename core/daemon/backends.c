@@ -7,6 +7,7 @@
 #include "backends/jit/jit.h"
 #include "backends/launcher/launcher.h"
 #include "backends/perftool/perftool.h"
+#include "backends/probe/probe.h"
 #include "backends/recorder/service.h"
 #include "backends/sampler/bpf/source.h"
 #include "backends/sampler/plugin_source.h"
@@ -24,7 +25,7 @@
 static const struct sonde_backend *const built_in[] = {
     &agent_backend,       &launcher_backend, &symbols_backend,  &sampler_backend,
     &interrupter_backend, &perftool_backend, &trace_backend,    &gator_backend,
-    &debug_backend,       &jit_backend,      &recorder_backend,
+    &debug_backend,       &jit_backend,      &recorder_backend, &probe_backend,
 };
 
 static int reserve_if_admitted(uint64_t bytes) {
@@ -56,6 +57,7 @@ int backends_register(struct registry *registry, const struct agent_options *opt
   memory_budget_set(options->memory_budget_bytes);
   if (options_backend_enabled(options, sampler_backend.name))
     stacks_use_sampler(&bpf_source);
+  probe_backend_configure(&bpf_source);
   int result = 0;
   for (size_t i = 0; result == 0 && i < ARRAY_SIZE(built_in); i++)
     if (options_backend_enabled(options, built_in[i]->name))

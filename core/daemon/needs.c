@@ -37,6 +37,8 @@ static const struct {
     [BACKEND_DEBUG] = {SONDE_RIGHT_DEBUG, TO_READ_TARGETS | CAN(KILL) | CAN(DAC_OVERRIDE)},
     [BACKEND_JIT] = {SONDE_RIGHT_EXECUTE, TO_CONFINE},
     [BACKEND_RECORDER] = {SONDE_RIGHT_PROFILE, TO_READ_TARGETS | TO_SAMPLE | CAN(BPF)},
+    [BACKEND_PROBE] = {SONDE_RIGHT_PROBE | SONDE_RIGHT_DEBUG,
+                       TO_READ_TARGETS | TO_SAMPLE | CAN(BPF)},
 };
 
 static bool is_granted(const struct agent_options *options, uint32_t right) {

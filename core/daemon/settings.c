@@ -22,6 +22,7 @@ static const char *const backend_names[BACKEND_COUNT] = {
     [BACKEND_DEBUG] = "debug",
     [BACKEND_JIT] = "jit",
     [BACKEND_RECORDER] = "recorder",
+    [BACKEND_PROBE] = "probe",
 };
 
 // BACKEND_COUNT if there is none.

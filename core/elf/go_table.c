@@ -189,6 +189,10 @@ static uint32_t read_u32(const struct go_table *table, struct block_cache *block
              : value;
 }
 
+uint64_t go_table_start(const struct go_table *table, uint64_t number) {
+  return table->text_start + read_u32(table, NULL, table->functions + number * SLOT_BYTES, 0);
+}
+
 int go_table_function(const struct go_table *table, struct block_cache *blocks, uint64_t address,
                       struct go_function *function) {
   const struct file_range *range = &table->part.bytes;

@@ -38,6 +38,8 @@ struct go_function {
   uint32_t inline_tree;                              // UINT32_MAX if there is none
 };
 
+// The address of one of the `function_count` functions, in their order.
+uint64_t go_table_start(const struct go_table *table, uint64_t number);
 // Returns 0, -EBADMSG, or -ENOENT with the range set to that of the nearest function.
 int go_table_function(const struct go_table *table, struct block_cache *blocks, uint64_t address,
                       struct go_function *function);

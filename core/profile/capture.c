@@ -280,7 +280,7 @@ static int step_list(struct capture *capture) {
   const sonde_ProfileStarted *description = &capture->source->description;
   int result = capture->pipeline.wall ? wall_list_threads(capture->pipeline.wall) : 0;
   if (result < 0 || !description->weight_is_time || capture->target->has_chosen_cpus ||
-      strchr(capture->request.event, ':'))
+      capture->source->probe || strchr(capture->request.event, ':'))
     return result;
   return (capture->coverage = coverage_new(capture->target)) ? 0 : out_of_memory(capture);
 }

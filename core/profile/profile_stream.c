@@ -219,6 +219,10 @@ void profile_stream_announce(struct profile_stream *stream, struct module *modul
   announce_module(stream, module);
 }
 
+void profile_stream_hurry(struct profile_stream *stream) {
+  stream->is_urgent = true;
+}
+
 static bool is_unsent(struct profile_stream *stream, uint64_t key) {
   if (table_get(&stream->sent, key))
     return false;

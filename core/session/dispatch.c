@@ -20,9 +20,15 @@ static void dispatch_to_session(struct sonde_session *session, const struct fram
   }
 }
 
+static uint32_t missing_rights(const struct sonde_session *session,
+                               const struct sonde_method *method) {
+  uint32_t rights = session->options.rights;
+  return method->rights & ~rights & ~(rights & SONDE_RIGHT_DEBUG ? SONDE_RIGHT_PROBE : 0U);
+}
+
 static bool request_admit(struct sonde_session *session, const struct frame *frame,
                           const struct sonde_backend *backend, const struct sonde_method *method) {
-  uint32_t missing = method->rights & ~session->options.rights;
+  uint32_t missing = missing_rights(session, method);
   char names[RIGHTS_TEXT_BYTES];
   if (missing)
     session_refuse(session, frame, -EACCES,
@@ -47,8 +53,9 @@ static void dispatch_to_backend(struct sonde_session *session, const struct fram
                    frame->method, frame->service, backend ? backend->name : "unknown");
     return;
   }
-  bool is_privileged = method->rights & (SONDE_RIGHT_DEBUG | SONDE_RIGHT_EXECUTE);
-  bool is_denied = method->rights & ~session->options.rights;
+  bool is_privileged =
+      method->rights & (SONDE_RIGHT_DEBUG | SONDE_RIGHT_EXECUTE | SONDE_RIGHT_PROBE);
+  bool is_denied = missing_rights(session, method);
   bool is_notable = is_privileged && (!is_denied || log_admits_refusal());
   log_line(is_notable ? LOG_LEVEL_AUDIT : LOG_LEVEL_DEBUG, "%s: call %u: %s.%s", session->peer,
            frame->id, backend->name, method->name);

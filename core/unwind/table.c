@@ -116,6 +116,22 @@ static enum lookup find_fde(struct unwind_table *table, struct cfi_reader *reade
   return found;
 }
 
+bool table_find_fde_range(struct unwind_table *table, struct cfi_reader *reader, uint64_t address,
+                          uint64_t *start, uint64_t *end) {
+  const struct cfi_section *section;
+  struct fde fde;
+  enum lookup found;
+  do {
+    reader->work = 0;
+    found = find_fde(table, reader, address, &section, &fde, &(struct row){.end = UINT64_MAX});
+  } while (found == LOOKUP_AGAIN);
+  if (found == LOOKUP_FOUND) {
+    *start = fde.start;
+    *end = fde.end;
+  }
+  return found == LOOKUP_FOUND;
+}
+
 // Begins each question.
 static void code_open(struct code *code, const struct unwind_table *table,
                       struct cfi_reader *reader) {

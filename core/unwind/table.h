@@ -57,6 +57,10 @@ static inline bool table_would_wait(const struct unwind_table *table) {
 enum lookup table_find_row(struct unwind_table *table, struct cfi_reader *reader,
                            enum question question, uint64_t address, struct row *row);
 
+// The code that the FDE for `address` covers. It never gives way, and so is for a helper.
+bool table_find_fde_range(struct unwind_table *table, struct cfi_reader *reader, uint64_t address,
+                          uint64_t *start, uint64_t *end);
+
 // Where the call that returns to `pc` leads, if it is direct.
 bool table_find_callee(struct unwind_table *table, struct cfi_reader *reader, uint64_t pc,
                        uint64_t *callee);

@@ -24,6 +24,7 @@ static const struct {
     {"debug", "Launch", SONDE_RIGHT_DEBUG | SONDE_RIGHT_EXECUTE},
     {"debug", NULL, SONDE_RIGHT_DEBUG},
     {"jit", NULL, SONDE_RIGHT_EXECUTE},
+    {"probe", NULL, SONDE_RIGHT_PROFILE | SONDE_RIGHT_PROBE},
     {"recorder", "List", SONDE_RIGHT_STATUS},
     {"recorder", NULL, SONDE_RIGHT_PROFILE},
 };

@@ -7,7 +7,7 @@ import pytest
 from support import FIXTURES, ROOT, Agent
 from wire import Session, pb
 
-RIGHTS = ["status", "profile", "trace", "debug", "execute"]
+RIGHTS = ["status", "profile", "trace", "debug", "execute", "probe"]
 TABLE = {(service, int(number)): (name, set(rights.split(","))) for service, number, name, rights in
          map(str.split, (FIXTURES / "rights.txt").read_text().splitlines()[1:])}
 UNDECODABLE = b"\xff"  # keeps a method that is allowed from doing anything
@@ -22,12 +22,13 @@ def test_the_agent_has_the_methods_of_the_table_and_no_others(agent):
     assert found == set(TABLE)
 
 
-@pytest.mark.parametrize("allowed", [[], ["debug"], ["execute"], ["debug", "execute"]], ids=str)
+@pytest.mark.parametrize("allowed", [[], ["debug"], ["execute"], ["probe"], ["debug", "execute"]], ids=str)
 def test_each_method_is_denied_exactly_when_a_right_of_its_row_is_missing(start, allowed):
     agent = Agent(start, *(("--allow", ",".join(allowed)) if allowed else ()))
     session = Session(agent.address)
     held = {right for bit, right in enumerate(RIGHTS) if session.hello.rights >> bit & 1}
     assert held == {"status", "profile", "trace", *allowed}
+    held |= {"probe"} if "debug" in held else set()
     for (service, number), (name, rights) in TABLE.items():
         missing = ",".join(right for right in RIGHTS if right in rights - held)
         if not missing:

@@ -21,6 +21,7 @@ enum sonde_right {
   SONDE_RIGHT_TRACE = 1 << 2,
   SONDE_RIGHT_DEBUG = 1 << 3,
   SONDE_RIGHT_EXECUTE = 1 << 4,
+  SONDE_RIGHT_PROBE = 1 << 5, // a session with SONDE_RIGHT_DEBUG may do without it
 };
 
 // Valid until the backend completes it, even if its session closes first.

@@ -88,7 +88,8 @@ static void try_method(uint16_t service, const struct sonde_method *method) {
                      sonde_HelloRequest_fields, &(sonde_HelloRequest){1, 1}),
                  sonde_Status_OK);
     handled = 0;
-    bool is_allowed = (rights & needed) == needed;
+    uint32_t held = rights | (rights & SONDE_RIGHT_DEBUG ? SONDE_RIGHT_PROBE : 0U);
+    bool is_allowed = (held & needed) == needed;
     unsigned status =
         ask(session, (struct frame){.service = service, .method = method->id}, NULL, NULL);
     cr_assert(handled == is_allowed &&

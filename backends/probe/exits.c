@@ -1,0 +1,335 @@
+#include "backends/probe/exits.h"
+
+#include "elf/symbols.h"
+#include "modules/locate.h"
+#include "unwind/instruction.h"
+#include <errno.h>
+
+// Limit: functions that one can reach by jumps. Past it: as for too many return instructions.
+#define LIMIT_PROBE_FUNCTION_PARTS 64U
+
+enum {
+  PROLOGUE_INSTRUCTIONS = 8,
+  GROWTH_INSTRUCTIONS = 80, // Go saves and restores the arguments around its call of morestack
+  GO_FLAG_ASSEMBLY = 4,
+  MARK_START = 1,
+  MARK_TARGET = 2,
+};
+
+// One function's bytes.
+struct part {
+  uint64_t start, end, offset;
+  bool is_go;
+  uint8_t go_flags;
+  uint8_t *bytes, *marks;
+};
+
+struct search {
+  struct code_file *file;
+  struct function_shape *shape;
+  struct part parts[LIMIT_PROBE_FUNCTION_PARTS];
+  size_t count;
+};
+
+int code_file_open_sources(struct code_file *file, struct elf_source *source,
+                           struct elf_source *debug) {
+  int result = elf_file_open_source(source, &file->elf);
+  if (result < 0)
+    return result;
+  if (debug)
+    elf_file_open_source(debug, &file->debug_elf);
+  file->reader.blocks = block_cache_new();
+  return (file->table = unwind_table_new(file->elf, file->debug_elf)) ? 0 : -ENOMEM;
+}
+
+int code_file_open(struct code_file *file, const struct helper_fds *fds) {
+  for (size_t i = 0; i < MIN(fds->count, ARRAY_SIZE(file->fds)); i++)
+    file->sources[i] = fd_source_make(file->fds[i] = locate_reopen(fds->all[i]));
+  return file->fds[0] <= 0
+             ? -EBADF
+             : code_file_open_sources(file, &file->sources[0].source,
+                                      file->fds[1] > 0 ? &file->sources[1].source : NULL);
+}
+
+void code_file_close(struct code_file *file) {
+  unwind_table_free(file->table);
+  block_cache_free(file->reader.blocks);
+  elf_file_free(file->elf);
+  elf_file_free(file->debug_elf);
+  for (size_t i = 0; i < ARRAY_SIZE(file->fds); i++)
+    if (file->fds[i] > 0)
+      close(file->fds[i]);
+}
+
+static bool take_symbol(void *context, const Elf64_Sym *symbol, const char *name UNUSED) {
+  struct part *part = context;
+  if (ELF64_ST_TYPE(symbol->st_info) != STT_FUNC ||
+      part->start - symbol->st_value >= symbol->st_size)
+    return true;
+  *part = (struct part){symbol->st_value, symbol->st_value + symbol->st_size};
+  return false;
+}
+
+static bool find_symbol(const struct elf_file *elf, uint32_t type, struct part *part) {
+  struct elf_symbols symbols;
+  uint64_t position = 0;
+  int result = elf_symbols_open(elf, type, &symbols);
+  if (result == 0)
+    while ((result = elf_symbols_visit(&symbols, &position, take_symbol, part)) == -EINPROGRESS)
+      continue;
+  return result == 1;
+}
+
+static bool is_in_plt(const struct elf_file *elf, uint64_t address) {
+  for (size_t i = 0; i < elf->section_count; i++)
+    if (address - elf->sections[i].sh_addr < elf->sections[i].sh_size &&
+        strstr(elf_file_section_name(elf, &elf->sections[i]), "plt"))
+      return true;
+  return false;
+}
+
+static bool find_bounds(struct code_file *file, uint64_t address, struct part *part) {
+  *part = (struct part){address};
+  if (!table_covers(file->table, address) || is_in_plt(file->elf, address))
+    return false;
+  if (table_find_fde_range(file->table, &file->reader, address, &part->start, &part->end))
+    return true;
+  struct go_function function;
+  if (file->table->go.function_count &&
+      go_table_function(&file->table->go, file->reader.blocks, address, &function) == 0) {
+    *part = (struct part){function.start, function.end, .is_go = true, .go_flags = function.flags};
+    return true;
+  }
+  return find_symbol(file->elf, SHT_SYMTAB, part) ||
+         find_symbol(file->debug_elf, SHT_SYMTAB, part) || find_symbol(file->elf, SHT_DYNSYM, part);
+}
+
+static struct instruction decode(const struct part *part, uint64_t address) {
+  return arch_decode(cursor_make(part->bytes + (address - part->start), part->end - address));
+}
+
+static bool holds(const struct part *part, uint64_t address) {
+  return address >= part->start && address < part->end;
+}
+
+static bool is_direct_jump(struct instruction instruction) {
+  return instruction.operation == OPERATION_JUMP || instruction.operation == OPERATION_BRANCH;
+}
+
+static uint64_t target_of(uint64_t address, struct instruction instruction) {
+  return address + instruction.length + (uint64_t)instruction.offset;
+}
+
+// A probe inside an instruction, or in data, would change the program. So the whole function must
+// decode, and each of its jumps must agree on where instructions start.
+static bool part_is_sound(struct part *part) {
+  for (uint64_t at = part->start; at < part->end;) {
+    struct instruction instruction = decode(part, at);
+    if (instruction.operation == OPERATION_INVALID && !ARCH_HAS_LINK_REGISTER)
+      return false;
+    part->marks[at - part->start] |= MARK_START;
+    // glibc jumps over the prefix `lock` where there is one thread.
+    if (!ARCH_HAS_LINK_REGISTER && part->bytes[at - part->start] == 0xf0)
+      part->marks[at + 1 - part->start] |= MARK_START;
+    if (is_direct_jump(instruction) && holds(part, target_of(at, instruction)))
+      part->marks[target_of(at, instruction) - part->start] |= MARK_TARGET;
+    at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
+  }
+  return !memchr(part->marks, MARK_TARGET, part->end - part->start);
+}
+
+// Returns NULL, or why not.
+static const char *part_add(struct search *search, uint64_t address) {
+  struct part *part = &search->parts[search->count];
+  struct elf_part place;
+  if (search->count == ARRAY_SIZE(search->parts) || !find_bounds(search->file, address, part) ||
+      !elf_file_part_at(search->file->elf, part->start, &place))
+    return "the file does not say where it ends";
+  size_t size = part->end - part->start;
+  if (size > LIMIT_PROBE_FUNCTION_BYTES)
+    return "it is too large";
+  part->offset = place.bytes.offset;
+  if (!(part->bytes = calloc(2, size + 1)))
+    return "the agent ran out of memory";
+  part->marks = part->bytes + size;
+  if (file_range_read(&place.bytes, 0, part->bytes, size) < 0 || !part_is_sound(part) ||
+      !(part->marks[address - part->start] & MARK_START)) {
+    free(part->bytes);
+    return "its code has data or unknown instructions in it, which a probe could damage";
+  }
+  search->count++;
+  return NULL;
+}
+
+static void follow_jump(struct search *search, uint64_t target) {
+  struct function_shape *shape = search->shape;
+  for (struct part *part = search->parts; part < search->parts + search->count; part++)
+    if (holds(part, target)) {
+      part->marks[target - part->start] |= MARK_TARGET;
+      return;
+    }
+  if (!part_add(search, target))
+    return;
+  shape->has_unknown_exits = true;
+  if (shape->stub_count < SHAPE_STUBS && is_in_plt(search->file->elf, target))
+    shape->stubs[shape->stub_count++] = target;
+}
+
+// Compilers jump through a table of a `switch` by adding to its address, or by indexing it. A wrong
+// guess costs only a probe, or has calls counted as lost.
+static bool is_switch(const struct part *part, uint64_t previous, uint64_t at) {
+  const uint8_t *before = part->bytes + (previous - part->start);
+  const uint8_t *jump = part->bytes + (at - part->start);
+  if (ARCH_HAS_LINK_REGISTER)
+    return before[3] == 0x8b;
+  return jump[0] == 0x3e || (jump[0] == 0xff && jump[1] == 0x24 && (jump[2] & 0xc7) == 0xc5) ||
+         ((before[0] & 0xf8) == 0x48 && before[1] == 0x01);
+}
+
+static void part_search(struct search *search, const struct part *part) {
+  struct function_shape *shape = search->shape;
+  for (uint64_t at = part->start, previous = at; at < part->end;) {
+    struct instruction instruction = decode(part, at);
+    if (instruction.operation == OPERATION_RETURN) {
+      if (shape->exit_count == LIMIT_PROBE_EXITS)
+        shape->has_unknown_exits = true;
+      else
+        shape->exits[shape->exit_count++] = (struct function_exit){
+            part->offset + (at - part->start), !ARCH_HAS_LINK_REGISTER && instruction.length == 1,
+            part != search->parts};
+    } else if (is_direct_jump(instruction) && !holds(part, target_of(at, instruction))) {
+      follow_jump(search, target_of(at, instruction));
+    } else if (instruction.operation == OPERATION_CALL && shape->call_count < SHAPE_CALLS) {
+      shape->calls[shape->call_count++] = target_of(at, instruction);
+    } else if (instruction.operation == OPERATION_JUMP_IMPORTED ||
+               (instruction.operation == OPERATION_JUMP_INDIRECT &&
+                !is_switch(part, previous, at))) {
+      shape->has_unknown_exits = true;
+    }
+    previous = at;
+    at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
+  }
+}
+
+// Whether the kernel can be trusted to run it elsewhere. Some take vector instructions for
+// branches, and on AArch64 a step between an exclusive load and its store would make the store fail
+// for ever.
+static bool is_steppable(const uint8_t *bytes, struct instruction instruction) {
+  if (instruction.operation == OPERATION_INVALID || instruction.operation == OPERATION_TRAP)
+    return false;
+  if (ARCH_HAS_LINK_REGISTER)
+    return (bytes[3] & 0x3f) != 0x08 && (bytes[3] != 0xd5 || bytes[2] == 0x03) && bytes[3] != 0xd4;
+  bool is_system_call = bytes[0] == 0x0f && bytes[1] == 0x05;
+  // Segment prefixes pad long no-ops.
+  bool has_segment = (bytes[0] & 0xe7) == 0x26 || instruction.length > 9;
+  return bytes[0] != 0xc4 && bytes[0] != 0xc5 && bytes[0] != 0x62 && bytes[0] != 0xf0 &&
+         !is_system_call && !(has_segment && (bytes[0] == 0x66 || (bytes[0] & 0xe7) == 0x26));
+}
+
+static bool moves_frame(struct instruction instruction) {
+  return instruction.operation == OPERATION_PUSH || instruction.operation == OPERATION_POP ||
+         instruction.operation == OPERATION_LEAVE || instruction_is_call(instruction) ||
+         instruction_written(instruction) & (arch_preserved_registers | register_bit(ARCH_SP));
+}
+
+static bool is_stack_growth(const struct part *part, uint64_t at) {
+  bool has_call = false;
+  for (size_t i = 0; i < GROWTH_INSTRUCTIONS && holds(part, at); i++) {
+    struct instruction instruction = decode(part, at);
+    if (instruction.operation >= OPERATION_BRANCH)
+      return has_call && instruction.operation == OPERATION_JUMP &&
+             target_of(at, instruction) == part->start;
+    has_call |= instruction.operation == OPERATION_CALL;
+    at += MAX(instruction.length, 1U);
+  }
+  return false;
+}
+
+// A Go function starts again once its stack has grown, so its calls are counted after that check.
+static uint64_t skip_stack_check(const struct part *part) {
+  uint64_t after = part->start, at = after;
+  for (size_t i = 0; i < PROLOGUE_INSTRUCTIONS && holds(part, at); i++) {
+    struct instruction instruction = decode(part, at);
+    if (instruction.operation == OPERATION_BRANCH &&
+        is_stack_growth(part, target_of(at, instruction)))
+      after = at + instruction.length;
+    else if (instruction.operation >= OPERATION_CALL || instruction.operation == OPERATION_INVALID)
+      break;
+    at += instruction.length;
+  }
+  return after;
+}
+
+static bool choose_entry(const struct part *part, struct function_shape *shape) {
+  uint64_t first = part->is_go ? skip_stack_check(part) : part->start, at = first, chosen = 0;
+  shape->may_loop = part->marks[first - part->start] & MARK_TARGET;
+  for (size_t i = 0; i < PROLOGUE_INSTRUCTIONS && holds(part, at); i++) {
+    struct instruction instruction = decode(part, at);
+    if (at != first && part->marks[at - part->start] & MARK_TARGET)
+      break;
+    // Those that end the search are also those that x86-64 kernels emulate.
+    bool is_last = moves_frame(instruction) || instruction.operation >= OPERATION_CALL;
+    bool is_cheap = instruction.operation == OPERATION_PUSH || is_direct_jump(instruction) ||
+                    instruction.operation == OPERATION_CALL;
+    if (is_steppable(part->bytes + (at - part->start), instruction) && (!chosen || is_cheap))
+      chosen = at;
+    if (is_last || instruction.operation == OPERATION_INVALID || (chosen && ARCH_HAS_LINK_REGISTER))
+      break;
+    at += instruction.length;
+  }
+  shape->entry_offset = part->offset + (chosen - part->start);
+  return chosen;
+}
+
+const char *function_shape_find(struct code_file *file, uint64_t address,
+                                struct function_shape *shape) {
+  struct search search = {file, shape};
+  *shape = (struct function_shape){0};
+  const char *problem = part_add(&search, address);
+  struct part *first = search.parts;
+  for (size_t i = 0; i < search.count; i++)
+    part_search(&search, &search.parts[i]);
+  // Assembly can have one set of unwind rules for several functions.
+  struct part symbol = {address};
+  if (!problem && first->start != address) {
+    if ((find_symbol(file->elf, SHT_DYNSYM, &symbol) ||
+         find_symbol(file->elf, SHT_SYMTAB, &symbol) ||
+         find_symbol(file->debug_elf, SHT_SYMTAB, &symbol)) &&
+        symbol.start == address)
+      symbol = (struct part){address, first->end, first->offset + (address - first->start),
+                             .bytes = first->bytes + (address - first->start),
+                             .marks = first->marks + (address - first->start)};
+    else
+      problem = "no function starts at its address";
+    first = &symbol;
+  }
+  shape->is_go = !problem && first->is_go;
+  if (shape->is_go && first->go_flags & (GO_FLAG_ASSEMBLY | GO_FLAG_TOP_FRAME | GO_FLAG_WRITES_SP))
+    problem = "it is Go assembly, which may change stacks or goroutines";
+  if (!problem && !choose_entry(first, shape))
+    problem = "the kernel cannot safely step its first instructions";
+  for (size_t i = 0; i < search.count; i++)
+    free(search.parts[i].bytes);
+  return problem;
+}
+
+bool code_file_is_return_site(struct code_file *file, uint64_t offset) {
+  uint64_t bias, address;
+  if (!elf_file_bias(file->elf, offset, 1, offset, &bias))
+    return false;
+  address = offset - bias;
+  struct search search = {file};
+  if (part_add(&search, address))
+    return false;
+  const struct part *part = search.parts;
+  bool follows_call = false;
+  for (uint64_t at = part->start; at < address;) {
+    struct instruction instruction = decode(part, at);
+    follows_call = instruction_is_call(instruction);
+    at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
+  }
+  bool is_site =
+      follows_call && is_steppable(part->bytes + (address - part->start), decode(part, address));
+  free(part->bytes);
+  return is_site;
+}

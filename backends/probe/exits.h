@@ -1,0 +1,59 @@
+// Reads a function's code to find where a call of it begins and ends. Probes on its return
+// instructions leave the stack as it is; a return probe replaces the return address, which breaks
+// exceptions, coroutines and Go. All of this reads files, and is for a helper.
+#pragma once
+
+#include "helper/call.h"
+#include "unwind/table.h"
+
+// Limit: a function's return instructions, with those of the functions that it jumps to. Past it:
+// its callers are probed instead, from their first calls on.
+#define LIMIT_PROBE_EXITS 256U
+// Limit: the size of a function that is probed. Past it: refused.
+#define LIMIT_PROBE_FUNCTION_BYTES (4 * MIB)
+
+enum {
+  SHAPE_STUBS = 16,
+  SHAPE_CALLS = 64,
+};
+
+// Zeroed is closed. It must not move.
+struct code_file {
+  int fds[2];
+  struct fd_source sources[2];
+  struct elf_file *elf, *debug_elf;
+  struct unwind_table *table;
+  struct cfi_reader reader;
+};
+
+// From the descriptors of probe_file_call.
+int code_file_open(struct code_file *file, const struct helper_fds *fds);
+// The same from sources, which it borrows. `debug` may be NULL.
+int code_file_open_sources(struct code_file *file, struct elf_source *source,
+                           struct elf_source *debug);
+void code_file_close(struct code_file *file);
+
+// Offsets are the file's, and addresses the module's own.
+struct function_shape {
+  // Passed once in each call, before the stack pointer or a saved register has changed. It is one
+  // that the kernel emulates, if there is a choice.
+  uint64_t entry_offset;
+  bool may_loop; // it can also be passed again by a jump
+  bool is_go;    // its stack can move, and a register has its goroutine
+  // It can leave by a jump that cannot be followed, and then returns from elsewhere.
+  bool has_unknown_exits;
+  struct function_exit {
+    uint64_t offset;
+    bool is_plain;  // x86-64's one-byte `ret`
+    bool is_shared; // it is another function's, which this one jumps to
+  } exits[LIMIT_PROBE_EXITS];
+  uint64_t stubs[SHAPE_STUBS]; // addresses of such jumps' first steps, as in a PLT
+  uint64_t calls[SHAPE_CALLS]; // addresses of the first functions that it calls
+  size_t exit_count, stub_count, call_count;
+};
+
+// Follows direct jumps to other functions. Returns NULL, or why it cannot be probed.
+const char *function_shape_find(struct code_file *file, uint64_t address,
+                                struct function_shape *shape);
+// Whether a call returns to this offset, and a probe is safe there.
+bool code_file_is_return_site(struct code_file *file, uint64_t offset);

@@ -1,0 +1,352 @@
+#include "backends/probe/latency/latency.h"
+
+#include "backends/probe/latency/load.h"
+#include "backends/probe/latency/shared.h"
+#include "backends/probe/latency/sites.h"
+#include "backends/probe/prober.h"
+#include "base/clock.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "budget/memory_budget.h"
+#include "ebpf/system.h"
+#include "loop/loop.h"
+#include "profile/pipeline.h"
+#include <errno.h>
+
+// Limit: searches of a capture's files that wait for a helper. Past it: refused, or a caller's
+// calls are counted as lost.
+#define LIMIT_LATENCY_SEARCHES 256U
+
+enum {
+  REPORT_MS = 1000,
+  OPEN_CALL_BYTES = 144, // in the kernel's two maps
+  STACK_PIECES = 512,
+};
+
+struct timed_function {
+  bool is_known, is_go;
+  uint64_t first_armed_ns, first_suspended_ns; // its group's, when it became known
+  uint64_t reported_begun, reported_total_ns;
+};
+
+struct latency {
+  struct prober prober;
+  struct list link, searches;
+  size_t search_count;
+  const struct sonde_host *host;
+  struct latency_settings settings;
+  uint64_t reserved_bytes;
+  struct latency_counts *counts;
+  struct timed_function *functions;
+  struct table callers; // that have been searched for
+
+  bool has_told_state;
+  uint64_t reported_ns;
+  size_t next_function; // of a report that is under way
+  bool is_final;
+
+  uint64_t return_address;
+  struct unwind_piece pieces[STACK_PIECES];
+};
+
+struct search {
+  struct list link;
+  struct helper_call call;
+  struct probe_file *file;
+  struct sonde_call *asker; // NULL for a caller
+  bool has_more;
+};
+
+struct start {
+  const struct sonde_host *host;
+  const sonde_LatencyRequest *request;
+};
+
+static struct list captures = LIST_INITIALIZER(captures);
+
+static struct latency *of_prober(struct prober *prober) {
+  return CONTAINER_OF(prober, struct latency, prober);
+}
+
+static int latency_init(struct prober *prober, const void *options, struct error *error) {
+  static uint32_t last_id;
+  const struct start *start = options;
+  const sonde_LatencyRequest *request = start->request;
+  struct latency *latency = of_prober(prober);
+  if (!request->function_count || request->function_count > LIMIT_LATENCY_FUNCTIONS)
+    return ERROR(error, -EINVAL, "from 1 to %u functions can be timed at once",
+                 LIMIT_LATENCY_FUNCTIONS);
+  latency->host = start->host;
+  latency->settings = (struct latency_settings){request->slower_than_ns, request->function_count};
+  list_init(&latency->searches);
+  memcpy(prober->load.settings, &latency->settings, sizeof latency->settings);
+  prober->slowdown_ppm = request->slowdown_ppm;
+  prober->hooks.has_stacks = request->slower_than_ns;
+  prober->source->least_buffer_bytes += LIMIT_LATENCY_OPEN_CALLS * OPEN_CALL_BYTES +
+                                        request->function_count * sizeof *latency->counts;
+  prober->source->description = (sonde_ProfileStarted){
+      .event = "slow-calls", .weight_is_time = true, .capture_id = ++last_id};
+  return 0;
+}
+
+static size_t counts_bytes(const struct latency *latency) {
+  return latency->settings.function_count * sizeof *latency->counts;
+}
+
+static int latency_open(struct prober *prober, struct error *error) {
+  struct latency *latency = of_prober(prober);
+  latency->settings.emulates_returns = prober->load_result == LATENCY_EMULATES_RETURNS;
+  latency->functions = calloc(latency->settings.function_count, sizeof *latency->functions);
+  latency->counts =
+      bpf_system_map(prober->fds.all[LATENCY_FD_COUNTS], 0, counts_bytes(latency), true);
+  if (!latency->functions || !latency->counts)
+    return ERROR(error, -ENOMEM, "the agent ran out of memory");
+  memory_budget_reserve(latency->reserved_bytes = LIMIT_LATENCY_OPEN_CALLS * OPEN_CALL_BYTES);
+  prober->source->buffer_bytes += latency->reserved_bytes;
+  list_append(&captures, &latency->link);
+  return 0;
+}
+
+static void latency_file_found(struct prober *prober, struct probe_file *file) {
+  profile_stream_announce(prober->source->pipeline->stream, file->module);
+  source_add_record(prober->source, sonde_LatencyRecord_LATENCY_RECORD_FILE,
+                    sonde_LatencyFile_fields, &(sonde_LatencyFile){file->module->id});
+  profile_stream_hurry(prober->source->pipeline->stream);
+}
+
+static void search_end(struct search *search, int result, const sonde_LatencyAdded *added) {
+  struct latency *latency = of_prober(search->file->prober);
+  if (search->asker && result < 0)
+    latency->host->fail(search->asker, result, "%s was not searched for functions: %s",
+                        search->file->module->path,
+                        result == -E2BIG ? "they need too many probes" : strerror(-result));
+  else if (search->asker)
+    latency->host->reply(search->asker, added);
+  helper_call_cancel(&search->call);
+  list_remove(&search->link);
+  latency->search_count--;
+  free(search);
+}
+
+static void note_function(struct latency *latency, const struct probe_site *site) {
+  struct timed_function *function = &latency->functions[site->cookie & SITE_NUMBER_MASK];
+  const struct probe_group *group = &latency->prober.groups[site->group];
+  if (site->cookie & SITE_ENTRY && !function->is_known)
+    *function = (struct timed_function){true, site->cookie & SITE_IS_GO, group->armed_ns,
+                                        group->suspended_ns};
+}
+
+static void searched(struct helper_call *call, int result, struct helper_data *answer) {
+  struct search *search = CONTAINER_OF(call, struct search, call);
+  struct probe_file *file = search->file;
+  const struct sites_answer *found = (const void *)answer->bytes.data;
+  size_t count = result < 0 ? 0 : (answer->bytes.size - sizeof *found) / sizeof *found->sites;
+  for (size_t i = 0; result == 0 && i < count; i++) {
+    note_function(of_prober(file->prober), &found->sites[i]);
+    result = probe_file_add_site(file, found->sites[i]);
+  }
+  if (search->asker ? !search->has_more || result < 0 : !file->is_busy)
+    probe_file_done(file);
+  search_end(search, result, result < 0 ? NULL : &found->added);
+}
+
+static int search_start(struct probe_file *file, struct sonde_call *asker,
+                        struct sites_request *request) {
+  struct latency *latency = of_prober(file->prober);
+  struct search *search =
+      latency->search_count < LIMIT_LATENCY_SEARCHES ? malloc(sizeof *search) : NULL;
+  if (!search)
+    return -ENOBUFS;
+  *search = (struct search){.file = file, asker, request->wanted.has_more};
+  list_append(&latency->searches, &search->link);
+  latency->search_count++;
+  request->emulates_returns = latency->settings.emulates_returns;
+  int result = probe_file_call_with(file, &search->call, latency_find_sites, request,
+                                    sizeof *request, searched);
+  if (result < 0)
+    search_end(search, result, NULL);
+  return 0;
+}
+
+// The function leaves by a jump that could not be followed, so its caller gets a probe.
+static void learn_caller(struct latency *latency, const struct probe_note *note, uint32_t pid,
+                         uint32_t tid) {
+  struct prober *prober = &latency->prober;
+  uint64_t address = note->words[NOTE_RETURN_ADDRESS], number = note->words[NOTE_NUMBER];
+  const struct thread *thread = tracker_thread(prober->source->tracker, pid, tid);
+  const struct region *region = thread ? address_space_find(thread->process->space, address) : NULL;
+  const struct module *module = region && !region->is_anonymous ? region->module : NULL;
+  struct probe_file *file = module ? table_get(&prober->files, (module->same ?: module)->id) : NULL;
+  if (!file || prober->is_stopping)
+    return;
+  struct sites_request request = {.caller_offset = address - region->unwind.start + region->offset,
+                                  .caller_cookie =
+                                      number | SITE_IN_CALLER |
+                                      (latency->functions[number].is_go ? SITE_IS_GO : 0U)};
+  uint64_t key = hash_u64(request.caller_offset << 16 | number) ^ file->module->id;
+  if (!table_get(&latency->callers, key) && table_put(&latency->callers, key, file) == 0)
+    search_start(file, NULL, &request);
+}
+
+// The stack was copied where the call returned, which can be in another function or in the caller.
+// With the registers of the entry, the walk starts in the function that was timed.
+static void rewind_to_entry(struct latency *latency, const struct probe_note *note,
+                            struct unwind_input *user) {
+  uint64_t sp = note->words[NOTE_ENTRY_SP], copied_sp = arch_stack_pointer(&user->registers);
+  latency->return_address = note->words[NOTE_RETURN_ADDRESS];
+  if (sp != copied_sp && user->piece_count < STACK_PIECES) {
+    latency->pieces[0] = (struct unwind_piece){copied_sp, user->stack, user->stack_size};
+    for (size_t i = 0; i < user->piece_count; i++)
+      latency->pieces[i + 1] = user->pieces[i];
+    user->pieces = latency->pieces;
+    user->piece_count++;
+    user->stack = (const uint8_t *)&latency->return_address;
+    user->stack_size = sizeof latency->return_address;
+  }
+  user->registers.pc = user->registers.value[ARCH_PC] = note->words[NOTE_ENTRY_PC];
+  user->registers.value[ARCH_SP] = sp;
+  if (ARCH_HAS_LINK_REGISTER)
+    user->registers.value[ARCH_RETURN_ADDRESS] = latency->return_address;
+}
+
+static int latency_record(struct prober *prober, const struct probe_note *note,
+                          struct raw_sample *raw) {
+  struct latency *latency = of_prober(prober);
+  if (note->words[NOTE_NUMBER] >= latency->settings.function_count)
+    return 0;
+  if (!(note->flags & PROBE_WITH_STACK)) {
+    learn_caller(latency, note, raw->header.pid, raw->header.tid);
+    return 0;
+  }
+  if (raw->user_state == USER_STATE_NATIVE)
+    rewind_to_entry(latency, note, &raw->user);
+  int result = source_yield(prober->source, raw);
+  if (result == 0)
+    prober_charge_stack(prober, latency_group(note->words[NOTE_NUMBER]), raw);
+  return result;
+}
+
+static void report_function(struct latency *latency, uint32_t number) {
+  struct timed_function *function = &latency->functions[number];
+  struct latency_counts *shared = &latency->counts[number];
+  const struct probe_group *group = &latency->prober.groups[latency_group(number)];
+  uint64_t begun = shared->begun, total_ns = shared->total_ns;
+  bool is_changed = begun != function->reported_begun || total_ns != function->reported_total_ns;
+  if (!function->is_known || (!is_changed && !latency->is_final))
+    return;
+  function->reported_begun = begun;
+  function->reported_total_ns = total_ns;
+  sonde_LatencyCounts counts = {number, .probed_ns = group->armed_ns - function->first_armed_ns,
+                                .unprobed_ns = group->suspended_ns - function->first_suspended_ns};
+  for (uint32_t i = 0; begun && i < LATENCY_BUCKETS; i++)
+    if (shared->buckets[i]) {
+      counts.buckets[counts.buckets_count++] = i;
+      counts.counts[counts.counts_count++] =
+          __atomic_exchange_n(&shared->buckets[i], 0, __ATOMIC_SEQ_CST);
+    }
+  // Only now, so that they cover every call in the buckets.
+  counts.begun = shared->begun;
+  counts.total_ns = shared->total_ns;
+  counts.max_ns = shared->max_ns;
+  source_add_record(latency->prober.source, sonde_LatencyRecord_LATENCY_RECORD_COUNTS,
+                    sonde_LatencyCounts_fields, &counts);
+}
+
+static void report_state(struct latency *latency) {
+  struct prober *prober = &latency->prober;
+  sonde_LatencyState state = {prober->late_count};
+  for (size_t i = 0; i < PROBE_GROUPS; i++)
+    state.cost_ns += prober->groups[i].cost_ns;
+  TEXT_COPY(state.refusal, prober->refusal.message);
+  source_add_record(prober->source, sonde_LatencyRecord_LATENCY_RECORD_STATE,
+                    sonde_LatencyState_fields, &state);
+  if (!latency->has_told_state)
+    profile_stream_hurry(prober->source->pipeline->stream);
+  latency->has_told_state = true;
+}
+
+// Counts wait in the kernel while the client has no room, so none is lost.
+static int latency_read(struct prober *prober) {
+  struct latency *latency = of_prober(prober);
+  uint64_t now_ns = clock_now_ns();
+  if (prober->is_stopping && !latency->is_final) {
+    latency->is_final = true;
+    latency->next_function = 0;
+  }
+  if (!latency->is_final &&
+      (!prober->has_settled || !source_has_room(prober->source) ||
+       (latency->has_told_state && now_ns - latency->reported_ns < REPORT_MS * NS_PER_MS)))
+    return 0;
+  while (latency->next_function < latency->settings.function_count) {
+    report_function(latency, (uint32_t)latency->next_function++);
+    if (loop_should_yield())
+      return -EAGAIN;
+  }
+  report_state(latency);
+  latency->next_function = 0;
+  latency->reported_ns = now_ns;
+  return 0;
+}
+
+static void latency_close(struct prober *prober) {
+  struct latency *latency = of_prober(prober);
+  LIST_FOR_EACH (link, &latency->searches)
+    search_end(CONTAINER_OF(link, struct search, link), -ECANCELED, NULL);
+  list_remove(&latency->link);
+  table_free(&latency->callers);
+  free(latency->functions);
+  bpf_system_unmap(latency->counts, counts_bytes(latency));
+  memory_budget_release(latency->reserved_bytes);
+}
+
+void latency_start(const struct sonde_host *host, struct sonde_call *call,
+                   const sonde_LatencyRequest *request) {
+  static struct probe_mode mode = {
+      .name = "probe",
+      .size = sizeof(struct latency),
+      .load = latency_load,
+      .asks_client = true,
+      .holds_loading = true,
+      .init = latency_init,
+      .open = latency_open,
+      .file_found = latency_file_found,
+      .record = latency_record,
+      .read = latency_read,
+      .close = latency_close,
+  };
+  prober_start(host, call, &request->profile, request->program, &mode,
+               &(struct start){host, request});
+}
+
+static struct latency *capture_find(const struct sonde_host *host, struct sonde_call *call,
+                                    uint32_t id) {
+  LIST_FOR_EACH (link, &captures) {
+    struct latency *latency = CONTAINER_OF(link, struct latency, link);
+    const struct sample_source *source = latency->prober.source;
+    if (source->description.capture_id == id && !latency->prober.is_stopping &&
+        host->call_session(source->call) == host->call_session(call))
+      return latency;
+  }
+  return NULL;
+}
+
+void latency_add_functions(const struct sonde_host *host, struct sonde_call *call,
+                           const sonde_LatencyFunctions *request) {
+  static sonde_LatencyAdded nothing; // not const, which would put its zeros in the file
+  struct latency *latency = capture_find(host, call, request->capture_id);
+  struct probe_file *file = latency ? table_get(&latency->prober.files, request->module) : NULL;
+  bool is_in_range = latency;
+  for (size_t i = 0; is_in_range && i < request->functions_count; i++)
+    is_in_range = request->functions[i].number < latency->settings.function_count;
+  if (!latency) {
+    host->fail(call, -ECANCELED, "this session has no capture %u", request->capture_id);
+  } else if (!file || !is_in_range) {
+    host->fail(call, -EINVAL, "the capture has no such module or function number");
+  } else if (!request->functions_count) {
+    if (!request->has_more)
+      probe_file_done(file);
+    host->reply(call, &nothing);
+  } else if (search_start(file, call, &(struct sites_request){.wanted = *request}) < 0) {
+    host->fail(call, -ENOBUFS, "too many files are being searched for functions");
+  }
+}

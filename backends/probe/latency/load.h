@@ -1,0 +1,11 @@
+// Loads the program that times calls. Its settings are a `struct latency_settings`.
+#pragma once
+
+#include "backends/probe/session.h"
+
+enum {
+  LATENCY_FD_COUNTS = PROBE_FD_MODE,
+  LATENCY_EMULATES_RETURNS = 1, // as a result
+};
+
+helper_procedure latency_load;

@@ -1,0 +1,17 @@
+probe_skeletons = []
+foreach name : ['latency']
+  object = custom_target(input: name / name + '.bpf.c', output: name + '.bpf.o',
+    depfile: name + '.bpf.d', command: bpf_compile)
+  probe_skeletons += custom_target(input: object, output: name + '.skeleton.inc', capture: true,
+    command: [bpf_generate, name])
+endforeach
+
+probe = declare_dependency(
+  dependencies: profile,
+  link_with: static_library('probe',
+    'exits.c', 'files.c', 'governor.c', 'groups.c', 'links.c', 'probe.c', 'prober.c', 'program.c',
+    'uprobe.c',
+    'latency/latency.c', 'latency/load.c', 'latency/sites.c',
+    probe_skeletons,
+    dependencies: profile))
+backends += probe

@@ -1,0 +1,96 @@
+// SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
+// What every mode's object includes. The mode adds one program, SEC("uprobe") sonde_probe. That can
+// be preempted, so it keeps nothing by CPU.
+#pragma once
+
+#include "backends/probe/programs/control.h"
+#include "ebpf/arch.h"
+#include "ebpf/note.h"
+
+struct probe_control probe_control;
+
+// Only wakes the agent.
+struct {
+  __uint(type, BPF_MAP_TYPE_RINGBUF);
+  __uint(max_entries, 4096);
+} doorbell SEC(".maps");
+
+struct {
+  __uint(type, BPF_MAP_TYPE_PROG_ARRAY);
+  __uint(max_entries, 1);
+  __uint(key_size, sizeof(uint32_t));
+  __uint(value_size, sizeof(uint32_t));
+} to_sampler SEC(".maps");
+
+// Holds the sampling program's.
+struct {
+  __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
+  __uint(max_entries, 1);
+  __uint(key_size, sizeof(uint32_t));
+  __uint(value_size, sizeof(uint32_t));
+  __array(values, struct probe_notes);
+} notes SEC(".maps");
+
+INLINE void probe_wake_agent(void) {
+  uint64_t nothing = 0;
+  bpf_ringbuf_output(&doorbell, &nothing, sizeof nothing, BPF_RB_FORCE_WAKEUP);
+}
+
+INLINE struct probe_group_control *probe_group(void *context) {
+  return &probe_control
+              .groups[(bpf_get_attach_cookie(context) >> PROBE_COOKIE_BITS) % PROBE_GROUPS];
+}
+
+// Charges the hit to its group, and returns the site's cookie.
+INLINE uint64_t probe_hit(void *context) {
+  uint64_t cookie = bpf_get_attach_cookie(context);
+  struct probe_group_control *group =
+      &probe_control.groups[(cookie >> PROBE_COOKIE_BITS) % PROBE_GROUPS];
+  __sync_fetch_and_add(&group->hits, 1);
+  __sync_fetch_and_add(&group->cost_ns, probe_control.hit_ns[cookie >> PROBE_STEPPED_BIT]);
+  if (group->cost_ns > group->alarm_ns) {
+    group->alarm_ns = UINT64_MAX;
+    probe_wake_agent();
+  }
+  return cookie & ((1ULL << PROBE_COOKIE_BITS) - 1);
+}
+
+// Jumps to the sampling program, which sends the note. It returns only if the note is lost.
+INLINE void probe_emit(void *context, const struct probe_note *note) {
+  uint32_t zero = 0;
+  uint64_t task = bpf_get_current_pid_tgid();
+  void *all = bpf_map_lookup_elem(&notes, &zero);
+  if (all && bpf_map_update_elem(all, &task, note, BPF_ANY) == 0)
+    bpf_tail_call(context, &to_sampler, 0);
+  __sync_fetch_and_add(&probe_control.lost_notes, 1);
+}
+
+struct hold {
+  uint64_t number, end_ns, address;
+};
+
+static long hold_step(UNUSED uint32_t step, struct hold *hold) {
+  // This read gives way to other tasks even in a kernel that does not preempt.
+  char byte;
+  bpf_copy_from_user_task(&byte, sizeof byte, (const void *)hold->address,
+                          bpf_get_current_task_btf(), 0);
+  return probe_control.hold_granted >= hold->number || bpf_ktime_get_ns() > hold->end_ns;
+}
+
+// Runs where the dynamic loader tells debuggers of new libraries, before any of their code. No BPF
+// program can sleep until it is told to go on, and a signal or a tracer could be noticed, or could
+// leave the thread stopped. So it polls, for a bounded time.
+SEC("uprobe.s")
+int sonde_probe_hold(uint64_t *registers) {
+  if (bpf_get_attach_cookie(registers) == PROBE_CALIBRATION_COOKIE || !probe_control.hold_limit_ns)
+    return 0;
+  uint64_t start_ns = bpf_ktime_get_ns();
+  __sync_fetch_and_add(&probe_control.holding_count, 1);
+  struct hold hold = {__sync_fetch_and_add(&probe_control.hold_asked, 1) + 1,
+                      start_ns + probe_control.hold_limit_ns, registers[REGISTER_SP]};
+  probe_wake_agent();
+  bpf_loop(1 << 23, hold_step, &hold, 0);
+  __sync_fetch_and_add(&probe_control.holding_count, -1);
+  __sync_fetch_and_add(&probe_control.held_ns, bpf_ktime_get_ns() - start_ns);
+  return 0;
+}
