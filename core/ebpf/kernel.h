@@ -23,6 +23,7 @@ char licence[] SEC("license") = "GPL";
 #define INLINE static inline __attribute__((always_inline, unused))
 // Verified once, however often it is called. Its pointers may be NULL for all the verifier knows.
 // The loader that bpftool 7.1 generates fails with over 32 functions that are not inlined.
+// A loop that is neither unrolled nor a bpf_loop has recent kernels verify the whole program twice.
 // Calls may be 8 deep, and take 512 bytes of stack in all; Linux 6.1 rounds each frame up to 32.
 #define GLOBAL __attribute__((noinline))
 // Makes the compiler check this value and not a copy of it, which the verifier would not follow.
@@ -31,13 +32,18 @@ char licence[] SEC("license") = "GPL";
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+// 0 if it cannot be read. The verifier's time goes by instructions, and a call has the fewest.
+GLOBAL long kernel_word(uint64_t address) {
+  long word;
+  bpf_probe_read_kernel(&word, sizeof word, (const void *)address);
+  return word;
+}
+
 // A field of the kernel's `struct type` at an address that the verifier knows nothing of.
 #define FIELD(type, address, field)                                                                \
   ({                                                                                               \
     struct type *object_ = (void *)(address);                                                      \
-    __typeof__(object_->field) value_;                                                             \
-    bpf_probe_read_kernel(&value_, sizeof(__typeof__(value_)), &object_->field);                   \
-    value_;                                                                                        \
+    (__typeof__(object_->field))kernel_word((uint64_t)&object_->field);                            \
   })
 #define ADDRESS(type, address, field) ((uint64_t)FIELD(type, address, field))
 
@@ -59,6 +65,7 @@ enum {
 
   PF_EXITING = 0x4,
   PF_IO_WORKER = 0x10,
+  PF_FORKNOEXEC = 0x40,
   PF_KTHREAD = 0x200000,
   VM_EXEC = 0x4,
   PROT_EXEC = 0x4,
@@ -78,6 +85,7 @@ struct task_struct {
   int pid, tgid;
   unsigned in_execve : 1;
   char comm[16];
+  uint64_t self_exec_id;
   struct mm_struct *mm;
   struct task_struct *real_parent, *group_leader;
   struct pid *thread_pid;
@@ -96,6 +104,14 @@ struct mm_struct {
   struct maple_tree {
     void *ma_root;
   } mm_mt;
+  struct seqcount {
+    unsigned sequence;
+  } mm_lock_seq;
+  struct rw_semaphore {
+    struct {
+      int64_t counter;
+    } count;
+  } mmap_lock;
   unsigned long exec_vm, start_stack, start_brk, brk;
 };
 
@@ -166,12 +182,6 @@ struct mount {
 INLINE uint64_t user_word(uint64_t address) {
   uint64_t word;
   bpf_probe_read_user(&word, sizeof word, (const void *)address); // zeroes it on failure
-  return word;
-}
-
-INLINE uint64_t kernel_word(uint64_t address) {
-  uint64_t word;
-  bpf_probe_read_kernel(&word, sizeof word, (const void *)address);
   return word;
 }
 

@@ -79,6 +79,17 @@ void bpf_system_delete(int map_fd, uint32_t key) {
   element_command(BPF_MAP_DELETE_ELEM, map_fd, key, NULL, 0);
 }
 
+uint64_t bpf_system_skipped_runs(int program_fd) {
+  struct bpf_prog_info info = {0};
+  union bpf_attr attributes;
+  memset(&attributes, 0, sizeof attributes);
+  attributes.info.bpf_fd = (uint32_t)program_fd;
+  attributes.info.info_len = sizeof info;
+  attributes.info.info = (uintptr_t)&info;
+  command(BPF_OBJ_GET_INFO_BY_FD, &attributes);
+  return info.recursion_misses;
+}
+
 void *bpf_system_map(int map_fd, size_t offset, size_t size, bool is_writable) {
   void *memory = mmap(NULL, size, PROT_READ | (is_writable ? PROT_WRITE : 0), MAP_SHARED, map_fd,
                       (off_t)offset);

@@ -11,6 +11,8 @@ int bpf_system_check_version(const char *release, const char *version, struct er
 // `flags` is BPF_ANY or BPF_NOEXIST.
 int bpf_system_update(int map_fd, uint32_t key, const void *value, uint64_t flags);
 void bpf_system_delete(int map_fd, uint32_t key);
+// How often the kernel has not run a program because it was running on that CPU already.
+uint64_t bpf_system_skipped_runs(int program_fd);
 // NULL on failure, with errno set.
 void *bpf_system_map(int map_fd, size_t offset, size_t size, bool is_writable);
 // Accepts NULL.

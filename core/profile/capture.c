@@ -20,10 +20,11 @@ enum {
   // Covers a lost wake-up, and gives a slow target's samples to the client in good time.
   READ_INTERVAL_MS = 250,
   BACKGROUND_READ_MS = 1500, // where nobody is waiting, or a budget is tight
-  // A runtime frees and reuses its code, so its samples are read sooner, by this factor.
-  RUNTIME_HASTE = 10,
-  LEAST_READ_MS = 10,
-  // The search follows the reading of mappings, which a chosen process must not outrun by exiting.
+  // A runtime frees and reuses its code, so while it is being asked things, reads come sooner.
+  RUNTIME_READ_MS = 20,
+  BACKGROUND_RUNTIME_READ_MS = 150,
+  RUNTIME_ACTIVE_MS = 1000,
+  BACKGROUND_RUNTIME_ACTIVE_MS = 3000,
   RUNTIME_SEARCH_MS = 100,
   CHOSEN_SEARCH_MS = 500,
   TARGET_CHECK_MS = 2000,
@@ -376,9 +377,13 @@ static bool capture_tidy(struct capture *capture, uint64_t now_ns) {
     capture_take_account(capture);
     capture->account_ns = now_ns + MIN(now_ns - capture->start_ns, LAST_ACCOUNT_MS * NS_PER_MS);
   }
-  while (tracker_sweep_next(capture->tracker))
+  for (const struct thread *gone; tracker_sweep_next(capture->tracker, &gone);) {
+    if (gone)
+      source_yield_sideband(capture->source, &(struct sideband){SIDEBAND_EXIT, gone->process->pid,
+                                                                gone->tid, now_ns});
     if (loop_should_yield())
       return true;
+  }
   return false;
 }
 
@@ -407,15 +412,11 @@ static uint64_t capture_sample(struct capture *capture) {
   if (has_more || capture_tidy(capture, now_ns))
     return 0;
   bool is_slow = source->is_background || capture->throttle.slowdown > 1;
-  uint64_t interval_ns = (is_slow ? BACKGROUND_READ_MS : READ_INTERVAL_MS) * NS_PER_MS;
-  bool has_runtime =
-      now_ns < tracker_runtime_options(capture->tracker)->active_ns + 2 * interval_ns;
-  interval_ns /= has_runtime ? RUNTIME_HASTE : 1;
-  // Names are taken at a file's first sample, and a program can be overwritten once it has exited.
-  uint64_t age_ns = now_ns - MAX(capture->start_ns, module_latest_overwritable_ns());
-  if (capture->throttle.slowdown <= 1)
-    interval_ns = MIN(interval_ns, MAX(age_ns, LEAST_READ_MS * NS_PER_MS));
-  uint64_t read_ns = now_ns + interval_ns;
+  uint64_t active_ns = (is_slow ? BACKGROUND_RUNTIME_ACTIVE_MS : RUNTIME_ACTIVE_MS) * NS_PER_MS;
+  uint64_t interval_ms = now_ns < tracker_runtime_options(capture->tracker)->active_ns + active_ns
+                             ? (is_slow ? BACKGROUND_RUNTIME_READ_MS : RUNTIME_READ_MS)
+                             : (is_slow ? BACKGROUND_READ_MS : READ_INTERVAL_MS);
+  uint64_t read_ns = now_ns + interval_ms * NS_PER_MS;
   return MIN(look_ns, source->next_read_ns ? MIN(source->next_read_ns, read_ns) : read_ns);
 }
 

@@ -242,16 +242,16 @@ void tracker_begin_sweep(struct tracker *tracker) {
   tracker->unswept_count = tracker->threads.count - tracker->exited_count;
 }
 
-bool tracker_sweep_next(struct tracker *tracker) {
+bool tracker_sweep_next(struct tracker *tracker, const struct thread **gone) {
   if (!tracker->unswept_count || list_is_empty(&tracker->live_threads))
     return false;
   tracker->unswept_count--;
   struct thread *thread = CONTAINER_OF(tracker->live_threads.next, struct thread, link);
   list_remove(&thread->link);
   list_append(&tracker->live_threads, &thread->link);
-  if (thread->tid && tgkill((pid_t)thread->process->pid, (pid_t)thread->tid, 0) < 0 &&
-      errno == ESRCH)
-    tracker_exit(tracker, thread->tid);
+  bool is_gone = thread->tid && tgkill((pid_t)thread->process->pid, (pid_t)thread->tid, 0) < 0 &&
+                 errno == ESRCH;
+  *gone = is_gone ? thread : NULL;
   return true;
 }
 

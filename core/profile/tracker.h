@@ -76,9 +76,10 @@ void tracker_rename(struct tracker *tracker, uint32_t pid, uint32_t tid, const c
 void tracker_exit(struct tracker *tracker, uint32_t tid);
 
 // An exit goes unreported if its record is lost, or if the thread had left the target's cgroup.
-// A sweep forgets the threads that are gone, one for each call, and ends by returning false.
+// A sweep looks at one thread for each call, and ends by returning false. It sets `*gone` to the
+// thread if that no longer exists, and otherwise to NULL.
 void tracker_begin_sweep(struct tracker *tracker);
-bool tracker_sweep_next(struct tracker *tracker);
+bool tracker_sweep_next(struct tracker *tracker, const struct thread **gone);
 
 // Mappings that could not be kept, for want of memory or past a limit.
 uint64_t tracker_dropped_mappings(const struct tracker *tracker);

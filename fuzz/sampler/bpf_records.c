@@ -26,15 +26,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   for (struct cursor input = cursor_make(data, size); cursor_left(&input) > 2;) {
     struct cursor piece = input_piece(&input);
     size_t length = cursor_left(&piece);
-    // So that a short input can hold a page.
-    size_t padded = length && piece.at[0] == RECORD_PAGE ? sizeof(struct record_page) : 1;
-    AUTO_FREE uint8_t *record = calloc(1, MAX(length, padded));
+    AUTO_FREE uint8_t *record = calloc(1, MAX(length, 1));
     if (length)
       memcpy(record, piece.at, length);
     struct raw_sample sample;
     struct sideband sideband;
-    enum bpf_decoded kind =
-        bpf_decode(&decoder, cursor_make(record, MAX(length, padded)), &sample, &sideband);
+    enum bpf_decoded kind = bpf_decode(&decoder, cursor_make(record, length), &sample, &sideband);
     if (kind == BPF_DECODED_SAMPLE)
       check_sample(&sample);
     if (kind == BPF_DECODED_SIDEBAND && sideband.kind == SIDEBAND_MAP)

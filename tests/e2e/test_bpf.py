@@ -145,18 +145,18 @@ def test_thousands_of_threads_take_no_descriptors(start, crowd):
 
 def test_a_full_ring_cuts_deep_stacks_and_counts_what_it_loses(start, stacks):
     agent = Agent(start)
-    target = start(stacks, "deep", 200000)
+    cpu = min(os.sched_getaffinity(0))
+    target = start("taskset", "-c", cpu, stacks, "alternate", 600000)
     wait_for_cpu(target.pid, 0.02)
-    recording = Recording(start, *ROOMY, "-p", target.pid, program=agent.client)
-    wait_for_cpu(target.pid, 0.1)
+    recording = Recording(start, *BPF, "-F", 2499, "-C", cpu, "-p", target.pid, program=agent.client)
     agent.process.send_signal(signal.SIGSTOP)
-    wait_for_cpu(target.pid, 0.3 + 0.3 * (os.cpu_count() > 4))
+    wait_for_cpu(target.pid, 0.4)
     agent.process.send_signal(signal.SIGCONT)
-    wait_for_cpu(target.pid, 0.05)
+    wait_for_cpu(target.pid, 0.1)
     profile = recording.stop()
-    assert profile.stats["lost"] > 50 and profile.stats["seen"] > 300 / SLOWNESS
-    assert profile.count(";start_thread;deep;(descend;){1021}leaf") > 20
-    profile.expect(r"(;start_thread;deep;(descend;){1021}leaf|^stacks;\[truncated\];)", 99)
+    assert profile.stats["lost"] > 50 and profile.stats["seen"] > 500 / SLOWNESS
+    assert profile.count(";alternate;(left;){61}left_leaf") and profile.count(r"^stacks;\[truncated\];")
+    assert profile.count(";left.*;right|;right.*;left") == 0
 
 
 def loaded_objects(pid):

@@ -572,15 +572,13 @@ def test_the_example_compiles_once(monkeypatch):
 
 # Profiles
 
-# On a busy machine the BPF source can miss the image that a new name brings: see docs/bpf.md.
-@pytest.mark.parametrize("source", [("--source", "perf"), pytest.param((), marks=pytest.mark.slow)])
-def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start, source):
+def test_stacks_through_jit_code_are_whole_and_named(any_agent, routines, start):
     jit = Jit(any_agent.address)
     at = routines.load(jit)
     for _ in range(150):  # more than get an image each
         jit.code(RETURN_7)
     assert len(os.listdir(f"/proc/{jit.info.pid}/fd")) < 70
-    recording = Recording(start, *source, "-p", jit.info.pid, program=any_agent.client)
+    recording = Recording(start, "-p", jit.info.pid, program=any_agent.client)
     late = routines.load(jit)
     jit.write_ptr(late["parameter"], 150 * SLOWNESS)
     jit.write_ptr(at["callee"], jit.trampolines().base)

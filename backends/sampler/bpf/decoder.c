@@ -21,7 +21,8 @@ void bpf_decoder_free(struct bpf_decoder *decoder) {
 
 static enum bpf_decoded decode_page(struct bpf_decoder *decoder, struct cursor record) {
   const struct record_page *page = (const void *)cursor_take(&record, sizeof *page);
-  if (record.failed || page->workspace >= MOST_WORKSPACES || page->position >= CACHE_PAGES)
+  size_t size = cursor_left(&record);
+  if (record.failed || page->workspace >= MOST_WORKSPACES || page->offset + size > CACHE_BYTES)
     return BPF_DECODED_MALFORMED;
   uint8_t **cache = &decoder->caches[page->workspace];
   if (!*cache) {
@@ -30,20 +31,22 @@ static enum bpf_decoded decode_page(struct bpf_decoder *decoder, struct cursor r
     *cache = memory == MAP_FAILED ? &missing_cache : memory;
   }
   if (*cache != &missing_cache)
-    memcpy(*cache + (size_t)page->position * STACK_PAGE_BYTES, page->words, STACK_PAGE_BYTES);
+    memcpy(*cache + page->offset, record.at, size);
   return BPF_DECODED_NOTHING;
 }
 
 // Adds a piece for each run of pages that were present. False if there is no room.
-static bool add_cached_pieces(struct bpf_decoder *decoder, const struct record_sample *fields,
-                              const struct stack_area *area, size_t *count) {
+static bool add_pieces(struct bpf_decoder *decoder, const struct record_sample *fields,
+                       const struct stack_area *area, size_t *count) {
   const uint8_t *cache = decoder->caches[fields->workspace];
-  if (!cache || cache == &missing_cache)
-    return true;
-  uint64_t start = area->start + area->size, offset = start % STACK_PAGE_BYTES;
+  size_t first = (size_t)area->position * STACK_PAGE_BYTES + area->start % STACK_PAGE_BYTES;
+  size_t end = first + area->size;
+  if (end > CACHE_BYTES)
+    return false;
   struct unwind_piece *run = NULL;
-  for (size_t position = area->position; position < (size_t)area->position + area->pages;
-       position++, start += STACK_PAGE_BYTES - offset, offset = 0) {
+  for (size_t at = first, next; cache && cache != &missing_cache && at < end; at = next) {
+    size_t position = at / STACK_PAGE_BYTES;
+    next = MIN((position + 1) * STACK_PAGE_BYTES, end);
     if (!(fields->present[position / 64] >> position % 64 & 1)) {
       run = NULL;
       continue;
@@ -52,26 +55,19 @@ static bool add_cached_pieces(struct bpf_decoder *decoder, const struct record_s
       if (*count == ARRAY_SIZE(decoder->pieces))
         return false;
       run = &decoder->pieces[(*count)++];
-      *run = (struct unwind_piece){start, cache + position * STACK_PAGE_BYTES + offset};
+      *run = (struct unwind_piece){area->start + (at - first), cache + at};
     }
-    run->size += STACK_PAGE_BYTES - offset;
+    run->size += next - at;
   }
   return true;
 }
 
 static bool decode_stacks(struct bpf_decoder *decoder, const struct record_sample *fields,
-                          struct cursor *record, struct unwind_input *user) {
+                          struct unwind_input *user) {
   size_t count = 0;
-  for (const struct stack_area *area = fields->areas; area < fields->areas + fields->area_count;
-       area++) {
-    const uint8_t *bytes = cursor_take(record, area->size);
-    if (area->position + area->pages > CACHE_PAGES || count == ARRAY_SIZE(decoder->pieces))
+  for (size_t i = 0; i < fields->area_count; i++)
+    if (!add_pieces(decoder, fields, &fields->areas[i], &count))
       return false;
-    if (area->size)
-      decoder->pieces[count++] = (struct unwind_piece){area->start, bytes, area->size};
-    if (area->pages && !add_cached_pieces(decoder, fields, area, &count))
-      return false;
-  }
   user->pieces = decoder->pieces;
   user->piece_count = count;
   uint64_t skipped = count ? arch_stack_pointer(&user->registers) - user->pieces->start : 0;
@@ -89,7 +85,10 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
   const struct record_sample *fields = (const void *)cursor_take(&record, sizeof *fields);
   if (record.failed || fields->workspace >= MOST_WORKSPACES || fields->area_count > SAMPLE_AREAS)
     return BPF_DECODED_MALFORMED;
+  if ((int32_t)(fields->cache_epoch - decoder->first_epoch) < 0)
+    return BPF_DECODED_NOTHING;
   const struct record_header *header = &fields->header;
+  decoder->is_in_doubt |= (header->flags & SAMPLE_IS_IN_DOUBT) != 0;
   *sample = (struct raw_sample){
       {header->type == RECORD_SAMPLE ? SAMPLE_RUNNING : SAMPLE_SWITCH, header->cpu, header->pid,
        header->tid, header->time_ns + (uint64_t)decoder->clock_offset_ns,
@@ -103,7 +102,7 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
   if (sample->user_state != USER_STATE_NONE)
     arch_registers_from_user_regs(&sample->user.registers, fields->registers,
                                   sizeof fields->registers);
-  if (!decode_stacks(decoder, fields, &record, &sample->user))
+  if (!decode_stacks(decoder, fields, &sample->user))
     return BPF_DECODED_MALFORMED;
   sample->user.chain = cursor_take(&record, fields->chain_size);
   sample->user.chain_depth = fields->chain_size / 8;
@@ -159,7 +158,7 @@ static bool decode_mapping(struct bpf_decoder *decoder, struct cursor record,
                         fields->device & ((1U << KERNEL_MINOR_BITS) - 1)),
       .inode = fields->inode,
       .generation = fields->generation,
-      .time_ns = sideband->time_ns,
+      .time_ns = fields->header.flags & MAPPING_IS_FOUND ? 0 : sideband->time_ns,
       .executable = true,
       .path = fields->header.flags & MAPPING_HAS_FILE
                   ? path_join(decoder, record, fields->header.flags & MAPPING_IS_DELETED)

@@ -1,4 +1,4 @@
-// Turns the programs' records into raw samples and sideband. It holds the cache of deep stack
+// Turns the programs' records into raw samples and sideband. It holds the cache of stack
 // pages, to which samples refer. Results point into the record and the decoder.
 #pragma once
 
@@ -9,6 +9,8 @@
 // Zeroed is empty.
 struct bpf_decoder {
   int64_t clock_offset_ns;
+  uint32_t first_epoch;             // earlier samples refer to pages that were sent before it began
+  bool is_in_doubt;                 // set by such a sample, for the caller to clear
   uint8_t *caches[MOST_WORKSPACES]; // touched only as deep as stacks have been
   struct unwind_piece pieces[SAMPLE_AREAS + CACHE_PAGES];
   char comm[COMM_BYTES]; // of the latest sample, exec or rename

@@ -82,7 +82,8 @@ static void catch_up(struct bpf_subscriber *subscriber) {
   bpf_ring_begin_pass(&feed->ring, &subscriber->reader);
   subscriber->reader.position = subscriber->reader.goal;
   subscriber->counted = *feed->control;
-  __atomic_fetch_add(&feed->control->cache_epoch, 1, __ATOMIC_SEQ_CST);
+  subscriber->first_epoch =
+      (uint32_t)__atomic_add_fetch(&feed->control->cache_epoch, 1, __ATOMIC_SEQ_CST);
   AUTO_FREE struct runtime_memo *blank = calloc(1, sizeof *blank);
   for (size_t kind = 0; blank && kind < RUNTIME_KIND_COUNT; kind++)
     if (feed->runtimes[kind].state == RUNTIME_LOADED)
@@ -169,6 +170,7 @@ int bpf_feed_set_plan(struct bpf_feed *feed, uint32_t pid, const struct runtime_
   load_next_runtime(feed);
   if (feed->runtimes[plan->kind].state == RUNTIME_FAILED)
     return -EOPNOTSUPP;
+  feed->control->has_plans = true;
   int result = bpf_system_update(fd, pid, plan, BPF_ANY);
   return result == 0 && feed->runtimes[plan->kind].state != RUNTIME_LOADED ? -EINPROGRESS : result;
 }

@@ -14,7 +14,9 @@ struct bpf_order {
   struct bpf_load_request load; // without the sizes
   struct perf_event_attr attributes;
   struct cpu_list cpus;
-  uint32_t pids[LIMIT_TARGET_IDS];
+  struct {
+    uint64_t pid, start_ns; // an id alone may have gone to another process
+  } processes[LIMIT_TARGET_IDS];
 };
 
 // Zeroed has no feed.
@@ -24,6 +26,7 @@ struct bpf_subscriber {
   struct sample_source *source; // is woken when the feed has news
   struct bpf_ring_reader reader;
   struct control counted; // the losses that it has passed on, or that came before it
+  uint32_t first_epoch;   // of the samples whose pages it gets
   bool has_stopped;
 };
 

@@ -84,14 +84,15 @@ static void hand_over(struct helper_data *answer, int *fd) {
   *fd = 0;
 }
 
-static int sampler_attach(struct sampler *skeleton, bool is_wall_clock,
+static int sampler_attach(struct sampler *skeleton, const struct settings *settings,
                           struct helper_data *answer) {
   // In this order no process can be added and never removed.
   static int (*const attach[])(struct sampler *) = {
-      sampler__sonde_free__attach,    sampler__sonde_exit__attach, sampler__sonde_rename__attach,
-      sampler__sonde_mapping__attach, sampler__sonde_fork__attach, sampler__sonde_switch__attach,
+      sampler__sonde_free__attach,  sampler__sonde_exit__attach,   sampler__sonde_mapping__attach,
+      sampler__sonde_fork__attach,  sampler__sonde_rename__attach, sampler__sonde_switch__attach,
       sampler__sonde_wakeup__attach};
-  for (size_t i = 0; i < ARRAY_SIZE(attach) - (is_wall_clock ? 0 : 2); i++) {
+  size_t count = settings->is_wall_clock ? 7 : settings->is_probe ? 5 : 4;
+  for (size_t i = 0; i < count; i++) {
     int fd = attach[i](skeleton);
     if (fd < 0)
       return -errno;
@@ -122,7 +123,9 @@ int bpf_load_sampler(struct helper_data *request, struct helper_data *answer) {
     hand_over(answer, &skeleton->maps.threads.map_fd);
     hand_over(answer, &skeleton->maps.plans.map_fd);
     hand_over(answer, &skeleton->maps.notes.map_fd);
-    if ((result = sampler_attach(skeleton, settings->is_wall_clock, answer)) < 0)
+    helper_fds_add(&answer->fds, dup(skeleton->progs.sonde_mapping.prog_fd));
+    helper_fds_add(&answer->fds, dup(skeleton->progs.sonde_exit.prog_fd));
+    if ((result = sampler_attach(skeleton, settings, answer)) < 0)
       refuse(answer, "the kernel refused one of its tracepoints", result);
   }
   sampler__destroy(skeleton);

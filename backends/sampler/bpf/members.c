@@ -17,7 +17,6 @@ int bpf_members_describe(const struct target *target, struct settings *settings,
                     : target->tid_count             ? SCOPE_THREADS
                                                     : SCOPE_PROCESSES;
   settings->inherits = target->inherit;
-  settings->agent_pid = (uint32_t)getpid();
   if (target->kind != TARGET_CGROUP)
     return 0;
   struct statfs system;
@@ -53,8 +52,7 @@ static int add_process(struct bpf_members *members, const struct target *target,
                        int processes_fd) {
   if (has_exited(target, pid))
     return 0;
-  struct followed_process process = {
-      .salt = clock_now_ns() + pid, .awaits_exec = target->at_exec, .is_in_proc = true};
+  struct followed_process process = {.salt = clock_now_ns() + pid, .awaits_exec = target->at_exec};
   int result = bpf_system_update(processes_fd, pid, &process, BPF_NOEXIST);
   members->process_count++;
   if (!target->at_exec)
@@ -69,7 +67,7 @@ static int begin(struct bpf_members *members, const struct target *target, int t
   return result;
 }
 
-// Only a wall-clock profile needs to know of threads that never run.
+// For a wall-clock profile, and for the exits of chosen threads, even those that never run count.
 static int announce_next_thread(struct bpf_members *members) {
   uint32_t pid, tid;
   uint64_t group = 0;
@@ -102,7 +100,7 @@ int bpf_members_add_next(struct bpf_members *members, struct sample_source *sour
     return result < 0 ? refuse(result, error) : -EAGAIN;
   if (!members->process_count)
     return ERROR(error, -ESRCH, "the target exited before sampling began");
-  if (!source->request->wall_clock || target->at_exec)
+  if (!(source->request->wall_clock || target->tid_count) || target->at_exec)
     return 0;
   return (members->threads = thread_list_new(target)) ? -EAGAIN : refuse(-ENOMEM, error);
 }

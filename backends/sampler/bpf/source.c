@@ -12,9 +12,8 @@
 #include <sched.h>
 
 enum {
-  // Some of a runtime's names are read from the target, where they may not last.
-  RUNTIME_READ_MS = 20,
   CPU_CHECK_MS = 1000,
+  DOUBTING_PASSES = 2,
   // Probes come in bursts, and a thread can be preempted while it has a workspace.
   PROBE_SIZING_CPUS = 8,
   PROBE_SIZING_HZ = 1000,
@@ -40,8 +39,10 @@ struct bpf_source {
   uint64_t cpus_checked_ns;
   uint64_t last_ns; // of the latest record
   uint64_t pass_ns, sideband_pause_end_ns;
+  uint64_t skipped_mappings, skipped_exits; // by the kernel, for any task
+  unsigned doubting_passes;
+  bool needs_sweep;
   uint64_t unsettled_losses; // which the next samples may make up for
-  uint64_t runtime_seen_ns;  // when a sample last had a runtime's frames, or was about to
 };
 
 static struct bpf_source *of_base(struct sample_source *base) {
@@ -101,13 +102,19 @@ static int subscribe(struct bpf_source *source, struct error *error) {
   } else {
     order->cpus = base->target->cpus;
   }
-  for (size_t i = 0; i < base->target->process_count; i++)
-    order->pids[i] = base->target->processes[i].pid;
+  for (size_t i = 0; i < base->target->process_count; i++) {
+    struct proc_stat stat;
+    uint32_t pid = base->target->processes[i].pid;
+    order->processes[i].pid = pid;
+    order->processes[i].start_ns =
+        proc_thread_stat_read(pid, pid, &stat) == 0 ? stat.start_boot_ns : clock_now_ns();
+  }
   struct bpf_sizes sizes = sizes_for(source, base->most_buffer_bytes);
   source->subscriber.source = base;
   if (bpf_feed_subscribe(&source->subscriber, order, &sizes, may_share(base)) < 0)
     return ERROR(error, -ENOMEM, "the agent ran out of memory");
   base->buffer_bytes = source->subscriber.feed->map_bytes;
+  source->decoder.first_epoch = source->subscriber.first_epoch;
   source->decoder.clock_offset_ns = proc_monotonic_offset_ns();
   return 0;
 }
@@ -138,6 +145,8 @@ static void begin_pass(struct bpf_source *source) {
   source->unsettled_losses += take_count(&control->lost_samples, &counted->lost_samples);
   source_lose(base, "too_many_processes",
               take_count(&control->unfollowed_samples, &counted->unfollowed_samples));
+  source_warn(base, "processes_not_followed",
+              take_count(&control->unfollowed_processes, &counted->unfollowed_processes));
   // A wake-up for each new file would be too many in a build, so after one there is a pause.
   if (!base->probe && source->awaits_sideband && !control->wakes_for_sideband)
     source->sideband_pause_end_ns = source->pass_ns + base->throttle->pause_ms * NS_PER_MS;
@@ -174,17 +183,35 @@ static void report_lost_sideband(struct bpf_source *source) {
                                              .lost_since_ns = last_ns});
 }
 
+// The programs make up for a skipped mapping at the next sample, unless they mark it as in doubt.
+static void make_up_for_skips(struct bpf_source *source) {
+  struct bpf_feed *feed = source->subscriber.feed;
+  uint64_t mappings = bpf_system_skipped_runs(feed->fds.all[BPF_FD_MAPPING_PROGRAM]);
+  if (mappings != source->skipped_mappings)
+    source->doubting_passes = DOUBTING_PASSES;
+  feed->control->skipped_mappings = source->skipped_mappings = mappings;
+  source_warn(&source->base, "history_records_lost",
+              source->doubting_passes && source->decoder.is_in_doubt);
+  source->doubting_passes -= source->doubting_passes > 0;
+  source->decoder.is_in_doubt = false;
+  // One pass later, when those threads have had time to go.
+  if (source->needs_sweep)
+    tracker_begin_sweep(source->base.tracker);
+  uint64_t exits = bpf_system_skipped_runs(feed->fds.all[BPF_FD_EXIT_PROGRAM]);
+  source->needs_sweep = exits != source->skipped_exits;
+  source->skipped_exits = exits;
+}
+
 static void end_pass(struct bpf_source *source) {
   struct sample_source *base = &source->base;
   source->is_in_pass = false;
   base->complete_ns = source->pass_ns;
   count_lost_samples(source, source->unsettled_losses);
   report_lost_sideband(source);
+  make_up_for_skips(source);
   source->subscriber.feed->control->wake_bytes = source->subscriber.feed->ring.size / 4;
   if (!source->awaits_sideband)
     base->next_read_ns = source->sideband_pause_end_ns;
-  else if (!base->is_background && source->pass_ns - source->runtime_seen_ns < NS_PER_S)
-    base->next_read_ns = source->pass_ns + RUNTIME_READ_MS * NS_PER_MS;
 }
 
 static int yield_note(struct sample_source *base, struct raw_sample *sample) {
@@ -206,8 +233,6 @@ static int yield_sample(struct bpf_source *source, struct raw_sample *sample, co
       source_yield_sideband(base, &(struct sideband){SIDEBAND_RENAME, header->pid, header->tid,
                                                      header->time_ns, .comm = comm}) < 0)
     return -EAGAIN;
-  if (sample->runtime_size)
-    source->runtime_seen_ns = source->pass_ns;
   if (UNLIKELY(base->probe))
     return yield_note(base, sample);
   int result = source_yield(base, sample);
@@ -333,8 +358,6 @@ static int source_close(struct sample_source *base) {
 static int source_set_runtime_plan(struct sample_source *base, uint32_t pid,
                                    const struct runtime_plan *plan) {
   struct bpf_source *source = of_base(base);
-  if (plan)
-    source->runtime_seen_ns = source->pass_ns;
   return source->subscriber.feed ? bpf_feed_set_plan(source->subscriber.feed, pid, plan) : -ENODEV;
 }
 

@@ -1,7 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
 // Executable mappings. perf reports them only for all tasks or at a cost to every context switch,
 // and many kernels have no kprobes. So they are taken from the tracepoint of the maple tree that
-// holds a process's mappings, which has been there since Linux 6.1.
+// holds a process's mappings, which has been there since Linux 6.1. A scan of that tree, before
+// a sample, makes up for whatever the tracepoint did not show.
 #pragma once
 
 #include "ebpf/arch.h"
@@ -12,8 +13,8 @@ enum {
   PATH_STEPS = PATH_BYTES,
   MAPLE_STEPS = 10 * 16,
   MAPLE_LEAF = 1,
-  MAPLE_BRANCH = 3, // the kind that also keeps gaps
-  SCAN_STEPS = 192, // mappings and gaps for one sample, which bounds the time with interrupts off
+  MAPLE_BRANCH = 3,  // the kind that also keeps gaps
+  SCAN_STEPS = 1024, // mappings and gaps for one sample, which bounds the time with interrupts off
   REPORTED_SLOTS = 4096,
 };
 
@@ -66,59 +67,63 @@ INLINE uint64_t file_locate(struct mapping_scratch *scratch, uint64_t file) {
   return ADDRESS(dentry, dentry, d_inode);
 }
 
-INLINE void file_describe(struct mapping_scratch *scratch, uint64_t file) {
-  struct record_mapping *record = &scratch->record;
-  uint64_t inode = file_locate(scratch, file), dentry = scratch->dentry;
-  record->inode = FIELD(inode, inode, i_ino);
-  record->generation = FIELD(inode, inode, i_generation);
-  record->device = FIELD(super_block, FIELD(inode, inode, i_sb), s_dev);
-  record->header.flags =
-      MAPPING_HAS_FILE | (FIELD(dentry, dentry, d_hash.pprev) ? 0 : MAPPING_IS_DELETED);
-  uint64_t fs = (uint64_t)bpf_get_current_task_btf()->fs;
-  scratch->root_dentry = ADDRESS(fs_struct, fs, root.dentry);
-  scratch->root_vfsmount = ADDRESS(fs_struct, fs, root.mnt);
+INLINE void path_write(struct mapping_scratch *scratch) {
+  scratch->record.header.flags |=
+      MAPPING_HAS_FILE | (FIELD(dentry, scratch->dentry, d_hash.pprev) ? 0 : MAPPING_IS_DELETED);
+  const struct fs_struct *fs = bpf_get_current_task_btf()->fs;
+  scratch->root_dentry = (uint64_t)fs->root.dentry;
+  scratch->root_vfsmount = (uint64_t)fs->root.mnt;
   bpf_loop(PATH_STEPS, path_step, &scratch, 0);
 }
 
-enum report_when {
-  REPORT_ALWAYS,
-  REPORT_IF_NEW,
-};
-
-// Reports the header and the range in `scratch->record`, which `vma` maps or borders on.
+// Reports the header and the range in `scratch->record`, which `vma` maps or borders on, unless the
+// agent knows it. With no `vma`, the range has ceased to be code.
 GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_process *process,
-                           uint64_t vma, uint64_t when) {
+                           uint64_t vma) {
   if (!scratch || !process || !scratch->record.header.pid)
     return 0;
   struct record_mapping *record = &scratch->record;
-  uint64_t file = ADDRESS(vm_area_struct, vma, vm_file);
-  uint64_t place = mix(process->salt, record->start), identity = mix(mix(place, record->end), file);
+  uint64_t place = mix(process->salt, record->start);
   uint32_t index = place % REPORTED_SLOTS;
   uint64_t *slot = bpf_map_lookup_elem(&reported, &index);
-  if (!slot || (when == REPORT_IF_NEW && *slot == identity))
+  if (!slot)
     return 0;
-  *slot = identity;
-  if (when == REPORT_IF_NEW && file && process->is_in_proc)
-    return 0;
-
-  record->header.flags = 0;
+  if (!vma)
+    return *slot = process->last_reported = 0;
   record->offset = record->inode = record->device = record->generation = scratch->names_size = 0;
+  uint64_t file = ADDRESS(vm_area_struct, vma, vm_file);
   if (file) {
     record->offset = FIELD(vm_area_struct, vma, vm_pgoff) * settings.page_bytes + record->start -
                      FIELD(vm_area_struct, vma, vm_start);
-    file_describe(scratch, file);
-  } else {
+    uint64_t inode = file_locate(scratch, file);
+    record->inode = FIELD(inode, inode, i_ino);
+    record->generation = FIELD(inode, inode, i_generation);
+    record->device = FIELD(super_block, FIELD(inode, inode, i_sb), s_dev);
+  }
+  uint64_t identity = mix(mix(mix(place + record->offset, record->end), record->inode),
+                          (uint64_t)record->generation << 32 | record->device);
+  // One change passes the tracepoint several times.
+  bool is_found = record->header.flags & MAPPING_IS_FOUND;
+  if (identity == (is_found ? *slot : process->last_reported))
+    return 0;
+  if (!file) {
     // A struct vm_special_mapping starts with its name.
     uint64_t special = ADDRESS(vm_area_struct, vma, vm_private_data);
     long length = special ? bpf_probe_read_kernel_str(scratch->names, COMM_BYTES,
                                                       (const void *)kernel_word(special))
                           : 0;
     scratch->names_size = MAX(length, 0);
+  } else if (is_found && process->is_in_proc) {
+    return *slot = identity;
+  } else {
+    path_write(scratch);
   }
   // The agent is woken, so that it opens the file before the file can go.
-  if (!ring_write_sideband(record, sizeof *record + scratch->names_size,
-                           sizeof *record + sizeof scratch->names, file != 0))
-    *slot = 0;
+  bool is_sent = ring_write_sideband(record, sizeof *record + scratch->names_size,
+                                     sizeof *record + sizeof scratch->names,
+                                     record->header.flags & MAPPING_HAS_FILE);
+  // Only now: a sample can interrupt the tracepoint's program, and report what this replaces.
+  *slot = process->last_reported = is_sent ? identity : 0;
   return 0;
 }
 
@@ -133,7 +138,9 @@ static long vma_search_step(uint32_t step, struct vma_search **context) {
       return LOOP_END;
     search->pivots = kind == MAPLE_BRANCH ? 9 : 15;
     search->is_leaf = kind == MAPLE_LEAF;
+    search->node_last = search->last;
   }
+  search->last = search->node_last;
   uint64_t index = ++search->index, pivot = search->node[index % 32];
   if (index <= search->pivots && pivot) {
     if (pivot < search->address)
@@ -141,22 +148,27 @@ static long vma_search_step(uint32_t step, struct vma_search **context) {
     search->last = pivot;
   }
   search->vma = search->node[(search->pivots + index) % 32];
+  if ((search->is_done = search->is_leaf))
+    return LOOP_END;
   search->index = 0;
-  search->is_done = search->is_leaf;
-  return search->is_done ? LOOP_END : LOOP_ON;
+  return LOOP_ON;
 }
 
 // Searches the current process's mappings, with no lock. Another thread may be changing them, so
 // the result is checked against the mapping itself.
-// Returns whether `search->vma` and `search->last` are valid.
-GLOBAL long vma_find(struct vma_search *search, uint64_t address) {
+// Returns whether `search->vma` and `search->last` are valid. `is_next` says that the address is
+// just past what the search before found.
+GLOBAL long vma_find(struct vma_search *search, uint64_t address, uint64_t is_next) {
   struct mm_struct *mm = bpf_get_current_task_btf()->mm;
   if (!search || !mm)
     return false;
   search->address = address;
-  search->vma = (uint64_t)mm->mm_mt.ma_root;
-  search->last = UINT64_MAX;
-  search->is_done = search->index = 0;
+  search->is_done = 0;
+  if (!is_next || address > search->node_last) {
+    search->vma = (uint64_t)mm->mm_mt.ma_root;
+    search->last = UINT64_MAX;
+    search->index = 0;
+  }
   struct vma_search *context = search;
   bpf_loop(MAPLE_STEPS, vma_search_step, &context, 0);
   if (!search->is_done || search->last < address)
@@ -172,33 +184,39 @@ struct scan {
 static long scan_step(uint32_t step, struct scan *scan) {
   struct workspace *work = scan->work;
   struct followed_process *process = scan->process;
-  if (!vma_find(&work->search, process->scan_address))
+  if (!vma_find(&work->search, work->start, step))
     return LOOP_END;
-  uint64_t vma = work->search.vma, end = work->search.last + 1;
+  uint64_t vma = work->search.vma;
+  work->start = work->search.last + 1;
   if (vma && FIELD(vm_area_struct, vma, vm_flags) & VM_EXEC) {
     work->mapping.record.header = work->sample.header;
     work->mapping.record.header.type = RECORD_MAPPING;
+    work->mapping.record.header.flags = MAPPING_IS_FOUND;
     work->mapping.record.start = FIELD(vm_area_struct, vma, vm_start);
-    work->mapping.record.end = end;
-    mapping_report(&work->mapping, process, vma, REPORT_IF_NEW);
+    work->mapping.record.end = work->start;
+    mapping_report(&work->mapping, process, vma);
   }
-  process->scan_address = end;
-  if (end)
-    return LOOP_ON;
-  process->code_pages = process->scanned_code_pages;
-  process->is_in_proc = false;
-  return LOOP_END;
+  return work->start ? LOOP_ON : LOOP_END;
 }
 
-// An mprotect of a whole mapping leaves the tree as it was, but changes the count of code pages.
-// This also makes up for a mapping that was skipped or lost.
-INLINE void scan_mappings(struct workspace *work, struct followed_process *process,
-                          uint64_t code_pages) {
-  if (!process->scan_address) {
-    if (process->code_pages == code_pages)
-      return;
-    process->scanned_code_pages = code_pages;
+INLINE bool is_write_locked(const struct mm_struct *mm) {
+  return (bpf_core_field_exists(mm->mmap_lock.count.counter) ? mm->mmap_lock.count.counter
+                                                             : lock_sequence(mm)) &
+         1;
+}
+
+// Goes on with a scan, or begins one if it is needed. Returns whether the process stays in doubt.
+INLINE bool scan_mappings(struct workspace *work, struct followed_process *process) {
+  if (!(work->start = process->scan_address)) {
+    if (!process->needs_scan)
+      return !bpf_core_field_exists(struct mm_struct, mm_lock_seq.sequence);
+    // The tracepoint comes before its change, so this scan may still find what that replaces.
+    process->needs_scan = is_write_locked(bpf_get_current_task_btf()->mm);
+    work->start = 1;
   }
   struct scan scan = {work, process};
   bpf_loop(SCAN_STEPS, scan_step, &scan, 0);
+  if (!((process->scan_address = work->start) | process->needs_scan))
+    process->is_in_proc = process->is_in_doubt = false;
+  return process->is_in_doubt;
 }

@@ -19,8 +19,7 @@ INLINE void note_report(const struct probe_note *note, struct ids ids) {
 INLINE uint32_t probe_begin(void *context, struct probe_note *note) {
   struct ids ids;
   struct followed_process *process;
-  if (!target_find(bpf_get_current_task(), &ids, &process) ||
-      (!process && !(process = process_add(ids.pid))) || !is_thread_sampled(process, ids.tid))
+  if (!target_observe(&ids, &process, false) || !process || !is_thread_sampled(process, ids.tid))
     return RUNTIME_KIND_COUNT;
   if (!settings.probes_have_stacks || !(note->flags & PROBE_WITH_STACK)) {
     note_report(note, ids);
@@ -45,11 +44,7 @@ INLINE uint32_t probe_begin(void *context, struct probe_note *note) {
     work->size += work->sample.kernel_size = sizeof *note;
   }
   note->paused = index + 1;
-  const struct runtime_plan *plan = bpf_map_lookup_elem(&plans, &ids.pid);
-  if (!plan || !(work->sample.header.flags & SAMPLE_HAS_USER))
-    return RUNTIME_KIND_COUNT;
-  work->plan = *plan;
-  return plan->kind;
+  return sample_find_plan(work) ? work->plan.kind : RUNTIME_KIND_COUNT;
 }
 
 INLINE void probe_sample(void *context, struct jump *to_runtimes) {

@@ -13,7 +13,8 @@
 // Limit: the copy of a fiber's or coroutine's stack that has no mapping of its own. Past it: the
 // same.
 #define LIMIT_BPF_HEAP_STACK_BYTES (128U * 1024U)
-// Limit: live processes that the BPF source follows. Past it: their samples are counted as lost.
+// Limit: live processes that the BPF source follows. Past it: the others are counted as
+// `processes_not_followed`.
 #define LIMIT_BPF_PROCESSES 16384U
 // Limit: processes of language runtimes, for the BPF source. Past it: the others have only native
 // frames.
@@ -21,9 +22,10 @@
 
 enum {
   MOST_WORKSPACES = 32,
-  WORKSPACE_BYTES = 96 * 1024,
+  WORKSPACE_BYTES = 112 * 1024,
   SHORTEST_CLOCK_NS = 10000,
   STACK_PAGE_BYTES = 4096, // whatever the kernel's page size
+  STACK_BLOCK_BYTES = 256, // the unit in which a change is noticed
   // A cut copy ends at a multiple of this, so that its pages keep their places in the cache.
   STACK_CUT_BYTES = 64 * 1024,
   CACHE_PAGES = (LIMIT_BPF_STACK_BYTES + 2 * STACK_CUT_BYTES) / STACK_PAGE_BYTES,
@@ -62,7 +64,7 @@ struct settings {
   // The kernel would count the events of every task on a CPU. If one of these is set, the program
   // sees each event and counts only the target's: to a fixed period, or to one sample in this time.
   uint64_t events_a_sample, event_interval_ns;
-  uint32_t scope, agent_pid;
+  uint32_t scope;
   uint32_t workspace_count; // a power of two
   bool inherits, is_wall_clock;
   bool is_probe, probes_have_stacks;
@@ -74,21 +76,25 @@ struct control {
   uint64_t clock_period_ns; // a clock goes on reporting the period that it was opened with
   // The agent sets these after each read, and the first wake-up clears them.
   uint64_t wake_bytes, wakes_for_sideband;
-  uint64_t cache_epoch; // a change has every page sent again
-  uint64_t lost_samples, lost_sideband, lost_switches, unfollowed_samples;
+  uint64_t cache_epoch;      // a change has every page sent again
+  uint64_t skipped_mappings; // how often the kernel has skipped that program, for any task
+  uint64_t has_plans;
+  uint64_t lost_samples, lost_sideband, lost_switches, unfollowed_samples, unfollowed_processes;
 };
 
 struct followed_process {
-  uint64_t mm;         // changes at an exec; 0 if unknown
-  uint64_t salt;       // likewise, and never repeats
-  uint64_t last_store; // a hash of the latest change to its mappings
-  // For scan_mappings: pages of code at the last whole scan and as this one began, and its place.
-  uint64_t code_pages, scanned_code_pages, scan_address;
+  uint64_t image;         // changes at an exec; 0 until the process is first seen
+  uint64_t leader;        // the address of its main thread; likewise
+  uint64_t salt;          // changes at an exec too, and never repeats
+  uint64_t last_reported; // a hash of that mapping
+  uint64_t code_pages, scan_address;
+  uint32_t lock_sequence; // as far as the changes under its memory lock have been seen
   uint32_t samples;
   bool is_go;
   bool awaits_exec;
-  bool is_in_proc; // the agent reads the mappings that it has had so far from /proc
-  bool has_exited; // its main thread
+  bool needs_scan;
+  bool is_in_doubt; // a change may have gone unseen, and no scan has made up for it yet
+  bool is_in_proc;  // the agent reads the mappings that it has had so far from /proc
 };
 
 enum record_type {
@@ -131,6 +137,7 @@ struct record_task {
 enum {
   MAPPING_HAS_FILE = 1,
   MAPPING_IS_DELETED = 2,
+  MAPPING_IS_FOUND = 4, // by a scan, so it was made at some earlier time
 };
 
 // Followed by the names on its file's path, innermost first and each ended by a zero, or by the
@@ -141,28 +148,28 @@ struct record_mapping {
   uint32_t device, generation;
 };
 
-// Replaces one page of the agent's cache for a workspace. The programs keep a hash of each, and
-// send a page of a deep stack only if it differs.
+// Followed by bytes for the agent's cache of a workspace's stacks. The programs keep a hash of each
+// block in it, and send only those that have changed.
 struct record_page {
-  struct record_header header;
-  uint32_t workspace, position;
-  uint64_t words[STACK_PAGE_BYTES / 8];
+  uint16_t type, workspace;
+  uint32_t offset;
 };
 
-// A run of stack: bytes in the record, then pages in the cache, from the one where those end.
+// A run of stack, whose first page is at `position` in the cache.
 struct stack_area {
   uint64_t start;
-  uint32_t size;
-  uint16_t position, pages;
+  uint32_t size, position;
 };
 
 enum {
   SAMPLE_HAS_USER = 1,
   SAMPLE_IS_32_BIT = 2,
   SAMPLE_IS_CUT = 4,
+  SAMPLE_IS_IN_DOUBT = 8, // as its process
+  SAMPLE_IS_LOST = 16,    // the ring had no room for its innermost frames
 };
 
-// Followed by the bytes of each area, the user frames found by frame pointer, the frames in the
+// Followed by the user frames found by frame pointer, the frames in the
 // kernel or a probe's note, and the runtime's bytes.
 struct record_sample {
   struct record_header header;
@@ -170,7 +177,8 @@ struct record_sample {
   uint64_t weight;
   uint32_t runtime_size;
   uint16_t kernel_size, chain_size;
-  uint32_t workspace, area_count;
+  uint16_t workspace, area_count;
+  uint32_t cache_epoch;
   uint64_t registers[PTRACE_WORDS];
   struct stack_area areas[SAMPLE_AREAS];
   uint64_t present[(CACHE_PAGES + 63) / 64]; // a bit for each position that this sample uses

@@ -20,7 +20,7 @@ static long claim_step(uint32_t step, struct claim *claim) {
 }
 
 // Returns an index, which is out of range if all are busy. A thread tries the same one first each
-// time, as that one's cache holds its pages.
+// time, as that one's cache holds its stack.
 INLINE uint32_t workspace_claim(uint32_t tid) {
   struct claim claim = {tid, settings.workspace_count};
   bpf_loop(settings.workspace_count, claim_step, &claim, 0);
@@ -49,12 +49,18 @@ INLINE bool stacks_copy(struct workspace *work, struct followed_process *process
 GLOBAL long user_state_copy(struct workspace *work, struct followed_process *process) {
   struct task_struct *task = bpf_get_current_task_btf();
   struct mm_struct *mm = task->mm;
-  if (!work || !process || !mm || task->flags & (PF_KTHREAD | PF_IO_WORKER))
+  if (!work)
     return false;
-  scan_mappings(work, process, mm->exec_vm);
+  struct record_sample *sample = &work->sample;
+  sample->runtime_size = sample->area_count = work->size = 0;
+  sample->cache_epoch = control.cache_epoch;
+  __builtin_memset(sample->present, 0, sizeof sample->present);
+  work->free_pages = CACHE_PAGES;
+  if (!process || !mm || task->flags & (PF_KTHREAD | PF_IO_WORKER))
+    return false;
+  sample->header.flags = SAMPLE_HAS_USER | (scan_mappings(work, process) ? SAMPLE_IS_IN_DOUBT : 0);
   bpf_probe_read_kernel(work->sample.registers, REGISTER_WORDS * 8,
                         (const void *)bpf_task_pt_regs(task));
-  work->sample.header.flags = SAMPLE_HAS_USER;
   if (is_32_bit(work->sample.registers)) {
     work->sample.header.flags |= SAMPLE_IS_32_BIT;
     return false;
@@ -78,18 +84,25 @@ INLINE uint16_t chain_copy(void *context, struct workspace *work, uint64_t flags
 INLINE void sample_fill(void *context, struct workspace *work, struct followed_process *process,
                         bool wants_kernel_frames) {
   struct record_sample *sample = &work->sample;
-  sample->runtime_size = sample->area_count = work->size = 0;
-  __builtin_memset(sample->present, 0, sizeof sample->present);
-  work->inline_room = INLINE_BYTES;
-  work->free_pages = CACHE_PAGES;
   sample->chain_size =
       user_state_copy(work, process) ? chain_copy(context, work, BPF_F_USER_STACK) : 0;
   sample->kernel_size = wants_kernel_frames ? chain_copy(context, work, 0) : 0;
 }
 
+// Returns whether the process has a runtime, whose plan is then in the workspace.
+INLINE bool sample_find_plan(struct workspace *work) {
+  const struct runtime_plan *plan = control.has_plans && work->sample.header.flags & SAMPLE_HAS_USER
+                                        ? bpf_map_lookup_elem(&plans, &work->sample.header.pid)
+                                        : NULL;
+  return plan && !bpf_probe_read_kernel(&work->plan, sizeof work->plan, plan);
+}
+
 INLINE void sample_finish(struct workspace *work) {
-  if (!ring_write(&work->sample, sizeof work->sample + work->size, sizeof work->sample + DATA_BYTES,
-                  SHARE_SAMPLES, false) &&
+  // A function's name is read from the target, where it may not last.
+  bool is_urgent = work->sample.runtime_size && work->progress.has_new_function;
+  if ((work->sample.header.flags & SAMPLE_IS_LOST ||
+       !ring_write(&work->sample, sizeof work->sample + work->size,
+                   sizeof work->sample + DATA_BYTES, SHARE_SAMPLES, is_urgent)) &&
       work->sample.header.type == RECORD_SAMPLE)
     __sync_fetch_and_add(&control.lost_samples, 1);
   // Only now: the agent's cache must not change between a sample's pages and its record.

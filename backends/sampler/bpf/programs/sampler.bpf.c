@@ -54,38 +54,20 @@ INLINE uint64_t weigh(struct cpu_state *cpu, uint64_t event_period) {
   return settings.events_a_sample;
 }
 
-// A kernel that preempts tracepoints skips a program that is already running on that CPU, so a fork
-// can go unseen.
-INLINE bool is_child_of_target(uint64_t task, uint32_t pid) {
-  struct ids ids;
-  struct followed_process *parent;
-  return settings.scope == SCOPE_PROCESSES && settings.inherits && pid &&
-         pid != settings.agent_pid &&
-         target_find(ADDRESS(task_struct, task, real_parent), &ids, &parent) &&
-         is_thread_sampled(parent, ids.tid);
-}
-
 // Returns the index of the workspace that has the sample, or -1.
 GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *cpu) {
   if (settings.is_probe)
     return -1;
-  uint64_t address = bpf_get_current_task();
   struct ids ids;
   struct followed_process *process;
-  if (!cpu || (!target_find(address, &ids, &process) && !is_child_of_target(address, ids.pid)))
+  if (!cpu || !target_observe(&ids, &process, false))
     return -1;
-  if (!process && !(process = process_add(ids.pid))) {
+  if (!process) {
     __sync_fetch_and_add(&control.unfollowed_samples, 1);
     return -1;
   }
-  // In the first moments of an exec, or after one that was skipped.
-  struct task_struct *task = bpf_get_current_task_btf();
-  uint64_t mm = ADDRESS(task_struct, address, mm);
-  if (mm && process->mm && mm != process->mm && ids.pid && !(task->flags & PF_KTHREAD)) {
-    process_exec(process, ids.pid);
-    name_report(RECORD_EXEC, ids, address + bpf_core_field_offset(struct task_struct, comm));
-  }
-  if (!is_thread_sampled(process, ids.tid) || (settings.is_wall_clock && task->flags & PF_EXITING))
+  if (!is_thread_sampled(process, ids.tid) ||
+      (settings.is_wall_clock && bpf_get_current_task_btf()->flags & PF_EXITING))
     return -1;
   uint64_t weight = weigh(cpu, context->sample_period);
   if (!weight)
@@ -105,10 +87,8 @@ GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *
   work->sample.weight = weight;
   work->sample.workspace = index;
   sample_fill(context, work, process, !is_switch && (int64_t)context->registers[REGISTER_PC] < 0);
-  const struct runtime_plan *plan = bpf_map_lookup_elem(&plans, &ids.pid);
-  if (plan && work->sample.header.flags & SAMPLE_HAS_USER) {
-    work->plan = *plan;
-    cpu->runtime_kind = plan->kind;
+  if (sample_find_plan(work)) {
+    cpu->runtime_kind = work->plan.kind;
     cpu->paused = work->sample.workspace + 1;
   }
   return work->sample.workspace;
@@ -139,41 +119,72 @@ int sonde_sample(struct bpf_perf_event_data *context) {
 
 SEC("raw_tp/ma_write")
 int sonde_mapping(uint64_t *arguments) {
-  uint64_t state = arguments[1], vma = arguments[3], task = bpf_get_current_task();
-  uint64_t tree = ADDRESS(task_struct, task, mm) + bpf_core_field_offset(struct mm_struct, mm_mt);
+  uint64_t state = arguments[1], vma = arguments[3];
+  uint64_t tree = ADDRESS(task_struct, bpf_get_current_task(), mm) +
+                  bpf_core_field_offset(struct mm_struct, mm_mt);
   struct ids ids;
   struct followed_process *process;
+  if (ADDRESS(ma_state, state, tree) != tree || !target_observe(&ids, &process, true) || !process ||
+      process->awaits_exec)
+    return 0;
   struct cpu_state *cpu = this_cpu();
-  if (!cpu || ADDRESS(ma_state, state, tree) != tree || !target_find(task, &ids, &process) ||
-      (!process && !(process = process_add(ids.pid))) || process->awaits_exec)
+  if (!cpu)
     return 0;
 
-  uint64_t start = FIELD(ma_state, state, index), end = FIELD(ma_state, state, last) + 1;
+  struct record_mapping *record = &cpu->mapping.record;
+  header_set(&record->header, RECORD_MAPPING, ids.pid, ids.tid);
+  record->start = FIELD(ma_state, state, index);
+  record->end = FIELD(ma_state, state, last) + 1;
   uint64_t is_code = vma && FIELD(vm_area_struct, vma, vm_flags) & VM_EXEC;
+  // The rest of this change may be skipped.
+  process->needs_scan |= is_code;
   // mprotect splits or merges first, and only then changes the flags.
-  uint64_t registers = bpf_task_pt_regs(bpf_get_current_task_btf());
-  uint32_t call = kernel_word(registers + 8 * REGISTER_CALL_NUMBER);
-  if (vma && (call == CALL_MPROTECT || call == CALL_PKEY_MPROTECT)) {
-    start = kernel_word(registers + 8 * REGISTER_FIRST_ARGUMENT);
-    end = start + kernel_word(registers + 8 * REGISTER_SECOND_ARGUMENT);
-    end = (end + settings.page_bytes - 1) & -settings.page_bytes;
-    is_code = kernel_word(registers + 8 * REGISTER_THIRD_ARGUMENT) & PROT_EXEC;
+  const uint64_t *registers = (const void *)bpf_task_pt_regs(bpf_get_current_task_btf());
+  uint32_t call = *(const uint32_t *)&registers[REGISTER_CALL_NUMBER];
+  if (call == CALL_MPROTECT || call == CALL_PKEY_MPROTECT) {
+    record->start = registers[REGISTER_FIRST_ARGUMENT];
+    record->end = (record->start + registers[REGISTER_SECOND_ARGUMENT] + settings.page_bytes - 1) &
+                  -settings.page_bytes;
+    is_code = registers[REGISTER_THIRD_ARGUMENT] & PROT_EXEC;
   }
-  // One change passes the tracepoint several times.
-  uint64_t store = is_code ? mix(mix(start, end), ADDRESS(vm_area_struct, vma, vm_file)) : 0;
-  if (store && store != process->last_store) {
-    header_set(&cpu->mapping.record.header, RECORD_MAPPING, ids.pid, ids.tid);
-    cpu->mapping.record.start = start;
-    cpu->mapping.record.end = end;
-    mapping_report(&cpu->mapping, process, vma, REPORT_ALWAYS);
-  }
-  process->last_store = store;
+  mapping_report(&cpu->mapping, process, is_code ? vma : 0);
   return 0;
 }
 
-SEC("raw_tp/sched_process_fork")
+// Returns whether there was room for it.
+INLINE bool child_add(uint64_t task, uint32_t pid, struct followed_process *parent,
+                      uint32_t parent_pid) {
+  const struct task_struct *current = bpf_get_current_task_btf();
+  uint64_t mm = ADDRESS(task_struct, task, mm), image = mm + current->self_exec_id;
+  uint64_t parent_image = image_of(bpf_get_current_task());
+  uint32_t sequence = lock_sequence(current->mm);
+  // Copying the memory took its lock.
+  if (image != parent_image && sequence == parent->lock_sequence + 2)
+    parent->lock_sequence = sequence;
+  struct followed_process child = {
+      .image = image,
+      .leader = task,
+      .salt = bpf_ktime_get_ns(),
+      .code_pages = parent->code_pages,
+      .lock_sequence = bpf_core_field_exists(struct mm_struct, mm_lock_seq.sequence)
+                           ? FIELD(mm_struct, mm, mm_lock_seq.sequence)
+                           : sequence,
+      .is_go = parent->is_go,
+      .needs_scan = parent->needs_scan | parent->scan_address | (sequence ^ parent->lock_sequence) |
+                    (parent->image ^ parent_image)};
+  if (bpf_map_update_elem(&processes, &pid, &child, BPF_ANY) < 0)
+    return false;
+  const struct runtime_plan *plan = bpf_map_lookup_elem(&plans, &parent_pid);
+  if (plan)
+    bpf_map_update_elem(&plans, &pid, plan, BPF_ANY);
+  return true;
+}
+
+// Runs in the parent, before the child does. Unlike sched_process_fork, it has interrupts off, and
+// so is never skipped.
+SEC("raw_tp/sched_wakeup_new")
 int sonde_fork(uint64_t *arguments) {
-  uint64_t task = arguments[1], both = task_ids(task);
+  uint64_t task = arguments[0], both = task_ids(task);
   struct ids child = {both >> 32, both}, ids;
   if (both == (uint64_t)NOT_IN_CGROUP || !child.tid)
     return 0;
@@ -190,44 +201,31 @@ int sonde_fork(uint64_t *arguments) {
   if (lists_threads() && is_sampled == (settings.scope == SCOPE_THREADS) &&
       bpf_map_update_elem(&threads, &child.tid, &child.tid, BPF_ANY) < 0)
     __sync_fetch_and_add(&control.lost_sideband, 1);
-
-  struct record_task record;
-  __builtin_memset(&record, 0, sizeof record);
+  if (is_process && parent && bpf_get_current_task_btf()->mm &&
+      !child_add(task, child.pid, parent, ids.pid)) {
+    __sync_fetch_and_add(&control.unfollowed_processes, 1);
+    return 0;
+  }
+  struct record_task record = {.comm = {0}};
   header_set(&record.header, RECORD_FORK, child.pid, child.tid);
   record.parent.pid = ids.pid;
   record.parent.tid = ids.tid;
-  if (is_process && parent) {
-    struct followed_process process = *parent;
-    process.mm = ADDRESS(task_struct, task, mm);
-    process.salt = record.header.time_ns;
-    process.is_in_proc = true;
-    process.has_exited = false;
-    bpf_map_update_elem(&processes, &child.pid, &process, BPF_ANY);
-    const struct runtime_plan *plan = bpf_map_lookup_elem(&plans, &ids.pid);
-    if (plan)
-      bpf_map_update_elem(&plans, &child.pid, plan, BPF_ANY);
-  }
   if (ids.tid)
     ring_write_sideband(&record, sizeof record, sizeof record, settings.is_probe && is_process);
   return 0;
 }
 
-// An exec sets the name after it has dropped the old program, and before it maps the new one.
+// Each sample has its thread's name, so this is for threads that may have none.
 SEC("raw_tp/task_rename")
 int sonde_rename(uint64_t *arguments) {
-  uint64_t task = arguments[0], comm = arguments[1];
   struct ids ids;
   struct followed_process *process;
-  if (!target_find(task, &ids, &process))
-    return 0;
-  bool is_exec = task == bpf_get_current_task() &&
-                 BPF_CORE_READ_BITFIELD_PROBED((struct task_struct *)task, in_execve);
-  if (is_exec)
-    process_exec(process, ids.pid);
-  name_report(is_exec ? RECORD_EXEC : RECORD_RENAME, ids, comm);
+  if ((settings.is_wall_clock || settings.is_probe) && target_find(arguments[0], &ids, &process))
+    name_report(RECORD_RENAME, ids, arguments[1]);
   return 0;
 }
 
+// If the kernel skips this one, the agent looks for the threads that are gone.
 SEC("raw_tp/sched_process_exit")
 int sonde_exit(UNUSED uint64_t *arguments) {
   struct ids ids;
@@ -237,11 +235,8 @@ int sonde_exit(UNUSED uint64_t *arguments) {
   if (lists_threads())
     bpf_map_delete_elem(&threads, &ids.tid);
   uint32_t kernel_pid = bpf_get_current_pid_tgid();
-  if (process && ids.tid == ids.pid) {
-    process->has_exited = true;
-    if (settings.layout.pid_level)
-      bpf_map_update_elem(&exited, &kernel_pid, &ids.pid, BPF_ANY);
-  }
+  if (settings.layout.pid_level && process && ids.tid == ids.pid)
+    bpf_map_update_elem(&exited, &kernel_pid, &ids.pid, BPF_ANY);
   struct record_header record;
   header_set(&record, RECORD_EXIT, ids.pid, ids.tid);
   // The agent learns that chosen threads have ended only from these.
@@ -261,9 +256,9 @@ int sonde_free(uint64_t *arguments) {
     pid = *own_pid;
     bpf_map_delete_elem(&exited, &kernel_pid);
   }
-  // A process that left the cgroup exits unseen. Forgetting a live one of a cgroup does no harm.
+  // Its id may have gone to another already.
   const struct followed_process *process = bpf_map_lookup_elem(&processes, &pid);
-  if (process && (process->has_exited || settings.scope == SCOPE_CGROUP)) {
+  if (process && (!process->leader || process->leader == arguments[0])) {
     bpf_map_delete_elem(&plans, &pid);
     bpf_map_delete_elem(&processes, &pid);
   }

@@ -1,13 +1,14 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// Copies the live part of a thread's stacks. The innermost bytes go in the sample's record. Deeper
-// pages, which seldom change, go to a cache in the agent, and only if it does not hold them yet.
+// Copies the live part of a thread's stacks to a cache in the agent. Outer frames seldom change, so
+// only the blocks that the cache does not hold yet go through the ring.
 #pragma once
 
 #include "mappings.h"
 
 enum {
-  PAGE_WORDS = STACK_PAGE_BYTES / 8,
-  HASH_BLOCK_WORDS = 16,
+  BLOCK_WORDS = STACK_BLOCK_BYTES / 8,
+  // These pages of a stack have a sample's share of the ring.
+  INNER_PAGES = 5,
   // A stack pointer this close below a stack's top is on that stack, and needs no search.
   NEAR_BYTES = 32 * 1024,
   // The signal frame is at the top of an alternate stack, under the vector registers.
@@ -19,78 +20,73 @@ INLINE uint64_t page_floor(uint64_t address) {
   return address & -(uint64_t)STACK_PAGE_BYTES;
 }
 
-INLINE bool page_read(struct workspace *work, uint64_t address) {
-  return bpf_probe_read_user(work->page.words, STACK_PAGE_BYTES, (const void *)address) == 0;
-}
-
-struct hashing {
-  const uint64_t *words;
-  uint64_t lanes[4];
-};
-
-static long hash_step(uint32_t block, struct hashing *hashing) {
-  const uint64_t *words =
-      hashing->words + block % (PAGE_WORDS / HASH_BLOCK_WORDS) * HASH_BLOCK_WORDS;
-  uint64_t factor = 0x9e3779b97f4a7c15ULL;
+static long hash_step(uint32_t step, struct workspace **context) {
+  struct workspace *work = *context;
+  uint64_t block = work->block++ % PAGE_BLOCKS, index = work->position * PAGE_BLOCKS + block;
+  PIN(index);
+  if (index >= CACHE_PAGES * PAGE_BLOCKS)
+    return LOOP_END;
+  const uint64_t *words = work->page.words + block * BLOCK_WORDS;
+  uint64_t factor = 0x9e3779b97f4a7c15ULL, hash = work->sample.cache_epoch;
   PIN(factor);
+  // The processor overlaps these runs, each of which is one chain of multiplications.
 #pragma unroll
-  for (int lane = 0; lane < 4; lane++) {
-    uint64_t hash = hashing->lanes[lane];
+  for (int run = 0; run < BLOCK_WORDS; run += 8) {
+    uint64_t part = words[run];
 #pragma unroll
-    for (int i = lane; i < HASH_BLOCK_WORDS; i += 4)
-      hash = (hash + words[i]) * factor;
-    hashing->lanes[lane] = hash ^ hash >> 29;
+    for (int i = 1; i < 8; i++)
+      part = part * factor + words[run + i];
+    hash = (hash ^ hash >> 29 ^ part) * factor;
+  }
+  if (work->hashes[index] != (hash |= 1)) {
+    work->hashes[index] = hash;
+    if (!work->changed_end)
+      work->first_changed = block;
+    work->changed_end = block + 1;
   }
   return LOOP_ON;
 }
 
-// Returns LOOP_END if the ring has no room.
-GLOBAL long cache_page(struct workspace *work, uint64_t address, uint64_t position) {
-  PIN(position);
-  if (!work || position >= CACHE_PAGES || !page_read(work, address))
+// Sends a page's blocks from the first that has changed to the last. False if there is no room.
+INLINE bool page_send(struct workspace *work, uint64_t share) {
+  uint64_t first = work->first_changed % PAGE_BLOCKS * STACK_BLOCK_BYTES;
+  struct record_page *record = (struct record_page *)((uint8_t *)&work->page + first);
+  *record = (struct record_page){RECORD_PAGE, work->sample.workspace,
+                                 work->position * STACK_PAGE_BYTES + first};
+  return ring_write(record, sizeof *record + work->changed_end * STACK_BLOCK_BYTES - first,
+                    sizeof work->page, share, false);
+}
+
+static long page_step(uint32_t page, struct workspace **context) {
+  struct workspace *work = *context;
+  uint64_t start = work->start, offset = start % STACK_PAGE_BYTES;
+  work->start = page_floor(start) + STACK_PAGE_BYTES;
+  work->position++;
+  work->block = offset / STACK_BLOCK_BYTES;
+  work->changed_end = 0;
+  uint64_t size = MIN(work->start, work->end) - start;
+  PIN(size);
+  if (size > STACK_PAGE_BYTES ||
+      bpf_probe_read_user((uint8_t *)work->page.words + offset, size, (const void *)start))
     return LOOP_ON;
-  // Each lane starts from a value that the verifier does not know, or it would track them.
-  uint64_t seed = work->page.words[0];
-  struct hashing hashing = {work->page.words, {seed, seed + 1, seed + 2, seed + 3}};
-  bpf_loop(PAGE_WORDS / HASH_BLOCK_WORDS, hash_step, &hashing, 0);
-  uint64_t hash = mix(mix(mix(hashing.lanes[0], hashing.lanes[1]), hashing.lanes[2]),
-                      hashing.lanes[3] + control.cache_epoch) |
-                  1;
-  if (work->hashes[position] != hash) {
-    work->page.header.type = RECORD_PAGE;
-    work->page.workspace = work->sample.workspace;
-    work->page.position = position;
-    if (!ring_write(&work->page, sizeof work->page, sizeof work->page, SHARE_PAGES, false)) {
-      work->sample.header.flags |= SAMPLE_IS_CUT;
-      return LOOP_END;
-    }
-    work->hashes[position] = hash;
+  bpf_loop(size / STACK_BLOCK_BYTES, hash_step, context, 0);
+  bool is_inner = page < INNER_PAGES;
+  bool is_cached = !work->changed_end || page_send(work, is_inner ? SHARE_SAMPLES : SHARE_PAGES);
+  uint64_t position = work->position;
+  PIN(position);
+  if (position >= CACHE_PAGES)
+    return LOOP_END;
+  if (is_cached) {
+    work->sample.present[position / 64] |= 1ULL << position % 64;
+    return LOOP_ON;
   }
-  work->sample.present[position / 64] |= 1ULL << position % 64;
-  return LOOP_ON;
-}
-
-struct caching {
-  struct workspace *work;
-  uint64_t address, position;
-};
-
-static long cache_step(uint32_t page, struct caching *caching) {
-  return cache_page(caching->work, caching->address + (uint64_t)page * STACK_PAGE_BYTES,
-                    caching->position + page)
-             ? LOOP_END
-             : LOOP_ON;
+  __builtin_memset(work->hashes + position * PAGE_BLOCKS, 0, PAGE_BLOCKS * sizeof *work->hashes);
+  work->sample.header.flags |= is_inner ? SAMPLE_IS_CUT | SAMPLE_IS_LOST : SAMPLE_IS_CUT;
+  return LOOP_END;
 }
 
 GLOBAL long area_copy(struct workspace *work, uint64_t start, uint64_t end) {
   if (!work)
-    return 0;
-  uint64_t index = work->sample.area_count, offset = work->size;
-  PIN(index);
-  PIN(offset);
-  start &= -8ULL;
-  end = (end + 7) & -8ULL;
-  if (index >= SAMPLE_AREAS || offset > INLINE_BYTES || end <= start)
     return 0;
   uint64_t most =
       MIN((start + LIMIT_BPF_STACK_BYTES + STACK_CUT_BYTES) & -(uint64_t)STACK_CUT_BYTES,
@@ -99,25 +95,21 @@ GLOBAL long area_copy(struct workspace *work, uint64_t start, uint64_t end) {
     end = most;
     work->sample.header.flags |= SAMPLE_IS_CUT;
   }
-
-  uint64_t size = end - start;
-  if (size > work->inline_room)
-    size = page_floor(start + work->inline_room) - start;
-  PIN(size);
-  // A read that meets an absent page fails whole, and then every page is tried alone.
-  if (size > INLINE_BYTES || bpf_probe_read_user(work->data + offset, size, (const void *)start))
-    size = 0;
-  work->size += size;
-  work->inline_room -= size;
-
-  struct caching caching = {work, page_floor(start + size)};
-  uint64_t pages =
-      start + size >= end ? 0 : (end - caching.address + STACK_PAGE_BYTES - 1) / STACK_PAGE_BYTES;
+  start &= -8ULL;
+  uint64_t index = work->sample.area_count;
+  PIN(index);
+  if (index >= SAMPLE_AREAS || end <= start)
+    return 0;
   // Counted from the outermost page, which stays where it is as the stack grows.
-  caching.position = work->free_pages -= pages;
-  work->sample.areas[index] = (struct stack_area){start, size, caching.position, pages};
+  uint64_t pages = (end - page_floor(start) + STACK_PAGE_BYTES - 1) / STACK_PAGE_BYTES;
+  work->free_pages -= pages;
+  work->sample.areas[index] =
+      (struct stack_area){start, (end - start + 7) & -8ULL, work->free_pages};
   work->sample.area_count++;
-  bpf_loop(pages, cache_step, &caching, 0);
+  work->position = work->free_pages - 1;
+  work->start = start & -(uint64_t)STACK_BLOCK_BYTES;
+  work->end = (end + STACK_BLOCK_BYTES - 1) & -(uint64_t)STACK_BLOCK_BYTES;
+  bpf_loop(pages, page_step, &work, 0);
   return 0;
 }
 
@@ -133,8 +125,8 @@ GLOBAL long stack_top(struct workspace *work, uint64_t sp) {
   uint64_t distance = NEAR_BYTES;
   work->is_home = true;
   if (!is_below(sp, work->main_top, distance) && !is_below(sp, work->thread_top, distance))
-    distance = vma_find(&work->search, sp) && work->search.vma ? work->search.last + 1 - sp
-                                                               : LIMIT_BPF_HEAP_STACK_BYTES;
+    distance = vma_find(&work->search, sp, false) && work->search.vma ? work->search.last + 1 - sp
+                                                                      : LIMIT_BPF_HEAP_STACK_BYTES;
   if (is_below(sp, work->main_top, distance))
     return work->main_top;
   if (is_below(sp, work->thread_top, distance))
@@ -146,23 +138,27 @@ GLOBAL long stack_top(struct workspace *work, uint64_t sp) {
   return sp + distance;
 }
 
-struct searching {
-  struct workspace *work;
-  uint64_t page;
-};
-
-// Finds the highest copy of the alternate stack's bounds, which is in the outermost signal frame.
-static long signal_frame_step(uint32_t step, struct searching *searching) {
-  struct workspace *work = searching->work;
-  uint64_t pair = step % (PAGE_WORDS / 2), word = PAGE_WORDS - 2 - 2 * pair;
-  if (!pair) {
-    searching->page = page_floor(work->high - 1) - step / (PAGE_WORDS / 2) * STACK_PAGE_BYTES;
-    page_read(work, searching->page);
+// Looks at one word of a few pages, from the top of each down: `next_page`, and then `later_page`
+// and those below it.
+static long search_step(uint32_t step, struct workspace **context) {
+  struct workspace *work = *context;
+  if (!(step % PAGE_WORDS)) {
+    work->searched_page = work->next_page;
+    work->next_page = work->later_page;
+    work->later_page -= STACK_PAGE_BYTES;
+    bpf_probe_read_user(work->page.words, STACK_PAGE_BYTES, (const void *)work->searched_page);
   }
-  PIN(word);
-  word %= PAGE_WORDS;
-  uint64_t address = searching->page + word * 8;
-  if (work->page.words[word] != work->low || address >= work->high ||
+  uint64_t index = ~step;
+  PIN(index);
+  index %= PAGE_WORDS;
+  uint64_t word = work->page.words[index], address = work->searched_page + index * 8;
+  if (!work->is_for_signal) {
+    if (word >= work->low && word < work->found)
+      work->found = word;
+    return LOOP_ON;
+  }
+  // The highest copy of the alternate stack's bounds is in the outermost signal frame.
+  if (word != work->low || address >= work->high ||
       user_word(address + 16) != work->high - work->low)
     return LOOP_ON;
   work->found = user_word(address + SIGNAL_FRAME_STACK_TO_SP);
@@ -172,30 +168,16 @@ static long signal_frame_step(uint32_t step, struct searching *searching) {
 // Returns the stack pointer that the signal interrupted, or 0.
 INLINE uint64_t signal_stack_copy(struct workspace *work, uint64_t sp, uint64_t low,
                                   uint64_t high) {
-  area_copy(work, sp, high);
   work->low = low;
   work->high = high;
+  area_copy(work, sp, high);
   work->found = 0;
-  struct searching searching = {work, sp};
-  bpf_loop(SIGNAL_FRAME_PAGES * PAGE_WORDS / 2, signal_frame_step, &searching, 0);
+  work->is_for_signal = true;
+  work->next_page = page_floor(work->high - 1);
+  work->later_page = work->next_page - STACK_PAGE_BYTES;
+  struct workspace *context = work;
+  bpf_loop(SIGNAL_FRAME_PAGES * PAGE_WORDS, search_step, &context, 0);
   return work->found;
-}
-
-static long link_step(uint32_t step, struct searching *searching) {
-  struct workspace *work = searching->work;
-  uint64_t word = work->page.words[step % PAGE_WORDS];
-  if (word >= work->low && word < work->found)
-    work->found = word;
-  return LOOP_ON;
-}
-
-static long link_page_step(uint32_t page, struct searching *searching) {
-  struct workspace *work = searching->work;
-  uint64_t address = searching->page + (uint64_t)page * STACK_PAGE_BYTES;
-  bool is_last = page == LINK_SEARCH_PAGES || address + STACK_PAGE_BYTES >= work->high;
-  if (page_read(work, is_last ? page_floor(work->high - 1) : address))
-    bpf_loop(PAGE_WORDS, link_step, searching, 0);
-  return is_last;
 }
 
 // Code that goes on with a stack elsewhere keeps its way back there, or in the frame pointer. The
@@ -203,13 +185,16 @@ static long link_page_step(uint32_t page, struct searching *searching) {
 INLINE void home_stack_copy(struct workspace *work, uint64_t sp, uint64_t top) {
   const struct task_struct *task = bpf_get_current_task_btf();
   uint64_t home_top = task->pid == task->tgid ? work->main_top : work->thread_top;
-  if (!vma_find(&work->search, home_top - 1) || !work->search.vma)
+  work->next_page = page_floor(top - 1);
+  uint64_t pages = MIN((work->next_page - page_floor(sp)) / STACK_PAGE_BYTES, LINK_SEARCH_PAGES);
+  work->later_page = page_floor(sp) + (pages - 1) * STACK_PAGE_BYTES;
+  if (!vma_find(&work->search, home_top - 1, false) || !work->search.vma)
     return;
   work->low = FIELD(vm_area_struct, work->search.vma, vm_start);
-  work->high = top;
   uint64_t fp = work->sample.registers[REGISTER_FP];
   work->found = fp >= work->low && fp < home_top ? fp : home_top;
-  struct searching searching = {work, page_floor(sp)};
-  bpf_loop(LINK_SEARCH_PAGES + 1, link_page_step, &searching, 0);
+  work->is_for_signal = false;
+  struct workspace *context = work;
+  bpf_loop((pages + 1) * PAGE_WORDS, search_step, &context, 0);
   area_copy(work, work->found, home_top);
 }

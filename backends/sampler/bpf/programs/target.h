@@ -102,7 +102,7 @@ INLINE bool target_find(uint64_t task, struct ids *ids, struct followed_process 
   return both != NOT_IN_CGROUP && (*process || !has_tasks());
 }
 
-// NULL if there is no room.
+// For a cgroup or the machine. NULL if there is no room.
 INLINE struct followed_process *process_add(uint32_t pid) {
   struct followed_process process = {.salt = bpf_ktime_get_ns(), .is_in_proc = true};
   bpf_map_update_elem(&processes, &pid, &process, BPF_NOEXIST);
@@ -136,10 +136,74 @@ INLINE void name_report(enum record_type type, struct ids ids, uint64_t comm) {
     ring_write_sideband(&record, sizeof record, sizeof record, type == RECORD_EXEC);
 }
 
-// The current task has begun a new program.
-INLINE void process_exec(struct followed_process *process, uint32_t pid) {
-  if (process)
-    *process = (struct followed_process){.mm = (uint64_t)bpf_get_current_task_btf()->mm,
-                                         .salt = bpf_ktime_get_ns()};
-  bpf_map_delete_elem(&plans, &pid);
+INLINE bool is_in_exec(uint64_t address) {
+  const struct task_struct *task = (const void *)address;
+  uint64_t word = kernel_word(address + __CORE_RELO(task, in_execve, BYTE_OFFSET));
+  return word << __CORE_RELO(task, in_execve, LSHIFT_U64) >> 63;
+}
+
+// As followed_process.image.
+INLINE uint64_t image_of(uint64_t task) {
+  return ADDRESS(task_struct, task, mm) + bpf_get_current_task_btf()->self_exec_id;
+}
+
+// Odd while the memory's write lock is held, and two more for each time that it was. Without the
+// kernel's own count, each skip that the agent learns of passes for two such times.
+INLINE uint32_t lock_sequence(const struct mm_struct *mm) {
+  return bpf_core_field_exists(mm->mm_lock_seq.sequence) ? mm->mm_lock_seq.sequence
+                                                         : 4 * control.skipped_mappings;
+}
+
+// Notices an exec, or a change of mappings, in the current task's process. Recent kernels preempt a
+// tracepoint's program, and skip it for other tasks on that CPU meanwhile. So these are told from
+// the kernel's state, at each change that is seen and at each sample.
+GLOBAL long process_observe(struct followed_process *process, uint64_t both_ids,
+                            uint64_t is_changing) {
+  const struct task_struct *task = bpf_get_current_task_btf();
+  const struct mm_struct *mm = task->mm;
+  if (!process || !mm || task->flags & PF_KTHREAD)
+    return 0;
+  uint64_t image = image_of(bpf_get_current_task());
+  uint32_t sequence = (lock_sequence(mm) + is_changing) & -2U;
+  if (image != process->image) {
+    // An exec that is under way may still be in the old memory, unless it is changing that.
+    bool is_execing = is_in_exec(bpf_get_current_task());
+    if (process->image ||
+        (is_execing ? is_changing : process->awaits_exec && !(task->flags & PF_FORKNOEXEC))) {
+      struct ids ids = {both_ids >> 32, both_ids};
+      *process = (struct followed_process){.salt = bpf_ktime_get_ns()};
+      bpf_map_delete_elem(&plans, &ids.pid);
+      name_report(RECORD_EXEC, ids, (uint64_t)task->comm);
+    } else if (is_execing || process->awaits_exec) {
+      return 0;
+    }
+    process->image = image;
+    process->leader = (uint64_t)task->group_leader;
+    process->lock_sequence = sequence;
+    process->needs_scan = true;
+  }
+  int64_t unseen = (int32_t)(sequence - process->lock_sequence);
+  if (unseen > 0)
+    process->lock_sequence = sequence;
+  if (unseen > 2 * (int64_t)is_changing) {
+    process->needs_scan = process->is_in_doubt = true;
+    process->is_in_proc = false;
+  }
+  // An mprotect of a whole mapping leaves the tree as it was.
+  if (process->code_pages != mm->exec_vm) {
+    process->code_pages = mm->exec_vm;
+    process->needs_scan = true;
+  }
+  return 0;
+}
+
+// As target_find for the current task, but `*process` is NULL only if there is no room for it.
+INLINE bool target_observe(struct ids *ids, struct followed_process **process, bool is_changing) {
+  if (!target_find(bpf_get_current_task(), ids, process))
+    return false;
+  if (!*process)
+    *process = process_add(ids->pid);
+  if (*process && ids->pid)
+    process_observe(*process, (uint64_t)ids->pid << 32 | ids->tid, is_changing);
+  return true;
 }

@@ -9,9 +9,10 @@
 enum {
   NAME_BYTES = 256,
   MAPLE_NODE_BYTES = 256,
-  INLINE_BYTES = 16 * 1024,
+  PAGE_WORDS = STACK_PAGE_BYTES / 8,
+  PAGE_BLOCKS = STACK_PAGE_BYTES / STACK_BLOCK_BYTES,
   CHAIN_BYTES = 127 * 8,
-  NATIVE_BYTES = INLINE_BYTES + 2 * CHAIN_BYTES,
+  NATIVE_BYTES = 2 * CHAIN_BYTES,
   DATA_BYTES = NATIVE_BYTES + RUNTIME_ENTRIES * sizeof(struct runtime_entry),
 };
 
@@ -26,24 +27,32 @@ struct vma_search {
   uint64_t address;
   uint64_t vma;  // 0 in a gap
   uint64_t last; // address of the mapping or the gap
+  uint64_t node_last;
   uint64_t pivots, index, is_leaf, is_done;
   uint64_t node[MAPLE_NODE_BYTES / 8];
 };
 
 struct workspace {
-  uint64_t owner;                         // 0, or the ids of the task that is being sampled
-  uint64_t size, inline_room, free_pages; // of `data`, and what the areas may still take
+  uint64_t owner;            // 0, or the ids of the task that is being sampled
+  uint64_t size, free_pages; // of `data`, and what the areas may still take
   uint64_t main_top, thread_top;
-  uint64_t is_home;          // of the stack that stack_top found
-  uint64_t low, high, found; // for a search through pages
-  struct record_sample sample;
-  uint8_t data[DATA_BYTES];
+  uint64_t is_home;                           // of the stack that stack_top found
+  uint64_t start, end, position;              // of what is left to copy of an area
+  uint64_t block, first_changed, changed_end; // in one page of it
+  // For a search through pages.
+  uint64_t low, high, found, is_for_signal, searched_page, next_page, later_page;
   struct runtime_plan plan;
   struct runtime_progress progress;
   struct vma_search search;
   struct mapping_scratch mapping;
-  struct record_page page;
-  uint64_t hashes[CACHE_PAGES];
+  struct {
+    uint64_t room; // a record's header goes just before the first word that is sent
+    uint64_t words[PAGE_WORDS];
+  } page;
+  // An instruction reaches only 32 KiB, so the large arrays come last.
+  struct record_sample sample;
+  uint8_t data[DATA_BYTES];
+  uint64_t hashes[CACHE_PAGES * PAGE_BLOCKS];
 };
 
 _Static_assert(sizeof(struct workspace) <= WORKSPACE_BYTES, "the agent sizes memory by this");
