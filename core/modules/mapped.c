@@ -13,6 +13,11 @@
 // output of a JIT compiler.
 #define LIMIT_ARCHIVE_MEMBERS 256U
 
+enum {
+  // With an inspection through one process, before another that needs it asks for itself.
+  FIRST_PATIENCE_MS = 100
+};
+
 static uint64_t since_unix_ns(const struct proc_mapping *mapping) {
   if (!mapping->time_ns)
     return mapping->process_start_unix_ns;
@@ -225,6 +230,7 @@ static void module_inspected(struct helper_call *call, int result, struct helper
 }
 
 // The search goes through the process's folders, any of which may be stuck while the file is not.
+// Other processes wait for the answer too, so it must not queue behind the process's other calls.
 static int module_inspect(struct module *module, const struct fs_view *view, uint64_t address) {
   struct inquiry *inquiry = inquiry_new(
       view, &(struct proc_mapping){address, .device = module->mapped_device,
@@ -232,8 +238,11 @@ static int module_inspect(struct module *module, const struct fs_view *view, uin
   if (!inquiry)
     return -ENOMEM;
   inquiry->request.known = module->file.identity;
+  module->asker_pid = fs_view_pid(view);
+  module->patience_ns = MAX(2 * module->patience_ns, FIRST_PATIENCE_MS * NS_PER_MS);
+  module->asked_ns = clock_now_ns();
   struct helper_request request = {inspect_for_frame, &inquiry->request, inquiry->size,
-                                   helper_key(HELPER_KEY_VIEW, fs_view_pid(view)),
+                                   helper_key(HELPER_KEY_VIEW, hash_u64(~module->mapped_device) ^ fs_view_pid(view)),
                                    helper_key(HELPER_KEY_VIEW, module->mapped_device)};
   int result = module->file.fd < 0
                    ? helper_call_start(&module->call, &request, module_inspected)
@@ -279,6 +288,9 @@ int module_prepare(struct module **reference, const struct fs_view *view, uint64
     module = *reference;
   }
   if (!module->is_prepared && !module->is_inspected) {
+    if (module->asker_pid && module->asker_pid != fs_view_pid(view) &&
+        clock_now_ns() - module->asked_ns > module->patience_ns)
+      helper_call_cancel(&module->call);
     // Once parsing has begun without the inspection, its answer could come too late.
     if (!helper_call_is_pending(&module->call) && !module->file.elf)
       result = module_inspect(module, view, address);

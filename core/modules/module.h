@@ -38,6 +38,8 @@ struct module {
   struct helper_call call;
   struct inquiry *inquiry; // what a helper is asked in order to open it
   unsigned lost_calls;
+  uint32_t asker_pid; // through whose folders it is being inspected
+  uint64_t asked_ns, patience_ns;
   uint64_t mapped_device, mapped_inode, mapped_generation, mapped_offset;
   bool is_unique, is_inspected;
   struct module *same;     // that which this one turned out to be

@@ -80,6 +80,20 @@ def test_a_dead_file_system_marks_its_own_samples_until_it_is_back(start, file_s
     agent.stop()
 
 
+def test_a_stuck_process_holds_up_no_library_that_it_shares(start, file_system, chain):
+    shutil.copy("/bin/dd", file_system.files)
+    stuck = start(*file_system.enter, file_system.mount / "dd", "if=/dev/zero", "of=/dev/null").pid  # mostly in libc
+    wait_for_cpu(stuck, 0.05)
+    well, agent = start(chain), file_system.agent()
+    file_system.stall()
+    recording = Recording(start, "-p", stuck, program=agent.client, name="stuck")
+    wait_for_cpu(stuck, 0.05)
+    record_briefly(agent, well.pid).expect(WHOLE)
+    file_system.resume()
+    recording.stop()
+    agent.stop()
+
+
 def test_a_file_system_that_dies_under_open_files_stops_neither_client_nor_agent(start, file_system, chain):
     stuck, well = file_system.run_chain(), start(chain)
     agent = file_system.agent()
