@@ -241,9 +241,10 @@ static int module_inspect(struct module *module, const struct fs_view *view, uin
   module->asker_pid = fs_view_pid(view);
   module->patience_ns = MAX(2 * module->patience_ns, FIRST_PATIENCE_MS * NS_PER_MS);
   module->asked_ns = clock_now_ns();
-  struct helper_request request = {inspect_for_frame, &inquiry->request, inquiry->size,
-                                   helper_key(HELPER_KEY_VIEW, hash_u64(~module->mapped_device) ^ fs_view_pid(view)),
-                                   helper_key(HELPER_KEY_VIEW, module->mapped_device)};
+  struct helper_request request = {
+      inspect_for_frame, &inquiry->request, inquiry->size,
+      helper_key(HELPER_KEY_VIEW, hash_u64(~module->mapped_device) ^ fs_view_pid(view)),
+      helper_key(HELPER_KEY_VIEW, module->mapped_device)};
   int result = module->file.fd < 0
                    ? helper_call_start(&module->call, &request, module_inspected)
                    : module_file_call(&module->file, &module->call, &request, module_inspected);
