@@ -1,5 +1,5 @@
 // The Firefox Profiler's "processed" format. Each table is an object of columns. The strings are
-// the functions' names, then the modules' names, then the source files.
+// the functions' names, then the modules' names, then the source files, then the markers' names.
 #include "formats/viewer_json.h"
 
 #include "base/clock.h"
@@ -17,11 +17,31 @@ enum {
   SPAN_PIECE_MS = 50,
 };
 
+// A wait is an interval on its thread, as is the runnable time after it, and an instant on its
+// waker.
+enum marker_type {
+  MARKER_WAIT,
+  MARKER_IDLE,
+  MARKER_RUNNABLE,
+  MARKER_WAKE,
+};
+
+static const char *const marker_names[] = {"Wait", "Idle", "Runnable", "Wake-up"};
+
+struct marker {
+  const struct flat_wait *wait;
+  enum marker_type type;
+  uint32_t thread;
+  uint64_t from_ns, to_ns;
+};
+
 struct writer {
   struct flat_profile flat;
   struct json_stream json;
   struct interner files;
   struct buffer times, weights;
+  struct marker *markers; // by thread, then by time
+  size_t marker_count, first_marker_name;
 };
 
 static void writer_free(struct writer *writer) {
@@ -29,6 +49,7 @@ static void writer_free(struct writer *writer) {
   interner_free(&writer->files);
   buffer_free(&writer->times);
   buffer_free(&writer->weights);
+  free(writer->markers);
 }
 
 static void put_ms(struct json_stream *json, const char *key, uint64_t time_ns) {
@@ -99,7 +120,14 @@ static void put_meta(struct writer *writer) {
   json_stream_raw(json, "symbolicated", "true");
   json_stream_raw(json, "symbolicationNotSupported", "true");
   json_stream_raw(json, "sourceCodeIsNotOnSearchfox", "true");
-  json_stream_raw(json, "markerSchema", "[]");
+  json_stream_raw(
+      json, "markerSchema",
+      "[{\"name\":\"Wait\",\"display\":[\"marker-chart\",\"marker-table\"],"
+      "\"chartLabel\":\"{marker.data.what}\",\"tableLabel\":\"{marker.data.what}\",\"fields\":["
+      "{\"key\":\"what\",\"label\":\"What\",\"format\":\"string\"},"
+      "{\"key\":\"state\",\"label\":\"State\",\"format\":\"string\"},"
+      "{\"key\":\"waker\",\"label\":\"Woken by\",\"format\":\"string\"},"
+      "{\"key\":\"woke\",\"label\":\"Woke\",\"format\":\"string\"}]}]");
   json_stream_open(json, "categories", '[');
   for (size_t i = 0; i < ARRAY_SIZE(categories); i++) {
     json_stream_open(json, NULL, '{');
@@ -205,6 +233,9 @@ static void put_shared(struct writer *writer) {
     json_stream_text(json, NULL, basename(profile_mapping(flat->profile, i)->path));
   for (uint32_t i = 0; i < writer->files.count; i++)
     json_stream_text(json, NULL, interner_key(&writer->files, i));
+  writer->first_marker_name = functions + mappings + writer->files.count;
+  for (size_t i = 0; i < ARRAY_SIZE(marker_names); i++)
+    json_stream_text(json, NULL, marker_names[i]);
   json_stream_close(json, ']');
   json_stream_close(json, '}');
 }
@@ -252,9 +283,74 @@ static void put_samples(struct writer *writer, size_t first, size_t end) {
   json_stream_close(json, '}');
 }
 
-static void put_thread(struct writer *writer, size_t first, size_t end) {
-  const struct profile_thread *thread =
-      profile_thread(writer->flat.profile, writer->flat.samples[first].row->thread);
+static int by_thread_and_time(const void *left, const void *right) {
+  const struct marker *a = left, *b = right;
+  return (a->thread > b->thread) - (a->thread < b->thread)
+             ?: (a->from_ns > b->from_ns) - (a->from_ns < b->from_ns) ?: (a->wait > b->wait) - (a->wait < b->wait) ?: (int)a->type - (int)b->type;
+}
+
+static int make_markers(struct writer *writer) {
+  const struct flat_profile *flat = &writer->flat;
+  struct marker *next = writer->markers = calloc(3 * flat->wait_count + 1, sizeof *next);
+  if (!next)
+    return -ENOMEM;
+  for (const struct flat_wait *at = flat->waits; at < flat->waits + flat->wait_count; at++) {
+    *next++ = (struct marker){at, at->is_idle ? MARKER_IDLE : MARKER_WAIT, at->wait->thread,
+                              at->from_ns, at->woken_ns};
+    if (at->to_ns > at->woken_ns)
+      *next++ = (struct marker){at, MARKER_RUNNABLE, at->wait->thread, at->woken_ns, at->to_ns};
+    if (at->wait->waker_thread != PROFILE_NONE)
+      *next++ =
+          (struct marker){at, MARKER_WAKE, at->wait->waker_thread, at->woken_ns, at->woken_ns};
+  }
+  writer->marker_count = (size_t)(next - writer->markers);
+  qsort(writer->markers, writer->marker_count, sizeof *next, by_thread_and_time);
+  return 0;
+}
+
+static void put_marker_data(struct writer *writer, const struct marker *marker) {
+  const struct profile *profile = writer->flat.profile;
+  const struct profile_wait *wait = marker->wait->wait;
+  struct json_stream *json = &writer->json;
+  uint32_t stack = marker->type == MARKER_WAKE ? marker->wait->waker_stack : marker->wait->stack;
+  json_stream_open(json, NULL, '{');
+  json_stream_text(json, "type", "Wait");
+  json_stream_text(json, "what",
+                   marker->type == MARKER_RUNNABLE ? "waiting for a CPU" : marker->wait->name);
+  if (marker->type == MARKER_WAKE) {
+    json_stream_text(json, "woke", thread_label(profile, wait->thread).text);
+  } else if (marker->type != MARKER_RUNNABLE) {
+    json_stream_text(json, "state", thread_state_name(wait->state));
+    json_stream_text(json, "waker", waker_label(profile, wait).text);
+  }
+  if (stack != PROFILE_NONE) {
+    json_stream_open(json, "cause", '{');
+    put_ms(json, "time", marker->from_ns);
+    json_stream_number(json, "stack", stack);
+    json_stream_close(json, '}');
+  }
+  json_stream_close(json, '}');
+}
+
+static void put_markers(struct writer *writer, const struct marker *markers, size_t count) {
+  struct json_stream *json = &writer->json;
+  open_table(json, "markers", count);
+  PUT_COLUMN(json, "name", count,
+             json_stream_number(json, NULL, writer->first_marker_name + markers[i].type));
+  PUT_COLUMN(json, "startTime", count, put_ms(json, NULL, markers[i].from_ns));
+  PUT_COLUMN(json, "endTime", count,
+             markers[i].type == MARKER_WAKE ? json_stream_raw(json, NULL, "null")
+                                            : put_ms(json, NULL, markers[i].to_ns));
+  PUT_COLUMN(json, "phase", count, json_stream_number(json, NULL, markers[i].type != MARKER_WAKE));
+  PUT_COLUMN(json, "category", count,
+             json_stream_number(json, NULL, FIREFOX_FIRST_CATEGORY + FRAME_STATE));
+  PUT_COLUMN(json, "data", count, put_marker_data(writer, &markers[i]));
+  json_stream_close(json, '}');
+}
+
+// Leaves it open for its samples and markers.
+static void open_thread(struct writer *writer, uint32_t index) {
+  const struct profile_thread *thread = profile_thread(writer->flat.profile, index);
   const char *name = *thread->comm ? thread->comm : "[unnamed]";
   struct json_stream *json = &writer->json;
   char pid[16];
@@ -273,26 +369,41 @@ static void put_thread(struct writer *writer, size_t first, size_t end) {
   json_stream_number(json, "registerTime", 0);
   json_stream_raw(json, "unregisterTime", "null");
   json_stream_raw(json, "pausedRanges", "[]");
-  json_stream_raw(
-      json, "markers",
-      "{\"length\":0,\"data\":[],\"name\":[],\"startTime\":[],\"endTime\":[],\"phase\":[],"
-      "\"category\":[]}");
-  put_samples(writer, first, end);
-  json_stream_close(json, '}');
+}
+
+static void put_threads(struct writer *writer) {
+  const struct flat_profile *flat = &writer->flat;
+  for (size_t thread = 0, first = 0, marker = 0; thread < profile_sizes(flat->profile).threads;
+       thread++) {
+    size_t end = first < flat->sample_count && flat->samples[first].row->thread == thread
+                     ? flat_profile_thread_end(flat, first)
+                     : first;
+    size_t count = 0;
+    while (marker + count < writer->marker_count &&
+           writer->markers[marker + count].thread == thread)
+      count++;
+    if ((end == first && !count) || !profile_bytes_fit(writer->json.out->size))
+      continue;
+    open_thread(writer, (uint32_t)thread);
+    put_markers(writer, writer->markers + marker, count);
+    put_samples(writer, first, end);
+    json_stream_close(&writer->json, '}');
+    first = end;
+    marker += count;
+  }
 }
 
 int firefox_write(const struct profile *profile, UNUSED const struct profile *old,
                   struct buffer *out, struct error *error) {
   CLEANUP(writer_free) struct writer writer = {.json = {out}};
-  if (flat_profile_build(&writer.flat, profile, true) < 0)
+  if (flat_profile_build(&writer.flat, profile, true) < 0 || make_markers(&writer) < 0)
     return ERROR(error, -ENOMEM, "out of memory");
   json_stream_open(&writer.json, NULL, '{');
   put_meta(&writer);
   flat_profile_put_info(&writer.flat, &writer.json);
   put_shared(&writer);
   json_stream_open(&writer.json, "threads", '[');
-  for (size_t first = 0, end; first < writer.flat.sample_count; first = end)
-    put_thread(&writer, first, end = flat_profile_thread_end(&writer.flat, first));
+  put_threads(&writer);
   json_stream_close(&writer.json, ']');
   json_stream_close(&writer.json, '}');
   buffer_append_byte(out, '\n');

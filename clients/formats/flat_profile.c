@@ -1,6 +1,8 @@
 #include "formats/flat_profile.h"
 
 #include "base/array.h"
+#include "base/text.h"
+#include "profile/wait_groups.h"
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,6 +14,7 @@ void flat_profile_free(struct flat_profile *flat) {
   interner_free(&flat->state_names);
   sample_table_clear(&flat->tree);
   free(flat->samples);
+  free(flat->waits);
 }
 
 static int add_call(struct flat_profile *flat, const struct flat_function *function, uint32_t line,
@@ -46,14 +49,54 @@ static int add_location(struct flat_profile *flat, uint32_t index, bool keeps_li
   return result;
 }
 
-static int add_state(struct flat_profile *flat, const char *state, uint32_t *stack) {
-  if (!*state || strcmp(state, "running") == 0)
-    return 0;
-  char name[64];
-  snprintf(name, sizeof name, "[%.60s]", state);
+int flat_profile_add_marker(struct flat_profile *flat, const char *text, uint32_t *stack) {
+  char name[128];
+  snprintf(name, sizeof name, "[%.120s]", text);
   struct flat_function function = {interner_text(&flat->state_names, name), "", PROFILE_NONE,
                                    FRAME_STATE};
   return function.name ? add_call(flat, &function, 0, stack) : -ENOMEM;
+}
+
+static int add_state(struct flat_profile *flat, const char *state, uint32_t *stack) {
+  return *state && strcmp(state, "running") != 0 ? flat_profile_add_marker(flat, state, stack) : 0;
+}
+
+static int by_thread_and_start(const void *left, const void *right) {
+  const struct flat_wait *a = left, *b = right;
+  return (a->wait->thread > b->wait->thread) - (a->wait->thread < b->wait->thread)
+             ?: (a->from_ns > b->from_ns) - (a->from_ns < b->from_ns) ?: (a->wait > b->wait) - (a->wait < b->wait);
+}
+
+static int add_waits(struct flat_profile *flat, const uint32_t *stacks) {
+  const struct profile_info *info = profile_info(flat->profile);
+  const struct wait_table *table = profile_waits(flat->profile);
+  CLEANUP(wait_groups_free) struct wait_groups groups = {0};
+  if (!(flat->waits = calloc(table->count + 1, sizeof *flat->waits)) ||
+      (table->count && wait_groups_build(&groups, flat->profile, NULL) < 0))
+    return -ENOMEM;
+  for (size_t i = 0; i < table->count; i++) {
+    const struct profile_wait *wait = &table->rows[i];
+    if (groups.notes[i].group == PROFILE_NONE)
+      continue;
+    char name[64];
+    snprintf(name, sizeof name, "%s for %s", groups.notes[i].was_idle ? "idle, waiting" : "waiting",
+             wait_kind_phrase(groups.notes[i].kind));
+    struct time_range range = profile_wait_range(info, wait);
+    struct flat_wait *added = &flat->waits[flat->wait_count++];
+    *added =
+        (struct flat_wait){wait,
+                           interner_text(&flat->state_names, name),
+                           range.from_ns,
+                           range.to_ns,
+                           range.to_ns + MIN(wait->runnable_ns, info->duration_ns - range.to_ns),
+                           profile_index_through(stacks, wait->stack),
+                           profile_index_through(stacks, wait->waker_stack),
+                           groups.notes[i].was_idle};
+    if (!added->name)
+      return -ENOMEM;
+  }
+  qsort(flat->waits, flat->wait_count, sizeof *flat->waits, by_thread_and_start);
+  return 0;
 }
 
 static int by_thread_and_time(const void *left, const void *right) {
@@ -76,7 +119,7 @@ int flat_profile_build(struct flat_profile *flat, const struct profile *profile,
   }
   for (uint32_t i = 0; result == 0 && i < sizes.samples; i++) {
     struct flat_sample sample = {profile_sample(profile, i)};
-    sample.stack = sample.row->stack == PROFILE_NONE ? PROFILE_NONE : stacks[sample.row->stack];
+    sample.stack = profile_index_through(stacks, sample.row->stack);
     result = add_state(flat, sample.row->state, &sample.stack);
     // The viewers take a sample with no stack for idle time.
     if (result == 0 && sample.stack == PROFILE_NONE)
@@ -86,7 +129,24 @@ int flat_profile_build(struct flat_profile *flat, const struct profile *profile,
   }
   if (result == 0)
     qsort(flat->samples, flat->sample_count, sizeof *flat->samples, by_thread_and_time);
-  return result;
+  return result ?: add_waits(flat, stacks);
+}
+
+struct thread_label thread_label(const struct profile *profile, uint32_t index) {
+  const struct profile_thread *thread = profile_thread(profile, index);
+  struct thread_label label;
+  snprintf(label.text, sizeof label.text, "%.*s (%u)",
+           (int)text_prefix_size(*thread->comm ? thread->comm : "[unnamed]", 20),
+           *thread->comm ? thread->comm : "[unnamed]", thread->tid);
+  return label;
+}
+
+struct thread_label waker_label(const struct profile *profile, const struct profile_wait *wait) {
+  if (wait->waker_thread != PROFILE_NONE)
+    return thread_label(profile, wait->waker_thread);
+  struct thread_label label;
+  TEXT_COPY(label.text, wait_cause_name(wait->cause));
+  return label;
 }
 
 size_t flat_profile_thread_end(const struct flat_profile *flat, size_t first) {

@@ -27,6 +27,14 @@ struct flat_sample {
   uint32_t stack; // or PROFILE_NONE
 };
 
+struct flat_wait {
+  const struct profile_wait *wait;
+  const char *name;                  // such as "waiting for a lock"
+  uint64_t from_ns, woken_ns, to_ns; // since the profile's start, and within it
+  uint32_t stack, waker_stack;       // or PROFILE_NONE
+  bool is_idle;
+};
+
 // Zeroed is empty.
 struct flat_profile {
   const struct profile *profile;
@@ -34,13 +42,25 @@ struct flat_profile {
   struct interner function_keys, frames; // the latter of struct flat_frame
   struct sample_table tree;              // only its stacks, whose locations are frames
   struct flat_sample *samples;           // by thread, then by time; none without weight
-  size_t sample_count, function_capacity;
+  struct flat_wait *waits;               // by thread, then by time
+  size_t sample_count, wait_count, function_capacity;
   struct interner state_names;
 };
 
 // Without `keeps_lines`, each function is one frame, with its own number. Returns 0 or -ENOMEM.
 int flat_profile_build(struct flat_profile *flat, const struct profile *profile, bool keeps_lines);
 void flat_profile_free(struct flat_profile *flat);
+
+// Extends a stack by a frame that is only this text, in brackets. Returns 0 or -ENOMEM.
+int flat_profile_add_marker(struct flat_profile *flat, const char *text, uint32_t *stack);
+
+struct thread_label {
+  char text[96];
+};
+
+// "NAME (TID)"; and that of a wait's waker, or else its cause, such as "timer".
+struct thread_label thread_label(const struct profile *profile, uint32_t thread);
+struct thread_label waker_label(const struct profile *profile, const struct profile_wait *wait);
 
 // Where the samples of the thread that starts at `first` end.
 size_t flat_profile_thread_end(const struct flat_profile *flat, size_t first);

@@ -47,3 +47,10 @@ void json_stream_number(struct json_stream *json, const char *key, uint64_t numb
   begin_value(json, key);
   json_put_number(json->out, number);
 }
+
+void json_stream_index(struct json_stream *json, uint32_t index) {
+  if (index == UINT32_MAX)
+    json_stream_raw(json, NULL, "-1");
+  else
+    json_stream_number(json, NULL, index);
+}

@@ -14,5 +14,7 @@ void json_stream_open(struct json_stream *json, const char *key, char bracket);
 void json_stream_close(struct json_stream *json, char bracket);
 void json_stream_text(struct json_stream *json, const char *key, const char *text);
 void json_stream_number(struct json_stream *json, const char *key, uint64_t number);
+// In an array. UINT32_MAX is -1.
+void json_stream_index(struct json_stream *json, uint32_t index);
 // A value that is JSON already. The caller may append more of it to the buffer.
 void json_stream_raw(struct json_stream *json, const char *key, const char *value);

@@ -10,6 +10,8 @@
 #define PAGE_KEYS(KEY) \
   KEY(title) KEY(quality) KEY(host) KEY(time_name) KEY(event_name) KEY(count_name) KEY(count_unit) \
   KEY(period_ns) KEY(start_unix_ns) KEY(duration_ns) KEY(slot_ns) KEY(lacks_threads) \
+  KEY(longer_than_ns) KEY(has_wakers) KEY(lost_waits) KEY(thinned_waits) KEY(dropped_waits) \
+  KEY(wait_lead_ns) KEY(waits) \
   KEY(mappings) KEY(functions) KEY(locations) KEY(lines) KEY(stacks) KEY(threads) \
   KEY(thread_groups) KEY(states) KEY(samples) KEY(slots)
 // clang-format on
@@ -239,6 +241,33 @@ static int read_samples(struct reader *reader, struct error *error) {
   return result;
 }
 
+static uint64_t take_optional(struct reader *reader, enum key key) {
+  return has_more(reader, key) ? take_number(reader, key, UINT64_MAX) : 0;
+}
+
+static int read_waits(struct reader *reader, struct error *error) {
+  uint64_t first_ns =
+      profile_info(reader->profile)->start_unix_ns - take_optional(reader, KEY_wait_lead_ns);
+  profile_count_dropped_waits(reader->profile, take_optional(reader, KEY_dropped_waits));
+  struct cursor *values = &reader->values[KEY_waits];
+  if (cursor_left(values))
+    *values = json_scan_items(*values);
+  while (cursor_left(values)) {
+    struct profile_wait wait = {first_ns + json_scan_number(values)};
+    wait.duration_ns = json_scan_number(values);
+    wait.runnable_ns = json_scan_number(values);
+    uint64_t state = json_scan_number(values), cause = json_scan_number(values);
+    profile_wait_set_codes(&wait, state, cause, json_scan_number(values));
+    wait.thread = take_index(reader, KEY_waits, &reader->threads, false);
+    wait.stack = take_index(reader, KEY_waits, &reader->stacks, true);
+    wait.waker_thread = take_index(reader, KEY_waits, &reader->threads, true);
+    wait.waker_stack = take_index(reader, KEY_waits, &reader->stacks, true);
+    if (!values->failed)
+      profile_add_wait(reader->profile, &wait);
+  }
+  return input_check_limits(reader->profile, error);
+}
+
 static void read_info(struct reader *reader) {
   struct profile_info info = {
       .title = take_text(reader, KEY_title, KEY_title),
@@ -251,7 +280,11 @@ static void read_info(struct reader *reader) {
       .period_ns = take_number(reader, KEY_period_ns, UINT64_MAX),
       .start_unix_ns = take_number(reader, KEY_start_unix_ns, UINT64_MAX),
       .duration_ns = take_number(reader, KEY_duration_ns, UINT64_MAX),
-      .slot_ns = has_more(reader, KEY_slot_ns) ? take_number(reader, KEY_slot_ns, UINT64_MAX) : 0,
+      .slot_ns = take_optional(reader, KEY_slot_ns),
+      .longer_than_ns = take_optional(reader, KEY_longer_than_ns),
+      .lost_waits = take_optional(reader, KEY_lost_waits),
+      .thinned_waits = take_optional(reader, KEY_thinned_waits),
+      .has_wakers = json_scan_word(&reader->values[KEY_has_wakers], "true"),
       .lacks_threads = json_scan_word(&reader->values[KEY_lacks_threads], "true"),
   };
   profile_set_info(reader->profile, &info);
@@ -289,7 +322,7 @@ static int read_profile(struct reader *reader, struct error *error) {
       (result = read_table(reader, KEY_stacks, &reader->stacks, read_stack, error)) < 0 ||
       (result = read_table(reader, KEY_threads, &reader->threads, read_thread, error)) < 0)
     return result;
-  return read_samples(reader, error);
+  return read_samples(reader, error) ?: read_waits(reader, error);
 }
 
 static int find_tables(struct reader *reader, const char *text, struct error *error) {

@@ -4,6 +4,7 @@
 #include "formats/json_stream.h"
 #include "formats/markup.h"
 #include "formats/page_slots.h"
+#include "formats/page_waits.h"
 #include "viewer/viewer.h"
 #include <errno.h>
 #include <string.h>
@@ -14,13 +15,6 @@ static void put_text(struct json_stream *json, const char *text) {
 
 static void put_number(struct json_stream *json, uint64_t number) {
   json_stream_number(json, NULL, number);
-}
-
-static void put_index(struct json_stream *json, uint32_t index) {
-  if (index == PROFILE_NONE)
-    json_stream_raw(json, NULL, "-1");
-  else
-    put_number(json, index);
 }
 
 static void add_info(struct json_stream *json, const struct profile_info *info) {
@@ -64,7 +58,7 @@ static void add_code(struct json_stream *json, const struct profile *profile) {
   json_stream_open(json, "locations", '[');
   for (uint32_t i = 0; i < sizes.locations; i++) {
     struct profile_location location = profile_location(profile, i);
-    put_index(json, location.mapping);
+    json_stream_index(json, location.mapping);
     put_number(json, location.address);
     put_number(json, location.line_count);
   }
@@ -73,7 +67,7 @@ static void add_code(struct json_stream *json, const struct profile *profile) {
   for (uint32_t i = 0; i < sizes.locations; i++) {
     struct profile_location location = profile_location(profile, i);
     for (size_t line = 0; line < location.line_count; line++) {
-      put_index(json, location.lines[line].function);
+      json_stream_index(json, location.lines[line].function);
       put_number(json, location.lines[line].line);
     }
   }
@@ -108,15 +102,15 @@ static void add_samples(struct json_stream *json, const struct profile *profile,
                         const struct sample_totals *totals) {
   json_stream_open(json, "stacks", '[');
   for (uint32_t i = 0, count = profile_sizes(profile).stacks; i < count; i++) {
-    put_index(json, profile_stack(profile, i).caller);
-    put_index(json, profile_stack(profile, i).location);
+    json_stream_index(json, profile_stack(profile, i).caller);
+    json_stream_index(json, profile_stack(profile, i).location);
   }
   json_stream_close(json, ']');
   json_stream_open(json, "samples", '[');
   for (uint32_t i = 0; i < totals->count; i++) {
     const struct profile_sample *row = &totals->rows[i];
-    put_index(json, row->thread);
-    put_index(json, row->stack);
+    json_stream_index(json, row->thread);
+    json_stream_index(json, row->stack);
     put_text(json, row->state);
     put_number(json, row->count);
     put_number(json, row->time_ns);
@@ -175,6 +169,8 @@ static void add_profile(struct json_stream *json, const char *key, const struct 
     uint64_t slot_ns = page_slots_encode(profile, &totals, json->out);
     buffer_append_byte(json->out, '"');
     json_stream_number(json, "slot_ns", slot_ns);
+    if (profile_info(profile)->longer_than_ns)
+      page_waits_write(json, profile, &totals);
   }
   json_stream_close(json, '}');
 }

@@ -1,5 +1,7 @@
 // One "sampled" profile for each thread. The format has weights and no times, so where a thread has
-// no samples for a while, an empty stack fills the gap, which speedscope shows as idle.
+// no samples for a while, an empty stack fills the gap, which speedscope shows as idle. A thread
+// with long waits has a second profile, of only those: each is its stack, what it waited for, its
+// waker and the waker's stack.
 #include "formats/viewer_json.h"
 
 #include "base/array.h"
@@ -45,14 +47,21 @@ static void put_frames(struct writer *writer) {
   json_stream_close(json, '}');
 }
 
-static int put_stack(struct writer *writer, uint32_t stack) {
+// Puts its frames in `path`, innermost first.
+static int find_path(struct writer *writer, uint32_t stack, size_t *depth) {
   const struct stack_node *nodes = writer->flat.tree.stacks;
-  size_t depth = 0;
   for (; stack != PROFILE_NONE; stack = nodes[stack].caller) {
-    if (ARRAY_RESERVE(writer->path, writer->path_capacity, depth + 1) < 0)
+    if (ARRAY_RESERVE(writer->path, writer->path_capacity, *depth + 1) < 0)
       return -ENOMEM;
-    writer->path[depth++] = nodes[stack].location;
+    writer->path[(*depth)++] = nodes[stack].location;
   }
+  return 0;
+}
+
+static int put_stack(struct writer *writer, uint32_t stack) {
+  size_t depth = 0;
+  if (find_path(writer, stack, &depth) < 0)
+    return -ENOMEM;
   json_stream_open(&writer->json, NULL, '[');
   while (depth--)
     json_stream_number(&writer->json, NULL, writer->path[depth]);
@@ -67,6 +76,29 @@ static const char *unit_of(const struct flat_profile *flat) {
                                                                           : "none";
 }
 
+// With the name that is in `name`. Samples follow, and their weights gather in `weights`.
+static void open_profile(struct writer *writer, const char *unit, uint64_t at) {
+  struct json_stream *json = &writer->json;
+  buffer_clear(&writer->weights);
+  json_stream_open(json, NULL, '{');
+  json_stream_text(json, "type", "sampled");
+  json_stream_text(json, "name", buffer_text(&writer->name));
+  json_stream_text(json, "unit", unit);
+  json_stream_number(json, "startValue", at);
+  json_stream_open(json, "samples", '[');
+}
+
+static int close_profile(struct writer *writer, uint64_t at) {
+  struct json_stream *json = &writer->json;
+  json_stream_close(json, ']');
+  json_stream_open(json, "weights", '[');
+  buffer_append(json->out, writer->weights.data, writer->weights.size);
+  json_stream_close(json, ']');
+  json_stream_number(json, "endValue", at);
+  json_stream_close(json, '}');
+  return writer->weights.failed || writer->name.failed ? -ENOMEM : 0;
+}
+
 static int put_thread(struct writer *writer, size_t first, size_t end) {
   const struct flat_profile *flat = &writer->flat;
   const struct profile_thread *thread =
@@ -78,13 +110,7 @@ static int put_thread(struct writer *writer, size_t first, size_t end) {
   buffer_clear(&writer->name);
   buffer_printf(&writer->name, thread->tid ? "%s (%u)" : "%s",
                 *thread->comm ? thread->comm : "[unnamed]", thread->tid);
-  buffer_clear(&writer->weights);
-  json_stream_open(json, NULL, '{');
-  json_stream_text(json, "type", "sampled");
-  json_stream_text(json, "name", buffer_text(&writer->name));
-  json_stream_text(json, "unit", unit_of(flat));
-  json_stream_number(json, "startValue", at);
-  json_stream_open(json, "samples", '[');
+  open_profile(writer, unit_of(flat), at);
   int result = 0;
   for (const struct flat_sample *sample = flat->samples + first;
        result == 0 && sample < flat->samples + end; sample++) {
@@ -99,20 +125,62 @@ static int put_thread(struct writer *writer, size_t first, size_t end) {
     at += weight;
     result = put_stack(writer, sample->stack);
   }
-  json_stream_close(json, ']');
-  json_stream_open(json, "weights", '[');
-  buffer_append(json->out, writer->weights.data, writer->weights.size);
-  json_stream_close(json, ']');
-  json_stream_number(json, "endValue", at);
-  json_stream_close(json, '}');
-  return writer->weights.failed || writer->name.failed ? -ENOMEM : result;
+  return close_profile(writer, at) ?: result;
+}
+
+// Every frame must be known before the first profile is written.
+static int join_wakers(struct writer *writer) {
+  struct flat_profile *flat = &writer->flat;
+  int result = 0;
+  for (struct flat_wait *at = flat->waits; result == 0 && at < flat->waits + flat->wait_count;
+       at++) {
+    uint32_t waker = at->waker_stack;
+    at->waker_stack = at->stack; // from here on, that of the runnable time
+    result = flat_profile_add_marker(flat, "runnable", &at->waker_stack)
+                 ?: flat_profile_add_marker(flat, at->name, &at->stack);
+    if (at->wait->cause == sonde_WaitCause_WAIT_CAUSE_UNKNOWN ||
+        at->wait->state == sonde_ThreadState_THREAD_RUNNABLE)
+      continue;
+    buffer_clear(&writer->name);
+    buffer_printf(&writer->name, "woken by %s", waker_label(flat->profile, at->wait).text);
+    size_t depth = 0;
+    result = result ?: flat_profile_add_marker(flat, buffer_text(&writer->name), &at->stack) ?: find_path(writer, waker, &depth);
+    while (result == 0 && depth--)
+      result = sample_table_add_stack(&flat->tree, at->stack, writer->path[depth], &at->stack);
+  }
+  return result;
+}
+
+// Returns where the next thread's waits begin in `*first`.
+static int put_waits(struct writer *writer, size_t *first) {
+  const struct flat_profile *flat = &writer->flat;
+  uint32_t thread = flat->waits[*first].wait->thread;
+  struct json_stream weights = {&writer->weights};
+  buffer_clear(&writer->name);
+  buffer_printf(&writer->name, "%s" SPEEDSCOPE_WAITS_SUFFIX,
+                thread_label(flat->profile, thread).text);
+  uint64_t at = 0;
+  open_profile(writer, "nanoseconds", at);
+  int result = 0;
+  for (; *first < flat->wait_count && flat->waits[*first].wait->thread == thread; ++*first) {
+    const struct flat_wait *wait = &flat->waits[*first];
+    const uint64_t ends[] = {wait->from_ns, wait->woken_ns, wait->to_ns};
+    const uint32_t stacks[] = {PROFILE_NONE, wait->stack, wait->waker_stack};
+    for (size_t i = 0; result == 0 && i < ARRAY_SIZE(ends); i++)
+      if (ends[i] > at) {
+        json_stream_number(&weights, NULL, ends[i] - at);
+        at = ends[i];
+        result = put_stack(writer, stacks[i]);
+      }
+  }
+  return close_profile(writer, at) ?: result;
 }
 
 int speedscope_write(const struct profile *profile, UNUSED const struct profile *old,
                      struct buffer *out, struct error *error) {
   CLEANUP(writer_free) struct writer writer = {.json = {out}};
   struct json_stream *json = &writer.json;
-  int result = flat_profile_build(&writer.flat, profile, false);
+  int result = flat_profile_build(&writer.flat, profile, false) ?: join_wakers(&writer);
   if (result < 0)
     return ERROR(error, result, "out of memory");
   json_stream_open(json, NULL, '{');
@@ -130,6 +198,8 @@ int speedscope_write(const struct profile *profile, UNUSED const struct profile 
     busiest = end - first > most_samples ? index : busiest;
     most_samples = MAX(most_samples, end - first);
   }
+  for (size_t first = 0; result == 0 && first < writer.flat.wait_count;)
+    result = put_waits(&writer, &first);
   json_stream_close(json, ']');
   json_stream_number(json, "activeProfileIndex", busiest);
   json_stream_close(json, '}');

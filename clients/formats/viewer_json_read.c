@@ -172,6 +172,9 @@ static uint32_t read_speedscope_thread(struct reader *reader, struct cursor obje
 }
 
 static void read_speedscope_profile(struct reader *reader, struct cursor object) {
+  if (text_ends_with(text_at(reader, object, "name", &reader->scratch),
+                     ")" SPEEDSCOPE_WAITS_SUFFIX))
+    return;
   uint32_t thread = read_speedscope_thread(reader, object);
   uint64_t at_ns = number_at(reader, object, "startValue"), period_ns = reader->period_ns;
   struct cursor weights = column(object, "weights");

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "formats/json_stream.h"
+#include "formats/flat_profile.h"
 #include "profile/amount.h"
 #include "profile/meanwhile.h"
 #include "profile/ranking.h"
@@ -65,44 +65,58 @@ static size_t column_of(const struct buffer *out) {
   return column;
 }
 
-// From the call by which the program waits or wakes, out to its thread's first function.
-static void find_gist(struct lister *lister, size_t *first, size_t *end) {
-  const struct stack_frame *frames = lister->frames.all;
-  size_t own = 0, count = lister->frames.count, user = 0;
-  while (own < count && !stack_judge_is_own(lister->groups.judge, &frames[own]))
-    own++;
-  while (user < count && frames[user].code == PROFILE_CODE_KERNEL)
-    user++;
-  *first = user < count ? user : 0;
-  for (size_t i = user; i < own && (own < count || text_starts_with(frames[i].name, "_") ||
-                                    (i > user && text_starts_with(frames[i - 1].name, "_")));
-       i++)
-    if (!name_is_offset(frames[i].name))
-      *first = i;
-  for (*end = count; *end > *first + 1 &&
-                     (own < count ? !stack_judge_is_own(lister->groups.judge, &frames[*end - 1])
-                                  : name_starts_threads(frames[*end - 1].name));)
-    --*end;
+static bool says_little(struct stack_judge *judge, const struct stack_frame *frame) {
+  return !stack_judge_is_own(judge, frame) &&
+         (frame->code == PROFILE_CODE_KERNEL || name_is_offset(frame->name) ||
+          stack_judge_is_plumbing(judge, frame));
+}
+
+// Leaves the frames from the call by which the program waits or wakes, out to its thread's first
+// function.
+static void keep_gist(struct stack_judge *judge, struct stack_frames *frames) {
+  struct stack_frame *all = frames->all;
+  size_t own = frames->count, first = 0, end = 0, count = 0;
+  for (size_t i = 0; i < frames->count; i++) {
+    bool is_own = stack_judge_is_own(judge, &all[i]);
+    own = is_own ? MIN(own, i) : own;
+    if (i < own && !says_little(judge, &all[i]))
+      first = i;
+    // What calls a script's outermost function is its runtime.
+    if (is_own &&
+        (!end || all[i].code == PROFILE_CODE_RUNTIME || all[end - 1].code != PROFILE_CODE_RUNTIME))
+      end = i + 1;
+  }
+  if (!end) {
+    first = stack_judge_verdict(judge, frames, false).named_by;
+    for (end = frames->count; end > first + 1 && name_starts_threads(all[end - 1].name);)
+      end--;
+  }
+  while (first + 1 < own && text_starts_with(all[first].name, "__") &&
+         !name_is_offset(all[first + 1].name))
+    first++;
+  for (size_t i = first; i < end; i++)
+    if (!says_little(judge, &all[i]) || (i == first && all[i].code != PROFILE_CODE_KERNEL))
+      all[count++] = all[i];
+  frames->count = count ?: frames->count;
 }
 
 static void append_gist(struct lister *lister, uint32_t stack, size_t lines) {
   struct buffer *out = lister->out;
+  size_t columns = lister->options->columns;
   stack_frames_read(&lister->frames, lister->profile, stack);
-  size_t first, end, columns = lister->options->columns;
-  find_gist(lister, &first, &end);
-  buffer_append_text(out, first < end ? "" : "(no stack)");
-  for (size_t i = first; i < end; i++) {
+  keep_gist(lister->groups.judge, &lister->frames);
+  buffer_append_text(out, lister->frames.count ? "" : "(no stack)");
+  for (size_t i = 0; i < lister->frames.count; i++) {
     const char *name = lister->frames.all[i].name;
-    size_t width = text_count_characters(name) + strlen(" <  < ...");
-    if (i > first && column_of(out) + width > columns && !--lines) {
+    bool fits = !i || column_of(out) + text_count_characters(name) + strlen(" <  < ...") <= columns;
+    if (!fits && !--lines) {
       buffer_append_text(out, " < ...");
       break;
     }
-    if (i > first && column_of(out) + width > columns)
+    if (!fits)
       buffer_printf(out, "\n%*s", LABEL_COLUMNS - 1, "");
     size_t size = text_prefix_size(name, columns - LABEL_COLUMNS - strlen("< ..."));
-    buffer_printf(out, "%s%.*s%s", i > first ? " < " : "", (int)size, name,
-                  name[size] ? "..." : "");
+    buffer_printf(out, "%s%.*s%s", i ? " < " : "", (int)size, name, name[size] ? "..." : "");
   }
 }
 
@@ -126,8 +140,7 @@ static void append_label(struct lister *lister, const char *label) {
 }
 
 static void append_thread(struct lister *lister, uint32_t index) {
-  const struct profile_thread *thread = profile_thread(lister->profile, index);
-  buffer_printf(lister->out, "%s (%u)", *thread->comm ? thread->comm : "[unnamed]", thread->tid);
+  buffer_append_text(lister->out, thread_label(lister->profile, index).text);
 }
 
 static void append_waker(struct lister *lister, const char *label,
@@ -176,9 +189,15 @@ static void append_meanwhile(struct lister *lister, const struct wait_group *gro
   if (summary.stack == PROFILE_NONE)
     return;
   append_label(lister, "meanwhile");
-  buffer_printf(lister->out, "mostly %s, %.0f%% of %s sample%s in ", summary.state,
-                100 * summary.share, count_text(summary.count).text, plural(summary.count));
+  bool is_whole = lister->options->shows_whole_stacks;
+  char evidence[128];
+  snprintf(evidence, sizeof evidence, " (%.0f%% of %.30s sample%s)", 100 * summary.share,
+           count_text(summary.count).text, plural(summary.count));
+  buffer_printf(lister->out, "%s%s", summary.state, is_whole ? evidence : " in ");
   append_stack(lister, summary.stack);
+  if (!is_whole && column_of(lister->out) + strlen(evidence) > lister->options->columns)
+    buffer_printf(lister->out, "\n%*s", LABEL_COLUMNS - 1, "");
+  buffer_append_text(lister->out, is_whole ? "" : evidence);
 }
 
 static void append_group(struct lister *lister, const struct wait_group *group) {

@@ -58,13 +58,13 @@ void meanwhile_add(struct meanwhile *meanwhile, const struct profile_wait *wait)
   if (wait->waker_thread == PROFILE_NONE || wait->duration_ns / LEAST_SLOTS < info->slot_ns)
     return;
   uint32_t task = meanwhile->groups->tasks[wait->waker_thread];
-  uint64_t from_ns = MAX(wait->start_unix_ns, info->start_unix_ns) - info->start_unix_ns;
-  uint64_t to_ns = MAX(profile_wait_end(wait), info->start_unix_ns) - info->start_unix_ns;
+  struct time_range range = profile_wait_range(info, wait);
   const struct timed_row *rows = meanwhile->rows;
   size_t at = 0;
   for (size_t high = meanwhile->row_count; at < high;) {
     size_t middle = (at + high) / 2;
-    if (rows[middle].task < task || (rows[middle].task == task && rows[middle].reach_ns < from_ns))
+    if (rows[middle].task < task ||
+        (rows[middle].task == task && rows[middle].reach_ns < range.from_ns))
       at = middle + 1;
     else
       high = middle;
@@ -72,7 +72,7 @@ void meanwhile_add(struct meanwhile *meanwhile, const struct profile_wait *wait)
   size_t before = meanwhile->count;
   for (; at < meanwhile->row_count && rows[at].task == task; at++) {
     struct timed_sample timed = profile_timed_sample(profile, rows[at].row);
-    if (timed.at_ns >= to_ns)
+    if (timed.at_ns >= range.to_ns)
       return;
     meanwhile->failed |=
         ARRAY_RESERVE(meanwhile->parts, meanwhile->capacity, meanwhile->count + 1) < 0;
@@ -81,7 +81,7 @@ void meanwhile_add(struct meanwhile *meanwhile, const struct profile_wait *wait)
       meanwhile->count = before;
       return;
     }
-    if (timed_sample_clip(&timed, from_ns, to_ns))
+    if (timed_sample_clip(&timed, range.from_ns, range.to_ns))
       meanwhile->parts[meanwhile->count++] =
           (struct meanwhile_part){rows[at].row, timed.sample.count, timed.sample.time_ns};
   }

@@ -6,6 +6,11 @@
 
 #define PROFILE_NONE UINT32_MAX
 
+// What a table has for an index, where PROFILE_NONE stays as it is.
+static inline uint32_t profile_index_through(const uint32_t *indexes, uint32_t index) {
+  return index == PROFILE_NONE ? index : indexes[index];
+}
+
 struct profile_sample {
   uint32_t thread, stack; // the stack may be PROFILE_NONE
   const char *state; // what the thread was doing in a wall-clock profile, such as "sleeping"; or ""

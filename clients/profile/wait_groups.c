@@ -3,21 +3,20 @@
 #include "profile/wait_groups.h"
 
 #include "base/array.h"
-#include "base/hash.h"
 #include <errno.h>
 
 enum {
+  MANY_ALIKE = 20,
   OUTLIER_FACTOR = 4, // of the mean
 };
 
 struct site {
   struct stack_verdict verdict;
-  uint64_t hash;
   uint32_t count, thread_count, timed_count;
   uint32_t last_task; // plus one
   double total_ns, life_ns, longest_ns;
   bool is_nested; // a thread comes here again from a wait that is nearer to its root
-  bool is_idle;
+  bool has_outlier, is_idle;
 };
 
 // A wait by the keys of an order.
@@ -34,9 +33,9 @@ struct builder {
   struct site *sites;
   size_t site_capacity;
   struct interner site_keys;
-  struct extent {
-    uint64_t from_ns, to_ns;
-  } * lives; // by task
+  struct table sites_by_stack; // each plus one
+  struct table sites_by_names; // where a sample, which has no kernel frames, may be idle
+  struct time_range *lives;    // by task
   struct stack_frames frames;
 };
 
@@ -45,6 +44,8 @@ static void builder_free(struct builder *builder) {
   free(builder->site_of);
   free(builder->sites);
   interner_free(&builder->site_keys);
+  table_free(&builder->sites_by_stack);
+  table_free(&builder->sites_by_names);
   free(builder->lives);
   stack_frames_free(&builder->frames);
 }
@@ -99,17 +100,16 @@ static void order_by_task(struct builder *builder) {
   }
 }
 
-// The part of a wait that lies within the profile, in time since its start.
-static struct extent extent_of(const struct profile *profile, const struct profile_wait *wait) {
-  const struct profile_info *info = profile_info(profile);
+struct time_range profile_wait_range(const struct profile_info *info,
+                                     const struct profile_wait *wait) {
   uint64_t from_ns = MAX(wait->start_unix_ns, info->start_unix_ns) - info->start_unix_ns;
   uint64_t to_ns = MAX(profile_wait_end(wait), info->start_unix_ns) - info->start_unix_ns;
-  return (struct extent){MIN(from_ns, info->duration_ns), MIN(to_ns, info->duration_ns)};
+  return (struct time_range){MIN(from_ns, info->duration_ns), MIN(to_ns, info->duration_ns)};
 }
 
-static void extend(struct extent *life, struct extent more) {
+static void extend(struct time_range *life, struct time_range more) {
   *life = life->to_ns
-              ? (struct extent){MIN(life->from_ns, more.from_ns), MAX(life->to_ns, more.to_ns)}
+              ? (struct time_range){MIN(life->from_ns, more.from_ns), MAX(life->to_ns, more.to_ns)}
               : more;
 }
 
@@ -118,12 +118,13 @@ static void measure_lives(struct builder *builder) {
   for (uint32_t i = 0, count = profile_sizes(groups->profile).samples; i < count; i++) {
     struct timed_sample timed = profile_timed_sample(groups->profile, i);
     extend(&builder->lives[groups->tasks[timed.sample.thread]],
-           (struct extent){timed.at_ns, MIN(timed.at_ns + timed.sample.time_ns,
-                                            profile_info(groups->profile)->duration_ns)});
+           (struct time_range){timed.at_ns, MIN(timed.at_ns + timed.sample.time_ns,
+                                                profile_info(groups->profile)->duration_ns)});
   }
   for (uint32_t i = 0; i < builder->count; i++)
     extend(&builder->lives[builder->by_task[i].major],
-           extent_of(groups->profile, &groups->waits[builder->by_task[i].wait]));
+           profile_wait_range(profile_info(groups->profile),
+                              &groups->waits[builder->by_task[i].wait]));
 }
 
 static enum wait_kind kind_in_state(enum wait_kind kind, sonde_ThreadState state) {
@@ -136,24 +137,33 @@ static enum wait_kind kind_in_state(enum wait_kind kind, sonde_ThreadState state
 }
 
 static int find_site(struct builder *builder, uint32_t index) {
-  const struct wait_groups *groups = builder->groups;
-  const struct profile_wait *wait = &groups->waits[index];
-  uint64_t hash = stack_site(groups->sites, wait->stack);
-  uint64_t key[] = {wait->state == sonde_ThreadState_THREAD_RUNNABLE ? 0 : hash, wait->state};
-  int added = ARRAY_RESERVE(builder->sites, builder->site_capacity, builder->site_keys.count + 1)
-                  ?: interner_add(&builder->site_keys, key, sizeof key, &builder->site_of[index]);
-  if (added < 0)
-    return added;
-  struct site *site = &builder->sites[builder->site_of[index]];
-  if (added)
-    *site = (struct site){{WAIT_FOR_UNKNOWN}, hash};
-  // A wait that began before the capture lacks the kernel's frames, and a later one may say more.
-  if (added || (site->count == 1 && !(wait->flags & WAIT_BEGAN_EARLIER))) {
-    stack_frames_read(&builder->frames, groups->profile, wait->stack);
-    site->verdict = stack_judge_verdict(groups->judge, &builder->frames);
-    site->verdict.kind = kind_in_state(site->verdict.kind, wait->state);
+  const struct profile_wait *wait = &builder->groups->waits[index];
+  bool is_woken = wait->cause == sonde_WaitCause_WAIT_CAUSE_THREAD;
+  uint32_t stack = wait->state == sonde_ThreadState_THREAD_RUNNABLE ? PROFILE_NONE : wait->stack;
+  uint64_t stack_key = (uint64_t)stack << 32 | (uint32_t)wait->state << 1 | is_woken;
+  uint32_t *site = &builder->site_of[index];
+  uintptr_t known = (uintptr_t)table_get(&builder->sites_by_stack, stack_key);
+  if (known) {
+    *site = (uint32_t)known - 1;
+    return 0;
   }
-  return builder->frames.failed ? -ENOMEM : 0;
+  stack_frames_read(&builder->frames, builder->groups->profile, stack);
+  struct stack_verdict verdict =
+      stack_judge_verdict(builder->groups->judge, &builder->frames, is_woken);
+  verdict.kind = kind_in_state(verdict.kind, wait->state);
+  uint64_t key[] = {verdict.place, verdict.kind};
+  int added = ARRAY_RESERVE(builder->sites, builder->site_capacity, builder->site_keys.count + 1)
+                  ?: interner_add(&builder->site_keys, key, sizeof key, site);
+  if (added < 0 || builder->frames.failed)
+    return -ENOMEM;
+  if (added)
+    builder->sites[*site] = (struct site){verdict};
+  void *number = (void *)((uintptr_t)*site + 1);
+  return table_put(&builder->sites_by_stack, stack_key, number)
+             ?: verdict.kind < WAIT_FOR_READER
+                ? 0
+                : table_put(&builder->sites_by_names, stack_site(builder->groups->sites, stack),
+                            number);
 }
 
 static bool is_nearer_to_root(const struct site *site, const struct site *other) {
@@ -177,7 +187,7 @@ static int gather_sites(struct builder *builder) {
       site->thread_count++;
       site->life_ns += (double)builder->lives[task].to_ns - (double)builder->lives[task].from_ns;
     }
-    struct extent extent = extent_of(groups->profile, wait);
+    struct time_range extent = profile_wait_range(profile_info(groups->profile), wait);
     double length_ns = (double)(extent.to_ns - extent.from_ns);
     site->count++;
     site->timed_count += wait->cause == sonde_WaitCause_WAIT_CAUSE_TIMER;
@@ -201,12 +211,17 @@ static bool site_is_idle(const struct site *site) {
                                   (verdict->depth == 1 && (is_paced || site->thread_count > 1))));
 }
 
+static bool is_asleep(const struct profile_sample *sample) {
+  return strcmp(sample->state, thread_state_name(sonde_ThreadState_THREAD_SLEEPING)) == 0 ||
+         strcmp(sample->state, thread_state_name(sonde_ThreadState_THREAD_WAITING)) == 0;
+}
+
 static enum wait_class class_of(const struct site *site) {
   bool may_be_routine =
       site->verdict.kind == WAIT_FOR_WRITER || wait_kind_is_undecided(site->verdict.kind);
-  return site->is_idle ? WAIT_IS_IDLE
-         : may_be_routine && 4 * site->total_ns >= 3 * site->life_ns &&
-                 site->longest_ns * site->count <= OUTLIER_FACTOR * site->total_ns
+  return site->is_idle                                                       ? WAIT_IS_IDLE
+         : site->verdict.kind == WAIT_FOR_SLEEP && !site->verdict.is_in_task ? WAIT_IS_ROUTINE
+         : may_be_routine && 4 * site->total_ns >= 3 * site->life_ns && !site->has_outlier
              ? WAIT_IS_ROUTINE
              : WAIT_IS_TROUBLE;
 }
@@ -279,6 +294,30 @@ static uint32_t first_group_of(const struct builder *builder, uint32_t index) {
              : WAIT_FOR_CPU;
 }
 
+// Where many alike were left out, those that are listed say too little. The samples have them all,
+// though with the short ones too.
+static int sum_up_sites(struct builder *builder) {
+  const struct wait_groups *groups = builder->groups;
+  const struct profile *profile = groups->profile;
+  bool is_thinned = profile_info(profile)->thinned_waits || profile_waits(profile)->dropped;
+  AUTO_FREE double *sums = calloc(builder->site_keys.count + 1, sizeof *sums);
+  for (uint32_t i = 0, count = profile_sizes(profile).samples; sums && is_thinned && i < count;
+       i++) {
+    const struct profile_sample *sample = profile_sample(profile, i);
+    uintptr_t site =
+        (uintptr_t)table_get(&builder->sites_by_names, stack_site(groups->sites, sample->stack));
+    if (site && is_asleep(sample))
+      sums[site - 1] += (double)sample->time_ns;
+  }
+  for (size_t i = 0; sums && i < builder->site_keys.count; i++) {
+    struct site *site = &builder->sites[i];
+    site->has_outlier = site->longest_ns * site->count > OUTLIER_FACTOR * site->total_ns;
+    if (site->count >= MANY_ALIKE)
+      site->total_ns = MAX(site->total_ns, sums[i]);
+  }
+  return sums ? 0 : -ENOMEM;
+}
+
 static int gather_groups(struct builder *builder, const bool *chosen) {
   struct wait_groups *groups = builder->groups;
   groups->count = WAIT_FOR_QUOTA + 1 + (uint32_t)builder->site_keys.count;
@@ -290,12 +329,15 @@ static int gather_groups(struct builder *builder, const bool *chosen) {
     struct site *site = &builder->sites[i];
     site->is_idle = site_is_idle(site);
     groups->all[WAIT_FOR_QUOTA + 1 + i] = (struct wait_group){site->verdict.kind, class_of(site)};
-    if (site->is_idle && table_put(&groups->idle_sites, site->hash, groups) < 0)
-      return -ENOMEM;
   }
+  TABLE_FOR_EACH (entry, &builder->sites_by_names)
+    if (builder->sites[(uintptr_t)entry->value - 1].is_idle &&
+        table_put(&groups->idle_sites, entry->key, groups) < 0)
+      return -ENOMEM;
   for (uint32_t i = 0; i < builder->count; i++) {
     uint32_t index = builder->by_task[i].wait, task = (uint32_t)builder->by_task[i].major;
     struct wait_note *note = &groups->notes[index];
+    note->kind = builder->sites[builder->site_of[index]].verdict.kind;
     note->was_idle = builder->sites[builder->site_of[index]].is_idle;
     note->group = chosen && !chosen[index] ? PROFILE_NONE : first_group_of(builder, index);
     if (note->group == PROFILE_NONE)
@@ -365,12 +407,11 @@ int wait_groups_build(struct wait_groups *groups, const struct profile *profile,
   if (gather_sites(&builder) < 0)
     return -ENOMEM;
   find_origins(&builder);
-  return gather_groups(&builder, chosen) ?: rank_groups(&builder);
+  return sum_up_sites(&builder) ?: gather_groups(&builder, chosen) ?: rank_groups(&builder);
 }
 
 bool wait_groups_sample_is_idle(const struct wait_groups *groups,
                                 const struct profile_sample *sample) {
-  return (strcmp(sample->state, thread_state_name(sonde_ThreadState_THREAD_SLEEPING)) == 0 ||
-          strcmp(sample->state, thread_state_name(sonde_ThreadState_THREAD_WAITING)) == 0) &&
+  return is_asleep(sample) &&
          table_get(&groups->idle_sites, stack_site(groups->sites, sample->stack));
 }

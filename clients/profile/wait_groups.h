@@ -3,9 +3,17 @@
 
 #include "profile/wait_kind.h"
 
+struct time_range {
+  uint64_t from_ns, to_ns;
+};
+
+// The part of a wait that lies within the profile, in time since its start.
+struct time_range profile_wait_range(const struct profile_info *info,
+                                     const struct profile_wait *wait);
+
 enum wait_class {
   WAIT_IS_TROUBLE,
-  WAIT_IS_ROUTINE, // not idle, but what its threads do nearly all of the time
+  WAIT_IS_ROUTINE, // not idle, but a sleep that was asked for, or what its threads nearly always do
   WAIT_IS_IDLE,
 };
 
@@ -23,7 +31,9 @@ struct wait_note {
   // The wait whose waker is to blame: this one, or where a lock was handed on from waiter to
   // waiter, the first of them.
   uint32_t origin;
-  bool was_idle; // until it was woken, even if it then waited long for a CPU
+  // Until it was woken, even if it then waited longer for a CPU, and is grouped for that.
+  enum wait_kind kind;
+  bool was_idle;
 };
 
 // Zeroed is empty.

@@ -2,6 +2,7 @@
 // what those within it said: a futex becomes a condition variable, and that a pool's wait for work.
 #include "profile/wait_kind.h"
 
+#include "base/hash.h"
 #include <regex.h>
 #include <stdio.h>
 #include <string.h>
@@ -12,9 +13,11 @@ enum {
   IN_PTHREAD_COND,
   IN_SEMAPHORE,
   IN_NAMED_LOCK, // a lock, unless it turns out to be the inside of a queue or a condition
+  IN_RUBY_SLEEP, // which ends by taking the interpreter's lock
   // Facts of a frame that refine nothing.
   MARKS_SYSTEM,
   MARKS_TASK,
+  MARKS_PLUMBING,
 
   OWN_NATIVE_FRAMES_READ = 3, // a native program has wrappers of its own around a wait
 };
@@ -28,88 +31,89 @@ enum {
 // Patterns are for "MODULE!NAME". The module of a script's function is its language after a colon.
 #define WORD "[!_.:#]"
 #define PYTHON_FUNCTION(names, files) "^:python!(.*\\.)?(" names ") \\((" files ")\\.py\\)$"
-#define PYTHON_CODE "^((lib)?python[0-9.]|_[a-z]+\\.cpython-)"
 
+// The first that matches a frame, and refines the kind so far, holds.
+// clang-format off
 static const struct rule {
   unsigned kind, refines;
   const char *pattern;
 } rules[] = {
-    {MARKS_SYSTEM, 0,
-     "^(\\[kernel|\\[vdso|ld-|lib(c|pthread|stdc\\+\\+|gcc_s|jvm|java|jli|nio|net|ruby)[.-]|ruby[0-"
-     "9.]*!)|" PYTHON_CODE "|^[^:]*!(__|_start$|start_thread$|clone3?$|pthread_|std::|core::|"
-                           "runtime[./]|syscall\\.|internal/)"
-     "|^:java!(java|jdk|sun)\\.|^:(ruby|php)![^ ]*( \\(<internal:.*)?$"
-     "|^:python!.* "
-     "\\((threading|queue|queues|selectors|socket|ssl|synchronize|connection|subprocess)\\.py\\)$"},
-    {MARKS_TASK, 0,
-     "ThreadPoolExecutor\\.runWorker$|ForkJoinTask\\.doExec$|!uv__queue_work$|" PYTHON_FUNCTION(
-         "run|_run|process_request_thread|handle_one_request",
-         "thread|events|socketserver|server")},
+  {MARKS_SYSTEM, 0,
+   "^(\\[kernel|\\[vdso|ld-|lib(c|pthread|stdc\\+\\+|gcc_s|jvm|java|jli|nio|net)[.-])|"
+   "^[^:]*!(__|_start$|start_thread$|clone3?$|pthread_|std::|core::|runtime[./]|syscall\\.|"
+   "internal/|uv_|v8::|node::|Builtins_)|^:javascript!.* \\((node:)?[a-z_/]+\\)$|"
+   "^:java!(java|jdk|sun)\\.|^:(ruby|php)![^ ]*( \\(<internal:.*)?$|"
+   PYTHON_FUNCTION(".*", "threading|queues?|selectors|socket|ssl|synchronize|connection|subprocess")},
+  {MARKS_TASK, 0,
+   "ThreadPoolExecutor\\.runWorker$|ForkJoinTask\\.doExec$|!uv__queue_work$|^:javascript!|"
+   PYTHON_FUNCTION("_?run|process_request_thread|handle_one_request",
+                   "thread|events|socketserver|server")},
+  {MARKS_PLUMBING, 0, "^((lib)?(python|ruby|php)(-fpm)?[-0-9.!]|_[a-z]+\\.cpython-)"},
 
-    {WAIT_FOR_INTERPRETER, PRIMITIVE,
-     "!((take|drop)_gil|PyEval_(Restore|Acquire)Thread|PyGILState_Ensure|gvl_(acquire|yield).*|"
-     "thread_sched_(to_running.*|yield))$"},
-    {WAIT_FOR_SAFEPOINT, UNSETTLED,
-     "!(SafepointSynchronize::block|VMThread::(execute|wait_until_executed))"},
-    {WAIT_FOR_LOCK, UNSETTLED,
-     WORD
-     "(lll_lock_wait|pthread_(mutex|rwlock)_[a-z_]*lock|mtx_(timed)?lock|futex_lock_pi|"
-     "(flock|lockf|fcntl_setlk)(64)?$|rwsem_down_|(lock|read|write)_contended|lock_[a-z_]*slow|"
-     "LockSlow|LWLockAcquire|ProcSleep|ngx_shmtx_lock)|!runtime\\.lock2$|"
-     "!ObjectMonitor::([Ee]nter|[Rr]eenter)|Runtime1?::(complete_)?monitor_?(enter|locking)|"
-     "^:java!java\\.util\\.concurrent\\.locks\\..*\\.(lock|lockInterruptibly|tryLock|(read|write)"
-     "Lock)$|"
-     "^:ruby!.*(Mutex|Monitor)#(lock|enter|synchronize|mon_)"},
-    {WAIT_FOR_DISK, NOTHING | OF(WAIT_FOR_READER) | OF(WAIT_FOR_WRITER),
-     WORD "(io_schedule|f(data)?sync|msync|sync_file_range|jbd2_|folio_wait|balance_dirty_pages)"},
+  {WAIT_FOR_INTERPRETER, PRIMITIVE,
+   "!((take|drop)_gil|PyEval_(Restore|Acquire)Thread|PyGILState_Ensure|gvl_(acquire|yield).*|"
+   "thread_sched_(to_running.*|yield))$"},
+  {WAIT_FOR_SAFEPOINT, UNSETTLED,
+   "!(SafepointSynchronize::block|VMThread::(execute|wait_until_executed))"},
+  {WAIT_FOR_LOCK, UNSETTLED,
+   WORD "(lll_lock_wait|pthread_(mutex|rwlock)_[a-z_]*lock|mtx_(timed)?lock|futex_lock_pi|"
+   "(flock|lockf|fcntl_setlk)(64)?$|rwsem_down_|(lock|read|write)_contended|lock_[a-z_]*slow|"
+   "LockSlow|LWLockAcquire|ProcSleep|ngx_shmtx_lock)|!runtime\\.lock2$|"
+   "!ObjectMonitor::([Ee]nter|[Rr]eenter)|Runtime1?::(complete_)?monitor_?(enter|locking)|"
+   "^:java!java\\.util\\.concurrent\\.locks\\..*\\.(lock(Interruptibly)?|(try|read|write)Lock)$|"
+   "^:ruby!.*(Mutex|Monitor)#(lock|enter|synchronize|mon_)"},
+  {WAIT_FOR_DISK, NOTHING | OF(WAIT_FOR_READER) | OF(WAIT_FOR_WRITER),
+   WORD "(io_schedule|f(data)?sync|msync|sync_file_range|jbd2_|folio_wait|balance_dirty_pages)"},
 
-    {WAIT_FOR_WORK, UNSETTLED | OF(WAIT_FOR_EVENTS) | OF(WAIT_FOR_WRITER) | OF(WAIT_FOR_CHILD),
-     "!runtime\\.(stopm|stoplockedm|find[Rr]unnable|sysmon|templateThread|notetsleepg)$|"
-     "!fcgi_accept_request$|ThreadPoolExecutor\\.getTask$|ForkJoinPool\\.awaitWork$|"
-     "^:java!java\\..*(Reference\\.waitForReferencePendingList|ReferenceQueue\\.remove|"
-     "TimerThread\\.mainLoop|\\.waitForProcessExit0)$|" PYTHON_FUNCTION(
-         "_worker|worker|_process_worker|_handle_(workers|tasks|results)|handle_one_request",
-         "thread|pool|process|server")},
-    {WAIT_FOR_WORK, SIGNALLED,
-     WORD "(idle|[Ww]ait_?([Ff]or_?)?([Ww]ork|[Jj]ob)|(get|next|Get|Next)_?([Ww]ork|[Jj]ob|[Tt]ask)"
-          "|BlockingPop)([^a-z]|$)"},
-    {WAIT_FOR_EVENTS, NOTHING | OF(WAIT_FOR_POLL),
-     WORD "(ep_poll|epoll_?p?wait|accept[04]?( |$)|sig(timed)?wait|sigsuspend|pause$|"
-          "(inotify|timerfd|signalfd|n_tty)_read|aeApiPoll|g_main_context_(poll|iterate))"
-          "|" PYTHON_FUNCTION("_run_once|serve_forever", "base_events|socketserver")},
+  {WAIT_FOR_WORK, UNSETTLED | OF(WAIT_FOR_EVENTS) | OF(WAIT_FOR_WRITER) | OF(WAIT_FOR_CHILD),
+   "!runtime\\.(stopm|stoplockedm|find[Rr]unnable|sysmon|templateThread|notetsleepg)$|"
+   "!fcgi_accept_request$|ThreadPoolExecutor\\.getTask$|ForkJoinPool\\.awaitWork$|"
+   "^:java!java\\..*(Reference\\.waitForReferencePendingList|ReferenceQueue\\.remove|"
+   "TimerThread\\.mainLoop|\\.waitForProcessExit0)$|"
+   PYTHON_FUNCTION("(_process)?_?worker|_handle_(workers|tasks|results)|handle_one_request",
+                   "thread|pool|process|server")},
+  {WAIT_FOR_WORK, SIGNALLED,
+   WORD "(idle|[Ww]ait_?([Ff]or_?)?([Ww]ork|[Jj]ob)|([Gg]et|[Nn]ext)_?([Ww]ork|[Jj]ob|[Tt]ask)|"
+   "BlockingPop)([^a-z]|$)"},
+  {WAIT_FOR_EVENTS, NOTHING | OF(WAIT_FOR_POLL),
+   WORD "(ep_poll|epoll_?p?wait|accept[04]?( |$)|sig(timed)?wait|sigsuspend|pause$|"
+   "(inotify|timerfd|signalfd|n_tty)_read|aeApiPoll|g_main_context_(poll|iterate))|"
+   PYTHON_FUNCTION("_run_once|serve_forever", "base_events|socketserver")},
 
-    {WAIT_FOR_READER, SIGNALLED,
-     "^:java!java\\..*(Queue|Deque)\\.put|^:ruby!.*SizedQueue#(push|<<)|" PYTHON_FUNCTION(
-         "put", "queue|queues")},
-    {WAIT_FOR_CONDITION, NOTHING, "!(eventfd_read|do_semtimedop)$"},
-    {WAIT_FOR_READER, NOTHING | OF(WAIT_FOR_POLL),
-     WORD "(write|send|wait_writable)|Impl\\.implWrite$"},
-    {WAIT_FOR_WRITER, NOTHING | OF(WAIT_FOR_POLL),
-     WORD "(f?read([^y]|$)|recv|receive|f?gets|connect([^i]|$)|curl_easy_perform|PQgetResult)"},
-    {WAIT_FOR_SLEEP, NOTHING, WORD "(nano|u)?sleep$"},
-    {WAIT_FOR_SLEEP, SIGNALLED, "^:java!java\\.lang\\.Thread\\.sleep|^:ruby!Kernel[#.]sleep"},
-    {WAIT_FOR_POLL, NOTHING, WORD "(p?poll|p?select6?|io_cqring_wait|io_p?getevents)$"},
-    {WAIT_FOR_CHILD, NOTHING, WORD "(do_wait|wait4|waitp?id)$"},
-    {IN_PTHREAD_COND, NOTHING | OF(IN_FUTEX), WORD "pthread_cond_"},
-    {IN_SEMAPHORE, NOTHING | OF(IN_FUTEX), WORD "sem_(timed|clock)?wait"},
-    {IN_FUTEX, NOTHING, WORD "futex"},
+  {WAIT_FOR_CONDITION, NOTHING, "!(eventfd_read|do_semtimedop)$"},
+  {WAIT_FOR_READER, SIGNALLED,
+   "^:java!java\\..*(Queue|Deque)\\.put|^:ruby!.*SizedQueue#(push|<<)|"
+   PYTHON_FUNCTION("put", "queues?")},
+  {WAIT_FOR_READER, NOTHING | OF(WAIT_FOR_POLL), WORD "(write|send|wait_writable|implWrite)"},
+  {WAIT_FOR_WRITER, NOTHING | OF(WAIT_FOR_POLL),
+   WORD "(f?read([^y]|$)|recv|receive|f?gets|connect([^i]|$)|curl_easy_perform|PQgetResult)"},
+  {WAIT_FOR_SLEEP, NOTHING, WORD "(nano|u)?sleep$"},
+  {WAIT_FOR_SLEEP, SIGNALLED, "^:java!java\\.lang\\.Thread\\.sleep"},
+  {IN_RUBY_SLEEP, SIGNALLED, "^:ruby!Kernel[#.]sleep"},
+  {WAIT_FOR_POLL, NOTHING, WORD "(p?poll|p?select6?|io_cqring_wait|io_p?getevents)$"},
+  {WAIT_FOR_CHILD, NOTHING, WORD "(do_wait|wait4|waitp?id)$"},
+  {WAIT_FOR_CHILD, OF(WAIT_FOR_EVENTS), "!node::SyncProcessRunner::"},
+  {IN_PTHREAD_COND, NOTHING | OF(IN_FUTEX), WORD "pthread_cond_"},
+  {IN_SEMAPHORE, NOTHING | OF(IN_FUTEX), WORD "sem_(timed|clock)?wait"},
+  {IN_FUTEX, NOTHING, WORD "futex"},
 
-    // These name no wait, but have been called straight from it.
-    {WAIT_FOR_CONDITION, PRIMITIVE | OF(IN_NAMED_LOCK),
-     "^:java!.*\\.(park|wait0?)$|^:ruby!.*(Queue#|ConditionVariable#|Mutex#sleep|Thread#(join|"
-     "value))|" PYTHON_FUNCTION("wait|join|_wait_for_tstate_lock|get", "threading|queue|queues")},
-    // CPython has a condition variable only for the interpreter, and its other locks are
-    // semaphores.
-    {WAIT_FOR_INTERPRETER, OF(IN_PTHREAD_COND), "^:(python|ruby)!|^(lib)?python[0-9.]"},
-    {IN_NAMED_LOCK, OF(IN_SEMAPHORE), "^:python!"},
-    {WAIT_FOR_LOCK, OF(IN_PTHREAD_COND), "^:java!"},
-    {IN_NAMED_LOCK, PRIMITIVE | OF(WAIT_FOR_CONDITION) | OF(WAIT_FOR_SLEEP),
-     WORD "([Ll]ock|(rd|wr)lock|lock_shared|acquire)( |\\(|$)"},
+  {WAIT_FOR_CONDITION, PRIMITIVE | OF(IN_NAMED_LOCK),
+   "^:java!.*\\.(park|wait0?)$|^:ruby!.*(Queue#|ConditionVariable#|Mutex#sleep|Thread#(join|value))|"
+   PYTHON_FUNCTION("wait|join|_wait_for_tstate_lock|get", "threading|queues?")},
+  // What is left has come straight from a script's own code, even in a stripped runtime. CPython
+  // has a condition variable only for the interpreter, and its other locks are semaphores.
+  {WAIT_FOR_INTERPRETER, OF(IN_PTHREAD_COND), "^:(python|ruby)!|^(lib)?python[0-9.]"},
+  {IN_NAMED_LOCK, OF(IN_SEMAPHORE), "^:python!"},
+  {WAIT_FOR_LOCK, OF(IN_PTHREAD_COND), "^:java!"},
+  {IN_NAMED_LOCK, PRIMITIVE | OF(WAIT_FOR_CONDITION) | OF(WAIT_FOR_SLEEP),
+   WORD "([Ll]ock|(rd|wr)lock|lock_shared|acquire)( |\\(|$)"},
 };
+// clang-format on
 
 enum {
-  IS_SYSTEM = 1, // the bits of the first two rules
+  IS_SYSTEM = 1, // the bits of the first rules
   IS_TASK = 2,
+  IS_PLUMBING = 4,
 };
 #define IS_MATCHED (1U << 31)
 _Static_assert(ARRAY_SIZE(rules) < 32, "each rule has a bit");
@@ -151,7 +155,12 @@ static uint32_t rules_matching(struct stack_judge *judge, const struct stack_fra
 }
 
 bool stack_judge_is_own(struct stack_judge *judge, const struct stack_frame *frame) {
-  return frame->code != PROFILE_CODE_KERNEL && !(rules_matching(judge, frame) & IS_SYSTEM);
+  return frame->code != PROFILE_CODE_KERNEL &&
+         !(rules_matching(judge, frame) & (IS_SYSTEM | IS_PLUMBING));
+}
+
+bool stack_judge_is_plumbing(struct stack_judge *judge, const struct stack_frame *frame) {
+  return rules_matching(judge, frame) & IS_PLUMBING;
 }
 
 static unsigned refine(unsigned kind, uint32_t matches, bool is_own) {
@@ -162,7 +171,8 @@ static unsigned refine(unsigned kind, uint32_t matches, bool is_own) {
 }
 
 struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
-                                         const struct stack_frames *frames) {
+                                         const struct stack_frames *frames,
+                                         bool is_woken_by_thread) {
   struct stack_verdict verdict = {0};
   unsigned kind = WAIT_FOR_UNKNOWN;
   bool is_settled = false, is_whole = frames->count;
@@ -170,8 +180,13 @@ struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
     const struct stack_frame *frame = &frames->all[i];
     uint32_t matches = rules_matching(judge, frame);
     bool is_own = stack_judge_is_own(judge, frame);
-    if (!is_settled)
-      kind = refine(kind, matches, is_own);
+    unsigned refined = is_settled ? kind : refine(kind, matches, is_own);
+    verdict.named_by = refined == kind ? verdict.named_by : i;
+    kind = refined;
+    // A profile interns its text, so equal names are equal pointers.
+    if (is_own || (!verdict.depth && frame->code != PROFILE_CODE_KERNEL))
+      verdict.place =
+          hash_u64((is_own && !verdict.depth ? 0 : verdict.place) ^ (uintptr_t)frame->name);
     verdict.depth += is_own;
     verdict.is_in_task |= matches & IS_TASK;
     is_settled |=
@@ -179,6 +194,8 @@ struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
     is_whole &= strcmp(frame->name, PROFILE_TRUNCATED_NAME) != 0 &&
                 strcmp(frame->name, PROFILE_RARE_NAME) != 0;
   }
+  if (kind == IN_RUBY_SLEEP)
+    kind = is_woken_by_thread ? WAIT_FOR_INTERPRETER : WAIT_FOR_SLEEP;
   verdict.kind = kind == IN_NAMED_LOCK ? WAIT_FOR_LOCK
                  : kind >= WAIT_KINDS  ? WAIT_FOR_CONDITION
                                        : (enum wait_kind)kind;

@@ -47,6 +47,9 @@ struct stack_verdict {
   enum wait_kind kind;
   uint32_t depth;  // frames of the program's own; UINT32_MAX if the stack is not whole
   bool is_in_task; // that a known pool or event loop is running
+  uint64_t
+      place; // a hash of the program's own frames, or if it has none, of all outside the kernel
+  size_t named_by; // the frame that settled the kind
 };
 
 struct stack_judge;
@@ -56,6 +59,9 @@ struct stack_judge *stack_judge_new(const struct profile *profile);
 void stack_judge_free(struct stack_judge *judge);
 
 struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
-                                         const struct stack_frames *frames);
+                                         const struct stack_frames *frames,
+                                         bool is_woken_by_thread);
 // False for a frame of the kernel, the C library, or a runtime and its library for waiting.
 bool stack_judge_is_own(struct stack_judge *judge, const struct stack_frame *frame);
+// Whether it is of an interpreter's own C code.
+bool stack_judge_is_plumbing(struct stack_judge *judge, const struct stack_frame *frame);

@@ -54,12 +54,17 @@ class Controls {
       graph.scrollTo(node);
   }
 
-  /** Undoes the zoom, or else the range, or else the search. */
+  /**
+   * Undoes the zoom, or else the view of a waker, the selected wait, the range, or else the
+   * search.
+   */
   undo() {
-    const {zooms, range} = this.page.state;
-    this.page.update(zooms.length   ? {zooms : [], frame : NONE}
-                     : range.length ? {range : []}
-                                    : {query : ''});
+    const {zooms, range, showsWaker, wait} = this.page.state;
+    this.page.update(zooms.length    ? {zooms : [], frame : NONE}
+                     : showsWaker    ? {showsWaker : false}
+                     : wait !== NONE ? {wait : NONE}
+                     : range.length  ? {range : []}
+                                     : {query : ''});
   }
 
   /**
@@ -70,8 +75,9 @@ class Controls {
     const {page} = this, {graph, timeline, search} = page;
     const {key, shiftKey} = event, focused = document.activeElement;
     const inTimeline = focused === timeline?.strip && timeline.picker.actionFor(event);
-    if (inTimeline)
-      return inTimeline;
+    const inLanes = focused === page.lanes?.scroller && page.lanes.actionFor(event);
+    if (inTimeline || inLanes)
+      return inTimeline || inLanes;
     const step = () => page.stepThroughMatches(shiftKey ? -1 : 1);
     /** @type {Record<string, () => void>} */
     const inSearch = {
@@ -89,6 +95,7 @@ class Controls {
       t : () => this.toggle('byThread'),
       h : () => this.toggle('heaviestFirst'),
       f : () => this.toggle('hasTable'),
+      l : () => this.toggle('hasLanes'),
       n : step,
       c : () => this.copyCurrent(),
       Escape : () => this.undo(),
@@ -99,8 +106,8 @@ class Controls {
     if (focused instanceof HTMLSelectElement)
       return undefined;
     if (key.startsWith('Arrow'))
-      return focused?.closest('#panel') ? undefined : () => this.move(key);
-    if (key === 'Enter' && !(focused instanceof HTMLButtonElement))
+      return focused?.closest('#panel, #waits') ? undefined : () => this.move(key);
+    if (key === 'Enter' && !focused?.matches('button, summary'))
       return () => page.zoom(graph.current ?? graph.zoomed);
     return elsewhere[key.length === 1 ? key.toLowerCase() : key];
   }

@@ -27,6 +27,18 @@
  * @property {string[]} [states]
  * @property {number} [slot_ns]
  * @property {string} [slots]
+ * @property {number} [longer_than_ns] with waits, as is the rest
+ * @property {boolean} [has_wakers]
+ * @property {number} [lost_waits]
+ * @property {number} [thinned_waits]
+ * @property {number} [dropped_waits]
+ * @property {number} [wait_lead_ns]
+ * @property {number[]} [waits]
+ * @property {number[]} [wait_notes]
+ * @property {(string|number)[]} [wait_groups]
+ * @property {number[]} [idle_samples]
+ * @property {number[]} [system_functions]
+ * @property {number[]} [meanwhile]
  */
 /** @typedef {'counts'|'times'|'events'} Column */
 

@@ -29,7 +29,11 @@ class Explorer {
     this.choices = choices;
     this.state = state;
     this.scratch = new Scratch(forest);
+    const [side] = forest.sides;
+    this.waits =
+        side.profile.waits && side.slots ? new Waits(side, side.slots, forest.frames) : null;
     this.memos = {
+      meanwhile : /** @type {Memo<ReturnType<Waits['meanwhile']>?>} */ (new Memo()),
       sampling : /** @type {Memo<Sampling>} */ (new Memo()),
       allTime : /** @type {Memo<Weights>} */ (new Memo()),
       ranking : /** @type {Memo<Ranking>} */ (new Memo()),
@@ -50,11 +54,39 @@ class Explorer {
     return slots && first <= last && last < slots.length ? {first, last} : null;
   }
 
+  /** @returns {Wait?} */
+  get wait() {
+    return this.waits?.all[this.state.wait] ?? null;
+  }
+
+  /** The wait whose waker the graph is to show, if any. */
+  get blamed() {
+    const origin = this.state.showsWaker && this.wait ? this.waits?.all[this.wait.origin] : null;
+    return origin && origin.wakerThread !== NONE ? origin : null;
+  }
+
+  get meanwhile() {
+    const {blamed, waits} = this;
+    return this.memos.meanwhile.get([ blamed ], () => blamed && waits && waits.meanwhile(blamed));
+  }
+
+  /** Changes with the rows that are chosen, whatever the range. */
+  get rowsKey() {
+    return this.blamed ? 'all' : `${this.state.threads} ${this.state.hidesIdle}`;
+  }
+
+  /** @param {boolean} isOfAllTime */
+  makeSampling(isOfAllTime) {
+    const {forest, choices, meanwhile, state : {threads, hidesIdle}} = this;
+    const range = isOfAllTime ? null : this.range;
+    return meanwhile ? new Sampling(forest, choices.flags(0), null, isOfAllTime ? {} : meanwhile)
+                     : new Sampling(forest, choices.flags(threads), range,
+                                    {rows : hidesIdle ? this.waits?.isNotIdle : undefined});
+  }
+
   get sampling() {
-    const {threads, range} = this.state;
-    return this.memos.sampling.get(
-        [ threads, range.join() ],
-        () => new Sampling(this.forest, this.choices.flags(threads), this.range));
+    return this.memos.sampling.get([ this.rowsKey, this.state.range.join(), this.blamed ],
+                                   () => this.makeSampling(false));
   }
 
   get ranking() {
@@ -141,14 +173,13 @@ class Explorer {
 
   /** A flag for each row of the chosen threads, of all time, that is within every zoom. */
   get zoomRows() {
-    const {forest, sampling, memos} = this, {zooms, threads} = this.state;
-    return memos.zoomRows.get([ threads, zoomsText(zooms) ], () => {
+    const {sampling, memos, rowsKey} = this, {zooms} = this.state;
+    return memos.zoomRows.get([ rowsKey, zoomsText(zooms) ], () => {
       if (!zooms.length)
         return null;
       const weights = memos.allTime.get(
-          [ threads ],
-          () => (this.range ? new Sampling(forest, this.choices.flags(threads), null) : sampling)
-                    .weights);
+          [ rowsKey ],
+          () => (this.range || this.blamed ? this.makeSampling(true) : sampling).weights);
       return zooms.reduce((all, zoom) => both(all, this.rowsIn(weights, zoom)?.[0]),
                           sampling.rowFlags[0]);
     });
@@ -157,19 +188,11 @@ class Explorer {
   /** Of those, the rows with a match; null with neither a zoom nor a search. */
   get markedRows() {
     const {matches, zoomRows} = this;
-    return this.memos.marked.get([ matches, zoomRows, this.state.threads ], () => {
+    return this.memos.marked.get([ matches, zoomRows, this.rowsKey ], () => {
       if (!matches)
         return zoomRows;
       return both(zoomRows ?? this.sampling.rowFlags[0],
                   flagsAt(matches.covered, this.forest.sides[0].leaves));
     });
   }
-}
-
-/** @param {Uint8Array} flags @param {Uint8Array} [others] */
-function both(flags, others = flags) {
-  const common = new Uint8Array(flags.length);
-  for (let i = 0; i < common.length; i++)
-    common[i] = flags[i] & others[i];
-  return common;
 }

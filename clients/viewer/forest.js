@@ -318,3 +318,11 @@ function flagsAt(flags, indexes) {
     found[i] = flags[indexes[i]];
   return found;
 }
+
+/** @param {Uint8Array} flags @param {Uint8Array} [others] */
+function both(flags, others = flags) {
+  const common = new Uint8Array(flags.length);
+  for (let i = 0; i < common.length; i++)
+    common[i] = flags[i] & others[i];
+  return common;
+}

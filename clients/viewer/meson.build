@@ -3,8 +3,8 @@ page_sources = {
   'html': files('page.html'),
   'css': files('page.css'),
   'js': files('text.js', 'data.js', 'slots.js', 'forest.js', 'sampling.js', 'view.js', 'functions.js',
-    'threads.js', 'state.js', 'explorer.js', 'clock.js', 'palette.js', 'graph.js', 'tooltip.js',
-    'range.js', 'timeline.js', 'panel.js', 'page.js', 'controls.js'),
+    'threads.js', 'waits.js', 'state.js', 'explorer.js', 'clock.js', 'palette.js', 'graph.js', 'tooltip.js',
+    'range.js', 'timeline.js', 'lanes.js', 'wait_details.js', 'panel.js', 'page.js', 'controls.js'),
 }
 page_bytes = []
 foreach language, sources : page_sources

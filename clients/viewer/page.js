@@ -5,7 +5,8 @@
 const TABLE_BESIDE_GRAPH = '(min-width: 1000px)';
 const TOGGLES = /** @type {const} */ ([
   [ 'split', 'byThread' ], [ 'invert', 'inverted' ], [ 'heavy', 'heaviestFirst' ],
-  [ 'shares', 'ofShares' ], [ 'table', 'hasTable' ]
+  [ 'shares', 'ofShares' ], [ 'table', 'hasTable' ], [ 'lanes', 'hasLanes' ],
+  [ 'idle', 'hidesIdle' ]
 ]);
 
 class Page {
@@ -30,6 +31,10 @@ class Page {
       frame : NONE,
       sort : 'self',
       hasTable : wide.matches,
+      hasLanes : true,
+      hidesIdle : false,
+      wait : NONE,
+      showsWaker : false,
     };
     wide.addEventListener('change', () => {
       this.defaults = {...this.defaults, hasTable : wide.matches};
@@ -47,6 +52,10 @@ class Page {
     this.timeline = slots && new Timeline(profile, slots, this.tooltip, (range, gesture) => {
                       this.update({range : range ? [ range.first, range.last ] : []}, gesture);
                     });
+    const {waits} = this.explorer;
+    this.lanes = waits && new Lanes(waits, this.tooltip, change => this.update(change));
+    this.waitDetails =
+        waits && new WaitDetails(waits, this.explorer, change => this.update(change));
     /** @type {Record<'sampling'|'bars'|'marks'|'graph', Memo<void>>} */
     this.shown = {sampling : new Memo(), bars : new Memo(), marks : new Memo(), graph : new Memo()};
 
@@ -79,12 +88,14 @@ class Page {
     byId('quality', HTMLElement).textContent =
         profiles.flatMap(({quality}, i) => quality ? [ labels[i] + quality ] : []).join('\n');
     this.widths.hidden = byId('shares', HTMLElement).hidden = !this.isComparison;
+    byId('lanes', HTMLElement).hidden = byId('idle', HTMLElement).hidden = !this.lanes;
     byId('panel', HTMLElement).classList.toggle('comparison', this.isComparison);
   }
 
   /** @param {Partial<State>} change @param {string} gesture as for Address.save */
   update(change, gesture = '') {
-    this.show({...this.state, ...change});
+    const leavesWaker = [ 'range', 'threads', 'wait', 'hidesIdle' ].some(key => key in change);
+    this.show({...this.state, ...leavesWaker ? {showsWaker : false} : {}, ...change});
     this.address.save(stateText(this.state, this.defaults), gesture);
   }
 
@@ -110,27 +121,34 @@ class Page {
         this.graph.scrollTo(zoomed);
     });
     this.graph.redraw();
+    byId('waits', HTMLElement).hidden = !this.lanes || !state.hasLanes;
+    this.lanes?.show(explorer);
+    this.waitDetails?.show(explorer);
     if (!timeline)
       return;
     timeline.showRange(explorer.range);
-    shown.bars.get([ state.threads ], () => timeline.show(sampling.rowFlags[0]));
+    shown.bars.get([ explorer.rowsKey ], () => timeline.show(sampling.rowFlags[0]));
     const names = [ explorer.matches && state.query.trim(), this.zoomName ].filter(Boolean);
-    shown.marks.get([ explorer.markedRows, state.threads ],
+    shown.marks.get([ explorer.markedRows, explorer.rowsKey ],
                     () => timeline.mark(explorer.markedRows, names.join(' in ')));
   }
 
   showSampling() {
     const {sampling, range, choices} = this.explorer,
                             {duration_ns, start_unix_ns} = sampling.profile;
-    const choice = this.state.threads ? choices.all[this.state.threads] : undefined;
+    const {blamed, waits} = this.explorer;
+    const choice = this.state.threads && !blamed ? choices.all[this.state.threads] : undefined;
     const parts = [ sampling.totalText() + (choice ? ` in ${choice.label.trim()}` : '') ];
+    if (waits && this.state.hidesIdle && !blamed)
+      parts.push('without idle waits');
     if (duration_ns && !this.isComparison)
-      parts.push(`${range ? 'selected from' : 'recorded for'} ${durationText(duration_ns)}`);
+      parts.push(
+          `${range || blamed ? 'selected from' : 'recorded for'} ${durationText(duration_ns)}`);
     if (start_unix_ns && !this.isComparison)
       parts.push(new Date(start_unix_ns / 1e6).toLocaleString(undefined, {timeZoneName : 'short'}));
     byId('summary', HTMLElement).textContent = parts.join(' · ');
     byId('empty', HTMLElement).textContent =
-        `There are no samples in this ${range ? 'range' : 'profile'}.`;
+        `There are no samples in this ${range || blamed ? 'range' : 'profile'}.`;
     this.threads.showShares(sampling);
   }
 
@@ -145,8 +163,15 @@ class Page {
     const reset = byId('reset', HTMLButtonElement),
           outer = zooms.outer.flatMap(({path}) => path).pop();
     reset.disabled = !this.state.zooms.length;
-    byId('within', HTMLElement).textContent =
-        outer === undefined ? '' : `Zoomed to ${shortName(this.forest.frames.names[outer] ?? '')}`;
+    const {blamed, meanwhile, waits} = this.explorer;
+    byId('within', HTMLElement).textContent = [
+      blamed && waits &&
+          `What ${wakerText(waits, blamed)} was doing ${
+              meanwhile?.isExact
+                  ? 'during'
+                  : 'around'} the ${timeText(blamed.durationNs)} from ${waitMoment(waits, blamed)}`,
+      outer !== undefined && `Zoomed to ${shortName(this.forest.frames.names[outer] ?? '')}`,
+    ].filter(Boolean).join(' · ');
     const shares = matched && (matched.now || matched.old) ? sampling.shares(matched) : null;
     const before = shares && this.isComparison ? `${percentText(shares.old)} → ` : '';
     byId('matched', HTMLElement).textContent = search === 'invalid' ? 'not a valid regex'
@@ -245,6 +270,7 @@ class Page {
   setTheme(theme) {
     document.documentElement.dataset.theme = this.graph.theme = theme;
     this.timeline?.setTheme(theme);
+    this.lanes?.setTheme(theme);
     this.graph.redraw();
     /** @type {Set<string>} */
     const kinds = new Set(this.forest.frames.kinds);

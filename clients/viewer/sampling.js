@@ -30,24 +30,29 @@ class Sampling {
    * @param {Forest} forest
    * @param {Uint8Array[]} chosen for each side, a flag for each thread
    * @param {SlotRange?} range
+   * @param {{rows?: Uint8Array, valuesOf?: (column: Column) => Float64Array}} only of a single
+   *     profile: a flag for each row, or values in place of the range's
    */
-  constructor(forest, chosen, range) {
+  constructor(forest, chosen, range, only = {}) {
     this.profile = forest.sides[0].profile;
     this.isComparison = forest.sides.length > 1;
     this.column = columnFor(forest.sides);
     /** For each side, a flag for each row of the chosen threads, in the range or not. */
     this.rowFlags = forest.sides.map(({rows}, side) => flagsAt(chosen[side], rows.threads));
+    if (only.rows)
+      this.rowFlags[0] = both(this.rowFlags[0], only.rows);
     /** @type {Sums[]} */
     this.sums = [];
     const weights = forest.sides.map(({profile, rows, slots, threads}, side) => {
       /** @param {Column} column */
-      const valuesOf = column => range && slots ? slots.within(column, range) : rows[column];
+      const valuesOf = column =>
+          only.valuesOf?.(column) ?? (range && slots ? slots.within(column, range) : rows[column]);
       const counts = valuesOf('counts'), times = valuesOf('times'), flags = this.rowFlags[side];
       const values = this.column === 'counts' ? counts : valuesOf(this.column);
       const byThread = new Float64Array(threads.length);
       let weight = 0, count = 0, timeNs = 0, squares = 0;
       for (let row = 0; row < rows.length; row++) {
-        byThread[rows.threads[row]] += values[row];
+        byThread[rows.threads[row]] += values[row] * (only.rows?.[row] ?? 1);
         weight += flags[row] * values[row];
         count += flags[row] * counts[row];
         timeNs += flags[row] * times[row];

@@ -20,6 +20,10 @@
  * @property {number} frame the function whose callers and callees are shown, or NONE
  * @property {string} sort a column of the table, after "-" if it is reversed
  * @property {boolean} hasTable
+ * @property {boolean} hasLanes
+ * @property {boolean} hidesIdle
+ * @property {number} wait the selected one, or NONE
+ * @property {boolean} showsWaker the graph has what that wait's waker was doing meanwhile
  */
 
 /** @param {Zoom[]} zooms */
@@ -73,6 +77,10 @@ function parseState(text, defaults) {
     frame : /^\d+$/.test(given.frame) ? Number(given.frame) : NONE,
     sort : given.sort,
     hasTable : given.hasTable === '1',
+    hasLanes : given.hasLanes === '1',
+    hidesIdle : given.hidesIdle === '1',
+    wait : /^\d+$/.test(given.wait) ? Number(given.wait) : NONE,
+    showsWaker : given.showsWaker === '1',
   };
 }
 

@@ -1,18 +1,22 @@
 """The outputs for speedscope and the Firefox Profiler. The slow tier has their real consumers."""
+import contextlib
+import itertools
 import json
 import os
+import re
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
 from support import FIXTURES, run, sonde, wait_until
+from wait_captures import MS, service
 
 STORED = FIXTURES / "stored/capture-1.sonde"
 
 
-def converted(ending):
-    sonde("report", STORED, "-o", f"x.{ending}.json")
+def converted(ending, source=STORED):
+    sonde("report", source, "-o", f"x.{ending}.json")
     return json.loads(Path(f"x.{ending}.json").read_text())
 
 
@@ -61,9 +65,42 @@ def test_the_firefox_profiler_gets_whole_tables_threads_and_times():
     assert totals == expected_totals()
 
 
+def test_speedscope_gets_each_threads_waits_with_their_wakers():
+    file = converted("speedscope", service())
+    names = [frame["name"] for frame in file["shared"]["frames"]]
+    [profile] = [profile for profile in file["profiles"] if profile["name"] == "server (2): long waits"]
+    ends = itertools.accumulate(profile["weights"], initial=profile["startValue"])
+    found = {(at // MS, weight // MS): ";".join(names[frame] for frame in stack)
+             for at, weight, stack in zip(ends, profile["weights"], profile["samples"])}
+    assert found[1000, 80] == ("serve;look_up;pthread_mutex_lock;[waiting for a lock];[woken by refresher (1)];"
+                               "main;refresh_cache;pthread_mutex_unlock")
+    assert found[1080, 2] == "serve;look_up;pthread_mutex_lock;[runnable]"
+    assert found[0, 1000] == "serve;epoll_wait;[idle, waiting for events];[woken by timer]"
+    # Read back, a wait's time counts once.
+    assert sonde("report", "x.speedscope.json", "-o", "-").stdout == sonde("report", "app.sonde", "-o", "-").stdout
+
+
+def test_the_firefox_profiler_gets_waits_and_wake_ups_as_markers():
+    file = converted("firefox", service())
+    shared, found = file["shared"], {}
+    for thread in file["threads"]:
+        markers = thread["markers"]
+        assert {len(column) for column in markers.values() if isinstance(column, list)} == {markers["length"]}
+        for name, start, end, data in zip(*(markers[key] for key in ("name", "startTime", "endTime", "data"))):
+            caller = shared["stackTable"]["prefix"][data["cause"]["stack"]]
+            function = shared["frameTable"]["func"][shared["stackTable"]["frame"][caller]]
+            found[thread["name"], shared["stringArray"][name], start, end] = (
+                shared["stringArray"][shared["funcTable"]["name"][function]], data.get("waker") or data.get("woke"))
+    assert found["server", "Wait", 1000, 1080] == ("look_up", "refresher (1)")
+    assert found["server", "Runnable", 1080, 1082] == ("look_up", None)
+    assert found["refresher", "Wake-up", 1080, None] == ("refresh_cache", "server (2)")
+    assert found["server", "Idle", 0, 1000] == ("serve", "timer")
+
+
 @pytest.mark.slow
-def test_speedscopes_schema_accepts_it(node_modules):
-    converted("speedscope")
+@pytest.mark.parametrize("has_waits", [False, True])
+def test_speedscopes_schema_accepts_it(node_modules, has_waits):
+    converted("speedscope", service() if has_waits else STORED)
     run("node", "-e", """const [ajv, schema, file] = process.argv.slice(1).map(path => require(path));
         const check = new ajv().compile(schema);
         if (!check(file)) throw new Error(JSON.stringify(check.errors));""",
@@ -71,9 +108,9 @@ def test_speedscopes_schema_accepts_it(node_modules):
         Path("x.speedscope.json").resolve())
 
 
-@pytest.mark.slow
-def test_the_firefox_profiler_reads_it(node_modules):
-    converted("firefox")
+@contextlib.contextmanager
+def firefox_profiler(node_modules, source):
+    converted("firefox", source)
     command = ("node", node_modules / "@firefox-devtools/profiler-cli/dist/profiler-cli.js")
     options = {"env": {**os.environ, "PROFILER_CLI_SESSION_DIR": str(Path("s").resolve())}}
     # It gives its daemon only half a second to start, and then leaves it to go on.
@@ -81,10 +118,26 @@ def test_the_firefox_profiler_reads_it(node_modules):
     try:
         wait_until(lambda: run(*command, "session", "use", "test", check=False, **options).returncode == 0
                    and run(*command, "profile", "info", check=False, **options).returncode == 0)
-        assert "flusher" in run(*command, "profile", "info", "--all", **options).stdout
-        run(*command, "thread", "select", "t-0", **options)
-        found = json.loads(run(*command, "thread", "functions", "--json", **options).stdout)["functions"]
+        yield lambda *words: run(*command, *words, **options).stdout
     finally:
         run(*command, "stop", "test", **options)
+
+
+@pytest.mark.slow
+def test_the_firefox_profiler_reads_the_waits(node_modules):
+    with firefox_profiler(node_modules, service()) as ask:
+        ask("thread", "select", "t-1")
+        markers = ask("thread", "markers", "--search", "lock", "--list")
+        assert "waiting for a lock" in markers
+        marker = re.search(r"m-\d+", markers)[0]
+        assert "refresher (1)" in ask("marker", "info", marker) and "look_up" in ask("marker", "stack", marker)
+
+
+@pytest.mark.slow
+def test_the_firefox_profiler_reads_it(node_modules):
+    with firefox_profiler(node_modules, STORED) as ask:
+        assert "flusher" in ask("profile", "info", "--all")
+        ask("thread", "select", "t-0")
+        found = json.loads(ask("thread", "functions", "--json"))["functions"]
     totals, expected = {row["name"]: row["totalSamples"] for row in found}, expected_totals()
     assert all(totals[name] == expected[name] for name in ("parse", "render", "checksum"))

@@ -2,6 +2,7 @@
 #include "example.h"
 #include "formats/capture_file.h"
 #include "formats/input.h"
+#include "formats/page.h"
 #include "formats/wait_listing.h"
 #include "profile/merge.h"
 #include "profile/wait_groups.h"
@@ -173,6 +174,9 @@ Test(waits, a_stack_and_a_share_of_time_tell_idleness_from_trouble) {
        "(shop.rb);:ruby!Kernel#sleep" COND},
       {"interpreter_lock", false, false,
        ":ruby!Cart#price (shop.rb);libruby-3.1.so!libruby-3.1.so+0x12" COND},
+      {"child", false, false,
+       ":javascript!convert "
+       "(shop.js);node::SyncProcessRunner::Run;uv_run;uv__io_poll;libc.so.6!epoll_pwait"},
       {"work", true, true, "main;fcgi_accept_request;libc.so.6!accept"},
       {"lock", false, false, ":php!save (shop.php);:php!flock;libc.so.6!flock"},
   };
@@ -236,17 +240,45 @@ Test(waits, the_table_leads_to_the_holder_and_its_work) {
             "  waited in  pthread_mutex_lock < lookup < worker\n"
             "  woken by   t (2) in pthread_mutex_unlock < lookup < worker\n"
             "  held by    t (1) in pthread_mutex_unlock < refresh < main\n"
-            "  meanwhile  mostly running, 75% of 80 samples in rebuild < refresh < main\n");
+            "  meanwhile  running in rebuild < refresh < main (75% of 80 samples)\n");
   cr_assert(spike, "%s", text);
   cr_expect(strstr(spike, "data to read") && strstr(spike, "Idle: 10 waits at 1 place;"), "%s",
             text);
+}
+
+Test(waits, a_runtimes_ways_to_one_wait_are_one_group) {
+  AUTO_PROFILE struct profile *profile = new_capture();
+  add_regular(profile, 1, ":java!Shop.price;libjvm.so!InterpreterRuntime::monitorenter" COND, 0,
+              80);
+  add_regular(profile, 2,
+              ":java!Shop.price;libjvm.so!ObjectMonitor::enter;libc.so.6!pthread_cond_timedwait", 0,
+              64);
+  add_regular(profile, 3, ":java!Shop.stock;libjvm.so!InterpreterRuntime::monitorenter" COND, 0,
+              80);
+  cr_expect(group_of(profile, 0).count == 20 && group_of(profile, 0).thread_count == 2);
+}
+
+Test(waits, a_pool_stays_idle_when_most_of_its_waits_are_left_out) {
+  AUTO_PROFILE struct profile *profile = new_capture();
+  const char *stack = "pool;take;libc.so.6!pthread_cond_wait";
+  for (uint32_t tid = 1; tid <= 3; tid++) {
+    add_regular(profile, tid, stack, 0, 50);
+    profile_add_timed(profile,
+                      (struct timed_sample){{add_thread(profile, tid), add_stack(profile, stack),
+                                             "sleeping", 9000, 9 * NS_PER_S},
+                                            0,
+                                            true});
+  }
+  cr_expect_eq(group_of(profile, 0).class, WAIT_IS_TROUBLE);
+  profile_count_dropped_waits(profile, 500);
+  cr_expect_eq(group_of(profile, 0).class, WAIT_IS_IDLE);
 }
 
 Test(waits, files_keep_them) {
   AUTO_PROFILE struct profile *profile = convoy();
   profile_count_dropped_waits(profile, 7);
   AUTO_BUFFER struct buffer expected = example_write(write_json, profile, NULL);
-  profile_writer *writers[] = {capture_file_write};
+  profile_writer *writers[] = {capture_file_write, page_write};
   for (size_t i = 0; i < ARRAY_SIZE(writers); i++) {
     AUTO_BUFFER struct buffer file = example_write(writers[i], profile, NULL);
     AUTO_PROFILE struct profile *copy = NULL;
