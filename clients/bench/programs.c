@@ -74,10 +74,10 @@ int large_library_main(void *path) {
   void *options = options_new();
   for (bool is_first = true;; is_first = false) {
     void *context = context_new(), *module;
-    char *complaint = NULL;
-    if (parse(context, buffer_new(code, sizeof code - 1, "code"), &module, &complaint) ||
+    char *error_text = NULL;
+    if (parse(context, buffer_new(code, sizeof code - 1, "code"), &module, &error_text) ||
         optimize(module, "default<O2>", NULL, options) || (is_first && !announce()))
-      return fail(complaint);
+      return fail(error_text);
     context_free(context);
   }
 }

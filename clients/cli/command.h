@@ -36,15 +36,15 @@ int command_main(const struct command *const *known, size_t count, int argc, cha
 int command_usage_error(const char *format, ...) PRINTF_LIKE(1);
 
 // The default case of a getopt_long loop whose short options start with ":h" or "+:h" and whose
-// long options map "help" to 'h'. Prints the help or the complaint. Returns the exit status.
+// long options map "help" to 'h'. Prints the help or the error. Returns the exit status.
 int command_other_option(int option, char **argv);
 
 // Takes one option, with its value in `optarg`. Returns 0, OPTION_NOT_TAKEN or a negative errno.
 typedef int option_parser(void *context, int option, struct error *error);
-// For a parser's result other than 0. Returns the exit status, after the help or a complaint.
+// For a parser's result other than 0. Returns the exit status, after the help or an error.
 int command_option_not_taken(int result, const struct error *error, int option, char **argv);
 // Runs a whole getopt_long loop. Returns KEEP_GOING, or the exit status after the help or a
-// complaint.
+// error.
 int command_parse_options(int argc, char **argv, const char *letters, const struct option *known,
                           option_parser *parse, void *context);
 

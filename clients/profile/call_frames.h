@@ -45,12 +45,12 @@ struct call_frames {
 void call_frames_free(struct call_frames *frames);
 
 struct frame_run {
-  uint32_t first, count; // in the namer's `runs`, outermost first
+  uint32_t first, count; // in the resolver's `runs`, outermost first
 };
 
 // Finds the frames of one profile, and adds those that are new. Zeroed but for the first four
 // fields is ready. A failure stays in `result`, and yields frame 0 or an empty run.
-struct frame_namer {
+struct frame_resolver {
   struct call_frames *frames;
   const struct profile *profile;
   enum side side;
@@ -64,14 +64,14 @@ struct frame_namer {
   int result;
 };
 
-void frame_namer_free(struct frame_namer *namer);
+void frame_resolver_free(struct frame_resolver *resolver);
 // Keeps the first failure. Returns 0.
-uint32_t frame_namer_fail(struct frame_namer *namer, int result);
+uint32_t frame_resolver_fail(struct frame_resolver *resolver, int result);
 
-struct frame_run frame_namer_location(struct frame_namer *namer, uint32_t location);
-uint32_t frame_namer_thread(struct frame_namer *namer, uint32_t thread);
+struct frame_run frame_resolver_location(struct frame_resolver *resolver, uint32_t location);
+uint32_t frame_resolver_thread(struct frame_resolver *resolver, uint32_t thread);
 // PROFILE_NONE for a thread that was running.
-uint32_t frame_namer_state(struct frame_namer *namer, const char *state);
+uint32_t frame_resolver_state(struct frame_resolver *resolver, const char *state);
 
 enum call_frame_kind call_frame_kind_of(const struct profile *profile, uint32_t mapping,
                                         const char *name);

@@ -24,7 +24,7 @@ struct builder {
   enum call_tree_style style;
   struct known_stack *stacks;
   uint32_t *pending; // stacks between a sample and its nearest known caller
-  struct frame_namer namer;
+  struct frame_resolver resolver;
 };
 
 void call_tree_free(struct call_tree *tree) {
@@ -70,10 +70,10 @@ static uint32_t add_child(struct builder *builder, uint32_t parent, uint32_t fra
   struct call_tree *tree = builder->tree;
   if (tree->node_count >= LIMIT_CALL_TREE_NODES ||
       (tree->node_count % 4096 == 0 && !profile_rows_fit(tree->node_count / NODES_FOR_A_ROW)) ||
-      ++builder->namer.steps > LIMIT_CALL_TREE_STEPS)
-    return frame_namer_fail(&builder->namer, -E2BIG);
-  if (builder->namer.result || reserve_nodes(tree, tree->node_count + 1) < 0)
-    return frame_namer_fail(&builder->namer, -ENOMEM);
+      ++builder->resolver.steps > LIMIT_CALL_TREE_STEPS)
+    return frame_resolver_fail(&builder->resolver, -E2BIG);
+  if (builder->resolver.result || reserve_nodes(tree, tree->node_count + 1) < 0)
+    return frame_resolver_fail(&builder->resolver, -ENOMEM);
 
   uint32_t first = tree->nodes[parent].first_child;
   uint32_t *slot = !first || tree->nodes[first].frame == frame ? &tree->nodes[parent].first_child
@@ -102,12 +102,12 @@ static uint32_t add_stack(struct builder *builder, uint32_t origin, uint32_t sta
     builder->pending[pending++] = stack;
 
   uint32_t node = stack == PROFILE_NONE ? origin : builder->stacks[stack].node;
-  while (pending-- > 0 && !builder->namer.result) {
+  while (pending-- > 0 && !builder->resolver.result) {
     stack = builder->pending[pending];
     uint32_t index = profile_stack(builder->profile, stack).location;
-    struct frame_run run = frame_namer_location(&builder->namer, index);
-    for (uint32_t i = 0; i < run.count && !builder->namer.result; i++)
-      node = add_child(builder, node, builder->namer.runs[run.first + i], i > 0);
+    struct frame_run run = frame_resolver_location(&builder->resolver, index);
+    for (uint32_t i = 0; i < run.count && !builder->resolver.result; i++)
+      node = add_child(builder, node, builder->resolver.runs[run.first + i], i > 0);
     builder->stacks[stack] = (struct known_stack){node, origin + 1};
   }
   return node;
@@ -118,9 +118,10 @@ static void add_sample(struct builder *builder, const struct profile_sample *sam
   uint32_t node = 0;
   if ((builder->style != TREE_MERGED && !profile_info(builder->profile)->lacks_threads) ||
       sample->stack == PROFILE_NONE)
-    node = add_child(builder, node, frame_namer_thread(&builder->namer, sample->thread), false);
+    node =
+        add_child(builder, node, frame_resolver_thread(&builder->resolver, sample->thread), false);
   node = add_stack(builder, node, sample->stack);
-  uint32_t state = frame_namer_state(&builder->namer, sample->state);
+  uint32_t state = frame_resolver_state(&builder->resolver, sample->state);
   if (state != PROFILE_NONE)
     node = add_child(builder, node, state, false);
   builder->tree->nodes[node].self[side] += profile_weight(builder->profile, sample);
@@ -135,19 +136,19 @@ static int add_profile(struct call_tree *tree, enum side side, enum call_tree_st
       .style = style,
       .stacks = calloc(sizes.stacks + 1, sizeof *builder.stacks),
       .pending = calloc(sizes.stacks + 1, sizeof *builder.pending),
-      .namer = {&tree->frames, profile, side, style == TREE_FOLDED},
+      .resolver = {&tree->frames, profile, side, style == TREE_FOLDED},
   };
   AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
   if (profile_failed(profile) || !builder.stacks || !builder.pending ||
       sample_totals_build(&totals, profile) < 0)
-    builder.namer.result = -ENOMEM;
-  for (uint32_t i = 0; i < totals.count && !builder.namer.result; i++)
+    builder.resolver.result = -ENOMEM;
+  for (uint32_t i = 0; i < totals.count && !builder.resolver.result; i++)
     if (profile_weight(profile, &totals.rows[i]))
       add_sample(&builder, &totals.rows[i], side);
   free(builder.stacks);
   free(builder.pending);
-  frame_namer_free(&builder.namer);
-  return builder.namer.result;
+  frame_resolver_free(&builder.resolver);
+  return builder.resolver.result;
 }
 
 int call_tree_build(struct call_tree *tree, const struct profile *profile,

@@ -3,7 +3,7 @@
 #include <errno.h>
 
 void calls_free(struct calls *calls) {
-  frame_namer_free(&calls->namer);
+  frame_resolver_free(&calls->resolver);
   free(calls->links);
 }
 
@@ -20,10 +20,10 @@ int calls_build(struct calls *calls, struct call_frames *frames, const struct pr
     if (!weight)
       continue;
     links[sample->stack + 1].weight += weight;
-    frame_namer_state(&calls->namer, sample->state);
+    frame_resolver_state(&calls->resolver, sample->state);
     calls_leaf(calls, sample);
   }
-  for (uint32_t at = sizes.stacks; at && !calls->namer.result; at--) {
+  for (uint32_t at = sizes.stacks; at && !calls->resolver.result; at--) {
     if (!links[at].weight)
       continue;
     struct profile_stack stack = profile_stack(profile, at - 1);
@@ -31,19 +31,19 @@ int calls_build(struct calls *calls, struct call_frames *frames, const struct pr
     caller->weight += links[at].weight;
     links[at].sibling = caller->first_callee;
     caller->first_callee = at;
-    frame_namer_location(&calls->namer, stack.location);
+    frame_resolver_location(&calls->resolver, stack.location);
   }
-  return calls->namer.result;
+  return calls->resolver.result;
 }
 
 static uint32_t innermost(struct calls *calls, uint32_t stack) {
-  struct frame_run run =
-      frame_namer_location(&calls->namer, profile_stack(calls->namer.profile, stack).location);
-  return run.count ? calls->namer.runs[run.first + run.count - 1] : 0;
+  struct frame_run run = frame_resolver_location(
+      &calls->resolver, profile_stack(calls->resolver.profile, stack).location);
+  return run.count ? calls->resolver.runs[run.first + run.count - 1] : 0;
 }
 
 uint32_t calls_leaf(struct calls *calls, const struct profile_sample *sample) {
-  return sample->stack == PROFILE_NONE ? frame_namer_thread(&calls->namer, sample->thread)
+  return sample->stack == PROFILE_NONE ? frame_resolver_thread(&calls->resolver, sample->thread)
                                        : innermost(calls, sample->stack);
 }
 
@@ -52,11 +52,11 @@ void calls_visit(struct calls *calls, void (*visit)(void *context, struct call c
   bool is_leaving = false;
   for (uint32_t at = calls->links->first_callee; at;) {
     const struct call_links *links = &calls->links[at];
-    struct profile_stack stack = profile_stack(calls->namer.profile, at - 1);
-    struct frame_run run = calls->namer.locations[stack.location];
+    struct profile_stack stack = profile_stack(calls->resolver.profile, at - 1);
+    struct frame_run run = calls->resolver.locations[stack.location];
     uint32_t caller = stack.caller == PROFILE_NONE ? PROFILE_NONE : innermost(calls, stack.caller);
     for (uint32_t i = 0; i < run.count; i++) {
-      uint32_t callee = calls->namer.runs[run.first + i];
+      uint32_t callee = calls->resolver.runs[run.first + i];
       visit(context, (struct call){caller, callee, links->weight, is_leaving});
       caller = callee;
     }

@@ -5,7 +5,7 @@
 #include "profile/call_frames.h"
 
 struct calls {
-  struct frame_namer namer;
+  struct frame_resolver resolver;
   struct call_links {
     uint64_t weight;                // of the samples at or below it
     uint32_t first_callee, sibling; // each plus one, and only those that have weight

@@ -44,12 +44,12 @@ static void count_call(void *context, struct call call) {
 }
 
 static void count_states(const struct neighbour_search *search, struct calls *calls) {
-  const struct profile *profile = calls->namer.profile;
+  const struct profile *profile = calls->resolver.profile;
   for (uint32_t i = 0, count = profile_sizes(profile).samples; i < count; i++) {
     const struct profile_sample *sample = profile_sample(profile, i);
     uint64_t weight = profile_weight(profile, sample);
     uint32_t state = weight && calls_leaf(calls, sample) == search->wanted
-                         ? frame_namer_state(&calls->namer, sample->state)
+                         ? frame_resolver_state(&calls->resolver, sample->state)
                          : PROFILE_NONE;
     if (state != PROFILE_NONE)
       search->found->callees[state].weight += weight;
@@ -70,7 +70,7 @@ int neighbours_find(struct neighbours *neighbours, struct ranking *ranking,
   count_states(&search, calls);
   neighbours->caller_count = keep_weighty(neighbours->callers, frames);
   neighbours->callee_count = keep_weighty(neighbours->callees, frames);
-  return calls->namer.result;
+  return calls->resolver.result;
 }
 
 void source_lines_free(struct source_lines *lines) {

@@ -48,7 +48,7 @@ static int count_side(struct ranking *ranking, enum side side) {
   }
   for (uint32_t i = 0; i < ranking->frames.count; i++)
     ranking->functions[i].total[side] = totals[i].weight;
-  return ranking->calls[side].namer.result;
+  return ranking->calls[side].resolver.result;
 }
 
 static int count_sides(struct ranking *ranking) {

@@ -8,7 +8,7 @@ protocol_headers = declare_dependency(include_directories: includes, sources: sc
 
 # Only the agent's coverage should guide the fuzzer.
 protocol_harness = static_library('protocol-harness',
-  'accounts.c', 'agent.c', 'ledger.c', 'messages.c', 'mutator.c', 'peer.c', 'rights.c', 'script.c',
+  'accounts.c', 'agent.c', 'oracle.c', 'messages.c', 'mutator.c', 'peer.c', 'rights.c', 'script.c',
   'specimen.c',
   'kernel/descriptors.c', 'kernel/executor.c', 'kernel/files.c', 'kernel/helpers.c',
   'kernel/kernel.c', 'kernel/machine.c', 'kernel/memory.c', 'kernel/perf.c', 'kernel/programs.c',

@@ -14,8 +14,8 @@ void peer_connect(struct peer *peer, enum transport transport, uint32_t rights) 
   memset(peer, 0, sizeof *peer);
   peer->transport = transport;
   peer->next_id = 1;
-  peer->ledger.rights = rights;
-  peer->ledger.needs_token = transport == TRANSPORT_TCP;
+  peer->oracle.rights = rights;
+  peer->oracle.needs_token = transport == TRANSPORT_TCP;
   trace("a client connects over transport %d with the rights %#x", transport, rights);
   struct file *up[2], *down[2];
   if (transport == TRANSPORT_PIPES) {
@@ -42,13 +42,13 @@ void peer_close_output(struct peer *peer) {
 
 void peer_close(struct peer *peer) {
   if (peer->in)
-    trace("a client with the rights %#x leaves", peer->ledger.rights);
+    trace("a client with the rights %#x leaves", peer->oracle.rights);
   peer_close_output(peer);
   file_unref(peer->in);
   file_unref(peer->passing);
   peer->in = peer->passing = NULL;
   bytes_free(&peer->outbox);
-  ledger_free(&peer->ledger);
+  oracle_free(&peer->oracle);
 }
 
 void peer_queue(struct peer *peer, struct frame frame) {
@@ -82,7 +82,7 @@ bool peer_send(struct peer *peer, size_t most) {
     return false;
   file_unref(peer->passing);
   peer->passing = NULL;
-  ledger_sent(&peer->ledger, outbox->data, (size_t)put);
+  oracle_sent(&peer->oracle, outbox->data, (size_t)put);
   memmove(outbox->data, outbox->data + put, outbox->size -= (size_t)put);
   peer->last_frame -= MIN(peer->last_frame, (size_t)put);
   return true;
@@ -97,12 +97,12 @@ bool peer_receive(struct peer *peer, size_t most) {
   if (got <= 0)
     return false;
   peer->received_bytes += (size_t)got;
-  ledger_received(&peer->ledger, bytes, (size_t)got);
+  oracle_received(&peer->oracle, bytes, (size_t)got);
   return true;
 }
 
 bool peer_is_owed_answers(const struct peer *peer) {
-  const struct ledger *ledger = &peer->ledger;
+  const struct oracle *oracle = &peer->oracle;
   return peer->out && !peer->has_seen_end && peer->received_bytes <= TRAFFIC_BYTES &&
-         !ledger->is_over && !ledger->is_swamped && !ledger->sent.size && ledger->call_count;
+         !oracle->is_over && !oracle->is_swamped && !oracle->sent.size && oracle->call_count;
 }

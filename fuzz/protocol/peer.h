@@ -1,7 +1,7 @@
 // A client's end of one connection.
 #pragma once
 
-#include "fuzz/protocol/ledger.h"
+#include "fuzz/protocol/oracle.h"
 
 enum transport {
   TRANSPORT_UNIX,
@@ -17,11 +17,11 @@ struct peer {
   struct bytes outbox;
   size_t last_frame; // where it starts in the outbox
   bool is_holding;   // the outbox is sent only on demand
-  bool is_deaf;      // it reads nothing
+  bool is_stalled;   // it reads nothing
   bool has_seen_end;
   uint32_t next_id;
   size_t received_bytes;
-  struct ledger ledger;
+  struct oracle oracle;
 };
 
 void peer_connect(struct peer *peer, enum transport transport, uint32_t rights);

@@ -36,7 +36,7 @@ static bool turn(void) {
     has_moved |= !peer->is_holding && peer_send(peer, SIZE_MAX);
   has_moved |= agent_turn();
   for (struct peer *peer = peers; peer < peers + PEERS; peer++)
-    has_moved |= !peer->is_deaf && peer_receive(peer, SIZE_MAX);
+    has_moved |= !peer->is_stalled && peer_receive(peer, SIZE_MAX);
   return has_moved;
 }
 
@@ -48,10 +48,10 @@ static void settle(void) {
 // Mostly one of the client's unfinished calls, counted from the newest.
 static uint32_t choose_id(const struct peer *peer, struct cursor *script) {
   uint8_t choice = cursor_u8(script);
-  size_t count = peer->ledger.call_count;
+  size_t count = peer->oracle.call_count;
   if (choice >= 0xf0 || !count)
     return peer->next_id - choice % 16U;
-  return peer->ledger.calls[count - 1 - choice % count].request.id;
+  return peer->oracle.calls[count - 1 - choice % count].request.id;
 }
 
 // The modules are counted from the end, so that a new built-in backend changes few inputs.
@@ -117,13 +117,13 @@ static void step_upload(struct peer *peer, struct cursor *script) {
 
 static void step_answer(struct peer *peer, struct cursor *script) {
   uint8_t choice = cursor_u8(script);
-  size_t count = peer->ledger.question_count;
+  size_t count = peer->oracle.question_count;
   uint16_t status = choice & 0x80 ? cursor_u8(script) : 0;
   struct bytes body = {0};
   // This type starts with a number, as the answer to a compile does.
   message_build(&body, status ? sonde_Failure_fields : sonde_HelloRequest_fields, script);
   peer_queue(peer, (struct frame){(uint32_t)body.size, FRAME_REPLY, 0, status,
-                                  .id = count ? peer->ledger.questions[choice % count] : choice,
+                                  .id = count ? peer->oracle.questions[choice % count] : choice,
                                   .body = body.data});
   bytes_free(&body);
 }
@@ -156,7 +156,7 @@ static void step_send_some(struct peer *peer, struct cursor *script) {
 
 static void step_read_some(struct peer *peer, struct cursor *script) {
   uint64_t size = script_number(script);
-  peer->is_deaf = size;
+  peer->is_stalled = size;
   if (size)
     peer_receive(peer, size);
 }
@@ -225,7 +225,7 @@ static void step_shuffle(struct peer *peer UNUSED, struct cursor *script) {
 }
 
 // With a slow clock, every job runs out of its slice.
-static void step_set_pace(struct peer *peer UNUSED, struct cursor *script) {
+static void step_set_speed(struct peer *peer UNUSED, struct cursor *script) {
   kernel.tick_ns = NS_PER_US << cursor_u8(script) % 10;
 }
 
@@ -264,7 +264,7 @@ static const struct {
     [SCRIPT_FAIL_CALL] = {step_fail_call, 2},
     {step_shorten_transfers, 1},
     {step_shuffle, 1},
-    {step_set_pace, 1},
+    {step_set_speed, 1},
     {step_shut_down, 0},
     {step_register, 1},
     {step_request, CLIENT_ONLY},
@@ -293,26 +293,26 @@ static void faults_end(void) {
   for (size_t i = 0; i < kernel.task_count; i++)
     kernel.tasks[i].is_stalled = false;
   for (struct peer *peer = peers; peer < peers + PEERS; peer++)
-    peer->is_holding = peer->is_deaf = false;
+    peer->is_holding = peer->is_stalled = false;
 }
 
 static const struct peer *ask_for_answers(void) {
   const struct peer *owed = NULL;
   for (struct peer *peer = peers; peer < peers + PEERS; peer++) {
-    const struct ledger *ledger = &peer->ledger;
+    const struct oracle *oracle = &peer->oracle;
     if (!peer_is_owed_answers(peer))
       continue;
     owed = peer;
     if (peer->outbox.size)
       continue;
-    for (size_t i = 0; i < ledger->call_count; i++) {
-      peer_queue(peer, (struct frame){.kind = FRAME_CANCEL, .id = ledger->calls[i].request.id});
-      peer_queue_credit(peer, ledger->calls[i].request.id, MIB);
+    for (size_t i = 0; i < oracle->call_count; i++) {
+      peer_queue(peer, (struct frame){.kind = FRAME_CANCEL, .id = oracle->calls[i].request.id});
+      peer_queue_credit(peer, oracle->calls[i].request.id, MIB);
     }
-    for (size_t i = 0; i < ledger->question_count; i++)
+    for (size_t i = 0; i < oracle->question_count; i++)
       peer_queue(peer, (struct frame){.kind = FRAME_REPLY,
                                       .status = sonde_Status_FAILED,
-                                      .id = ledger->questions[i]});
+                                      .id = oracle->questions[i]});
   }
   return owed;
 }
@@ -323,10 +323,10 @@ static void collect_answers(void) {
   const struct peer *owed;
   for (int round = 0; (owed = ask_for_answers()); round++) {
     REQUIRE(kernel.now_ns < limit_ns && round < LAST_ROUNDS, "call %u never ends",
-            owed->ledger.calls[0].request.id);
-    size_t count = owed->ledger.call_count;
+            owed->oracle.calls[0].request.id);
+    size_t count = owed->oracle.call_count;
     settle();
-    if (peer_is_owed_answers(owed) && owed->ledger.call_count == count) {
+    if (peer_is_owed_answers(owed) && owed->oracle.call_count == count) {
       agent_sleep(limit_ns);
       kernel.now_ns += (uint64_t)round * NS_PER_MS;
       settle();
@@ -362,6 +362,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   for (struct peer *peer = peers; peer < peers + PEERS; peer++)
     peer_close(peer);
   agent_stop();
-  trace("digest %016" PRIx64, ledgers_take_digest());
+  trace("digest %016" PRIx64, oracles_take_digest());
   return 0;
 }

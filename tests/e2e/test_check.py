@@ -266,7 +266,7 @@ def test_a_failure_is_one_printable_line_and_a_dead_agent_ends_the_run(agent):
     assert summary.startswith(f"0 passed, 1 failed, {len(rest)} skipped") and len(meddler.links) == 2
 
 
-@pytest.mark.parametrize("argv, status, complaint", [
+@pytest.mark.parametrize("argv, status, error_text", [
     (["--seed", "-1"], 2, "--seed takes a number"),
     (["--seed", "4294967296"], 2, "--seed takes a number"),
     (["--rule", "hell"], 2, "'hell' is not a rule"),
@@ -274,9 +274,9 @@ def test_a_failure_is_one_printable_line_and_a_dead_agent_ends_the_run(agent):
     (["nowhere"], 2, "nowhere"),
     (["unix:nobody.sock", "--json"], 1, "no agent is listening"),
 ])
-def test_wrong_usage_names_the_cause(argv, status, complaint):
+def test_wrong_usage_names_the_cause(argv, status, error_text):
     done = sonde("check", *argv, check=False)
-    assert (done.returncode, done.stdout) == (status, "") and complaint in done.stderr
+    assert (done.returncode, done.stdout) == (status, "") and error_text in done.stderr
 
 
 def test_a_whole_run_prints_a_line_for_each_rule(whole_run):

@@ -21,7 +21,7 @@ def check(text, *argv):
     return run(SONDED, "--config", "a.conf", "--check-config", *argv, check=False)
 
 
-def complaints(done):
+def error_lines(done):
     assert done.returncode != 0 and not done.stdout
     found = [re.fullmatch(r"sonded: a\.conf:(\d+): (.*)", line) for line in done.stderr.splitlines()]
     assert all(found), done.stderr
@@ -78,7 +78,7 @@ def test_the_command_line_wins_wherever_it_names_the_file(start):
     assert not Path("from-file.sock").exists()
     agent.stop()
     run(SONDE, "-H", f"exec:{SONDED} --stdio --config a.conf --token-file token", "status")
-    assert complaints(check("cpu-budget = lots", "--cpu-budget", "1"))[0][0] == 1
+    assert error_lines(check("cpu-budget = lots", "--cpu-budget", "1"))[0][0] == 1
 
 
 MISTAKES = [
@@ -122,7 +122,7 @@ MISTAKES = [
 def test_every_mistake_is_reported_at_once_with_its_line(ending):
     done = check(ending.join(line for line, _ in MISTAKES))
     expected = [(number, words) for number, (_, words) in enumerate(MISTAKES, 1) if words]
-    found = complaints(done)
+    found = error_lines(done)
     assert [line for line, _ in found] == [line for line, _ in expected]
     for (_, message), (_, words) in zip(found, expected):
         assert words in message
@@ -160,8 +160,8 @@ def test_recorders_are_counted_and_need_their_backend():
     sections = [f"[Recorder r{number}]\nname = x\n" for number in range(17)]
     assert "recorders: default, r0, r1\n" in check("[RECORDER]\npid = 1 2,3\n" + "".join(sections[:2])).stdout
     assert check("".join(sections[:16])).returncode == 0
-    assert complaints(check("".join(sections))) == [(33, "an agent can have at most 16 recorders")]
-    assert "not among the backends" in complaints(check(sections[0], "--backends", "sampler"))[0][1]
+    assert error_lines(check("".join(sections))) == [(33, "an agent can have at most 16 recorders")]
+    assert "not among the backends" in error_lines(check(sections[0], "--backends", "sampler"))[0][1]
 
 
 @pytest.mark.parametrize("contents, words", [
@@ -184,13 +184,13 @@ def test_a_file_that_cannot_be_read_is_refused(path, words):
 
 def test_the_check_looks_at_the_machine_and_changes_nothing():
     Path("precious").write_text("")
-    found = complaints(check("listen = tcp:0.0.0.0:7000\nlisten = unix:precious\nlisten = unix:no/s\n"
+    found = error_lines(check("listen = tcp:0.0.0.0:7000\nlisten = unix:precious\nlisten = unix:no/s\n"
                              "token-file = missing\nstate-dir = precious\nmodule = missing.so\n"))
     expected = ["--allow-plaintext", "is not a socket", "No such file", "cannot read the token file",
                 "is not a folder", "cannot load missing.so"]
     assert [line for line, _ in sorted(found)] == [1, 2, 3, 4, 5, 6]
     assert all(words in message for (_, message), words in zip(sorted(found), expected))
-    assert "needs --token-file" in complaints(check("listen = tcp:127.0.0.1:0"))[0][1]
+    assert "needs --token-file" in error_lines(check("listen = tcp:127.0.0.1:0"))[0][1]
 
     Path("token").write_text("secret")
     done = check("listen = tcp:0.0.0.0:7000\nlisten = unix:s\ntoken-file = token\nallow-plaintext = on\n"
@@ -208,7 +208,7 @@ def test_the_check_looks_at_the_machine_and_changes_nothing():
 ], ids=["utf-16", "large", "long", "lines", "empty"])
 def test_what_is_no_token_is_refused(contents, words):
     Path("token").write_bytes(contents)
-    assert words in complaints(check("token-file = token"))[0][1]
+    assert words in error_lines(check("token-file = token"))[0][1]
 
 
 @pytest.mark.parametrize("argv, words", [

@@ -69,8 +69,8 @@ def test_names_mean_what_they_do_in_the_source(debuggees):
     expect_in_order(done.stdout, "^size = 7$", "^inherited = 8$", "^::size = -1$", "^made = 2$", "^level = 3$",
                     "^second::level = 9$", "^plugin_setting = 42$", "^count = 100$", "^given = 1$",
                     "^level = 9$", "^value = 2$", "^value = 1.5$", "^setting 43, count 41$")
-    for place, name, complaint in (("main", "level", "several scopes"), ("grow", "bits", "bit-field")):
-        assert complaint in sonde(*script(f"break {place}", "continue", f"print {name}"), "--",
+    for place, name, error_text in (("main", "level", "several scopes"), ("grow", "bits", "bit-field")):
+        assert error_text in sonde(*script(f"break {place}", "continue", f"print {name}"), "--",
                                   debuggees.scopes, check=False).stderr
 
 
@@ -120,14 +120,14 @@ def test_a_crash_stops_first_and_is_then_delivered():
     assert done.returncode == 128 + signal.SIGSEGV
 
 
-@pytest.mark.parametrize("command, complaint", [
+@pytest.mark.parametrize("command, error_text", [
     ("frobnicate", "not a command"), ("print", "usage: print NAME"), ("print pair", "not a number or pointer"),
     ("set small = 256", "does not fit"), ("break story.c:9999", "no loaded module"),
     ("x 8", "cannot read memory at 0x8"), ("frame 50", "too large"), ("thread 1", "no thread 1"),
     ("break story.c:x", "not a line number"), ("break add if left", "no parameters or condition")])
-def test_a_mistake_ends_a_script_and_is_named(debuggees, command, complaint):
+def test_a_mistake_ends_a_script_and_is_named(debuggees, command, error_text):
     done = sonde(*script(command, "continue"), "--", debuggees.story, debuggees.plugin, check=False)
-    assert done.returncode == 1 and complaint in done.stderr and "exited" not in done.stdout
+    assert done.returncode == 1 and error_text in done.stderr and "exited" not in done.stdout
 
 
 def test_a_missing_program_is_named(agent):

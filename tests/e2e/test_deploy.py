@@ -113,14 +113,14 @@ def test_a_host_that_has_an_agent_gets_no_copy(host):
     assert "jit" in json.loads(run(SONDE, "status", "--json", env=environment).stdout)["services"]
 
 
-@pytest.mark.parametrize("tool, script, complaint", [
+@pytest.mark.parametrize("tool, script, error_text", [
     ("uname", "echo Linux riscv64", "it is Linux riscv64, and sonded runs only on Linux x86_64 and aarch64"),
     ("uname", "echo Darwin x86_64", "it is Darwin x86_64"),
     ("wc", "echo 0", "the agent could not be written"),
 ])
-def test_an_unfit_host_is_explained(host, tool, script, complaint):
+def test_an_unfit_host_is_explained(host, tool, script, error_text):
     replace_tool(tool, script)
-    assert complaint in refusal(f"{host} sh")
+    assert error_text in refusal(f"{host} sh")
 
 
 def test_a_missing_tool_or_shell_is_named(host):
@@ -155,15 +155,15 @@ def test_folders_that_are_noexec_full_or_read_only_are_passed_over_or_named(host
     assert Path("left").read_text() == "looked\n"
 
 
-@pytest.mark.parametrize("argv, complaint", [
+@pytest.mark.parametrize("argv, error_text", [
     (("--deploy", "status"), "--deploy needs a host"),
     (("-H", "unix:agent.sock", "--deploy", "status"), "deploying needs a shell"),
     (("-H", "exec:false", "status", "--deploy"), "--deploy goes before the command's name"),
     (("-H", "exec:false", "--deploy", "recorder", "list"), "a recorder needs one that lasts"),
 ])
-def test_wrong_usage_is_explained(argv, complaint):
+def test_wrong_usage_is_explained(argv, error_text):
     done = run(SONDE, *argv, check=False)
-    assert done.returncode == 2 and complaint in done.stderr
+    assert done.returncode == 2 and error_text in done.stderr
 
 
 def test_the_static_agent_listens_and_says_what_it_lacks(start):
@@ -173,10 +173,10 @@ def test_the_static_agent_listens_and_says_what_it_lacks(start):
                       program=(STATIC,))
         run(*agent.client, "--token-file", "token", "status")
         agent.stop()
-    for argv, complaint in [
+    for argv, error_text in [
         (("--listen", "tcp:name.invalid:0", "--token-file", "token"), "only numeric addresses"),
         (("--listen", "unix:a.sock", "--group", "no-such-group"), "there is no group"),
         (("--listen", "unix:a.sock", "--module", SONDED), "statically linked"),
     ]:
         done = run(STATIC, *argv, check=False)
-        assert done.returncode != 0 and complaint in done.stderr
+        assert done.returncode != 0 and error_text in done.stderr

@@ -162,7 +162,7 @@ def test_a_driver_that_someone_else_stopped_is_not_disabled_again(mount):
     assert driver.writes()[-1] == "write enable 1"
 
 
-@pytest.mark.parametrize("settings, complaint", [
+@pytest.mark.parametrize("settings, error_text", [
     ({"version": 20}, "release mismatch: the gator driver has version 20 and 21 is expected"),
     ({"version": 710}, "release mismatch"),
     ({"version": 1021}, "development build mismatch"),
@@ -171,10 +171,10 @@ def test_a_driver_that_someone_else_stopped_is_not_disabled_again(mount):
     ({"buffer_size": -5}, "buffer_size does not hold a whole number"),
     ({"buffer_size": 1 << 40}, "from 1 byte to 256 MiB"),
 ])
-def test_an_unusable_driver_is_refused_untouched(mount, settings, complaint):
+def test_an_unusable_driver_is_refused_untouched(mount, settings, error_text):
     driver = mount(**settings)
     done = gator(check=False)
-    assert done.returncode == 1 and complaint in done.stderr
+    assert done.returncode == 1 and error_text in done.stderr
     assert not driver.writes() and not Path("out.bin").exists()
 
 

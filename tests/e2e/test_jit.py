@@ -332,11 +332,11 @@ def test_owner_ids_are_checked(jit, kind):
 
 def test_destroying_an_allocator_frees_its_blocks_alone(jit):
     jit.ask("CREATE_ALLOCATOR", pb.JitId(id=2))
-    doomed = [jit.reserve(100, allocator=2)]
+    victim = [jit.reserve(100, allocator=2)]
     kept = jit.code(RETURN_7)
-    doomed.append(jit.reserve(5 * PAGE, allocator=2))
+    victim.append(jit.reserve(5 * PAGE, allocator=2))
     jit.ask("DESTROY_ALLOCATOR", pb.JitId(id=2))
-    for address in doomed:
+    for address in victim:
         assert jit.rights(address) is None
         refused(pb.INVALID, "no reserved block", jit.read_mem, address, 1)
     refused(pb.NOT_FOUND, "no allocator 2", jit.reserve, 1, allocator=2)
@@ -666,13 +666,13 @@ def test_a_stack_overflow_is_reported_with_a_marked_cut(jit, at):
 
 
 def test_code_that_cannot_report_is_killed_all_the_same(agent, routines):
-    deaf, closer = Jit(agent.address), Jit(agent.address)
-    deaf_call = deaf.start("CALL_INT_VOID", pb.JitCall(address=routines.load(deaf)["sleeps_deaf"],
+    stalled, closer = Jit(agent.address), Jit(agent.address)
+    stalled_call = stalled.start("CALL_INT_VOID", pb.JitCall(address=routines.load(stalled)["sleeps_masked"],
                                                        deadline_ms=300))
     refused(pb.FAILED, "closed the executor's",
             closer.call_int, routines.load(closer)["closes_channel"])
-    refused(pb.DEADLINE, "deadline", deaf.finish, deaf_call)
-    deaf.close()
+    refused(pb.DEADLINE, "deadline", stalled.finish, stalled_call)
+    stalled.close()
     closer.close()
 
 

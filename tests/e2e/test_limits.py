@@ -288,15 +288,15 @@ def field(number, payload):
     return bytes([number << 3 | 2]) + prefix + bytes([size]) + payload
 
 
-def complaint():
+def error_text():
     done = run(*capped(SONDE, 256), "report", "file", "-o", "a.svg", check=False)
     assert done.returncode == 1, done.stderr
     return done.stderr
 
 
-def pprof_complaint(*parts):
+def pprof_stderr(*parts):
     Path("file").write_bytes(gzip.compress(b"".join([field(1, b"\x08\x01\x10\x01"), field(6, b""), *parts]), 1))
-    return complaint()
+    return error_text()
 
 
 LONG_NAME = field(6, b"x" * 16000)
@@ -305,19 +305,19 @@ LONG_NAME = field(6, b"x" * 16000)
 @pytest.mark.slow
 def test_a_file_that_takes_long_to_reach_a_limit_is_refused_with_the_limit(limit):
     Path("file").write_bytes(field(6, b"") * (limit["INPUT_TABLE_ROWS"] + 1))
-    assert "8000000" in complaint()
+    assert "8000000" in error_text()
     functions = (field(5, b"\x08" + bytes([id & 127 | 128, id >> 7 & 127 | 128, id >> 14]) + b"\x10\x01")
                  for id in range(1, limit["PPROF_TEXT_USE_BYTES"] // 16000 + 2))
-    assert "512 MiB" in pprof_complaint(LONG_NAME, *functions)
+    assert "512 MiB" in pprof_stderr(LONG_NAME, *functions)
 
 
 def test_a_file_past_a_limit_is_refused_with_the_limit(limit):
-    assert "more than 64 sample types" in pprof_complaint(LONG_NAME, field(1, b"") * limit["PPROF_SAMPLE_TYPES"])
+    assert "more than 64 sample types" in pprof_stderr(LONG_NAME, field(1, b"") * limit["PPROF_SAMPLE_TYPES"])
     inlined = field(5, b"\x08\x01") + field(4, b"\x08\x01" + field(4, b"\x08\x01") * 4100)
-    assert "262144 frames" in pprof_complaint(field(6, b"f"), inlined, field(2, field(1, b"\x01" * 4100) + b"\x10\x01"))
+    assert "262144 frames" in pprof_stderr(field(6, b"f"), inlined, field(2, field(1, b"\x01" * 4100) + b"\x10\x01"))
     Path("file").write_text("<html>" + " " * (1 << 20))
     os.truncate("file", limit["PROFILE_FILE_BYTES"] + 1)
-    assert "512 MiB" in complaint()
+    assert "512 MiB" in error_text()
 
     Path("file").write_text("a;b 1\n")
     os.symlink("loop.svg", "loop.svg")

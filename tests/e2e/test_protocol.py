@@ -214,7 +214,7 @@ def check_totals(totals, samples):
     assert sum(tally.count for tally in totals.truncated) == sum(s.delivered for s in samples if s.is_truncated)
 
 
-class Namer:
+class Symbolizer:
     """Names the frames of one program, from a copy of its file, with binutils."""
 
     def __init__(self, stream, program, read):
@@ -240,23 +240,23 @@ def test_a_launched_commands_stream_decodes_into_named_stacks_with_times(agent, 
     session.call("launcher", pb.LAUNCHER_RELEASE, launched)
     stream, totals = capture.finish(cancel=False)
     after_ns = time.time_ns()
-    namer = Namer(stream, chain, lambda module: session.read_module(module.id))
-    assert totals.end_reason == "exit" and namer.share(stream.samples, "_start;main;outer;inner") > 0.9 * LENIENCE
+    symbolizer = Symbolizer(stream, chain, lambda module: session.read_module(module.id))
+    assert totals.end_reason == "exit" and symbolizer.share(stream.samples, "_start;main;outer;inner") > 0.9 * LENIENCE
     assert capture.started.weight_is_time and capture.started.host == os.uname().nodename
     assert sum(s.count * s.weight for s in stream.samples) == pytest.approx(200e6, rel=0.3)
     times = [sample.unix_ns for sample in stream.samples]
     assert before_ns <= times[0] and times[0] + 150e6 < times[-1] <= after_ns
 
     cgroups = {line.split(":", 2)[2] for line in Path("/proc/self/cgroup").read_text().splitlines()}
-    sample = next(s for s in stream.samples if namer.names(s).endswith("inner"))
+    sample = next(s for s in stream.samples if symbolizer.names(s).endswith("inner"))
     assert (sample.thread.pid, sample.thread.tid, sample.thread.comm) == (launched.pid, launched.pid, "chain")
     assert (sample.cgroup or "/") in cgroups
     after_calls = {int(address, 16) for address in
                    re.findall(r"\t(?:call |bl\t).*\n +(\w+):", run("objdump", "-d", "--no-show-raw-insn", "copy").stdout)}
-    callers = [address + 1 for module, address in sample.stack if module == namer.module.id][1:3]
+    callers = [address + 1 for module, address in sample.stack if module == symbolizer.module.id][1:3]
     assert len(callers) == 2 and set(callers) <= after_calls
     assert Session(agent.address).refusal("symbols", pb.SYMBOLS_READ_MODULE, pb.ReadModuleRequest(
-        module=namer.module.id))[0] == pb.NOT_FOUND
+        module=symbolizer.module.id))[0] == pb.NOT_FOUND
 
     # A copy is not drained: this one, of the C library, waits at its credit.
     libc = next(module for module in stream.modules.values() if "libc" in module.path)
@@ -286,7 +286,7 @@ def test_the_interrupter_gives_the_same_stream(start, agent, chain):
     capture = Capture(session, "interrupter", target=pb.Target(pids=[start(chain).pid]), hz=499)
     capture.read_until(lambda kinds: kinds[pb.PROFILE_RECORD_SAMPLE] >= 30)
     stream, _ = capture.finish()
-    assert Namer(stream, chain, lambda module: session.read_module(module.id)).share(
+    assert Symbolizer(stream, chain, lambda module: session.read_module(module.id)).share(
         stream.samples, "_start;main;outer;inner") > 0.8
 
 
@@ -299,8 +299,8 @@ def test_stacks_stay_right_after_a_reset(start, agent, history):
     capture.read_until(lambda kinds: kinds[pb.PROFILE_RECORD_SAMPLE] > seen + 50)
     target.kill()
     stream, _ = capture.finish()
-    namer = Namer(stream, history, lambda module: session.read_module(module.id))
-    assert namer.share(stream.samples[seen:], "_start;main;wanders(;wander){301}") > 0.5
+    symbolizer = Symbolizer(stream, history, lambda module: session.read_module(module.id))
+    assert symbolizer.share(stream.samples[seen:], "_start;main;wanders(;wander){301}") > 0.5
     assert all(sample.weight and sample.thread.pid == target.pid for sample in stream.samples)
 
 
@@ -369,7 +369,7 @@ def test_a_recorders_segments_decode_alone_and_their_modules_open_by_key(start, 
         assert done == len(stream.samples)
         assert all(window.from_unix_ns <= sample.unix_ns < window.to_unix_ns for sample in stream.samples)
     busiest = max(streams, key=lambda stream: len(stream.samples))
-    assert Namer(busiest, chain, read).share(busiest.samples, "_start;main;outer;inner") > 0.8
+    assert Symbolizer(busiest, chain, read).share(busiest.samples, "_start;main;outer;inner") > 0.8
 
 
 def test_a_peer_that_says_nothing_gets_a_deadline(silence):

@@ -278,7 +278,7 @@ def test_an_idle_target_is_explained(start):
     assert profile.total == 0 and "the target was idle" in profile.stderr
 
 
-@pytest.mark.parametrize("argv, status, complaint", [
+@pytest.mark.parametrize("argv, status, error_text", [
     (["-p", "4194305"], 1, "no process 4194305"),
     (["--name", "no-such-name"], 1, "no process is named 'no-such-name'"),
     (["--cgroup", "/no/such/group"], 1, "no cgroup '/no/such/group'"),
@@ -297,9 +297,9 @@ def test_an_idle_target_is_explained(start):
     (["-H", "unix:x", "true"], 2, "before the command's name"),
     (["--frobnicate"], 2, "--frobnicate is not an option"),
 ])
-def test_a_mistake_is_named_before_anything_runs(argv, status, complaint):
+def test_a_mistake_is_named_before_anything_runs(argv, status, error_text):
     done = sonde("record", *argv, check=False)
-    assert done.returncode == status and complaint in done.stderr
+    assert done.returncode == status and error_text in done.stderr
     assert os.listdir() == []
 
 

@@ -110,16 +110,16 @@ def test_a_client_that_has_none_of_the_targets_files(start, agent, work):
     assert profile.count(r"^dd;.*;vfs_read_\[k\]")
 
 
-@pytest.mark.parametrize("address, complaint", [
+@pytest.mark.parametrize("address, error_text", [
     ("unix:nobody.sock", "no agent is listening"),
     ("exec:exit 3", "exited with status 3"),
     ("exec:echo Welcome to this very friendly host; cat >/dev/null", "does not speak sonde's protocol"),
     ("ssh:-oProxyCommand=x", "cannot begin with '-'"),
     ("somehost", "ssh:[USER@]HOST"),
 ])
-def test_a_bad_address_names_the_cause(address, complaint):
+def test_a_bad_address_names_the_cause(address, error_text):
     done = run(SONDE, "-H", address, "status", check=False)
-    assert done.returncode != 0 and complaint in done.stderr
+    assert done.returncode != 0 and error_text in done.stderr
 
 
 def test_libsonde_gives_a_reply_a_stream_and_a_refusal(agent, monkeypatch):

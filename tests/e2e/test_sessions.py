@@ -203,16 +203,16 @@ def test_a_wildcard_address_takes_both_families(start):
     assert refused.returncode == 1 and "--allow-plaintext" in refused.stderr
 
 
-@pytest.mark.parametrize("argv, complaint", [
+@pytest.mark.parametrize("argv, error_text", [
     ([], "either --listen"),
     (["--listen", "tcp:127.0.0.1:0"], "needs --token-file"),
     (["--listen", "tcp:::1:80"], "brackets"),
     (["--listen", "ssh:host"], "unix:PATH or tcp:HOST:PORT"),
     (["--stdio", "--allow", "everything"], "'everything' is not a right"),
 ])
-def test_wrong_usage_names_the_cause(argv, complaint):
+def test_wrong_usage_names_the_cause(argv, error_text):
     done = run(SONDED, *argv, check=False)
-    assert done.returncode == 2 and complaint in done.stderr
+    assert done.returncode == 2 and error_text in done.stderr
 
 
 def test_a_stale_socket_is_replaced_and_a_live_one_is_not(start):

@@ -286,17 +286,17 @@ def test_a_killed_client_leaves_nothing_behind(start, steps, agent):
 
 def test_the_next_agent_removes_abandoned_instances_and_only_those(start, steps, agent):
     target = Target(start, steps, "wait", "seek=10")
-    doomed = Agent(start, name="doomed")
-    Tracing(start, *SEEKS, "-p", target.pid, program=doomed.client).log.unlink()
-    abandoned, [helper] = instances_of(doomed.pid), children_of(doomed.pid)
+    victim = Agent(start, name="victim")
+    Tracing(start, *SEEKS, "-p", target.pid, program=victim.client).log.unlink()
+    abandoned, [helper] = instances_of(victim.pid), children_of(victim.pid)
     os.mkdir("live")
     os.chdir("live")
     tracing = Tracing(start, *SEEKS, "-p", target.pid, program=agent.client)
     live = instances_of(agent.pid)
-    doomed.process.send_signal(signal.SIGSTOP)
+    victim.process.send_signal(signal.SIGSTOP)
     os.kill(helper, signal.SIGSTOP)
-    doomed.process.kill()
-    doomed.process.wait()
+    victim.process.kill()
+    victim.process.wait()
     assert abandoned and abandoned <= instances()
     os.kill(helper, signal.SIGKILL)
 
@@ -329,7 +329,7 @@ def test_the_list_is_the_kernels():
         name for name in available if ":sched_wak" in name]
 
 
-@pytest.mark.parametrize("argv, status, complaint", [
+@pytest.mark.parametrize("argv, status, error_text", [
     (("-e", "sched:nonesuch"), 1, "no event that matches 'sched:nonesuch'"),
     (("-e", "../../ftrace/print"), 1, "no event that matches"),
     ((*SEEKS, "--filter", "nonesuch == 1"), 1, "sys_enter_lseek: Field not found"),
@@ -341,10 +341,10 @@ def test_the_list_is_the_kernels():
     (("--filter", "fd == 1", *SEEKS), 2, "follows the -e"),
     ((), 2, "name an event"),
 ])
-def test_a_bad_request_names_its_cause_and_runs_nothing(argv, status, complaint):
+def test_a_bad_request_names_its_cause_and_runs_nothing(argv, status, error_text):
     Path("out.jsonl").write_text("precious")
     done = sonde("trace", "-o", "out.jsonl", *argv, "--", "touch", "ran", check=False)
-    assert done.returncode == status and complaint in done.stderr
+    assert done.returncode == status and error_text in done.stderr
     assert os.listdir() == ["out.jsonl"] and Path("out.jsonl").read_text() == "precious"
 
 

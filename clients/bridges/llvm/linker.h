@@ -24,7 +24,7 @@ int linker_find(struct linker *linker, struct error *error);
 // Starts it on the objects, and takes the descriptors that it has for an executor. -ECHILD if it
 // gave up first, having said why.
 int linker_start(struct linker *linker, char *const *objects, size_t count, struct error *error);
-// Kills it, or lets it finish its complaint, and waits.
+// Kills it, or lets it finish its error message, and waits.
 void linker_stop(struct linker *linker, bool at_once);
 
 // For sonde-epc.

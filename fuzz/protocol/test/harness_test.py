@@ -34,13 +34,13 @@ class HarnessTest(unittest.TestCase):
         return self.execute(HERE.parent / "with_plugin.py", *options)
 
     def test_a_way_to_the_real_kernel_fails_the_build(self) -> None:
-        for flag, complaint in [
+        for flag, error_text in [
             ("-DWITH_IMPORT", "could reach the real system through: inotify_init1."),
             ("-DWITH_INSTRUCTION", "makes a system call without libc"),
         ]:
             result = self.build_faulty(flag)
             self.assertEqual(result.returncode, 1)
-            self.assertIn(complaint, result.stderr)
+            self.assertIn(error_text, result.stderr)
             self.assertFalse(self.fuzzer.exists())
 
     def test_each_fault_of_a_plugin_is_found(self) -> None:

@@ -8,10 +8,10 @@
 #include "sonde/backend.h"
 
 enum {
-  LEDGER_CALLS = 256
+  ORACLE_CALLS = 256
 };
 
-struct ledger_call {
+struct oracle_call {
   struct frame request; // without its body
   const struct sonde_method *method;
   bool is_denied, is_streaming;
@@ -19,20 +19,20 @@ struct ledger_call {
   struct accounts accounts;
 };
 
-struct ledger {
+struct oracle {
   uint32_t rights;
-  bool needs_token, has_greeted, is_welcome, is_over;
+  bool needs_token, has_greeted, is_admitted, is_over;
   bool is_broken;                         // the client has sent something that is no frame
   bool is_swamped;                        // with more calls than are kept here
   struct bytes sent, received;            // that make no whole frame yet
-  struct ledger_call calls[LEDGER_CALLS]; // oldest first
+  struct oracle_call calls[ORACLE_CALLS]; // oldest first
   size_t call_count;
-  uint32_t questions[LEDGER_CALLS]; // the ids of the agent's own calls
+  uint32_t questions[ORACLE_CALLS]; // the ids of the agent's own calls
   size_t question_count;
 };
 
-void ledger_sent(struct ledger *ledger, const uint8_t *bytes, size_t size);
-void ledger_received(struct ledger *ledger, const uint8_t *bytes, size_t size);
-void ledger_free(struct ledger *ledger);
+void oracle_sent(struct oracle *oracle, const uint8_t *bytes, size_t size);
+void oracle_received(struct oracle *oracle, const uint8_t *bytes, size_t size);
+void oracle_free(struct oracle *oracle);
 // A hash of all that every connection has received since the last call.
-uint64_t ledgers_take_digest(void);
+uint64_t oracles_take_digest(void);
