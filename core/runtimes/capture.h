@@ -9,7 +9,7 @@
 #include "runtimes/v8/capture.h"
 
 // Repeat it, with the next entry after each RUNTIME_CAPTURE_WROTE, until RUNTIME_CAPTURE_LAST,
-// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps. Where `kind` is a constant, the verifier leaves
+// RUNTIME_ENTRIES entries or RUNTIME_STEPS steps. Where `kind` is a constant, the compiler leaves
 // out the other runtimes.
 STEP_INLINE int runtime_capture_step_of(uint32_t kind, const struct runtime_plan *plan,
                                         struct runtime_memo *memo,

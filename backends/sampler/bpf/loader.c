@@ -6,7 +6,6 @@
 #include <sys/stat.h>
 
 #include "layout.skeleton.inc"
-#include "runtimes.skeleton.inc"
 #include "sampler.skeleton.inc"
 
 enum {
@@ -130,33 +129,4 @@ int bpf_load_sampler(struct helper_data *request, struct helper_data *answer) {
   }
   sampler__destroy(skeleton);
   return result;
-}
-
-int bpf_load_runtimes(struct helper_data *request, struct helper_data *answer) {
-  const int *sampler = request->fds.all;
-  struct runtimes *skeleton = runtimes__open();
-  const struct bpf_runtime_request *wanted = (const void *)request->bytes.data;
-  uint32_t kind = wanted->kind;
-  if (skeleton)
-    memcpy((void *)&skeleton->rodata->kind, &kind, sizeof kind);
-  bpf_retype_programs(wanted->settings.is_probe ? "sonde_runtimes" : NULL,
-                      wanted->settings.probe_attach_type);
-  int result = skeleton ? runtimes__load(skeleton) : -ENOMEM;
-  bpf_retype_programs(NULL, 0);
-  if (result == 0)
-    result = bpf_system_update(skeleton->maps.workspaces.map_fd, 0, &sampler[BPF_FD_WORKSPACES],
-                               BPF_ANY);
-  if (result == 0)
-    result =
-        bpf_system_update(skeleton->maps.to_sampler.map_fd, 0, &sampler[BPF_FD_PROGRAM], BPF_ANY);
-  if (result == 0)
-    result = bpf_system_update(sampler[BPF_FD_TO_RUNTIMES], kind,
-                               &skeleton->progs.sonde_runtimes.prog_fd, BPF_ANY);
-  if (result == 0) {
-    hand_over(answer, &skeleton->maps.memo.map_fd);
-    // The kernel empties a map of programs when its last descriptor is closed.
-    hand_over(answer, &skeleton->maps.to_sampler.map_fd);
-  }
-  runtimes__destroy(skeleton);
-  return result < 0 ? refuse(answer, "the kernel refused the program for runtimes", result) : 0;
 }
