@@ -18,7 +18,7 @@ static struct list all = LIST_INITIALIZER(all);
 static size_t total_bytes;
 
 static uint64_t key_of(const struct runtime_question *question) {
-  return hash_u64(hash_u64(question->object + hash_secret) + question->cookie) + question->type;
+  return (hash_u64(question->object + hash_secret) ^ question->cookie) + (question->type << 56);
 }
 
 static size_t size_of(const struct runtime_fact *fact) {

@@ -86,6 +86,11 @@ struct runtime_text {
   uint64_t address, size;
 };
 
+enum {
+  RUNTIME_WINDOW_WORDS = 128,
+  RUNTIME_STACKED_WORDS = 12,
+};
+
 // One sample's progress. The caller zeroes it, and sets the first seven fields.
 struct runtime_progress {
   uint64_t pc, sp, fp;
@@ -98,11 +103,13 @@ struct runtime_progress {
   uint64_t slot[12];                             // indexed by an enum of the runtime's
   struct runtime_text texts[RUNTIME_TEXT_COUNT]; // still to be written
   uint64_t tail[8];
+  uint64_t window_start, window_size, last_stacked; // for step_load_stacked
   union {
     uint64_t words[32];
     uint32_t ints[64];
     uint8_t bytes[256];
   } block; // the object that was read last
+  uint64_t window[RUNTIME_WINDOW_WORDS + RUNTIME_STACKED_WORDS];
 };
 
 // The result of a step.

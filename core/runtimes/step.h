@@ -31,6 +31,32 @@ STEP_INLINE bool step_load(struct runtime_progress *progress, uint64_t address, 
          runtime_read(&progress->block, (uint32_t)size, address) == 0;
 }
 
+// The same for the next frame of a stack that grows upward. A read costs far more than its bytes
+// do, so while frames lie close together, those below are read along with it.
+STEP_INLINE bool step_load_stacked(struct runtime_progress *progress, uint64_t address,
+                                   uint64_t size) {
+  const uint64_t most = 8 * RUNTIME_WINDOW_WORDS;
+  uint64_t stride = progress->last_stacked - address;
+  progress->last_stacked = address;
+  if (stride > most / 4 || size > 8 * RUNTIME_STACKED_WORDS || address % 8)
+    return step_load(progress, address, size);
+  if (address < progress->window_start ||
+      address + size > progress->window_start + progress->window_size) {
+    uint64_t below = address % 4096 < most - size ? address % 4096 : (most - size) & -8ULL;
+    uint64_t bytes = below + size;
+    STEP_PIN(bytes);
+    progress->window_size = 0;
+    if (bytes > most || runtime_read(progress->window, (uint32_t)bytes, address - below) != 0)
+      return false;
+    progress->window_start = address - below;
+    progress->window_size = bytes;
+  }
+  __builtin_memcpy(progress->block.words,
+                   &progress->window[(address - progress->window_start) / 8 % RUNTIME_WINDOW_WORDS],
+                   8 * RUNTIME_STACKED_WORDS);
+  return true;
+}
+
 STEP_INLINE uint64_t step_u64(const struct runtime_progress *progress, uint32_t offset) {
   return progress->block.words[offset / 8 % 32];
 }

@@ -86,7 +86,7 @@ STEP_INLINE int php_step(const struct runtime_plan *plan, struct runtime_memo *m
   progress->phase = 1;
   if (!call)
     return step_write(entry, RUNTIME_ENTRY_END, 0);
-  if (!step_load(progress, call, PHP_CALL_PREVIOUS + 8))
+  if (!step_load_stacked(progress, call, PHP_CALL_PREVIOUS + 8))
     return RUNTIME_CAPTURE_LAST;
   progress->slot[PHP_AT] = step_u64(progress, PHP_CALL_PREVIOUS);
   uint64_t function = step_u64(progress, PHP_CALL_FUNCTION);

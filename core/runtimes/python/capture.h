@@ -263,7 +263,7 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
   uint64_t *slot = progress->slot, frame = slot[PY_AT];
   if (!frame)
     return step_write(entry, RUNTIME_ENTRY_END, 0);
-  if (!step_load(progress, frame, at[PY_FRAME_BYTES]))
+  if (!step_load_stacked(progress, frame, at[PY_FRAME_BYTES]))
     return python_discard_run(at, progress, entry);
   slot[PY_AT] = step_u64(progress, at[PY_FRAME_PREVIOUS]);
   uint8_t owner = step_u8(progress, at[PY_FRAME_OWNER]);

@@ -239,7 +239,7 @@ STEP_INLINE int ruby_next_frame(const struct runtime_plan *plan, struct runtime_
     slot[RB_PC] = step_u64(progress, RB_FRAME_PC);
     slot[RB_ENVIRONMENT] = step_u64(progress, RB_FRAME_ENVIRONMENT);
   }
-  if (!step_load(progress, slot[RB_ENVIRONMENT] - 16, 24))
+  if (!step_load_stacked(progress, slot[RB_ENVIRONMENT] - 16, 24))
     return RUNTIME_CAPTURE_LAST;
   uint64_t flags = step_u64(progress, 16);
   if (progress->phase == RB_PHASE_FRAME) {

@@ -22,7 +22,7 @@
 
 enum {
   MOST_WORKSPACES = 32,
-  WORKSPACE_BYTES = 112 * 1024,
+  WORKSPACE_BYTES = 116 * 1024,
   SHORTEST_CLOCK_NS = 10000,
   STACK_PAGE_BYTES = 4096, // whatever the kernel's page size
   STACK_BLOCK_BYTES = 256, // the unit in which a change is noticed

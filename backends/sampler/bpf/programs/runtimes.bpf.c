@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0 OR GPL-2.0-only
-// Appends a language runtime's frames to a sample. The verifier's time grows faster than the code, so
-// this is compiled once for each RUNTIME_KIND, and loaded when a target needs it. The sampling
+// Appends a language runtime's frames to a sample. The verifier's time grows faster than the code,
+// so this is compiled once for each RUNTIME_KIND, and loaded when a target needs it. The sampling
 // program jumps here, and this one jumps back.
 #include "ebpf/arch.h"
 #include "workspace.h"
@@ -39,7 +39,8 @@ GLOBAL long runtime_step(struct workspace *work, struct runtime_memo *hints) {
   if (written >= RUNTIME_ENTRIES || offset > NATIVE_BYTES)
     return false;
   struct runtime_entry *entries = (struct runtime_entry *)(work->data + (offset & -8ULL));
-  return !(runtime_capture_step_of(RUNTIME_KIND, &work->plan, hints, &work->progress, entries + written) &
+  return !(runtime_capture_step_of(RUNTIME_KIND, &work->plan, hints, &work->progress,
+                                   entries + written) &
            RUNTIME_CAPTURE_LAST);
 }
 
