@@ -14,8 +14,6 @@ enum {
   ARRAY_DATA = 16,
   INFO_DATA = 8,
   STREAM_CODE = 8, // instructions that are apart from their Code, and it, point to one another
-  CODE_STREAM = 32,
-  CODE_START = 40,
   INLINING_BYTES = 16,
   HINT_BYTES = 56, // a closure and a feedback vector each name their function within this
   OBJECT_ALIGNMENT = 16,
@@ -111,11 +109,11 @@ static bool is_code_at(const struct v8_layout *layout, uint64_t header, const ui
     return false;
   uint64_t code = layout->at.instructions ? header + 1 : words[STREAM_CODE / 8];
   if (v8_type_of(code) != layout->constants[V8_TYPE_CODE] ||
-      (!layout->at.instructions && v8_field(code, CODE_STREAM) != header + 1))
+      (!layout->at.instructions && v8_field(code, layout->at.code_stream) != header + 1))
     return false;
   *found = (struct code_object){header, code,
                                 layout->at.instructions ? header + layout->at.instructions
-                                                        : v8_field(code, CODE_START)};
+                                                        : v8_field(code, layout->at.code_stream + 8U)};
   return true;
 }
 

@@ -28,12 +28,19 @@ static const char *const constant_names[V8_CONSTANT_COUNT] = {
     [V8_FRAME_WASM] = "v8dbg_frametype_WasmFrame",
 };
 
-// Those of Node 18, 20, 22 and 24.
+enum {
+  OLD_CODE_HEADER = ARCH_HAS_LINK_REGISTER ? 96 : 128
+};
+
+// Those of Node 18 to 24.
 static const struct v8_offsets offsets[] = {
-    {10, 2, 24, 32, 16, 24, 40, ARCH_HAS_LINK_REGISTER ? 96 : 128, 2, 6, 7, false},
-    {11, 3, 24, 32, 16, 24, 56, 0, 2, 6, 7, false},
-    {12, 4, 32, 24, 8, 16, 52, 0, 2, 6, 7, false},
-    {13, 6, 32, 24, 8, 16, 56, 0, 3, 7, 8, true},
+    {10, 2, 24, 32, 16, 24, 40, 0, OLD_CODE_HEADER, 2, 6, 7, false},
+    {10, 8, 24, 32, 16, 24, 40, 0, OLD_CODE_HEADER, 2, 6, 7, false},
+    {11, 3, 24, 32, 16, 24, 56, 32, 0, 2, 6, 7, false},
+    {11, 8, 32, 32, 8, 16, 44, 24, 0, 2, 6, 7, false},
+    {12, 4, 32, 24, 8, 16, 52, 32, 0, 2, 6, 7, false},
+    {12, 9, 32, 24, 8, 16, 52, 32, 0, 2, 6, 7, true},
+    {13, 6, 32, 24, 8, 16, 56, 32, 0, 3, 7, 8, true},
 };
 
 static uint32_t read_constant(const struct runtime_file *file, struct runtime_symbol symbol) {
@@ -227,7 +234,7 @@ static enum runtime_step step_frame(struct runtime_walk *walk, struct runtime_cu
 const struct runtime v8_runtime = {
     .name = "Node",
     .language = "javascript",
-    .versions = "18, 20, 22 and 24",
+    .versions = "18 to 24",
     .library = "libnode",
     .shows_file = true,
     .symbols = (const char *const[]){[V8_SYMBOL_MAJOR] = "_ZN2v88internal7Version6major_E",
