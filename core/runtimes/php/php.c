@@ -22,7 +22,7 @@ static const struct {
   uint16_t current_call, opcode_count, opcodes, file;
 } layouts[] = {
     {"8.0.", 488, 68, 72, 144}, {"8.1.", 488, 68, 72, 144},  {"8.2.", 488, 80, 88, 152},
-    {"8.3.", 488, 80, 88, 144}, {"8.4.", 488, 96, 104, 168}, {"8.5.", 512, 96, 104, 168},
+    {"8.3.", 488, 76, 80, 144}, {"8.4.", 488, 96, 104, 168}, {"8.5.", 512, 96, 104, 168},
 };
 
 static void php_recognize(const struct runtime_file *file, struct runtime_build *build) {

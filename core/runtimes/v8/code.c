@@ -111,9 +111,10 @@ static bool is_code_at(const struct v8_layout *layout, uint64_t header, const ui
   if (v8_type_of(code) != layout->constants[V8_TYPE_CODE] ||
       (!layout->at.instructions && v8_field(code, layout->at.code_stream) != header + 1))
     return false;
-  *found = (struct code_object){header, code,
-                                layout->at.instructions ? header + layout->at.instructions
-                                                        : v8_field(code, layout->at.code_stream + 8U)};
+  *found =
+      (struct code_object){header, code,
+                           layout->at.instructions ? header + layout->at.instructions
+                                                   : v8_field(code, layout->at.code_stream + 8U)};
   return true;
 }
 

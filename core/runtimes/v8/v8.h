@@ -32,8 +32,8 @@ struct v8_offsets {
   uint8_t major, minor;
   uint8_t closure_info, bytecode_positions;
   uint8_t code_deoptimization, code_positions, code_size;
-  uint8_t code_stream; // then where its instructions start; 0 where they are in Code itself
-  uint8_t instructions;                       // in Code itself; 0 where they are apart from it
+  uint8_t code_stream;  // then where its instructions start; 0 where they are in Code itself
+  uint8_t instructions; // in Code itself; 0 where they are apart from it
   uint8_t literals, function_info, inlinings; // as indexes into the deoptimization data
   bool has_position_first;                    // in a scope, before its variables
 };
