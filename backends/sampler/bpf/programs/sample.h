@@ -70,6 +70,13 @@ GLOBAL long user_state_copy(struct workspace *work, struct followed_process *pro
   return stacks_copy(work, process);
 }
 
+// Never runs. If a recent verifier first meets this helper after paths have joined, it verifies the
+// whole program again, so a program that copies chains begins with this.
+INLINE void chain_declare(void *context) {
+  if (control.cache_epoch == UINT64_MAX)
+    bpf_get_stack(context, &control, 0, 0);
+}
+
 INLINE uint16_t chain_copy(void *context, struct workspace *work, uint64_t flags) {
   uint64_t offset = work->size;
   PIN(offset);

@@ -97,6 +97,7 @@ GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *
 // Returns 0, so perf itself writes nothing.
 SEC("perf_event")
 int sonde_sample(struct bpf_perf_event_data *context) {
+  chain_declare(context);
   if (settings.is_probe) {
     probe_sample(context, &to_runtimes);
     return 0;
