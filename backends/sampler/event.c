@@ -9,6 +9,7 @@
 #include "unwind/arch.h"
 #include <errno.h>
 #include <linux/capability.h>
+#include <sched.h>
 #include <stdio.h>
 
 enum {
@@ -182,7 +183,10 @@ static int event_settle_kernel(struct event *event, struct error *error) {
   struct perf_event_attr probe = event_dummy();
   probe.exclude_kernel = event->attributes.exclude_kernel;
   probe.disabled = 1;
-  AUTO_CLOSE int fd = perf_system_open(&probe, 0, -1, 0);
+  // The machine's first event of a task waits for an RCU grace period, and one of a CPU does not.
+  AUTO_CLOSE int fd = perf_system_open(&probe, -1, MAX(sched_getcpu(), 0), 0);
+  if (fd < 0)
+    fd = perf_system_open(&probe, 0, -1, 0);
   if (fd == -EACCES && !probe.exclude_kernel) {
     bool only_in_kernel = event->attributes.exclude_user ||
                           event_is(event, SOFTWARE(CONTEXT_SWITCHES)) ||
