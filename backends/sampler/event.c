@@ -147,7 +147,7 @@ static void event_set_rate(struct event *event, uint32_t hz, uint64_t period) {
   if (is_clock) {
     attributes->freq = 0;
     attributes->sample_type &= ~(uint64_t)PERF_SAMPLE_PERIOD;
-    attributes->sample_period = description->period_ns = period ? period : NS_PER_S / hz;
+    attributes->sample_period = description->period_ns = period ? period : MAX(NS_PER_S / hz, 1U);
     description->hz = (uint32_t)(NS_PER_S / description->period_ns);
   } else if (period) {
     // With PERF_SAMPLE_PERIOD a software event would ignore its period, and sample every time.
@@ -234,11 +234,12 @@ int event_choose(const sonde_ProfileRequest *request, struct event *event, struc
                     LIMIT_SAMPLE_RATE_HZ);
   event_set_rate(event, request->hz ? request->hz : (uint32_t)MIN(DEFAULT_HZ, max_hz),
                  request->period);
-  if (event->description.hz > max_hz)
+  uint32_t hz = request->hz ? request->hz : event->description.hz;
+  if (hz > max_hz)
     return ERROR(error, -EINVAL,
                  "%u Hz is more than this machine allows; use at most %ld "
                  "(kernel.perf_event_max_sample_rate)",
-                 event->description.hz, max_hz);
+                 hz, max_hz);
   return event_settle_kernel(event, error);
 }
 
