@@ -182,6 +182,14 @@ bool destinations_write(struct destinations *destinations, const struct profile 
 void destinations_list(const struct destinations *destinations, const struct profile *profile) {
   if (!destinations->is_quiet && profile_total(profile))
     profile_print_hottest(profile, HOTTEST_ROWS, stderr);
+  for (size_t i = 0;
+       !destinations->is_quiet && profile_waits(profile)->count && i < destinations->count; i++) {
+    const struct destination *at = &destinations->all[i];
+    if (at->is_written && at->format && profile_format_has_waits(at->format)) {
+      log_info("for the longest waits and who ended them, run `sonde waits %s`", at->path);
+      break;
+    }
+  }
 }
 
 void destinations_sum_up(const struct destinations *destinations, const struct profile *profile) {

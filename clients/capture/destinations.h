@@ -62,7 +62,7 @@ void destinations_save(struct destinations *destinations, struct capture *captur
 // Writes each. False after saying what failed.
 bool destinations_write(struct destinations *destinations, const struct profile *profile,
                         const struct buffer *statistics);
-// Unless quiet: the hottest functions.
+// Unless quiet: the hottest functions, and how to list any waits.
 void destinations_list(const struct destinations *destinations, const struct profile *profile);
 // Unless quiet: what was written, and the quality line.
 void destinations_sum_up(const struct destinations *destinations, const struct profile *profile);

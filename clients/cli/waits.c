@@ -95,7 +95,8 @@ static int parse_options(struct waits *waits, int argc, char **argv) {
   int status = command_parse_options(argc, argv, ":hn:o:F:" TARGET_SHORT_OPTIONS, known,
                                      parse_option, waits);
   if (!waits->has_rows)
-    waits->listing.rows = waits->listing.as_json ? SIZE_MAX : DEFAULT_ROWS;
+    waits->listing.rows =
+        waits->listing.as_json || waits->listing.shows_idle ? SIZE_MAX : DEFAULT_ROWS;
   struct winsize window = {0};
   ioctl(STDOUT_FILENO, TIOCGWINSZ, &window);
   waits->listing.columns = window.ws_col ? MAX(window.ws_col, FEWEST_COLUMNS) : DEFAULT_COLUMNS;
@@ -259,7 +260,8 @@ const struct command waits_command = {
             "\n"
             "      --longer-than TIME\n"
             "                       only waits this long (default: all of a FILE, or 10ms)\n"
-            "  -n, --rows N         list N entries (default 5, or all with --json); 0 is all\n"
+            "  -n, --rows N         list N entries (default 5, or all with --idle or --json); 0 is "
+            "all\n"
             "      --idle           list the waits of idle threads too\n"
             "      --stacks         show whole stacks, with kernel frames and source lines\n"
             "      --json           print each wait, longest first, as JSON\n" DEBUG_DIR_HELP "\n"

@@ -59,7 +59,7 @@ struct thread_label {
 };
 
 // "NAME (TID)"; and that of a wait's waker, or else its cause, such as "timer".
-struct thread_label thread_label(const struct profile *profile, uint32_t thread);
+struct thread_label thread_label(const struct profile *profile, uint32_t index);
 struct thread_label waker_label(const struct profile *profile, const struct profile_wait *wait);
 
 // Where the samples of the thread that starts at `first` end.

@@ -71,6 +71,10 @@ enum profile_times profile_format_times(const struct profile_format *format) {
   return format->times;
 }
 
+bool profile_format_has_waits(const struct profile_format *format) {
+  return format->write == capture_file_write || format->write == page_write;
+}
+
 bool profile_format_is_streamed(const struct profile_format *format) {
   return format->write == capture_file_write;
 }

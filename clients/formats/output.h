@@ -49,5 +49,7 @@ void profile_print_hottest(const struct profile *profile, size_t rows, FILE *out
 bool profile_format_has_lines(const struct profile_format *format);
 // How much of the samples' times it has a place for.
 enum profile_times profile_format_times(const struct profile_format *format);
+// Whether its waits can be read back.
+bool profile_format_has_waits(const struct profile_format *format);
 // Whether it is the .sonde file, which can be written as a capture goes.
 bool profile_format_is_streamed(const struct profile_format *format);

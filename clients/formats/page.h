@@ -1,4 +1,4 @@
-// The HTML flame graph: the viewer, around every table of the profile as JSON. docs/outputs.md
+// The HTML flame graph: the viewer, around every table of the profile as JSON. README.md
 // describes that JSON.
 #pragma once
 

@@ -3,6 +3,7 @@
 #include "base/array.h"
 #include "base/buffer.h"
 #include "base/clock.h"
+#include <assert.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -92,6 +93,7 @@ static bool passes(struct profile_selector *selector, const struct profile_sampl
     profile_fail(selector->copier.to);
     return false;
   }
+  assert(selector->threads.of);
   unsigned flags = selector->threads.of[sample->thread] | flags_of_state(selector, sample->state) |
                    (sample->stack == PROFILE_NONE ? 0U : selector->stacks.of[sample->stack]) |
                    (waker_stack == PROFILE_NONE ? 0U : selector->stacks.of[waker_stack]);

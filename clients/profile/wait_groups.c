@@ -199,10 +199,17 @@ static int gather_sites(struct builder *builder) {
   return 0;
 }
 
+// All such waits are one site, whatever they were for.
+static bool lacks_stack(const struct site *site) {
+  return site->verdict.kind == WAIT_FOR_UNKNOWN && site->verdict.depth == UINT32_MAX;
+}
+
 // A thread lives where it spends most of its time. A busy one does not, but then the wait is in its
 // own loop, with no call of the program's in between, and is for the clock or is shared by a pool.
 static bool site_is_idle(const struct site *site) {
   const struct stack_verdict *verdict = &site->verdict;
+  if (lacks_stack(site))
+    return false;
   if (!wait_kind_is_undecided(verdict->kind))
     return wait_kind_is_idle(verdict->kind);
   bool is_paced = verdict->kind == WAIT_FOR_SLEEP || 2 * site->timed_count > site->count;
@@ -219,8 +226,9 @@ static bool is_asleep(const struct profile_sample *sample) {
 static enum wait_class class_of(const struct site *site) {
   bool may_be_routine =
       site->verdict.kind == WAIT_FOR_WRITER || wait_kind_is_undecided(site->verdict.kind);
-  return site->is_idle                                                       ? WAIT_IS_IDLE
-         : site->verdict.kind == WAIT_FOR_SLEEP && !site->verdict.is_in_task ? WAIT_IS_ROUTINE
+  return site->is_idle ? WAIT_IS_IDLE
+         : lacks_stack(site) || (site->verdict.kind == WAIT_FOR_SLEEP && !site->verdict.is_in_task)
+             ? WAIT_IS_ROUTINE
          : may_be_routine && 4 * site->total_ns >= 3 * site->life_ns && !site->has_outlier
              ? WAIT_IS_ROUTINE
              : WAIT_IS_TROUBLE;

@@ -57,7 +57,7 @@ int wait_groups_build(struct wait_groups *groups, const struct profile *profile,
 void wait_groups_free(struct wait_groups *groups);
 
 // The part of a wait that its group is about.
-uint64_t wait_groups_length(const struct wait_groups *groups, uint32_t wait);
+uint64_t wait_groups_length(const struct wait_groups *groups, uint32_t index);
 // Whether a sample is asleep at a place where waits are idle.
 bool wait_groups_sample_is_idle(const struct wait_groups *groups,
                                 const struct profile_sample *sample);

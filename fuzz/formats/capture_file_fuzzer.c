@@ -1,8 +1,11 @@
 // The input is the records of a .sonde file. They get a header and a true checksum, which no
 // mutation would find. What is accepted must filter, and be written and read back with its sums and
-// waits, and those must be listed.
+// waits, and those must be listed and drawn.
 #include "formats/capture_file.h"
 #include "formats/input.h"
+#include "formats/output.h"
+#include "formats/page.h"
+#include "formats/viewer_json.h"
 #include "formats/wait_listing.h"
 #include "fuzz/harness.h"
 #include <assert.h>
@@ -37,6 +40,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         .rows = 3, .columns = 60, .as_json = size % 4 == 0, .shows_whole_stacks = size % 4 == 1};
     result = wait_listing_write(profile, &options, &file, &error);
     assert(result == 0);
+    static profile_writer *const writers[] = {page_write, speedscope_write, firefox_write};
+    buffer_clear(&file);
+    // The Firefox Profiler's file has a sample for each piece of a span, however long.
+    if (size % 3 < 2 || profile_total(profile) < 100000)
+      writers[size % 3](profile, NULL, &file, &error);
   }
 
   struct profile_filter filter = {.from = "1000000", .to = "90000000", .parse_time = parse_time};

@@ -2,9 +2,12 @@
 import json
 import os
 import re
+import shutil
+import subprocess
+import time
 
 import pytest
-from support import FIXTURES, build, sonde
+from support import FIXTURES, ROOT, Agent, build, needs_root, sonde, wait_until
 from wait_captures import MS, NOON, service
 
 
@@ -90,3 +93,26 @@ def test_without_wakers_a_capture_has_the_true_times_and_says_so_once(lock_spike
     assert found[0]["duration_ns"] >= 75 * MS
     assert all(wait in listed("app.sonde") for wait in found)
     assert sonde("waits", "app.sonde").stderr.count("no wakers") == 1
+
+
+@needs_root
+def test_the_how_to_leads_from_a_time_to_the_function_at_fault(start, lock_spike, monkeypatch):
+    name = f"app{os.getpid()}"  # that no other test's program has
+    monkeypatch.setenv("SONDE_HOST", Agent(start).address)
+    start(shutil.copy(lock_spike, f"./{name}"), stderr=subprocess.DEVNULL)
+    commands = re.findall(r"^(?:sudo )?sonde (.*)", (ROOT / "docs/how-to/slow-then.md").read_text(), re.M)
+    begin, dump, table, page, live = (command.replace("--name app", f"--name {name}").split() for command in commands)
+    sonde(*begin)
+
+    def finds_it():
+        time.sleep(0.5)
+        west = (int(time.time()) - 3 * 3600 - 15 * 60) % 86400  # a zone in which it has just been 03:15
+        monkeypatch.setenv("TZ", f"XXX+{west // 3600}:{west // 60 % 60}:{west % 60}")
+        sonde(*dump, check=False)
+        return re.search(r" 03:1\d:.* a lock +server .*\n +waited in +pthread_mutex_lock < look_up < serve\n",
+                         sonde(*table, check=False).stdout)
+
+    wait_until(finds_it)
+    sonde(*page)
+    assert "look_up" in sonde("waits", "slow.html").stdout
+    assert "waits of at least 10 ms" in sonde(*live[:-1], 0.3).stdout

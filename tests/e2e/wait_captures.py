@@ -1,4 +1,4 @@
-"""Wall-clock captures whose every wait is known, written as docs/outputs.md describes a .sonde file."""
+"""Wall-clock captures whose every wait is known, written as clients/formats/README.md says."""
 import struct
 import zlib
 from pathlib import Path

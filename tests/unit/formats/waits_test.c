@@ -120,6 +120,7 @@ Test(waits, a_stack_and_a_share_of_time_tell_idleness_from_trouble) {
       {"lock", false, false, "worker;lookup;my_lock;libc.so.6!syscall" FUTEX},
       {"lock", false, false,
        "run;std::sys::sync::mutex::futex::Mutex::lock_contended;libc.so.6!syscall"},
+      {"unknown", false, false, "[truncated]"},
       {"read", false, false, "worker;libc.so.6!read;[kernel]!vfs_read;[kernel]!anon_pipe_read"},
       {"read", false, false, "worker;query;net_recv;libc.so.6!poll"},
       {"write", false, false, "logger;libc.so.6!write"},
