@@ -6,6 +6,7 @@ schemas = [
   'debug',
   'driver',
   'gator',
+  'heap',
   'interrupter',
   'jit',
   'launcher',

@@ -14,7 +14,7 @@ static const int64_t burst_ns = LIMIT_PROBE_BURST_MS * NS_PER_MS;
 void probe_governor_init(struct probe_governor *governor, uint32_t slowdown_ppm, uint64_t now_ns) {
   *governor = (struct probe_governor){slowdown_ppm ? MIN(slowdown_ppm, (uint32_t)PROBE_NO_LIMIT_PPM)
                                                    : LIMIT_PROBE_SLOWDOWN_PPM,
-                                      burst_ns, (uint64_t)burst_ns, now_ns};
+                                      burst_ns, (uint64_t)burst_ns, now_ns, WINDOW_MS * NS_PER_MS};
 }
 
 uint64_t probe_governor_income_ns(const struct probe_governor *governor, uint64_t elapsed_ns) {
@@ -25,7 +25,7 @@ void probe_governor_charge(struct probe_governor *governor, uint64_t cost_ns, ui
   if (governor->slowdown_ppm == PROBE_NO_LIMIT_PPM)
     return;
   uint64_t income_ns = probe_governor_income_ns(governor, now_ns - governor->updated_ns);
-  uint64_t repaid_ns = MIN(income_ns, governor->owed_ns);
+  uint64_t repaid_ns = MIN(income_ns / 2, governor->owed_ns);
   governor->updated_ns = now_ns;
   governor->owed_ns -= repaid_ns;
   governor->balance_ns += (int64_t)(income_ns - repaid_ns) - (int64_t)cost_ns;
@@ -50,5 +50,5 @@ uint32_t probe_governor_choose(const struct probe_governor *governor, const uint
 }
 
 bool probe_governor_may_resume(const struct probe_governor *governor) {
-  return governor->balance_ns >= (int64_t)(WINDOW_MS * NS_PER_MS);
+  return governor->balance_ns >= (int64_t)governor->window_ns;
 }

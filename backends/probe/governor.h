@@ -19,6 +19,7 @@ struct probe_governor {
   int64_t balance_ns; // what probes may still take
   uint64_t owed_ns;   // of the first balance, which is an advance
   uint64_t updated_ns;
+  uint64_t window_ns; // the balance with which a group is put back
 };
 
 // 0 asks for the default.

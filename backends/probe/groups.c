@@ -99,8 +99,10 @@ static bool step(struct prober *prober, size_t index) {
   if (state == PROBE_ARMED)
     control->open_count = 0;
   control->is_closing = state == PROBE_CLOSING;
-  if (state == PROBE_ARMED || group->state == PROBE_CLOSING)
+  if (state == PROBE_ARMED || group->state == PROBE_CLOSING) {
+    group->epoch_ns = clock_now_ns();
     __atomic_fetch_add(&control->epoch, 1, __ATOMIC_SEQ_CST);
+  }
   group->state = state;
   group->changed_ns = prober->ticked_ns;
   group->closing_cost_ns = group->cost_ns;

@@ -1,5 +1,5 @@
 probe_skeletons = []
-foreach name : ['latency']
+foreach name : ['heap', 'latency']
   object = custom_target(input: name / name + '.bpf.c', output: name + '.bpf.o',
     depfile: name + '.bpf.d', command: bpf_compile)
   probe_skeletons += custom_target(input: object, output: name + '.skeleton.inc', capture: true,
@@ -11,6 +11,8 @@ probe = declare_dependency(
   link_with: static_library('probe',
     'exits.c', 'files.c', 'governor.c', 'groups.c', 'links.c', 'probe.c', 'prober.c', 'program.c',
     'uprobe.c',
+    'heap/allocators.c', 'heap/blocks.c', 'heap/events.c', 'heap/heap.c', 'heap/inspect.c',
+    'heap/inspections.c', 'heap/loader.c', 'heap/windows.c',
     'latency/latency.c', 'latency/load.c', 'latency/sites.c',
     probe_skeletons,
     dependencies: profile))

@@ -1,5 +1,6 @@
 #include "backends/probe/probe.h"
 
+#include "backends/probe/heap/heap.h"
 #include "backends/probe/latency/latency.h"
 #include "backends/probe/prober.h"
 
@@ -28,6 +29,10 @@ static void add_functions(struct sonde_call *call, const void *request) {
   latency_add_functions(host, call, request);
 }
 
+static void start_heap(struct sonde_call *call, const void *request) {
+  heap_start(host, call, request);
+}
+
 static const struct sonde_method methods[] = {
     {.name = "Latency",
      .id = sonde_ProbeMethod_PROBE_METHOD_LATENCY,
@@ -43,6 +48,14 @@ static const struct sonde_method methods[] = {
      SONDE_REQUEST(sonde_LatencyFunctions),
      .reply_type = sonde_LatencyAdded_fields,
      .handle = add_functions},
+    {.name = "Heap",
+     .id = sonde_ProbeMethod_PROBE_METHOD_HEAP,
+     .flags = SONDE_METHOD_STREAM,
+     .rights = SONDE_RIGHT_PROFILE | SONDE_RIGHT_PROBE,
+     SONDE_REQUEST(sonde_HeapRequest),
+     .reply_type = sonde_ProfileStarted_fields,
+     .end_type = sonde_ProfileTotals_fields,
+     .handle = start_heap},
 };
 
 const struct sonde_backend probe_backend = {

@@ -79,12 +79,13 @@ int prober_check(struct error *error) {
   return result;
 }
 
-void prober_charge_stack(struct prober *prober, size_t group, const struct raw_sample *raw) {
+uint64_t prober_charge_stack(struct prober *prober, size_t group, const struct raw_sample *raw) {
   uint64_t bytes = raw->user.stack_size;
   for (size_t i = 0; i < raw->user.piece_count; i++)
     bytes += raw->user.pieces[i].size;
-  __atomic_fetch_add(&prober->control->groups[group].cost_ns, STACK_NS + bytes / STACK_BYTES_A_NS,
-                     __ATOMIC_RELAXED);
+  uint64_t cost_ns = STACK_NS + bytes / STACK_BYTES_A_NS;
+  __atomic_fetch_add(&prober->control->groups[group].cost_ns, cost_ns, __ATOMIC_RELAXED);
+  return cost_ns;
 }
 
 static int note_received(struct sample_source *source, const struct probe_note *note,

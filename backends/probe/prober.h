@@ -15,5 +15,5 @@ void prober_start(const struct sonde_host *host, struct sonde_call *call,
                   const void *options);
 // Whether this agent may hope to attach probes here.
 int prober_check(struct error *error);
-// Adds what copying a sample's stack took to a group's cost.
-void prober_charge_stack(struct prober *prober, size_t group, const struct raw_sample *raw);
+// Adds what copying a sample's stack took to a group's cost, and returns that.
+uint64_t prober_charge_stack(struct prober *prober, size_t group, const struct raw_sample *raw);

@@ -55,6 +55,7 @@ struct probe_group {
   bool is_suspended; // by the governor
   uint64_t hits;
   uint64_t changed_ns;             // its state
+  uint64_t epoch_ns;               // when its epoch last changed
   uint64_t armed_ns, suspended_ns; // in all
   uint64_t cost_ns, recent_ns, closing_cost_ns, resumed_ns;
   uint32_t unsettled_links;

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "proto/probe.pb.h"
 #include <errno.h>
 #include <stdio.h>
 
@@ -10,12 +11,14 @@ enum {
   REFRESH_INTERVAL_MS = 1000,
 };
 
-static const char *const mode_names[] = {"cpu", "wall", "interrupt"};
+static const char *const mode_names[] = {"cpu", "wall", "interrupt", "memory"};
 
 int capture_mode_parse(const char *text, enum capture_mode *mode, struct error *error) {
   for (*mode = CAPTURE_MODE_CPU; *mode <= CAPTURE_MODE_INTERRUPT; ++*mode)
     if (strcasecmp(text, mode_names[*mode]) == 0)
       return 0;
+  if (strcasecmp(text, mode_names[CAPTURE_MODE_MEMORY]) == 0)
+    return ERROR(error, -EINVAL, "only `sonde record` has the mode memory");
   return ERROR(error, -EINVAL, "'%s' is not a mode; use cpu, wall or interrupt", text);
 }
 
@@ -26,6 +29,8 @@ const char *capture_mode_name(enum capture_mode mode) {
 static int stream_received(void *context, const uint8_t *data, size_t size) {
   struct capture *capture = context;
   capture->stream_bytes += size;
+  if (capture->mode == CAPTURE_MODE_MEMORY)
+    return heap_observations_feed(&capture->heap, &capture->recording, data, size);
   return recording_feed(&capture->recording, data, size);
 }
 
@@ -68,9 +73,17 @@ static int start_sampling(struct capture *capture, sonde_ProfileRequest *request
       .context = capture};
   if (capture->redirect)
     capture->redirect(capture, request);
+  sonde_HeapRequest heap = {true, *request, capture->slowdown_ppm};
+  if (capture->mode == CAPTURE_MODE_MEMORY) {
+    TEXT_COPY(heap.program, request->target.at_exec ? capture->command[0] : "");
+    capture->call.service = "probe";
+    capture->call.method = sonde_ProbeMethod_PROBE_METHOD_HEAP;
+    capture->call.request_type = sonde_HeapRequest_fields;
+    capture->call.request = &heap;
+  }
   capture->run.duration_ns = request->duration_ns;
   int result = run_start(&capture->run, &capture->call, error);
-  if (capture->mode != CAPTURE_MODE_INTERRUPT)
+  if (capture->mode < CAPTURE_MODE_INTERRUPT)
     capture_name_ways_forward(result, !request->event[0], error);
   // An agent that names no source has only perf, and has passed over the request's.
   if (result == 0 && request->source[0] && !capture->started.source[0] &&
@@ -122,6 +135,7 @@ bool capture_restart(struct capture *capture) {
 void capture_free(struct capture *capture) {
   symbolizer_free(&capture->symbolizer);
   run_free(&capture->run);
+  heap_observations_free(&capture->heap);
   recording_free(&capture->recording);
 }
 

@@ -1,6 +1,8 @@
 // The client's side of one profile: the run, the stream, and the names.
 #pragma once
 
+#include "heap/estimate.h"
+#include "profile/heap_profile.h"
 #include "profile/recording.h"
 #include "profile/symbolizer.h"
 #include "run/run.h"
@@ -9,8 +11,10 @@ enum capture_mode {
   CAPTURE_MODE_CPU,
   CAPTURE_MODE_WALL,
   CAPTURE_MODE_INTERRUPT,
+  CAPTURE_MODE_MEMORY,
 };
 
+// Refuses memory mode, which only `record` has.
 int capture_mode_parse(const char *text, enum capture_mode *mode, struct error *error);
 const char *capture_mode_name(enum capture_mode mode);
 
@@ -23,6 +27,8 @@ struct capture {
   enum profile_times times;
   // May be NULL. Points `call` at another service, whose request holds this one.
   void (*redirect)(struct capture *capture, const sonde_ProfileRequest *request);
+  enum heap_value heap_value; // to show in memory mode
+  uint32_t slowdown_ppm;      // that its probes may cause; 0 for the default
 
   struct run run;
   struct client_call call;
@@ -30,6 +36,8 @@ struct capture {
   sonde_ProfileTotals final_totals;
   struct recording recording;
   struct symbolizer symbolizer;
+  struct heap_observations heap;
+  struct heap_estimate estimate; // by capture_build_profile
   uint64_t end_ns, refreshed_ns, stream_bytes;
   uint32_t shown_notices;
 };

@@ -97,6 +97,11 @@ static bool is_streamed(const struct destination *destination) {
 
 void destinations_follow(struct destinations *destinations, struct capture *capture) {
   capture->symbols = destinations->symbols;
+  // An allocation's weight is known only at the end.
+  if (capture->mode == CAPTURE_MODE_MEMORY) {
+    capture->times = destinations->times;
+    return;
+  }
   for (struct destination *at = destinations->all; at < destinations->all + destinations->count;
        at++) {
     enum profile_times times =

@@ -34,7 +34,8 @@ static double achieved_hz(const struct capture *capture) {
 // The share of the target's CPU time that the samples stand for; negative if too little is known.
 static double coverage(const struct capture *capture) {
   const sonde_ProfileTotals *totals = capture_totals(capture);
-  if (totals->account_cpu_ns < LEAST_ACCOUNT_MS * NS_PER_MS ||
+  if (capture->mode == CAPTURE_MODE_MEMORY ||
+      totals->account_cpu_ns < LEAST_ACCOUNT_MS * NS_PER_MS ||
       totals->account_cpu_ns / LEAST_ACCOUNT_PERIODS < capture->started.period_ns)
     return -1;
   return (double)totals->sampled_cpu_ns / (double)totals->account_cpu_ns;
@@ -84,9 +85,16 @@ static void write_tallies(struct buffer *out, const char *what, const sonde_Tall
 void quality_write_accounts(const struct quality *quality, struct buffer *out) {
   const struct capture *capture = quality->capture;
   const sonde_ProfileTotals *totals = capture_totals(capture);
-  buffer_printf(out, "%" PRIu64 " sample%s in %.1f s at %.0f Hz", capture->recording.sample_count,
+  bool is_memory = capture->mode == CAPTURE_MODE_MEMORY;
+  if (is_memory) {
+    heap_estimate_describe(&capture->estimate, out);
+    buffer_append_text(out, "; ");
+  }
+  buffer_printf(out, "%" PRIu64 " sample%s in %.1f s", capture->recording.sample_count,
                 capture->recording.sample_count == 1 ? "" : "s",
-                (double)capture_duration_ns(capture) / 1e9, achieved_hz(capture));
+                (double)capture_duration_ns(capture) / 1e9);
+  if (!is_memory)
+    buffer_printf(out, " at %.0f Hz", achieved_hz(capture));
   write_tallies(out, "lost", totals->lost, totals->lost_count);
   write_tallies(out, "truncated", totals->truncated, totals->truncated_count);
   write_coverage(capture, out);
@@ -195,6 +203,8 @@ void quality_add_json(const struct quality *quality, struct json_builder *json) 
   json_add_number(json, json->root, "agent_peak_rss_bytes", totals.agent_peak_rss_bytes);
   json_add_number(json, json->root, "longest_stall_ns", totals.longest_stall_ns);
   json_add_number(json, json->root, "longest_wall_stall_ns", totals.longest_wall_stall_ns);
+  if (capture->mode == CAPTURE_MODE_MEMORY)
+    heap_estimate_add_json(&capture->estimate, json);
 }
 
 void statistics_write(struct json_builder *json, struct buffer *out) {
@@ -244,7 +254,10 @@ static void advise_on_emptiness(const struct capture *capture) {
   const sonde_ProfileTotals *totals = capture_totals(capture);
   if (capture->call.result < 0 || totals->seen)
     return;
-  if (capture->started.wall_clock)
+  if (capture->mode == CAPTURE_MODE_MEMORY)
+    log_info("no samples: no allocation was seen, and those from before the capture cannot be; "
+             "record while the target grows");
+  else if (capture->started.wall_clock)
     log_info("no samples: no thread of the target lived for a whole period; raise -F");
   else if (capture->mode == CAPTURE_MODE_INTERRUPT)
     log_info("no samples: no thread of the target was running at any tick; record for longer, or "
@@ -301,7 +314,27 @@ struct profile *capture_name_samples(struct capture *capture, const struct aggre
   return profile;
 }
 
+static int estimate_memory(struct capture *capture) {
+  return heap_estimate_build(&capture->estimate, &capture->heap, &capture->recording.samples.table,
+                             capture_duration_ns(capture),
+                             strcmp(capture_totals(capture)->end_reason, "exit") == 0);
+}
+
+static struct profile *show_memory(struct capture *capture, struct profile *profile) {
+  struct profile_info info = *profile_info(profile);
+  info.event_name = "";
+  profile_set_info(profile, &info);
+  if (profile_choose_heap_value(&profile, capture->heap_value) < 0) {
+    profile_free(profile);
+    return NULL;
+  }
+  capture->recording.weighted_count = profile_total(profile);
+  return profile;
+}
+
 struct profile *capture_build_profile(struct capture *capture, struct quality *quality) {
+  if (capture->mode == CAPTURE_MODE_MEMORY && estimate_memory(capture) < 0)
+    return NULL;
   struct profile *profile = capture_name_samples(capture, &capture->recording.samples, quality);
   if (!profile)
     return NULL;
@@ -316,5 +349,5 @@ struct profile *capture_build_profile(struct capture *capture, struct quality *q
   info.thinned_waits = tally_of(totals->troubles, totals->troubles_count, "waits_thinned");
   info.is_partial = capture->call.result < 0;
   profile_set_info(profile, &info);
-  return profile;
+  return capture->mode == CAPTURE_MODE_MEMORY ? show_memory(capture, profile) : profile;
 }

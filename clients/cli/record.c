@@ -5,16 +5,20 @@
 #include "capture/quality.h"
 #include "cli/sampling.h"
 #include "proto/tally.h"
+#include <errno.h>
 #include <inttypes.h>
 
 enum {
   PROGRESS_INTERVAL_MS = 250,
   IDLE_HINT_MS = 2000,
+  OPTION_VALUE = OPTION_AFTER_DESTINATIONS,
+  OPTION_SLOWDOWN,
 };
 
 struct record {
   struct capture capture;
   struct destinations outputs;
+  const char *value;
 };
 
 static void record_free(struct record *record) {
@@ -24,15 +28,40 @@ static void record_free(struct record *record) {
 
 static int parse_option(void *context, int option, struct error *error) {
   struct record *record = context;
+  if (option == OPTION_MODE && strcasecmp(optarg, capture_mode_name(CAPTURE_MODE_MEMORY)) == 0) {
+    record->capture.mode = CAPTURE_MODE_MEMORY;
+    return 0;
+  }
+  if (option == OPTION_VALUE) {
+    record->value = optarg;
+    return 0;
+  }
+  if (option == OPTION_SLOWDOWN)
+    return cpu_share_parse(optarg, &record->capture.slowdown_ppm, error);
   int result = destinations_parse(&record->outputs, option, optarg, error);
   return result == OPTION_NOT_TAKEN ? sampling_option_parse(&record->capture, option, error)
                                     : result;
+}
+
+static int check_memory_options(struct record *record, struct error *error) {
+  struct capture *capture = &record->capture;
+  const sonde_ProfileRequest *request = &capture->request;
+  if (capture->mode != CAPTURE_MODE_MEMORY)
+    return record->value || capture->slowdown_ppm
+               ? ERROR(error, -EINVAL, "--value and --slowdown go only with --mode memory")
+               : 0;
+  if (request->hz || request->period || request->cpu_budget_ppm)
+    return ERROR(error, -EINVAL,
+                 "-F, -c and --cpu-budget do not go with --mode memory; --slowdown sets its cost");
+  return heap_value_parse(record->value, &capture->heap_value, error);
 }
 
 static int parse_options(struct record *record, int argc, char **argv) {
   static const struct option known[] = {
       SAMPLING_LONG_OPTIONS,
       DESTINATION_LONG_OPTIONS,
+      {"value", required_argument, NULL, OPTION_VALUE},
+      {"slowdown", required_argument, NULL, OPTION_SLOWDOWN},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -43,7 +72,7 @@ static int parse_options(struct record *record, int argc, char **argv) {
   if (status != KEEP_GOING || (status = sampling_check(capture, argv)) != KEEP_GOING)
     return status;
   struct error error;
-  if (destinations_check(&record->outputs, &error) < 0)
+  if (check_memory_options(record, &error) < 0 || destinations_check(&record->outputs, &error) < 0)
     return command_usage_error("%s", error.message);
   destinations_follow(&record->outputs, capture);
   return KEEP_GOING;
@@ -146,6 +175,12 @@ const struct command record_command = {
             "\n"
             "Samples whole stacks until the duration is over, the target exits or Ctrl-C is\n"
             "pressed, and writes what it has.\n"
-            "\n" SAMPLING_HELP DESTINATION_HELP "\n" TARGET_HELP,
+            "\n" SAMPLING_HELP DESTINATION_HELP "\n"
+            "With --mode memory it shows who allocated the memory that is still held:\n"
+            "      --value TYPE     inuse_space (default), inuse_objects, alloc_space or\n"
+            "                       alloc_objects; .sonde and pprof files get all four\n"
+            "      --slowdown N%    the most that probes may slow the target (default: 5%); at\n"
+            "                       100% every call is seen, whatever it costs\n"
+            "\n" TARGET_HELP,
     .run = run,
 };

@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/hash.h"
 #include "profile/copier.h"
+#include "profile/heap_profile.h"
 #include "proto/record.h"
 #include <errno.h>
 #include <libdeflate.h>
@@ -308,7 +309,11 @@ void capture_writer_finish(struct capture_writer *writer, const struct profile *
 }
 
 int capture_file_write(const struct profile *profile, UNUSED const struct profile *old,
-                       struct buffer *out, UNUSED struct error *error) {
+                       struct buffer *out, struct error *error) {
+  AUTO_PROFILE struct profile *whole =
+      profile_heap_rows(profile) ? profile_whole_heap(profile) : NULL;
+  if (profile_heap_rows(profile) && !(profile = whole))
+    return ERROR(error, -ENOMEM, "out of memory");
   CLEANUP(capture_writer_free) struct capture_writer writer = {0};
   capture_writer_add(&writer, profile, out);
   put_end(&writer, profile, out);

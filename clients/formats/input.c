@@ -7,6 +7,7 @@
 #include "formats/page.h"
 #include "formats/pprof.h"
 #include "formats/viewer_json.h"
+#include "profile/heap_profile.h"
 #include "profile/merge.h"
 #include "profile/resymbolizer.h"
 #include <errno.h>
@@ -89,6 +90,9 @@ static uint64_t time_of(const struct profile_sample *sample) {
 
 static int choose_value(struct profile *profile, const char *value, struct error *error) {
   struct profile_info info = *profile_info(profile);
+  // The value of memory is chosen last, after any merging.
+  if (profile_is_whole_heap(profile))
+    return heap_value_parse(value, &(enum heap_value){0}, error);
   if (!value || (*info.event_name && strcasecmp(value, info.event_name) == 0))
     return 0;
   if (*info.time_name && strcasecmp(value, info.time_name) == 0) {
@@ -146,12 +150,27 @@ static int parse_stream(struct input_stream *stream, const struct input_options 
   return result;
 }
 
+static int choose_heap_value(struct profile **profile, const char *name, struct error *error) {
+  enum heap_value value;
+  if (!profile_is_whole_heap(*profile))
+    return 0;
+  int result = heap_value_parse(name, &value, error);
+  if (result == 0 && profile_choose_heap_value(profile, value) < 0)
+    result = ERROR(error, -ENOMEM, "out of memory");
+  if (result < 0) {
+    profile_free(*profile);
+    *profile = NULL;
+  }
+  return result;
+}
+
 int profile_parse(struct buffer *data, const char *value, struct profile **profile,
                   struct error *error) {
   *profile = NULL;
   CLEANUP(input_stream_close) struct input_stream stream;
   return input_stream_open_memory(&stream, data, error)
-             ?: parse_stream(&stream, &(struct input_options){value}, profile, error);
+             ?: parse_stream(&stream, &(struct input_options){value}, profile, error)
+             ?: choose_heap_value(profile, value, error);
 }
 
 static const char *name_of(const char *path) {
@@ -197,7 +216,7 @@ int profile_read_all(char *const *paths, size_t count, const struct input_option
                       ?: input_check_limits(all, error)) < 0)
       error_format(error, "cannot merge %s: %s", name_of(paths[i]), error->message);
   }
-  if (result < 0)
+  if (result < 0 || (result = choose_heap_value(&all, options->value, error)) < 0)
     return result;
   if (profile_info(all)->was_folded)
     log_info("to bound memory, times are coarser or the rarest stacks are folded under %s",

@@ -1,6 +1,8 @@
 #include "formats/pprof.h"
 
+#include "base/array.h"
 #include "formats/gzip.h"
+#include "profile/heap_profile.h"
 #include "profile/sample_totals.h"
 #include <errno.h>
 #include <string.h>
@@ -60,8 +62,15 @@ static void put_comment(struct writer *writer, const char *prefix, const char *t
 
 static void put_info(struct writer *writer) {
   const struct profile_info *info = profile_info(writer->profile);
-  put_value_type(writer, PPROF_SAMPLE_TYPE, info->count_name, info->count_unit);
-  if (*info->time_name) {
+  bool is_heap = profile_heap_rows(writer->profile);
+  for (enum heap_value value = 0; is_heap && value < HEAP_VALUES; value++)
+    put_value_type(writer, PPROF_SAMPLE_TYPE, heap_value_name(value), heap_value_unit(value));
+  if (!is_heap)
+    put_value_type(writer, PPROF_SAMPLE_TYPE, info->count_name, info->count_unit);
+  if (is_heap) {
+    put_value_type(writer, PPROF_PERIOD_TYPE, "space", "bytes");
+    put_text(writer, &writer->file, PPROF_DEFAULT_SAMPLE_TYPE, info->count_name);
+  } else if (*info->time_name) {
     put_value_type(writer, PPROF_SAMPLE_TYPE, info->time_name, "nanoseconds");
     put_value_type(writer, PPROF_PERIOD_TYPE, info->time_name, "nanoseconds");
     put_number(&writer->file, PPROF_PERIOD, info->period_ns);
@@ -89,7 +98,8 @@ static void put_label(struct writer *writer, const char *key, const char *text, 
   put_message(&writer->message, SAMPLE_LABEL, &writer->part);
 }
 
-static void put_sample(struct writer *writer, const struct profile_sample *sample) {
+static void put_sample(struct writer *writer, const struct profile_sample *sample,
+                       const uint64_t *values, size_t value_count) {
   for (uint32_t index = sample->stack; index != PROFILE_NONE;) {
     struct profile_stack stack = profile_stack(writer->profile, index);
     buffer_append_varint(&writer->part, stack.location + 1);
@@ -98,11 +108,8 @@ static void put_sample(struct writer *writer, const struct profile_sample *sampl
   put_message(&writer->message, SAMPLE_LOCATION_ID, &writer->part);
 
   const struct profile_info *info = profile_info(writer->profile);
-  buffer_append_varint(&writer->part, MIN(sample->count, (uint64_t)INT64_MAX));
-  if (*info->time_name)
-    buffer_append_varint(&writer->part, MIN(sample->time_ns, (uint64_t)INT64_MAX));
-  if (*info->event_name)
-    buffer_append_varint(&writer->part, MIN(sample->events, (uint64_t)INT64_MAX));
+  for (size_t i = 0; i < value_count; i++)
+    buffer_append_varint(&writer->part, MIN(values[i], (uint64_t)INT64_MAX));
   put_message(&writer->message, SAMPLE_VALUE, &writer->part);
 
   const struct profile_thread *thread = profile_thread(writer->profile, sample->thread);
@@ -115,6 +122,45 @@ static void put_sample(struct writer *writer, const struct profile_sample *sampl
   put_label(writer, "container_id", thread->container_id, 0);
   put_label(writer, "unit", thread->unit, 0);
   put_message(&writer->file, PPROF_SAMPLE, &writer->message);
+}
+
+static int put_samples(struct writer *writer) {
+  const struct profile_info *info = profile_info(writer->profile);
+  AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
+  int result = sample_totals_build(&totals, writer->profile);
+  for (uint32_t i = 0; result == 0 && i < totals.count && profile_bytes_fit(writer->file.size);
+       i++) {
+    const struct profile_sample *row = &totals.rows[i];
+    uint64_t values[] = {row->count, *info->time_name ? row->time_ns : row->events, row->events};
+    put_sample(writer, row, values, 1U + !!*info->time_name + !!*info->event_name);
+  }
+  return result;
+}
+
+// One for each thread and stack.
+static int put_heap_samples(struct writer *writer, const struct heap_rows *heap) {
+  CLEANUP(interner_free) struct interner places = {0};
+  AUTO_FREE struct {
+    struct profile_sample row;
+    uint64_t values[HEAP_VALUES];
+  } *sums = NULL;
+  size_t capacity = 0;
+  for (const struct profile_sample *row = heap->rows; row < heap->rows + heap->count; row++) {
+    uint32_t key[] = {row->thread, row->stack}, place;
+    size_t known = places.count;
+    if (interner_add(&places, key, sizeof key, &place) < 0 ||
+        ARRAY_RESERVE(sums, capacity, places.count) < 0)
+      return -ENOMEM;
+    if (place == known)
+      sums[place] = (__typeof__(*sums)){{.thread = row->thread, .stack = row->stack, .state = ""}};
+    for (enum heap_value value = 0; value < HEAP_VALUES; value++)
+      if (__builtin_add_overflow(sums[place].values[value], heap_value_of(row, value),
+                                 &sums[place].values[value]))
+        sums[place].values[value] = UINT64_MAX;
+  }
+  for (size_t i = 0; sums && i < places.count && profile_bytes_fit(writer->file.size); i++)
+    put_sample(writer, &sums[i].row, sums[i].values, HEAP_VALUES);
+  return 0;
 }
 
 static void put_mapping(struct writer *writer, uint32_t id, const struct profile_mapping *mapping) {
@@ -196,13 +242,11 @@ int pprof_write(const struct profile *profile, UNUSED const struct profile *old,
                 struct error *error) {
   CLEANUP(writer_free) struct writer writer = {.profile = profile};
   struct profile_sizes sizes = profile_sizes(profile);
-  AUTO_SAMPLE_TOTALS struct sample_totals totals = {0};
-  if (sample_totals_build(&totals, profile) < 0)
-    return ERROR(error, -ENOMEM, "out of memory");
+  const struct heap_rows *heap = profile_heap_rows(profile);
   writer.file.failed = !interner_text(&writer.strings, "");
   put_info(&writer);
-  for (uint32_t i = 0; i < totals.count && profile_bytes_fit(writer.file.size); i++)
-    put_sample(&writer, &totals.rows[i]);
+  if ((heap ? put_heap_samples(&writer, heap) : put_samples(&writer)) < 0)
+    return ERROR(error, -ENOMEM, "out of memory");
   put_mappings(&writer);
   put_locations(&writer);
   for (uint32_t i = 0; i < sizes.functions; i++)

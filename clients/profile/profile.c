@@ -1,5 +1,6 @@
 #include "profile/profile.h"
 
+#include "base/array.h"
 #include "base/buffer.h"
 #include "base/text.h"
 #include <assert.h>
@@ -14,7 +15,8 @@ struct profile {
   struct profile_sample sums;
   const char *last_state;
   struct buffer scratch;
-  bool failed;
+  struct heap_rows heap;
+  bool failed, has_heap;
 };
 
 struct location_row {
@@ -39,6 +41,7 @@ void profile_free(struct profile *profile) {
   interner_free(&profile->threads);
   sample_table_clear(&profile->table);
   buffer_free(&profile->scratch);
+  free(profile->heap.rows);
   free(profile);
 }
 
@@ -199,7 +202,26 @@ const struct wait_table *profile_waits(const struct profile *profile) {
   return &profile->table.waits;
 }
 
+void profile_keep_heap_rows(struct profile *profile) {
+  profile->has_heap = true;
+}
+
+void profile_add_heap_row(struct profile *profile, const struct profile_sample *row) {
+  struct heap_rows *heap = &profile->heap;
+  if (ARRAY_RESERVE(heap->rows, heap->capacity, heap->count + 1) < 0) {
+    profile->failed = true;
+    return;
+  }
+  heap->rows[heap->count] = *row;
+  heap->rows[heap->count++].state = add_text(profile, row->state);
+}
+
+const struct heap_rows *profile_heap_rows(const struct profile *profile) {
+  return profile->has_heap ? &profile->heap : NULL;
+}
+
 void profile_fold(struct profile *profile) {
+  profile->has_heap = false;
   profile->info.was_folded = true;
   struct fold_markers markers = {profile_add_marker(profile, PROFILE_RARE_NAME)};
   markers.thread = profile_add_thread(profile, &(struct profile_thread){PROFILE_RARE_THREAD_NAME});

@@ -124,6 +124,18 @@ uint64_t profile_count_in_millionths(const struct profile_sample *sample);
 // After the last sample: keeps the counts in proportion to the time that they stand for.
 void profile_weigh_by_time(struct profile *profile);
 
+// For heap_profile.h: rows at this profile's threads, stacks and slots, beside its own. They are
+// dropped when it is folded.
+struct heap_rows {
+  struct profile_sample *rows;
+  size_t count, capacity;
+};
+
+void profile_keep_heap_rows(struct profile *profile);
+void profile_add_heap_row(struct profile *profile, const struct profile_sample *row);
+// NULL if it keeps none.
+const struct heap_rows *profile_heap_rows(const struct profile *profile);
+
 // For a builder whose own allocation failed.
 void profile_fail(struct profile *profile);
 

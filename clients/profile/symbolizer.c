@@ -241,7 +241,7 @@ static void add_samples(struct builder *builder, const sonde_ProfileStarted *sta
         row.stack == PROFILE_NONE
             ? profile_add_stack(profile, PROFILE_NONE, profile_add_marker(profile, "[unknown]"))
             : builder->stacks[row.stack];
-    if (!started->wall_clock)
+    if (!started->wall_clock && strcmp(started->event, "memory") != 0)
       row.state = "";
     if (!started->weight_is_time) {
       row.events = row.time_ns;

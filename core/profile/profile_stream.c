@@ -248,7 +248,7 @@ static void announce_function(struct profile_stream *stream, const struct unwind
                         sonde_RuntimeFunction_fields, &function);
 }
 
-static void append_notice(struct profile_stream *stream, const char *sentence) {
+void profile_stream_notice(struct profile_stream *stream, const char *sentence) {
   if (is_unsent(stream, hash_bytes(sentence, strlen(sentence))))
     record_append(&stream->backlog, sonde_ProfileRecord_PROFILE_RECORD_NOTICE, sentence,
                   strlen(sentence));
@@ -347,7 +347,7 @@ static inline int define_stack(struct profile_stream *stream, const struct stack
   if (result == 0 && entry.new_frames)
     append_frames(stream, stack, &entry);
   if (UNLIKELY(stack->notice))
-    append_notice(stream, stack->notice);
+    profile_stream_notice(stream, stack->notice);
   if (UNLIKELY(stack->warning))
     profile_stream_warn(stream, stack->warning, 1);
   *number = entry.number;

@@ -27,6 +27,8 @@ void profile_stream_add_record(struct profile_stream *stream, unsigned record,
 void profile_stream_announce(struct profile_stream *stream, struct module *module);
 // Has the next flush send all that there is.
 void profile_stream_hurry(struct profile_stream *stream);
+// A sentence for the user, which is sent only once.
+void profile_stream_notice(struct profile_stream *stream, const char *sentence);
 // Counts as the agent's own.
 void profile_stream_add_child_cpu(struct profile_stream *stream, uint64_t cpu_ns);
 // Ask before unwinding. If the backlog is full, counts the sample as lost and returns false.

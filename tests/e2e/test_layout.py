@@ -6,7 +6,7 @@ from support import ROOT
 # Each may use only those before it.
 CORE = ["core/base", "proto", "core/include", "core/budget", "core/elf", "core/unwind", "core/session",
         "core/loop", "core/process", "core/ebpf", "core/helper", "core/stream", "core/modules", "core/runtimes", "core/profile", "core/daemon"]
-CLIENTS = [f"clients/{name}" for name in ("lib", "symbols", "run", "profile", "viewer", "formats", "capture", "recorder", "latency", "top",
+CLIENTS = [f"clients/{name}" for name in ("lib", "symbols", "run", "profile", "viewer", "formats", "heap", "capture", "recorder", "latency", "top",
                                           "trace", "check", "jit", "debug", "bridges", "bench", "cli", "examples")]
 SHARED_WITH_CLIENTS = {"core/base", "proto", "core/elf", "core/include"}
 

@@ -1,0 +1,46 @@
+// Which allocator a file has, and where to probe it.
+#pragma once
+
+#include "backends/probe/heap/notes.h"
+#include "backends/probe/uprobe.h"
+
+// Limit: probes in one file's allocator. Past it: its rarer functions have none.
+#define LIMIT_HEAP_FILE_SITES 512U
+
+enum {
+  HEAP_FILE_RANGES = 128
+};
+
+// Memory that a runtime divides up by itself.
+enum heap_runtime {
+  HEAP_NO_RUNTIME,
+  HEAP_RUNTIME_GO,
+  HEAP_RUNTIME_JVM,
+  HEAP_RUNTIME_V8,
+  HEAP_RUNTIME_DOTNET,
+  HEAP_RUNTIME_BOEHM,
+  HEAP_RUNTIME_ERLANG,
+};
+
+struct heap_file {
+  enum heap_allocator allocator;
+  enum heap_runtime runtime;
+  bool is_all_allocator; // a library that maps memory for nothing else
+  bool has_unseen_returns;
+  // The file's own addresses of the allocator's code and of operator new, as far as they have
+  // names.
+  struct heap_range {
+    uint64_t start, end;
+  } ranges[HEAP_FILE_RANGES];
+  size_t range_count, site_count;
+  struct probe_site sites[];
+};
+
+// For probe_file_call. Answers with a `struct heap_file`.
+helper_procedure heap_search_file;
+
+bool heap_file_is_allocator_at(const struct heap_file *file, uint64_t address);
+// How much of the allocator's memory a request takes.
+uint64_t heap_footprint(enum heap_allocator allocator, uint64_t size);
+// A sentence on what memory mode cannot show of it.
+const char *heap_runtime_notice(enum heap_runtime runtime);

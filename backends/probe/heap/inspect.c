@@ -1,0 +1,137 @@
+#include "backends/probe/heap/inspect.h"
+
+#include "base/clock.h"
+#include "process/procfs.h"
+#include "process/tracee.h"
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+
+enum {
+  STRETCH_PAGES = 64,
+  FREE_LIST_SPAN_BYTES = 64 * KIB,
+  GLIBC_PREVIOUS_IN_USE = 1,
+  GLIBC_FLAGS = 7,
+  GLIBC_MOST_SLACK_BYTES = 64,
+  GLIBC_MOST_CACHED_BYTES = 1032,
+  MUSL_FREED_INDEX = 255,
+};
+
+#define PAGE_IS_PRESENT (UINT64_C(1) << 63)
+#define PAGE_IS_SWAPPED (UINT64_C(1) << 62)
+
+struct inspector {
+  uint32_t tid;
+  int pagemap_fd;
+  uint64_t page_bytes;
+};
+
+static bool read_pages(const struct inspector *inspector, uint64_t page, size_t count,
+                       uint64_t *entries) {
+  return pread(inspector->pagemap_fd, entries, count * sizeof *entries,
+               (off_t)(page * sizeof *entries)) == (ssize_t)(count * sizeof *entries);
+}
+
+static bool measure_residence(const struct inspector *inspector, struct inspected_block *block) {
+  uint64_t page_bytes = inspector->page_bytes, end = block->address + block->size;
+  uint64_t first = block->address / page_bytes, count = (end - 1) / page_bytes + 1 - first;
+  uint64_t stride = STRETCH_PAGES * (1 + (count - 1) / LIMIT_HEAP_INSPECTED_PAGES);
+  uint64_t seen_bytes = 0, resident_bytes = 0, entries[STRETCH_PAGES];
+  for (uint64_t at = 0; at < count; at += stride) {
+    size_t length = MIN(count - at, (uint64_t)STRETCH_PAGES);
+    if (!read_pages(inspector, first + at, length, entries))
+      return false;
+    for (size_t i = 0; i < length; i++) {
+      uint64_t start = (first + at + i) * page_bytes;
+      uint64_t bytes = MIN(start + page_bytes, end) - MAX(start, block->address);
+      seen_bytes += bytes;
+      resident_bytes += entries[i] & (PAGE_IS_PRESENT | PAGE_IS_SWAPPED) ? bytes : 0;
+    }
+  }
+  block->resident_bytes =
+      (uint64_t)((double)resident_bytes / (double)seen_bytes * (double)block->size);
+  return true;
+}
+
+static bool peek(const struct inspector *inspector, uint64_t address, void *out, size_t size) {
+  uint64_t entries[2], first = address / inspector->page_bytes;
+  size_t count = (address + size - 1) / inspector->page_bytes + 1 - first;
+  return read_pages(inspector, first, count, entries) &&
+         entries[0] & entries[count - 1] & PAGE_IS_PRESENT &&
+         tracee_read(inspector->tid, address, out, size);
+}
+
+static bool is_near(uint64_t link, uint64_t address, uint64_t bytes) {
+  return link % 8 == 0 && link - (address - bytes) < 2 * bytes;
+}
+
+// A chunk in a bin is marked in the next one's header. One in a thread's cache or a fast bin is
+// not, but begins with a link, which since glibc 2.32 is mixed with its own address.
+static bool glibc_has_freed(const struct inspector *inspector, const struct inspected_block *block,
+                            uint64_t header, const uint64_t *words) {
+  uint64_t size = header & ~(uint64_t)GLIBC_FLAGS, next_header;
+  if (size < block->size || size > block->size + GLIBC_MOST_SLACK_BYTES)
+    return true;
+  if (peek(inspector, block->address + size - sizeof header, &next_header, sizeof next_header) &&
+      !(next_header & GLIBC_PREVIOUS_IN_USE))
+    return true;
+  uint64_t link = words[0] ^ block->address >> 12;
+  // At low addresses the mixing changes too little to tell a link from a pointer.
+  return size <= GLIBC_MOST_CACHED_BYTES + sizeof header && block->has_words &&
+         words[0] != block->words[0] &&
+         (!link || (block->address >> 44 && is_near(link, block->address, 1024 * MIB)));
+}
+
+static void look_inside(const struct inspector *inspector, struct inspected_block *block) {
+  uint64_t header = 0, words[2] = {0};
+  bool has_header = block->allocator == HEAP_GLIBC || block->allocator == HEAP_MUSL;
+  if (!peek(inspector, block->address, words, MIN(block->size, sizeof words)) ||
+      (has_header && !peek(inspector, block->address - sizeof header, &header, sizeof header)))
+    return;
+  if (block->allocator == HEAP_GLIBC)
+    block->is_free = glibc_has_freed(inspector, block, header, words);
+  else if (block->allocator == HEAP_MUSL)
+    block->is_free = (uint8_t)(header >> 40) == MUSL_FREED_INDEX;
+  // These two link a free block to one close by, through its first word alone.
+  else if (block->allocator == HEAP_TCMALLOC || block->allocator == HEAP_MIMALLOC)
+    block->is_free = block->has_words && words[0] != block->words[0] &&
+                     words[1] == block->words[1] &&
+                     is_near(words[0], block->address, FREE_LIST_SPAN_BYTES);
+  if (!block->has_words)
+    memcpy(block->words, words, sizeof words);
+  block->has_words = true;
+}
+
+static int measure_process(struct inspection *inspection) {
+  uint64_t resident_kib, swapped_kib = 0, writable_kib;
+  inspection->time_ns = clock_now_ns();
+  if (proc_status_number(inspection->tid, "RssAnon", false, &resident_kib) < 0 ||
+      proc_status_number(inspection->tid, "VmData", false, &writable_kib) < 0)
+    return -ESRCH;
+  proc_status_number(inspection->tid, "VmSwap", false, &swapped_kib);
+  inspection->anonymous_bytes = (resident_kib + swapped_kib) * KIB;
+  inspection->writable_bytes = writable_kib * KIB;
+  return 0;
+}
+
+int heap_inspect(struct helper_data *request, struct helper_data *answer) {
+  struct inspection *inspection = (void *)request->bytes.data;
+  char path[64];
+  snprintf(path, sizeof path, "/proc/%u/pagemap", inspection->tid);
+  AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+  inspection->is_denied = fd < 0 && errno == EACCES;
+  struct inspector inspector = {inspection->tid, fd, (uint64_t)getpagesize()};
+  int result = measure_process(inspection);
+  for (size_t i = 0; result == 0 && fd >= 0 && i < inspection->count; i++) {
+    struct inspected_block *block = &inspection->blocks[i];
+    block->is_known = measure_residence(&inspector, block);
+    if (block->is_known && block->allocator)
+      look_inside(&inspector, block);
+  }
+  // What was read while the process was exiting would make every block look freed.
+  uint64_t unused;
+  if (result < 0 || proc_status_number(inspection->tid, "RssAnon", false, &unused) < 0)
+    return -ESRCH;
+  buffer_append(&answer->bytes, request->bytes.data, request->bytes.size);
+  return answer->bytes.failed ? -ENOMEM : 0;
+}

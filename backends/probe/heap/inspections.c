@@ -1,0 +1,158 @@
+#include "backends/probe/heap/inspections.h"
+
+#include "backends/probe/heap/allocators.h"
+#include "backends/probe/heap/blocks.h"
+#include "backends/probe/heap/inspect.h"
+#include "backends/probe/links.h"
+#include "base/clock.h"
+
+// Limit: the time between two inspections of a process, which is shorter while it is young. Past
+// it: the next one starts.
+#define LIMIT_HEAP_INSPECTION_INTERVAL_MS 250U
+// Limit: the share of a core that inspections take, in percent. Past it: they are fewer.
+#define LIMIT_HEAP_INSPECTION_PERCENT 3U
+
+enum {
+  LEAST_INTERVAL_MS = 20,
+  INTERVALS_PER_AGE = 20,
+  SMALL_BLOCK_BYTES = 4096,
+  PAGE_BYTES = 4096,
+  NOTABLE_GROWTH_BYTES = MIB,
+};
+
+_Static_assert(sizeof(struct inspection) +
+                       LIMIT_HEAP_INSPECTED_BLOCKS * sizeof(struct inspected_block) <=
+                   HELPER_REQUEST_BYTES,
+               "a request fits in one message");
+
+static bool may_have_missed_free(const struct heap_capture *capture,
+                                 const struct heap_block *block) {
+  return block->born_ns < capture->missed_ns[block->pieces ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC];
+}
+
+static void apply_block(struct heap_capture *capture, struct heap_process *process,
+                        const struct inspected_block *found, uint64_t time_ns) {
+  struct heap_block *block = table_get(&process->blocks, found->address);
+  if (!block || block->id != found->id)
+    block = heap_mapping_at(process, found->address);
+  if (!block || block->id != found->id || !found->is_known)
+    return;
+  // An allocator gives back only pages that hold no block.
+  bool has_gone = block->was_resident && !found->resident_bytes;
+  if (may_have_missed_free(capture, block) && (found->is_free || has_gone)) {
+    heap_block_free(capture, process, block, time_ns, sonde_HeapEvidence_HEAP_EVIDENCE_INSPECTION);
+    return;
+  }
+  block->has_words = found->has_words;
+  memcpy(block->words, found->words, sizeof block->words);
+  // The pages at the ends of a large block may be its neighbours' doing.
+  block->was_resident = found->resident_bytes > (block->pieces ? 0 : block->size / 2);
+  uint64_t bytes = found->resident_bytes;
+  if (bytes == found->size)
+    bytes = MIN(heap_footprint(block->allocator, block->size), block->size + PAGE_BYTES);
+  if (bytes != block->resident_bytes)
+    HEAP_SEND(capture, RESIDENT, HeapResident, block->id, block->resident_bytes = bytes);
+}
+
+// Says what the process has that cannot be seen, and returns whether there is any.
+static bool name_hidden_heaps(struct heap_capture *capture, const struct heap_process *process,
+                              uint64_t anonymous_bytes) {
+  struct profile_stream *stream = capture->prober.source->pipeline->stream;
+  const struct probe_process *probed = table_get(&capture->prober.processes, process->pid);
+  if (!probed || !capture->prober.is_settled)
+    return false;
+  bool has_allocator = false, has_runtime = false;
+  TABLE_FOR_EACH (entry, &probed->files) {
+    const struct heap_file *file = ((const struct probe_file *)entry->value)->data;
+    has_allocator |= file && file->allocator;
+    has_runtime |= file && file->runtime;
+    if (file && file->runtime)
+      profile_stream_notice(stream, heap_runtime_notice(file->runtime));
+  }
+  if (!has_allocator && !has_runtime &&
+      anonymous_bytes > process->first_anonymous_bytes + NOTABLE_GROWTH_BYTES)
+    profile_stream_notice(stream, "a process that grows has no malloc by that name; a static "
+                                  "program needs its symbols, or a separate debug file");
+  return has_runtime;
+}
+
+static void answered(struct helper_call *call, int result, struct helper_data *answer) {
+  struct heap_capture *capture = CONTAINER_OF(call, struct heap_capture, inspection);
+  struct sample_source *source = capture->prober.source;
+  struct heap_process *process = table_get(&capture->processes, capture->inspected_pid);
+  const struct inspection *found = (const void *)answer->bytes.data;
+  capture->rested_ns = clock_now_ns() + answer->cpu_ns * 100 / LIMIT_HEAP_INSPECTION_PERCENT;
+  source_wake(source);
+  if (result < 0 || !process || process->number != capture->inspected_number)
+    return;
+  if (found->is_denied)
+    profile_stream_notice(source->pipeline->stream,
+                          "the agent may not read the target's memory, so a free between two "
+                          "windows is found only if its address is used again");
+  for (size_t i = 0; i < found->count; i++)
+    apply_block(capture, process, &found->blocks[i], found->time_ns);
+  process->first_anonymous_bytes = process->first_anonymous_bytes ?: found->anonymous_bytes;
+  HEAP_SEND(capture, USAGE, HeapUsage, process->number, heap_wire_time(capture, found->time_ns),
+            found->anonymous_bytes, found->writable_bytes,
+            name_hidden_heaps(capture, process, found->anonymous_bytes));
+}
+
+// New blocks come first, and each goes to the back. A small one says little until a call is missed.
+static void choose_blocks(const struct heap_capture *capture, struct heap_process *process,
+                          struct inspection *inspection, size_t most) {
+  struct list *head = &process->all_blocks, *last = head->previous;
+  uint64_t pages = 0;
+  for (size_t visits = 0; !list_is_empty(head) && visits < 4 * most && inspection->count < most &&
+                          pages < UINT64_C(4) * LIMIT_HEAP_INSPECTED_PAGES;
+       visits++) {
+    struct list *link = head->next;
+    const struct heap_block *block = CONTAINER_OF(link, struct heap_block, link);
+    bool is_doubted = may_have_missed_free(capture, block);
+    if (block->size && (is_doubted || block->size > SMALL_BLOCK_BYTES)) {
+      inspection->blocks[inspection->count++] = (struct inspected_block){
+          block->id,        block->address,
+          block->size,      is_doubted ? block->allocator : HEAP_NO_ALLOCATOR,
+          block->has_words, {block->words[0], block->words[1]}};
+      pages += MIN(block->size / PAGE_BYTES, (uint64_t)LIMIT_HEAP_INSPECTED_PAGES);
+    }
+    list_remove(link);
+    list_append(head, link);
+    if (link == last)
+      break;
+  }
+}
+
+static void start(struct heap_capture *capture, struct heap_process *process, uint64_t now_ns) {
+  uint64_t interval_ns = (now_ns - MIN(now_ns, process->born_ns)) / INTERVALS_PER_AGE;
+  process->inspect_ns = now_ns + MIN(MAX(interval_ns, LEAST_INTERVAL_MS * NS_PER_MS),
+                                     LIMIT_HEAP_INSPECTION_INTERVAL_MS * NS_PER_MS);
+  list_remove(&process->link);
+  list_append(&capture->all_processes, &process->link);
+  AUTO_FREE struct inspection *inspection = calloc(1, HELPER_REQUEST_BYTES);
+  if (!inspection)
+    return;
+  inspection->tid = process->has_lost_leader ? process->tid : process->pid;
+  choose_blocks(capture, process, inspection, LIMIT_HEAP_INSPECTED_BLOCKS);
+  capture->inspected_pid = process->pid;
+  capture->inspected_number = process->number;
+  helper_call_start(
+      &capture->inspection,
+      &(struct helper_request){heap_inspect, inspection,
+                               sizeof *inspection + inspection->count * sizeof *inspection->blocks,
+                               helper_key(HELPER_KEY_PROCESS, process->pid)},
+      answered);
+}
+
+uint64_t heap_inspections_follow(struct heap_capture *capture, uint64_t now_ns) {
+  if (helper_call_is_pending(&capture->inspection) || capture->prober.is_stopping ||
+      list_is_empty(&capture->all_processes))
+    return 0;
+  struct heap_process *next = CONTAINER_OF(capture->all_processes.next, struct heap_process, link);
+  uint64_t due_ns = MAX(next->inspect_ns, capture->rested_ns);
+  if (due_ns > now_ns)
+    return due_ns;
+  // A client that has stopped reading is sent nothing that can be left out.
+  if (source_has_room(capture->prober.source))
+    start(capture, next, now_ns);
+  return helper_call_is_pending(&capture->inspection) ? 0 : now_ns + LEAST_INTERVAL_MS * NS_PER_MS;
+}

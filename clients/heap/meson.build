@@ -1,0 +1,4 @@
+heap_estimate = declare_dependency(
+  dependencies: formats,
+  link_with: static_library('heap-estimate',
+    'calibration.c', 'estimate.c', 'gaps.c', 'observations.c', 'weights.c', dependencies: formats))

@@ -1,0 +1,59 @@
+// What the agent has seen of a target's heaps, as proto/heap.proto gives it. Nothing is weighed
+// here, since a block's weight depends on what comes after it. The agent is not trusted to be well
+// formed. Zeroed is empty.
+#pragma once
+
+#include "profile/recording.h"
+#include "proto/heap.pb.h"
+
+#define HEAP_NEVER UINT64_MAX
+
+struct heap_block {
+  uint32_t thread, stack; // in the recording's aggregate
+  uint32_t process;
+  uint32_t window; // an index among those of its calls; PROFILE_NONE if it is in none
+  sonde_HeapCalls calls;
+  sonde_HeapEvidence evidence; // of its free
+  bool is_part;                // of a mapping, and no object of its own
+  double multiple;             // how many it stands for in its window, by sampling
+  uint64_t id, size, born_ns, freed_ns;
+  uint64_t probe_ns;                                // its place in its window
+  uint64_t resident_bytes, baseline_resident_bytes; // with the allocator's overhead
+};
+
+struct heap_usage {
+  uint64_t time_ns, anonymous_bytes, writable_bytes;
+};
+
+struct heap_process {
+  uint64_t born_ns, ended_ns;
+  bool is_new_program, has_execed, has_hidden_heap;
+  bool has_usage, has_baseline;
+  // The baseline is the first measurement since any call went unseen. The peak is since then.
+  struct heap_usage first, baseline, peak, last;
+};
+
+struct heap_windows {
+  sonde_HeapWindow *all; // in order; the last may be open
+  size_t count, capacity;
+};
+
+struct heap_observations {
+  struct heap_block *blocks;
+  struct heap_process *processes;
+  size_t block_count, process_count;
+  struct heap_windows windows[_sonde_HeapCalls_ARRAYSIZE];
+  uint64_t latest_ns;
+
+  struct recording *recording;
+  size_t block_capacity, process_capacity;
+  struct table unfreed;     // by id, an index plus one
+  struct heap_block sample; // waits for its BLOCK record, unless its multiple is 0
+  double thinning_bytes;
+  uint64_t random;
+};
+
+void heap_observations_free(struct heap_observations *seen);
+// As recording_feed, but the recording's aggregate gets only stacks and threads, and no rows.
+int heap_observations_feed(struct heap_observations *seen, struct recording *recording,
+                           const uint8_t *bytes, size_t size);
