@@ -27,6 +27,7 @@ struct module_names {
   struct module_files files;
   bool with_inlined, with_lines, is_go, is_vdso;
   bool has_sought_ada, is_ada;
+  bool has_own_dwarf; // in the binary
   bool has_gap_tables, has_sought_debug_file, has_opened_dwarf;
 
   struct symbol_table full;     // the binary's .symtab
@@ -98,6 +99,7 @@ struct module_names *module_names_open(const struct module_source *source,
   names->with_inlined = options->source_lines;
   names->with_lines = options->source_lines && !options->inlined_frames_only;
   names->is_go = elf_file_is_go(elf_image_headers(binary));
+  names->has_own_dwarf = debug_section_exists(binary, "info");
   names->is_vdso = strcmp(source->path, "[vdso]") == 0;
 
   symbol_table_load(&names->full, binary, SHT_SYMTAB);
@@ -111,8 +113,8 @@ struct module_names *module_names_open(const struct module_source *source,
   if (!has_full_table(names) || gap_tables_bytes(binary) <= (uint64_t)EAGER_GAP_TABLES_BYTES)
     load_gap_tables(names);
   if (binary)
-    file_bytes_settle(binary->file, !names->has_gap_tables || names->go.function_data ||
-                                        debug_section_exists(binary, "info"));
+    file_bytes_settle(binary->file,
+                      !names->has_gap_tables || names->go.function_data || names->has_own_dwarf);
   return names;
 }
 
@@ -138,7 +140,7 @@ static struct debug_info *get_dwarf(struct module_names *names) {
     return names->dwarf;
   names->has_opened_dwarf = true;
   struct elf_image *image = files->binary;
-  if (!debug_section_exists(image, "info")) {
+  if (!names->has_own_dwarf) {
     seek_debug_file(names);
     image = files->debug;
   }
@@ -154,7 +156,7 @@ static struct debug_info *get_dwarf(struct module_names *names) {
 static bool find_sized(struct module_names *names, uint64_t address, struct symbol *symbol) {
   if (symbol_table_find(&names->full, address, symbol))
     return true;
-  if (!debug_section_exists(names->files.binary, "info"))
+  if (!names->has_own_dwarf)
     seek_debug_file(names);
   if (symbol_table_find(&names->separate, address, symbol))
     return true;

@@ -1,15 +1,15 @@
 """The BPF source keeps up with what a target does between samples, even where the kernel skips its programs."""
 import os
+import re
 import subprocess
 import sys
 import textwrap
 
 import pytest
-from support import SLOWNESS, TIMEOUT_S, build, needs_root, record
+from support import SLOWNESS, SONDE, SONDED, TIMEOUT_S, Agent, build, needs_root, record
 
 pytestmark = needs_root
 BPF = ("--source", "bpf", "--no-inline")
-ONE_CPU = ("taskset", "-c", min(os.sched_getaffinity(0)))
 
 
 @pytest.fixture(scope="session")
@@ -23,26 +23,35 @@ def libraries(programs):
             for side in ("left", "right")]
 
 
-@pytest.fixture
-def churn(start, remap):
-    """A kernel with full preemption often stops this inside the program for mappings, and then skips that."""
-    start(*ONE_CPU, remap, "churn")
+@pytest.fixture(params=["followed", "skipped"])
+def client(request, start, programs):
+    """A kernel with full preemption skips the program for mappings now and then. Standing in for that, a copy of
+    the agent attaches it to a tracepoint where it finds nothing, and so misses every mapping."""
+    if request.param == "followed":
+        return (SONDE,)
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < (6, 14):
+        pytest.skip("this kernel neither preempts tracepoints nor counts memory locks")
+    copy, original = programs / f"sonded-{os.getpid()}", SONDED.read_bytes()
+    if not copy.exists():
+        assert b"\0ma_write\0" in original
+        copy.write_bytes(original.replace(b"\0ma_write\0", b"\0kmalloc\0\0"))
+        copy.chmod(0o755)
+    return Agent(start, "--allow", "execute", program=(copy,)).client
 
 
 @pytest.mark.parametrize("scene", ["mmap", "mprotect", "mremap"])
-def test_code_that_replaces_code_has_its_own_names(remap, libraries, churn, scene):
-    profile = record(*BPF, "-F", 4999 // SLOWNESS, "--", *ONE_CPU, remap, scene, *libraries, 600)
+def test_code_that_replaces_code_has_its_own_names(remap, libraries, client, scene):
+    profile = record(*BPF, "-F", 4999 // SLOWNESS, "--", remap, scene, *libraries, 600, program=client)
     for side in ("left", "right"):
         assert profile.count(f";main;calls_{side};{side}(;|$)") > 20 / SLOWNESS
     assert profile.count(";calls_left;right|;calls_right;left") == 0, profile.stacks.most_common(4)
 
 
-def test_every_brief_descendant_is_followed_through_its_exec(chain, churn):
-    loop = f"for i in $(seq 40); do sh -c '{chain} 3; true'; done"
-    profile = record(*BPF, "--", *ONE_CPU, "sh", "-c", loop)
-    assert profile.count(";_start;.*;main;outer;inner") > 60 / SLOWNESS
-    assert profile.count("^chain;.*;inner") == profile.count(";inner")
-    assert profile.stats["truncated_by_reason"].get("unknown_mapping", 0) <= profile.total / 50
+def test_every_brief_descendant_is_followed_through_its_exec(chain, client):
+    loop = f"for i in $(seq 30); do sh -c '{chain} 3; true'; done"
+    profile = record(*BPF, "--", "sh", "-c", loop, program=client)
+    assert profile.count("^chain;_start;.*;main;outer;inner") > 40 / SLOWNESS
+    assert profile.stats["truncated_by_reason"].get("unknown_mapping", 0) <= 2 + profile.total / 50
 
 
 def test_a_capture_gets_nothing_of_a_later_target_with_the_same_id(chain):

@@ -215,7 +215,11 @@ INLINE bool scan_mappings(struct workspace *work, struct followed_process *proce
     work->start = 1;
   }
   struct scan scan = {work, process};
-  bpf_loop(SCAN_STEPS, scan_step, &scan, 0);
+  // One that met a change under way starts over, so that the next sample has all of it.
+  if (bpf_loop(SCAN_STEPS, scan_step, &scan, 0) < SCAN_STEPS && work->start) {
+    process->needs_scan = true;
+    work->start = 0;
+  }
   if (!((process->scan_address = work->start) | process->needs_scan))
     process->is_in_proc = process->is_in_doubt = false;
   return process->is_in_doubt;

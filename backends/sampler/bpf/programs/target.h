@@ -171,9 +171,10 @@ GLOBAL long process_observe(struct followed_process *process, uint64_t both_ids,
     if (process->image ||
         (is_execing ? is_changing : process->awaits_exec && !(task->flags & PF_FORKNOEXEC))) {
       struct ids ids = {both_ids >> 32, both_ids};
-      *process = (struct followed_process){.salt = bpf_ktime_get_ns()};
-      bpf_map_delete_elem(&plans, &ids.pid);
+      // In this order, a sample that interrupts this only repeats it.
       name_report(RECORD_EXEC, ids, (uint64_t)task->comm);
+      bpf_map_delete_elem(&plans, &ids.pid);
+      *process = (struct followed_process){.image = image, .salt = bpf_ktime_get_ns()};
     } else if (is_execing || process->awaits_exec) {
       return 0;
     }
