@@ -5,6 +5,7 @@
 #include "backends/sampler/perf/perf_source.h"
 #include "backends/sampler/perf_system.h"
 #include "backends/sampler/plugin_source.h"
+#include "backends/sampler/tracepoints.h"
 #include "ebpf/system.h"
 #include "process/procfs.h"
 #include "profile/capture.h"
@@ -24,6 +25,10 @@ static const struct source_type *const sources[] = {&bpf_source, &perf_source};
 static int make_plan(const sonde_ProfileRequest *request, struct capture_plan *plan,
                      struct error *error) {
   *plan = (struct capture_plan){request};
+  if (request->tracepoints_count) {
+    plan->sources[0] = tracepoint_source();
+    return 0;
+  }
   size_t count = 0;
   for (size_t i = 0; i < ARRAY_SIZE(sources); i++)
     if (!request->source[0] || strcmp(request->source, sources[i]->name) == 0)
@@ -36,7 +41,10 @@ static int make_plan(const sonde_ProfileRequest *request, struct capture_plan *p
 static void start(struct sonde_call *call, const void *request) {
   struct capture_plan plan;
   struct error error;
-  int result = make_plan(request, &plan, &error);
+  int result = ((const sonde_ProfileRequest *)request)->tracepoints_count &&
+                       !(host->session_rights(host->call_session(call)) & SONDE_RIGHT_TRACE)
+                   ? ERROR(&error, -EACCES, "the stacks of kernel events need the right 'trace'")
+                   : make_plan(request, &plan, &error);
   if (result < 0)
     host->fail(call, result, "%s", error.message);
   else

@@ -3,6 +3,7 @@
 #include "backends/trace/scope.h"
 #include "backends/trace/tracefs.h"
 #include "base/array.h"
+#include "base/cursor.h"
 #include "base/text.h"
 #include "proto/frame.h"
 #include "proto/request_limits.h"
@@ -13,6 +14,13 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+
+// Limit: kinds of event with `--stacks`, where many system calls count as two. Past it: refused.
+#define LIMIT_TRACE_STACK_EVENTS 128U
+
+enum {
+  FEW_SYSTEM_CALLS = 32
+};
 
 const char trace_helper_name[] = "sonde-tracefs";
 const char trace_sweeper_name[] = "sonde-sweeper";
@@ -96,7 +104,45 @@ static int events_select(struct control *control) {
   return 0;
 }
 
+static bool is_system_call(const struct event *event) {
+  return strcmp(event->system, "syscalls") == 0;
+}
+
+static int tracepoint_list(struct control *control, const struct event *event) {
+  int result =
+      tracefs_read(control->root, &control->text, "events/%s/%s/id", event->system, event->name);
+  uint8_t id[VARINT_MAX_BYTES];
+  const uint8_t *end = varint_put(id, strtoul(buffer_text(&control->text), NULL, 10));
+  helper_record(sonde_TraceRecord_TRACE_RECORD_TRACEPOINT, id, (size_t)(end - id));
+  return explain(control, result, "read an event's id");
+}
+
+// Two tracepoints fire with every system call's events, and each takes long to leave.
+static int tracepoints_list(struct control *control) {
+  if (!tracefs_shares_our_pids())
+    return ERROR(control->error, -EOPNOTSUPP,
+                 "--stacks needs an agent in the host's pid namespace");
+  size_t calls = 0, count = 0;
+  for (size_t i = 0; i < control->event_count; i++)
+    calls += control->events[i].selector && is_system_call(&control->events[i]);
+  int result = 0;
+  for (size_t i = 0; result == 0 && i < control->event_count; i++) {
+    const struct event *event = &control->events[i];
+    if (calls > FEW_SYSTEM_CALLS && is_system_call(event))
+      continue;
+    if (event->selector || (calls > FEW_SYSTEM_CALLS && strcmp(event->system, "raw_syscalls") == 0))
+      result = count++ == LIMIT_TRACE_STACK_EVENTS
+                   ? ERROR(control->error, -E2BIG,
+                           "--stacks takes at most %u kinds of event, besides system calls",
+                           LIMIT_TRACE_STACK_EVENTS)
+                   : tracepoint_list(control, event);
+  }
+  return result ?: explain(control, helper_tell(HELPER_STARTED, NULL, 0, -1), "answer the agent");
+}
+
 static int events_list(struct control *control) {
+  if (control->order->is_for_stacks)
+    return tracepoints_list(control);
   for (size_t i = 0; i < control->event_count; i++) {
     const struct event *event = &control->events[i];
     buffer_clear(&control->text);

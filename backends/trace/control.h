@@ -15,7 +15,7 @@ enum {
 
 // A cgroup's descriptor comes with it.
 struct trace_order {
-  bool is_listing;
+  bool is_listing, is_for_stacks;
   bool may_read_memory;
   enum target_kind kind;
   bool at_exec, inherit;

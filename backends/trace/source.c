@@ -293,5 +293,6 @@ void trace_source_list(const struct sonde_host *host, struct sonde_call *call,
   if (!source)
     return;
   source->order.is_listing = true;
+  source->order.is_for_stacks = request->for_stacks;
   driver_pump_start(host, call, &(sonde_DriverOptions){0}, &kind, source);
 }

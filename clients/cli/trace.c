@@ -7,6 +7,7 @@
 #include "proto/trace.pb.h"
 #include "trace/driver_capture.h"
 #include "trace/format_choice.h"
+#include "trace/stacks.h"
 #include <errno.h>
 #include <inttypes.h>
 
@@ -19,6 +20,7 @@ enum {
   OPTION_FORMAT,
   OPTION_LIST,
   OPTION_JSON,
+  OPTION_STACKS,
 };
 
 struct trace {
@@ -28,7 +30,8 @@ struct trace {
   char *const *command;
   size_t last_events; // where the latest -e began
   const char *format_name;
-  bool is_listing, lists_json;
+  bool is_listing, lists_json, has_stacks;
+  struct trace_stacks stacks;
   const char *paths[LIMIT_TRACE_OUTPUTS];
   size_t path_count;
   struct trace_writer writers[LIMIT_TRACE_OUTPUTS];
@@ -40,6 +43,7 @@ struct trace {
 };
 
 static void trace_free(struct trace *trace) {
+  trace_stacks_free(&trace->stacks);
   driver_capture_free(&trace->capture);
   for (size_t i = 0; i < trace->path_count; i++)
     trace_writer_close(&trace->writers[i]);
@@ -98,6 +102,9 @@ static int parse_option(struct trace *trace, int option, struct error *error) {
   case OPTION_LIST:
     trace->is_listing = true;
     return 0;
+  case OPTION_STACKS:
+    trace->has_stacks = true;
+    return 0;
   case OPTION_JSON:
     trace->lists_json = true;
     return 0;
@@ -139,6 +146,7 @@ static int parse_options(struct trace *trace, int argc, char **argv) {
       {"format", required_argument, NULL, OPTION_FORMAT},
       {"list", no_argument, NULL, OPTION_LIST},
       {"json", no_argument, NULL, OPTION_JSON},
+      {"stacks", no_argument, NULL, OPTION_STACKS},
       {0},
   };
   struct error error;
@@ -229,8 +237,16 @@ static int open_outputs(struct trace *trace, struct error *error) {
     is_live |= trace->writers[i].file.is_live;
     is_costly |= trace_format_needs_events(format);
   }
-  return is_costly && !is_live ? stream_file_open_scratch(&trace->spool, trace->paths[0], error)
-                               : 0;
+  if (trace->has_stacks && !is_costly)
+    return ERROR(error, -EINVAL, "a .dat file holds no stacks; add another output");
+  if (trace->has_stacks) {
+    trace->decoder.find_stack = trace_stacks_find;
+    trace->decoder.stack_context = &trace->stacks;
+  }
+  // Stacks get their names at the end.
+  return is_costly && (!is_live || trace->has_stacks)
+             ? stream_file_open_scratch(&trace->spool, trace->paths[0], error)
+             : 0;
 }
 
 static int decode(void *context, const uint8_t *data, size_t size) {
@@ -267,6 +283,10 @@ static int start(struct trace *trace) {
                                        .reply = &trace->started,
                                        .received = trace->spool.path ? spool : decode,
                                        .context = trace};
+  struct error error;
+  if (trace->has_stacks &&
+      trace_stacks_start(&trace->stacks, capture->run.client, request, &error) < 0)
+    return command_fail("%s", error.message);
   int status = driver_capture_start(capture);
   if (!status && !capture->is_quiet && trace->started.omits_memory)
     log_info("buffers and file names in system calls are left empty: some of these events copy a "
@@ -280,6 +300,10 @@ static int start(struct trace *trace) {
 
 static int write_outputs(struct trace *trace) {
   int status = EXIT_SUCCESS, result = 0;
+  struct error error;
+  if (trace->has_stacks && trace_stacks_finish(&trace->stacks, &error) < 0 &&
+      trace->capture.call.result == 0)
+    status = command_fail("some stacks are missing: %s", error.message);
   if (trace->spool.path) {
     int spooled = stream_file_flush(&trace->spool);
     result = stream_file_replay(&trace->spool, 0, decode, trace);
@@ -290,7 +314,6 @@ static int write_outputs(struct trace *trace) {
   if (result < 0 || (result = finished) < 0)
     status = command_fail("cannot decode the whole trace: %s", strerror(-result));
   for (size_t i = 0; i < trace->path_count; i++) {
-    struct error error;
     trace->is_written[i] = trace_writer_commit(&trace->writers[i], &error) >= 0;
     if (!trace->is_written[i])
       status = command_fail("%s", error.message);
@@ -338,6 +361,10 @@ static int report(struct trace *trace) {
   json_add_number(&json, json.root, "buffer_bytes", trace->started.buffer_bytes);
   buffer_printf(&line, "%" PRIu64 " events in %.1f s, %" PRIu64 " lost%s%s", decoder->events,
                 (double)totals->duration_ns / 1e9, lost, buffer_text(&why), lost ? ")" : "");
+  if (trace->has_stacks) {
+    json_add_number(&json, json.root, "without_stack", trace->stacks.unmatched);
+    buffer_printf(&line, ", %" PRIu64 " without a stack", trace->stacks.unmatched);
+  }
   if (totals->names_lost)
     buffer_printf(&line, ", %" PRIu64 " forks or renames missed, so names may be out of date",
                   totals->names_lost);
@@ -360,6 +387,8 @@ static int run(const struct global_options *global, int argc, char **argv) {
     return status ? status : list_events(&trace);
   if ((status = start(&trace)) || (status = run_release(&trace.capture.run)))
     return status;
+  while (trace.has_stacks && run_step(&trace.capture.run, NULL, INT32_MAX))
+    trace_stacks_step(&trace.stacks);
   driver_capture_wait(&trace.capture);
   // The files are written at once, but nothing is said until a command has had its last word.
   status = run_finish(&trace.capture.run, trace.capture.totals.end_reason, write_outputs(&trace));
@@ -380,6 +409,7 @@ const struct command trace_command = {
         "\n"
         "  -e, --event EVENT,.. SYSTEM:EVENT, SYSTEM or EVENT, with * and ?; may be repeated\n"
         "      --filter TEST    for the -e before it, such as 'fd == 1 && count > 100'\n"
+        "      --stacks         give each event its user stack; all is then written at the end\n"
         "  -o, --output FILE    .txt, .jsonl, .json (for the Perfetto UI) or .dat (for\n"
         "                       trace-cmd); may be repeated (default: text on standard output)\n"
         "      --format FORMAT  text, jsonl, json or dat, whatever the output's name\n"

@@ -124,6 +124,8 @@ static void event_deliver(struct decoder *decoder, const struct page_queue *queu
   struct trace_event event = {
       type,       page->time_ns, queue->buffer.cpu, thread_in(decoder, &type->tid, page),
       page->data, page->size};
+  if (decoder->find_stack)
+    event.stack = decoder->find_stack(decoder->stack_context, &event);
   decoder->events++;
   for (size_t i = 0; i < decoder->writer_count; i++)
     trace_writer_event(&decoder->writers[i], &event);

@@ -17,6 +17,12 @@ struct trace_thread {
   char comm[64];    // any bytes; "<...>" if unknown
 };
 
+// Functions, innermost first. There are none if it is not known.
+struct event_stack {
+  const char **names;
+  size_t count;
+};
+
 struct trace_event {
   const struct event_type *type;
   uint64_t time_ns;
@@ -24,6 +30,7 @@ struct trace_event {
   const struct trace_thread *thread;
   const uint8_t *data;
   size_t size;
+  const struct event_stack *stack; // NULL unless stacks were asked for
 };
 
 // Events that one CPU lost. It is reported where it begins.
@@ -40,6 +47,9 @@ struct decoder {
   bool follows_all;     // the target is the whole machine
   bool omits_some_cpus; // so a thread's history has holes
   bool omits_children;  // the threads that start later are not part of the target
+  // May be NULL. Is asked once for each event, in order.
+  const struct event_stack *(*find_stack)(void *context, const struct trace_event *event);
+  void *stack_context;
 
   uint64_t events, lost_in_gaps, malformed;
 

@@ -40,3 +40,11 @@ void json_put_fields(struct buffer *out, const struct event_type *type, const ui
   }
   json_put(out, "}");
 }
+
+void json_put_stack(struct buffer *out, const struct event_stack *stack) {
+  for (size_t i = stack->count; i-- > 0;) {
+    json_put(out, i + 1 == stack->count ? "[" : ",");
+    json_put_text(out, stack->names[i], strlen(stack->names[i]));
+  }
+  json_put(out, stack->count ? "]" : "null");
+}

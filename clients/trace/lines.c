@@ -50,6 +50,8 @@ static void text_event(struct trace_writer *writer, const struct trace_event *ev
   if (!out->failed)
     text_make_printable((char *)out->data + start);
   buffer_append_byte(out, '\n');
+  for (size_t i = 0; event->stack && i < event->stack->count; i++)
+    buffer_printf(out, " => %s\n", event->stack->names[i]);
 }
 
 static void text_gap(struct trace_writer *writer, const struct trace_gap *gap) {
@@ -90,6 +92,10 @@ static void json_line_event(struct trace_writer *writer, const struct trace_even
   json_put_text(out, event->thread->comm, strlen(event->thread->comm));
   json_put(out, ",\"fields\":");
   json_put_fields(out, event->type, event->data, event->size);
+  if (event->stack) {
+    json_put(out, ",\"stack\":");
+    json_put_stack(out, event->stack);
+  }
   json_put(out, "}\n");
 }
 

@@ -9,4 +9,4 @@ trace_decoder = declare_dependency(
     dependencies: trace_dependencies))
 
 sonde_dependencies += trace_decoder
-sonde_sources += files('driver_capture.c')
+sonde_sources += files('driver_capture.c', 'stacks.c')

@@ -143,6 +143,12 @@ static void timeline_event(struct trace_writer *writer, const struct trace_event
   put_place(out, track ? track : &(struct track){event->thread->tid, event->thread->tid});
   json_put(out, ",\"args\":");
   json_put_fields(out, event->type, event->data, event->size);
+  if (event->stack && event->stack->count && !out->failed) {
+    out->size--; // the closing brace
+    json_put(out, event->type->field_count ? ",\"user_stack\":" : "\"user_stack\":");
+    json_put_stack(out, event->stack);
+    json_put(out, "}");
+  }
   json_put(out, "}");
   if (writer->decoder->has_switches)
     follow_scheduling(writer, event);

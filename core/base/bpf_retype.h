@@ -7,6 +7,8 @@
 
 // Until it is called with NULL, the programs whose names begin so are loaded for this attach type.
 void bpf_retype_programs(const char *name, uint32_t attach_type);
+// The same for any type of program that needs no attach type.
+void bpf_retype_programs_as(const char *name, uint32_t type);
 // The data of a skeleton's loader, or a changed copy that lasts until the next call of either.
 // NULL when out of memory.
 const void *bpf_retype_apply(const void *data, size_t size);

@@ -13,6 +13,9 @@ enum {
   PROBE_IS_URGENT = 2, // wakes the agent; only without a stack
 };
 
+// In place of an attach type: no probe's program comes first, and each event gets a stack.
+#define PROBE_BY_TRACEPOINT UINT32_MAX
+
 struct probe_note {
   uint64_t weight;
   uint64_t words[4];

@@ -79,7 +79,42 @@ void bpf_system_delete(int map_fd, uint32_t key) {
   element_command(BPF_MAP_DELETE_ELEM, map_fd, key, NULL, 0);
 }
 
-uint64_t bpf_system_skipped_runs(int program_fd) {
+int bpf_system_read_batch(int map_fd, uint64_t *position, void *keys, void *values,
+                          uint32_t *count) {
+  union bpf_attr attributes;
+  memset(&attributes, 0, sizeof attributes);
+  attributes.batch.map_fd = (uint32_t)map_fd;
+  attributes.batch.in_batch = attributes.batch.out_batch = (uintptr_t)position;
+  attributes.batch.keys = (uintptr_t)keys;
+  attributes.batch.values = (uintptr_t)values;
+  attributes.batch.count = *count;
+  int result = command(BPF_MAP_LOOKUP_BATCH, &attributes);
+  *count = result == 0 || result == -ENOENT ? attributes.batch.count : 0;
+  return result;
+}
+
+int bpf_system_attach_raw(const char *tracepoint, int program_fd) {
+  union bpf_attr attributes;
+  memset(&attributes, 0, sizeof attributes);
+  attributes.raw_tracepoint.name = (uintptr_t)tracepoint;
+  attributes.raw_tracepoint.prog_fd = (uint32_t)program_fd;
+  return command(BPF_RAW_TRACEPOINT_OPEN, &attributes);
+}
+
+bool bpf_system_has_tracepoint(const char *name) {
+  static const struct bpf_insn nothing[] = {{BPF_ALU64 | BPF_MOV}, {BPF_JMP | BPF_EXIT}};
+  union bpf_attr attributes;
+  memset(&attributes, 0, sizeof attributes);
+  attributes.prog_type = BPF_PROG_TYPE_RAW_TRACEPOINT;
+  attributes.insn_cnt = ARRAY_SIZE(nothing);
+  attributes.insns = (uintptr_t)nothing;
+  attributes.license = (uintptr_t) "GPL";
+  AUTO_CLOSE int program_fd = command(BPF_PROG_LOAD, &attributes);
+  AUTO_CLOSE int fd = bpf_system_attach_raw(name, program_fd);
+  return fd >= 0;
+}
+
+static struct bpf_prog_info program_info(int program_fd) {
   struct bpf_prog_info info = {0};
   union bpf_attr attributes;
   memset(&attributes, 0, sizeof attributes);
@@ -87,7 +122,15 @@ uint64_t bpf_system_skipped_runs(int program_fd) {
   attributes.info.info_len = sizeof info;
   attributes.info.info = (uintptr_t)&info;
   command(BPF_OBJ_GET_INFO_BY_FD, &attributes);
-  return info.recursion_misses;
+  return info;
+}
+
+uint64_t bpf_system_skipped_runs(int program_fd) {
+  return program_info(program_fd).recursion_misses;
+}
+
+uint32_t bpf_system_program_type(int program_fd) {
+  return program_info(program_fd).type;
 }
 
 void *bpf_system_map(int map_fd, size_t offset, size_t size, bool is_writable) {

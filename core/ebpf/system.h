@@ -13,6 +13,14 @@ int bpf_system_update(int map_fd, uint32_t key, const void *value, uint64_t flag
 void bpf_system_delete(int map_fd, uint32_t key);
 // How often the kernel has not run a program because it was running on that CPU already.
 uint64_t bpf_system_skipped_runs(int program_fd);
+// Reads up to `*count` entries of a hash map, and sets how many. `position` starts at 0. Returns
+// -ENOENT with the last ones.
+int bpf_system_read_batch(int map_fd, uint64_t *position, void *keys, void *values,
+                          uint32_t *count);
+uint32_t bpf_system_program_type(int program_fd);
+// These two are for a helper. The first returns a descriptor.
+int bpf_system_attach_raw(const char *tracepoint, int program_fd);
+bool bpf_system_has_tracepoint(const char *name);
 // NULL on failure, with errno set.
 void *bpf_system_map(int map_fd, size_t offset, size_t size, bool is_writable);
 // Accepts NULL.

@@ -1,6 +1,8 @@
 #include "profile/long_wait.h"
 
+#include "base/clock.h"
 #include "base/hash.h"
+#include <stdio.h>
 
 // Limit: wakers' stacks that await their waits. Past it: the oldest is counted as `wakers_lost`.
 #define LIMIT_WALL_WAKERS 8192U
@@ -13,6 +15,21 @@ struct waker {
   bool has_come;
   struct stack stack;
 };
+
+void long_waits_init(struct long_waits *waits, struct sample_source *source,
+                     struct profile_stream *stream) {
+  sonde_ProfileStarted *description = &source->description;
+  uint64_t wanted_ns = source->request->longer_than_ns ?: DEFAULT_LONGER_THAN_MS * NS_PER_MS;
+  description->longer_than_ns = MIN(wanted_ns, (uint64_t)INT64_MAX);
+  description->has_wakers = source->measures_waits;
+  size_t size = strlen(description->notice);
+  if (!description->has_wakers)
+    snprintf(description->notice + size, sizeof description->notice - size,
+             "%swaits have no wakers or kernel frames without the BPF source", size ? "; " : "");
+  *waits = (struct long_waits){source->tracker, stream, description->longer_than_ns, UINT64_MAX,
+                               UINT64_MAX};
+  list_init(&waits->order);
+}
 
 static uint64_t key_of(uint32_t tid, uint64_t since_ns) {
   return hash_u64(since_ns) + tid;

@@ -3,12 +3,12 @@
 
 #include "base/table.h"
 #include "profile/profile_stream.h"
+#include "profile/source.h"
 
 enum {
   DEFAULT_LONGER_THAN_MS = 10
 };
 
-// Zeroed, with the first five set and `order` initialized, is ready.
 struct long_waits {
   struct tracker *tracker;
   struct profile_stream *stream;
@@ -25,6 +25,9 @@ struct long_wait {
   bool may_repeat; // it is, or was, also sent unfinished
 };
 
+// Also tells the client, in the source's description, what to expect.
+void long_waits_init(struct long_waits *waits, struct sample_source *source,
+                     struct profile_stream *stream);
 void long_waits_free(struct long_waits *waits);
 
 // For a wait with no known waker. Sends nothing unless it is long.
@@ -34,7 +37,7 @@ void long_waits_send(struct long_waits *waits, uint32_t pid, uint32_t tid, struc
 void long_waits_send_sample(struct long_waits *waits, const struct sample *sample);
 
 // A SAMPLE_WAKER's header comes in order, and its stack perhaps later. Repeating the first is safe.
-void long_waits_expect_waker(struct long_waits *waits, const struct sample_header *waker);
-void long_waits_add_waker(struct long_waits *waits, const struct sample *waker);
+void long_waits_expect_waker(struct long_waits *waits, const struct sample_header *header);
+void long_waits_add_waker(struct long_waits *waits, const struct sample *sample);
 // Whether the stack of a SAMPLE_WAIT's waker has yet to come.
-bool long_waits_lack_waker(const struct long_waits *waits, const struct sample_header *wait);
+bool long_waits_lack_waker(const struct long_waits *waits, const struct sample_header *header);

@@ -33,15 +33,20 @@ static void pay(const struct wall_clock *clock, struct thread *thread, struct pr
     profile_stream_add_span(clock->stream, thread, &span);
 }
 
-void measured_wait_pay(const struct wall_clock *clock, const struct sample *sample,
-                       const struct stack *user) {
-  const struct measured_wait *wait = &sample->header.wait;
-  if (!wait->blocked_count && !wait->runnable_count)
-    return;
-  struct held_stack stack = profile_stream_hold(clock->stream, user);
-  pay(clock, sample->thread, (struct profile_span){stack, wait->state, wait->blocked_count},
-      wait->woken_ns);
-  pay(clock, sample->thread,
-      (struct profile_span){stack, sonde_ThreadState_THREAD_RUNNABLE, wait->runnable_count},
-      sample->header.time_ns);
+void measured_wait_send(struct wall_clock *clock, struct sample sample, struct stack user) {
+  const struct measured_wait *wait = &sample.header.wait;
+  // Only kernel frames are left of a wait whose stack could not be copied.
+  if (!wait->has_user_stack) {
+    user = (struct stack){.truncation = TRUNCATION_NOT_SEEN};
+    sample.stack.truncation = TRUNCATION_NOT_SEEN;
+  }
+  if (wait->blocked_count || wait->runnable_count) {
+    struct held_stack stack = profile_stream_hold(clock->stream, &user);
+    pay(clock, sample.thread, (struct profile_span){stack, wait->state, wait->blocked_count},
+        wait->woken_ns);
+    pay(clock, sample.thread,
+        (struct profile_span){stack, sonde_ThreadState_THREAD_RUNNABLE, wait->runnable_count},
+        sample.header.time_ns);
+  }
+  long_waits_send_sample(&clock->long_waits, &sample);
 }

@@ -11,6 +11,5 @@
 void measured_wait_forget(struct waiter *waiter);
 // Takes a SAMPLE_WAIT's header, in order, and sets how many samples it is worth.
 void measured_wait_end(struct waiter *waiter, struct sample_header *header);
-// Sends those samples.
-void measured_wait_pay(const struct wall_clock *clock, const struct sample *sample,
-                       const struct stack *user);
+// Sends those samples, with the stack `user`, and the wait itself if it is long.
+void measured_wait_send(struct wall_clock *clock, struct sample sample, struct stack user);

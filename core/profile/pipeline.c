@@ -65,6 +65,8 @@ void source_emit(struct sample_source *source, const struct sample *sample) {
   struct pipeline *pipeline = source->pipeline;
   if (LIKELY(sample->header.kind == SAMPLE_RUNNING)) {
     emit_running(source, sample);
+  } else if (sample->header.kind == SAMPLE_EVENT) {
+    profile_stream_add_event(pipeline->stream, sample);
   } else if (sample->header.kind == SAMPLE_BLOCKED) {
     struct profile_span span = {profile_stream_hold(pipeline->stream, &sample->stack),
                                 sample->header.blocked.state, 1, source->description.period_ns};
@@ -120,7 +122,11 @@ static int deliver(struct sample_source *source, struct raw_sample *raw) {
   if (list_is_empty(&parked->all))
     helper_waiter_start(&parked->waiter, source->job);
   const struct thread *thread = tracker_find_thread(source->tracker, raw->header.tid);
-  return parked_add(parked, raw, thread) == 0 ? 0 : walk_and_emit(source, raw, NULL, false);
+  result = parked_add(parked, raw, thread);
+  // Events come in bursts, which their ring holds better, and only until the helper's deadline.
+  if (result == -ENOBUFS && raw->header.kind == SAMPLE_EVENT)
+    return -EAGAIN;
+  return result == 0 ? 0 : walk_and_emit(source, raw, NULL, false);
 }
 
 // As of the sample that is being yielded. A parent whose forking thread has ended counts as gone.

@@ -419,6 +419,18 @@ static bool append_varints(struct profile_stream *stream, sonde_ProfileRecord ty
   return !stream->backlog.failed;
 }
 
+void profile_stream_add_event(struct profile_stream *stream, const struct sample *sample) {
+  uint32_t number;
+  int result = define_stack(stream, &sample->stack, &number);
+  uint64_t values[MOST_VARINTS] = {define_thread(stream, sample->thread), number,
+                                   sample->header.event.trace_ns};
+  if (result == 0 &&
+      append_varints(stream, sonde_ProfileRecord_PROFILE_RECORD_EVENT_STACK, values, 3))
+    count_delivered(stream, sample->stack.truncation, 1);
+  else
+    profile_stream_lose(stream, "no_memory", 1);
+}
+
 static uint64_t encode_time(const struct profile_stream *stream, uint64_t time_ns) {
   uint64_t time_us = time_ns / NS_PER_US, base_us = stream->sample_us;
   return time_us >= base_us ? 2 * (time_us - base_us) : 2 * (base_us - time_us) - 1;

@@ -36,6 +36,8 @@ bool profile_stream_admit(struct profile_stream *stream);
 // A running sample that stands for `multiple` of its weight. False if it was counted as lost.
 bool profile_stream_add(struct profile_stream *stream, const struct sample *sample,
                         uint32_t multiple);
+// A SAMPLE_EVENT.
+void profile_stream_add_event(struct profile_stream *stream, const struct sample *sample);
 // Adds to the figures of ProfileTotals that have these names.
 void profile_stream_cover(struct profile_stream *stream, uint64_t account_cpu_ns,
                           uint64_t account_kernel_ns, uint64_t sampled_cpu_ns);

@@ -10,6 +10,7 @@ enum sample_kind {
   SAMPLE_BLOCKED, // where a thread was found while it was off its CPU
   SAMPLE_WAIT,    // where a thread had waited, as it regained a CPU
   SAMPLE_WAKER,   // what woke a thread from a long wait; comes before that wait
+  SAMPLE_EVENT,   // where a thread was at a trace event
 };
 
 // A wait that ended at the sample's time.
@@ -19,7 +20,7 @@ struct measured_wait {
   // The samples that a drawn wait stands for. For an exact one the engine sets them.
   uint64_t blocked_count, runnable_count;
   uint8_t state, cause; // a sonde_ThreadState, and a sonde_WaitCause
-  bool is_exact, is_long, has_user_stack, has_waker, began_earlier, was_throttled;
+  bool is_exact, is_long, is_for_totals, has_user_stack, has_waker, began_earlier, was_throttled;
   bool may_repeat; // the engine sets it
 };
 
@@ -42,6 +43,9 @@ struct sample_header {
       uint32_t wakee_tid;
       uint64_t since_ns; // of its wait
     } waker;
+    struct {
+      uint64_t trace_ns; // on the clock of tracefs, which has no namespaces
+    } event;
   };
 };
 

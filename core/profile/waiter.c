@@ -114,7 +114,7 @@ static void send_phase(struct waiter *waiter, uint64_t end_ns, uint64_t runnable
                            .began_earlier = waiter->phase == PHASE_UNKNOWN,
                            .is_unfinished = is_unfinished,
                            .may_repeat = waiter->was_sent_unfinished};
-  if (waiter->phase == PHASE_PREEMPTED || waiter->phase == PHASE_WOKEN)
+  if (waiter->phase == PHASE_PREEMPTED)
     wait.woken_ns = wait.start_ns;
   else if (is_seen)
     wait.woken_ns =
@@ -125,9 +125,15 @@ static void send_phase(struct waiter *waiter, uint64_t end_ns, uint64_t runnable
     return;
   }
   long_waits_send(&waiter->clock->long_waits, waiter->pid, waiter->tid, wait,
-                  has_stack                      ? blocked->stack
-                  : waiter->phase == PHASE_WOKEN ? waiter->woken_stack
-                                                 : (struct held_stack){0});
+                  has_stack ? blocked->stack : (struct held_stack){0});
+}
+
+bool waiter_lacks_reading(const struct waiter *waiter, uint64_t time_ns, uint64_t known_ns,
+                          uint32_t epoch) {
+  const struct blocked_sample *blocked = &waiter->blocked;
+  return waiter_may_be_blocked(waiter) && is_long(waiter, time_ns) &&
+         (!was_seen(waiter, known_ns) ||
+          (blocked->kind == BLOCKED_WAITING && blocked->stack.epoch != epoch));
 }
 
 void waiter_send_unfinished(struct waiter *waiter, uint64_t time_ns) {
@@ -167,7 +173,7 @@ static struct debt *debt_of_length(struct waiter *waiter, uint64_t end_ns) {
 // The file has its time on a CPU, its time in a run queue, and its number of turns.
 void waiter_read_delay(struct waiter *waiter) {
   char text[96];
-  const char *field = !waiter->clock->knows_wakeups &&
+  const char *field = !waiter->clock->measures_waits &&
                               file_read_text(text, sizeof text, "/proc/%u/task/%u/schedstat",
                                              waiter->pid, waiter->tid) > 0
                           ? strchr(text, ' ')
@@ -195,13 +201,6 @@ static uint64_t take_queued_ticks(struct waiter *waiter, uint64_t least, uint64_
   count = MIN(MAX(count, least), most);
   waiter->queued_ns -= (int64_t)count * period_ns;
   return count;
-}
-
-static void pay_woken(struct waiter *waiter, uint64_t count) {
-  if (waiter->woken_stack.epoch)
-    pay(waiter, waiter->woken_stack, sonde_ThreadState_THREAD_RUNNABLE, count);
-  else
-    debt_add(waiter, &waiter->runnable, count);
 }
 
 // The thread had not run again before `end_ns`.
@@ -238,10 +237,13 @@ static void end_wait(struct waiter *waiter, uint64_t end_ns, bool has_ended) {
     debt_add(waiter, debt, count);
   else
     pay(waiter, (struct held_stack){0}, sonde_ThreadState_THREAD_WAITING, count);
-  waiter->woken_stack = has_stack ? blocked->stack
-                        : debt    ? debt->last_stack
-                                  : (struct held_stack){0};
-  pay_woken(waiter, queued);
+  struct held_stack stack = has_stack ? blocked->stack
+                            : debt    ? debt->last_stack
+                                      : (struct held_stack){0};
+  if (stack.epoch)
+    pay(waiter, stack, sonde_ThreadState_THREAD_RUNNABLE, queued);
+  else
+    debt_add(waiter, &waiter->runnable, queued);
 }
 
 // The CPU clock's samples account for a running thread, but for an ordinary user it takes none in
@@ -273,14 +275,12 @@ void waiter_end_as_running(struct waiter *waiter, uint64_t time_ns) {
 }
 
 static void end_off_cpu(struct waiter *waiter, uint64_t time_ns, bool has_ended) {
-  if (has_ended && (waiter->phase == PHASE_PREEMPTED || waiter->phase == PHASE_WOKEN))
+  if (has_ended && waiter->phase == PHASE_PREEMPTED)
     send_phase(waiter, time_ns, 0, false);
   if (waiter->phase == PHASE_PREEMPTED) {
     uint64_t end_ns = MAX(MIN(time_ns, waiter->clock->stop_ns), waiter->since_ns);
     waiter->queued_ns -= (int64_t)(end_ns - waiter->since_ns);
     debt_add(waiter, &waiter->runnable, waiter_take_ticks(waiter, time_ns));
-  } else if (waiter->phase == PHASE_WOKEN) {
-    pay_woken(waiter, waiter_take_ticks(waiter, time_ns));
   } else if (waiter->phase != PHASE_RUNNING) {
     end_wait(waiter, time_ns, has_ended);
   }

@@ -9,7 +9,7 @@
 struct wall_clock {
   struct tracker *tracker;
   struct profile_stream *stream;
-  bool samples_kernel, knows_wakeups;
+  bool samples_kernel, measures_waits;
   uint64_t period_ns, look_period_ns, start_ns, stop_ns;
   uint64_t tick; // up to which the open waits have been counted
   uint64_t delay_reads_left;
@@ -40,7 +40,6 @@ enum waiter_phase {
   PHASE_RUNNING,
   PHASE_PREEMPTED,
   PHASE_BLOCKED,
-  PHASE_WOKEN,
 };
 
 struct waiter {
@@ -57,7 +56,6 @@ struct waiter {
   int64_t queued_ns; // how much of that has yet to be counted as runnable
   struct blocked_sample blocked;
   struct held_stack switch_stack; // for the switch whose record comes next
-  struct held_stack woken_stack;
   struct profile_wait wait;
   struct long_wait preemption; // a long one that awaits the thread's next sample, or zeroed
   struct debt runnable, waits[LENGTH_CLASSES];
@@ -79,6 +77,14 @@ uint64_t waiter_take_ticks(struct waiter *waiter, uint64_t time_ns);
 void waiter_send_unfinished(struct waiter *waiter, uint64_t time_ns);
 // Counts its time up to then as lost.
 void waiter_lose_time(struct waiter *waiter, uint64_t time_ns);
+
+// Whether it is in a wait that was long at `time_ns`, and has no reading that holds at `known_ns`.
+bool waiter_lacks_reading(const struct waiter *waiter, uint64_t time_ns, uint64_t known_ns,
+                          uint32_t epoch);
+
+static inline bool waiter_may_be_blocked(const struct waiter *waiter) {
+  return waiter->phase == PHASE_BLOCKED || waiter->phase == PHASE_UNKNOWN;
+}
 
 // Where a sample found it running.
 void waiter_ran_in(struct waiter *waiter, struct held_stack stack);

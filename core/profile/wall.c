@@ -5,7 +5,6 @@
 #include "loop/loop.h"
 #include "process/thread_list.h"
 #include "profile/measured_wait.h"
-#include <stdio.h>
 
 // Limit: looks for newly blocked threads. Past it: more waits share a stack.
 #define LIMIT_WALL_LOOKS_HZ 1000U
@@ -19,6 +18,7 @@ enum {
   BEAT_MS = 200,
   BACKGROUND_BEAT_MS = 1000,
   HURRIED_LOOK_MS = 5,
+  LEAST_EXTRA_LOOK_MS = 25,
   // Of a helper's time. One that takes longer has been waiting.
   LONGEST_READ_US = 100,
 };
@@ -51,25 +51,14 @@ struct wall *wall_new(struct sample_source *source, struct walker *walker,
       source->tracker,
       stream,
       source->description.kernel_frames,
-      source->reports_wakeups || source->measures_waits,
+      source->measures_waits,
       period_ns,
       ((NS_PER_S / LIMIT_WALL_LOOKS_HZ - 1) / period_ns + 1) * period_ns,
       UINT64_MAX,
       UINT64_MAX,
   };
-  sonde_ProfileStarted *description = &source->description;
-  description->longer_than_ns = MIN(
-      source->request->longer_than_ns ?: DEFAULT_LONGER_THAN_MS * NS_PER_MS, (uint64_t)INT64_MAX);
-  description->has_wakers = source->measures_waits;
-  if (!description->has_wakers) {
-    size_t size = strlen(description->notice);
-    snprintf(description->notice + size, sizeof description->notice - size,
-             "%swaits have no wakers or kernel frames without the BPF source", size ? "; " : "");
-  }
-  wall->clock.long_waits = (struct long_waits){source->tracker, stream, description->longer_than_ns,
-                                               UINT64_MAX, UINT64_MAX};
-  struct list *lists[] = {&wall->all, &wall->unread, &wall->read, &wall->open,
-                          &wall->clock.long_waits.order};
+  long_waits_init(&wall->clock.long_waits, source, stream);
+  struct list *lists[] = {&wall->all, &wall->unread, &wall->read, &wall->open};
   for (size_t i = 0; i < ARRAY_SIZE(lists); i++)
     list_init(lists[i]);
   wall->own_pid = (uint32_t)getpid();
@@ -101,15 +90,11 @@ static void move_to(struct list *stage, struct waiter *waiter) {
   list_append(stage, &waiter->stage);
 }
 
-static bool may_be_blocked(const struct waiter *waiter) {
-  return waiter->phase == PHASE_BLOCKED || waiter->phase == PHASE_UNKNOWN;
-}
-
 static void begin_phase(struct wall *wall, struct waiter *waiter, enum waiter_phase phase,
                         uint64_t time_ns) {
   waiter_begin_phase(waiter, phase, time_ns);
   list_remove(&waiter->stage);
-  if (may_be_blocked(waiter) && !waiter->is_kernel_thread && time_ns < wall->clock.stop_ns)
+  if (waiter_may_be_blocked(waiter) && !waiter->is_kernel_thread && time_ns < wall->clock.stop_ns)
     list_append(&wall->unread, &waiter->stage);
 }
 
@@ -222,13 +207,6 @@ static void switched_out(struct wall *wall, struct waiter *waiter, uint64_t time
     use_switch_stack(waiter);
 }
 
-static void woken(struct wall *wall, struct waiter *waiter, uint64_t time_ns) {
-  if (!waiter || !may_be_blocked(waiter))
-    return;
-  waiter_end_as_off_cpu(waiter, time_ns);
-  begin_phase(wall, waiter, PHASE_WOKEN, time_ns);
-}
-
 static void forked(struct wall *wall, const struct sideband *fork) {
   struct waiter *waiter = table_get(&wall->waiters, fork->tid);
   if (waiter && waiter->pid != fork->pid)
@@ -281,9 +259,6 @@ void wall_add_sideband(struct wall *wall, const struct sideband *sideband) {
     break;
   case SIDEBAND_SWITCH_OUT:
     switched_out(wall, waiter_for(wall, pid, tid, time_ns), time_ns, sideband->is_preempted);
-    break;
-  case SIDEBAND_WAKE:
-    woken(wall, table_get(&wall->waiters, tid), time_ns);
     break;
   case SIDEBAND_FORK:
     forked(wall, sideband);
@@ -353,14 +328,7 @@ void wall_add_stack(struct wall *wall, const struct sample *sample) {
   }
   struct stack user = without_kernel_frames(&sample->stack);
   if (sample->header.kind == SAMPLE_WAIT) {
-    struct sample wait = *sample;
-    // Only kernel frames are left of a wait whose stack could not be copied.
-    if (!sample->header.wait.has_user_stack) {
-      user = (struct stack){.truncation = TRUNCATION_NOT_SEEN};
-      wait.stack.truncation = TRUNCATION_NOT_SEEN;
-    }
-    measured_wait_pay(&wall->clock, &wait, &user);
-    long_waits_send_sample(&wall->clock.long_waits, &wait);
+    measured_wait_send(&wall->clock, *sample, user);
     return;
   }
   struct waiter *waiter = table_get(&wall->waiters, sample->header.tid);
@@ -383,7 +351,7 @@ int wall_take_readings(struct wall *wall) {
     wall->source->extra_cost_ns +=
         MIN(sample.end_ns - sample.start_ns, LONGEST_READ_US * NS_PER_US);
     struct waiter *waiter = table_get(&wall->waiters, tid);
-    if (waiter && may_be_blocked(waiter) && sample.start_ns >= waiter->since_ns &&
+    if (waiter && waiter_may_be_blocked(waiter) && sample.start_ns >= waiter->since_ns &&
         !waiter->wait.epoch) {
       waiter->blocked = sample;
       waiter->is_kernel_thread = sample.kind == BLOCKED_KERNEL_THREAD;
@@ -472,15 +440,10 @@ static bool can_answer_hurry(const struct wall *wall, uint64_t known_ns) {
     return false;
   if (known_ns >= wall->hurried_ns + LIMIT_WALL_HURRY_MS * NS_PER_MS)
     return true;
-  LIST_FOR_EACH (link, &wall->all) {
-    const struct waiter *waiter = CONTAINER_OF(link, struct waiter, link);
-    const struct blocked_sample *blocked = &waiter->blocked;
-    if (may_be_blocked(waiter) && !waiter->is_kernel_thread &&
-        waiter->since_ns + wall->clock.long_waits.longer_than_ns <= wall->hurried_ns &&
-        (!blocked->end_ns || blocked->start_ns < waiter->since_ns || blocked->end_ns >= known_ns ||
-         (blocked->kind == BLOCKED_WAITING && blocked->stack.epoch != wall->epoch)))
+  LIST_FOR_EACH (link, &wall->all)
+    if (waiter_lacks_reading(CONTAINER_OF(link, struct waiter, link), wall->hurried_ns, known_ns,
+                             wall->epoch))
       return false;
-  }
   return true;
 }
 
@@ -512,6 +475,9 @@ uint64_t wall_look(struct wall *wall, uint64_t known_ns) {
     uint64_t stride = clock->look_period_ns / clock->period_ns;
     wall->look_ns =
         wall_clock_tick_time_ns(clock, (wall_clock_ticks(clock, known_ns) / stride + 1) * stride);
+    // At a recorder's low rate, most long waits would pass between two ticks.
+    uint64_t pause_ns = MAX(clock->long_waits.longer_than_ns, LEAST_EXTRA_LOOK_MS * NS_PER_MS);
+    wall->look_ns = MIN(wall->look_ns, known_ns + pause_ns);
     wall->reads_left = clock->look_period_ns / (NS_PER_S / LIMIT_WALL_READS_HZ);
     clock->delay_reads_left = wall->reads_left;
   }

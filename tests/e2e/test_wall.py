@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import (IS_AARCH64, SLOWNESS, SONDE, Profile, Recording, build, needs_root, record, record_running,
+from support import (IS_AARCH64, SLOWNESS, SONDE, Agent, Profile, Recording, build, needs_root, record, record_running,
                      run, sonde, wait_for_cpu, wait_until)
 from wire import CANCEL, DATA, Session, pb, records, varint
 
@@ -153,10 +153,13 @@ def test_a_storm_of_switches_is_counted_by_time(start, waits):
         assert profile.count(rf";{thread};.*read;\[(sleeping|waiting)\]$")
 
 
-def test_time_whose_records_were_lost_is_counted(start, agent, waits):
+@pytest.mark.parametrize("source, hz", [("perf", 99), pytest.param("bpf", 4999, marks=needs_root)])
+def test_time_whose_records_were_lost_is_counted(start, waits, source, hz):
+    # The BPF source sends only some of the waits, so it takes a high rate to fill even a small ring.
+    agent = Agent(start, *(["--memory-budget", "9M"] if source == "bpf" else []))
     busy = start("taskset", "-c", min(os.sched_getaffinity(0)), waits, "ping", -1, stdout=subprocess.PIPE)
     busy.stdout.readline()
-    recording = Recording(start, *WALL, "-F", 99, "-p", busy.pid, program=agent.client)
+    recording = Recording(start, *WALL, "-F", hz, "--source", source, "-p", busy.pid, program=agent.client)
     agent.process.send_signal(signal.SIGSTOP)
     wait_for_cpu(busy.pid, 0.6)
     agent.process.send_signal(signal.SIGCONT)

@@ -1,5 +1,6 @@
 #include "backends/sampler/bpf/decoder.h"
 
+#include "backends/sampler/bpf/programs/wait_records.h"
 #include <sys/mman.h>
 #include <sys/sysmacros.h>
 
@@ -80,6 +81,50 @@ static bool decode_stacks(struct bpf_decoder *decoder, const struct record_sampl
   return true;
 }
 
+// Sets the sample's header and kernel frames.
+static enum bpf_decoded decode_wait(struct bpf_decoder *decoder, struct cursor record,
+                                    struct raw_sample *sample) {
+  struct record_wait fields;
+  const uint8_t *start = cursor_take(&record, offsetof(struct record_wait, frames));
+  if (record.failed)
+    return BPF_DECODED_MALFORMED;
+  memcpy(&fields, start, offsetof(struct record_wait, frames));
+  cursor_take(&record, fields.own_frames * sizeof *fields.frames);
+  if (record.failed || fields.state > STATE_STOPPED || fields.cause > CAUSE_TIMER)
+    return BPF_DECODED_MALFORMED;
+  sample->kernel_chain = record.at;
+  sample->kernel_depth = cursor_left(&record) / sizeof *fields.frames;
+  memcpy(decoder->comm, fields.comm, COMM_BYTES - 1);
+  uint64_t offset_ns = (uint64_t)decoder->clock_offset_ns;
+  struct sample_header *header = &sample->header;
+  *header = (struct sample_header){SAMPLE_WAKER,
+                                   fields.header.cpu,
+                                   fields.header.pid,
+                                   fields.header.tid,
+                                   fields.header.time_ns + offset_ns,
+                                   .waker = {fields.wakee_tid, fields.since_ns + offset_ns}};
+  if (fields.wakee_tid)
+    return BPF_DECODED_SAMPLE;
+  header->kind = SAMPLE_WAIT;
+  header->wait = (struct measured_wait){
+      fields.first_ns + offset_ns,
+      fields.since_ns + offset_ns,
+      fields.woken_ns + offset_ns,
+      fields.flags & WAIT_IS_EXACT ? 0 : fields.blocked_count,
+      fields.flags & WAIT_IS_EXACT ? 0 : fields.runnable_count,
+      fields.state,
+      fields.cause,
+      .is_exact = fields.flags & WAIT_IS_EXACT,
+      .is_long = fields.flags & WAIT_IS_LONG,
+      .is_for_totals = fields.flags & WAIT_IS_FOR_TOTALS,
+      .has_user_stack = sample->user_state != USER_STATE_NONE,
+      .has_waker = fields.flags & WAIT_HAS_WAKER,
+      .began_earlier = fields.flags & WAIT_BEGAN_EARLIER,
+      .was_throttled = fields.flags & WAIT_WAS_THROTTLED,
+  };
+  return header->tid ? BPF_DECODED_SAMPLE : BPF_DECODED_MALFORMED;
+}
+
 static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor record,
                                       struct raw_sample *sample) {
   const struct record_sample *fields = (const void *)cursor_take(&record, sizeof *fields);
@@ -90,9 +135,8 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
   const struct record_header *header = &fields->header;
   decoder->is_in_doubt |= (header->flags & SAMPLE_IS_IN_DOUBT) != 0;
   *sample = (struct raw_sample){
-      {header->type == RECORD_SAMPLE ? SAMPLE_RUNNING : SAMPLE_SWITCH, header->cpu, header->pid,
-       header->tid, header->time_ns + (uint64_t)decoder->clock_offset_ns,
-       .running = {fields->weight}},
+      {SAMPLE_RUNNING, header->cpu, header->pid, header->tid,
+       header->time_ns + (uint64_t)decoder->clock_offset_ns, .running = {fields->weight}},
       .user_state = !(header->flags & SAMPLE_HAS_USER) ? USER_STATE_NONE
                     : header->flags & SAMPLE_IS_32_BIT ? USER_STATE_32_BIT
                                                        : USER_STATE_NATIVE,
@@ -110,6 +154,8 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
   sample->kernel_depth = fields->kernel_size / 8;
   sample->runtime = cursor_take(&record, fields->runtime_size);
   sample->runtime_size = fields->runtime_size;
+  if (header->type == RECORD_WAIT_SAMPLE && !record.failed)
+    return decode_wait(decoder, cursor_make(sample->kernel_chain, fields->kernel_size), sample);
   return record.failed ? BPF_DECODED_MALFORMED : BPF_DECODED_SAMPLE;
 }
 
@@ -185,28 +231,25 @@ static bool decode_task(struct bpf_decoder *decoder, struct cursor record,
 enum bpf_decoded bpf_decode(struct bpf_decoder *decoder, struct cursor record,
                             struct raw_sample *sample, struct sideband *sideband) {
   static const enum sideband_kind kinds[] = {
-      [RECORD_MAPPING] = SIDEBAND_MAP,
-      [RECORD_FORK] = SIDEBAND_FORK,
-      [RECORD_RENAME] = SIDEBAND_RENAME,
-      [RECORD_EXEC] = SIDEBAND_EXEC,
+      [RECORD_MAPPING] = SIDEBAND_MAP,   [RECORD_FORK] = SIDEBAND_FORK,
+      [RECORD_RENAME] = SIDEBAND_RENAME, [RECORD_EXEC] = SIDEBAND_EXEC,
       [RECORD_EXIT] = SIDEBAND_EXIT,
-      [RECORD_SWITCH_IN] = SIDEBAND_SWITCH_IN,
-      [RECORD_SWITCH_OUT] = SIDEBAND_SWITCH_OUT,
-      [RECORD_PREEMPTION] = SIDEBAND_SWITCH_OUT,
-      [RECORD_WAKEUP] = SIDEBAND_WAKE,
   };
   const struct record_header *header = (const struct record_header *)record.at;
   if (cursor_left(&record) >= sizeof *header && header->type == RECORD_NOTE)
     return decode_note(decoder, record, sample);
+  if (cursor_left(&record) >= sizeof *header && header->type == RECORD_WAIT) {
+    *sample = (struct raw_sample){0};
+    return decode_wait(decoder, record, sample);
+  }
   if (cursor_left(&record) < sizeof *header || header->type >= ARRAY_SIZE(kinds))
     return BPF_DECODED_MALFORMED;
-  if (header->type == RECORD_SAMPLE || header->type == RECORD_SWITCH_SAMPLE)
+  if (header->type == RECORD_SAMPLE || header->type == RECORD_WAIT_SAMPLE)
     return decode_sample(decoder, record, sample);
   if (header->type == RECORD_PAGE)
     return decode_page(decoder, record);
   *sideband = (struct sideband){kinds[header->type], header->pid, header->tid,
-                                header->time_ns + (uint64_t)decoder->clock_offset_ns,
-                                .is_preempted = header->type == RECORD_PREEMPTION};
+                                header->time_ns + (uint64_t)decoder->clock_offset_ns};
   bool is_sound = header->type == RECORD_MAPPING ? decode_mapping(decoder, record, sideband)
                   : header->type <= RECORD_EXEC  ? decode_task(decoder, record, sideband)
                                                  : true;

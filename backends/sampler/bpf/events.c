@@ -56,11 +56,7 @@ static int open_on_cpu(struct bpf_events *events, const struct event *event, uns
     attributes.freq = 0;
     attributes.sample_period = 1;
   }
-  int result = open_one(events, attributes, cpu, program_fd, events->period_ns);
-  if (result < 0 || !event->description.wall_clock)
-    return result;
-  attributes = event_for_switches(event);
-  return open_one(events, bare_attributes(&attributes), cpu, program_fd, false);
+  return open_one(events, attributes, cpu, program_fd, events->period_ns);
 }
 
 int bpf_events_open_next(struct bpf_events *events, const struct event *event,

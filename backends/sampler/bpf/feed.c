@@ -5,7 +5,6 @@
 #include "ebpf/system.h"
 #include "profile/pipeline.h"
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/bpf.h>
 #include <poll.h>
 
@@ -87,7 +86,7 @@ static void catch_up(struct bpf_subscriber *subscriber) {
   AUTO_FREE struct runtime_memo *blank = calloc(1, sizeof *blank);
   for (size_t kind = 0; blank && kind < RUNTIME_KIND_COUNT; kind++)
     if (feed->runtimes[kind].state == RUNTIME_LOADED)
-      bpf_system_update(feed->runtimes[kind].memo_fd, 0, blank, BPF_ANY);
+      bpf_system_update(feed->runtimes[kind].fds.all[0], 0, blank, BPF_ANY);
 }
 
 static struct bpf_feed *feed_find(const struct bpf_order *order) {
@@ -135,8 +134,7 @@ static void load_next_runtime(struct bpf_feed *feed) {
     if (feed->runtimes[kind].state == RUNTIME_WANTED) {
       struct bpf_runtime_request wanted = {kind, feed->order.load.settings};
       struct helper_request request = {bpf_load_runtimes, &wanted, sizeof wanted};
-      for (size_t i = 0; i < BPF_RUNTIME_FDS; i++)
-        helper_fds_add(&request.fds, fcntl(feed->fds.all[i], F_DUPFD_CLOEXEC, 0));
+      bpf_runtime_fds(&feed->fds, wanted.settings.is_wall_clock, &request.fds);
       feed->runtimes[kind].state =
           ask_helper(feed, request, runtime_loaded) < 0 ? RUNTIME_FAILED : RUNTIME_LOADING;
     }
@@ -149,9 +147,8 @@ static void runtime_loaded(struct helper_call *call, int result, struct helper_d
     kind++;
   if (result < 0)
     log_info("a runtime gets only native frames: %s", failure_text(result, answer));
-  feed->runtimes[kind].memo_fd = answer->fds.all[0];
-  for (size_t i = 0; result == 0 && i < answer->fds.count; i++)
-    result = helper_fds_add(&feed->fds, helper_fds_take(&answer->fds, i));
+  feed->runtimes[kind].fds = answer->fds;
+  answer->fds.count = 0;
   feed->runtimes[kind].state = result < 0 ? RUNTIME_FAILED : RUNTIME_LOADED;
   load_next_runtime(feed);
   wake_subscribers(feed);
@@ -191,6 +188,8 @@ static void feed_free(struct bpf_feed *feed) {
   // Leaving a tracepoint that has other users can wait for an RCU grace period.
   while (feed->fds.count)
     helper_close(&feed->fds.all[--feed->fds.count]);
+  for (size_t kind = 0; kind < RUNTIME_KIND_COUNT; kind++)
+    helper_fds_close(&feed->runtimes[kind].fds);
   list_remove(&feed->link);
   bpf_ring_close(&feed->ring);
   bpf_system_unmap(feed->control, sizeof *feed->control);

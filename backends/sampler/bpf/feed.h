@@ -54,7 +54,7 @@ struct bpf_feed {
       RUNTIME_LOADED,
       RUNTIME_FAILED,
     } state;
-    int memo_fd; // one of `fds`
+    struct helper_fds fds;
   } runtimes[RUNTIME_KIND_COUNT];
 };
 

@@ -1,12 +1,15 @@
 #include "backends/sampler/bpf/loader.h"
 
+#include "backends/sampler/bpf/wait_programs.h"
 #include "base/bpf_skeleton.h"
 #include "base/text.h"
 #include "ebpf/system.h"
+#include <fcntl.h>
 #include <sys/stat.h>
 
 #include "layout.skeleton.inc"
 #include "sampler.skeleton.inc"
+#include "waits.skeleton.inc"
 
 enum {
   LOG_BYTES = 16 * MIB, // touched only as far as it is used
@@ -36,28 +39,60 @@ static bool needs_layout(const struct settings *settings) {
          namespace.st_ino != INITIAL_PID_NAMESPACE;
 }
 
-// `log` may be NULL. Sets `*skeleton` even on failure.
-static int sampler_load(const struct settings *settings, char *log, struct sampler **skeleton) {
-  struct sampler *loaded = *skeleton = sampler__open();
-  if (!loaded)
+// Either object. The one for wall clock has all that the other has.
+struct object {
+  struct sampler *sampler;
+  struct waits *waits;
+  bool resumes_by_kprobe;
+};
+
+#define MAP(object, name)                                                                          \
+  (*((object)->waits ? &(object)->waits->maps.name : &(object)->sampler->maps.name))
+#define PROGRAM_FD(object, name)                                                                   \
+  ((object)->waits ? (object)->waits->progs.name.prog_fd : (object)->sampler->progs.name.prog_fd)
+
+static void object_free(struct object *object) {
+  sampler__destroy(object->sampler);
+  waits__destroy(object->waits);
+}
+
+void bpf_retype_for_probes(const char *name, const struct settings *settings) {
+  if (settings->probe_attach_type == PROBE_BY_TRACEPOINT)
+    bpf_retype_programs_as(name, BPF_PROG_TYPE_TRACEPOINT);
+  else if (settings->is_probe)
+    bpf_retype_programs(name, settings->probe_attach_type);
+}
+
+// `log` may be NULL. The object needs freeing even on failure.
+static int sampler_load(const struct settings *settings, char *log, struct object *object) {
+  if (settings->is_wall_clock ? !(object->waits = waits__open())
+                              : !(object->sampler = sampler__open()))
     return -ENOMEM;
-  memcpy((void *)&loaded->rodata->settings, settings, sizeof *settings);
-  loaded->maps.ring.max_entries = (uint32_t)settings->ring_bytes;
-  loaded->maps.workspaces.max_entries = settings->workspace_count;
+  memcpy((void *)(object->waits ? &object->waits->rodata->settings
+                                : &object->sampler->rodata->settings),
+         settings, sizeof *settings);
+  MAP(object, ring).max_entries = (uint32_t)settings->ring_bytes;
+  MAP(object, workspaces).max_entries = settings->workspace_count;
   if (settings->scope == SCOPE_THREADS ||
       (settings->scope == SCOPE_PROCESSES && !settings->inherits))
-    loaded->maps.threads.max_entries = LIMIT_BPF_PROCESSES;
+    MAP(object, threads).max_entries = LIMIT_BPF_PROCESSES;
   if (settings->layout.pid_level)
-    loaded->maps.exited.max_entries = LIMIT_BPF_PROCESSES;
+    MAP(object, exited).max_entries = LIMIT_BPF_PROCESSES;
   if (settings->is_probe)
-    loaded->maps.notes.max_entries = LIMIT_PROBE_SENDING_THREADS;
+    MAP(object, notes).max_entries = LIMIT_PROBE_SENDING_THREADS;
   if (log) {
-    loaded->ctx.log_level = 1;
-    loaded->ctx.log_size = LOG_BYTES;
-    loaded->ctx.log_buf = (uintptr_t)log;
+    struct bpf_loader_ctx *context = object->waits ? &object->waits->ctx : &object->sampler->ctx;
+    context->log_level = 1;
+    context->log_size = LOG_BYTES;
+    context->log_buf = (uintptr_t)log;
   }
-  bpf_retype_programs(settings->is_probe ? "sonde_sample" : NULL, settings->probe_attach_type);
-  int result = sampler__load(loaded);
+  bpf_retype_for_probes("sonde_sample", settings);
+  if (object->waits) {
+    wait_programs_fill_rules((void *)&object->waits->rodata->frame_rules);
+    if ((object->resumes_by_kprobe = !wait_programs_have_tracepoint()))
+      bpf_retype_programs_as("sonde_resuming", BPF_PROG_TYPE_KPROBE);
+  }
+  int result = object->waits ? waits__load(object->waits) : sampler__load(object->sampler);
   bpf_retype_programs(NULL, 0);
   return result;
 }
@@ -65,8 +100,8 @@ static int sampler_load(const struct settings *settings, char *log, struct sampl
 // Loads once more, for the last words of the verifier.
 static void append_verifier_log(const struct settings *settings, struct buffer *out) {
   AUTO_FREE char *log = calloc(1, LOG_BYTES);
-  struct sampler *skeleton = NULL;
-  if (log && sampler_load(settings, log, &skeleton) < 0 && log[0]) {
+  CLEANUP(object_free) struct object object = {0};
+  if (log && sampler_load(settings, log, &object) < 0 && log[0]) {
     char *statistics = strstr(log, "\nprocessed ");
     size_t size = statistics ? (size_t)(statistics - log) : strlen(log);
     log[size] = 0;
@@ -74,59 +109,83 @@ static void append_verifier_log(const struct settings *settings, struct buffer *
     text_make_printable(tail);
     buffer_printf(out, " (...%s)", tail);
   }
-  sampler__destroy(skeleton);
 }
 
-// Takes the descriptor from a skeleton, in which 0 is none.
-static void hand_over(struct helper_data *answer, int *fd) {
-  helper_fds_add(&answer->fds, *fd);
-  *fd = 0;
+// Adds a copy, as a skeleton closes its own.
+static void hand_over(struct helper_fds *fds, int fd) {
+  helper_fds_add(fds, fcntl(fd, F_DUPFD_CLOEXEC, 0));
 }
 
-static int sampler_attach(struct sampler *skeleton, const struct settings *settings,
+static int attach(const char *tracepoint, int program_fd, struct helper_data *answer) {
+  int fd = bpf_system_attach_raw(tracepoint, program_fd);
+  return fd < 0 ? fd : helper_fds_add(&answer->fds, fd);
+}
+
+static int waits_attach(const struct object *object, struct helper_data *answer) {
+  int resuming_fd = object->waits->progs.sonde_resuming.prog_fd;
+  int fd = object->resumes_by_kprobe ? wait_programs_attach_kprobe(resuming_fd)
+                                     : bpf_system_attach_raw("sched_exit_tp", resuming_fd);
+  int result = fd < 0 ? fd : helper_fds_add(&answer->fds, fd);
+  result = result ?: attach("sched_waking", object->waits->progs.sonde_waking.prog_fd, answer);
+  return result ?: attach("sched_switch", object->waits->progs.sonde_switch.prog_fd, answer);
+}
+
+// In this order no process can be added and never removed.
+static int sampler_attach(const struct object *object, const struct settings *settings,
                           struct helper_data *answer) {
-  // In this order no process can be added and never removed.
-  static int (*const attach[])(struct sampler *) = {
-      sampler__sonde_free__attach,  sampler__sonde_exit__attach,   sampler__sonde_mapping__attach,
-      sampler__sonde_fork__attach,  sampler__sonde_rename__attach, sampler__sonde_switch__attach,
-      sampler__sonde_wakeup__attach};
-  size_t count = settings->is_wall_clock ? 7 : settings->is_probe ? 5 : 4;
-  for (size_t i = 0; i < count; i++) {
-    int fd = attach[i](skeleton);
-    if (fd < 0)
-      return -errno;
-    helper_fds_add(&answer->fds, fd);
-    memset(&skeleton->links, 0, sizeof skeleton->links);
-  }
-  return 0;
+  int result = attach("sched_process_free", PROGRAM_FD(object, sonde_free), answer);
+  result = result ?: attach("sched_process_exit", PROGRAM_FD(object, sonde_exit), answer);
+  result = result ?: attach("ma_write", PROGRAM_FD(object, sonde_mapping), answer);
+  result = result ?: attach("sched_wakeup_new", PROGRAM_FD(object, sonde_fork), answer);
+  if (result == 0 && (settings->is_wall_clock || settings->is_probe))
+    result = attach("task_rename", PROGRAM_FD(object, sonde_rename), answer);
+  return result == 0 && object->waits ? waits_attach(object, answer) : result;
+}
+
+static void sampler_hand_over(const struct object *object, struct helper_fds *fds) {
+  hand_over(fds, MAP(object, workspaces).map_fd);
+  hand_over(fds, MAP(object, to_runtimes).map_fd);
+  hand_over(fds, PROGRAM_FD(object, sonde_sample));
+  hand_over(fds, MAP(object, ring).map_fd);
+  hand_over(fds, MAP(object, bss).map_fd);
+  hand_over(fds, MAP(object, processes).map_fd);
+  hand_over(fds, MAP(object, threads).map_fd);
+  hand_over(fds, MAP(object, plans).map_fd);
+  hand_over(fds, MAP(object, notes).map_fd);
+  hand_over(fds, PROGRAM_FD(object, sonde_mapping));
+  hand_over(fds, PROGRAM_FD(object, sonde_exit));
+  if (!object->waits)
+    return;
+  hand_over(fds, object->waits->maps.scheduled.map_fd);
+  hand_over(fds, object->waits->maps.from_waking.map_fd);
+  hand_over(fds, object->waits->progs.sonde_waking.prog_fd);
+  hand_over(fds, object->waits->maps.from_resuming.map_fd);
+  hand_over(fds, object->waits->progs.sonde_resuming.prog_fd);
 }
 
 int bpf_load_sampler(struct helper_data *request, struct helper_data *answer) {
   struct bpf_load_request *wanted = (struct bpf_load_request *)request->bytes.data;
   struct settings *settings = &wanted->settings;
-  struct sampler *skeleton = NULL;
+  CLEANUP(object_free) struct object object = {0};
   int result = needs_layout(settings) ? layout_find(&settings->layout) : 0;
   if (result == 0)
-    result = sampler_load(settings, NULL, &skeleton);
+    result = sampler_load(settings, NULL, &object);
   if (result < 0) {
     refuse(answer, "the kernel refused its programs", result);
     if (wanted->wants_verifier_log)
       append_verifier_log(settings, &answer->bytes);
-  } else {
-    hand_over(answer, &skeleton->maps.workspaces.map_fd);
-    hand_over(answer, &skeleton->maps.to_runtimes.map_fd);
-    hand_over(answer, &skeleton->progs.sonde_sample.prog_fd);
-    hand_over(answer, &skeleton->maps.ring.map_fd);
-    hand_over(answer, &skeleton->maps.bss.map_fd);
-    hand_over(answer, &skeleton->maps.processes.map_fd);
-    hand_over(answer, &skeleton->maps.threads.map_fd);
-    hand_over(answer, &skeleton->maps.plans.map_fd);
-    hand_over(answer, &skeleton->maps.notes.map_fd);
-    helper_fds_add(&answer->fds, dup(skeleton->progs.sonde_mapping.prog_fd));
-    helper_fds_add(&answer->fds, dup(skeleton->progs.sonde_exit.prog_fd));
-    if ((result = sampler_attach(skeleton, settings, answer)) < 0)
-      refuse(answer, "the kernel refused one of its tracepoints", result);
+    return result;
   }
-  sampler__destroy(skeleton);
-  return result;
+  sampler_hand_over(&object, &answer->fds);
+  result = sampler_attach(&object, settings, answer);
+  return result < 0 ? refuse(answer, "the kernel refused one of its tracepoints", result) : 0;
+}
+
+// The workspaces, and then for each program that jumps to a runtime's, its jumps and itself.
+void bpf_runtime_fds(const struct helper_fds *sampler, bool is_wall_clock,
+                     struct helper_fds *copies) {
+  for (size_t i = BPF_FD_WORKSPACES; i <= BPF_FD_PROGRAM; i++)
+    hand_over(copies, sampler->all[i]);
+  for (size_t i = BPF_FD_FROM_WAKING; is_wall_clock && i <= BPF_FD_RESUMING_PROGRAM; i++)
+    hand_over(copies, sampler->all[i]);
 }

@@ -10,8 +10,7 @@ enum {
   BPF_FD_WORKSPACES,
   BPF_FD_TO_RUNTIMES,
   BPF_FD_PROGRAM,
-  BPF_RUNTIME_FDS, // the request of bpf_load_runtimes has copies of these
-  BPF_FD_RING = BPF_RUNTIME_FDS,
+  BPF_FD_RING,
   BPF_FD_CONTROL,
   BPF_FD_PROCESSES,
   BPF_FD_THREADS,
@@ -19,7 +18,12 @@ enum {
   BPF_FD_NOTES,
   BPF_FD_MAPPING_PROGRAM,
   BPF_FD_EXIT_PROGRAM,
-  BPF_FD_FIRST_TRACEPOINT,
+  // These five come only by wall clock.
+  BPF_FD_SCHEDULED,
+  BPF_FD_FROM_WAKING,
+  BPF_FD_WAKING_PROGRAM,
+  BPF_FD_FROM_RESUMING,
+  BPF_FD_RESUMING_PROGRAM,
 };
 
 struct bpf_load_request {
@@ -32,7 +36,13 @@ struct bpf_runtime_request {
   struct settings settings;
 };
 
+// Has the program of that name loaded with the type that the probes need, if there are any.
+void bpf_retype_for_probes(const char *name, const struct settings *settings);
+
 // After a failure, the answer of either is a sentence.
 helper_procedure bpf_load_sampler;
-// Answers with descriptors to keep, that of its memo first.
+// Takes copies of the descriptors that bpf_runtime_fds gives, and answers with descriptors to keep,
+// that of its memo first.
 helper_procedure bpf_load_runtimes;
+void bpf_runtime_fds(const struct helper_fds *sampler, bool is_wall_clock,
+                     struct helper_fds *copies);

@@ -1,6 +1,6 @@
 bpf_skeletons = []
 # A skeleton's name, its source, and flags.
-bpf_objects = [['layout', 'layout', []], ['sampler', 'sampler', []]]
+bpf_objects = [['layout', 'layout', []], ['sampler', 'sampler', []], ['waits', 'waits', []]]
 foreach name : ['php', 'python', 'ruby', 'v8']
   bpf_objects += [[name, 'runtimes', ['-DRUNTIME_KIND=RUNTIME_' + name.to_upper()]]]
 endforeach
@@ -13,4 +13,4 @@ foreach each : bpf_objects
 endforeach
 
 bpf_sources = files('decoder.c', 'events.c', 'feed.c', 'loader.c', 'members.c', 'ring.c',
-  'runtime_loader.c', 'sizing.c', 'source.c') + bpf_skeletons
+  'runtime_loader.c', 'sizing.c', 'source.c', 'wait_programs.c', 'waits.c') + bpf_skeletons

@@ -3,6 +3,8 @@
 #include "backends/sampler/bpf/decoder.h"
 #include "backends/sampler/bpf/feed.h"
 #include "backends/sampler/bpf/members.h"
+#include "backends/sampler/bpf/waits.h"
+#include "backends/sampler/cpu_watch.h"
 #include "base/clock.h"
 #include "ebpf/system.h"
 #include "loop/loop.h"
@@ -34,6 +36,8 @@ struct bpf_source {
   struct bpf_subscriber subscriber;
   struct bpf_members members;
   struct bpf_decoder decoder;
+  struct bpf_waits waits;
+  struct cpu_watch cpu_watch;
 
   bool is_in_pass, awaits_sideband;
   uint64_t cpus_checked_ns;
@@ -56,7 +60,14 @@ static struct bpf_sizes sizes_for(const struct bpf_source *source, uint64_t most
   if (source->base.probe)
     wishes = (struct bpf_wishes){MAX(wishes.cpu_count, PROBE_SIZING_CPUS),
                                  source->base.probe->has_stacks ? PROBE_SIZING_HZ : 1, most_bytes};
-  return bpf_sizes_choose(&wishes);
+  if (!source->base.request->wall_clock)
+    return bpf_sizes_choose(&wishes);
+  // A CPU sample can interrupt that of a wait.
+  wishes.cpu_count *= 2;
+  wishes.most_bytes -= MIN(wishes.most_bytes, (uint64_t)BPF_WAITS_MAP_BYTES);
+  struct bpf_sizes sizes = bpf_sizes_choose(&wishes);
+  sizes.map_bytes += BPF_WAITS_MAP_BYTES;
+  return sizes;
 }
 
 static int source_init(struct sample_source *base, struct error *error) {
@@ -79,7 +90,7 @@ static int source_init(struct sample_source *base, struct error *error) {
   struct bpf_sizes least = sizes_for(source, 0);
   base->least_buffer_bytes = least.ring_bytes + least.map_bytes;
   base->description = source->event.description;
-  base->reports_wakeups = true;
+  base->measures_waits = base->request->wall_clock;
   return 0;
 }
 
@@ -87,8 +98,9 @@ static int source_init(struct sample_source *base, struct error *error) {
 // its target whole has its own view of which threads are new.
 static bool may_share(const struct sample_source *base) {
   const struct target *target = base->target;
-  return !base->probe && !base->throttle->has_budget && !base->is_background && !target->at_exec &&
-         !target->tid_count && (target->inherit || target->kind != TARGET_TASKS);
+  return !base->probe && !base->measures_waits && !base->throttle->has_budget &&
+         !base->is_background && !target->at_exec && !target->tid_count &&
+         (target->inherit || target->kind != TARGET_TASKS);
 }
 
 static int subscribe(struct bpf_source *source, struct error *error) {
@@ -156,12 +168,8 @@ static void begin_pass(struct bpf_source *source) {
   bpf_ring_begin_pass(&feed->ring, &source->subscriber.reader);
 }
 
-// By wall clock, what is lost is counted by its time.
 static void count_lost_samples(struct bpf_source *source, uint64_t count) {
-  if (source->base.description.wall_clock)
-    source_warn(&source->base, "records_lost", count);
-  else
-    source_lose(&source->base, "ring_full", count);
+  source_lose(&source->base, "ring_full", count);
   source->unsettled_losses = 0;
 }
 
@@ -172,15 +180,9 @@ static void report_lost_sideband(struct bpf_source *source) {
                  *counted = &source->subscriber.counted;
   struct sample_source *base = &source->base;
   uint64_t maps = take_count(&control->lost_sideband, &counted->lost_sideband);
-  uint64_t switches = take_count(&control->lost_switches, &counted->lost_switches);
   source_warn(base, "history_records_lost", maps);
-  source_warn(base, "records_lost", switches);
   if (maps)
     source_yield_sideband(base, &(struct sideband){SIDEBAND_MAPS_LOST, .time_ns = last_ns});
-  if (switches)
-    source_yield_sideband(base,
-                          &(struct sideband){SIDEBAND_SWITCHES_LOST, .time_ns = clock_now_ns(),
-                                             .lost_since_ns = last_ns});
 }
 
 // The programs make up for a skipped mapping at the next sample, unless they mark it as in doubt.
@@ -236,6 +238,8 @@ static int yield_sample(struct bpf_source *source, struct raw_sample *sample, co
   if (UNLIKELY(base->probe))
     return yield_note(base, sample);
   int result = source_yield(base, sample);
+  if (UNLIKELY(header->kind == SAMPLE_WAIT) && result == 0)
+    bpf_waits_count(&source->waits, header);
   if (UNLIKELY(source->unsettled_losses) && result == 0 && header->kind == SAMPLE_RUNNING)
     count_lost_samples(source, throttle_make_up(base->throttle, header->cpu,
                                                 source->unsettled_losses, source->pass_ns));
@@ -304,7 +308,12 @@ static int source_open(struct sample_source *base, struct error *error) {
       return 0;
     }
     follow_throttle(source);
-    return bpf_feed_open_next(feed, &source->event) == 0 ? 0 : -EAGAIN;
+    if (bpf_feed_open_next(feed, &source->event) < 0)
+      return -EAGAIN;
+    if (base->measures_waits)
+      bpf_waits_start(&source->waits, base, &feed->control->waits, feed->fds.all[BPF_FD_SCHEDULED],
+                      source->decoder.clock_offset_ns);
+    return 0;
   }
   source->phase += result == 0;
   return result < 0 ? result : -EAGAIN;
@@ -316,7 +325,7 @@ static int follow_cpus(struct bpf_source *source) {
   struct cpu_list online;
   if (source->pass_ns - source->cpus_checked_ns >= CPU_CHECK_MS * NS_PER_MS) {
     source->cpus_checked_ns = source->pass_ns;
-    if (cpu_list_read("online", &online) == 0)
+    if (cpu_watch_look(&source->cpu_watch, &online) == 0)
       bpf_events_keep_to(&feed->events, &online);
   }
   struct error error;
@@ -327,10 +336,15 @@ static int follow_cpus(struct bpf_source *source) {
   return 0;
 }
 
+static int read_ring_and_waits(struct bpf_source *source) {
+  int result = source->is_in_pass ? 0 : bpf_waits_begin_pass(&source->waits);
+  return result ?: read_ring(source) ?: bpf_waits_end_pass(&source->waits);
+}
+
 static int source_read(struct sample_source *base) {
   struct bpf_source *source = of_base(base);
   struct bpf_events *events = &source->subscriber.feed->events;
-  int result = read_ring(source);
+  int result = base->measures_waits ? read_ring_and_waits(source) : read_ring(source);
   if (result < 0 || source->subscriber.has_stopped || base->probe)
     return result;
   follow_throttle(source);
@@ -352,6 +366,7 @@ static int source_close(struct sample_source *base) {
     return -EAGAIN;
   bpf_members_free(&source->members);
   bpf_decoder_free(&source->decoder);
+  bpf_waits_free(&source->waits);
   return 0;
 }
 

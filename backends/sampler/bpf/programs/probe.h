@@ -50,6 +50,13 @@ INLINE uint32_t probe_begin(void *context, struct probe_note *note) {
 INLINE void probe_sample(void *context, struct jump *to_runtimes) {
   uint64_t task = bpf_get_current_pid_tgid();
   struct probe_note *note = bpf_map_lookup_elem(&notes, &task);
+  struct ids ids;
+  struct followed_process *process;
+  if (!note && settings.probe_attach_type == PROBE_BY_TRACEPOINT &&
+      target_find(bpf_get_current_task(), &ids, &process) && bpf_get_current_task_btf()->mm) {
+    bpf_map_update_elem(&notes, &task, &(struct probe_note){1, .flags = PROBE_WITH_STACK}, BPF_ANY);
+    note = bpf_map_lookup_elem(&notes, &task);
+  }
   if (!note)
     return;
   if (!note->paused)

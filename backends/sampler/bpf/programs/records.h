@@ -71,6 +71,16 @@ struct settings {
   uint32_t probe_attach_type;
 };
 
+// For waits.bpf.c. Times are the kernel's own.
+struct wait_control {
+  uint64_t start_ns; // 0 until the agent has set the rest
+  uint64_t agent_pid, longer_than_ns, period_ns;
+  uint64_t listed_ns;                          // every wait that began before this is reported
+  uint64_t draw_ns, draw_periods, parts_a_ns;  // what a drawn wait stands for
+  uint64_t alike_interval_ns, any_interval_ns; // between the long waits that are kept
+  uint64_t thinned, lost, lost_ns, unfollowed;
+};
+
 // Memory that both sides map.
 struct control {
   uint64_t clock_period_ns; // a clock goes on reporting the period that it was opened with
@@ -79,7 +89,8 @@ struct control {
   uint64_t cache_epoch;      // a change has every page sent again
   uint64_t skipped_mappings; // how often the kernel has skipped that program, for any task
   uint64_t has_plans;
-  uint64_t lost_samples, lost_sideband, lost_switches, unfollowed_samples, unfollowed_processes;
+  uint64_t lost_samples, lost_sideband, unfollowed_samples, unfollowed_processes;
+  struct wait_control waits;
 };
 
 struct followed_process {
@@ -99,17 +110,14 @@ struct followed_process {
 
 enum record_type {
   RECORD_SAMPLE,
-  RECORD_SWITCH_SAMPLE,
+  RECORD_WAIT_SAMPLE,
   RECORD_PAGE,
   RECORD_MAPPING,
   RECORD_FORK,
   RECORD_RENAME,
   RECORD_EXEC,
   RECORD_EXIT,
-  RECORD_SWITCH_IN,
-  RECORD_SWITCH_OUT,
-  RECORD_PREEMPTION,
-  RECORD_WAKEUP,
+  RECORD_WAIT,
   RECORD_NOTE,
 };
 

@@ -11,6 +11,8 @@ INLINE long runtime_read(void *to, uint32_t size, uint64_t address) {
 
 #include "runtimes/capture.h"
 
+const volatile uint64_t owner_mark; // as the program that jumps here marks its workspace
+
 // Holds the sampling program's.
 struct {
   __uint(type, BPF_MAP_TYPE_ARRAY_OF_MAPS);
@@ -61,7 +63,7 @@ static long workspace_step(uint32_t index, UNUSED void *context) {
   struct workspace *work = walk.work;
   if (!work)
     return LOOP_END;
-  if (work->owner != current_owner())
+  if (work->owner != (current_owner() ^ owner_mark))
     return LOOP_ON;
   struct runtime_progress *progress = &work->progress;
   __builtin_memset(progress, 0, __builtin_offsetof(struct runtime_progress, block));

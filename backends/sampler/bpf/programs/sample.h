@@ -104,14 +104,16 @@ INLINE bool sample_find_plan(struct workspace *work) {
   return plan && !bpf_probe_read_kernel(&work->plan, sizeof work->plan, plan);
 }
 
-INLINE void sample_finish(struct workspace *work) {
+// Returns whether it was sent.
+INLINE bool sample_finish(struct workspace *work) {
   // A function's name is read from the target, where it may not last.
   bool is_urgent = work->sample.runtime_size && work->progress.has_new_function;
-  if ((work->sample.header.flags & SAMPLE_IS_LOST ||
-       !ring_write(&work->sample, sizeof work->sample + work->size,
-                   sizeof work->sample + DATA_BYTES, SHARE_SAMPLES, is_urgent)) &&
-      work->sample.header.type == RECORD_SAMPLE)
+  bool is_sent = !(work->sample.header.flags & SAMPLE_IS_LOST) &&
+                 ring_write(&work->sample, sizeof work->sample + work->size,
+                            sizeof work->sample + DATA_BYTES, SHARE_SAMPLES, is_urgent);
+  if (!is_sent && work->sample.header.type == RECORD_SAMPLE)
     __sync_fetch_and_add(&control.lost_samples, 1);
   // Only now: the agent's cache must not change between a sample's pages and its record.
   __sync_lock_test_and_set(&work->owner, 0);
+  return is_sent;
 }

@@ -73,20 +73,17 @@ GLOBAL long sample_begin(struct bpf_perf_event_data *context, struct cpu_state *
   if (!weight)
     return -1;
 
-  // No clock has so short a period.
-  bool is_switch = settings.is_wall_clock && context->sample_period < SHORTEST_CLOCK_NS;
   uint32_t index = workspace_claim(ids.tid);
   struct workspace *work = bpf_map_lookup_elem(&workspaces, &index);
   if (!work) {
-    __sync_fetch_and_add(&control.lost_samples, !is_switch);
+    __sync_fetch_and_add(&control.lost_samples, 1);
     return -1;
   }
-  header_set(&work->sample.header, is_switch ? RECORD_SWITCH_SAMPLE : RECORD_SAMPLE, ids.pid,
-             ids.tid);
+  header_set(&work->sample.header, RECORD_SAMPLE, ids.pid, ids.tid);
   bpf_get_current_comm(work->sample.comm, sizeof work->sample.comm);
   work->sample.weight = weight;
   work->sample.workspace = index;
-  sample_fill(context, work, process, !is_switch && (int64_t)context->registers[REGISTER_PC] < 0);
+  sample_fill(context, work, process, (int64_t)context->registers[REGISTER_PC] < 0);
   if (sample_find_plan(work)) {
     cpu->runtime_kind = work->plan.kind;
     cpu->paused = work->sample.workspace + 1;
@@ -100,7 +97,8 @@ int sonde_sample(struct bpf_perf_event_data *context) {
   chain_declare(context);
   if (settings.is_probe) {
     probe_sample(context, &to_runtimes);
-    return 0;
+    // Anything else would keep a tracepoint's event from the other users of perf.
+    return settings.probe_attach_type == PROBE_BY_TRACEPOINT;
   }
   struct cpu_state *cpu = this_cpu();
   if (!cpu)
@@ -263,35 +261,5 @@ int sonde_free(uint64_t *arguments) {
     bpf_map_delete_elem(&plans, &pid);
     bpf_map_delete_elem(&processes, &pid);
   }
-  return 0;
-}
-
-GLOBAL long switch_report(uint64_t task, uint64_t type) {
-  struct ids ids;
-  struct followed_process *process;
-  if (!target_find(task, &ids, &process) || !ids.tid || !is_thread_sampled(process, ids.tid) ||
-      FIELD(task_struct, task, flags) & PF_EXITING)
-    return 0;
-  struct record_header record;
-  header_set(&record, type, ids.pid, ids.tid);
-  if (!ring_write(&record, sizeof record, sizeof record, SHARE_SAMPLES, false))
-    __sync_fetch_and_add(&control.lost_switches, 1);
-  return 0;
-}
-
-SEC("raw_tp/sched_switch")
-int sonde_switch(uint64_t *arguments) {
-  if (!settings.is_wall_clock)
-    return 0;
-  bool is_preempted = (uint8_t)arguments[0] || !(uint32_t)arguments[3];
-  switch_report(arguments[1], is_preempted ? RECORD_PREEMPTION : RECORD_SWITCH_OUT);
-  switch_report(arguments[2], RECORD_SWITCH_IN);
-  return 0;
-}
-
-SEC("raw_tp/sched_wakeup")
-int sonde_wakeup(uint64_t *arguments) {
-  if (settings.is_wall_clock)
-    switch_report(arguments[0], RECORD_WAKEUP);
   return 0;
 }
