@@ -16,7 +16,8 @@ static void call_opened(struct profile_sink *sink, struct profile_stream *stream
 static int call_announce(struct profile_sink *sink, struct module *module,
                          sonde_Module *description UNUSED) {
   // A runtime's names go with the samples. A grant would keep them after they have been dropped.
-  return module->kind == sonde_ModuleKind_MODULE_RUNTIME ? 0 : grants_add(own(sink)->grants, module);
+  return module->kind == sonde_ModuleKind_MODULE_RUNTIME ? 0
+                                                         : grants_add(own(sink)->grants, module);
 }
 
 static bool call_take(struct profile_sink *sink, struct buffer *backlog) {

@@ -1,6 +1,7 @@
 #include "runtimes/answer.h"
 
 #include "base/cursor.h"
+#include "runtimes/machine.h"
 #include "runtimes/memory.h"
 #include <errno.h>
 
@@ -57,13 +58,8 @@ bool runtime_attach(const struct runtime *runtime, struct runtime_build *build) 
   return attached.is_attached;
 }
 
-static bool answer_one(const struct runtime *runtime, const struct runtime_build *build,
-                       const struct runtime_question *question, struct runtime_answer *answer) {
-  runtime_memory_renew();
-  if (question->type != RUNTIME_QUESTION_ATTACH)
-    return runtime->answer(build, question, answer) && !answer->functions.failed &&
-           !answer->payload.failed && answer->payload.size <= LIMIT_RUNTIME_ANSWER_BYTES &&
-           answer->function_count <= LIMIT_RUNTIME_INLINED_FUNCTIONS;
+static bool answer_attach(const struct runtime *runtime, const struct runtime_build *build,
+                          struct runtime_answer *answer) {
   struct runtime_build attached = *build;
   if (!runtime_attach(runtime, &attached))
     return false;
@@ -71,11 +67,41 @@ static bool answer_one(const struct runtime *runtime, const struct runtime_build
   return true;
 }
 
+static bool answer_epilogue(uint64_t pc, struct runtime_answer *answer) {
+  struct machine_rule rule = machine_epilogue_rule(pc);
+  runtime_answer_guard(answer, pc);
+  buffer_append(&answer->payload, &rule, sizeof rule);
+  return true;
+}
+
+static bool answer_one(const struct runtime *runtime, const struct runtime_build *build,
+                       const struct runtime_question *question, struct runtime_answer *answer) {
+  uint64_t target;
+  switch (question->type) {
+  case RUNTIME_QUESTION_ATTACH:
+    return answer_attach(runtime, build, answer);
+  case RUNTIME_QUESTION_INDIRECT_CALL:
+    return machine_follows_call(question->object, &target) && !target;
+  case RUNTIME_QUESTION_EPILOGUE:
+    return answer_epilogue(question->object, answer);
+  default:
+    return runtime->answer(build, question, answer);
+  }
+}
+
+static bool is_fit_to_send(const struct runtime_answer *answer) {
+  return !answer->functions.failed && !answer->payload.failed &&
+         answer->payload.size <= LIMIT_RUNTIME_ANSWER_BYTES &&
+         answer->function_count <= LIMIT_RUNTIME_INLINED_FUNCTIONS;
+}
+
 static void reply_anew(const struct runtime *runtime, const struct runtime_build *build,
                        const struct runtime_question *question, struct buffer *replies) {
   struct runtime_answer answer = {0};
   struct runtime_reply reply = {RUNTIME_REPLY_NONE};
-  if (answer_one(runtime, build, question, &answer) && !runtime_memory_is_gone())
+  runtime_memory_renew();
+  if (answer_one(runtime, build, question, &answer) && is_fit_to_send(&answer) &&
+      !runtime_memory_is_gone())
     reply = (struct runtime_reply){RUNTIME_REPLY_NEW, answer.guard_count, answer.function_count,
                                    (uint32_t)answer.payload.size};
   else if (runtime_memory_is_gone())

@@ -63,6 +63,7 @@ void runtime_walk_begin(struct runtime_walk *walk, struct runtime_instance *inst
   walk->entries = start + 1;
   walk->entry_count = captured_size / sizeof *start - 1;
   walk->knows_thread = start->object;
+  runtime_remember_texts(walk);
 }
 
 enum runtime_step runtime_walk_step(struct runtime_walk *walk, struct runtime_cursor *cursor) {
@@ -72,6 +73,13 @@ enum runtime_step runtime_walk_step(struct runtime_walk *walk, struct runtime_cu
     walk->count--;
   return runtime->step && walk->facts->build.is_known ? runtime->step(walk, cursor)
                                                       : RUNTIME_STEP_DECLINED;
+}
+
+static bool has_function(const struct runtime_walk *walk) {
+  for (size_t i = 0; i < walk->count; i++)
+    if (walk->frames[i].place.function != RUNTIME_NO_FUNCTION)
+      return true;
+  return false;
 }
 
 void runtime_walk_end(struct runtime_walk *walk, const struct unwind_frame *native, size_t count,
@@ -90,7 +98,7 @@ void runtime_walk_end(struct runtime_walk *walk, const struct unwind_frame *nati
   walk->is_cut = walk->entries && (!walk->entry_count ||
                                    walk->entries[walk->entry_count - 1].type != RUNTIME_ENTRY_END);
   runtime->frames(walk);
-  if (walk->has_failed || !walk->count) {
+  if (walk->has_failed || !walk->count || (walk->is_cut && !has_function(walk))) {
     walk->has_failed |= walk->is_cut;
     walk->count = walk->is_cut = false;
   }

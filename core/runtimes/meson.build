@@ -5,6 +5,7 @@ runtimes = declare_dependency(
     'facts.c',
     'file.c',
     'instance.c',
+    'jit.c',
     'list.c',
     'machine.c',
     'memory.c',

@@ -50,11 +50,14 @@ struct runtime_question {
 
 enum {
   RUNTIME_QUESTION_ATTACH,
+  RUNTIME_QUESTION_INDIRECT_CALL, // has an answer if one returns to this address in a file
+  RUNTIME_QUESTION_EPILOGUE,      // of a pc: its machine_epilogue_rule
   RUNTIME_QUESTION_FIRST,
 };
 
 struct runtime_answer;
 struct runtime_file;
+struct runtime_texts;
 struct runtime_walk;
 
 struct runtime {
@@ -78,6 +81,9 @@ struct runtime {
   bool (*answer)(const struct runtime_build *build, const struct runtime_question *question,
                  struct runtime_answer *answer);
 
+  // Needed if the capture step writes names. Calls runtime_remember for a frame that has them.
+  void (*remember)(struct runtime_walk *walk, const struct runtime_entry *frame,
+                   const struct runtime_texts *texts);
   // Optional. Steps over a frame for which no file has a rule, and may add its functions.
   enum runtime_step (*step)(struct runtime_walk *walk, struct runtime_cursor *cursor);
   // Optional. Adds the functions, once the native frames are known.

@@ -47,8 +47,9 @@ struct runtime_place runtime_unnamed(struct runtime_walk *walk) {
   return (struct runtime_place){runtime_names_add(walk->facts->names, name, "", 0)};
 }
 
-bool runtime_entry_texts(const struct runtime_walk *walk, size_t index,
-                         struct runtime_texts *texts) {
+// The names that follow the frame at `index`. False unless they are all there.
+static bool entry_texts(const struct runtime_walk *walk, size_t index,
+                        struct runtime_texts *texts) {
   size_t *sizes = memset(texts->sizes, 0, sizeof texts->sizes);
   while (++index < walk->entry_count && walk->entries[index].type == RUNTIME_ENTRY_TEXT) {
     const struct runtime_entry *piece = &walk->entries[index];
@@ -64,6 +65,15 @@ bool runtime_entry_texts(const struct runtime_walk *walk, size_t index,
     return true;
   }
   return false;
+}
+
+void runtime_remember_texts(struct runtime_walk *walk) {
+  const struct runtime *runtime = walk->facts->runtime;
+  struct runtime_texts texts;
+  for (size_t i = 0; runtime->remember && i + 1 < walk->entry_count; i++)
+    if (UNLIKELY(walk->entries[i + 1].type == RUNTIME_ENTRY_TEXT) &&
+        walk->entries[i].type == RUNTIME_ENTRY_FRAME && entry_texts(walk, i, &texts))
+      runtime->remember(walk, &walk->entries[i], &texts);
 }
 
 static uint64_t key_of(const struct runtime_facts *facts, const struct runtime_entry *entry) {

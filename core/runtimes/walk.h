@@ -70,15 +70,9 @@ struct runtime_texts {
   size_t sizes[RUNTIME_TEXT_COUNT];
 };
 
-// Whether names follow the frame at `index` among the entries.
-static inline bool runtime_entry_has_texts(const struct runtime_walk *walk, size_t index) {
-  return UNLIKELY(index + 1 < walk->entry_count &&
-                  walk->entries[index + 1].type == RUNTIME_ENTRY_TEXT);
-}
-
-// False unless they are all there.
-bool runtime_entry_texts(const struct runtime_walk *walk, size_t index,
-                         struct runtime_texts *texts);
+// Gives the runtime the names among the entries. They come only once, so this must not depend on
+// whether the sample's stack can be walked.
+void runtime_remember_texts(struct runtime_walk *walk);
 // Keeps the name of an entry's function, for the samples that come without it.
 void runtime_remember(struct runtime_walk *walk, const struct runtime_entry *entry,
                       const char *name, const char *file, uint32_t first_line);

@@ -82,6 +82,29 @@ def test_python(start, python, mode):
 
 
 @needs_root
+@slow
+@pytest.mark.parametrize("python, variable", [
+    pytest.param(*path.values, variable, id=f"{path.id}-{variable}") for path in versions("python3")
+    for variable, pattern in (("PYTHONPERFSUPPORT", r"python-3\.1[2-9]"), ("PYTHON_JIT", r"python-3\.1[3-9]$")) if re.match(pattern, path.id)])
+def test_python_with_generated_code(start, python, variable):
+    profile = profile_shop(start, python, SHOP / "shop.py", env={**os.environ, variable: "1"})
+    check_calls(profile, PYTHON, PYTHON_CALLERS, 70)
+    # With trampolines each frame takes C stack, and 1,000 can need more than is copied.
+    on_threads(profile, r"(?!.*;dive )").expect(r"^(?!.*\[(unknown|jit)).*;Py_BytesMain;.*;main \(shop\.py\);serve \(shop\.py\)", 97)
+
+
+@needs_root
+@slow
+def test_workers_with_endless_functions_keep_the_agent_within_its_bounds(start):
+    profile = record("-F", 999, "--cpu-budget", "100%", "--", "/usr/bin/python3", SHOP / "endless.py")
+    chains = [[int(number) for number in re.findall(r"_(\d+) \(<string>", stack)] for stack in profile.stacks]
+    assert all(caller - callee == 1 for chain in chains for caller, callee in zip(chain, chain[1:]))
+    assert len({number for chain in chains for number in chain}) > 15000  # of 900 bytes each, and 1,600 for its lines
+    profile.expect(r"^(?!.*\[(truncated|unknown))", 97)
+    assert profile.stats["agent_peak_rss_bytes"] < 24 << 20
+
+
+@needs_root
 @pytest.mark.parametrize("python", versions("python3"))
 def test_python_threads_with_and_without_the_lock(start, python):
     profile = profile_shop(start, python, SHOP / "shop.py", "threads", seconds=0.4)
@@ -202,7 +225,7 @@ def test_node_worker_thread(start, node):
 # Ruby
 
 RUBY = r"(?:Object#|Cart[#.])?(.*) \((?:shop\.rb|\(eval.*|shop\.rb:\d+\))\)"
-RUBY_CALLERS = {"spin": "open|price|block in Object#render|weight|dive|made_by_.", "open": "serve", "price": "serve",
+RUBY_CALLERS = {"spin": "open|price|block in Object#render|rescue in .*|weight|dive|made_by_.", "open": "serve", "price": "serve",
                 "block in Object#render": "render", "weight": "block in Object#order", "dive": "serve|dive",
                 "made_by_0": "even", "made_by_1": "odd"}
 
@@ -216,6 +239,7 @@ def test_ruby(start, ruby, flags):
     profile.expect(r";<main> \(shop\.rb\);Object#serve \(shop\.rb\)", 98)
     assert profile.count(r";Object#pack \(shop\.rb\);Zlib\.deflate;(.*;)?deflate(;|$)") == profile.count(";deflate(;|$)") > 0
     assert profile.count(r";Object#render \(shop\.rb\);Hash#each_value;block in") > 0
+    assert profile.count(r";rescue in block in Object#recover \(") > 0
     assert profile.count(r";Cart\.open \(shop\.rb\)") > 0
     assert profile.count("vm_exec_core") <= profile.total / 100
     assert depth_of(profile, "dive (") == 1001

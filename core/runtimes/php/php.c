@@ -74,14 +74,15 @@ static bool php_answer(const struct runtime_build *build, const struct runtime_q
   return true;
 }
 
+static void php_remember(struct runtime_walk *walk, const struct runtime_entry *frame,
+                         const struct runtime_texts *texts) {
+  char name[RUNTIME_NAME_BYTES];
+  name_function(texts, name);
+  runtime_remember(walk, frame, name, texts->of[RUNTIME_TEXT_FILE], (uint32_t)frame->object);
+}
+
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
-  struct runtime_texts texts;
-  if (runtime_entry_has_texts(walk, index) && runtime_entry_texts(walk, index, &texts)) {
-    char name[RUNTIME_NAME_BYTES];
-    name_function(&texts, name);
-    runtime_remember(walk, entry, name, texts.of[RUNTIME_TEXT_FILE], (uint32_t)entry->object);
-  }
   uint32_t function = runtime_recall(walk, entry);
   if (UNLIKELY(function == RUNTIME_NO_FUNCTION)) {
     const struct runtime_fact *fact =
@@ -134,6 +135,7 @@ const struct runtime php_runtime = {
             [SYMBOL_EXECUTE] = "execute_ex", [SYMBOL_GLOBALS] = "executor_globals", NULL},
     .recognize = php_recognize,
     .answer = php_answer,
+    .remember = php_remember,
     .step = php_leave_jit,
     .frames = php_frames,
 };

@@ -71,6 +71,7 @@ enum {
   PY_FIRST_SHIM_OWNER = 3,
   PY_CFRAME_311_FRAME = 8,
   PY_CFRAME_311_PREVIOUS = 16,
+  PY_CFRAME_312_PREVIOUS = 8,
   // A pthread is at the thread pointer on x86-64, and a little below it on AArch64.
   PY_PTHREAD_REACH_BYTES = 4096,
 };
@@ -268,6 +269,10 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
   slot[PY_AT] = step_u64(progress, at[PY_FRAME_PREVIOUS]);
   uint8_t owner = step_u8(progress, at[PY_FRAME_OWNER]);
   if (at[PY_MINOR] >= 12 && owner >= PY_FIRST_SHIM_OWNER) {
+    // A _PyCFrame that is still being set up can lead to the shim of an earlier call.
+    if (at[PY_MINOR] == 12 && !slot[PY_HAS_RUN] &&
+        step_word(step_word(slot[PY_OUTER] + PY_CFRAME_312_PREVIOUS)) != slot[PY_AT])
+      return python_discard_run(at, progress, entry);
     slot[PY_HAS_RUN] = true;
     return step_write(entry, RUNTIME_ENTRY_BOUNDARY, frame);
   }

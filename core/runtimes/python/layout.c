@@ -105,6 +105,9 @@ void python_recognize(const struct runtime_file *file, struct runtime_build *bui
   if (at[PY_IS_FREE_THREADED])
     text_copy(strchr(build->version, 0), sizeof build->version - strlen(build->version),
               " (free-threaded)");
+  if (minor >= PY_FIRST_WITH_JIT)
+    runtime_file_symbols(file, &(const char *){PY_COLD_EVAL}, 1, true,
+                         &build->symbols[PY_SYMBOL_COLD_EVAL]);
   build->plan.kind = RUNTIME_PYTHON;
   build->is_known = cover_fields(at, PY_THREAD_NEXT, PY_THREAD_BYTES) &&
                     cover_fields(at, PY_FRAME_PREVIOUS, PY_FRAME_BYTES) &&

@@ -2,30 +2,31 @@
 #include "runtimes/python/python.h"
 
 #include "runtimes/descriptors.h"
+#include "runtimes/jit.h"
 #include "runtimes/runs.h"
 
-static void remember_texts(struct runtime_walk *walk, size_t index) {
-  const struct runtime_entry *entry = &walk->entries[index];
-  struct runtime_texts texts;
-  size_t widths[] = {entry->flags >> PY_NAME_WIDTH_SHIFT & 7,
-                     entry->flags >> PY_FILE_WIDTH_SHIFT & 7};
+enum {
+  JIT_FRAME_SEARCH_BYTES = 512
+};
+
+static void python_remember(struct runtime_walk *walk, const struct runtime_entry *frame,
+                            const struct runtime_texts *texts) {
+  size_t widths[] = {frame->flags >> PY_NAME_WIDTH_SHIFT & 7,
+                     frame->flags >> PY_FILE_WIDTH_SHIFT & 7};
   char decoded[ARRAY_SIZE(widths)][RUNTIME_NAME_BYTES];
-  if (!widths[RUNTIME_TEXT_NAME] || !widths[RUNTIME_TEXT_FILE] ||
-      !runtime_entry_texts(walk, index, &texts))
+  if (!widths[RUNTIME_TEXT_NAME] || !widths[RUNTIME_TEXT_FILE])
     return;
   for (size_t i = 0; i < ARRAY_SIZE(widths); i++)
-    runtime_text_from_wide(decoded[i], sizeof decoded[i], texts.of[i], texts.sizes[i] / widths[i],
+    runtime_text_from_wide(decoded[i], sizeof decoded[i], texts->of[i], texts->sizes[i] / widths[i],
                            widths[i]);
   if (strcmp(decoded[RUNTIME_TEXT_FILE], "__init__") != 0)
-    runtime_remember(walk, entry, decoded[RUNTIME_TEXT_NAME], decoded[RUNTIME_TEXT_FILE],
-                     (uint32_t)entry->extra);
+    runtime_remember(walk, frame, decoded[RUNTIME_TEXT_NAME], decoded[RUNTIME_TEXT_FILE],
+                     (uint32_t)frame->extra);
 }
 
 // False for a frame that is no function of the program's.
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
-  if (runtime_entry_has_texts(walk, index))
-    remember_texts(walk, index);
   const struct runtime_fact *code =
       runtime_ask(walk, PY_QUESTION_CODE, entry->object, entry->cookie);
   if (LIKELY(code)) {
@@ -58,6 +59,15 @@ static void hide_idle_loop(struct runtime_walk *walk, size_t first_host) {
       runtime_hide(walk, i);
 }
 
+// The JIT's code stands for the loop that called it.
+static void hide_compiled_code(struct runtime_walk *walk, size_t host) {
+  size_t first = host;
+  while (first && walk->jit && walk->native[first - 1].module == walk->jit)
+    first--;
+  while (first < host)
+    runtime_hide(walk, first++);
+}
+
 // From 3.11.
 static void place_by_address(struct runtime_walk *walk, size_t first) {
   size_t host = SIZE_MAX, next_host = 0;
@@ -76,8 +86,10 @@ static void place_by_address(struct runtime_walk *walk, size_t first) {
       walk->has_failed = true;
       return;
     }
-    if (!next_host)
+    if (!next_host) {
       hide_idle_loop(walk, host);
+      hide_compiled_code(walk, host);
+    }
     runtime_hide(walk, host);
     struct runtime_place place;
     for (; first <= end; first++)
@@ -105,6 +117,21 @@ static void python_frames(struct runtime_walk *walk) {
   }
 }
 
+// With `-X perf` each function is called through a trampoline. The JIT's code is called by the
+// loop.
+static enum runtime_step python_leave_jit(struct runtime_walk *walk,
+                                          struct runtime_cursor *cursor) {
+  const struct runtime_build *build = &walk->facts->build;
+  unsigned minor = build->plan.at[PY_MINOR];
+  enum runtime_step step = minor >= PY_FIRST_WITH_TRAMPOLINES && cursor->is_return
+                               ? runtime_leave_trampoline(walk, cursor)
+                               : RUNTIME_STEP_DECLINED;
+  if (step != RUNTIME_STEP_DECLINED || minor < PY_FIRST_WITH_JIT)
+    return step;
+  return runtime_leave_jit(walk, cursor, &build->symbols[PY_SYMBOL_EVAL], 2,
+                           JIT_FRAME_SEARCH_BYTES);
+}
+
 const struct runtime python_runtime = {
     .name = "Python",
     .language = "python",
@@ -115,6 +142,7 @@ const struct runtime python_runtime = {
     .symbols = (const char *const[]){[PY_SYMBOL_GET_VERSION] = "Py_GetVersion",
                                      [PY_SYMBOL_RUNTIME] = "_PyRuntime",
                                      [PY_SYMBOL_EVAL] = "_PyEval_EvalFrameDefault",
+                                     [PY_SYMBOL_COLD_EVAL] = PY_COLD_EVAL,
                                      [PY_SYMBOL_VERSION] = "Py_Version",
                                      [PY_SYMBOL_SINCE_3_8] = "PyConfig_Clear",
                                      [PY_SYMBOL_SINCE_3_9] = "PyFrame_GetCode",
@@ -124,5 +152,7 @@ const struct runtime python_runtime = {
     .section = ".PyRuntime",
     .recognize = python_recognize,
     .answer = python_answer,
+    .remember = python_remember,
+    .step = python_leave_jit,
     .frames = python_frames,
 };

@@ -1,5 +1,4 @@
 // A Ruby frame's name, file and lines, read in a helper.
-#include "runtimes/machine.h"
 #include "runtimes/ruby/ruby.h"
 #include <stdio.h>
 
@@ -122,8 +121,10 @@ static bool add_code(const uint16_t *at, struct runtime_progress *progress, uint
       !runtime_read_text(label, sizeof label, texts[0].address, texts[0].size) ||
       !runtime_read_text(file, sizeof file, texts[1].address, texts[1].size))
     return false;
-  // As in `block (2 levels) in Cart#price`.
-  const char *in = strstr(label, " in "), *method = in ? in + strlen(" in ") : label;
+  // As in `rescue in block (2 levels) in Cart#price`.
+  const char *method = label;
+  for (const char *in; (in = strstr(method, " in "));)
+    method = in + strlen(" in ");
   bool is_method =
       method[0] != '<' || method[strlen(method) - 1] != '>' || strcmp(method, "<=>") == 0;
   snprintf(name, sizeof name, "%.*s%s%s", (int)(method - label), label, is_method ? prefix : "",
@@ -148,9 +149,6 @@ static bool add_c_method(const struct runtime_build *build, uint64_t id, const c
 bool ruby_answer(const struct runtime_build *build, const struct runtime_question *question,
                  struct runtime_answer *answer) {
   const uint16_t *at = build->plan.at;
-  uint64_t target;
-  if (question->type == RB_QUESTION_RETURN)
-    return machine_follows_call(question->object, &target) && !target;
   struct runtime_progress progress;
   if (!is_unchanged(at, question, &progress))
     return false;

@@ -2,17 +2,20 @@
 #include "runtimes/ruby/ruby.h"
 
 #include "runtimes/descriptors.h"
+#include "runtimes/jit.h"
 #include "runtimes/runs.h"
 
 enum {
   JIT_FRAME_SEARCH_BYTES = 256
 };
 
+static void ruby_remember(struct runtime_walk *walk, const struct runtime_entry *frame,
+                          const struct runtime_texts *texts) {
+  runtime_remember(walk, frame, texts->of[RUNTIME_TEXT_NAME], texts->of[RUNTIME_TEXT_FILE], 0);
+}
+
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
-  struct runtime_texts texts;
-  if (runtime_entry_has_texts(walk, index) && runtime_entry_texts(walk, index, &texts))
-    runtime_remember(walk, entry, texts.of[RUNTIME_TEXT_NAME], texts.of[RUNTIME_TEXT_FILE], 0);
   const struct runtime_fact *fact = runtime_ask_with(
       walk, (struct runtime_question){
                 RB_QUESTION_FUNCTION, entry->object, entry->cookie, {entry->extra, entry->flags}});
@@ -62,27 +65,8 @@ static void ruby_frames(struct runtime_walk *walk) {
 // through a pointer. That frame may or may not have a frame pointer.
 static enum runtime_step ruby_leave_jit(struct runtime_walk *walk, struct runtime_cursor *cursor) {
   const struct runtime_build *build = &walk->facts->build;
-  struct unwind_registers *registers = &cursor->registers;
-  uint64_t sp = registers->value[ARCH_SP], pc;
-  for (uint64_t slot = sp;
-       !ARCH_HAS_LINK_REGISTER && cursor->region->is_jit && slot < sp + JIT_FRAME_SEARCH_BYTES &&
-       stack_read(cursor->stack, slot, 8, &pc);
-       slot += 8) {
-    if (pc < build->code_start || pc >= build->code_end)
-      continue;
-    if (!runtime_ask(walk, RB_QUESTION_RETURN, pc, 0)) {
-      if (walk->is_waiting)
-        return RUNTIME_STEP_WAIT;
-      continue;
-    }
-    if (registers->value[ARCH_FP] == slot - 8)
-      stack_read(cursor->stack, slot - 8, 8, &registers->value[ARCH_FP]);
-    registers->pc = pc;
-    registers->value[ARCH_SP] = slot + 8;
-    registers->known &= UINT64_C(1) << ARCH_SP | UINT64_C(1) << ARCH_FP;
-    return RUNTIME_STEP_DONE;
-  }
-  return RUNTIME_STEP_DECLINED;
+  struct runtime_symbol code = {build->code_start, build->code_end - build->code_start};
+  return runtime_leave_jit(walk, cursor, &code, 1, JIT_FRAME_SEARCH_BYTES);
 }
 
 const struct runtime ruby_runtime = {
@@ -97,6 +81,7 @@ const struct runtime ruby_runtime = {
     .recognize = ruby_recognize,
     .attach = ruby_attach,
     .answer = ruby_answer,
+    .remember = ruby_remember,
     .step = ruby_leave_jit,
     .frames = ruby_frames,
 };

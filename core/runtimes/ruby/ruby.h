@@ -14,8 +14,7 @@ enum {
 enum {
   // Of a frame's object, with its method entry and flags for hints: its function and, for Ruby
   // code, a table of lines.
-  RB_QUESTION_FUNCTION = RUNTIME_QUESTION_FIRST,
-  RB_QUESTION_RETURN, // has an answer if a call returns to the address
+  RB_QUESTION_FUNCTION = RUNTIME_QUESTION_FIRST
 };
 
 struct ruby_layout {
