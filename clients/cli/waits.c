@@ -165,8 +165,9 @@ static int list_files(struct waits *waits, char **paths, size_t count) {
         "%s no waits: %s; make one with `sonde record --mode wall -o FILE.sonde`, or dump a "
         "recorder that was started with --mode wall",
         count > 1 ? "these files have" : "this file has",
-        strcmp(info->time_name, "cpu") == 0
-            ? "it is a CPU profile"
+        strcmp(info->time_name, "cpu") == 0 ? "it is a CPU profile"
+        : strcmp(info->time_name, "wall") == 0
+            ? "its format, or the sonde that made it, keeps only their sums"
             : "only a wall-clock capture in a .sonde or .html file keeps them");
   if (!info->has_wakers)
     log_info(

@@ -224,14 +224,14 @@ static bool is_asleep(const struct profile_sample *sample) {
 }
 
 static enum wait_class class_of(const struct site *site) {
-  bool may_be_routine =
-      site->verdict.kind == WAIT_FOR_WRITER || wait_kind_is_undecided(site->verdict.kind);
-  return site->is_idle ? WAIT_IS_IDLE
-         : lacks_stack(site) || (site->verdict.kind == WAIT_FOR_SLEEP && !site->verdict.is_in_task)
-             ? WAIT_IS_ROUTINE
-         : may_be_routine && 4 * site->total_ns >= 3 * site->life_ns && !site->has_outlier
-             ? WAIT_IS_ROUTINE
-             : WAIT_IS_TROUBLE;
+  enum wait_kind kind = site->verdict.kind;
+  bool is_pause =
+      kind == WAIT_FOR_SLEEP && !site->verdict.is_in_task && 4 * site->total_ns >= site->life_ns;
+  bool is_steady = (kind == WAIT_FOR_WRITER || wait_kind_is_undecided(kind)) &&
+                   4 * site->total_ns >= 3 * site->life_ns && !site->has_outlier;
+  return site->is_idle                                ? WAIT_IS_IDLE
+         : is_pause || is_steady || lacks_stack(site) ? WAIT_IS_ROUTINE
+                                                      : WAIT_IS_TROUBLE;
 }
 
 static bool is_for_lock(const struct builder *builder, uint32_t wait) {

@@ -63,7 +63,7 @@ static const struct rule {
    "^:java!java\\.util\\.concurrent\\.locks\\..*\\.(lock(Interruptibly)?|(try|read|write)Lock)$|"
    "^:ruby!.*(Mutex|Monitor)#(lock|enter|synchronize|mon_)"},
   {WAIT_FOR_DISK, NOTHING | OF(WAIT_FOR_READER) | OF(WAIT_FOR_WRITER),
-   WORD "(io_schedule|f(data)?sync|msync|sync_file_range|jbd2_|folio_wait|balance_dirty_pages)"},
+   WORD "(io_schedule|[Ff](data)?sync|msync|sync_file_range|jbd2_|folio_wait|balance_dirty_pages)"},
 
   {WAIT_FOR_WORK, UNSETTLED | OF(WAIT_FOR_EVENTS) | OF(WAIT_FOR_WRITER) | OF(WAIT_FOR_CHILD),
    "!runtime\\.(stopm|stoplockedm|find[Rr]unnable|sysmon|templateThread|notetsleepg)$|"

@@ -98,12 +98,19 @@ class Lanes {
         `${part}${countText(lanes.length)} thread${lanes.length === 1 ? '' : 's'}`;
     byId('lane-extent', HTMLElement).style.height =
         `${LANE_AXIS_HEIGHT + this.shown.length * LANE_HEIGHT}px`;
-    const top =
-        wait && isNew ? this.shown.indexOf(this.waits.laneOf[wait.thread]) * LANE_HEIGHT : -1;
-    const {scroller} = this, room = scroller.clientHeight - LANE_AXIS_HEIGHT - LANE_HEIGHT;
+    // The waiter comes last, in case there is no room for both.
+    if (wait && isNew)
+      [this.waits.all[wait.origin].wakerThread, wait.thread].forEach(
+          thread => this.scrollTo(this.waits.laneOf[thread]));
+    this.redraw();
+  }
+
+  /** @param {Lane} lane */
+  scrollTo(lane) {
+    const {scroller} = this, top = this.shown.indexOf(lane) * LANE_HEIGHT;
+    const room = scroller.clientHeight - LANE_AXIS_HEIGHT - LANE_HEIGHT;
     if (top >= 0)
       scroller.scrollTop = Math.min(top, Math.max(scroller.scrollTop, top - room));
-    this.redraw();
   }
 
   /** @param {number} timeNs */

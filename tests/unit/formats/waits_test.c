@@ -275,6 +275,14 @@ Test(waits, a_pool_stays_idle_when_most_of_its_waits_are_left_out) {
   cr_expect_eq(group_of(profile, 0).class, WAIT_IS_IDLE);
 }
 
+Test(waits, a_rare_sleep_is_a_spike_and_a_frequent_one_is_routine) {
+  AUTO_PROFILE struct profile *profile = new_capture();
+  add_regular(profile, 1, "main;serve;retry" SLEEP, 0, 80);
+  add_regular(profile, 2, "main;sweep;rest" SLEEP, 0, 400);
+  cr_expect(group_of(profile, 0).class == WAIT_IS_TROUBLE &&
+            group_of(profile, 10).class == WAIT_IS_ROUTINE);
+}
+
 Test(waits, files_keep_them) {
   AUTO_PROFILE struct profile *profile = convoy();
   profile_count_dropped_waits(profile, 7);
