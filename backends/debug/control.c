@@ -5,6 +5,7 @@
 #include "backends/debug/debug_system.h"
 #include "backends/debug/frames.h"
 #include "backends/debug/watcher.h"
+#include "backends/debug/tracer_host.h"
 #include <errno.h>
 
 static int task_succeed(struct task *task) {
@@ -99,6 +100,8 @@ int control_resume(struct task *task, struct error *error) {
     return result;
   threads_apply(task, request->tids, request->tids_count,
                 request->repeat_hits ? thread_release_to_repeat : thread_release);
+  if (request->reply_may_wait)
+    tracer_host_let_reply_wait(task->call);
   return task_succeed(task);
 }
 
@@ -152,6 +155,8 @@ int control_step(struct task *task, struct error *error) {
   thread->holders = 0;
   thread->passed_pc = cpu_pc(invocation_registers(thread));
   invocation_plan_step(thread);
+  if (request->reply_may_wait)
+    tracer_host_let_reply_wait(task->call);
   return task_succeed(task);
 }
 

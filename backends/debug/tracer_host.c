@@ -1,6 +1,7 @@
 #include "backends/debug/tracer_host.h"
 
 #include "backends/debug/messages.h"
+#include "base/clock.h"
 #include "base/list.h"
 #include "loop/job.h"
 #include "loop/loop.h"
@@ -8,13 +9,17 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+enum {
+  REPLY_WAIT_MS = 10
+};
+
 struct remote_call {
   struct list link;
   uint32_t id;
   const struct sonde_method *method;
   struct sonde_session *session; // an address in the agent, only to compare
   size_t room;
-  bool is_cancelled, leads_nowhere;
+  bool is_cancelled, leads_nowhere, reply_may_wait;
   struct sonde_call_observer observer;
   void *context;
 };
@@ -25,7 +30,23 @@ static struct {
   size_t method_count;
   struct list calls;
   uint32_t module_ids;
+  struct sonde_job *reply_timer;
+  bool has_waiting_reply;
+  uint32_t waiting_id;
 } agent;
+
+static void waiting_reply_send(void *context UNUSED) {
+  if (!agent.has_waiting_reply)
+    return;
+  agent.has_waiting_reply = false;
+  job_stop(agent.reply_timer);
+  tracer_link_send(agent.link, (struct tracer_message){MESSAGE_REPLY, agent.waiting_id});
+}
+
+static void agent_send(struct tracer_message message) {
+  waiting_reply_send(NULL);
+  tracer_link_send(agent.link, message);
+}
 
 static struct remote_call *remote(const struct sonde_call *call) {
   return (struct remote_call *)call;
@@ -37,7 +58,7 @@ static void call_free(struct remote_call *call) {
 }
 
 static void failure_send(uint32_t id, int error, const char *sentence) {
-  tracer_link_send(agent.link, (struct tracer_message){MESSAGE_FAILURE, id, (uint64_t)-error,
+  agent_send((struct tracer_message){MESSAGE_FAILURE, id, (uint64_t)-error,
                                                        sentence, strlen(sentence) + 1});
 }
 
@@ -47,11 +68,18 @@ static void message_send(const struct remote_call *call, uint32_t kind, const pb
   if (type && (!message_append(&body, type, message) || body.failed))
     failure_send(call->id, -ENOMEM, "the agent ran out of memory");
   else
-    tracer_link_send(agent.link, (struct tracer_message){kind, call->id, 0, body.data, body.size});
+    agent_send((struct tracer_message){kind, call->id, 0, body.data, body.size});
 }
 
 static void reply(struct sonde_call *call, const void *message) {
-  message_send(remote(call), MESSAGE_REPLY, remote(call)->method->reply_type, message);
+  if (remote(call)->reply_may_wait && agent.reply_timer) {
+    waiting_reply_send(NULL);
+    agent.has_waiting_reply = true;
+    agent.waiting_id = remote(call)->id;
+    job_at(agent.reply_timer, clock_now_ns() + REPLY_WAIT_MS * NS_PER_MS);
+  } else {
+    message_send(remote(call), MESSAGE_REPLY, remote(call)->method->reply_type, message);
+  }
   if (!(remote(call)->method->flags & SONDE_METHOD_STREAM))
     call_free(remote(call));
 }
@@ -84,7 +112,7 @@ static void stream_write(struct sonde_call *call, const void *data, size_t size)
   if (remote(call)->leads_nowhere)
     return;
   remote(call)->room -= size;
-  tracer_link_send(agent.link,
+  agent_send(
                    (struct tracer_message){MESSAGE_DATA, remote(call)->id, 0, data, size});
 }
 
@@ -112,6 +140,7 @@ const struct sonde_host *tracer_host_init(struct tracer_link *link,
   agent.methods = methods;
   agent.method_count = count;
   list_init(&agent.calls);
+  agent.reply_timer = job_new(waiting_reply_send, NULL);
   return &host;
 }
 
@@ -184,6 +213,10 @@ bool tracer_host_has_calls(void) {
   return !list_is_empty(&agent.calls);
 }
 
+void tracer_host_let_reply_wait(struct sonde_call *call) {
+  remote(call)->reply_may_wait = true;
+}
+
 uint32_t tracer_module_id(const struct module *module) {
   return agent.module_ids + module->id % MODULE_IDS_PER_TRACER;
 }
@@ -199,10 +232,11 @@ void tracer_grant_module(struct sonde_call *call, struct module *module) {
     return;
   sonde_Module description;
   tracer_describe_module(module, &description);
+  waiting_reply_send(NULL);
   tracer_link_attach_fd(agent.link, fd);
   if (debug_fd >= 0)
     tracer_link_attach_fd(agent.link, debug_fd);
-  tracer_link_send(agent.link,
+  agent_send(
                    (struct tracer_message){MESSAGE_MODULE, remote(call)->id, debug_fd < 0 ? 1 : 2,
                                            &description, sizeof description});
 }

@@ -11,6 +11,8 @@ const struct sonde_host *tracer_host_init(struct tracer_link *link,
 // A tracer_receiver. Once the agent has gone, every call is cancelled, as if its client had.
 void tracer_host_receive(void *context, const struct tracer_message *message);
 bool tracer_host_has_calls(void);
+// The call's reply, which must be empty, goes with the next message if that comes soon.
+void tracer_host_let_reply_wait(struct sonde_call *call);
 
 // The id by which clients know a module, and the description that has it.
 uint32_t tracer_module_id(const struct module *module);

@@ -170,6 +170,8 @@ void loop_turn(void) {
   run_closed_scopes();
 
   loop.turn_count++;
+  if (list_is_empty(&loop.stall_meters))
+    return;
   uint64_t wall_ns = clock_now_ns() - start_ns, cpu_ns = clock_cpu_ns();
   LIST_FOR_EACH (link, &loop.stall_meters) {
     struct loop_stall_meter *meter = CONTAINER_OF(link, struct loop_stall_meter, link);
@@ -185,6 +187,8 @@ uint64_t loop_turn_count(void) {
 
 void loop_stall_meter_start(struct loop_stall_meter *meter) {
   meter->longest_ns = meter->longest_wall_ns = 0;
+  if (list_is_empty(&loop.stall_meters))
+    loop.cpu_ns = clock_cpu_ns();
   list_append(&loop.stall_meters, &meter->link);
 }
 

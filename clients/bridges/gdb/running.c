@@ -270,6 +270,7 @@ static int resume_in_agent(struct bridge *bridge, sonde_DebugStep *step) {
   memcpy(resumed->deliveries, step->deliveries, sizeof resumed->deliveries);
   resumed->deliveries_count = step->deliveries_count;
   resumed->repeat_hits = step->repeat_hits = true;
+  resumed->reply_may_wait = step->reply_may_wait = true;
   if (step->tid && !step->resume_others) {
     resumed->tids[0] = step->tid;
     resumed->tids_count = 1;
