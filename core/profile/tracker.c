@@ -121,6 +121,7 @@ static struct thread *thread_add(struct tracker *tracker, uint32_t pid, uint32_t
   }
   thread->process = process;
   thread->tid = tid;
+  thread->comm_generation = tracker->generation;
   process->thread_count++;
   list_append(&tracker->live_threads, &thread->link);
   return thread;
@@ -130,10 +131,23 @@ struct thread *tracker_find_thread(const struct tracker *tracker, uint32_t tid) 
   return table_get(&tracker->threads, tid);
 }
 
+// The records that were lost may have had an exec or a new name.
+static void thread_reread_comm(const struct tracker *tracker, struct thread *thread) {
+  char comm[sizeof thread->comm];
+  thread->comm_generation = tracker->generation;
+  if (proc_comm_read(thread->tid, comm, sizeof comm) < 0 || strcmp(comm, thread->comm) == 0)
+    return;
+  TEXT_COPY(thread->comm, comm);
+  thread->stream_epoch = 0;
+}
+
 struct thread *tracker_thread(struct tracker *tracker, uint32_t pid, uint32_t tid) {
   struct thread *thread = table_get(&tracker->threads, tid);
-  if (LIKELY(thread && thread->process->pid == pid))
+  if (LIKELY(thread && thread->process->pid == pid)) {
+    if (UNLIKELY(thread->comm_generation != tracker->generation))
+      thread_reread_comm(tracker, thread);
     return thread;
+  }
   thread = thread_add(tracker, pid, tid, false);
   // The kernel gives id 0 to its idle threads, and to all those outside our pid namespace.
   if (thread && proc_comm_read(tid, thread->comm, sizeof thread->comm) < 0)

@@ -36,6 +36,7 @@ struct thread {
   uint32_t tid;
   bool has_exited;
   char comm[16];
+  uint32_t comm_generation;             // the tracker's, when that was last known to be right
   uint32_t stream_number, stream_epoch; // for the profile stream; epoch 0 is never current
   uint64_t touched_ns, touch_pause_ns;  // for stack_touch
   void *backend_data;                   // given to free() with the thread
