@@ -4,8 +4,8 @@
 #include "backends/debug/breakpoints.h"
 #include "backends/debug/debug_system.h"
 #include "backends/debug/frames.h"
-#include "backends/debug/watcher.h"
 #include "backends/debug/tracer_host.h"
+#include "backends/debug/watcher.h"
 #include <errno.h>
 
 static int task_succeed(struct task *task) {

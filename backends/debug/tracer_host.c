@@ -58,8 +58,8 @@ static void call_free(struct remote_call *call) {
 }
 
 static void failure_send(uint32_t id, int error, const char *sentence) {
-  agent_send((struct tracer_message){MESSAGE_FAILURE, id, (uint64_t)-error,
-                                                       sentence, strlen(sentence) + 1});
+  agent_send((struct tracer_message){MESSAGE_FAILURE, id, (uint64_t)-error, sentence,
+                                     strlen(sentence) + 1});
 }
 
 static void message_send(const struct remote_call *call, uint32_t kind, const pb_msgdesc_t *type,
@@ -112,8 +112,7 @@ static void stream_write(struct sonde_call *call, const void *data, size_t size)
   if (remote(call)->leads_nowhere)
     return;
   remote(call)->room -= size;
-  agent_send(
-                   (struct tracer_message){MESSAGE_DATA, remote(call)->id, 0, data, size});
+  agent_send((struct tracer_message){MESSAGE_DATA, remote(call)->id, 0, data, size});
 }
 
 static void stream_end(struct sonde_call *call, const void *message) {
@@ -236,7 +235,6 @@ void tracer_grant_module(struct sonde_call *call, struct module *module) {
   tracer_link_attach_fd(agent.link, fd);
   if (debug_fd >= 0)
     tracer_link_attach_fd(agent.link, debug_fd);
-  agent_send(
-                   (struct tracer_message){MESSAGE_MODULE, remote(call)->id, debug_fd < 0 ? 1 : 2,
-                                           &description, sizeof description});
+  agent_send((struct tracer_message){MESSAGE_MODULE, remote(call)->id, debug_fd < 0 ? 1 : 2,
+                                     &description, sizeof description});
 }

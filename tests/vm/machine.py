@@ -15,8 +15,10 @@ from support import ROOT, run, words
 
 BOOT_TIMEOUT_S = 600
 CPUS = 2
-RELEASES = {"5.10": "bullseye", "6.1": "bookworm", "6.12": "trixie"}  # of Debian, by their kernel
-RELEASE = RELEASES[os.environ.get("SONDE_KERNEL", "6.1")]
+# Debian's release, and its kernel package.
+KERNELS = {"5.10": ("bullseye", "cloud-{}"), "6.1": ("bookworm", "cloud-{}"), "6.12": ("trixie", "cloud-{}"),
+           "6.12-16k": ("trixie", "{}-16k")}
+KERNEL = os.environ.get("SONDE_KERNEL", "6.1")
 SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 SHORTEST_SLICE_NS = 100_000
 # Pointer authentication is on, with qemu's own algorithm, which is far quicker to emulate. What is
@@ -56,7 +58,9 @@ class Machine:
         self.build = ROOT / "build" / ("release" if self.is_native else architecture)
 
     def __enter__(self):
-        subprocess.run([ROOT / "tests/vm/root", self.architecture, RELEASE], check=True)
+        release, flavour = KERNELS[KERNEL]
+        subprocess.run([ROOT / "tests/vm/root", self.architecture, KERNEL, release,
+                        "linux-image-" + flavour.format(self.architecture)], check=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sonde-vm-"))
         self.qemu = None
         try:
@@ -95,7 +99,7 @@ class Machine:
                 "setpriv", "--pdeathsig", "KILL", f"qemu-system-{self.cpu}", "-nodefaults", "-display", "none",
                 "-no-reboot", *board, "-smp", CPUS, "-m", 3072,
                 "-accel", "tcg", "-cpu", emulated_cpu,
-                "-kernel", images / RELEASE / "kernel", "-initrd", images / RELEASE / "initrd", "-serial", "stdio",
+                "-kernel", images / KERNEL / "kernel", "-initrd", images / KERNEL / "initrd", "-serial", "stdio",
                 "-append", f"console={console} quiet panic=-1 mitigations=off cryptomgr.notests tsc=reliable",
                 "-drive", f"file={images / 'disk'},if=virtio,format=raw,snapshot=on",
                 "-drive", f"file={self.folder / 'disk'},if=virtio,format=raw,cache=unsafe",
