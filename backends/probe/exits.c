@@ -12,8 +12,11 @@ enum {
   PROLOGUE_INSTRUCTIONS = 8,
   GROWTH_INSTRUCTIONS = 80, // Go saves and restores the arguments around its call of morestack
   GO_FLAG_ASSEMBLY = 4,
+  X86_CALL = 0xe8,
+  SCAN_BYTES = 256 * KIB,
   MARK_START = 1,
   MARK_TARGET = 2,
+  MARK_LOOP = 4, // the target of a jump backwards
 };
 
 // One function's bytes.
@@ -132,10 +135,13 @@ static bool part_is_sound(struct part *part) {
     if (!ARCH_HAS_LINK_REGISTER && part->bytes[at - part->start] == 0xf0)
       part->marks[at + 1 - part->start] |= MARK_START;
     if (is_direct_jump(instruction) && holds(part, target_of(at, instruction)))
-      part->marks[target_of(at, instruction) - part->start] |= MARK_TARGET;
+      part->marks[target_of(at, instruction) - part->start] |= instruction.offset < 0 ? MARK_TARGET | MARK_LOOP : MARK_TARGET;
     at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
   }
-  return !memchr(part->marks, MARK_TARGET, part->end - part->start);
+  for (size_t i = 0; i < part->end - part->start; i++)
+    if (part->marks[i] && !(part->marks[i] & MARK_START))
+      return false;
+  return true;
 }
 
 // Returns NULL, or why not.
@@ -195,8 +201,7 @@ static void part_search(struct search *search, const struct part *part) {
         shape->has_unknown_exits = true;
       else
         shape->exits[shape->exit_count++] = (struct function_exit){
-            part->offset + (at - part->start), !ARCH_HAS_LINK_REGISTER && instruction.length == 1,
-            part != search->parts};
+            part->offset + (at - part->start), part != search->parts};
     } else if (is_direct_jump(instruction) && !holds(part, target_of(at, instruction))) {
       follow_jump(search, target_of(at, instruction));
     } else if (instruction.operation == OPERATION_CALL && shape->call_count < SHAPE_CALLS) {
@@ -226,12 +231,6 @@ static bool is_steppable(const uint8_t *bytes, struct instruction instruction) {
          !is_system_call && !(has_segment && (bytes[0] == 0x66 || (bytes[0] & 0xe7) == 0x26));
 }
 
-static bool moves_frame(struct instruction instruction) {
-  return instruction.operation == OPERATION_PUSH || instruction.operation == OPERATION_POP ||
-         instruction.operation == OPERATION_LEAVE || instruction_is_call(instruction) ||
-         instruction_written(instruction) & (arch_preserved_registers | register_bit(ARCH_SP));
-}
-
 static bool is_stack_growth(const struct part *part, uint64_t at) {
   bool has_call = false;
   for (size_t i = 0; i < GROWTH_INSTRUCTIONS && holds(part, at); i++) {
@@ -253,32 +252,62 @@ static uint64_t skip_stack_check(const struct part *part) {
     if (instruction.operation == OPERATION_BRANCH &&
         is_stack_growth(part, target_of(at, instruction)))
       after = at + instruction.length;
-    else if (instruction.operation >= OPERATION_CALL || instruction.operation == OPERATION_INVALID)
+    else if (instruction.operation >= OPERATION_CALL || instruction.operation == OPERATION_INVALID ||
+ instruction.operation == OPERATION_PUSH || instruction_written(instruction) & register_bit(ARCH_SP))
       break;
     at += instruction.length;
   }
   return after;
 }
 
-static bool choose_entry(const struct part *part, struct function_shape *shape) {
-  uint64_t first = part->is_go ? skip_stack_check(part) : part->start, at = first, chosen = 0;
-  shape->may_loop = part->marks[first - part->start] & MARK_TARGET;
+static bool is_emulated(struct instruction instruction) {
+  return (instruction.operation == OPERATION_PUSH && instruction.source != NO_REGISTER) ||
+         is_direct_jump(instruction) || instruction.operation == OPERATION_CALL;
+}
+
+// A system call, or one with the prefix of a repeated or locked instruction.
+static bool may_take_long(const uint8_t *bytes, struct instruction instruction) {
+  bool is_landing_pad = instruction.length == 4 && memcmp(bytes, "\xf3\x0f\x1e", 3) == 0;
+  return !is_landing_pad && (bytes[0] == 0xf0 || bytes[0] == 0xf3 || bytes[0] == 0xcd ||
+                             (bytes[0] == 0x0f && bytes[1] == 0x05));
+}
+
+// It stops before an instruction with one of `stop_marks`. With `keeps_frame`, no saved register changes on the way, nor the stack pointer.
+static bool find_nearby(const struct part *part, uint64_t first, bool keeps_frame, uint8_t stop_marks,
+                        struct nearby_site *site) {
+  uint64_t at = first;
+  int32_t frame_bytes = 0;
+  *site = (struct nearby_site){0};
   for (size_t i = 0; i < PROLOGUE_INSTRUCTIONS && holds(part, at); i++) {
+    const uint8_t *bytes = part->bytes + (at - part->start);
     struct instruction instruction = decode(part, at);
-    if (at != first && part->marks[at - part->start] & MARK_TARGET)
+    if (at != first && part->marks[at - part->start] & stop_marks)
       break;
-    // Those that end the search are also those that x86-64 kernels emulate.
-    bool is_last = moves_frame(instruction) || instruction.operation >= OPERATION_CALL;
-    bool is_cheap = instruction.operation == OPERATION_PUSH || is_direct_jump(instruction) ||
-                    instruction.operation == OPERATION_CALL;
-    if (is_steppable(part->bytes + (at - part->start), instruction) && (!chosen || is_cheap))
-      chosen = at;
-    if (is_last || instruction.operation == OPERATION_INVALID || (chosen && ARCH_HAS_LINK_REGISTER))
+    if (is_steppable(bytes, instruction) && (!site->offset || is_emulated(instruction)))
+      *site = (struct nearby_site){part->offset + (at - part->start), (uint8_t)(at - first),
+                                   (uint16_t)frame_bytes};
+    bool grows_frame = !keeps_frame && instruction.operation == OPERATION_MOVE &&
+                       instruction.destination == ARCH_SP && instruction.source == ARCH_SP &&
+                       instruction.offset < 0 && instruction.offset > frame_bytes - UINT16_MAX;
+    uint64_t kept = register_bit(ARCH_SP) | (keeps_frame ? arch_preserved_registers : 0);
+    if (instruction.operation == OPERATION_INVALID || instruction.operation == OPERATION_PUSH ||
+        instruction.operation == OPERATION_POP || instruction.operation == OPERATION_LEAVE ||
+        instruction.operation >= OPERATION_CALL || ARCH_HAS_LINK_REGISTER ||
+        may_take_long(bytes, instruction) || (instruction_written(instruction) & kept && !grows_frame))
       break;
+    frame_bytes -= grows_frame ? instruction.offset : 0;
     at += instruction.length;
   }
-  shape->entry_offset = part->offset + (chosen - part->start);
-  return chosen;
+  return site->offset;
+}
+
+static bool choose_entry(const struct part *part, struct function_shape *shape) {
+  uint64_t first = part->is_go ? skip_stack_check(part) : part->start;
+  shape->may_loop = holds(part, first) && part->marks[first - part->start] & MARK_TARGET;
+  struct nearby_site site;
+  bool is_found = find_nearby(part, first, true, MARK_TARGET, &site);
+  shape->entry_offset = site.offset;
+  return is_found && find_nearby(part, first, false, MARK_TARGET, &shape->quick_entry);
 }
 
 const char *function_shape_find(struct code_file *file, uint64_t address,
@@ -313,11 +342,7 @@ const char *function_shape_find(struct code_file *file, uint64_t address,
   return problem;
 }
 
-bool code_file_is_return_site(struct code_file *file, uint64_t offset) {
-  uint64_t bias, address;
-  if (!elf_file_bias(file->elf, offset, 1, offset, &bias))
-    return false;
-  address = offset - bias;
+static bool find_resumption(struct code_file *file, uint64_t address, struct nearby_site *site) {
   struct search search = {file};
   if (part_add(&search, address))
     return false;
@@ -328,8 +353,41 @@ bool code_file_is_return_site(struct code_file *file, uint64_t offset) {
     follows_call = instruction_is_call(instruction);
     at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
   }
-  bool is_site =
-      follows_call && is_steppable(part->bytes + (address - part->start), decode(part, address));
+  bool is_found = follows_call && find_nearby(part, address, false, MARK_LOOP, site) &&
+ (!site->frame_bytes || find_nearby(part, address, true, MARK_LOOP, site));
   free(part->bytes);
-  return is_site;
+  return is_found;
+}
+
+bool code_file_find_resumption(struct code_file *file, uint64_t offset, struct nearby_site *site) {
+  uint64_t bias;
+  return elf_file_bias(file->elf, offset, 1, offset, &bias) &&
+         find_resumption(file, offset - bias, site);
+}
+
+// Bytes that only look like the call are found out by decoding their function.
+int code_file_find_callers(struct code_file *file, uint64_t address, struct nearby_site *sites,
+                           size_t capacity) {
+  AUTO_FREE uint8_t *bytes = malloc(SCAN_BYTES + ARCH_DIRECT_CALL_BYTES);
+  size_t count = 0;
+  for (size_t i = 0; i < file->elf->segment_count; i++) {
+    const Elf64_Phdr *segment = &file->elf->segments[i];
+    struct elf_part code =
+        elf_segment_part(file->elf, segment->p_type == PT_LOAD && segment->p_flags & PF_X ? segment : NULL);
+    for (uint64_t done = 0; done < code.bytes.size; done += SCAN_BYTES) {
+      size_t size = MIN(code.bytes.size - done, (uint64_t)SCAN_BYTES + ARCH_DIRECT_CALL_BYTES - 1);
+      if (ARCH_HAS_LINK_REGISTER || !bytes || file_range_read(&code.bytes, done, bytes, size) < 0)
+        return -1;
+      for (const uint8_t *at = bytes; (at = memchr(at, X86_CALL, (size_t)(bytes + size - at))) &&
+                                      at + ARCH_DIRECT_CALL_BYTES <= bytes + size; at++) {
+        int32_t distance;
+        memcpy(&distance, at + 1, sizeof distance);
+        uint64_t after = code.address + done + (uint64_t)(at - bytes) + ARCH_DIRECT_CALL_BYTES;
+        if (after + (uint64_t)distance == address &&
+            (count == capacity || !find_resumption(file, after, &sites[count++])))
+          return -1;
+      }
+    }
+  }
+  return (int)count;
 }

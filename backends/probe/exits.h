@@ -33,18 +33,26 @@ int code_file_open_sources(struct code_file *file, struct elf_source *source,
                            struct elf_source *debug);
 void code_file_close(struct code_file *file);
 
+// An instruction that is always reached soon after another, and that the kernel emulates if there is
+// a choice. Stepping one takes a second trap, which in a virtual machine costs ten times as much.
+struct nearby_site {
+  uint64_t offset;
+  uint8_t skipped_bytes; // since the other
+  uint16_t frame_bytes;  // by which the stack has grown since
+};
+
 // Offsets are the file's, and addresses the module's own.
 struct function_shape {
   // Passed once in each call, before the stack pointer or a saved register has changed. It is one
   // that the kernel emulates, if there is a choice.
   uint64_t entry_offset;
+  struct nearby_site quick_entry; // the same, where only the stack pointer matters
   bool may_loop; // it can also be passed again by a jump
   bool is_go;    // its stack can move, and a register has its goroutine
   // It can leave by a jump that cannot be followed, and then returns from elsewhere.
   bool has_unknown_exits;
   struct function_exit {
     uint64_t offset;
-    bool is_plain;  // x86-64's one-byte `ret`
     bool is_shared; // it is another function's, which this one jumps to
   } exits[LIMIT_PROBE_EXITS];
   uint64_t stubs[SHAPE_STUBS]; // addresses of such jumps' first steps, as in a PLT
@@ -55,5 +63,9 @@ struct function_shape {
 // Follows direct jumps to other functions. Returns NULL, or why it cannot be probed.
 const char *function_shape_find(struct code_file *file, uint64_t address,
                                 struct function_shape *shape);
-// Whether a call returns to this offset, and a probe is safe there.
-bool code_file_is_return_site(struct code_file *file, uint64_t offset);
+// Where to probe for the call that returns to this offset. False if none does, or it is not safe.
+bool code_file_find_resumption(struct code_file *file, uint64_t offset, struct nearby_site *site);
+// The same for each direct call of a function from its own file. Returns how many, or -1 if there
+// are more than `capacity` or one cannot be probed.
+int code_file_find_callers(struct code_file *file, uint64_t address, struct nearby_site *sites,
+                           size_t capacity);

@@ -166,9 +166,14 @@ static int process_scan(struct prober *prober, struct probe_process *process) {
   if (result < 0)
     return result == -ETIMEDOUT ? -EINPROGRESS : result;
   struct fs_view view = thread_fs_view(thread);
+  bool is_held = false;
   for (const struct region *region = address_space_next(thread->process->space, 0); region;
        region = address_space_next(thread->process->space, region->unwind.end)) {
-    if (!region->module || region->is_anonymous || table_get(&process->files, region->module->id))
+    if (!region->module || region->is_anonymous)
+      continue;
+    const struct probe_file *known = table_get(&process->files, (region->module->same ?: region->module)->id);
+    is_held |= known && known->groups >> PROBE_HOLD_GROUP;
+    if (known)
       continue;
     struct module *module = module_ref(region->module);
     size_t count = process->files.count;
@@ -178,6 +183,7 @@ static int process_scan(struct prober *prober, struct probe_process *process) {
       return -EAGAIN;
     result = added < 0 ? added : result;
   }
+  process->is_held = is_held;
   return result;
 }
 

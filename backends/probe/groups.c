@@ -115,7 +115,7 @@ static void set_alarms(struct prober *prober) {
   for (size_t i = 0; i < PROBE_GROUPS; i++) {
     const struct probe_group *group = &prober->groups[i];
     prober->control->groups[i].alarm_ns =
-        prober->governor.slowdown_ppm == PROBE_NO_LIMIT_PPM || group->state == PROBE_DISARMING
+        group->state == PROBE_DISARMING
             ? UINT64_MAX
         : group->state == PROBE_CLOSING
             ? group->cost_ns + CLOSING_ALARM_US * NS_PER_US

@@ -177,6 +177,13 @@ static void link_free(struct prober *prober, struct probe_link *link) {
   free(link);
 }
 
+// Of a link that has just got its probes. Each file of a process counts once.
+static bool is_late(const struct prober *prober, const struct probe_link *link) {
+  const struct probe_process *process = table_get(&prober->processes, link->pid);
+  return link->group != PROBE_HOLD_GROUP && link->group == __builtin_ctz(link->file->groups) &&
+         (!process || !process->is_held || prober->control->missed_holds != prober->missed_holds);
+}
+
 // Returns whether it is as its group wants it.
 static bool link_follow(struct prober *prober, struct probe_link *link) {
   enum probe_state state = prober->groups[link->group].state;
@@ -199,7 +206,7 @@ static bool link_follow(struct prober *prober, struct probe_link *link) {
     }
   } else if (link->is_new) {
     link->is_new = false;
-    prober->late_count += link->group != PROBE_HOLD_GROUP && !prober->control->holding_count;
+    prober->late_count += is_late(prober, link);
   }
   prober->pending_links += helper_call_is_pending(&link->call);
   return !helper_call_is_pending(&link->call) && !link->closing_count;

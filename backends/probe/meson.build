@@ -13,7 +13,8 @@ probe = declare_dependency(
     'uprobe.c',
     'heap/allocators.c', 'heap/blocks.c', 'heap/events.c', 'heap/heap.c', 'heap/inspect.c',
     'heap/inspections.c', 'heap/loader.c', 'heap/windows.c',
-    'latency/latency.c', 'latency/load.c', 'latency/sites.c',
+    'latency/callers.c', 'latency/latency.c', 'latency/load.c', 'latency/search.c',
+    'latency/sites.c',
     probe_skeletons,
     dependencies: profile))
 backends += probe

@@ -15,6 +15,10 @@ void probe_backend_configure(const struct source_type *sampler) {
   prober_set_sampler(sampler);
 }
 
+bool probe_backend_needs_administration(void) {
+  return uprobe_detect(NULL, NULL) != UPROBE_BY_LINK;
+}
+
 static void diagnose(struct sonde_probe *probe) {
   struct error error;
   bool works = prober_check(&error) == 0;

@@ -57,7 +57,7 @@ struct start {
 
 static const struct source_type *sampler;
 // Those of a slow machine, until they have been measured.
-static uint64_t hit_ns[2] = {2000, 6000};
+static uint64_t hit_ns[2] = {2000, 10000};
 static bool is_calibrated;
 
 void prober_set_sampler(const struct source_type *given) {
@@ -136,7 +136,6 @@ static int source_init(struct sample_source *source, struct error *error) {
   if (result < 0 || (result = sampler->init(source, error)) < 0)
     return result;
   source->keeps_every_sample = true;
-  source->reports_wakeups = false;
   return prober->mode->init ? prober->mode->init(prober, start->options, error) : 0;
 }
 
@@ -211,7 +210,6 @@ static int load(struct course *course, struct error *error) {
           (int[]){prober->hooks.program_fd, prober->hooks.notes_fd}, 2);
   if (result == -EINPROGRESS)
     return result;
-  prober->load_result = result;
   if (result < 0 || (result = map_memory(course)) < 0)
     return ERROR(error, -EOPNOTSUPP, "the kernel refused the programs of probes: %s",
                  strerror(-result));
@@ -290,6 +288,8 @@ static int source_read(struct sample_source *source) {
   probe_groups_tick(prober, clock_now_ns());
   prober->is_settled = scanned == 0 && !prober->busy_files && probe_groups_are_settled(prober);
   prober->has_settled |= prober->is_settled;
+  if (prober->is_settled)
+    prober->missed_holds = control->missed_holds;
   if (prober->is_settled && hold_number != control->hold_granted) {
     if (source->complete_ns >= begun_ns)
       __atomic_store_n(&control->hold_granted, hold_number, __ATOMIC_RELEASE);

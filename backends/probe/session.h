@@ -69,7 +69,6 @@ struct prober {
   struct probe_load_request load;
   uint32_t slowdown_ppm; // `init` may set it
 
-  int load_result; // not negative
   struct helper_fds fds;
   struct probe_control *control;
   struct probe_governor governor;
@@ -89,6 +88,7 @@ struct prober {
   bool has_changes; // that the links have yet to follow
   bool has_settled; // at any time
   uint64_t start_ns, ticked_ns, free_held_ns, lost_notes;
+  uint64_t missed_holds; // when it was last settled
   struct helper_waiter waiter;
 };
 

@@ -58,8 +58,8 @@ int uprobe_detect(struct helper_data *request UNUSED, struct helper_data *answer
 // Stepping takes a second trap.
 static bool is_stepped(int fd, const struct probe_site *site) {
   uint8_t bytes[CODE_PEEK_BYTES] = {0};
-  if (site->is_emulated || pread(fd, bytes, sizeof bytes, (off_t)site->offset) <= 0)
-    return !site->is_emulated;
+  if (pread(fd, bytes, sizeof bytes, (off_t)site->offset) <= 0)
+    return true;
   struct instruction instruction = arch_decode(cursor_make(bytes, sizeof bytes));
 #ifdef __x86_64__
   return !(instruction.operation == OPERATION_PUSH && instruction.source != NO_REGISTER) &&

@@ -15,7 +15,6 @@ struct probe_site {
   uint64_t cookie; // of PROBE_COOKIE_BITS
   uint8_t group;
   bool is_return;   // a return probe, which changes the stack; `offset` is the function's start
-  bool is_emulated; // by the program, so that the kernel need not step the instruction
 };
 
 // With the descriptors of the program and the file. All sites have the same `is_return`.

@@ -159,6 +159,8 @@ static void announce(const struct latency *latency) {
   size_t count = 0;
   for (size_t i = 0; i < latency->timings.names.count; i++)
     count += !latency->timings.all[i].refusal[0];
+  if (latency->timings.state.refusal[0])
+    log_error("%s", latency->timings.state.refusal);
   log_unmatched(&latency->selection, " so far; a library that loads later may have it");
   log_info("timing %zu function%s in %s%s", count, count == 1 ? "" : "s", buffer_text(&title),
            capture->request.duration_ns ? "" : " until it exits or Ctrl-C");

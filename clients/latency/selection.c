@@ -17,6 +17,7 @@ struct match {
   uint32_t wanted, name; // the latter in `names`
   size_t oddness;        // among aliases, the lowest gives the name
   bool is_part, is_indirect;
+  int number; // negative if it is not to be probed
 };
 
 struct search {
@@ -161,12 +162,16 @@ static int search_file(struct selection *selection, struct selected_file *file) 
     module_names_visit_functions(file->names, take_function, &search);
   if (search.count)
     qsort(search.matches, search.count, sizeof *search.matches, compare_matches);
+  for (size_t i = 0; i < search.count; i++) {
+    struct match *match = &search.matches[i];
+    bool is_alias = i && match[-1].address == match->address && match[-1].wanted == match->wanted;
+    match->number = is_alias ? -ENOENT : number_match(selection, &search, match);
+  }
   sonde_LatencyFunctions request = {.has_more = true};
   int result = search.has_failed ? -ENOMEM : 0;
-  for (size_t i = 0; result == 0 && i < search.count; i++) {
+  for (size_t i = 0; result == 0 && !selection->is_full && i < search.count; i++) {
     const struct match *match = &search.matches[i];
-    bool is_alias = i && match[-1].address == match->address && match[-1].wanted == match->wanted;
-    int number = is_alias ? -ENOENT : number_match(selection, &search, match);
+    int number = match->number;
     uint64_t key[] = {match->address, (uint64_t)number};
     if (number < 0 || interner_add(&sent, key, sizeof key, &(uint32_t){0}) <= 0)
       continue;
@@ -175,12 +180,10 @@ static int search_file(struct selection *selection, struct selected_file *file) 
         selection->wanted[match->wanted].caller >= 0 ? sonde_LatencyRole_LATENCY_TAIL_CALLEE
         : match->is_part                             ? sonde_LatencyRole_LATENCY_PART
                                                      : sonde_LatencyRole_LATENCY_FUNCTION};
-    if (request.functions_count == ARRAY_SIZE(request.functions) && !selection->is_full)
+    if (request.functions_count == ARRAY_SIZE(request.functions))
       result = send_functions(selection, file, &request);
-    if (selection->is_full)
-      request.functions_count = 0;
   }
-  if (result == 0 && request.functions_count && !selection->is_full)
+  if (result == 0 && request.functions_count)
     result = send_functions(selection, file, &request);
   free(search.matches);
   interner_free(&search.names);

@@ -1,5 +1,6 @@
 #include "daemon/needs.h"
 
+#include "backends/probe/probe.h"
 #include "base/text.h"
 #include "process/confine.h"
 #include "process/procfs.h"
@@ -74,6 +75,8 @@ static bool needs_administration(const struct agent_options *options, uint64_t o
       (!proc_has_capability(CAP_PERFMON) || proc_sysctl("kernel/perf_event_paranoid", 2) > 2))
     return true;
   if ((others & CAN(CHECKPOINT_RESTORE)) && !proc_has_capability(CAP_CHECKPOINT_RESTORE))
+    return true;
+  if (is_usable(options, BACKEND_PROBE) && probe_backend_needs_administration())
     return true;
   // Each of these would have to mount a tracefs of its own.
   if (is_usable(options, BACKEND_PERFTOOL) && access(TRACE_INSTANCES, F_OK) < 0)

@@ -8,7 +8,6 @@ enum {
   BPF_MAP_TYPE_LRU_HASH = 9,
   BPF_F_MMAPABLE = 1 << 10,
   GOROUTINE_STACK_TOP = 8,
-  BREAKPOINT = 0xcc,
   MAX_ATTEMPTS = 4,
 #ifdef __TARGET_ARCH_x86_64
   PUSHED_BYTES = 8, // by a call
@@ -64,40 +63,10 @@ struct hit {
   struct probe_group_control *group;
 };
 
-#ifdef __TARGET_ARCH_x86_64
-struct task_struct___shadow {
-  struct thread_struct___shadow {
-    unsigned long features;
-  } __attribute__((preserve_access_index)) thread;
-} __attribute__((preserve_access_index));
-
-// Another probe of the same instruction can have come first.
-INLINE bool has_returned(const struct hit *hit) {
-  return settings.emulates_returns && hit->site & SITE_IS_PLAIN_RETURN &&
-         ((hit->pc ^ hit->site >> SITE_PLACE_SHIFT) & SITE_PLACE_MASK ||
-          (uint8_t)user_word(hit->pc) != BREAKPOINT);
-}
-
-// The kernel would step the instruction, which takes a second and much slower trap.
-INLINE void emulate_return(uint64_t *registers, const struct hit *hit) {
-  if (!settings.emulates_returns || !(hit->site & SITE_IS_PLAIN_RETURN) ||
-      registers[REGISTER_SP] != hit->sp || !hit->return_address)
-    return;
-  const struct task_struct___shadow *task = (void *)bpf_get_current_task_btf();
-  if (bpf_core_field_exists(task->thread.features) && task->thread.features)
-    return;
-  registers[REGISTER_PC] = hit->return_address;
-  registers[REGISTER_SP] = hit->sp + PUSHED_BYTES;
-}
-#else
-#define has_returned(hit) false
-#define emulate_return(registers, hit)
-#endif
-
 INLINE void hit_locate(struct hit *hit, const uint64_t *registers) {
-  hit->pc = registers[REGISTER_PC];
-  hit->sp = registers[REGISTER_SP];
-  if (hit->site & SITE_IN_CALLER || has_returned(hit)) {
+  hit->pc = registers[REGISTER_PC] - (uint8_t)(hit->site >> SITE_SKIPPED_SHIFT);
+  hit->sp = registers[REGISTER_SP] + (uint16_t)(hit->site >> SITE_FRAME_SHIFT);
+  if (hit->site & SITE_IN_CALLER) {
     hit->sp -= PUSHED_BYTES;
     hit->return_address = hit->pc;
   } else {
@@ -132,25 +101,26 @@ INLINE bool call_begin(const struct hit *hit) {
   __sync_fetch_and_add(&hit->counts->begun, 1);
   __sync_fetch_and_add(&hit->group->open_count, 1);
   struct call_key caller = {0, hit->return_address, hit->key.process, hit->key.number};
-  bool is_new = hit->site & SITE_LEARNS_CALLERS && !bpf_map_lookup_elem(&callers, &caller) &&
+  bool is_new = (hit->site & SITE_LEARNS_CALLERS || hit->counts->learns_callers) && !bpf_map_lookup_elem(&callers, &caller) &&
                 bpf_map_update_elem(&callers, &caller, &caller.number, BPF_NOEXIST) == 0;
   call.start_ns = bpf_ktime_get_ns();
   bpf_map_update_elem(&calls, &hit->key, &call, BPF_ANY);
   return is_new;
 }
 
-// Returns whether the call was known, and sets the note's weight if it was timed.
-INLINE bool call_end(const struct hit *hit, uint64_t now_ns, struct probe_note *note) {
+// Sets the note's weight if the call was timed.
+INLINE void call_end(const struct hit *hit, uint64_t now_ns, struct probe_note *note) {
   const struct open_call *known = bpf_map_lookup_elem(&calls, &hit->key);
-  if (!known)
-    return false;
+  // Several callers can share the instruction that has their probes.
+  if (!known || (hit->site & SITE_IN_CALLER && known->return_address != hit->return_address))
+    return;
   struct open_call call = *known;
   bpf_map_delete_elem(&calls, &hit->key);
   if (call.epoch != hit->group->epoch)
-    return false;
+    return;
   __sync_fetch_and_add(&hit->group->open_count, -1);
   if (call.return_address != hit->return_address)
-    return false;
+    return;
   uint64_t ns = now_ns > call.start_ns ? now_ns - call.start_ns : 1, bucket = latency_bucket(ns);
   PIN(bucket);
   if (bucket < LATENCY_BUCKETS)
@@ -161,7 +131,6 @@ INLINE bool call_end(const struct hit *hit, uint64_t now_ns, struct probe_note *
     max_ns = __sync_val_compare_and_swap(&hit->counts->max_ns, max_ns, ns);
   note->weight = ns;
   note->words[NOTE_ENTRY_PC] = call.entry_pc;
-  return true;
 }
 
 SEC("uprobe")
@@ -175,15 +144,12 @@ int sonde_probe(uint64_t *registers) {
   hit.group = &probe_control.groups[group % PROBE_GROUPS];
   if (!(hit.counts = bpf_map_lookup_elem(&counts, &hit.key.number)))
     return 0;
-  struct probe_note note = {0, {hit.key.number, 0, hit.sp, hit.return_address}, PROBE_IS_URGENT};
+  struct probe_note note = {0, {hit.key.number, hit.site & SITE_LEARNS_CALLERS, hit.sp, hit.return_address}, PROBE_IS_URGENT};
   bool is_due = hit.site & SITE_ENTRY && call_begin(&hit);
   if (now_ns) {
-    bool is_known = call_end(&hit, now_ns, &note);
+    call_end(&hit, now_ns, &note);
     is_due = settings.slower_than_ns && note.weight >= settings.slower_than_ns;
     note.flags = PROBE_WITH_STACK;
-    if (is_known && !is_due) {
-      emulate_return(registers, &hit);
-    }
   }
   if (is_due)
     probe_emit(registers, &note);

@@ -1,11 +1,10 @@
 #include "backends/probe/latency/latency.h"
 
 #include "backends/probe/latency/load.h"
-#include "backends/probe/latency/shared.h"
-#include "backends/probe/latency/sites.h"
+#include "backends/probe/latency/callers.h"
+#include "backends/probe/latency/search.h"
 #include "backends/probe/prober.h"
 #include "base/clock.h"
-#include "base/hash.h"
 #include "base/text.h"
 #include "budget/memory_budget.h"
 #include "ebpf/system.h"
@@ -13,48 +12,9 @@
 #include "profile/pipeline.h"
 #include <errno.h>
 
-// Limit: searches of a capture's files that wait for a helper. Past it: refused, or a caller's
-// calls are counted as lost.
-#define LIMIT_LATENCY_SEARCHES 256U
-
 enum {
   REPORT_MS = 1000,
   OPEN_CALL_BYTES = 144, // in the kernel's two maps
-  STACK_PIECES = 512,
-};
-
-struct timed_function {
-  bool is_known, is_go;
-  uint64_t first_armed_ns, first_suspended_ns; // its group's, when it became known
-  uint64_t reported_begun, reported_total_ns;
-};
-
-struct latency {
-  struct prober prober;
-  struct list link, searches;
-  size_t search_count;
-  const struct sonde_host *host;
-  struct latency_settings settings;
-  uint64_t reserved_bytes;
-  struct latency_counts *counts;
-  struct timed_function *functions;
-  struct table callers; // that have been searched for
-
-  bool has_told_state;
-  uint64_t reported_ns;
-  size_t next_function; // of a report that is under way
-  bool is_final;
-
-  uint64_t return_address;
-  struct unwind_piece pieces[STACK_PIECES];
-};
-
-struct search {
-  struct list link;
-  struct helper_call call;
-  struct probe_file *file;
-  struct sonde_call *asker; // NULL for a caller
-  bool has_more;
 };
 
 struct start {
@@ -64,15 +24,11 @@ struct start {
 
 static struct list captures = LIST_INITIALIZER(captures);
 
-static struct latency *of_prober(struct prober *prober) {
-  return CONTAINER_OF(prober, struct latency, prober);
-}
-
 static int latency_init(struct prober *prober, const void *options, struct error *error) {
   static uint32_t last_id;
   const struct start *start = options;
   const sonde_LatencyRequest *request = start->request;
-  struct latency *latency = of_prober(prober);
+  struct latency *latency = latency_of(prober);
   if (!request->function_count || request->function_count > LIMIT_LATENCY_FUNCTIONS)
     return ERROR(error, -EINVAL, "from 1 to %u functions can be timed at once",
                  LIMIT_LATENCY_FUNCTIONS);
@@ -94,8 +50,7 @@ static size_t counts_bytes(const struct latency *latency) {
 }
 
 static int latency_open(struct prober *prober, struct error *error) {
-  struct latency *latency = of_prober(prober);
-  latency->settings.emulates_returns = prober->load_result == LATENCY_EMULATES_RETURNS;
+  struct latency *latency = latency_of(prober);
   latency->functions = calloc(latency->settings.function_count, sizeof *latency->functions);
   latency->counts =
       bpf_system_map(prober->fds.all[LATENCY_FD_COUNTS], 0, counts_bytes(latency), true);
@@ -114,87 +69,13 @@ static void latency_file_found(struct prober *prober, struct probe_file *file) {
   profile_stream_hurry(prober->source->pipeline->stream);
 }
 
-static void search_end(struct search *search, int result, const sonde_LatencyAdded *added) {
-  struct latency *latency = of_prober(search->file->prober);
-  if (search->asker && result < 0)
-    latency->host->fail(search->asker, result, "%s was not searched for functions: %s",
-                        search->file->module->path,
-                        result == -E2BIG ? "they need too many probes" : strerror(-result));
-  else if (search->asker)
-    latency->host->reply(search->asker, added);
-  helper_call_cancel(&search->call);
-  list_remove(&search->link);
-  latency->search_count--;
-  free(search);
-}
-
-static void note_function(struct latency *latency, const struct probe_site *site) {
-  struct timed_function *function = &latency->functions[site->cookie & SITE_NUMBER_MASK];
-  const struct probe_group *group = &latency->prober.groups[site->group];
-  if (site->cookie & SITE_ENTRY && !function->is_known)
-    *function = (struct timed_function){true, site->cookie & SITE_IS_GO, group->armed_ns,
-                                        group->suspended_ns};
-}
-
-static void searched(struct helper_call *call, int result, struct helper_data *answer) {
-  struct search *search = CONTAINER_OF(call, struct search, call);
-  struct probe_file *file = search->file;
-  const struct sites_answer *found = (const void *)answer->bytes.data;
-  size_t count = result < 0 ? 0 : (answer->bytes.size - sizeof *found) / sizeof *found->sites;
-  for (size_t i = 0; result == 0 && i < count; i++) {
-    note_function(of_prober(file->prober), &found->sites[i]);
-    result = probe_file_add_site(file, found->sites[i]);
-  }
-  if (search->asker ? !search->has_more || result < 0 : !file->is_busy)
-    probe_file_done(file);
-  search_end(search, result, result < 0 ? NULL : &found->added);
-}
-
-static int search_start(struct probe_file *file, struct sonde_call *asker,
-                        struct sites_request *request) {
-  struct latency *latency = of_prober(file->prober);
-  struct search *search =
-      latency->search_count < LIMIT_LATENCY_SEARCHES ? malloc(sizeof *search) : NULL;
-  if (!search)
-    return -ENOBUFS;
-  *search = (struct search){.file = file, asker, request->wanted.has_more};
-  list_append(&latency->searches, &search->link);
-  latency->search_count++;
-  request->emulates_returns = latency->settings.emulates_returns;
-  int result = probe_file_call_with(file, &search->call, latency_find_sites, request,
-                                    sizeof *request, searched);
-  if (result < 0)
-    search_end(search, result, NULL);
-  return 0;
-}
-
-// The function leaves by a jump that could not be followed, so its caller gets a probe.
-static void learn_caller(struct latency *latency, const struct probe_note *note, uint32_t pid,
-                         uint32_t tid) {
-  struct prober *prober = &latency->prober;
-  uint64_t address = note->words[NOTE_RETURN_ADDRESS], number = note->words[NOTE_NUMBER];
-  const struct thread *thread = tracker_thread(prober->source->tracker, pid, tid);
-  const struct region *region = thread ? address_space_find(thread->process->space, address) : NULL;
-  const struct module *module = region && !region->is_anonymous ? region->module : NULL;
-  struct probe_file *file = module ? table_get(&prober->files, (module->same ?: module)->id) : NULL;
-  if (!file || prober->is_stopping)
-    return;
-  struct sites_request request = {.caller_offset = address - region->unwind.start + region->offset,
-                                  .caller_cookie =
-                                      number | SITE_IN_CALLER |
-                                      (latency->functions[number].is_go ? SITE_IS_GO : 0U)};
-  uint64_t key = hash_u64(request.caller_offset << 16 | number) ^ file->module->id;
-  if (!table_get(&latency->callers, key) && table_put(&latency->callers, key, file) == 0)
-    search_start(file, NULL, &request);
-}
-
 // The stack was copied where the call returned, which can be in another function or in the caller.
 // With the registers of the entry, the walk starts in the function that was timed.
 static void rewind_to_entry(struct latency *latency, const struct probe_note *note,
                             struct unwind_input *user) {
   uint64_t sp = note->words[NOTE_ENTRY_SP], copied_sp = arch_stack_pointer(&user->registers);
   latency->return_address = note->words[NOTE_RETURN_ADDRESS];
-  if (sp != copied_sp && user->piece_count < STACK_PIECES) {
+  if (copied_sp > sp && user->piece_count < ARRAY_SIZE(latency->pieces)) {
     latency->pieces[0] = (struct unwind_piece){copied_sp, user->stack, user->stack_size};
     for (size_t i = 0; i < user->piece_count; i++)
       latency->pieces[i + 1] = user->pieces[i];
@@ -211,11 +92,11 @@ static void rewind_to_entry(struct latency *latency, const struct probe_note *no
 
 static int latency_record(struct prober *prober, const struct probe_note *note,
                           struct raw_sample *raw) {
-  struct latency *latency = of_prober(prober);
+  struct latency *latency = latency_of(prober);
   if (note->words[NOTE_NUMBER] >= latency->settings.function_count)
     return 0;
   if (!(note->flags & PROBE_WITH_STACK)) {
-    learn_caller(latency, note, raw->header.pid, raw->header.tid);
+    latency_learn_caller(latency, note, &raw->header);
     return 0;
   }
   if (raw->user_state == USER_STATE_NATIVE)
@@ -267,8 +148,10 @@ static void report_state(struct latency *latency) {
 
 // Counts wait in the kernel while the client has no room, so none is lost.
 static int latency_read(struct prober *prober) {
-  struct latency *latency = of_prober(prober);
+  struct latency *latency = latency_of(prober);
   uint64_t now_ns = clock_now_ns();
+  if (!prober->is_stopping)
+    latency_move_returns(latency);
   if (prober->is_stopping && !latency->is_final) {
     latency->is_final = true;
     latency->next_function = 0;
@@ -289,9 +172,8 @@ static int latency_read(struct prober *prober) {
 }
 
 static void latency_close(struct prober *prober) {
-  struct latency *latency = of_prober(prober);
-  LIST_FOR_EACH (link, &latency->searches)
-    search_end(CONTAINER_OF(link, struct search, link), -ECANCELED, NULL);
+  struct latency *latency = latency_of(prober);
+  latency_cancel_searches(latency);
   list_remove(&latency->link);
   table_free(&latency->callers);
   free(latency->functions);
@@ -346,7 +228,7 @@ void latency_add_functions(const struct sonde_host *host, struct sonde_call *cal
     if (!request->has_more)
       probe_file_done(file);
     host->reply(call, &nothing);
-  } else if (search_start(file, call, &(struct sites_request){.wanted = *request}) < 0) {
+  } else if (latency_search(file, call, &(struct sites_request){.wanted = *request}) < 0) {
     host->fail(call, -ENOBUFS, "too many files are being searched for functions");
   }
 }

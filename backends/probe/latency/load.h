@@ -5,7 +5,6 @@
 
 enum {
   LATENCY_FD_COUNTS = PROBE_FD_MODE,
-  LATENCY_EMULATES_RETURNS = 1, // as a result
 };
 
 helper_procedure latency_load;

@@ -8,7 +8,7 @@
 // Limit: calls that have begun and not returned. Past it: the oldest are counted as lost.
 #define LIMIT_LATENCY_OPEN_CALLS 16384U
 
-// A cookie has a function's number, these, and the site's place in its page.
+// A cookie has a function's number, these, and the fields of a nearby_site.
 enum {
   SITE_NUMBER_MASK = 0xffff,
   SITE_ENTRY = 1 << 16,
@@ -17,25 +17,31 @@ enum {
   SITE_IS_GO = 1 << 19,
   SITE_MAY_LOOP = 1 << 20,
   SITE_LEARNS_CALLERS = 1 << 21,
-  SITE_IS_PLAIN_RETURN = 1 << 22,
-  SITE_PLACE_SHIFT = 32,
-  SITE_PLACE_MASK = 0xfff,
+  SITE_SKIPPED_SHIFT = 24,
+  SITE_FRAME_SHIFT = 32,
 };
 
-// A function that others jump to, such as free, can be far busier than they are. The probes of its
-// returns have a group of their own, so that only they are taken out.
+// Probes of return instructions cost the most, and those in callers can do their work. So they have
+// groups of their own, to be taken out first. A function that others jump to, such as free, can be
+// far busier than they are, and its returns have yet another.
 enum {
-  LATENCY_SHARED_GROUP = PROBE_GROUPS - 1
+  LATENCY_GROUPS = (PROBE_GROUPS - 1) / 2,
+  LATENCY_SHARED_GROUP = PROBE_GROUPS - 1,
 };
 
+// Of its entries and callers.
 static inline uint8_t latency_group(uint64_t number) {
-  return (uint8_t)(number % LATENCY_SHARED_GROUP);
+  return (uint8_t)(number % LATENCY_GROUPS);
+}
+
+static inline uint8_t latency_return_group(uint64_t number) {
+  return (uint8_t)(LATENCY_GROUPS + latency_group(number));
 }
 
 // The words of a note. One with a stack is of a slow call, and one without of a new caller.
 enum {
   NOTE_NUMBER,
-  NOTE_ENTRY_PC,
+  NOTE_ENTRY_PC, // in place of which a new caller has whether it needs a probe for certain
   NOTE_ENTRY_SP,
   NOTE_RETURN_ADDRESS,
 };
@@ -43,10 +49,10 @@ enum {
 struct latency_settings {
   uint64_t slower_than_ns;
   uint64_t function_count;
-  uint64_t emulates_returns;
 };
 
 struct latency_counts {
   uint64_t begun, total_ns, max_ns;
+  uint64_t learns_callers; // the agent's
   uint32_t buckets[LATENCY_BUCKETS]; // the agent empties them
 };

@@ -14,37 +14,47 @@ struct finding {
   bool is_called[pb_arraysize(sonde_LatencyFunctions, functions)];
 };
 
-static struct probe_site site_make(uint64_t offset, uint64_t cookie) {
-  return (struct probe_site){offset, cookie | (offset & SITE_PLACE_MASK) << SITE_PLACE_SHIFT,
-                             latency_group(cookie & SITE_NUMBER_MASK)};
+static void site_add(struct buffer *out, struct nearby_site place, uint64_t cookie, uint8_t group) {
+  struct probe_site site = {place.offset,
+                            cookie | (uint64_t)place.skipped_bytes << SITE_SKIPPED_SHIFT |
+                                (uint64_t)place.frame_bytes << SITE_FRAME_SHIFT,
+                            group};
+  buffer_append(out, &site, sizeof site);
 }
 
 static void add_sites(struct finding *finding, const sonde_LatencyFunction *function) {
   const struct function_shape *shape = &finding->shape;
   uint64_t common = function->number | (shape->is_go ? SITE_IS_GO : 0U);
-  bool has_entry = function->role != sonde_LatencyRole_LATENCY_TAIL_CALLEE;
-  bool is_callee = !has_entry;
-  bool learns = shape->has_unknown_exits ||
-                (shape->exit_count && shape->exits[shape->exit_count - 1].is_shared);
-  uint64_t entry =
-      common | SITE_ENTRY | (learns ? SITE_LEARNS_CALLERS : 0U) |
-      (shape->may_loop || function->role == sonde_LatencyRole_LATENCY_PART ? SITE_MAY_LOOP : 0U);
+  bool is_callee = function->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE;
+  bool may_loop = shape->may_loop || function->role == sonde_LatencyRole_LATENCY_PART;
+  uint64_t entry = common | SITE_ENTRY | (may_loop ? SITE_MAY_LOOP : 0U) |
+                   (shape->has_unknown_exits ? SITE_LEARNS_CALLERS : 0U);
   for (const struct function_exit *exit = shape->exits; exit < shape->exits + shape->exit_count;
        exit++) {
-    // Two probes of one instruction run in no certain order.
-    bool is_entry = has_entry && exit->offset == shape->entry_offset;
-    struct probe_site site =
-        site_make(exit->offset, (is_entry ? entry : common) | SITE_RETURN |
-                                    (exit->is_plain ? SITE_IS_PLAIN_RETURN : 0U));
-    site.is_emulated = exit->is_plain && finding->request->emulates_returns;
-    if (is_callee || exit->is_shared)
-      site.group = LATENCY_SHARED_GROUP;
-    buffer_append(&finding->exits, &site, sizeof site);
-    has_entry &= !is_entry;
+    entry |= exit->is_shared ? SITE_LEARNS_CALLERS : 0U;
+    // Two probes of one instruction would run in no certain order.
+    if (!is_callee && exit->offset == shape->quick_entry.offset)
+      entry |= SITE_RETURN;
+    else
+      site_add(&finding->exits, (struct nearby_site){exit->offset}, common | SITE_RETURN,
+               is_callee || exit->is_shared ? LATENCY_SHARED_GROUP
+                                            : latency_return_group(function->number));
   }
-  struct probe_site site = site_make(shape->entry_offset, entry);
-  if (has_entry)
-    buffer_append(&finding->entries, &site, sizeof site);
+  if (!is_callee)
+    site_add(&finding->entries, shape->quick_entry, entry, latency_group(function->number));
+}
+
+static int add_callers(struct finding *finding) {
+  const struct sites_request *request = finding->request;
+  struct nearby_site sites[LIMIT_LATENCY_CALLERS];
+  int count = request->callee_address
+                  ? code_file_find_callers(&finding->file, request->callee_address, sites,
+                                           ARRAY_SIZE(sites))
+                  : code_file_find_resumption(&finding->file, request->return_offset, sites);
+  for (int i = 0; i < count; i++)
+    site_add(&finding->exits, sites[i], request->caller_cookie,
+             latency_group(request->caller_cookie & SITE_NUMBER_MASK));
+  return count < 0 ? -E2BIG : 0;
 }
 
 // A part that its function calls, and does not jump to, would count that call a second time.
@@ -89,9 +99,8 @@ int latency_find_sites(struct helper_data *request, struct helper_data *answer) 
           !(is_part && finding->is_called[i]))
         add_function(finding, function);
     }
-  struct probe_site caller = site_make(asked->caller_offset, asked->caller_cookie);
-  if (result == 0 && caller.offset && code_file_is_return_site(&finding->file, caller.offset))
-    buffer_append(&finding->exits, &caller, sizeof caller);
+  if (result == 0 && asked->caller_cookie)
+    result = add_callers(finding);
   buffer_append(&answer->bytes, &finding->added, offsetof(struct sites_answer, sites));
   buffer_append(&answer->bytes, finding->exits.data, finding->exits.size);
   buffer_append(&answer->bytes, finding->entries.data, finding->entries.size);

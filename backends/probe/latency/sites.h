@@ -4,11 +4,15 @@
 #include "backends/probe/uprobe.h"
 #include "proto/probe.pb.h"
 
+// Limit: a function's callers that get probes. Past it: its return instructions keep theirs, and
+// calls that leave by an unknown jump are lost.
+#define LIMIT_LATENCY_CALLERS 128U
+
 struct sites_request {
-  bool emulates_returns;
-  // In place of functions: the offset of a return address, and the cookie of a probe there.
-  uint64_t caller_offset, caller_cookie;
   sonde_LatencyFunctions wanted;
+  // Or callers, whose probes get this cookie: that which has a return address at an offset, or all
+  // that call an address.
+  uint64_t caller_cookie, return_offset, callee_address;
 };
 
 struct sites_answer {

@@ -82,15 +82,15 @@ static long hold_step(UNUSED uint32_t step, struct hold *hold) {
 // leave the thread stopped. So it polls, for a bounded time.
 SEC("uprobe.s")
 int sonde_probe_hold(uint64_t *registers) {
-  if (bpf_get_attach_cookie(registers) == PROBE_CALIBRATION_COOKIE || !probe_control.hold_limit_ns)
+  if (bpf_get_attach_cookie(registers) == PROBE_CALIBRATION_COOKIE)
     return 0;
   uint64_t start_ns = bpf_ktime_get_ns();
-  __sync_fetch_and_add(&probe_control.holding_count, 1);
   struct hold hold = {__sync_fetch_and_add(&probe_control.hold_asked, 1) + 1,
                       start_ns + probe_control.hold_limit_ns, registers[REGISTER_SP]};
   probe_wake_agent();
   bpf_loop(1 << 23, hold_step, &hold, 0);
-  __sync_fetch_and_add(&probe_control.holding_count, -1);
+  if (probe_control.hold_granted < hold.number)
+    __sync_fetch_and_add(&probe_control.missed_holds, 1);
   __sync_fetch_and_add(&probe_control.held_ns, bpf_ktime_get_ns() - start_ns);
   return 0;
 }

@@ -4,6 +4,7 @@
 #include "process/spawn.h"
 #include "sonde/backend.h"
 #include <linux/perf_event.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/ptrace.h>
@@ -305,6 +306,16 @@ STAND_IN(int, kill, pid_t pid, int signal) {
 STAND_IN(int, tgkill, pid_t pid, pid_t tid, int signal) {
   struct task *task = task_find(tid);
   return task_signal(task && task->leader->tid == pid ? task : NULL, signal);
+}
+
+// A helper that cannot start a thread does the work itself.
+STAND_IN(int, pthread_create, pthread_t *thread UNUSED, const pthread_attr_t *attributes UNUSED,
+         void *(*run)(void *) UNUSED, void *context UNUSED) {
+  return EAGAIN;
+}
+
+STAND_IN(int, pthread_join, pthread_t thread UNUSED, void **result UNUSED) {
+  return ESRCH;
 }
 
 STAND_IN(pid_t, getpid, void) {

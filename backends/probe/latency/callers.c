@@ -1,0 +1,84 @@
+#include "backends/probe/latency/callers.h"
+
+#include "backends/probe/latency/search.h"
+#include "base/clock.h"
+#include "profile/pipeline.h"
+
+enum {
+  BUSY_MS = 3, // of a second, for a group of returns
+  WATCHED_CALLS = 100,
+  WATCH_MS = 2,
+};
+
+static uint64_t caller_cookie(const struct latency *latency, uint64_t number) {
+  return number | SITE_IN_CALLER | (latency->functions[number].is_go ? SITE_IS_GO : 0U);
+}
+
+void latency_learn_caller(struct latency *latency, const struct probe_note *note,
+                          const struct sample_header *header) {
+  struct prober *prober = &latency->prober;
+  uint64_t address = note->words[NOTE_RETURN_ADDRESS], number = note->words[NOTE_NUMBER];
+  struct timed_function *function = &latency->functions[number];
+  const struct thread *thread = tracker_thread(prober->source->tracker, header->pid, header->tid);
+  const struct region *region = thread ? address_space_find(thread->process->space, address) : NULL;
+  const struct module *module = region && !region->is_anonymous ? region->module : NULL;
+  struct probe_file *file = module ? table_get(&prober->files, (module->same ?: module)->id) : NULL;
+  uint64_t offset = file ? address - region->unwind.start + region->offset : 0;
+  uint64_t key = file ? latency_caller_key(file, offset, number) : 0;
+  if (prober->is_stopping || (file && table_get(&latency->callers, key)))
+    return;
+  if (function->callers >= CALLERS_WATCHED)
+    function->callers = CALLERS_OPEN;
+  // With no limit the return instructions keep their probes, and this one would only add its cost.
+  bool is_of_use = note->words[NOTE_ENTRY_PC] || prober->governor.slowdown_ppm < PROBE_NO_LIMIT_PPM;
+  if (file && is_of_use && function->caller_count++ < LIMIT_LATENCY_CALLERS &&
+      table_put(&latency->callers, key, file) == 0)
+    latency_search(file, NULL,
+                   &(struct sites_request){.caller_cookie = caller_cookie(latency, number), offset});
+}
+
+static void seek_callers(struct latency *latency, uint64_t number) {
+  struct timed_function *function = &latency->functions[number];
+  function->callers = function->file ? CALLERS_SOUGHT : CALLERS_OPEN;
+  latency->counts[number].learns_callers = !function->file;
+  if (function->file &&
+      latency_search(function->file, NULL,
+                     &(struct sites_request){.caller_cookie = caller_cookie(latency, number),
+                                             .callee_address = function->address}) < 0)
+    function->callers = CALLERS_OPEN;
+}
+
+// A function that only its own file's direct calls reach can do without. For another, a new caller's
+// first calls would be lost, so that is left to the governor.
+static bool needs_returns(struct latency *latency, uint64_t number, bool is_busy) {
+  struct timed_function *function = &latency->functions[number];
+  struct prober *prober = &latency->prober;
+  uint64_t begun = latency->counts[number].begun;
+  if (function->callers == CALLERS_UNSOUGHT && is_busy && begun >= WATCHED_CALLS)
+    seek_callers(latency, number);
+  if (function->callers == CALLERS_WATCHED && prober->is_settled &&
+      begun - function->watched_begun >= WATCHED_CALLS)
+    function->callers = CALLERS_PROVEN;
+  else if (function->callers == CALLERS_WATCHED && is_busy)
+    prober->source->next_read_ns = clock_now_ns() + WATCH_MS * NS_PER_MS;
+  return function->callers != CALLERS_PROVEN || function->copy_count > 1;
+}
+
+void latency_move_returns(struct latency *latency) {
+  // Each perf event takes the kernel a twentieth of a second to close.
+  if (ARCH_HAS_LINK_REGISTER || latency->prober.load.attach_type != UPROBE_BY_LINK)
+    return;
+  for (uint64_t first = 0; first < LATENCY_GROUPS; first++) {
+    struct probe_group *group = &latency->prober.groups[latency_return_group(first)];
+    bool has_functions = false, is_needed = false;
+    for (uint64_t number = first; number < latency->settings.function_count; number += LATENCY_GROUPS)
+      if (latency->functions[number].copy_count) {
+        has_functions = true;
+        is_needed |= needs_returns(latency, number, group->recent_ns > BUSY_MS * NS_PER_MS);
+      }
+    enum probe_policy policy = has_functions && !is_needed ? PROBE_OFF : PROBE_GOVERNED;
+    if (policy != group->policy)
+      source_wake(latency->prober.source);
+    group->policy = policy;
+  }
+}

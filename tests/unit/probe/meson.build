@@ -1,0 +1,1 @@
+unit_tests += {'probe': {'sources': files('latency_test.c'), 'dependencies': [probe, latency_client]}}
