@@ -135,7 +135,8 @@ static bool part_is_sound(struct part *part) {
     if (!ARCH_HAS_LINK_REGISTER && part->bytes[at - part->start] == 0xf0)
       part->marks[at + 1 - part->start] |= MARK_START;
     if (is_direct_jump(instruction) && holds(part, target_of(at, instruction)))
-      part->marks[target_of(at, instruction) - part->start] |= instruction.offset < 0 ? MARK_TARGET | MARK_LOOP : MARK_TARGET;
+      part->marks[target_of(at, instruction) - part->start] |=
+          instruction.offset < 0 ? MARK_TARGET | MARK_LOOP : MARK_TARGET;
     at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
   }
   for (size_t i = 0; i < part->end - part->start; i++)
@@ -200,8 +201,8 @@ static void part_search(struct search *search, const struct part *part) {
       if (shape->exit_count == LIMIT_PROBE_EXITS)
         shape->has_unknown_exits = true;
       else
-        shape->exits[shape->exit_count++] = (struct function_exit){
-            part->offset + (at - part->start), part != search->parts};
+        shape->exits[shape->exit_count++] =
+            (struct function_exit){part->offset + (at - part->start), part != search->parts};
     } else if (is_direct_jump(instruction) && !holds(part, target_of(at, instruction))) {
       follow_jump(search, target_of(at, instruction));
     } else if (instruction.operation == OPERATION_CALL && shape->call_count < SHAPE_CALLS) {
@@ -252,8 +253,10 @@ static uint64_t skip_stack_check(const struct part *part) {
     if (instruction.operation == OPERATION_BRANCH &&
         is_stack_growth(part, target_of(at, instruction)))
       after = at + instruction.length;
-    else if (instruction.operation >= OPERATION_CALL || instruction.operation == OPERATION_INVALID ||
- instruction.operation == OPERATION_PUSH || instruction_written(instruction) & register_bit(ARCH_SP))
+    else if (instruction.operation >= OPERATION_CALL ||
+             instruction.operation == OPERATION_INVALID ||
+             instruction.operation == OPERATION_PUSH ||
+             instruction_written(instruction) & register_bit(ARCH_SP))
       break;
     at += instruction.length;
   }
@@ -272,9 +275,10 @@ static bool may_take_long(const uint8_t *bytes, struct instruction instruction) 
                              (bytes[0] == 0x0f && bytes[1] == 0x05));
 }
 
-// It stops before an instruction with one of `stop_marks`. With `keeps_frame`, no saved register changes on the way, nor the stack pointer.
-static bool find_nearby(const struct part *part, uint64_t first, bool keeps_frame, uint8_t stop_marks,
-                        struct nearby_site *site) {
+// It stops before an instruction with one of `stop_marks`. With `keeps_frame`, no saved register
+// changes on the way, nor the stack pointer.
+static bool find_nearby(const struct part *part, uint64_t first, bool keeps_frame,
+                        uint8_t stop_marks, struct nearby_site *site) {
   uint64_t at = first;
   int32_t frame_bytes = 0;
   *site = (struct nearby_site){0};
@@ -293,7 +297,8 @@ static bool find_nearby(const struct part *part, uint64_t first, bool keeps_fram
     if (instruction.operation == OPERATION_INVALID || instruction.operation == OPERATION_PUSH ||
         instruction.operation == OPERATION_POP || instruction.operation == OPERATION_LEAVE ||
         instruction.operation >= OPERATION_CALL || ARCH_HAS_LINK_REGISTER ||
-        may_take_long(bytes, instruction) || (instruction_written(instruction) & kept && !grows_frame))
+        may_take_long(bytes, instruction) ||
+        (instruction_written(instruction) & kept && !grows_frame))
       break;
     frame_bytes -= grows_frame ? instruction.offset : 0;
     at += instruction.length;
@@ -354,7 +359,7 @@ static bool find_resumption(struct code_file *file, uint64_t address, struct nea
     at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
   }
   bool is_found = follows_call && find_nearby(part, address, false, MARK_LOOP, site) &&
- (!site->frame_bytes || find_nearby(part, address, true, MARK_LOOP, site));
+                  (!site->frame_bytes || find_nearby(part, address, true, MARK_LOOP, site));
   free(part->bytes);
   return is_found;
 }
@@ -372,14 +377,15 @@ int code_file_find_callers(struct code_file *file, uint64_t address, struct near
   size_t count = 0;
   for (size_t i = 0; i < file->elf->segment_count; i++) {
     const Elf64_Phdr *segment = &file->elf->segments[i];
-    struct elf_part code =
-        elf_segment_part(file->elf, segment->p_type == PT_LOAD && segment->p_flags & PF_X ? segment : NULL);
+    struct elf_part code = elf_segment_part(
+        file->elf, segment->p_type == PT_LOAD && segment->p_flags & PF_X ? segment : NULL);
     for (uint64_t done = 0; done < code.bytes.size; done += SCAN_BYTES) {
       size_t size = MIN(code.bytes.size - done, (uint64_t)SCAN_BYTES + ARCH_DIRECT_CALL_BYTES - 1);
       if (ARCH_HAS_LINK_REGISTER || !bytes || file_range_read(&code.bytes, done, bytes, size) < 0)
         return -1;
       for (const uint8_t *at = bytes; (at = memchr(at, X86_CALL, (size_t)(bytes + size - at))) &&
-                                      at + ARCH_DIRECT_CALL_BYTES <= bytes + size; at++) {
+                                      at + ARCH_DIRECT_CALL_BYTES <= bytes + size;
+           at++) {
         int32_t distance;
         memcpy(&distance, at + 1, sizeof distance);
         uint64_t after = code.address + done + (uint64_t)(at - bytes) + ARCH_DIRECT_CALL_BYTES;

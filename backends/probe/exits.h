@@ -33,8 +33,9 @@ int code_file_open_sources(struct code_file *file, struct elf_source *source,
                            struct elf_source *debug);
 void code_file_close(struct code_file *file);
 
-// An instruction that is always reached soon after another, and that the kernel emulates if there is
-// a choice. Stepping one takes a second trap, which in a virtual machine costs ten times as much.
+// An instruction that is always reached soon after another, and that the kernel emulates if there
+// is a choice. Stepping one takes a second trap, which in a virtual machine costs ten times as
+// much.
 struct nearby_site {
   uint64_t offset;
   uint8_t skipped_bytes; // since the other
@@ -47,8 +48,8 @@ struct function_shape {
   // that the kernel emulates, if there is a choice.
   uint64_t entry_offset;
   struct nearby_site quick_entry; // the same, where only the stack pointer matters
-  bool may_loop; // it can also be passed again by a jump
-  bool is_go;    // its stack can move, and a register has its goroutine
+  bool may_loop;                  // it can also be passed again by a jump
+  bool is_go;                     // its stack can move, and a register has its goroutine
   // It can leave by a jump that cannot be followed, and then returns from elsewhere.
   bool has_unknown_exits;
   struct function_exit {

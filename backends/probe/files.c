@@ -171,7 +171,8 @@ static int process_scan(struct prober *prober, struct probe_process *process) {
        region = address_space_next(thread->process->space, region->unwind.end)) {
     if (!region->module || region->is_anonymous)
       continue;
-    const struct probe_file *known = table_get(&process->files, (region->module->same ?: region->module)->id);
+    const struct probe_file *known =
+        table_get(&process->files, (region->module->same ?: region->module)->id);
     is_held |= known && known->groups >> PROBE_HOLD_GROUP;
     if (known)
       continue;

@@ -2,6 +2,8 @@
 
 #include "backends/probe/links.h"
 #include "base/clock.h"
+#include "base/file.h"
+#include <stdio.h>
 
 // Limit: what hits may cost while a group that must go waits for calls to return. Past it: those
 // calls are counted as lost.
@@ -16,10 +18,29 @@
 enum {
   LEAST_ALARM_US = 1000,
   CLOSING_ALARM_US = 500,
+  CROWDING_READ_MS = 50,
 };
 
 static uint64_t load(const uint64_t *shared) {
   return __atomic_load_n(shared, __ATOMIC_RELAXED);
+}
+
+// On a machine with more to run than CPUs, a millisecond of probes delays the target by several.
+static uint64_t share_of_cpu(struct prober *prober, uint64_t elapsed_ns, uint64_t now_ns) {
+  char text[128];
+  unsigned runnable;
+  if (prober->mode->minds_crowding &&
+      now_ns - prober->crowding_read_ns >= CROWDING_READ_MS * NS_PER_MS &&
+      file_read_text(text, sizeof text, "/proc/loadavg") > 0 &&
+      sscanf(text, "%*s %*s %*s %u", &runnable) == 1) { // NOLINT(cert-err34-c)
+    uint64_t cpus = 0;
+    for (size_t i = 0; i < ARRAY_SIZE(prober->source->target->cpus.words); i++)
+      cpus += (uint64_t)__builtin_popcountll(prober->source->target->cpus.words[i]);
+    uint64_t crowding = (uint64_t)(MAX(runnable, 1U) - 1) * 100 / MAX(cpus, 1U);
+    prober->crowding = prober->crowding_read_ns ? (3 * prober->crowding + crowding) / 4 : crowding;
+    prober->crowding_read_ns = now_ns;
+  }
+  return elapsed_ns * 100 / MAX(prober->crowding, 100U);
 }
 
 static void charge(struct prober *prober, uint64_t now_ns) {
@@ -37,8 +58,9 @@ static void charge(struct prober *prober, uint64_t now_ns) {
       group->suspended_ns += now_ns - prober->ticked_ns;
     total_ns += cost_ns;
   }
+  prober->governed_ns += share_of_cpu(prober, now_ns - prober->ticked_ns, now_ns);
   prober->ticked_ns = now_ns;
-  probe_governor_charge(&prober->governor, total_ns, now_ns);
+  probe_governor_charge(&prober->governor, total_ns, prober->governed_ns);
 }
 
 static void govern(struct prober *prober, uint64_t now_ns) {
@@ -46,8 +68,10 @@ static void govern(struct prober *prober, uint64_t now_ns) {
   struct probe_group *next = NULL;
   for (size_t i = 0; i < PROBE_GROUPS; i++) {
     struct probe_group *group = &prober->groups[i];
-    if (group->policy == PROBE_GOVERNED && !group->is_suspended)
-      recent_ns[i] = group->recent_ns;
+    const struct probe_group *payer = group->leader ?: group;
+    group->is_suspended &= !group->leader;
+    if (group->policy == PROBE_GOVERNED && !payer->is_suspended)
+      recent_ns[payer - prober->groups] += group->recent_ns;
     if (group->is_suspended && group->state == PROBE_DISARMED &&
         (!next || group->resumed_ns < next->resumed_ns))
       next = group;
@@ -64,16 +88,27 @@ static void govern(struct prober *prober, uint64_t now_ns) {
   }
 }
 
+static bool is_in_place(const struct prober *prober, const struct probe_group *group) {
+  for (const struct probe_group *other = prober->groups; other < prober->groups + PROBE_GROUPS;
+       other++)
+    if (other->leader == group && other->policy != PROBE_OFF && other->state != PROBE_ARMED)
+      return false;
+  return !group->unsettled_links;
+}
+
 static enum probe_state next_state(const struct prober *prober, const struct probe_group *group,
                                    const struct probe_group_control *control) {
   bool is_wanted =
       !prober->is_stopping &&
       (group->policy == PROBE_ON || (group->policy == PROBE_GOVERNED && !group->is_suspended));
+  if (group->leader)
+    is_wanted = group->policy != PROBE_OFF && group->leader->state != PROBE_DISARMED &&
+                group->leader->state != PROBE_DISARMING;
   switch (group->state) {
   case PROBE_DISARMED:
     return is_wanted ? PROBE_ARMING : PROBE_DISARMED;
   case PROBE_ARMING:
-    return !is_wanted ? PROBE_DISARMING : group->unsettled_links ? PROBE_ARMING : PROBE_ARMED;
+    return !is_wanted ? PROBE_DISARMING : is_in_place(prober, group) ? PROBE_ARMED : PROBE_ARMING;
   case PROBE_ARMED:
     return is_wanted ? PROBE_ARMED : PROBE_CLOSING;
   case PROBE_CLOSING:
@@ -115,8 +150,7 @@ static void set_alarms(struct prober *prober) {
   for (size_t i = 0; i < PROBE_GROUPS; i++) {
     const struct probe_group *group = &prober->groups[i];
     prober->control->groups[i].alarm_ns =
-        group->state == PROBE_DISARMING
-            ? UINT64_MAX
+        group->state == PROBE_DISARMING ? UINT64_MAX
         : group->state == PROBE_CLOSING
             ? group->cost_ns + CLOSING_ALARM_US * NS_PER_US
             : group->cost_ns + MAX(spare_ns, LEAST_ALARM_US * NS_PER_US);

@@ -12,7 +12,7 @@ struct probe_process {
   uint32_t pid, tid; // any thread of it
   uint32_t serial;
   bool is_unscanned, may_have_exited;
-  bool is_held; // when it loads a library
+  bool is_held;       // when it loads a library
   struct table files; // by module id
 };
 

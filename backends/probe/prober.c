@@ -198,7 +198,7 @@ static int map_memory(struct course *course) {
       !(course->doorbell_produced = bpf_system_map(doorbell_fd, page, page, false)) ||
       !(course->doorbell_job = job_new(doorbell_rang, course)))
     return -ENOMEM;
-  prober->start_ns = prober->ticked_ns = clock_now_ns();
+  prober->start_ns = prober->ticked_ns = prober->governed_ns = clock_now_ns();
   probe_governor_init(&prober->governor, prober->slowdown_ppm, prober->start_ns);
   return job_watch(course->doorbell_job, doorbell_fd, POLLIN, true);
 }

@@ -44,6 +44,9 @@ struct probe_group {
     PROBE_ON,
     PROBE_OFF,
   } policy;
+  // May be NULL. Unless this one is off, it is in place whenever that is, and governed as part of
+  // it.
+  struct probe_group *leader;
 
   enum probe_state {
     PROBE_DISARMED,
@@ -88,7 +91,9 @@ struct prober {
   bool has_changes; // that the links have yet to follow
   bool has_settled; // at any time
   uint64_t start_ns, ticked_ns, free_held_ns, lost_notes;
-  uint64_t missed_holds; // when it was last settled
+  uint64_t governed_ns;                // the governor's clock
+  uint64_t crowding, crowding_read_ns; // runnable threads for each CPU, in hundredths
+  uint64_t missed_holds;               // when it was last settled
   struct helper_waiter waiter;
 };
 
@@ -101,6 +106,8 @@ struct probe_mode {
   bool asks_client;
   // A thread that loads a library waits a moment for the library's probes.
   bool holds_loading;
+  // Time for which the target waits for a CPU earns no budget.
+  bool minds_crowding;
 
   // Acquires nothing. It may amend `source->description`.
   int (*init)(struct prober *prober, const void *options, struct error *error);

@@ -14,7 +14,7 @@ struct probe_site {
   uint64_t offset; // in the file, of the start of an instruction
   uint64_t cookie; // of PROBE_COOKIE_BITS
   uint8_t group;
-  bool is_return;   // a return probe, which changes the stack; `offset` is the function's start
+  bool is_return; // a return probe, which changes the stack; `offset` is the function's start
 };
 
 // With the descriptors of the program and the file. All sites have the same `is_return`.

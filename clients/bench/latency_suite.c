@@ -36,12 +36,13 @@ static const struct subject {
 } subjects[] = {{"own function", "bench_timed_call"}, {"library function", "adler32_z"}};
 
 struct figures {
-  double call_ns, first_probe_ms, memory_mib;
+  double call_ns, first_probe_ms, memory_mib, host_mib;
 };
 
 static const struct bench_measure call = {"call_ns", "a timed call", BENCH_NANOSECONDS},
                                   first = {"first_probe_ms", "first probe", BENCH_MILLISECONDS},
                                   memory = {"peak_memory_mib", "peak memory", BENCH_MIB},
+                                  host = {"host_memory_mib", "memory on the host", BENCH_MIB},
                                   ratio = {"ratio", "over bpftrace's", BENCH_RATIO};
 
 struct work {
@@ -62,7 +63,8 @@ static int target_main(void *context) {
   do {
     uint64_t start_ns = clock_cpu_ns();
     for (long i = 0; i < BATCH_CALLS; i++)
-      consume(work->subject == subjects ? bench_timed_call(i) : (long)work->checksum(1, (const Bytef *)"x", 1));
+      consume(work->subject == subjects ? bench_timed_call(i)
+                                        : (long)work->checksum(1, (const Bytef *)"x", 1));
     batches_ns[count++] = (double)(clock_cpu_ns() - start_ns) / BATCH_CALLS;
   } while (count < MOST_BATCHES && clock_cpu_ns() < end_ns);
   double median_ns = bench_summarize(batches_ns, count).median;
@@ -85,7 +87,8 @@ static void library_close(void **library) {
 }
 
 // The target is a fork of this process, so it has the code at the same address.
-static int wait_for_probe(struct bench *bench, pid_t pid, const void *code, const char *before, struct error *error) {
+static int wait_for_probe(struct bench *bench, pid_t pid, const void *code, const char *before,
+                          struct error *error) {
   char path[32], seen[CODE_BYTES];
   snprintf(path, sizeof path, "/proc/%d/mem", pid);
   AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
@@ -104,14 +107,16 @@ static int wait_for_probe(struct bench *bench, pid_t pid, const void *code, cons
 static int measure(struct bench *bench, const struct subject *subject, bool is_peer,
                    struct figures *figures, struct error *error) {
   struct bench_path copy = bench_path(bench, "module-0.so");
-  CLEANUP(library_close) void *library = subject == subjects ? dlopen(NULL, RTLD_NOW) : dlopen(copy.text, RTLD_NOW);
+  CLEANUP(library_close)
+  void *library = subject == subjects ? dlopen(NULL, RTLD_NOW) : dlopen(copy.text, RTLD_NOW);
   void *code = library ? dlsym(library, subject->function) : NULL;
   if (!code)
     return ERROR(error, -ENOENT, "cannot load %s", subject->function);
   char before[CODE_BYTES];
   memcpy(before, code, sizeof before);
   struct work work = {subject, bench->seconds / 2, code};
-  AUTO_BENCH_PROCESS struct bench_process target = {.has_channel = true, .function = target_main, .context = &work};
+  AUTO_BENCH_PROCESS struct bench_process target = {
+      .has_channel = true, .function = target_main, .context = &work};
   AUTO_BENCH_PROCESS struct bench_process tool = {0};
   int result = bench_start(bench, &target, BENCH_COMMAND("the target"), error);
   char pid[16], script[2 * PATH_MAX + 256], log[256];
@@ -137,9 +142,12 @@ static int measure(struct bench *bench, const struct subject *subject, bool is_p
     return result;
   if (file_write_all(target.channel_fd, "", 1) < 0 ||
       (result = bench_wait_for_channel(bench, &target, error)) < 0 ||
-      read(target.channel_fd, &figures->call_ns, sizeof figures->call_ns) != sizeof figures->call_ns)
+      read(target.channel_fd, &figures->call_ns, sizeof figures->call_ns) !=
+          sizeof figures->call_ns)
     return result < 0 ? result : ERROR(error, -EPIPE, "the target ended early");
   figures->memory_mib = (double)tree_peak_kib(tool.pid) / KIB;
+  figures->host_mib =
+      figures->memory_mib - (is_peer ? 0 : (double)bench_status_number(tool.pid, "VmHWM") / KIB);
   return bench_stop(bench, &tool, SIGINT, error);
 }
 
@@ -163,25 +171,31 @@ static int run_case(struct bench *bench, size_t index, void *context, struct err
     bench_record(tables[0], row, &call, figures[is_peer].call_ns);
     bench_record(tables[0], row, &first, figures[is_peer].first_probe_ms);
     bench_record(tables[0], row, &memory, figures[is_peer].memory_mib);
+    bench_record(tables[0], row, &host, figures[is_peer].host_mib);
   }
   if (!tables[1])
     return 0;
   record_ratio(tables[1], subject, call.label, figures[0].call_ns / figures[1].call_ns, 1);
-  record_ratio(tables[1], subject, first.label, figures[0].first_probe_ms / figures[1].first_probe_ms, 0.1);
-  record_ratio(tables[1], subject, memory.label, figures[0].memory_mib / figures[1].memory_mib, 0.1);
+  record_ratio(tables[1], subject, first.label,
+               figures[0].first_probe_ms / figures[1].first_probe_ms, 0.1);
+  record_ratio(tables[1], subject, host.label, figures[0].host_mib / figures[1].host_mib, 0.1);
   return 0;
 }
 
 static int run(struct bench *bench, struct error *error) {
-  struct bench_table *tables[2] = {bench_table(bench, "latency", "Timing every call of a function")};
+  struct bench_table *tables[2] = {
+      bench_table(bench, "latency", "Timing every call of a function")};
   AUTO_BENCH_PROCESS struct bench_process trial = {.may_fail = true};
   char log[256];
-  int result = bench_run(bench, &trial, BENCH_COMMAND(bench->sonde, "latency", "exit", "--", "true"), error);
+  int result =
+      bench_run(bench, &trial, BENCH_COMMAND(bench->sonde, "latency", "exit", "--", "true"), error);
   if (result < 0 || trial.exit_status) {
     bench_note(tables[0], "Not measured: %s", bench_log_tail(&trial, log, sizeof log));
     return result;
   }
-  bench_note(tables[0], "Memory is the resident size of all of a tool's processes, without its BPF maps.");
+  bench_note(tables[0],
+             "Memory is the resident size of all of a tool's processes, without its BPF maps. "
+             "The host needs all but sonde's client.");
   if (program_is_installed("bpftrace"))
     tables[1] = bench_table(bench, "latency_targets", "Beside bpftrace");
   else
@@ -192,5 +206,5 @@ static int run(struct bench *bench, struct error *error) {
   return bench_rounds(bench, ARRAY_SIZE(subjects), run_case, tables, error);
 }
 
-const struct bench_suite latency_suite = {
-    "latency", "timing a function's calls, beside bpftrace", run};
+const struct bench_suite latency_suite = {"latency", "timing a function's calls, beside bpftrace",
+                                          run};

@@ -225,8 +225,8 @@ void latency_report_write_caveats(const struct latency_report *report, struct bu
                             "times every call\n");
   if (lost)
     buffer_printf(out,
-                  "%s call%s began and had no time: left by an exception or a jump, or still "
-                  "running when the probes went\n",
+                  "%s call%s began and had no time: left by an exception or a jump, or returning "
+                  "where or when there was no probe\n",
                   count_text(lost).text, lost == 1 ? "" : "s");
   if (timings->state.late_count)
     buffer_printf(out,

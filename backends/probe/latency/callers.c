@@ -33,13 +33,15 @@ void latency_learn_caller(struct latency *latency, const struct probe_note *note
   bool is_of_use = note->words[NOTE_ENTRY_PC] || prober->governor.slowdown_ppm < PROBE_NO_LIMIT_PPM;
   if (file && is_of_use && function->caller_count++ < LIMIT_LATENCY_CALLERS &&
       table_put(&latency->callers, key, file) == 0)
-    latency_search(file, NULL,
-                   &(struct sites_request){.caller_cookie = caller_cookie(latency, number), offset});
+    latency_search(
+        file, NULL,
+        &(struct sites_request){.caller_cookie = caller_cookie(latency, number), offset});
 }
 
 static void seek_callers(struct latency *latency, uint64_t number) {
   struct timed_function *function = &latency->functions[number];
   function->callers = function->file ? CALLERS_SOUGHT : CALLERS_OPEN;
+  function->watched_begun = latency->counts[number].begun;
   latency->counts[number].learns_callers = !function->file;
   if (function->file &&
       latency_search(function->file, NULL,
@@ -48,37 +50,47 @@ static void seek_callers(struct latency *latency, uint64_t number) {
     function->callers = CALLERS_OPEN;
 }
 
-// A function that only its own file's direct calls reach can do without. For another, a new caller's
-// first calls would be lost, so that is left to the governor.
-static bool needs_returns(struct latency *latency, uint64_t number, bool is_busy) {
+static void follow_callers(struct latency *latency, uint64_t number, bool is_busy) {
   struct timed_function *function = &latency->functions[number];
   struct prober *prober = &latency->prober;
   uint64_t begun = latency->counts[number].begun;
   if (function->callers == CALLERS_UNSOUGHT && is_busy && begun >= WATCHED_CALLS)
     seek_callers(latency, number);
-  if (function->callers == CALLERS_WATCHED && prober->is_settled &&
-      begun - function->watched_begun >= WATCHED_CALLS)
+  if (function->callers < CALLERS_WATCHED || function->is_covered)
+    return;
+  function->is_covered = prober->is_settled && !latency->search_count &&
+                         begun - function->watched_begun >= WATCHED_CALLS;
+  if (function->is_covered && function->callers == CALLERS_WATCHED)
     function->callers = CALLERS_PROVEN;
-  else if (function->callers == CALLERS_WATCHED && is_busy)
+  else if (!function->is_covered && is_busy)
     prober->source->next_read_ns = clock_now_ns() + WATCH_MS * NS_PER_MS;
-  return function->callers != CALLERS_PROVEN || function->copy_count > 1;
 }
 
+// A function that only its own file's direct calls reach can do without its returns. For another, a
+// new caller's first calls would be lost, so they go only when the governor must take something.
 void latency_move_returns(struct latency *latency) {
+  struct prober *prober = &latency->prober;
   // Each perf event takes the kernel a twentieth of a second to close.
-  if (ARCH_HAS_LINK_REGISTER || latency->prober.load.attach_type != UPROBE_BY_LINK)
+  if (ARCH_HAS_LINK_REGISTER || prober->load.attach_type != UPROBE_BY_LINK)
     return;
-  for (uint64_t first = 0; first < LATENCY_GROUPS; first++) {
-    struct probe_group *group = &latency->prober.groups[latency_return_group(first)];
-    bool has_functions = false, is_needed = false;
-    for (uint64_t number = first; number < latency->settings.function_count; number += LATENCY_GROUPS)
-      if (latency->functions[number].copy_count) {
-        has_functions = true;
-        is_needed |= needs_returns(latency, number, group->recent_ns > BUSY_MS * NS_PER_MS);
-      }
-    enum probe_policy policy = has_functions && !is_needed ? PROBE_OFF : PROBE_GOVERNED;
+  for (uint64_t first = 0; first < MIN(latency->settings.function_count, (uint64_t)LATENCY_GROUPS);
+       first++) {
+    struct probe_group *group = &prober->groups[latency_return_group(first)];
+    bool are_covered = true, are_proven = true, has_any = false;
+    for (uint64_t number = first; number < latency->settings.function_count;
+         number += LATENCY_GROUPS) {
+      const struct timed_function *function = &latency->functions[number];
+      if (!function->copy_count)
+        continue;
+      follow_callers(latency, number, group->recent_ns > BUSY_MS * NS_PER_MS);
+      has_any = true;
+      are_covered &= function->is_covered;
+      are_proven &= function->callers == CALLERS_PROVEN && function->copy_count == 1;
+    }
+    enum probe_policy policy = has_any && are_proven ? PROBE_OFF : PROBE_GOVERNED;
     if (policy != group->policy)
-      source_wake(latency->prober.source);
+      source_wake(prober->source);
     group->policy = policy;
+    group->leader = has_any && are_covered ? NULL : &prober->groups[latency_group(first)];
   }
 }

@@ -101,7 +101,8 @@ INLINE bool call_begin(const struct hit *hit) {
   __sync_fetch_and_add(&hit->counts->begun, 1);
   __sync_fetch_and_add(&hit->group->open_count, 1);
   struct call_key caller = {0, hit->return_address, hit->key.process, hit->key.number};
-  bool is_new = (hit->site & SITE_LEARNS_CALLERS || hit->counts->learns_callers) && !bpf_map_lookup_elem(&callers, &caller) &&
+  bool is_new = (hit->site & SITE_LEARNS_CALLERS || hit->counts->learns_callers) &&
+                !bpf_map_lookup_elem(&callers, &caller) &&
                 bpf_map_update_elem(&callers, &caller, &caller.number, BPF_NOEXIST) == 0;
   call.start_ns = bpf_ktime_get_ns();
   bpf_map_update_elem(&calls, &hit->key, &call, BPF_ANY);
@@ -144,7 +145,10 @@ int sonde_probe(uint64_t *registers) {
   hit.group = &probe_control.groups[group % PROBE_GROUPS];
   if (!(hit.counts = bpf_map_lookup_elem(&counts, &hit.key.number)))
     return 0;
-  struct probe_note note = {0, {hit.key.number, hit.site & SITE_LEARNS_CALLERS, hit.sp, hit.return_address}, PROBE_IS_URGENT};
+  struct probe_note note = {
+      0,
+      {hit.key.number, hit.site & SITE_LEARNS_CALLERS, hit.sp, hit.return_address},
+      PROBE_IS_URGENT};
   bool is_due = hit.site & SITE_ENTRY && call_begin(&hit);
   if (now_ns) {
     call_end(&hit, now_ns, &note);

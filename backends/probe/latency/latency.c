@@ -1,7 +1,7 @@
 #include "backends/probe/latency/latency.h"
 
-#include "backends/probe/latency/load.h"
 #include "backends/probe/latency/callers.h"
+#include "backends/probe/latency/load.h"
 #include "backends/probe/latency/search.h"
 #include "backends/probe/prober.h"
 #include "base/clock.h"
@@ -36,6 +36,8 @@ static int latency_init(struct prober *prober, const void *options, struct error
   latency->settings = (struct latency_settings){request->slower_than_ns, request->function_count};
   list_init(&latency->searches);
   memcpy(prober->load.settings, &latency->settings, sizeof latency->settings);
+  for (uint64_t i = 0; i < LATENCY_GROUPS; i++)
+    prober->groups[latency_return_group(i)].leader = &prober->groups[latency_group(i)];
   prober->slowdown_ppm = request->slowdown_ppm;
   prober->hooks.has_stacks = request->slower_than_ns;
   prober->source->least_buffer_bytes += LIMIT_LATENCY_OPEN_CALLS * OPEN_CALL_BYTES +
@@ -189,6 +191,7 @@ void latency_start(const struct sonde_host *host, struct sonde_call *call,
       .load = latency_load,
       .asks_client = true,
       .holds_loading = true,
+      .minds_crowding = true,
       .init = latency_init,
       .open = latency_open,
       .file_found = latency_file_found,

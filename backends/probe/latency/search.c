@@ -16,7 +16,8 @@ struct search {
   struct timed_function *callee; // whose direct callers are sought
 };
 
-uint64_t latency_caller_key(const struct probe_file *file, uint64_t return_offset, uint64_t number) {
+uint64_t latency_caller_key(const struct probe_file *file, uint64_t return_offset,
+                            uint64_t number) {
   return hash_u64(return_offset << 16 | number) ^ file->module->id;
 }
 

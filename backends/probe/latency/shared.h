@@ -53,6 +53,6 @@ struct latency_settings {
 
 struct latency_counts {
   uint64_t begun, total_ns, max_ns;
-  uint64_t learns_callers; // the agent's
+  uint64_t learns_callers;           // the agent's
   uint32_t buckets[LATENCY_BUCKETS]; // the agent empties them
 };

@@ -22,6 +22,7 @@ struct timed_function {
     CALLERS_PROVEN,  // no other has been seen
     CALLERS_OPEN,    // others call it too
   } callers;
+  bool is_covered;        // the callers that it has had have their probes
   uint64_t watched_begun; // when the watch began
 };
 

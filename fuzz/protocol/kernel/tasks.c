@@ -310,7 +310,7 @@ STAND_IN(int, tgkill, pid_t pid, pid_t tid, int signal) {
 
 // A helper that cannot start a thread does the work itself.
 STAND_IN(int, pthread_create, pthread_t *thread UNUSED, const pthread_attr_t *attributes UNUSED,
-         void *(*run)(void *) UNUSED, void *context UNUSED) {
+         void *(*run)(void *)UNUSED, void *context UNUSED) {
   return EAGAIN;
 }
 

@@ -69,7 +69,8 @@ Test(timings, counts_out_of_range_are_refused) {
   cr_expect_eq(counts_read(&(sonde_LatencyCounts){.buckets_count = 1, .counts_count = 1}), 0);
   cr_expect_eq(counts_read(&(sonde_LatencyCounts){.number = 1}), -EPROTO);
   cr_expect_eq(counts_read(&(sonde_LatencyCounts){.buckets_count = 1}), -EPROTO);
-  cr_expect_eq(counts_read(&(sonde_LatencyCounts){.buckets_count = 1, {LATENCY_BUCKETS}, 1}), -EPROTO);
+  cr_expect_eq(counts_read(&(sonde_LatencyCounts){.buckets_count = 1, {LATENCY_BUCKETS}, 1}),
+               -EPROTO);
 }
 
 Test(pattern, names_match_as_they_are_shown) {
@@ -96,7 +97,7 @@ Test(pattern, names_match_as_they_are_shown) {
     CLEANUP(pattern_free) struct pattern pattern;
     AUTO_BUFFER struct buffer name = {0};
     cr_assert_eq(pattern_init(&pattern, cases[i].text, false), 0);
-    cr_expect_eq(pattern_matches(&pattern, cases[i].symbol, 0, &name), cases[i].matches, "%s and %s",
-                 cases[i].text, cases[i].symbol);
+    cr_expect_eq(pattern_matches(&pattern, cases[i].symbol, 0, &name), cases[i].matches,
+                 "%s and %s", cases[i].text, cases[i].symbol);
   }
 }
