@@ -2,6 +2,7 @@
 
 #include "loop/loop.h"
 #include "profile/probe_hooks.h"
+#include "profile/runtime_frames.h"
 #include "profile/stack_copy.h"
 
 void source_lose(struct sample_source *source, const char *reason, uint64_t count) {
@@ -154,11 +155,16 @@ static int yield_wait(struct sample_source *source, struct raw_sample *raw) {
   return result;
 }
 
+static int skip(const struct sample_source *source, const struct raw_sample *raw) {
+  runtime_frames_skip(source->tracker, raw);
+  return 0;
+}
+
 int source_yield(struct sample_source *source, struct raw_sample *raw) {
   struct pipeline *pipeline = source->pipeline;
   struct sample_header *header = &raw->header;
   if (UNLIKELY(header->time_ns < pipeline->first_ns))
-    return 0;
+    return skip(source, raw);
   if (UNLIKELY(header->kind == SAMPLE_WAIT || header->kind == SAMPLE_WAKER))
     return yield_wait(source, raw);
   if (UNLIKELY(header->kind != SAMPLE_RUNNING))
@@ -171,7 +177,7 @@ int source_yield(struct sample_source *source, struct raw_sample *raw) {
     uint32_t multiple =
         source->keeps_every_sample ? 1 : throttle_choose(source->throttle, header->cpu, weight);
     if (!multiple || !source_admit(source))
-      return 0;
+      return skip(source, raw);
     pipeline->chosen_multiple = multiple;
     if (source->target->kind == TARGET_TASKS &&
         UNLIKELY(may_be_orphan(source->tracker, header->tid)))

@@ -23,6 +23,17 @@ struct runtime_frames *runtime_frames_new(size_t capacity) {
   return frames;
 }
 
+void runtime_frames_skip(const struct tracker *tracker, const struct raw_sample *sample) {
+  if (LIKELY(!sample->runtime_size))
+    return;
+  const struct thread *thread = tracker_find_thread(tracker, sample->header.tid)
+                                    ?: tracker_find_thread(tracker, sample->header.pid);
+  const struct process_runtime *runtime = thread ? thread->process->runtime : NULL;
+  if (runtime && runtime->instance)
+    runtime_walk_begin(&(struct runtime_walk){0}, runtime->instance, sample->runtime,
+                       sample->runtime_size);
+}
+
 bool runtime_frames_begin(struct runtime_frames *frames, const struct process *process,
                           const struct raw_sample *sample) {
   struct process_runtime *runtime = process->runtime;

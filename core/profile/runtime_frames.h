@@ -7,6 +7,9 @@
 // Scratch space, for stacks of up to `capacity` frames. NULL when out of memory; given to free().
 struct runtime_frames *runtime_frames_new(size_t capacity);
 
+// For a sample that will not be walked, as it may have the only copy of some names.
+void runtime_frames_skip(const struct tracker *tracker, const struct raw_sample *sample);
+
 // Before the native walk. Returns false if the process has no runtime, and the rest is not needed.
 bool runtime_frames_begin(struct runtime_frames *frames, const struct process *process,
                           const struct raw_sample *sample);
