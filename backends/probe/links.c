@@ -52,7 +52,7 @@ static void link_add(struct prober *prober, const struct probe_process *process,
 void probe_links_add(struct prober *prober, const struct probe_process *process) {
   TABLE_FOR_EACH (entry, &process->files) {
     struct probe_file *file = entry->value;
-    for (uint8_t group = 0; file->groups >> group; group++)
+    for (uint8_t group = PROBE_HOLD_GROUP + 1; group--;)
       if (file->groups >> group & 1)
         link_add(prober, process, file, group);
   }
@@ -177,6 +177,20 @@ static void link_free(struct prober *prober, struct probe_link *link) {
   free(link);
 }
 
+// A leader's probes begin what those of its followers end.
+static bool awaits_follower(struct prober *prober, const struct probe_link *link) {
+  for (size_t group = 0; group < PROBE_GROUPS; group++) {
+    struct probe_link *other = prober->groups[group].leader == &prober->groups[link->group] &&
+                                       prober->groups[group].policy != PROBE_OFF
+                                   ? table_get(&prober->links, link->key - link->group + group)
+                                   : NULL;
+    if (other && !other->is_refused &&
+        (helper_call_is_pending(&other->call) || skip_other_groups(other)))
+      return true;
+  }
+  return false;
+}
+
 // Of a link that has just got its probes. Each file of a process counts once.
 static bool is_late(const struct prober *prober, const struct probe_link *link) {
   const struct probe_process *process = table_get(&prober->processes, link->pid);
@@ -196,7 +210,7 @@ static bool link_follow(struct prober *prober, struct probe_link *link) {
     link->is_new = false;
     link_detach(prober, link);
   } else if (skip_other_groups(link)) {
-    if (prober->pending_links >= LIMIT_PROBE_PENDING_BATCHES)
+    if (prober->pending_links >= LIMIT_PROBE_PENDING_BATCHES || awaits_follower(prober, link))
       return false;
     int result = link_attach(prober, link);
     if (result < 0) {

@@ -6,7 +6,7 @@
 #include "sonde/backend.h"
 
 // Before any capture.
-void prober_set_sampler(const struct source_type *sampler);
+void prober_set_sampler(const struct source_type *given);
 
 // Completes the call, as capture_start. `program` is that of a held command, or "". The request's
 // source "perf" asks for perf events even where the kernel has links.

@@ -28,7 +28,7 @@ struct latency {
   sonde_LatencyRequest request;
   struct timings timings;
   struct selection selection;
-  bool as_json, is_ready;
+  bool as_json, is_ready, has_refused;
 };
 
 static void latency_free(struct latency **latency) {
@@ -133,8 +133,12 @@ static bool step(struct latency *latency) {
   if (selection_update(&latency->selection) < 0) {
     log_error("out of memory");
     run_stop(&capture->run);
-  } else if (latency->selection.is_full && !capture->run.launch) {
-    run_stop(&capture->run);
+  } else if (latency->selection.is_full && !latency->has_refused) {
+    latency->has_refused = true;
+    log_error("more than %u functions match; give a narrower pattern", LIMIT_LATENCY_FUNCTIONS);
+    // That would end a command that is running.
+    if (!capture->run.launch)
+      run_stop(&capture->run);
   }
   // What came while the agent was being answered has been taken in already.
   bool is_waiting = !latency->timings.has_state || latency->is_ready;
@@ -188,8 +192,7 @@ static void write_summary(const struct latency_report *report, const struct qual
 
 static int check_matches(const struct latency *latency) {
   if (latency->selection.is_full)
-    return command_fail("more than %u functions match; give a narrower pattern",
-                        LIMIT_LATENCY_FUNCTIONS);
+    return EXIT_FAILURE;
   log_unmatched(&latency->selection,
                 "; it may be inlined everywhere, or its file stripped (see --debug-dir)");
   for (size_t i = 0; i < latency->timings.names.count; i++)

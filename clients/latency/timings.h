@@ -29,7 +29,7 @@ void timings_free(struct timings *timings);
 // Returns the function's number, -E2BIG if there are `most` others, or -ENOMEM.
 int timings_number(struct timings *timings, const char *name, uint32_t most);
 // For profile_decoder.read_other.
-int timings_read_record(void *timings, uint64_t type, struct cursor payload);
+int timings_read_record(void *context, uint64_t type, struct cursor payload);
 
 // Calls that began, and were not seen to return.
 uint64_t timing_lost(const struct timing *timing);

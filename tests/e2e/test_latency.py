@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from support import FIXTURES, ROOT, SLOWNESS, SONDE, TIMEOUT_S, Agent, build, needs_root, run, sonde, wait_until
+from test_recorder import cgroup
 
 pytestmark = needs_root
 PRECISION = 1 / 64
@@ -130,7 +131,9 @@ def test_recursion_in_threads_is_counted_at_every_depth(calls):
 
 def test_tail_calls_are_timed_to_their_end_and_a_loop_is_one_call(calls):
     result = latency("--slower-than", "2ms", "jumps_*", "empty", "spins", "--", calls, "jumps")
-    assert result.counts == {"jumps_directly": (10, 0), "jumps_to_library": (10, 0), "jumps_by_pointer": (0, 0),
+    by_pointer = result.counts.pop("jumps_by_pointer")
+    assert by_pointer == (10, 0) or (os.uname().machine != "x86_64" and sum(by_pointer) == 10)
+    assert result.counts == {"jumps_directly": (10, 0), "jumps_to_library": (10, 0),
                              "empty": (10, 0), "spins": (10, 0)}
     for name in ("jumps_directly", "jumps_to_library"):
         assert [call["stack"][-3:] for call in result["slow_calls"] if call["stack"][-1] == name] == \
@@ -221,6 +224,17 @@ def test_a_forked_child_is_timed_and_said_to_be_late(start, calls):
     result = timing.stop()
     assert result.counts == {"serve": (30, 0)} and "before it had its probes" in result.stderr
     agent.stop()
+
+
+def test_a_cgroup_has_probes_in_each_of_its_processes(start, calls):
+    with cgroup("latency") as folder:
+        targets = [Paused(start, calls, "escapes") for _ in range(2)]
+        for target in targets:
+            (folder / "cgroup.procs").write_text(str(target.pid))
+        timing = Timing(start, "may_escape", "-G", folder)
+        for target in targets:
+            target.go_on()
+        assert timing.stop().counts == {"may_escape": (150, 50)}
 
 
 def bpf_links(pid):

@@ -53,9 +53,11 @@ static int site_add(struct search *search, const struct probe_site *site) {
   }
   uint64_t key = latency_caller_key(
       search->file, site->offset - (uint8_t)(site->cookie >> SITE_SKIPPED_SHIFT), number);
-  if (search->callee && table_get(&latency->callers, key))
+  // A caller that was learned is there already.
+  bool is_unasked = site->cookie & SITE_IN_CALLER && (search->callee || search->asker);
+  if (is_unasked && table_get(&latency->callers, key))
     return 0;
-  if (search->callee && table_put(&latency->callers, key, search->file) < 0)
+  if (is_unasked && table_put(&latency->callers, key, search->file) < 0)
     return -ENOMEM;
   return probe_file_add_site(search->file, *site);
 }

@@ -5,7 +5,12 @@
 #include "base/text.h"
 #include <errno.h>
 
+// Limit: functions of one request that leave through a pointer and whose direct callers are probed
+// at once, and the callers of each. Past it: learned from their calls.
+#define LIMIT_LATENCY_EARLY_CALLERS 16U
+
 struct finding {
+  size_t scan_count;
   const struct sites_request *request;
   struct code_file file;
   struct function_shape shape;
@@ -44,6 +49,12 @@ static void add_sites(struct finding *finding, const sonde_LatencyFunction *func
     site_add(&finding->entries, shape->quick_entry, entry, latency_group(function->number));
 }
 
+static void add_caller_sites(struct finding *finding, const struct nearby_site *sites, int count,
+                             uint64_t cookie) {
+  for (int i = 0; i < count; i++)
+    site_add(&finding->exits, sites[i], cookie, latency_group(cookie & SITE_NUMBER_MASK));
+}
+
 static int add_callers(struct finding *finding) {
   const struct sites_request *request = finding->request;
   struct nearby_site sites[LIMIT_LATENCY_CALLERS];
@@ -51,9 +62,7 @@ static int add_callers(struct finding *finding) {
                   ? code_file_find_callers(&finding->file, request->callee_address, sites,
                                            ARRAY_SIZE(sites))
                   : code_file_find_resumption(&finding->file, request->return_offset, sites);
-  for (int i = 0; i < count; i++)
-    site_add(&finding->exits, sites[i], request->caller_cookie,
-             latency_group(request->caller_cookie & SITE_NUMBER_MASK));
+  add_caller_sites(finding, sites, count, request->caller_cookie);
   return count < 0 ? -E2BIG : 0;
 }
 
@@ -78,6 +87,13 @@ static void add_function(struct finding *finding, const sonde_LatencyFunction *f
     return;
   }
   add_sites(finding, function);
+  struct nearby_site callers[LIMIT_LATENCY_EARLY_CALLERS];
+  if (function->role == sonde_LatencyRole_LATENCY_FUNCTION && shape->has_unknown_exits &&
+      !shape->stub_count && finding->scan_count++ < LIMIT_LATENCY_EARLY_CALLERS)
+    add_caller_sites(
+        finding, callers,
+        code_file_find_callers(&finding->file, function->address, callers, ARRAY_SIZE(callers)),
+        function->number | SITE_IN_CALLER | (shape->is_go ? SITE_IS_GO : 0U));
   if (function->role == sonde_LatencyRole_LATENCY_FUNCTION)
     note_called_parts(finding, function->number);
   for (size_t i = 0; i < shape->stub_count && added->stubs_count < ARRAY_SIZE(added->stubs); i++)
