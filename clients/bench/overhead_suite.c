@@ -59,6 +59,7 @@ static int run_case(struct bench *bench, size_t index, void *context, struct err
   struct trial_settings settings = cases->all[index].settings;
   settings.hz = HZ;
   settings.seconds = bench->seconds * (cases->measure == &taken ? 1 : 3);
+  settings.wanted_margin = cases->measure->resolution / 2;
   AUTO_TRIAL struct trial trial = {0};
   int result = trial_run(bench, &settings, &trial, error);
   // Limits on threads, descriptors or locked memory may not stretch so far.
@@ -93,12 +94,7 @@ static int run(struct bench *bench, struct error *error) {
 
   cases = (struct cases){bench_table(bench, "slowdown", "Slowdown at 999 Hz"), &bench_slowdown,
                          cases.has_perf};
-  bench_note(cases.table, "The first three rows test the method: they should be 0, 0.5 and 2.");
-  const struct bench_server *server = bench_server_usual();
-  add(&cases, "no profiler", (struct trial_settings){server, TRIAL_NOTHING});
-  add(&cases, "0.5% planted",
-      (struct trial_settings){server, TRIAL_PLANTED, .planted_percent = 0.5});
-  add(&cases, "2% planted", (struct trial_settings){server, TRIAL_PLANTED, .planted_percent = 2});
+  const struct bench_server *server;
   for (size_t i = 0; (server = bench_server_at(i)); i++)
     if (bench_server_is_installed(server))
       add_profilers(&cases, server);
@@ -112,3 +108,18 @@ static int run(struct bench *bench, struct error *error) {
 const struct bench_suite overhead_suite = {
     "overhead", "the time taken from targets: deep stacks, interpreters, thousands of threads",
     run};
+
+static int run_method(struct bench *bench, struct error *error) {
+  struct cases cases = {bench_table(bench, "method", "Known slowdowns, as they are measured"),
+                        &bench_slowdown};
+  const struct bench_server *server = bench_server_usual();
+  add(&cases, "no profiler", (struct trial_settings){server, TRIAL_NOTHING});
+  add(&cases, "0.5% planted",
+      (struct trial_settings){server, TRIAL_PLANTED, .planted_percent = 0.5});
+  add(&cases, "2% planted", (struct trial_settings){server, TRIAL_PLANTED, .planted_percent = 2});
+  return bench_rounds(bench, cases.count, run_case, &cases, error);
+}
+
+const struct bench_suite method_suite = {
+    "method", "how well this machine can measure a slowdown: 0, 0.5% and 2% of planted work",
+    run_method};

@@ -319,8 +319,8 @@ int bench_agent_start(struct bench *bench, struct bench_agent *agent,
                         bench->agent_count++);
   if (length >= (int)sizeof agent->address)
     return ERROR(error, -ENAMETOOLONG, "$TMPDIR is too long to hold a socket");
-  const char *arguments[32] = {bench->sonded, "--listen", agent->address, "--allow",
-                               "debug,execute"};
+  const char *arguments[32] = {agent->program ? agent->program : bench->sonded, "--listen",
+                               agent->address, "--allow", "debug,execute"};
   for (size_t at = 5; extra_arguments && *extra_arguments && at < ARRAY_SIZE(arguments) - 1; at++)
     arguments[at] = *extra_arguments++;
   struct fake_topology fake = {bench_path(bench, "cpus"), arguments};

@@ -81,6 +81,7 @@ uint64_t bench_ring_bytes(pid_t pid);
 
 // An agent of the benchmark's own, on a Unix socket, with every right.
 struct bench_agent {
+  const char *program;     // set before the start; NULL for this build's
   unsigned fake_cpu_count; // optional: it sees so many in /sys, which needs root
   struct bench_process process;
   char address[128];     // for `sonde -H` and client_connect

@@ -23,6 +23,8 @@ enum {
 static const struct bench_measure small_cpu = {"cpu_ms", "CPU at 1x", BENCH_MILLISECONDS},
                                   large_cpu = {"cpu_10x_ms", "CPU at 10x", BENCH_MILLISECONDS},
                                   ratio = {"cpu_ratio", "ratio", BENCH_RATIO},
+                                  agent_ratio = {"agent_cpu_ratio", "ratio of the agent alone",
+                                                 BENCH_RATIO},
                                   small_memory = {"peak_memory_mib", "agent's peak memory at 1x",
                                                   BENCH_MIB},
                                   large_memory = {"peak_memory_10x_mib",
@@ -134,7 +136,7 @@ static const struct load {
 };
 
 static int measure(struct bench *bench, const struct load *load, unsigned scale, double *cpu_ms,
-                   double *peak_mib, struct error *error) {
+                   double *agent_ms, double *peak_mib, struct error *error) {
   struct attempt attempt = {.scale = scale};
   int result = bench_agent_start(bench, &attempt.agent, NULL, error);
   pid_t agent = attempt.agent.process.pid;
@@ -143,19 +145,21 @@ static int measure(struct bench *bench, const struct load *load, unsigned scale,
     result = load->apply(bench, &attempt, error);
   *peak_mib = (double)(bench_status_number(agent, "VmHWM") * KIB + attempt.ring_bytes) / MIB;
   bench_agent_free(&attempt.agent);
-  *cpu_ms = (double)(attempt.agent.process.cpu_ns - start_cpu_ns + attempt.client_cpu_ns) / 1e6;
+  *agent_ms = (double)(attempt.agent.process.cpu_ns - start_cpu_ns) / 1e6;
+  *cpu_ms = *agent_ms + (double)attempt.client_cpu_ns / 1e6;
   return result;
 }
 
 static int run_case(struct bench *bench, size_t index, void *table, struct error *error) {
   const struct load *load = &loads[index];
-  double size = load->size ? load->size : bench->seconds, cpu_ms[2] = {0}, peak_mib[2] = {0};
+  double size = load->size ? load->size : bench->seconds, cpu_ms[2] = {0}, agent_ms[2] = {0},
+         peak_mib[2] = {0};
   char row[96];
   snprintf(row, sizeof row, "%s: %g and %g%s", load->name, size, size * FACTOR,
            load->size ? "" : " s");
-  int result = measure(bench, load, 1, &cpu_ms[0], &peak_mib[0], error);
+  int result = measure(bench, load, 1, &cpu_ms[0], &agent_ms[0], &peak_mib[0], error);
   if (result == 0)
-    result = measure(bench, load, FACTOR, &cpu_ms[1], &peak_mib[1], error);
+    result = measure(bench, load, FACTOR, &cpu_ms[1], &agent_ms[1], &peak_mib[1], error);
   // An ordinary user's limits on locked memory, threads or descriptors may not stretch this far.
   if (result < 0 && result != -EINTR && geteuid() != 0 && load->size) {
     bench_note(table, "Left out: %s. %s", row, error->message);
@@ -167,6 +171,7 @@ static int run_case(struct bench *bench, size_t index, void *table, struct error
   bench_record(table, row, &large_cpu, cpu_ms[1]);
   bench_record_at_most(table, row, &ratio, cpu_ms[1] / cpu_ms[0],
                        load->most_ratio > 0 ? load->most_ratio : FACTOR);
+  bench_record(table, row, &agent_ratio, agent_ms[1] / agent_ms[0]);
   bench_record(table, row, &small_memory, peak_mib[0]);
   bench_record(table, row, &large_memory, peak_mib[1]);
   return 0;

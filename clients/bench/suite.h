@@ -31,7 +31,8 @@ struct bench {
   double seconds; // for how long one run of one case should measure; 1 unless the user says
   uint32_t rates_hz[LIMIT_BENCH_RATES];
   size_t rate_count;
-  char *const *command; // the user's own workload, or NULL
+  char *const *command;    // the user's own workload, or NULL
+  const char *other_agent; // a build of sonded to compare with, or NULL
 
   char sonde[PATH_MAX], sonded[PATH_MAX];
   char scratch[PATH_MAX]; // a private folder, emptied after each suite

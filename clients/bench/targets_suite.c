@@ -349,9 +349,11 @@ static int case_many_cpus(struct bench *bench, struct targets *targets, struct e
 static int case_switching(struct bench *bench, struct targets *targets, struct error *error) {
   AUTO_TRIAL struct trial trial = {0};
   const struct bench_server *server = &bench_two_switching_threads;
-  int result = trial_run(
-      bench, &(struct trial_settings){server, TRIAL_SONDE, USUAL_HZ, SHORT_RUN * bench->seconds},
-      &trial, error);
+  int result =
+      trial_run(bench,
+                &(struct trial_settings){server, TRIAL_SONDE, USUAL_HZ, SHORT_RUN * bench->seconds,
+                                         bench_slowdown.resolution / 2},
+                &trial, error);
   if (result < 0)
     return result;
   bench_record_differences(targets->table, server->name, &bench_slowdown, trial.differences,

@@ -20,6 +20,8 @@ enum {
   LEAST_TURN_PERIODS = 3, // or most turns would have no sample, and the rest be trimmed
   LEAST_PAIRS = 5,
   WARM_UP_TURNS = 4,
+  LONGEST_RUN = 5, // in multiples of the time that was asked for
+  PAIRS_A_LOOK = 16,
 };
 
 const struct bench_measure bench_slowdown = {"slowdown_percent", "slowdown", BENCH_PERCENT, 0.5,
@@ -39,11 +41,12 @@ struct stage {
   struct bench_agent agent;
   struct sonde_run sonde;
   struct perf_run perf;
-  struct event_switch events;
+  struct event_switch events, other_events; // the second are on while the first are off
 };
 
 static void stage_free(struct stage *stage) {
   event_switch_free(&stage->events);
+  event_switch_free(&stage->other_events);
   perf_run_free(&stage->perf);
   sonde_run_free(&stage->sonde);
   bench_agent_free(&stage->agent);
@@ -156,15 +159,26 @@ static int stage_calibrate(struct bench *bench, struct stage *stage, struct erro
   return 0;
 }
 
+static int stage_attach_bare(struct stage *stage, struct event_switch *events,
+                             struct error *error) {
+  int result = bare_sampler_attach(&stage->bare, bench_last_thread(stage->profiled.process.pid),
+                                   stage->settings->hz, error);
+  for (size_t i = 0; result == 0 && i < stage->bare.count; i++)
+    result = event_switch_add(events, stage->bare.rings[i].fd, error);
+  return result;
+}
+
 static int stage_attach(struct bench *bench, struct stage *stage, struct error *error) {
   const struct trial_settings *settings = stage->settings;
   pid_t pid = stage->profiled.process.pid;
-  int result = 0;
+  int result =
+      settings->is_beside_kernel ? stage_attach_bare(stage, &stage->other_events, error) : 0;
+  if (result < 0)
+    return result;
   if (settings->profiler == TRIAL_KERNEL) {
-    result = bare_sampler_attach(&stage->bare, bench_last_thread(pid), settings->hz, error);
-    for (size_t i = 0; result == 0 && i < stage->bare.count; i++)
-      result = event_switch_add(&stage->events, stage->bare.rings[i].fd, error);
+    result = stage_attach_bare(stage, &stage->events, error);
   } else if (settings->profiler == TRIAL_SONDE) {
+    stage->agent.program = settings->agent;
     stage->sonde =
         (struct sonde_run){stage->agent.address, settings->hz, .source = settings->source};
     if ((result = bench_agent_start(bench, &stage->agent, NULL, error)) == 0 &&
@@ -195,6 +209,7 @@ static int stage_pair(struct bench *bench, struct stage *stage, bool is_on_first
   for (int i = 0; i < 2; i++) {
     bool is_on = is_on_first == !i;
     event_switch_set(&stage->events, is_on);
+    event_switch_set(&stage->other_events, !is_on);
     int result = worker_turn(bench, settings->server,
                              is_on || !stage->twin.process.pid ? &stage->profiled : &stage->twin,
                              stage->units + (is_on ? planted : 0), &results[is_on], error);
@@ -207,12 +222,22 @@ static int stage_pair(struct bench *bench, struct stage *stage, bool is_on_first
   return 0;
 }
 
+// The rounds are pooled, so each needs only its part. A large figure can do with a wide interval.
+static bool is_too_wide(const struct bench *bench, double wanted_margin, struct trial *trial) {
+  if (wanted_margin <= 0 || trial->count % PAIRS_A_LOOK)
+    return wanted_margin > 0;
+  struct bench_interval interval = bench_interval_of(trial->differences, trial->count);
+  return interval.margin / sqrt(bench->rounds) > fmax(wanted_margin, fabs(interval.estimate) / 10);
+}
+
 static int stage_measure(struct bench *bench, struct stage *stage, struct trial *trial,
                          struct error *error) {
-  uint64_t end_ns = clock_now_ns() + (uint64_t)(stage->settings->seconds * 1e9);
+  uint64_t start_ns = clock_now_ns(), length_ns = (uint64_t)(stage->settings->seconds * 1e9);
   // In no regular order, with which something periodic could fall in step.
-  unsigned seed = (unsigned)end_ns;
-  while (trial->count < LEAST_PAIRS || clock_now_ns() < end_ns) {
+  unsigned seed = (unsigned)start_ns;
+  while (trial->count < LEAST_PAIRS || clock_now_ns() < start_ns + length_ns ||
+         (clock_now_ns() < start_ns + LONGEST_RUN * length_ns &&
+          is_too_wide(bench, stage->settings->wanted_margin, trial))) {
     if (ARRAY_RESERVE(trial->differences, trial->capacity, trial->count + 1) < 0)
       return ERROR(error, -ENOMEM, "out of memory");
     int result =

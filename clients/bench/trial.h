@@ -18,9 +18,12 @@ struct trial_settings {
   enum trial_profiler profiler;
   uint32_t hz;
   double seconds;
+  double wanted_margin; // unless 0, it goes on for longer until its interval is this narrow
   double planted_percent;
-  const char *source;  // sonde's --source; NULL for its default
-  unsigned copy_bytes; // as in struct perf_run
+  const char *source;    // sonde's --source; NULL for its default
+  const char *agent;     // as bench_agent.program
+  bool is_beside_kernel; // the turns without the profiler have the kernel's bare samples
+  unsigned copy_bytes;   // as in struct perf_run
   bool compresses;
 };
 

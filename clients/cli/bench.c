@@ -17,6 +17,7 @@ enum {
   OPTION_MARKDOWN,
   OPTION_LIST,
   OPTION_WORK,
+  OPTION_AGAINST,
 
   SUITE_NAME = 1, // what getopt returns for a word that is no option
 };
@@ -111,6 +112,9 @@ static int parse_option(struct invocation *invocation, int option, struct error 
     return bench->seconds >= 0.01 && bench->seconds <= LIMIT_BENCH_DURATION_S
                ? 0
                : ERROR(error, -EINVAL, "--duration goes from 10ms to %ds", LIMIT_BENCH_DURATION_S);
+  case OPTION_AGAINST:
+    bench->other_agent = optarg;
+    return access(optarg, X_OK) == 0 ? 0 : ERROR(error, -EINVAL, "cannot run %s: %m", optarg);
   case 'o':
     return add_output(invocation, optarg, error);
   case OPTION_JSON:
@@ -140,6 +144,7 @@ static int parse_options(struct invocation *invocation, int argc, char **argv) {
       {"markdown", no_argument, NULL, OPTION_MARKDOWN},
       {"list", no_argument, NULL, OPTION_LIST},
       {"work", required_argument, NULL, OPTION_WORK},
+      {"against", required_argument, NULL, OPTION_AGAINST},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -231,6 +236,7 @@ const struct command bench_command = {
             "  -r, --rounds N       runs of each case (default: 3)\n"
             "      --duration TIME  of one run; some cases take ten times this (default: 1)\n"
             "  -F, --freq HZ,...    the sampling suite's rates (default: 99,999,9999)\n"
+            "      --against SONDED another build of the agent, for the sample suite\n"
             "      --json           print JSON, with the value of every round\n"
             "      --markdown       print Markdown\n"
             "  -o, --output FILE    also write a plot (.svg), or .json, .md or .txt; may be\n"

@@ -10,7 +10,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from support import IS_AARCH64, SONDE, TIMEOUT_S, needs_root, run, sonde, wait_until
+from support import IS_AARCH64, SONDE, SONDED, TIMEOUT_S, needs_root, run, sonde, wait_until
 
 
 @pytest.fixture(autouse=True)
@@ -194,14 +194,28 @@ def test_a_commands_slowdown_from_one_round_is_not_resolved():
     assert re.search(r"^  sonde +not resolved ", done.stdout, re.M)
 
 
+def test_a_samples_cost_is_set_against_another_agents():
+    Path("other").write_text(f'#!/bin/sh\n: >"{Path.cwd()}/ran"\nexec {SONDED} "$@"\n')
+    os.chmod("other", 0o755)
+    rows = bench("sample", "--duration", "10ms", "--against", "./other").rows("sample_cost")
+    assert Path("ran").exists() and len(rows) == 4
+    for row in rows.values():
+        assert row["together_us"]["estimate"] == pytest.approx(
+            row["taken_us"]["estimate"] + row["agent_us"]["median"], rel=0.01, abs=0.1)
+
+
 @pytest.mark.slow
 def test_a_planted_cost_is_found_within_its_interval():
-    results = bench("overhead", "--duration", 0.5)
-    slowdowns = {name.split(", ", 1)[1]: row["slowdown_percent"] for name, row in results.rows("slowdown").items()
-                 if name.startswith("sqlite3")}
+    slowdowns = {name.split(", ", 1)[1]: row["slowdown_percent"]
+                 for name, row in bench("method").rows("method").items()}
     for name, truth in (("no profiler", 0), ("0.5% planted", 0.5), ("2% planted", 2)):
         # Twice a 95% margin is missed once in 10,000 runs.
         assert abs(slowdowns[name]["estimate"] - truth) <= 2 * slowdowns[name]["margin"], name
+
+
+@pytest.mark.slow
+def test_overhead_by_depth_and_by_threads():
+    results = bench("overhead", "--duration", 0.5)
     times = {name: row["taken_us"] for name, row in results.rows("sample_time").items()}
     assert times["1 KiB, kernel alone"]["estimate"] > 0
     assert times["56 KiB, perf dwarf"]["estimate"] > times["1 KiB, kernel alone"]["estimate"]
