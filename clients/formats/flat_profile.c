@@ -83,15 +83,14 @@ static int add_waits(struct flat_profile *flat, const uint32_t *stacks) {
              wait_kind_phrase(groups.notes[i].kind));
     struct time_range range = profile_wait_range(info, wait);
     struct flat_wait *added = &flat->waits[flat->wait_count++];
-    *added =
-        (struct flat_wait){wait,
-                           interner_text(&flat->state_names, name),
-                           range.from_ns,
-                           range.to_ns,
-                           range.to_ns + MIN(wait->runnable_ns, info->duration_ns - range.to_ns),
-                           profile_index_through(stacks, wait->stack),
-                           profile_index_through(stacks, wait->waker_stack),
-                           groups.notes[i].was_idle};
+    *added = (struct flat_wait){wait,
+                                interner_text(&flat->state_names, name),
+                                range.from_ns,
+                                range.to_ns,
+                                range.to_ns + MIN(wait->runnable_ns, UINT64_MAX - range.to_ns),
+                                profile_index_through(stacks, wait->stack),
+                                profile_index_through(stacks, wait->waker_stack),
+                                groups.notes[i].was_idle};
     if (!added->name)
       return -ENOMEM;
   }

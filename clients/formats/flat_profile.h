@@ -30,7 +30,7 @@ struct flat_sample {
 struct flat_wait {
   const struct profile_wait *wait;
   const char *name;                  // such as "waiting for a lock"
-  uint64_t from_ns, woken_ns, to_ns; // since the profile's start, and within it
+  uint64_t from_ns, woken_ns, to_ns; // since the profile's start, or 0
   uint32_t stack, waker_stack;       // or PROFILE_NONE
   bool is_idle;
 };

@@ -7,6 +7,7 @@ enum {
   // By wall clock every thread has a cell in every slot.
   WALL_SLOTS = 600,
   SHORTEST_WALL_SLOT_MS = 10,
+  SAMPLES_IN_A_SLOT = 3,
 };
 
 static void take_out(const struct profile_sample *cell, struct profile_sample *left) {
@@ -67,11 +68,13 @@ static void put_row(struct buffer *text, const struct place *at, const struct pl
 // stack. Returns 0 or -ENOMEM.
 static int spread_spans(const struct profile *profile, const struct sample_totals *totals,
                         struct sample_table *cells) {
+  const struct profile_info *info = profile_info(profile);
   uint64_t shortest_ns = SHORTEST_WALL_SLOT_MS * NS_PER_MS;
-  *cells = (struct sample_table){
-      .slot_ns =
-          shortest_ns * merge_factor(profile_info(profile)->duration_ns / shortest_ns, WALL_SLOTS),
-      .is_coarse = true};
+  // Slots that had a sample only now and then would be drawn as stripes.
+  uint64_t factor =
+      MAX(merge_factor(info->duration_ns / shortest_ns, WALL_SLOTS),
+          merge_factor(MIN(info->period_ns, NS_PER_S) / shortest_ns * SAMPLES_IN_A_SLOT, 1));
+  *cells = (struct sample_table){.slot_ns = shortest_ns * factor, .is_coarse = true};
   int result = 0;
   for (uint32_t i = 0, count = profile_sizes(profile).samples; result == 0 && i < count; i++) {
     struct timed_sample timed = profile_timed_sample(profile, i);

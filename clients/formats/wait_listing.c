@@ -71,33 +71,51 @@ static bool says_little(struct stack_judge *judge, const struct stack_frame *fra
           stack_judge_is_plumbing(judge, frame));
 }
 
+// Of a stack with none of the program's own frames: all of user space from what names the wait, or
+// else the kernel's without its scheduler.
+static void keep_system_gist(struct stack_judge *judge, struct stack_frames *frames) {
+  struct stack_frame *all = frames->all;
+  size_t first = 0, end = frames->count;
+  while (first < end && all[first].code == PROFILE_CODE_KERNEL)
+    first++;
+  if (first < end)
+    first = MAX(first, stack_judge_verdict(judge, frames, false).named_by);
+  else
+    for (size_t i = first = 0; i + 1 < end; i++)
+      first = strstr(all[i].name, "wake") || strstr(all[i].name, "schedule") ? i + 1 : first;
+  while (first + 1 < end && text_starts_with(all[first].name, "__"))
+    first++;
+  while (end > first + 1 && name_starts_threads(all[end - 1].name))
+    end--;
+  for (frames->count = 0; first < end; first++)
+    all[frames->count++] = all[first];
+}
+
 // Leaves the frames from the call by which the program waits or wakes, out to its thread's first
 // function.
 static void keep_gist(struct stack_judge *judge, struct stack_frames *frames) {
   struct stack_frame *all = frames->all;
-  size_t own = frames->count, first = 0, end = 0, count = 0;
+  size_t own = SIZE_MAX, call = SIZE_MAX, end = 0;
   for (size_t i = 0; i < frames->count; i++) {
     bool is_own = stack_judge_is_own(judge, &all[i]);
     own = is_own ? MIN(own, i) : own;
-    if (i < own && !says_little(judge, &all[i]))
-      first = i;
+    bool names_inner = i && call == i - 1 && text_starts_with(all[call].name, "__") &&
+                       !name_is_offset(all[i].name);
+    if (i < own && (names_inner || !says_little(judge, &all[i])))
+      call = i;
     // What calls a script's outermost function is its runtime.
     if (is_own &&
         (!end || all[i].code == PROFILE_CODE_RUNTIME || all[end - 1].code != PROFILE_CODE_RUNTIME))
       end = i + 1;
   }
   if (!end) {
-    first = stack_judge_verdict(judge, frames, false).named_by;
-    for (end = frames->count; end > first + 1 && name_starts_threads(all[end - 1].name);)
-      end--;
+    keep_system_gist(judge, frames);
+    return;
   }
-  while (first + 1 < own && text_starts_with(all[first].name, "__") &&
-         !name_is_offset(all[first + 1].name))
-    first++;
-  for (size_t i = first; i < end; i++)
-    if (!says_little(judge, &all[i]) || (i == first && all[i].code != PROFILE_CODE_KERNEL))
-      all[count++] = all[i];
-  frames->count = count ?: frames->count;
+  frames->count = 0;
+  for (size_t i = MIN(call, own); i < end; i++)
+    if (i == call || !says_little(judge, &all[i]))
+      all[frames->count++] = all[i];
 }
 
 static void append_gist(struct lister *lister, uint32_t stack, size_t lines) {
@@ -343,8 +361,10 @@ static void put_wait(struct lister *lister, struct json_stream *json, uint32_t i
   json_stream_number(json, "duration_ns", wait->duration_ns);
   json_stream_number(json, "runnable_ns", wait->runnable_ns);
   json_stream_text(json, "state", thread_state_name(wait->state));
-  json_stream_text(json, "kind", wait_kind_name(group->kind));
-  put_flag(json, "idle", group->class == WAIT_IS_IDLE);
+  json_stream_text(json, "kind",
+                   wait_kind_name(wait_kind_is_for_cpu(note->kind) ? group->kind : note->kind));
+  put_flag(json, "idle", note->was_idle);
+  put_flag(json, "throttled", group->kind == WAIT_FOR_QUOTA || (wait->flags & WAIT_WAS_THROTTLED));
   put_flag(json, "began_earlier", wait->flags & WAIT_BEGAN_EARLIER);
   put_flag(json, "unfinished", wait->flags & WAIT_IS_UNFINISHED);
   put_thread_and_stack(lister, json, wait->thread, wait->stack);

@@ -104,7 +104,7 @@ struct time_range profile_wait_range(const struct profile_info *info,
                                      const struct profile_wait *wait) {
   uint64_t from_ns = MAX(wait->start_unix_ns, info->start_unix_ns) - info->start_unix_ns;
   uint64_t to_ns = MAX(profile_wait_end(wait), info->start_unix_ns) - info->start_unix_ns;
-  return (struct time_range){MIN(from_ns, info->duration_ns), MIN(to_ns, info->duration_ns)};
+  return (struct time_range){from_ns, to_ns};
 }
 
 static void extend(struct time_range *life, struct time_range more) {
@@ -118,8 +118,7 @@ static void measure_lives(struct builder *builder) {
   for (uint32_t i = 0, count = profile_sizes(groups->profile).samples; i < count; i++) {
     struct timed_sample timed = profile_timed_sample(groups->profile, i);
     extend(&builder->lives[groups->tasks[timed.sample.thread]],
-           (struct time_range){timed.at_ns, MIN(timed.at_ns + timed.sample.time_ns,
-                                                profile_info(groups->profile)->duration_ns)});
+           (struct time_range){timed.at_ns, timed.at_ns + timed.sample.time_ns});
   }
   for (uint32_t i = 0; i < builder->count; i++)
     extend(&builder->lives[builder->by_task[i].major],

@@ -7,7 +7,7 @@ struct time_range {
   uint64_t from_ns, to_ns;
 };
 
-// The part of a wait that lies within the profile, in time since its start.
+// In time since the profile's start, without any part before that.
 struct time_range profile_wait_range(const struct profile_info *info,
                                      const struct profile_wait *wait);
 

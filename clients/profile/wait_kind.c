@@ -67,7 +67,8 @@ static const struct rule {
 
   {WAIT_FOR_WORK, UNSETTLED | OF(WAIT_FOR_EVENTS) | OF(WAIT_FOR_WRITER) | OF(WAIT_FOR_CHILD),
    "!runtime\\.(stopm|stoplockedm|find[Rr]unnable|sysmon|templateThread|notetsleepg)$|"
-   "!fcgi_accept_request$|ThreadPoolExecutor\\.getTask$|ForkJoinPool\\.awaitWork$|"
+   "!(fcgi_accept_request|JVM_WaitForReferencePendingList)$|"
+   "ThreadPoolExecutor\\.getTask$|ForkJoinPool\\.awaitWork$|"
    "^:java!java\\..*(Reference\\.waitForReferencePendingList|ReferenceQueue\\.remove|"
    "TimerThread\\.mainLoop|\\.waitForProcessExit0)$|"
    PYTHON_FUNCTION("(_process)?_?worker|_handle_(workers|tasks|results)|handle_one_request",
@@ -88,7 +89,7 @@ static const struct rule {
   {WAIT_FOR_WRITER, NOTHING | OF(WAIT_FOR_POLL),
    WORD "(f?read([^y]|$)|recv|receive|f?gets|connect([^i]|$)|curl_easy_perform|PQgetResult)"},
   {WAIT_FOR_SLEEP, NOTHING, WORD "(nano|u)?sleep$"},
-  {WAIT_FOR_SLEEP, SIGNALLED, "^:java!java\\.lang\\.Thread\\.sleep"},
+  {WAIT_FOR_SLEEP, SIGNALLED, "!JVM_Sleep|^:java!java\\.lang\\.Thread\\.sleep"},
   {IN_RUBY_SLEEP, SIGNALLED, "^:ruby!Kernel[#.]sleep"},
   {WAIT_FOR_POLL, NOTHING, WORD "(p?poll|p?select6?|io_cqring_wait|io_p?getevents)$"},
   {WAIT_FOR_CHILD, NOTHING, WORD "(do_wait|wait4|waitp?id)$"},
@@ -98,13 +99,14 @@ static const struct rule {
   {IN_FUTEX, NOTHING, WORD "futex"},
 
   {WAIT_FOR_CONDITION, PRIMITIVE | OF(IN_NAMED_LOCK),
-   "^:java!.*\\.(park|wait0?)$|^:ruby!.*(Queue#|ConditionVariable#|Mutex#sleep|Thread#(join|value))|"
+   "!(JVM_MonitorWait|Unsafe_Park)$|^:java!.*\\.(park|wait0?)$|"
+   "^:ruby!.*(Queue#|ConditionVariable#|Mutex#sleep|Thread#(join|value))|"
    PYTHON_FUNCTION("wait|join|_wait_for_tstate_lock|get", "threading|queues?")},
   // What is left has come straight from a script's own code, even in a stripped runtime. CPython
   // has a condition variable only for the interpreter, and its other locks are semaphores.
   {WAIT_FOR_INTERPRETER, OF(IN_PTHREAD_COND), "^:(python|ruby)!|^(lib)?python[0-9.]"},
   {IN_NAMED_LOCK, OF(IN_SEMAPHORE), "^:python!"},
-  {WAIT_FOR_LOCK, OF(IN_PTHREAD_COND), "^:java!"},
+  {WAIT_FOR_LOCK, OF(IN_PTHREAD_COND), "^:java![^[]"},
   {IN_NAMED_LOCK, PRIMITIVE | OF(WAIT_FOR_CONDITION) | OF(WAIT_FOR_SLEEP),
    WORD "([Ll]ock|(rd|wr)lock|lock_shared|acquire)( |\\(|$)"},
 };
@@ -175,7 +177,7 @@ struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
                                          bool is_woken_by_thread) {
   struct stack_verdict verdict = {0};
   unsigned kind = WAIT_FOR_UNKNOWN;
-  bool is_settled = false, is_whole = frames->count;
+  bool is_settled = false, has_plumbing = false, is_whole = frames->count;
   for (size_t i = 0; i < frames->count; i++) {
     const struct stack_frame *frame = &frames->all[i];
     uint32_t matches = rules_matching(judge, frame);
@@ -188,6 +190,7 @@ struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
       verdict.place =
           hash_u64((is_own && !verdict.depth ? 0 : verdict.place) ^ (uintptr_t)frame->name);
     verdict.depth += is_own;
+    has_plumbing |= matches & IS_PLUMBING;
     verdict.is_in_task |= matches & IS_TASK;
     is_settled |=
         is_own && (frame->code == PROFILE_CODE_RUNTIME || verdict.depth == OWN_NATIVE_FRAMES_READ);
@@ -199,6 +202,8 @@ struct stack_verdict stack_judge_verdict(struct stack_judge *judge,
   verdict.kind = kind == IN_NAMED_LOCK ? WAIT_FOR_LOCK
                  : kind >= WAIT_KINDS  ? WAIT_FOR_CONDITION
                                        : (enum wait_kind)kind;
+  // An interpreter without its script's frames may be anywhere in that script.
+  is_whole &= verdict.depth || !has_plumbing;
   verdict.depth = is_whole ? verdict.depth : UINT32_MAX;
   return verdict;
 }

@@ -85,11 +85,15 @@ def test_a_file_without_waits_and_wrong_usage_are_explained():
 
 
 def test_without_wakers_a_capture_has_the_true_times_and_says_so_once(lock_spike):
-    done = sonde("waits", "--source", "perf", "--json", "-o", "app.sonde", "--", lock_spike, 3)
-    assert done.stderr.count("no wakers") == 1
-    truths = [int(end) - int(start) for start, end in re.findall(r"waited (\d+) (\d+)", done.stderr)]
-    found = [wait for wait in json.loads(done.stdout)["waits"] if wait["kind"] == "lock" and "look_up" in wait["stack"]]
-    assert found and all(wait["duration_ns"] <= max(truths) + MS and wait["waker"] is None for wait in found)
+    def capture():  # without BPF, a starved agent can come too late for a wait's stack
+        done = sonde("waits", "--source", "perf", "--json", "-o", "app.sonde", "--", lock_spike, 3)
+        found = [wait for wait in json.loads(done.stdout)["waits"] if wait["kind"] == "lock" and "look_up" in wait["stack"]]
+        return found and (found, done.stderr)
+
+    found, said = wait_until(capture)
+    assert said.count("no wakers") == 1
+    truths = [int(end) - int(start) for start, end in re.findall(r"waited (\d+) (\d+)", said)]
+    assert all(wait["duration_ns"] <= max(truths) + MS and wait["waker"] is None for wait in found)
     assert found[0]["duration_ns"] >= 75 * MS
     assert all(wait in listed("app.sonde") for wait in found)
     assert sonde("waits", "app.sonde").stderr.count("no wakers") == 1
@@ -102,15 +106,16 @@ def test_the_how_to_leads_from_a_time_to_the_function_at_fault(start, lock_spike
     start(shutil.copy(lock_spike, f"./{name}"), stderr=subprocess.DEVNULL)
     commands = re.findall(r"^(?:sudo )?sonde (.*)", (ROOT / "docs/how-to/slow-then.md").read_text(), re.M)
     begin, dump, table, page, live = (command.replace("--name app", f"--name {name}").split() for command in commands)
-    sonde(*begin)
+    spike = r" 03:1\d:.* a lock +server .*\n +waited in +pthread_mutex_lock < look_up < serve\n"
+    if "no wakers" not in sonde(*begin).stderr:
+        spike += r"( +and then .*\n)? +woken by +app.* < refresh_cache < main\n"
 
     def finds_it():
         time.sleep(0.5)
         west = (int(time.time()) - 3 * 3600 - 15 * 60) % 86400  # a zone in which it has just been 03:15
         monkeypatch.setenv("TZ", f"XXX+{west // 3600}:{west // 60 % 60}:{west % 60}")
         sonde(*dump, check=False)
-        return re.search(r" 03:1\d:.* a lock +server .*\n +waited in +pthread_mutex_lock < look_up < serve\n",
-                         sonde(*table, check=False).stdout)
+        return re.search(spike, sonde(*table, check=False).stdout)
 
     wait_until(finds_it)
     sonde(*page)

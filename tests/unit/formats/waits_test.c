@@ -120,6 +120,10 @@ Test(waits, a_stack_and_a_share_of_time_tell_idleness_from_trouble) {
       {"lock", false, false, "worker;lookup;my_lock;libc.so.6!syscall" FUTEX},
       {"lock", false, false,
        "run;std::sys::sync::mutex::futex::Mutex::lock_contended;libc.so.6!syscall"},
+      {"condition", false, true,
+       ":java![unknown Java function];:java![unknown Java "
+       "function];libjvm.so!libjvm.so+0x1234" COND},
+      {"condition", false, true, "python3.99!_PyEval_EvalFrameDefault" SEMAPHORE},
       {"unknown", false, false, "[truncated]"},
       {"read", false, false, "worker;libc.so.6!read;[kernel]!vfs_read;[kernel]!anon_pipe_read"},
       {"read", false, false, "worker;query;net_recv;libc.so.6!poll"},
@@ -211,6 +215,8 @@ Test(waits, an_idle_thread_that_is_woken_and_gets_no_cpu_is_in_trouble) {
   struct wait_group group = group_of(profile, 0);
   cr_expect(group.kind == WAIT_FOR_QUOTA && group.class == WAIT_IS_TROUBLE &&
             group.longest_ns == wait.runnable_ns);
+  AUTO_BUFFER struct buffer json = example_write(write_json, profile, NULL);
+  cr_expect(strstr(buffer_text(&json), "\"kind\":\"events\",\"idle\":true,\"throttled\":true"));
 }
 
 // Thread 3 is the first to wait, but gets the lock from thread 2, which got it from the holder.
@@ -296,6 +302,22 @@ Test(waits, files_keep_them) {
     cr_expect_str_eq(buffer_text(&found), buffer_text(&expected));
     cr_expect(profile_waits(copy)->dropped == 7 && profile_info(copy)->has_wakers);
   }
+}
+
+Test(waits, a_page_spreads_a_span_over_slots_that_each_have_samples) {
+  AUTO_PROFILE struct profile *profile = new_capture(), *copy = NULL;
+  struct profile_info info = *profile_info(profile);
+  info.period_ns = NS_PER_S / 19;
+  profile_set_info(profile, &info);
+  profile_add_timed(profile,
+                    (struct timed_sample){{add_thread(profile, 1), add_stack(profile, "main"),
+                                           "sleeping", 190, 190 * info.period_ns},
+                                          0,
+                                          true});
+  AUTO_BUFFER struct buffer file = example_write(page_write, profile, NULL);
+  cr_assert_eq(profile_parse(&file, NULL, &copy, &(struct error){0}), 0);
+  cr_expect(profile_total(copy) == 190 &&
+            profile_sizes(copy).samples == info.duration_ns / profile_info(copy)->slot_ns);
 }
 
 Test(waits, folding_keeps_their_stacks_their_own) {
