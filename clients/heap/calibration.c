@@ -1,135 +1,220 @@
 #include "heap/calibration.h"
 
+#include "base/array.h"
+#include "base/clock.h"
+#include <errno.h>
 #include <math.h>
 
 enum {
   NOISE_BYTES = 48 * KIB, // stacks, caches and pages that are partly used
   BISECTIONS = 24,
-  SCALE_PER_BLOCK = 16, // each survivor that was seen allows so much more of a scale
+  SCALE_PER_BLOCK = 32, // each survivor that was seen allows so much more of a scale
+  MANY_SURVIVORS = 8,   // enough for one window to show what the program was doing
+  LONG_WINDOW_MS = 500, // long enough for the growth within it to be told from that beside it
+  // In a phase of several windows, growth at so many times the usual rate is something that no
+  // window saw.
+  BURST_FACTOR = 5,
+  BURST_LEAST_SPANS = 4,
 };
-#define LEAST_SCALE 1e-3
+#define LEAST_SCALE 1e-4
 
-// The share of what a block stands for that had been allocated by then.
-static double born_by(const struct heap_reach *reach, uint64_t time_ns) {
-  return time_ns >= reach->to_ns ? 1
-         : time_ns <= reach->from_ns
-             ? 0
-             : (double)(time_ns - reach->from_ns) / (double)(reach->to_ns - reach->from_ns);
-}
+// One window, and the parts of the gaps that it stands for.
+struct span {
+  struct heap_weighed_block *first, *end;
+  double growth, length_ns;
+  double survivors;                // Kish's effective number
+  const struct heap_site *busiest; // NULL if it has few survivors
+};
 
-double heap_resident_growth(const struct heap_weighed_block *blocks, size_t count,
-                            const struct heap_process *process, const struct heap_fit *fit,
-                            uint64_t from_ns, uint64_t to_ns) {
-  double growth = 0;
-  for (const struct heap_weighed_block *at = blocks; at < blocks + count; at++) {
-    const struct heap_block *block = at->block;
-    // A freed block stays resident, unless it is a mapping.
-    bool is_gone = block->freed_ns <= to_ns;
-    if (block->freed_ns <= from_ns || (is_gone && block->calls != sonde_HeapCalls_HEAP_CALLS_MMAP))
-      continue;
-    struct heap_weight weight = heap_weigh(at, process, fit);
-    // In a process that was running already, a pool's new blocks replace ones that were never seen.
-    double pooled = process->is_new_program ? weight.pooled : 0;
-    double after = weight.kept + (weight.pooled_until_ns > to_ns ? pooled : 0);
-    double before = weight.kept + (weight.pooled_until_ns > from_ns ? pooled : 0);
-    uint64_t resident_before =
-        block->born_ns <= from_ns ? block->baseline_resident_bytes : block->resident_bytes;
-    growth += (is_gone ? 0 : after) * born_by(&at->reach, to_ns) * (double)block->resident_bytes -
-              before * born_by(&at->reach, from_ns) * (double)resident_before;
-  }
-  return growth;
-}
-
-struct problem {
-  const struct heap_weighed_block *blocks;
-  size_t count;
+struct phase {
   const struct heap_process *process;
+  const struct span *first, *end;
   double growth;
-  struct heap_fit fit;
 };
 
-static double excess(const struct problem *problem) {
-  const struct heap_process *process = problem->process;
-  return heap_resident_growth(problem->blocks, problem->count, process, &problem->fit,
-                              process->baseline.time_ns, process->peak.time_ns) -
-         problem->growth;
+static double between(double from, double to, double part) {
+  return from + (to - from) * part;
 }
 
-// Leaves `*parameter` where the excess is nearest to 0. Returns whether it got there.
-static bool solve(struct problem *problem, double *parameter, double low, double high) {
-  for (int i = 0; i < BISECTIONS; i++) {
-    *parameter = sqrt(low * high);
-    *(excess(problem) < 0 ? &low : &high) = *parameter;
+static struct heap_usage usage_at(const struct heap_process *process, uint64_t time_ns) {
+  size_t low = 0, high = process->usage_count - 1;
+  while (low < high) {
+    size_t middle = (low + high) / 2;
+    if (process->usages[middle].time_ns < time_ns)
+      low = middle + 1;
+    else
+      high = middle;
   }
-  return fabs(excess(problem)) <= NOISE_BYTES;
+  const struct heap_usage *to = &process->usages[low], *from = to - (low > 0);
+  if (time_ns >= to->time_ns || from == to)
+    return *to;
+  double part = (double)(time_ns - from->time_ns) / (double)(to->time_ns - from->time_ns);
+  return (struct heap_usage){time_ns, between(from->anonymous_bytes, to->anonymous_bytes, part),
+                             between(from->followed_bytes, to->followed_bytes, part),
+                             between(from->mapped_bytes, to->mapped_bytes, part)};
 }
 
-// Kish's effective number of the extrapolated survivors.
-static double effective_count(const struct problem *problem, double doubted) {
-  struct heap_fit fit = HEAP_UNFITTED;
-  fit.doubted = doubted;
-  double sum = 0, squares = 0;
-  for (size_t i = 0; i < problem->count; i++) {
-    const struct heap_weighed_block *at = &problem->blocks[i];
-    if (at->reach.likely == 0 || at->block->freed_ns <= problem->process->peak.time_ns)
-      continue;
-    double bytes = heap_weigh(at, problem->process, &fit).kept * (double)at->block->resident_bytes;
+// An allocator's block stays in memory when it is freed.
+static void add_unseen_growth(struct span *span, const struct heap_process *process,
+                              uint64_t from_ns, uint64_t to_ns) {
+  struct heap_usage from = usage_at(process, from_ns), to = usage_at(process, to_ns);
+  span->length_ns += (double)(to.time_ns - from.time_ns);
+  span->growth += to.anonymous_bytes - from.anonymous_bytes - (to.mapped_bytes - from.mapped_bytes) -
+                  MAX(to.followed_bytes - from.followed_bytes, 0);
+}
+
+// The bytes in memory that a block stands for in the gaps, as far as those were measured.
+static double added_bytes(const struct heap_weighed_block *weighed,
+                          const struct heap_process *process, const struct heap_fit *fit) {
+  if (!weighed->site || weighed->reach.likely == 0 || weighed->block->freed_ns < weighed->reach.to_ns)
+    return 0;
+  return heap_weigh(weighed, process, fit).added * (double)weighed->block->resident_bytes *
+         heap_reach_share_by(&weighed->reach, process->usages[process->usage_count - 1].time_ns);
+}
+
+// The busiest stack is found as in Boyer and Moore's vote, which is sure only of a majority.
+static void describe_survivors(struct span *span, const struct heap_process *process) {
+  double sum = 0, squares = 0, lead = 0;
+  for (const struct heap_weighed_block *at = span->first; at < span->end; at++) {
+    double bytes = added_bytes(at, process, &HEAP_UNFITTED);
     sum += bytes;
     squares += bytes * bytes;
+    lead += at->site == span->busiest ? bytes : -bytes;
+    if (lead < 0) {
+      span->busiest = at->site;
+      lead = -lead;
+    }
   }
-  return squares > 0 ? sum * sum / squares : 0;
+  span->survivors = squares > 0 ? sum * sum / squares : 0;
+  if (span->survivors < MANY_SURVIVORS)
+    span->busiest = NULL;
 }
 
-static bool scale_up(struct problem *problem, double count) {
-  return count > 0 && solve(problem, &problem->fit.scale, 1, SCALE_PER_BLOCK * count);
+static double excess(const struct phase *phase, const struct heap_fit *fit) {
+  double bytes = 0;
+  for (const struct heap_weighed_block *at = phase->first->first; at < phase->end[-1].end; at++)
+    bytes += added_bytes(at, phase->process, fit);
+  return bytes - phase->growth;
 }
 
-struct heap_fit heap_calibrate(const struct heap_weighed_block *blocks, size_t count,
-                               const struct heap_process *process, bool *is_fitted) {
-  struct problem problem = {
-      blocks, count, process,
-      (double)(process->peak.anonymous_bytes - process->baseline.anonymous_bytes), HEAP_UNFITTED};
-  struct heap_fit *fit = &problem.fit;
-  *is_fitted = false;
-  if (!process->has_baseline || process->last.time_ns == process->baseline.time_ns)
-    return *fit;
-  // Without growth there is no peak to measure up to.
-  struct heap_process flat = *process;
-  if (problem.growth <= NOISE_BYTES) {
-    flat.peak.time_ns = flat.last.time_ns;
-    problem.process = &flat;
+// Leaves the scale where the excess is nearest to 0.
+static void solve(const struct phase *phase, struct heap_fit *fit, double low, double high) {
+  for (int i = 0; i < BISECTIONS; i++) {
+    fit->scale = sqrt(low * high);
+    *(excess(phase, fit) < 0 ? &low : &high) = fit->scale;
   }
-  double first_excess = excess(&problem), survivors = effective_count(&problem, 0);
-  double slack = 1.3 + 2 / sqrt(MAX(survivors, 1));
-  if (fabs(first_excess) <= MAX(problem.growth > 2 * NOISE_BYTES ? 0 : NOISE_BYTES, 1))
-    return *fit;
+  fit->is_matched =
+      phase->growth > NOISE_BYTES && fabs(excess(phase, fit)) <= MAX(phase->growth / 20, NOISE_BYTES);
+}
+
+static struct heap_fit fit_phase(const struct phase *phase) {
+  struct heap_fit fit = HEAP_UNFITTED;
+  double survivors = 0, first_excess = excess(phase, &fit);
+  for (const struct span *span = phase->first; span < phase->end; span++)
+    survivors += span->survivors;
+  if (survivors == 0 || (phase->growth <= NOISE_BYTES && fabs(first_excess) <= NOISE_BYTES))
+    return fit;
+  double slack = 1.3 + 2 / sqrt(survivors);
   if (first_excess > 0) {
-    // A leak that fills free space does not grow the process, so the timing's lower bound holds.
-    fit->slack[0] = 0;
-    struct problem bounded = problem;
-    bounded.fit.scale = 0;
-    bounded.fit.slack[0] = 1 / (slack * slack);
-    if (excess(&bounded) > NOISE_BYTES)
-      fit->slack[0] = 1;
-    *is_fitted = solve(&problem, &fit->scale, LEAST_SCALE, 1);
-    return *fit;
+    // A leak that fills free space does not grow the process, so the timing's lower bound holds
+    // unless the growth comes near to it. A phase of one window may have been a moment's.
+    struct heap_fit lowest = {0, {phase->end - phase->first > 1 ? 1 / (slack * slack) : 0, 1}};
+    if (phase->growth > NOISE_BYTES && excess(phase, &lowest) <= 0)
+      fit.slack[0] = 0;
+    solve(phase, &fit, LEAST_SCALE, 1);
+    return fit;
   }
-  if (process->has_hidden_heap)
-    return *fit;
-  fit->slack[1] = slack;
-  if ((*is_fitted = scale_up(&problem, survivors)))
-    return *fit;
-  // What is left can have gone only to stacks that free some of their blocks late.
-  double doubted = effective_count(&problem, 1);
-  struct heap_fit plain = *fit;
-  fit->doubted = 1;
-  fit->scale = 1;
-  if (doubted > 2 * survivors)
-    *is_fitted = excess(&problem) > 0 ? solve(&problem, &fit->doubted, 1e-6, 1)
-                                      : scale_up(&problem, doubted);
-  if (*is_fitted)
-    return *fit;
+  if (phase->process->has_hidden_heap)
+    return fit;
+  fit.slack[1] = slack;
+  solve(phase, &fit, 1, SCALE_PER_BLOCK * survivors);
   // Growth far out of reach is something else's, and no reason to take the upper bound.
-  *fit = plain;
-  return survivors > 0 && -excess(&problem) < problem.growth / 2 ? plain : HEAP_UNFITTED;
+  return -excess(phase, &fit) < phase->growth / 2 ? fit : HEAP_UNFITTED;
+}
+
+static int compare_numbers(const void *left, const void *right) {
+  double a = *(const double *)left, b = *(const double *)right;
+  return (a > b) - (a < b);
+}
+
+// Up to its peak: what is given back later was allocated all the same. `rates` is scratch.
+static double growth_of(const struct phase *phase, double *rates) {
+  size_t count = (size_t)(phase->end - phase->first);
+  for (size_t i = 0; i < count; i++)
+    rates[i] = phase->first[i].growth / MAX(phase->first[i].length_ns, 1);
+  qsort(rates, count, sizeof *rates, compare_numbers);
+  double growth = 0, peak = 0;
+  for (const struct span *span = phase->first; span < phase->end; span++) {
+    double usual = rates[count / 2] * span->length_ns;
+    bool is_burst =
+        count >= BURST_LEAST_SPANS && usual > NOISE_BYTES && span->growth > BURST_FACTOR * usual;
+    growth += is_burst ? usual : span->growth;
+    peak = MAX(peak, growth);
+  }
+  return peak;
+}
+
+static struct span span_of(const struct heap_windows *windows, size_t index,
+                           const struct heap_process *process, uint64_t end_ns) {
+  const sonde_HeapWindow *window = &windows->all[index];
+  uint64_t from_ns = heap_reach_back(windows, index, process);
+  uint64_t to_ns = heap_reach_on(windows, index, process, end_ns);
+  struct span span = {0};
+  // A program's start takes memory that no allocator has.
+  if (process->born_ns >= window->start_ns || !index ||
+      window->end_ns - window->start_ns > LONG_WINDOW_MS * NS_PER_MS) {
+    add_unseen_growth(&span, process, from_ns, window->start_ns);
+    from_ns = window->end_ns;
+  }
+  add_unseen_growth(&span, process, from_ns, to_ns);
+  return span;
+}
+
+static size_t first_window_after(const struct heap_windows *windows, uint64_t time_ns) {
+  size_t low = 0, high = windows->count;
+  while (low < high) {
+    size_t middle = (low + high) / 2;
+    if (windows->all[middle].end_ns && windows->all[middle].end_ns < time_ns)
+      low = middle + 1;
+    else
+      high = middle;
+  }
+  return low;
+}
+
+int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
+                   const struct heap_observations *seen, const struct heap_process *process,
+                   uint64_t end_ns) {
+  const struct heap_windows *windows = seen->windows;
+  windows += windows[1].count > windows[0].count;
+  AUTO_FREE struct span *spans = NULL;
+  size_t span_count = 0, capacity = 0;
+  struct heap_weighed_block *at = blocks;
+  for (size_t i = first_window_after(windows, process->born_ns);
+       count && process->usage_count > 1 && i < windows->count && windows->all[i].end_ns &&
+       windows->all[i].start_ns < process->ended_ns;
+       i++) {
+    if (ARRAY_RESERVE(spans, capacity, span_count + 1) < 0)
+      return -ENOMEM;
+    struct span *span = &spans[span_count++];
+    *span = span_of(windows, i, process, end_ns);
+    uint64_t to_ns = heap_reach_on(windows, i, process, end_ns);
+    for (span->first = at; at < blocks + count && at->block->born_ns <= to_ns;)
+      at++;
+    span->end = at;
+    describe_survivors(span, process);
+  }
+  AUTO_FREE double *rates = calloc(span_count + 1, sizeof *rates);
+  if (!rates)
+    return -ENOMEM;
+  for (size_t first = 0, end = 0; first < span_count; first = end) {
+    while (end < span_count && spans[end].busiest == spans[first].busiest)
+      end++;
+    struct phase phase = {process, spans + first, spans + end};
+    phase.growth = growth_of(&phase, rates);
+    struct heap_fit fit = fit_phase(&phase);
+    for (at = phase.first->first; at < phase.end[-1].end; at++)
+      at->fit = fit;
+  }
+  return 0;
 }

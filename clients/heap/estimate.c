@@ -14,10 +14,11 @@ struct builder {
   struct heap_estimate *estimate;
   struct sample_table *table;
   const struct heap_process *process;
-  struct heap_fit fit;
+  const struct heap_observations *seen;
   uint64_t end_ns;
   uint64_t released_ns; // when the process's end freed all it had; or HEAP_NEVER
   double held_variance;
+  double resident_bytes; // of the process's held blocks, as of its last measurement
   double spare_objects; // of rounding
 };
 
@@ -70,12 +71,19 @@ static void add_figures(struct builder *builder, const struct heap_weighed_block
                         const struct heap_weight *weight) {
   const struct heap_block *block = weighed->block;
   struct heap_estimate *estimate = builder->estimate;
-  struct heap_fit low = {0, {1, 1}, 0}, high = {1e9, {1, 1}, 0};
+  struct heap_fit low = {0, {1, 1}, true}, high = {1e9, {1, 1}, true};
   struct heap_weight least = heap_weigh(weighed, builder->process, &low);
   struct heap_weight most = heap_weigh(weighed, builder->process, &high);
   double size = (double)block->size, held = held_of(builder, block, weight);
   estimate->held_samples += held > 0;
   estimate->held_bytes += held * size;
+  estimate->fitted_bytes += weighed->fit.is_matched && held > block->multiple ? held * size : 0;
+  const struct heap_process *process = builder->process;
+  // In a process that was running already, a pool's new blocks replace ones that were never seen.
+  if (process->usage_count && held > 0)
+    builder->resident_bytes +=
+        (process->is_new_program ? held : weight->kept) * (double)block->resident_bytes *
+        heap_reach_share_by(&weighed->reach, process->usages[process->usage_count - 1].time_ns);
   estimate->least_held_bytes += held_of(builder, block, &least) * size;
   estimate->most_held_bytes += held_of(builder, block, &most) * size;
   estimate->allocated_bytes += weight->allocated * size;
@@ -86,7 +94,7 @@ static void add_figures(struct builder *builder, const struct heap_weighed_block
 
 static int add_block(struct builder *builder, const struct heap_weighed_block *weighed) {
   const struct heap_block *block = weighed->block;
-  struct heap_weight weight = heap_weigh(weighed, builder->process, &builder->fit);
+  struct heap_weight weight = heap_weigh(weighed, builder->process, &weighed->fit);
   add_figures(builder, weighed, &weight);
   uint64_t at_ns = weighed->reach.at_ns;
   bool is_extrapolated = weight.kept > block->multiple;
@@ -98,25 +106,18 @@ static int add_block(struct builder *builder, const struct heap_weighed_block *w
                          at_ns);
 }
 
-static int add_process(struct builder *builder, const struct heap_weighed_block *blocks,
-                       size_t count) {
+static int add_process(struct builder *builder, struct heap_weighed_block *blocks, size_t count) {
   const struct heap_process *process = builder->process;
-  struct heap_estimate *estimate = builder->estimate;
-  bool is_fitted;
-  builder->fit = heap_calibrate(blocks, count, process, &is_fitted);
-  double held_before = estimate->held_bytes;
-  int result = 0;
+  builder->resident_bytes = 0;
+  int result = heap_calibrate(blocks, count, builder->seen, process, builder->end_ns);
   for (size_t i = 0; result == 0 && i < count; i++)
     result = add_block(builder, &blocks[i]);
-  if (is_fitted)
-    estimate->fitted_bytes += estimate->held_bytes - held_before;
-  if (!process->has_usage || builder->released_ns != HEAP_NEVER)
+  if (!process->usage_count || builder->released_ns != HEAP_NEVER)
     return result;
-  double growth = (double)process->last.anonymous_bytes - (double)process->first.anonymous_bytes;
-  double explained =
-      heap_resident_growth(blocks, count, process, &builder->fit, 0, process->last.time_ns);
-  estimate->growth_bytes += growth;
-  estimate->explained_bytes += MAX(MIN(explained, growth), 0);
+  double growth = process->usages[process->usage_count - 1].anonymous_bytes -
+                  (process->is_new_program ? 0 : process->usages->anonymous_bytes);
+  builder->estimate->growth_bytes += growth;
+  builder->estimate->explained_bytes += MAX(MIN(builder->resident_bytes, growth), 0);
   return result;
 }
 
@@ -134,7 +135,7 @@ static void count_gaps(struct heap_estimate *estimate, const struct heap_observa
 int heap_estimate_build(struct heap_estimate *estimate, const struct heap_observations *seen,
                         struct sample_table *table, uint64_t end_ns, bool has_target_exited) {
   *estimate = (struct heap_estimate){0};
-  struct builder builder = {estimate, table, .end_ns = MAX(end_ns, seen->latest_ns)};
+  struct builder builder = {estimate, table, .seen = seen, .end_ns = MAX(end_ns, seen->latest_ns)};
   CLEANUP(heap_weights_free) struct heap_weights weights;
   int result = heap_weights_build(&weights, seen, builder.end_ns);
   for (size_t i = 0, first = 0, end = 0; result == 0 && i < seen->process_count; i++, first = end) {

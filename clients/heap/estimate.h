@@ -10,7 +10,7 @@ struct heap_estimate {
   // By the windows' timing alone, with two standard errors of sampling.
   double least_held_bytes, most_held_bytes;
   double least_allocated_bytes, most_allocated_bytes;
-  double fitted_bytes;    // of those held, in processes whose growth set the weights
+  double fitted_bytes;    // of those held, where the growth set the weights
   double growth_bytes;    // of anonymous memory
   double explained_bytes; // of that
   uint64_t held_samples, gaps;

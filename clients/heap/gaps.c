@@ -28,16 +28,18 @@ static double cpu_between(uint64_t from_cpu_ns, uint64_t to_cpu_ns, uint64_t ela
 
 // A running thread's CPU time can be a tick behind, and the time between close hits makes up for
 // it.
-static struct own_work own_work_of(const sonde_HeapWindow *window) {
+static struct own_work own_work_of(const sonde_HeapWindow *window, double least_pace) {
+  // Hits cannot have cost more than the time that they took.
+  double cost = least_pace > 0 ? MIN(least_pace, 1) : 1;
   double probe_ns = (double)MAX(window->probe_ns, 1U),
          active = (double)window->active_ns / probe_ns;
   double all =
       cpu_between(window->start_cpu_ns, window->end_cpu_ns, window->end_ns - window->start_ns) /
       probe_ns;
   all = MAX(all, active);
-  double likely = MAX(all - 1, FLOOR_OF_LIKELY_WORK);
-  return (struct own_work){MAX(active - MOST_COST, FLOOR_OF_LEAST_WORK), likely,
-                           MAX(all - LEAST_COST, FLOOR_OF_MOST_WORK)};
+  double likely = MAX(all - cost, FLOOR_OF_LIKELY_WORK);
+  return (struct own_work){MAX(active - MOST_COST * cost, FLOOR_OF_LEAST_WORK), likely,
+                           MAX(all - LEAST_COST * cost, FLOOR_OF_MOST_WORK)};
 }
 
 // The cores that the target kept busy in the gap before a window. The last gap is taken to be like
@@ -51,8 +53,7 @@ static double cores_before(const struct heap_windows *windows, size_t index) {
   return cpu_between(before->end_cpu_ns, after->start_cpu_ns, gap_ns) / (double)gap_ns;
 }
 
-// A process that began or ended in a gap has only this window on that side.
-static uint64_t reach_back(const struct heap_windows *windows, size_t index,
+uint64_t heap_reach_back(const struct heap_windows *windows, size_t index,
                            const struct heap_process *process) {
   uint64_t start_ns = windows->all[index].start_ns;
   if (!index || process->born_ns >= start_ns)
@@ -61,7 +62,7 @@ static uint64_t reach_back(const struct heap_windows *windows, size_t index,
   return process->born_ns > gap_ns ? process->born_ns : gap_ns + (start_ns - gap_ns) / 2;
 }
 
-static uint64_t reach_on(const struct heap_windows *windows, size_t index,
+uint64_t heap_reach_on(const struct heap_windows *windows, size_t index,
                          const struct heap_process *process, uint64_t end_ns) {
   uint64_t gap_ns = windows->all[index].end_ns;
   end_ns = MAX(MIN(end_ns, process->ended_ns), gap_ns);
@@ -93,9 +94,9 @@ struct heap_reach heap_reach_of(const struct heap_observations *seen,
   uint64_t near_ns = MIN(window->probe_ns, NEAR_MS * NS_PER_MS);
   uint64_t first_ns = 0, last_ns = window->probe_ns - (has_gap_after ? near_ns / TAIL_PART : 0);
   reach.is_in_tail = block->probe_ns > last_ns;
-  uint64_t open_ns = window->start_ns, from_ns = reach_back(windows, block->window, process);
-  uint64_t close_ns = window->end_ns, to_ns = reach_on(windows, block->window, process, end_ns);
-  struct own_work own = own_work_of(window);
+  uint64_t open_ns = window->start_ns, from_ns = heap_reach_back(windows, block->window, process);
+  uint64_t close_ns = window->end_ns, to_ns = heap_reach_on(windows, block->window, process, end_ns);
+  struct own_work own = own_work_of(window, seen->least_pace);
   bool is_long = window->probe_ns > NEAR_MS * NS_PER_MS * 2;
   if (is_long && block->probe_ns <= near_ns) {
     last_ns = near_ns;
@@ -106,6 +107,9 @@ struct heap_reach heap_reach_of(const struct heap_observations *seen,
     from_ns = open_ns = close_ns;
     own.least = FLOOR_OF_LEAST_WORK;
   }
+  // The first calls of a program are like no later ones.
+  if (!is_long && process->is_new_program && from_ns == open_ns)
+    first_ns = MAX(first_ns, window->probe_ns / 2);
   double gaps_ns = (double)(open_ns - from_ns) * cores_before(windows, block->window) +
                    (double)(to_ns - close_ns) * cores_before(windows, block->window + 1);
   if (block->probe_ns <= first_ns || block->probe_ns > last_ns || gaps_ns <= 0)
@@ -119,6 +123,12 @@ struct heap_reach heap_reach_of(const struct heap_observations *seen,
   reach.to_ns = to_ns;
   reach.at_ns = from_ns + (uint64_t)(place * (double)(to_ns - from_ns));
   return reach;
+}
+
+double heap_reach_share_by(const struct heap_reach *reach, uint64_t time_ns) {
+  if (time_ns >= reach->to_ns || time_ns <= reach->from_ns)
+    return time_ns >= reach->to_ns;
+  return (double)(time_ns - reach->from_ns) / (double)(reach->to_ns - reach->from_ns);
 }
 
 double heap_probed_share(const struct heap_windows *windows, uint64_t end_ns) {

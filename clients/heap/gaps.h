@@ -19,5 +19,15 @@ struct heap_reach {
 struct heap_reach heap_reach_of(const struct heap_observations *seen,
                                 const struct heap_block *block, uint64_t end_ns);
 
+// The share of what it stands for that had been allocated by then.
+double heap_reach_share_by(const struct heap_reach *reach, uint64_t time_ns);
+
+// The ends of the time that a closed window stands for. A process that began or ended in a gap has
+// only this window on that side.
+uint64_t heap_reach_back(const struct heap_windows *windows, size_t index,
+                         const struct heap_process *process);
+uint64_t heap_reach_on(const struct heap_windows *windows, size_t index,
+                       const struct heap_process *process, uint64_t end_ns);
+
 // The share of the time since the first window in which the calls were probed.
 double heap_probed_share(const struct heap_windows *windows, uint64_t end_ns);

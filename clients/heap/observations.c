@@ -1,6 +1,7 @@
 #include "heap/observations.h"
 
 #include "base/array.h"
+#include "base/clock.h"
 #include "base/hash.h"
 #include "profile/memory_limit.h"
 #include "proto/record.h"
@@ -9,7 +10,7 @@
 // Limit: allocations that a client keeps. Past it: the freed ones are sampled again by bytes, and
 // weighted to match.
 #define LIMIT_HEAP_KEPT_BLOCKS (512 * 1024)
-// Limit: processes, or probing windows, in one memory capture. Past it: the capture ends.
+// Limit: processes, windows or measurements in one memory capture. Past it: the capture ends.
 #define LIMIT_HEAP_EVENTS (4 * 1024 * 1024)
 
 enum {
@@ -20,6 +21,8 @@ enum {
 
 void heap_observations_free(struct heap_observations *seen) {
   free(seen->blocks);
+  for (size_t i = 0; i < seen->process_count; i++)
+    free(seen->processes[i].usages);
   free(seen->processes);
   for (size_t i = 0; i < ARRAY_SIZE(seen->windows); i++)
     free(seen->windows[i].all);
@@ -71,6 +74,12 @@ static int add_block(struct heap_observations *seen, const struct heap_block *bl
   return result;
 }
 
+static void set_resident(struct heap_observations *seen, struct heap_block *block, uint64_t bytes) {
+  seen->processes[block->process].resident_bytes[block->calls] +=
+      block->multiple * ((double)bytes - (double)block->resident_bytes);
+  block->resident_bytes = bytes;
+}
+
 static struct heap_block *find_unfreed(const struct heap_observations *seen, uint64_t id) {
   uintptr_t number = (uintptr_t)table_get(&seen->unfreed, id);
   return number ? &seen->blocks[number - 1] : NULL;
@@ -116,7 +125,7 @@ static int read_block(struct heap_observations *seen, struct cursor payload) {
   block.born_ns = message.time_ns;
   block.probe_ns = message.probe_ns;
   if (block.size <= SMALL_BLOCK_BYTES)
-    block.resident_bytes = block.baseline_resident_bytes = block.size + message.overhead_bytes;
+    set_resident(seen, &block, block.size + message.overhead_bytes);
   return add_block(seen, &block);
 }
 
@@ -131,15 +140,16 @@ static int read_free(struct heap_observations *seen, struct cursor payload) {
   freed.freed_ns = MAX(message.time_ns, block->born_ns);
   freed.evidence = message.evidence;
   if (!message.part_bytes || message.part_bytes >= block->size) {
+    set_resident(seen, block, 0);
     *block = freed;
     table_remove(&seen->unfreed, message.id);
     return 0;
   }
   freed.is_part = true;
   freed.size = message.part_bytes;
-  freed.resident_bytes = freed.baseline_resident_bytes = 0;
+  freed.resident_bytes = 0;
   block->size -= message.part_bytes;
-  block->resident_bytes = MIN(block->resident_bytes, block->size);
+  set_resident(seen, block, MIN(block->resident_bytes, block->size));
   return add_block(seen, &freed);
 }
 
@@ -150,9 +160,7 @@ static int read_resident(struct heap_observations *seen, struct cursor payload) 
   struct heap_block *block = find_unfreed(seen, message.id);
   if (!block || message.bytes >= LARGEST_NUMBER)
     return -EPROTO;
-  block->resident_bytes = message.bytes;
-  if (!seen->processes[block->process].has_baseline)
-    block->baseline_resident_bytes = message.bytes;
+  set_resident(seen, block, message.bytes);
   return 0;
 }
 
@@ -178,30 +186,23 @@ static int read_exit(struct heap_observations *seen, struct cursor payload) {
   return 0;
 }
 
-static bool has_missed_calls(const struct heap_observations *seen) {
-  for (size_t i = 0; i < ARRAY_SIZE(seen->windows); i++)
-    if (seen->windows[i].count && seen->windows[i].all[0].end_ns)
-      return true;
-  return false;
-}
-
 static int read_usage(struct heap_observations *seen, struct cursor payload) {
   sonde_HeapUsage message;
   if (!record_decode(payload, sonde_HeapUsage_fields, &message) ||
-      message.process >= seen->process_count || message.anonymous_bytes >= LARGEST_NUMBER ||
+      message.process >= seen->process_count || seen->usage_count++ == (size_t)LIMIT_HEAP_EVENTS ||
       !note_time(seen, message.time_ns))
     return -EPROTO;
   struct heap_process *process = &seen->processes[message.process];
-  struct heap_usage usage = {message.time_ns, message.anonymous_bytes, message.writable_bytes};
-  if (!process->has_usage && !process->is_new_program)
-    process->first = usage;
-  if (!process->has_baseline)
-    process->baseline = process->peak = usage;
-  if (usage.anonymous_bytes > process->peak.anonymous_bytes)
-    process->peak = usage;
-  process->last = usage;
-  process->has_usage = true;
-  process->has_baseline = has_missed_calls(seen);
+  if (process->usage_count && message.time_ns <= process->usages[process->usage_count - 1].time_ns)
+    return 0;
+  if (ARRAY_RESERVE(process->usages, process->usage_capacity, process->usage_count + 1) < 0)
+    return -ENOMEM;
+  process->usages[process->usage_count++] =
+      (struct heap_usage){message.time_ns, (double)message.anonymous_bytes,
+                          process->resident_bytes[sonde_HeapCalls_HEAP_CALLS_MALLOC],
+                          process->resident_bytes[sonde_HeapCalls_HEAP_CALLS_MMAP]};
+  process->most_anonymous_bytes = MAX(process->most_anonymous_bytes, (double)message.anonymous_bytes);
+  process->most_writable_bytes = MAX(process->most_writable_bytes, (double)message.writable_bytes);
   process->has_hidden_heap |= message.has_hidden_heap;
   return 0;
 }
@@ -219,6 +220,9 @@ static int read_window(struct heap_observations *seen, struct cursor payload) {
         window.end_ns < window.start_ns)
       return -EPROTO;
     *last = window;
+    double pace = (double)MAX(window.active_ns, 1U) / (double)MAX(window.probe_ns, 1U);
+    if (window.probe_ns > NS_PER_MS && (seen->least_pace == 0 || pace < seen->least_pace))
+      seen->least_pace = pace;
     return 0;
   }
   if (windows->count == (size_t)LIMIT_HEAP_EVENTS ||

@@ -18,19 +18,23 @@ struct heap_block {
   double multiple;             // how many it stands for in its window, by sampling
   uint64_t id, size, born_ns, freed_ns;
   uint64_t probe_ns;                                // its place in its window
-  uint64_t resident_bytes, baseline_resident_bytes; // with the allocator's overhead
+  uint64_t resident_bytes; // with the allocator's overhead
 };
 
 struct heap_usage {
-  uint64_t time_ns, anonymous_bytes, writable_bytes;
+  uint64_t time_ns;
+  double anonymous_bytes;
+  // The part of that in blocks that were seen and are not known to be freed.
+  double followed_bytes, mapped_bytes;
 };
 
 struct heap_process {
   uint64_t born_ns, ended_ns;
   bool is_new_program, has_execed, has_hidden_heap;
-  bool has_usage, has_baseline;
-  // The baseline is the first measurement since any call went unseen. The peak is since then.
-  struct heap_usage first, baseline, peak, last;
+  struct heap_usage *usages; // in order
+  size_t usage_count, usage_capacity;
+  double most_anonymous_bytes, most_writable_bytes;
+  double resident_bytes[_sonde_HeapCalls_ARRAYSIZE]; // of its blocks, now
 };
 
 struct heap_windows {
@@ -44,9 +48,11 @@ struct heap_observations {
   size_t block_count, process_count;
   struct heap_windows windows[_sonde_HeapCalls_ARRAYSIZE];
   uint64_t latest_ns;
+  // The least time that passed between close hits in any window, over their cost; 0 if unknown.
+  double least_pace;
 
   struct recording *recording;
-  size_t block_capacity, process_capacity;
+  size_t block_capacity, process_capacity, usage_count;
   struct table unfreed;     // by id, an index plus one
   struct heap_block sample; // waits for its BLOCK record, unless its multiple is 0
   double thinning_bytes;

@@ -11,8 +11,10 @@ enum {
   POOL_AGES = 3, // a pool's survivors that are older than so many mean ages are presumed freed
   LEAST_POOL_AGE_MS = 100,
 };
-// With this share of its survivors recaptured, nothing of a stack counts as a leak.
-#define ALL_RECYCLED 0.2
+// With this share of its survivors recaptured, one window's growth is a pool that fills.
+#define SURELY_RECYCLED 0.1
+// Less is the calls at the ends of a window.
+#define LEAST_GROWTH_SHARE 0.05
 
 static bool has_outlived_window(const struct heap_weighed_block *weighed) {
   return weighed->reach.watched_until_ns != HEAP_NEVER &&
@@ -52,18 +54,54 @@ static void learn_site(struct heap_site *site, struct heap_weighed_block *first,
     *site = tail;
 }
 
-static void share_out_frees(struct heap_weights *weights, const struct heap_windows *windows) {
-  double freed = 0, suspects = 0;
-  for (size_t i = 0; i < windows->count; i++)
-    freed -= (double)windows->all[i].net_blocks;
-  for (const struct heap_weighed_block *at = weights->blocks; at < weights->blocks + weights->count;
-       at++)
-    if (at->site && at->block->calls == sonde_HeapCalls_HEAP_CALLS_MALLOC) {
-      freed += at->block->multiple;
-      suspects += at->site->recaptured > 0 ? at->block->multiple : 0;
+// Of a window's survivors: how many no free balanced, less those that are not in doubt, and how many
+// are in doubt.
+struct flow {
+  double unbalanced, doubted;
+};
+
+static double growth_share(struct flow flow) {
+  double share = flow.doubted > 0 ? MIN(flow.unbalanced / flow.doubted, 1) : 0;
+  return share < LEAST_GROWTH_SHARE ? 0 : share;
+}
+
+// The window that grew most is left out of the whole, since it may have seen a pool fill.
+static int weigh_flows(struct heap_weights *weights, const struct heap_windows *windows,
+                       sonde_HeapCalls calls) {
+  AUTO_FREE struct flow *flows = calloc(windows->count + 1, sizeof *flows);
+  if (!flows)
+    return -ENOMEM;
+  struct heap_weighed_block *end = weights->blocks + weights->count;
+  for (const struct heap_weighed_block *at = weights->blocks; at < end; at++) {
+    if (!at->site || at->block->calls != calls || at->block->window == PROFILE_NONE)
+      continue;
+    if (at->site->recaptured > 0)
+      flows[at->block->window].doubted += at->block->multiple;
+    else
+      flows[at->block->window].unbalanced -= at->block->multiple;
+  }
+  struct flow all = {0}, most = {0};
+  for (size_t i = 0; i < windows->count; i++) {
+    flows[i].unbalanced += (double)windows->all[i].net_blocks;
+    all = (struct flow){all.unbalanced + flows[i].unbalanced, all.doubted + flows[i].doubted};
+    most = flows[i].unbalanced > most.unbalanced ? flows[i] : most;
+  }
+  double steady =
+      growth_share((struct flow){all.unbalanced - most.unbalanced, all.doubted - most.doubted});
+  for (struct heap_weighed_block *at = weights->blocks; at < end; at++)
+    if (at->block->calls == calls && at->block->window != PROFILE_NONE) {
+      at->window_growth = growth_share(flows[at->block->window]);
+      at->steady_growth = steady;
     }
-  for (size_t i = 0; suspects > 0 && i < weights->count; i++)
-    weights->sites[i].least_recycled = MAX(MIN(freed / suspects, 1), 0);
+  return 0;
+}
+
+static int compare_times(const void *left, const void *right) {
+  const struct heap_block *a = ((const struct heap_weighed_block *)left)->block;
+  const struct heap_block *b = ((const struct heap_weighed_block *)right)->block;
+  if (a->process != b->process)
+    return a->process < b->process ? -1 : 1;
+  return (a->born_ns > b->born_ns) - (a->born_ns < b->born_ns);
 }
 
 int heap_weights_build(struct heap_weights *weights, const struct heap_observations *seen,
@@ -72,19 +110,22 @@ int heap_weights_build(struct heap_weights *weights, const struct heap_observati
                                    .sites = calloc(seen->block_count + 1, sizeof *weights->sites)};
   if (!weights->blocks || !weights->sites)
     return -ENOMEM;
-  for (const struct heap_block *at = seen->blocks; at < seen->blocks + seen->block_count; at++)
-    if (at->evidence != sonde_HeapEvidence_HEAP_EVIDENCE_NOT_A_BLOCK)
-      weights->blocks[weights->count++] =
-          (struct heap_weighed_block){at, heap_reach_of(seen, at, end_ns)};
   struct heap_weighed_block *blocks = weights->blocks;
+  for (size_t i = 0; i < seen->block_count; i++)
+    if (seen->blocks[i].evidence != sonde_HeapEvidence_HEAP_EVIDENCE_NOT_A_BLOCK)
+      blocks[weights->count++] = (struct heap_weighed_block){
+          &seen->blocks[i], heap_reach_of(seen, &seen->blocks[i], end_ns), .fit = HEAP_UNFITTED};
   qsort(blocks, weights->count, sizeof *blocks, compare_sites);
   for (size_t first = 0, end = 0, site = 0; first < weights->count; first = end) {
     while (end < weights->count && compare_sites(&blocks[first], &blocks[end]) == 0)
       end++;
     learn_site(&weights->sites[site++], blocks + first, blocks + end);
   }
-  share_out_frees(weights, &seen->windows[sonde_HeapCalls_HEAP_CALLS_MALLOC]);
-  return 0;
+  qsort(blocks, weights->count, sizeof *blocks, compare_times);
+  int result = 0;
+  for (sonde_HeapCalls calls = 0; result == 0 && calls <= _sonde_HeapCalls_MAX; calls++)
+    result = weigh_flows(weights, &seen->windows[calls], calls);
+  return result;
 }
 
 void heap_weights_free(struct heap_weights *weights) {
@@ -94,40 +135,39 @@ void heap_weights_free(struct heap_weights *weights) {
 
 // One large block in a window must not stand for more than the process has.
 static double most_that_fit(const struct heap_block *block, const struct heap_process *process) {
-  if (!process->has_usage)
+  if (!process->usage_count)
     return INFINITY;
-  double by_size = (double)process->peak.writable_bytes / (double)MAX(block->size, 1U);
-  double by_use = (double)process->peak.anonymous_bytes / (double)MAX(block->resident_bytes, 1U);
+  double by_size = process->most_writable_bytes / (double)MAX(block->size, 1U);
+  double by_use = process->most_anonymous_bytes / (double)MAX(block->resident_bytes, 1U);
   return MAX(MIN(by_size, by_use), 1);
+}
+
+static double extrapolate(const struct heap_reach *reach, const struct heap_fit *fit, double floor) {
+  return 1 + MAX(MIN(fit->scale * reach->likely, fit->slack[1] * reach->most),
+                 floor * fit->slack[0] * reach->least);
 }
 
 struct heap_weight heap_weigh(const struct heap_weighed_block *weighed,
                               const struct heap_process *process, const struct heap_fit *fit) {
   const struct heap_block *block = weighed->block;
   const struct heap_reach *reach = &weighed->reach;
-  double all = 1 + MAX(MIN(fit->scale * reach->likely, fit->slack[1] * reach->most),
-                       fit->slack[0] * reach->least);
-  struct heap_weight weight = {.allocated = block->multiple * all};
-  if (block->freed_ns != HEAP_NEVER && !weighed->site) {
-    weight.kept = block->multiple;
-    return weight;
-  }
-  all = MIN(all, most_that_fit(block, process));
   const struct heap_site *site = weighed->site;
-  if (!site || site->recaptured == 0) {
-    weight.kept = block->multiple * all;
-    return weight;
-  }
+  double multiple = block->multiple;
+  double all = extrapolate(reach, fit->is_matched || fit->scale > 1 ? fit : &HEAP_UNFITTED, 1);
+  if (!site)
+    return (struct heap_weight){multiple * all, multiple};
   double recaptured = site->recaptured / site->survivors;
-  double recycled = MIN(recaptured / ALL_RECYCLED, 1);
-  if (block->freed_ns == HEAP_NEVER)
-    recycled *= 1 - fit->doubted * (1 - recaptured);
-  if (block->calls == sonde_HeapCalls_HEAP_CALLS_MALLOC)
-    recycled = MAX(recycled, site->least_recycled);
+  double doubt = MIN(recaptured / SURELY_RECYCLED, 1);
+  double lasting = MIN(extrapolate(reach, fit, 1 - doubt), most_that_fit(block, process));
+  all = MAX(all, lasting);
+  if (recaptured == 0)
+    return (struct heap_weight){multiple * all, multiple * lasting,
+                                .added = multiple * (lasting - 1)};
+  double growth = MAX(weighed->window_growth * (1 - doubt), weighed->steady_growth) * (1 - recaptured);
   double age_ns = MAX(site->recaptured_age_ns / site->recaptured, LEAST_POOL_AGE_MS * NS_PER_MS);
-  weight.kept = block->multiple * all * (1 - recycled);
-  weight.pooled = block->multiple * MIN(all, 1 / recaptured) * recycled;
-  weight.pooled_until_ns =
-      MIN(block->freed_ns, reach->watched_until_ns + (uint64_t)(POOL_AGES * age_ns));
-  return weight;
+  return (struct heap_weight){
+      multiple * all, multiple * lasting * growth,
+      multiple * MIN(MIN(all, 1 / recaptured), most_that_fit(block, process)) * (1 - growth),
+      MIN(block->freed_ns, reach->watched_until_ns + (uint64_t)MIN(POOL_AGES * age_ns, 1e18)),
+      multiple * (lasting - 1) * MAX(growth, weighed->window_growth)};
 }

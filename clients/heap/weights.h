@@ -2,8 +2,9 @@
 //
 // A block that outlives its window may be freed unseen. If so its address comes up again, and a
 // later window may see that. So for each stack, the share of such survivors that were later found
-// dead tells a leak (none) from a pool that is recycled (many), and gives the pool's size as in
-// capture and recapture. Only the first kind is extrapolated over the gaps.
+// dead tells a leak (none) from a pool that is recycled, and gives the pool's size as in capture and
+// recapture. A pool's survivors count as a leak only as far as the windows saw more allocations
+// than frees.
 #pragma once
 
 #include "heap/gaps.h"
@@ -11,25 +12,26 @@
 // What was learned from the survivors of one stack in one process.
 struct heap_site {
   double survivors, recaptured, recaptured_age_ns;
-  // The windows also saw frees of blocks that they had not seen allocated, which tells how many
-  // survivors are freed in the end. Those are laid to the stacks that had any recaptured.
-  double least_recycled;
-};
-
-struct heap_weighed_block {
-  const struct heap_block *block;
-  struct heap_reach reach;
-  const struct heap_site *site; // NULL unless it outlived its window
 };
 
 // What a process's measured growth may adjust.
 struct heap_fit {
   double scale;    // of the likely reach, within its bounds
   double slack[2]; // factors on those bounds, for the error of sampling
-  double doubted;  // from 0 to 1: how far the survivors of recycled pools are taken to be held
+  bool is_matched; // the growth was reached, so the scale holds for the freed blocks too
 };
 
-#define HEAP_UNFITTED ((struct heap_fit){1, {1, 1}, 0})
+#define HEAP_UNFITTED ((struct heap_fit){1, {1, 1}})
+
+struct heap_weighed_block {
+  const struct heap_block *block;
+  struct heap_reach reach;
+  const struct heap_site *site; // NULL unless it outlived its window
+  // Of the survivors of stacks that had any recaptured, the share that no free balanced: in its
+  // window, and in the whole capture.
+  double window_growth, steady_growth;
+  struct heap_fit fit;
+};
 
 struct heap_weight {
   double allocated;
@@ -37,10 +39,11 @@ struct heap_weight {
   // The rest were freed at once.
   double kept, pooled;
   uint64_t pooled_until_ns;
+  double added; // to the process in the gaps: the kept ones, or those that filled a pool
 };
 
 struct heap_weights {
-  struct heap_weighed_block *blocks; // by process
+  struct heap_weighed_block *blocks; // by process, and then in order
   size_t count;
   struct heap_site *sites;
 };

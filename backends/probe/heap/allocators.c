@@ -2,6 +2,7 @@
 
 #include "backends/probe/exits.h"
 #include "elf/symbols.h"
+#include "unwind/instruction.h"
 #include <errno.h>
 #include <sys/utsname.h>
 
@@ -158,19 +159,35 @@ static void add_other(struct search *search, struct probe_site site) {
   search->others[search->other_count++] = site;
 }
 
-// The kernel steps most instructions, which takes a second trap, but emulates a branch. Many a
-// free begins by testing its argument for NULL, and can be probed at the branch that follows.
-static uint64_t cheapest_entry(const struct search *search, uint64_t offset) {
-  static const uint8_t endbr64[] = {0xf3, 0x0f, 0x1e, 0xfa}, test_rdi[] = {0x48, 0x85, 0xff};
-  uint8_t code[16] = {0}, *at = code;
-  if (search->code.elf->header.e_machine != EM_X86_64 ||
-      pread(search->code.fds[0], code, sizeof code, (off_t)offset) < 0)
-    return offset;
-  at += memcmp(at, endbr64, sizeof endbr64) == 0 ? sizeof endbr64 : 0;
-  if (memcmp(at, test_rdi, sizeof test_rdi) == 0 &&
-      ((at[3] & 0xfe) == 0x74 || (at[3] == 0x0f && (at[4] & 0xfe) == 0x84)))
-    at += sizeof test_rdi;
-  return offset + (uint64_t)(at - code);
+// The kernel steps most instructions, which takes a second and much slower trap, but on x86-64 it
+// emulates a push or a branch. A function can be probed at its first one, if its arguments and the
+// stack pointer are unchanged by then. Later arguments than two can change without being named.
+static uint64_t cheapest_entry(const struct search *search, uint64_t offset,
+                               enum heap_signature signature) {
+  enum {
+    RSI = 4,
+    RDI = 5,
+  };
+  bool has_one = signature == HEAP_FREE || signature == HEAP_MALLOC || signature == HEAP_NEW;
+  bool has_two = signature == HEAP_MEMALIGN || signature == HEAP_CALLOC || signature == HEAP_REALLOC;
+  uint64_t needed = register_bit(ARCH_SP) | register_bit(RDI) | (has_two ? register_bit(RSI) : 0);
+  uint8_t code[96];
+  ssize_t size = search->code.elf->header.e_machine == EM_X86_64 && (has_one || has_two)
+                     ? pread(search->code.fds[0], code, sizeof code, (off_t)offset)
+                     : 0;
+  for (ssize_t at = 0; at < size;) {
+    struct instruction next = arch_decode(cursor_make(code + at, (size_t)(size - at)));
+    enum operation operation = next.operation;
+    if (operation == OPERATION_BRANCH || operation == OPERATION_JUMP ||
+        (operation == OPERATION_PUSH && next.source != NO_REGISTER))
+      return offset + (uint64_t)at;
+    if (operation == OPERATION_INVALID || operation == OPERATION_PUSH || operation == OPERATION_POP ||
+        operation == OPERATION_LEAVE || operation >= OPERATION_CALL ||
+        instruction_written(next) & needed)
+      break;
+    at += next.length;
+  }
+  return offset;
 }
 
 // On x86-64 a return probe costs a fraction of a stepped `ret`. But it kills a thread that has a
@@ -199,7 +216,6 @@ static void add_exits(struct search *search, const Elf64_Sym *symbol, union heap
                    search->other_count + shape->exit_count < LIMIT_HEAP_FILE_SITES;
   // A jump through a stub is to an allocator that has probes of its own.
   search->file.has_unseen_returns |= !has_shape || (shape->has_unknown_exits && !shape->stub_count);
-  entry->offset = cheapest_entry(search, entry->offset);
   cookie.place = HEAP_AT_RETURN;
   for (size_t i = 0; has_shape && i < shape->exit_count; i++)
     add_other(search, (struct probe_site){shape->exits[i].offset, cookie.bits, entry->group});
@@ -214,11 +230,9 @@ static void add_sites(struct search *search, const Elf64_Sym *symbol,
   union heap_cookie cookie = {0};
   cookie.signature = (uint8_t)signature;
   cookie.allocator = (uint8_t)search->file.allocator;
-  struct probe_site entry = {part.bytes.offset, cookie.bits,
+  struct probe_site entry = {cheapest_entry(search, part.bytes.offset, signature), cookie.bits,
                              signature >= HEAP_MMAP ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC};
-  if (signature == HEAP_FREE || signature == HEAP_MUNMAP)
-    entry.offset = cheapest_entry(search, entry.offset);
-  else
+  if (signature != HEAP_FREE && signature != HEAP_MUNMAP)
     add_exits(search, symbol, cookie, &entry);
   add_other(search, entry);
 }
