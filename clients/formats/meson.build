@@ -10,5 +10,5 @@ formats = declare_dependency(
     'pprof_write.c', 'speedscope_write.c', 'stream_file.c', 'svg.c', 'viewer_json_read.c',
     'wait_listing.c',
     'json_scan.c', 'json_stream.c', 'json_text.c',
-    'page_digits.c', 'page_read.c', 'page_slots.c', 'page_waits.c', 'page_write.c',
+    'page_digits.c', 'page_held.c', 'page_read.c', 'page_slots.c', 'page_waits.c', 'page_write.c',
     dependencies: formats_dependencies))

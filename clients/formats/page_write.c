@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "formats/json_stream.h"
 #include "formats/markup.h"
+#include "formats/page_held.h"
 #include "formats/page_slots.h"
 #include "formats/page_waits.h"
 #include "viewer/viewer.h"
@@ -169,6 +170,7 @@ static void add_profile(struct json_stream *json, const char *key, const struct 
     uint64_t slot_ns = page_slots_encode(profile, &totals, json->out);
     buffer_append_byte(json->out, '"');
     json_stream_number(json, "slot_ns", slot_ns);
+    page_held_write(json, profile, &totals, slot_ns);
     if (profile_info(profile)->longer_than_ns)
       page_waits_write(json, profile, &totals);
   }

@@ -27,6 +27,7 @@
  * @property {string[]} [states]
  * @property {number} [slot_ns]
  * @property {string} [slots]
+ * @property {number[]} [held] for memory: a row, a slot and a change in bytes, in turn
  * @property {number} [longer_than_ns] with waits, as is the rest
  * @property {boolean} [has_wakers]
  * @property {number} [lost_waits]

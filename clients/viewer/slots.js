@@ -5,8 +5,9 @@
 
 class Slots {
   /** @param {Profile} profile @param {Rows} rows @param {number} slotNs */
-  constructor({slots : text = '', duration_ns, time_name}, rows, slotNs) {
+  constructor({slots : text = '', duration_ns, time_name, held}, rows, slotNs) {
     this.slotNs = slotNs;
+    this.held = held;
     /** The first cell of each row, and the end of the last row. */
     this.starts = new Uint32Array(rows.length + 1);
     // By cell. Each takes at least one character, and so does each row's number of cells.
@@ -71,16 +72,34 @@ class Slots {
   }
 
   /**
-   * The time of the flagged rows in each slot, or their count if they stand for no time.
+   * The time of the flagged rows in each slot, or their count if they stand for no time. For memory
+   * it is the bytes that they held.
    * @param {Uint8Array} flags
    */
   spread(flags) {
+    if (this.held)
+      return this.levels(this.held, flags);
     const {starts, slots} = this, values = this.hasTime ? this.times : this.counts;
     const sums = new Float64Array(this.length);
     for (let row = 0; row < starts.length - 1; row++)
       if (flags[row])
         for (let cell = starts[row]; cell < starts[row + 1]; cell++)
           sums[slots[cell]] += values[cell];
+    return sums;
+  }
+
+  /**
+   * Stacks that hold nothing in the end have no row, and count only when all rows do.
+   * @param {number[]} held
+   * @param {Uint8Array} flags
+   */
+  levels(held, flags) {
+    const sums = new Float64Array(this.length), isAll = flags.every(Boolean);
+    for (let at = 0; at < held.length; at += 3)
+      if (held[at] < 0 ? isAll : flags[held[at]])
+        sums[Math.min(held[at + 1], sums.length - 1)] += held[at + 2];
+    for (let slot = 1; slot < sums.length; slot++)
+      sums[slot] += sums[slot - 1];
     return sums;
   }
 }

@@ -45,6 +45,8 @@ class Timeline {
 
   get measure() {
     const {profile} = this;
+    if (this.slots.held)
+      return 'Bytes held';
     return this.slots.hasTime ? `${clockName(profile)} time` : profile.count_name;
   }
 
@@ -59,8 +61,9 @@ class Timeline {
   show(rows) {
     this.totals = this.slots.spread(rows);
     this.peak = Math.max(...this.totals);
-    byId('scale', HTMLElement).textContent = `${this.measure} per ${
-        durationText(this.slots.slotNs)}, at most ${this.valueText(this.peak)}`;
+    const per = this.slots.held ? '' : ` per ${durationText(this.slots.slotNs)}`;
+    byId('scale', HTMLElement).textContent =
+        `${this.measure}${per}, at most ${this.valueText(this.peak)}`;
   }
 
   /** @param {Uint8Array?} rows @param {string} name */
@@ -144,7 +147,8 @@ class Timeline {
         return;
       const fromNs = slots.startNs(slot), toNs = slots.startNs(slot + 1);
       // A short last slot is drawn at its rate, or it would look like a lull.
-      const part = Math.min(1, value / this.peak * slots.slotNs / (toNs - fromNs));
+      const stretch = slots.held ? 1 : slots.slotNs / (toNs - fromNs);
+      const part = Math.min(1, value / this.peak * stretch);
       const tall = Math.max(Math.ceil(devicePixelRatio), Math.round(part * height));
       const left = Math.min(width - 1, Math.round(fromNs * scale));
       context.fillRect(left, height - tall, Math.max(1, Math.round(toNs * scale) - left - gap),

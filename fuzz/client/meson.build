@@ -3,3 +3,4 @@ harnesses += {'client': {
   'dependencies': [recorder_client, declare_dependency(
     link_args: '-Wl,--wrap=transport_open,--wrap=interrupts_catch,--wrap=boot_id')],
 }}
+harnesses += {'heap': {'sources': files('heap.c'), 'dependencies': heap_estimate}}

@@ -11,6 +11,7 @@ struct function {
   enum {
     PROBED,
     PROBED_IF_OWN, // the C++ library's call malloc, and need no probes of their own
+    ENDS_OTHERS, // they jump to it through a stub
     MAPS_ARENAS,
     MARKS_ALLOCATOR,
     MARKS_RUNTIME,
@@ -93,6 +94,11 @@ static const struct function functions[] = {
     {"mi_new", PROBED, HEAP_NEW},
     {"mi_new_aligned", PROBED, HEAP_NEW},
 
+    {"_ZN8tcmalloc27allocate_full_cpp_throw_oomEm", ENDS_OTHERS, HEAP_NEW},
+    {"_ZN8tcmalloc29allocate_full_cpp_nothrow_oomEm", ENDS_OTHERS, HEAP_NEW},
+    {"_ZN8tcmalloc24allocate_full_malloc_oomEm", ENDS_OTHERS, HEAP_NEW},
+    {"_ZN8tcmalloc11ThreadCache21FetchFromCentralCacheEjiPFPvmE", ENDS_OTHERS, HEAP_NEW},
+
     {"sysmalloc", MAPS_ARENAS},
     {"je_pages_map", MAPS_ARENAS},
     {"_rjem_je_pages_map", MAPS_ARENAS},
@@ -148,7 +154,7 @@ static void find_symbols(struct search *search, const struct elf_file *elf, uint
 static bool is_probed(const struct search *search, size_t index) {
   if (ELF64_ST_TYPE(search->found[index].st_info) != STT_FUNC)
     return false;
-  return functions[index].role == PROBED ||
+  return functions[index].role == PROBED || functions[index].role == ENDS_OTHERS ||
          (functions[index].role == PROBED_IF_OWN && search->file.allocator >= HEAP_JEMALLOC);
 }
 
@@ -202,39 +208,42 @@ static bool prefers_return_probes(const struct search *search) {
   return major != 6 || minor < 6 || minor > 13;
 }
 
-// A return probe changes the stack, so a function that may throw never has one.
-static void add_exits(struct search *search, const Elf64_Sym *symbol, union heap_cookie cookie,
-                      struct probe_site *entry) {
+static void add_return_instructions(struct search *search, const Elf64_Sym *symbol,
+                                    struct probe_site site) {
   const struct function_shape *shape = &search->shape;
-  if (cookie.signature != HEAP_NEW && prefers_return_probes(search)) {
-    cookie.place = HEAP_AFTER_RETURN;
-    search->returns[search->return_count++] =
-        (struct probe_site){entry->offset, cookie.bits, entry->group, .is_return = true};
-    return;
-  }
   bool has_shape = !function_shape_find(&search->code, symbol->st_value, &search->shape) &&
                    search->other_count + shape->exit_count < LIMIT_HEAP_FILE_SITES;
-  // A jump through a stub is to an allocator that has probes of its own.
+  // A jump through a stub is to another function of the table.
   search->file.has_unseen_returns |= !has_shape || (shape->has_unknown_exits && !shape->stub_count);
-  cookie.place = HEAP_AT_RETURN;
   for (size_t i = 0; has_shape && i < shape->exit_count; i++)
-    add_other(search, (struct probe_site){shape->exits[i].offset, cookie.bits, entry->group});
+    add_other(search, (struct probe_site){shape->exits[i].offset, site.cookie, site.group});
 }
 
+// A return probe changes the stack, so a function that may throw never has one.
 static void add_sites(struct search *search, const Elf64_Sym *symbol,
-                      enum heap_signature signature) {
+                      const struct function *function) {
   struct elf_part part;
   if (!elf_file_part_at(search->code.elf, symbol->st_value, &part) ||
       search->other_count == LIMIT_HEAP_FILE_SITES)
     return;
-  union heap_cookie cookie = {0};
-  cookie.signature = (uint8_t)signature;
-  cookie.allocator = (uint8_t)search->file.allocator;
-  struct probe_site entry = {cheapest_entry(search, part.bytes.offset, signature), cookie.bits,
-                             signature >= HEAP_MMAP ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC};
-  if (signature != HEAP_FREE && signature != HEAP_MUNMAP)
-    add_exits(search, symbol, cookie, &entry);
-  add_other(search, entry);
+  enum heap_signature signature = function->detail;
+  union heap_cookie entry = {0}, end;
+  entry.signature = (uint8_t)signature;
+  entry.allocator = (uint8_t)search->file.allocator;
+  entry.end = signature != HEAP_NEW && prefers_return_probes(search) ? HEAP_AFTER_RETURN : HEAP_AT_RETURN;
+  end = entry;
+  end.place = end.end;
+  struct probe_site site = {cheapest_entry(search, part.bytes.offset, signature), end.bits,
+                            signature >= HEAP_MMAP ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC};
+  bool has_result = signature != HEAP_FREE && signature != HEAP_MUNMAP;
+  if (has_result && end.place == HEAP_AT_RETURN)
+    add_return_instructions(search, symbol, site);
+  else if (has_result)
+    search->returns[search->return_count++] =
+        (struct probe_site){site.offset, site.cookie, site.group, .is_return = true};
+  site.cookie = entry.bits;
+  if (function->role != ENDS_OTHERS)
+    add_other(search, site);
 }
 
 static bool is_alias(const struct search *search, size_t index) {
@@ -250,7 +259,7 @@ static void add_functions(struct search *search) {
     const Elf64_Sym *symbol = &search->found[i];
     bool is_new = is_probed(search, i) && !is_alias(search, i);
     if (is_new)
-      add_sites(search, symbol, functions[i].detail);
+      add_sites(search, symbol, &functions[i]);
     bool is_allocator = functions[i].role == PROBED ? is_new && functions[i].detail < HEAP_MMAP
                                                     : functions[i].role <= MAPS_ARENAS;
     if (is_allocator && symbol->st_size && file->range_count < HEAP_FILE_RANGES)

@@ -35,7 +35,7 @@ struct call {
     uint64_t is_counted;     // of mmap
   };
   uint32_t cost_ns;
-  uint32_t signature;
+  uint16_t signature, end;
 };
 
 // By thread and group.
@@ -87,14 +87,14 @@ INLINE void send(void *context, uint64_t size, const struct heap_note *heap) {
   probe_emit(context, &note);
 }
 
-INLINE void enter(uint64_t *registers, enum heap_group group, enum heap_signature signature,
+INLINE void enter(uint64_t *registers, enum heap_group group, union heap_cookie cookie,
                   const uint64_t *arguments) {
   struct call call = {registers[REGISTER_SP], probe_control.groups[group].epoch, bpf_ktime_get_ns(),
-                      .cost_ns = cost_of(registers), .signature = signature};
+                      .cost_ns = cost_of(registers), .signature = cookie.signature, .end = cookie.end};
   // Until all probes are in place, and once any may be gone, its return might be missed.
   if (call.epoch % 2 == 0 || is_inside(group, call.sp))
     return;
-  switch (signature) {
+  switch (cookie.signature) {
   case HEAP_MALLOC:
   case HEAP_NEW:
     call.size = arguments[0];
@@ -177,7 +177,8 @@ INLINE bool leave(uint64_t *registers, enum heap_group group, uint64_t *size,
                   struct heap_note *note) {
   uint64_t key = key_of(group);
   const struct call *found = bpf_map_lookup_elem(&calls, &key);
-  if (!found)
+  // A function with a return probe can share its last instructions with one that has none.
+  if (!found || found->end != note->place)
     return false;
   struct call call = *found;
   if (registers[REGISTER_SP] != call.sp + (note->place == HEAP_AFTER_RETURN ? POPPED_BYTES : 0))
@@ -215,7 +216,7 @@ int sonde_probe(uint64_t *registers) {
     note.cost_ns = (uint16_t)MIN(cost_of(registers), UINT16_MAX);
     size = cookie.signature == HEAP_FREE ? 0 : arguments[1];
   } else {
-    enter(registers, group, cookie.signature, arguments);
+    enter(registers, group, cookie, arguments);
     return 0;
   }
   send(registers, size, &note);

@@ -49,6 +49,7 @@ union heap_cookie {
   uint64_t bits;
   struct {
     uint8_t signature, allocator, place;
+    uint8_t end; // the place at which the function is seen to return
   };
 };
 
