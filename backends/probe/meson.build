@@ -12,7 +12,7 @@ probe = declare_dependency(
     'exits.c', 'files.c', 'governor.c', 'groups.c', 'links.c', 'probe.c', 'prober.c', 'program.c',
     'uprobe.c',
     'heap/allocators.c', 'heap/blocks.c', 'heap/events.c', 'heap/heap.c', 'heap/inspect.c',
-    'heap/inspections.c', 'heap/loader.c', 'heap/windows.c',
+    'heap/inspections.c', 'heap/jemalloc.c', 'heap/loader.c', 'heap/reader.c', 'heap/windows.c',
     'latency/callers.c', 'latency/latency.c', 'latency/load.c', 'latency/search.c',
     'latency/sites.c',
     probe_skeletons,

@@ -12,8 +12,8 @@ enum {
 #define LEAST_COST 0.6
 #define MOST_COST 1.6
 // Where hits take most of the time, subtraction cannot tell what is left for the program's own
-// work. These are the least that is then assumed: 2 ns beside a hit of 4 us is a bare loop.
-#define FLOOR_OF_LEAST_WORK 0.0005
+// work. These are the least that is then assumed: 2 ns beside a hit of 10 us is a bare loop.
+#define FLOOR_OF_LEAST_WORK 0.0002
 #define FLOOR_OF_LIKELY_WORK 0.05
 #define FLOOR_OF_MOST_WORK 0.4
 

@@ -99,8 +99,10 @@ def test_a_cache_that_fills_does_not_hide_a_later_leak(churn):
     assert 0.9 < profile.count(";fill_cache") / 20e6 < 1.6
 
 
-def test_a_missed_free_is_no_leak(churn):
-    profile, _ = record_output("--mode", "memory", "--", churn, "freed", 1)
+@pytest.mark.parametrize("allocator", ["glibc", *(pytest.param(name, marks=slow) for name in list(LIBRARIES)[1:])])
+def test_a_missed_free_is_no_leak(allocator):
+    program = build("memory/churn.c", "churn", linked(allocator))
+    profile, _ = record_output("--mode", "memory", "--", program, "freed", 1)
     assert profile.stats["memory"]["gaps"] > 0
     assert profile.total < 0.05 * (200 << 18), profile.stderr
 

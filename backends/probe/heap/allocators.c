@@ -168,8 +168,8 @@ static void add_other(struct search *search, struct probe_site site) {
 // The kernel steps most instructions, which takes a second and much slower trap, but on x86-64 it
 // emulates a push or a branch. A function can be probed at its first one, if its arguments and the
 // stack pointer are unchanged by then. Later arguments than two can change without being named.
-static uint64_t cheapest_entry(const struct search *search, uint64_t offset,
-                               enum heap_signature signature) {
+static uint64_t cheapest_entry(const struct search *search, uint64_t offset, uint8_t *probed) {
+  enum heap_signature signature = *probed;
   enum {
     RSI = 4,
     RDI = 5,
@@ -185,8 +185,17 @@ static uint64_t cheapest_entry(const struct search *search, uint64_t offset,
     struct instruction next = arch_decode(cursor_make(code + at, (size_t)(size - at)));
     enum operation operation = next.operation;
     if (operation == OPERATION_BRANCH || operation == OPERATION_JUMP ||
-        (operation == OPERATION_PUSH && next.source != NO_REGISTER))
+        (operation == OPERATION_PUSH && next.source != NO_REGISTER)) {
+      *probed = (uint8_t)signature;
       return offset + (uint64_t)at;
+    }
+    // As mimalloc does, to put its heap first.
+    if (signature == HEAP_MALLOC && operation == OPERATION_MOVE && next.destination == RSI &&
+        next.source == RDI && !next.offset) {
+      signature = HEAP_MEMALIGN;
+      needed = register_bit(ARCH_SP) | register_bit(RSI);
+      next = (struct instruction){OPERATION_NOP, next.length};
+    }
     if (operation == OPERATION_INVALID || operation == OPERATION_PUSH || operation == OPERATION_POP ||
         operation == OPERATION_LEAVE || operation >= OPERATION_CALL ||
         instruction_written(next) & needed)
@@ -233,7 +242,7 @@ static void add_sites(struct search *search, const Elf64_Sym *symbol,
   entry.end = signature != HEAP_NEW && prefers_return_probes(search) ? HEAP_AFTER_RETURN : HEAP_AT_RETURN;
   end = entry;
   end.place = end.end;
-  struct probe_site site = {cheapest_entry(search, part.bytes.offset, signature), end.bits,
+  struct probe_site site = {cheapest_entry(search, part.bytes.offset, &entry.signature), end.bits,
                             signature >= HEAP_MMAP ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC};
   bool has_result = signature != HEAP_FREE && signature != HEAP_MUNMAP;
   if (has_result && end.place == HEAP_AT_RETURN)
@@ -287,6 +296,10 @@ static bool identify(struct search *search) {
   if (elf_file_section(search->code.elf, ".go.buildinfo"))
     file->runtime = HEAP_RUNTIME_GO;
   file->allocator = has_malloc ? file->allocator ?: HEAP_OTHER_ALLOCATOR : HEAP_NO_ALLOCATOR;
+  const struct elf_file *elf = search->code.elf;
+  for (const Elf64_Phdr *at = elf->segments; at < elf->segments + elf->segment_count; at++)
+    if (at->p_type == PT_LOAD)
+      file->variables = (struct heap_range){at->p_vaddr, at->p_vaddr + at->p_memsz};
   file->is_all_allocator = file->allocator > HEAP_GLIBC && !elf_file_is_program(search->code.elf);
   return true;
 }
@@ -318,8 +331,7 @@ bool heap_file_is_allocator_at(const struct heap_file *file, uint64_t address) {
   return false;
 }
 
-// To the next of so many sizes between two powers of two.
-static uint64_t size_class(uint64_t size, uint64_t quantum, unsigned steps) {
+uint64_t heap_size_class(uint64_t size, uint64_t quantum, unsigned steps) {
   uint64_t power = UINT64_C(1) << (63 - __builtin_clzll(MAX(size, 2U) - 1));
   uint64_t step = MAX(power / steps, quantum);
   return (MAX(size, 1U) + step - 1) / step * step;
@@ -330,12 +342,12 @@ uint64_t heap_footprint(enum heap_allocator allocator, uint64_t size) {
   case HEAP_GLIBC:
     return MAX((size + 8 + 15) / 16 * 16, 32U);
   case HEAP_MUSL:
-    return size_class(size + 4, 16, 4);
+    return heap_size_class(size + 4, 16, 4);
   case HEAP_TCMALLOC:
-    return size_class(size, size <= 8 ? 8 : 16, 8);
+    return heap_size_class(size, size <= 8 ? 8 : 16, 8);
   case HEAP_JEMALLOC:
   case HEAP_MIMALLOC:
-    return size_class(size, size <= 8 ? 8 : 16, 4);
+    return heap_size_class(size, size <= 8 ? 8 : 16, 4);
   default:
     return size;
   }

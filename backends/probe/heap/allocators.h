@@ -32,6 +32,7 @@ struct heap_file {
   struct heap_range {
     uint64_t start, end;
   } ranges[HEAP_FILE_RANGES];
+  struct heap_range variables; // its last segment
   size_t range_count, site_count;
   struct probe_site sites[];
 };
@@ -40,6 +41,8 @@ struct heap_file {
 helper_procedure heap_search_file;
 
 bool heap_file_is_allocator_at(const struct heap_file *file, uint64_t address);
+// Rounds up to a multiple of `quantum`, and to one of so many sizes between two powers of two.
+uint64_t heap_size_class(uint64_t size, uint64_t quantum, unsigned steps);
 // How much of the allocator's memory a request takes.
 uint64_t heap_footprint(enum heap_allocator allocator, uint64_t size);
 // A sentence on what memory mode cannot show of it.

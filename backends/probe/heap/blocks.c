@@ -190,6 +190,8 @@ void heap_block_add(struct heap_capture *capture, struct heap_process *process,
   }
   uint64_t footprint = size <= SMALL_BLOCK_BYTES ? heap_footprint(block->allocator, size) : size;
   block->resident_bytes = size <= SMALL_BLOCK_BYTES ? footprint : 0;
+  if (block->allocator == HEAP_JEMALLOC)
+    process->jemalloc.witness = block->address;
   list_append(process->all_blocks.next, &block->link);
   capture->block_count++;
   follow_block_count(capture);

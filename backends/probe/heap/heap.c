@@ -90,6 +90,7 @@ static struct probe_mode mode = {
     .size = sizeof(struct heap_capture),
     .load = heap_load,
     .holds_loading = true,
+    .minds_crowding = true,
     .init = mode_init,
     .open = mode_open,
     .file_found = mode_file_found,

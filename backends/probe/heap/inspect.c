@@ -2,7 +2,6 @@
 
 #include "base/clock.h"
 #include "process/procfs.h"
-#include "process/tracee.h"
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -17,29 +16,14 @@ enum {
   MUSL_FREED_INDEX = 255,
 };
 
-#define PAGE_IS_PRESENT (UINT64_C(1) << 63)
-#define PAGE_IS_SWAPPED (UINT64_C(1) << 62)
-
-struct inspector {
-  uint32_t tid;
-  int pagemap_fd;
-  uint64_t page_bytes;
-};
-
-static bool read_pages(const struct inspector *inspector, uint64_t page, size_t count,
-                       uint64_t *entries) {
-  return pread(inspector->pagemap_fd, entries, count * sizeof *entries,
-               (off_t)(page * sizeof *entries)) == (ssize_t)(count * sizeof *entries);
-}
-
-static bool measure_residence(const struct inspector *inspector, struct inspected_block *block) {
-  uint64_t page_bytes = inspector->page_bytes, end = block->address + block->size;
+static bool measure_residence(const struct heap_reader *reader, struct inspected_block *block) {
+  uint64_t page_bytes = reader->page_bytes, end = block->address + block->size;
   uint64_t first = block->address / page_bytes, count = (end - 1) / page_bytes + 1 - first;
   uint64_t stride = STRETCH_PAGES * (1 + (count - 1) / LIMIT_HEAP_INSPECTED_PAGES);
   uint64_t seen_bytes = 0, resident_bytes = 0, entries[STRETCH_PAGES];
   for (uint64_t at = 0; at < count; at += stride) {
     size_t length = MIN(count - at, (uint64_t)STRETCH_PAGES);
-    if (!read_pages(inspector, first + at, length, entries))
+    if (!heap_read_pages(reader, first + at, length, entries))
       return false;
     for (size_t i = 0; i < length; i++) {
       uint64_t start = (first + at + i) * page_bytes;
@@ -53,26 +37,18 @@ static bool measure_residence(const struct inspector *inspector, struct inspecte
   return true;
 }
 
-static bool peek(const struct inspector *inspector, uint64_t address, void *out, size_t size) {
-  uint64_t entries[2], first = address / inspector->page_bytes;
-  size_t count = (address + size - 1) / inspector->page_bytes + 1 - first;
-  return read_pages(inspector, first, count, entries) &&
-         entries[0] & entries[count - 1] & PAGE_IS_PRESENT &&
-         tracee_read(inspector->tid, address, out, size);
-}
-
 static bool is_near(uint64_t link, uint64_t address, uint64_t bytes) {
   return link % 8 == 0 && link - (address - bytes) < 2 * bytes;
 }
 
 // A chunk in a bin is marked in the next one's header. One in a thread's cache or a fast bin is
 // not, but begins with a link, which since glibc 2.32 is mixed with its own address.
-static bool glibc_has_freed(const struct inspector *inspector, const struct inspected_block *block,
+static bool glibc_has_freed(const struct heap_reader *reader, const struct inspected_block *block,
                             uint64_t header, const uint64_t *words) {
   uint64_t size = header & ~(uint64_t)GLIBC_FLAGS, next_header;
   if (size < block->size || size > block->size + GLIBC_MOST_SLACK_BYTES)
     return true;
-  if (peek(inspector, block->address + size - sizeof header, &next_header, sizeof next_header) &&
+  if (heap_peek(reader, block->address + size - sizeof header, &next_header, sizeof next_header) &&
       !(next_header & GLIBC_PREVIOUS_IN_USE))
     return true;
   uint64_t link = words[0] ^ block->address >> 12;
@@ -82,14 +58,14 @@ static bool glibc_has_freed(const struct inspector *inspector, const struct insp
          (!link || (block->address >> 44 && is_near(link, block->address, 1024 * MIB)));
 }
 
-static void look_inside(const struct inspector *inspector, struct inspected_block *block) {
+static void look_inside(const struct heap_reader *reader, struct inspected_block *block) {
   uint64_t header = 0, words[2] = {0};
   bool has_header = block->allocator == HEAP_GLIBC || block->allocator == HEAP_MUSL;
-  if (!peek(inspector, block->address, words, MIN(block->size, sizeof words)) ||
-      (has_header && !peek(inspector, block->address - sizeof header, &header, sizeof header)))
+  if (!heap_peek(reader, block->address, words, MIN(block->size, sizeof words)) ||
+      (has_header && !heap_peek(reader, block->address - sizeof header, &header, sizeof header)))
     return;
   if (block->allocator == HEAP_GLIBC)
-    block->is_free = glibc_has_freed(inspector, block, header, words);
+    block->is_free = glibc_has_freed(reader, block, header, words);
   else if (block->allocator == HEAP_MUSL)
     block->is_free = (uint8_t)(header >> 40) == MUSL_FREED_INDEX;
   // These two link a free block to one close by, through its first word alone.
@@ -120,13 +96,17 @@ int heap_inspect(struct helper_data *request, struct helper_data *answer) {
   snprintf(path, sizeof path, "/proc/%u/pagemap", inspection->tid);
   AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
   inspection->is_denied = fd < 0 && errno == EACCES;
-  struct inspector inspector = {inspection->tid, fd, (uint64_t)getpagesize()};
+  struct heap_reader reader = {inspection->tid, fd, (uint64_t)getpagesize()};
   int result = measure_process(inspection);
+  if (result == 0 && fd >= 0 && inspection->count)
+    jemalloc_find_root(&reader, &inspection->jemalloc);
   for (size_t i = 0; result == 0 && fd >= 0 && i < inspection->count; i++) {
     struct inspected_block *block = &inspection->blocks[i];
-    block->is_known = measure_residence(&inspector, block);
-    if (block->is_known && block->allocator)
-      look_inside(&inspector, block);
+    block->is_known = measure_residence(&reader, block);
+    if (block->allocator == HEAP_JEMALLOC)
+      block->is_free = jemalloc_has_freed(&reader, &inspection->jemalloc, block->address, block->size);
+    else if (block->is_known && block->allocator)
+      look_inside(&reader, block);
   }
   // What was read while the process was exiting would make every block look freed.
   uint64_t unused;

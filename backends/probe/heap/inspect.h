@@ -3,6 +3,7 @@
 // no page that is not in memory.
 #pragma once
 
+#include "backends/probe/heap/jemalloc.h"
 #include "backends/probe/heap/notes.h"
 #include "helper/call.h"
 
@@ -24,6 +25,7 @@ struct inspected_block {
 
 struct inspection {
   uint32_t tid, count;
+  struct jemalloc_map jemalloc; // the answer may have its root
   // The answer. Its sizes are read before the blocks.
   uint64_t time_ns, anonymous_bytes, writable_bytes;
   bool is_denied;

@@ -17,6 +17,7 @@ enum {
   INTERVALS_PER_AGE = 20,
   SMALL_BLOCK_BYTES = 4096,
   PAGE_BYTES = 4096,
+  JEMALLOC_SEARCHES = 16,
   NOTABLE_GROWTH_BYTES = MIB,
 };
 
@@ -91,6 +92,7 @@ static void answered(struct helper_call *call, int result, struct helper_data *a
                           "windows is found only if its address is used again");
   for (size_t i = 0; i < found->count; i++)
     apply_block(capture, process, &found->blocks[i], found->time_ns);
+  process->jemalloc.root = process->jemalloc.root ?: found->jemalloc.root;
   process->first_anonymous_bytes = process->first_anonymous_bytes ?: found->anonymous_bytes;
   HEAP_SEND(capture, USAGE, HeapUsage, process->number, heap_wire_time(capture, found->time_ns),
             found->anonymous_bytes, found->writable_bytes,
@@ -122,6 +124,34 @@ static void choose_blocks(const struct heap_capture *capture, struct heap_proces
   }
 }
 
+// Leaves the map empty if it is not worth a search.
+static void locate_jemalloc(struct heap_capture *capture, struct heap_process *process,
+                            struct jemalloc_map *map) {
+  const struct probe_process *probed = table_get(&capture->prober.processes, process->pid);
+  const struct thread *thread = tracker_find_thread(capture->prober.source->tracker, process->tid);
+  *map = process->jemalloc;
+  if (map->root || !map->witness || !probed || !thread || !capture->missed_ns[HEAP_GROUP_MALLOC] ||
+      process->jemalloc_searches == JEMALLOC_SEARCHES)
+    return;
+  process->jemalloc_searches++;
+  TABLE_FOR_EACH (entry, &probed->files) {
+    const struct probe_file *file = entry->value;
+    const struct heap_file *heap = file->data;
+    for (const struct region *region = address_space_next(thread->process->space, 0);
+         region && heap && heap->allocator == HEAP_JEMALLOC;
+         region = address_space_next(thread->process->space, region->unwind.end)) {
+      uint64_t bias;
+      if (region->module && !region->is_anonymous &&
+          (region->module == file->module || region->module->same == file->module) &&
+          elf_file_bias(file->module->file.elf, region->unwind.start,
+                        region->unwind.end - region->unwind.start, region->offset, &bias)) {
+        map->data_start = heap->variables.start + bias;
+        map->data_end = heap->variables.end + bias;
+      }
+    }
+  }
+}
+
 static void start(struct heap_capture *capture, struct heap_process *process, uint64_t now_ns) {
   uint64_t interval_ns = (now_ns - MIN(now_ns, process->born_ns)) / INTERVALS_PER_AGE;
   process->inspect_ns = now_ns + MIN(MAX(interval_ns, LEAST_INTERVAL_MS * NS_PER_MS),
@@ -133,6 +163,8 @@ static void start(struct heap_capture *capture, struct heap_process *process, ui
     return;
   inspection->tid = process->has_lost_leader ? process->tid : process->pid;
   choose_blocks(capture, process, inspection, LIMIT_HEAP_INSPECTED_BLOCKS);
+  if (inspection->count)
+    locate_jemalloc(capture, process, &inspection->jemalloc);
   capture->inspected_pid = process->pid;
   capture->inspected_number = process->number;
   helper_call_start(

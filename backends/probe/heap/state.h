@@ -1,6 +1,7 @@
 // What the agent keeps during a memory capture.
 #pragma once
 
+#include "backends/probe/heap/jemalloc.h"
 #include "backends/probe/heap/notes.h"
 #include "backends/probe/session.h"
 #include "profile/pipeline.h"
@@ -33,6 +34,8 @@ struct heap_process {
   struct heap_piece *pieces; // by address; they do not overlap
   size_t piece_count, piece_capacity;
   struct list all_blocks;
+  struct jemalloc_map jemalloc;
+  uint32_t jemalloc_searches;
   uint64_t born_ns, inspect_ns, cpu_ns, first_anonymous_bytes;
 };
 
