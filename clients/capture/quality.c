@@ -296,7 +296,8 @@ void quality_advise(const struct quality *quality) {
   AUTO_BUFFER struct buffer problems = {0};
   quality_write_problems(quality, &problems);
   sentences_log(&problems);
-  advise_on_losses(capture_totals(quality->capture));
+  if (quality->capture->mode != CAPTURE_MODE_MEMORY)
+    advise_on_losses(capture_totals(quality->capture));
 }
 
 struct profile *capture_name_samples(struct capture *capture, const struct aggregate *samples,

@@ -182,6 +182,21 @@ static size_t first_window_after(const struct heap_windows *windows, uint64_t ti
   return low;
 }
 
+// Few recaptures can make a pool seem far larger than the memory that the leaks leave for it.
+static void bound_pools(struct heap_weighed_block *blocks, size_t count,
+                        const struct heap_process *process) {
+  const struct heap_usage *last = &process->usages[process->usage_count - 1];
+  double room = last->anonymous_bytes, pooled = 0;
+  for (const struct heap_weighed_block *at = blocks; at < blocks + count; at++) {
+    struct heap_weight weight = heap_weigh(at, process, &at->fit);
+    double bytes = at->block->freed_ns == HEAP_NEVER ? (double)at->block->resident_bytes : 0;
+    room -= weight.kept * bytes * heap_reach_share_by(&at->reach, last->time_ns);
+    pooled += weight.pooled_until_ns >= last->time_ns ? weight.pooled * bytes : 0;
+  }
+  for (size_t i = 0; pooled > MAX(room, 0) && i < count; i++)
+    blocks[i].fit.pool_share = MAX(room, 0) / pooled;
+}
+
 int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
                    const struct heap_observations *seen, const struct heap_process *process,
                    uint64_t end_ns) {
@@ -216,5 +231,7 @@ int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
     for (at = phase.first->first; at < phase.end[-1].end; at++)
       at->fit = fit;
   }
+  if (span_count)
+    bound_pools(blocks, count, process);
   return 0;
 }

@@ -71,7 +71,7 @@ static void add_figures(struct builder *builder, const struct heap_weighed_block
                         const struct heap_weight *weight) {
   const struct heap_block *block = weighed->block;
   struct heap_estimate *estimate = builder->estimate;
-  struct heap_fit low = {0, {1, 1}, true}, high = {1e9, {1, 1}, true};
+  struct heap_fit low = {0, {1, 1}, true, 0}, high = {1e9, {1, 1}, true, 1};
   struct heap_weight least = heap_weigh(weighed, builder->process, &low);
   struct heap_weight most = heap_weigh(weighed, builder->process, &high);
   double size = (double)block->size, held = held_of(builder, block, weight);

@@ -10,6 +10,8 @@ enum {
   SHORT_LIFE_MS = 500,
   POOL_AGES = 3, // a pool's survivors that are older than so many mean ages are presumed freed
   LEAST_POOL_AGE_MS = 100,
+  LEAST_BALANCED_SURVIVORS = 200,
+  MOST_BALANCED_SITES = 16,
 };
 // With this share of its survivors recaptured, one window's growth is a pool that fills.
 #define SURELY_RECYCLED 0.1
@@ -52,6 +54,7 @@ static void learn_site(struct heap_site *site, struct heap_weighed_block *first,
     }
   if (site->survivors == 0)
     *site = tail;
+  site->is_doubted = site->recaptured > 0;
 }
 
 // Of a window's survivors: how many no free balanced, less those that are not in doubt, and how many
@@ -75,7 +78,7 @@ static int weigh_flows(struct heap_weights *weights, const struct heap_windows *
   for (const struct heap_weighed_block *at = weights->blocks; at < end; at++) {
     if (!at->site || at->block->calls != calls || at->block->window == PROFILE_NONE)
       continue;
-    if (at->site->recaptured > 0)
+    if (at->site->is_doubted)
       flows[at->block->window].doubted += at->block->multiple;
     else
       flows[at->block->window].unbalanced -= at->block->multiple;
@@ -94,6 +97,30 @@ static int weigh_flows(struct heap_weights *weights, const struct heap_windows *
       at->steady_growth = steady;
     }
   return 0;
+}
+
+// In a large pool no survivor may have been recaptured yet. But the windows saw as many older blocks
+// freed, and those were some stack's.
+static void doubt_balanced_sites(struct heap_weights *weights, size_t site_count,
+                                 const struct heap_windows *windows) {
+  double freed = 0;
+  for (size_t i = 0; i < windows->count; i++)
+    freed -= (double)windows->all[i].net_blocks;
+  for (const struct heap_weighed_block *at = weights->blocks; at < weights->blocks + weights->count;
+       at++)
+    if (at->site && !at->site->is_doubted && at->block->calls == sonde_HeapCalls_HEAP_CALLS_MALLOC)
+      freed += at->block->multiple;
+  for (int round = 0; round < MOST_BALANCED_SITES; round++) {
+    struct heap_site *largest = NULL;
+    for (struct heap_site *site = weights->sites; site < weights->sites + site_count; site++)
+      if (!site->is_doubted && site->survivors >= LEAST_BALANCED_SURVIVORS &&
+          site->survivors < 3 * freed && (!largest || site->survivors > largest->survivors))
+        largest = site;
+    if (!largest)
+      return;
+    largest->is_doubted = true;
+    freed -= largest->survivors;
+  }
 }
 
 static int compare_times(const void *left, const void *right) {
@@ -116,11 +143,13 @@ int heap_weights_build(struct heap_weights *weights, const struct heap_observati
       blocks[weights->count++] = (struct heap_weighed_block){
           &seen->blocks[i], heap_reach_of(seen, &seen->blocks[i], end_ns), .fit = HEAP_UNFITTED};
   qsort(blocks, weights->count, sizeof *blocks, compare_sites);
-  for (size_t first = 0, end = 0, site = 0; first < weights->count; first = end) {
+  size_t site = 0;
+  for (size_t first = 0, end = 0; first < weights->count; first = end) {
     while (end < weights->count && compare_sites(&blocks[first], &blocks[end]) == 0)
       end++;
     learn_site(&weights->sites[site++], blocks + first, blocks + end);
   }
+  doubt_balanced_sites(weights, site, &seen->windows[sonde_HeapCalls_HEAP_CALLS_MALLOC]);
   qsort(blocks, weights->count, sizeof *blocks, compare_times);
   int result = 0;
   for (sonde_HeapCalls calls = 0; result == 0 && calls <= _sonde_HeapCalls_MAX; calls++)
@@ -157,17 +186,18 @@ struct heap_weight heap_weigh(const struct heap_weighed_block *weighed,
   if (!site)
     return (struct heap_weight){multiple * all, multiple};
   double recaptured = site->recaptured / site->survivors;
-  double doubt = MIN(recaptured / SURELY_RECYCLED, 1);
+  double doubt = recaptured > 0 ? MIN(recaptured / SURELY_RECYCLED, 1) : site->is_doubted / 2.0;
   double lasting = MIN(extrapolate(reach, fit, 1 - doubt), most_that_fit(block, process));
   all = MAX(all, lasting);
-  if (recaptured == 0)
+  if (!site->is_doubted)
     return (struct heap_weight){multiple * all, multiple * lasting,
                                 .added = multiple * (lasting - 1)};
   double growth = MAX(weighed->window_growth * (1 - doubt), weighed->steady_growth) * (1 - recaptured);
-  double age_ns = MAX(site->recaptured_age_ns / site->recaptured, LEAST_POOL_AGE_MS * NS_PER_MS);
-  return (struct heap_weight){
-      multiple * all, multiple * lasting * growth,
-      multiple * MIN(MIN(all, 1 / recaptured), most_that_fit(block, process)) * (1 - growth),
-      MIN(block->freed_ns, reach->watched_until_ns + (uint64_t)MIN(POOL_AGES * age_ns, 1e18)),
-      multiple * (lasting - 1) * MAX(growth, weighed->window_growth)};
+  double age_ns = recaptured > 0 ? site->recaptured_age_ns / site->recaptured : INFINITY;
+  age_ns = MIN(POOL_AGES * MAX(age_ns, LEAST_POOL_AGE_MS * NS_PER_MS), 1e18);
+  double pooled = recaptured > 0 ? MIN(MIN(all, 1 / recaptured), most_that_fit(block, process)) : 1;
+  return (struct heap_weight){multiple * all, multiple * lasting * growth,
+                              multiple * pooled * fit->pool_share * (1 - growth),
+                              MIN(block->freed_ns, reach->watched_until_ns + (uint64_t)age_ns),
+                              multiple * (lasting - 1) * MAX(growth, weighed->window_growth)};
 }

@@ -12,6 +12,7 @@
 // What was learned from the survivors of one stack in one process.
 struct heap_site {
   double survivors, recaptured, recaptured_age_ns;
+  bool is_doubted; // some were recaptured, or only they can be what the windows saw freed
 };
 
 // What a process's measured growth may adjust.
@@ -19,15 +20,16 @@ struct heap_fit {
   double scale;    // of the likely reach, within its bounds
   double slack[2]; // factors on those bounds, for the error of sampling
   bool is_matched; // the growth was reached, so the scale holds for the freed blocks too
+  double pool_share; // of the pools' estimated sizes, that the process has room for
 };
 
-#define HEAP_UNFITTED ((struct heap_fit){1, {1, 1}})
+#define HEAP_UNFITTED ((struct heap_fit){1, {1, 1}, false, 1})
 
 struct heap_weighed_block {
   const struct heap_block *block;
   struct heap_reach reach;
   const struct heap_site *site; // NULL unless it outlived its window
-  // Of the survivors of stacks that had any recaptured, the share that no free balanced: in its
+  // Of the survivors of doubted stacks, the share that no free balanced: in its
   // window, and in the whole capture.
   double window_growth, steady_growth;
   struct heap_fit fit;
