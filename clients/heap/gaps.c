@@ -6,6 +6,7 @@
 // change.
 enum {
   NEAR_MS = 24,  // of a long window, so much at either end stands for the gap there
+  STARTING_MS = 4,
   TAIL_PART = 8, // the last part of that only watches for frees
 };
 // The true cost of a hit, over the agent's figure for it.
@@ -109,7 +110,7 @@ struct heap_reach heap_reach_of(const struct heap_observations *seen,
   }
   // The first calls of a program are like no later ones.
   if (!is_long && process->is_new_program && from_ns == open_ns)
-    first_ns = MAX(first_ns, window->probe_ns / 2);
+    first_ns = MIN(window->probe_ns / 2, STARTING_MS * NS_PER_MS);
   double gaps_ns = (double)(open_ns - from_ns) * cores_before(windows, block->window) +
                    (double)(to_ns - close_ns) * cores_before(windows, block->window + 1);
   if (block->probe_ns <= first_ns || block->probe_ns > last_ns || gaps_ns <= 0)

@@ -34,10 +34,9 @@ struct heap_file {
   } ranges[HEAP_FILE_RANGES];
   struct heap_range variables; // its last segment
   size_t range_count, site_count;
-  struct probe_site sites[];
 };
 
-// For probe_file_call. Answers with a `struct heap_file`.
+// For probe_file_call. Answers with a `struct heap_file`, and then its sites.
 helper_procedure heap_search_file;
 
 bool heap_file_is_allocator_at(const struct heap_file *file, uint64_t address);

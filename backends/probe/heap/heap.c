@@ -45,7 +45,7 @@ static void file_searched(struct helper_call *call, int result, struct helper_da
   if (file->data)
     memcpy(file->data, found, sizeof *found);
   for (size_t i = 0; result == 0 && i < found->site_count; i++)
-    result = probe_file_add_site(file, found->sites[i]);
+    result = probe_file_add_site(file, ((const struct probe_site *)(found + 1))[i]);
   if (result < 0)
     source_warn(source, "files_not_searched", 1);
   else if (found->has_unseen_returns)
