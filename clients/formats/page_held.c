@@ -27,7 +27,7 @@ void page_held_write(struct json_stream *json, const struct profile *profile,
   bool *failed = &json->out->failed;
   for (uintptr_t i = 0; i < totals->count; i++)
     *failed |= table_put(&rows, place_of(&totals->rows[i]), (void *)(i + 1)) < 0;
-  for (const struct profile_sample *at = heap->rows; at < heap->rows + heap->count; at++) {
+  for (const struct profile_sample *at = heap->rows; at && at < heap->rows + heap->count; at++) {
     struct cell cell = {(uint32_t)(uintptr_t)table_get(&rows, place_of(at)),
                         (uint32_t)(at->slot / (slot_ns / info->slot_ns))};
     size_t known = cells.count;

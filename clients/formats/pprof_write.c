@@ -145,7 +145,8 @@ static int put_heap_samples(struct writer *writer, const struct heap_rows *heap)
     uint64_t values[HEAP_VALUES];
   } *sums = NULL;
   size_t capacity = 0;
-  for (const struct profile_sample *row = heap->rows; row < heap->rows + heap->count; row++) {
+  for (const struct profile_sample *row = heap->rows; row && row < heap->rows + heap->count;
+       row++) {
     uint32_t key[] = {row->thread, row->stack}, place;
     size_t known = places.count;
     if (interner_add(&places, key, sizeof key, &place) < 0 ||

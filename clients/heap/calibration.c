@@ -36,6 +36,7 @@ static double between(double from, double to, double part) {
   return from + (to - from) * part;
 }
 
+// After the last measurement, it goes on as it did just before.
 static struct heap_usage usage_at(const struct heap_process *process, uint64_t time_ns) {
   size_t low = 0, high = process->usage_count - 1;
   while (low < high) {
@@ -46,8 +47,12 @@ static struct heap_usage usage_at(const struct heap_process *process, uint64_t t
       high = middle;
   }
   const struct heap_usage *to = &process->usages[low], *from = to - (low > 0);
-  if (time_ns >= to->time_ns || from == to)
+  if (from == to)
     return *to;
+  // Two measurements can come close together, and their noise must not be multiplied.
+  while (time_ns > to->time_ns && from > process->usages &&
+         to->time_ns - from->time_ns < time_ns - to->time_ns)
+    from--;
   double part = (double)(time_ns - from->time_ns) / (double)(to->time_ns - from->time_ns);
   return (struct heap_usage){time_ns, between(from->anonymous_bytes, to->anonymous_bytes, part),
                              between(from->followed_bytes, to->followed_bytes, part),
@@ -59,17 +64,18 @@ static void add_unseen_growth(struct span *span, const struct heap_process *proc
                               uint64_t from_ns, uint64_t to_ns) {
   struct heap_usage from = usage_at(process, from_ns), to = usage_at(process, to_ns);
   span->length_ns += (double)(to.time_ns - from.time_ns);
-  span->growth += to.anonymous_bytes - from.anonymous_bytes - (to.mapped_bytes - from.mapped_bytes) -
+  span->growth += to.anonymous_bytes - from.anonymous_bytes -
+                  (to.mapped_bytes - from.mapped_bytes) -
                   MAX(to.followed_bytes - from.followed_bytes, 0);
 }
 
-// The bytes in memory that a block stands for in the gaps, as far as those were measured.
+// The bytes in memory that a block stands for in the gaps.
 static double added_bytes(const struct heap_weighed_block *weighed,
                           const struct heap_process *process, const struct heap_fit *fit) {
-  if (!weighed->site || weighed->reach.likely == 0 || weighed->block->freed_ns < weighed->reach.to_ns)
+  if (!weighed->site || weighed->reach.likely == 0 ||
+      weighed->block->freed_ns < weighed->reach.to_ns)
     return 0;
-  return heap_weigh(weighed, process, fit).added * (double)weighed->block->resident_bytes *
-         heap_reach_share_by(&weighed->reach, process->usages[process->usage_count - 1].time_ns);
+  return heap_weigh(weighed, process, fit).added * (double)weighed->block->resident_bytes;
 }
 
 // The busiest stack is found as in Boyer and Moore's vote, which is sure only of a majority.
@@ -103,8 +109,8 @@ static void solve(const struct phase *phase, struct heap_fit *fit, double low, d
     fit->scale = sqrt(low * high);
     *(excess(phase, fit) < 0 ? &low : &high) = fit->scale;
   }
-  fit->is_matched =
-      phase->growth > NOISE_BYTES && fabs(excess(phase, fit)) <= MAX(phase->growth / 20, NOISE_BYTES);
+  fit->is_matched = phase->growth > NOISE_BYTES &&
+                    fabs(excess(phase, fit)) <= MAX(phase->growth / 20, NOISE_BYTES);
 }
 
 static struct heap_fit fit_phase(const struct phase *phase) {

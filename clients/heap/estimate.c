@@ -19,7 +19,7 @@ struct builder {
   uint64_t released_ns; // when the process's end freed all it had; or HEAP_NEVER
   double held_variance;
   double resident_bytes; // of the process's held blocks, as of its last measurement
-  double spare_objects; // of rounding
+  double spare_objects;  // of rounding
 };
 
 static uint64_t whole(double number) {

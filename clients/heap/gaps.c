@@ -5,7 +5,7 @@
 // A window is measured in the time that its probe hits took, which a wait for a CPU does not
 // change.
 enum {
-  NEAR_MS = 24,  // of a long window, so much at either end stands for the gap there
+  NEAR_MS = 24, // of a long window, so much at either end stands for the gap there
   STARTING_MS = 4,
   TAIL_PART = 8, // the last part of that only watches for frees
 };
@@ -55,7 +55,7 @@ static double cores_before(const struct heap_windows *windows, size_t index) {
 }
 
 uint64_t heap_reach_back(const struct heap_windows *windows, size_t index,
-                           const struct heap_process *process) {
+                         const struct heap_process *process) {
   uint64_t start_ns = windows->all[index].start_ns;
   if (!index || process->born_ns >= start_ns)
     return start_ns;
@@ -64,7 +64,7 @@ uint64_t heap_reach_back(const struct heap_windows *windows, size_t index,
 }
 
 uint64_t heap_reach_on(const struct heap_windows *windows, size_t index,
-                         const struct heap_process *process, uint64_t end_ns) {
+                       const struct heap_process *process, uint64_t end_ns) {
   uint64_t gap_ns = windows->all[index].end_ns;
   end_ns = MAX(MIN(end_ns, process->ended_ns), gap_ns);
   if (index + 1 == windows->count || end_ns < windows->all[index + 1].start_ns)
@@ -96,7 +96,8 @@ struct heap_reach heap_reach_of(const struct heap_observations *seen,
   uint64_t first_ns = 0, last_ns = window->probe_ns - (has_gap_after ? near_ns / TAIL_PART : 0);
   reach.is_in_tail = block->probe_ns > last_ns;
   uint64_t open_ns = window->start_ns, from_ns = heap_reach_back(windows, block->window, process);
-  uint64_t close_ns = window->end_ns, to_ns = heap_reach_on(windows, block->window, process, end_ns);
+  uint64_t close_ns = window->end_ns,
+           to_ns = heap_reach_on(windows, block->window, process, end_ns);
   struct own_work own = own_work_of(window, seen->least_pace);
   bool is_long = window->probe_ns > NEAR_MS * NS_PER_MS * 2;
   if (is_long && block->probe_ns <= near_ns) {

@@ -201,7 +201,8 @@ static int read_usage(struct heap_observations *seen, struct cursor payload) {
       (struct heap_usage){message.time_ns, (double)message.anonymous_bytes,
                           process->resident_bytes[sonde_HeapCalls_HEAP_CALLS_MALLOC],
                           process->resident_bytes[sonde_HeapCalls_HEAP_CALLS_MMAP]};
-  process->most_anonymous_bytes = MAX(process->most_anonymous_bytes, (double)message.anonymous_bytes);
+  process->most_anonymous_bytes =
+      MAX(process->most_anonymous_bytes, (double)message.anonymous_bytes);
   process->most_writable_bytes = MAX(process->most_writable_bytes, (double)message.writable_bytes);
   process->has_hidden_heap |= message.has_hidden_heap;
   return 0;

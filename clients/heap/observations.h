@@ -17,7 +17,7 @@ struct heap_block {
   bool is_part;                // of a mapping, and no object of its own
   double multiple;             // how many it stands for in its window, by sampling
   uint64_t id, size, born_ns, freed_ns;
-  uint64_t probe_ns;                                // its place in its window
+  uint64_t probe_ns;       // its place in its window
   uint64_t resident_bytes; // with the allocator's overhead
 };
 

@@ -57,8 +57,8 @@ static void learn_site(struct heap_site *site, struct heap_weighed_block *first,
   site->is_doubted = site->recaptured > 0;
 }
 
-// Of a window's survivors: how many no free balanced, less those that are not in doubt, and how many
-// are in doubt.
+// Of a window's survivors: how many no free balanced, less those that are not in doubt, and how
+// many are in doubt.
 struct flow {
   double unbalanced, doubted;
 };
@@ -99,8 +99,8 @@ static int weigh_flows(struct heap_weights *weights, const struct heap_windows *
   return 0;
 }
 
-// In a large pool no survivor may have been recaptured yet. But the windows saw as many older blocks
-// freed, and those were some stack's.
+// In a large pool no survivor may have been recaptured yet. But the windows saw as many older
+// blocks freed, and those were some stack's.
 static void doubt_balanced_sites(struct heap_weights *weights, size_t site_count,
                                  const struct heap_windows *windows) {
   double freed = 0;
@@ -171,7 +171,8 @@ static double most_that_fit(const struct heap_block *block, const struct heap_pr
   return MAX(MIN(by_size, by_use), 1);
 }
 
-static double extrapolate(const struct heap_reach *reach, const struct heap_fit *fit, double floor) {
+static double extrapolate(const struct heap_reach *reach, const struct heap_fit *fit,
+                          double floor) {
   return 1 + MAX(MIN(fit->scale * reach->likely, fit->slack[1] * reach->most),
                  floor * fit->slack[0] * reach->least);
 }
@@ -192,7 +193,8 @@ struct heap_weight heap_weigh(const struct heap_weighed_block *weighed,
   if (!site->is_doubted)
     return (struct heap_weight){multiple * all, multiple * lasting,
                                 .added = multiple * (lasting - 1)};
-  double growth = MAX(weighed->window_growth * (1 - doubt), weighed->steady_growth) * (1 - recaptured);
+  double growth =
+      MAX(weighed->window_growth * (1 - doubt), weighed->steady_growth) * (1 - recaptured);
   double age_ns = recaptured > 0 ? site->recaptured_age_ns / site->recaptured : INFINITY;
   age_ns = MIN(POOL_AGES * MAX(age_ns, LEAST_POOL_AGE_MS * NS_PER_MS), 1e18);
   double pooled = recaptured > 0 ? MIN(MIN(all, 1 / recaptured), most_that_fit(block, process)) : 1;

@@ -2,8 +2,8 @@
 //
 // A block that outlives its window may be freed unseen. If so its address comes up again, and a
 // later window may see that. So for each stack, the share of such survivors that were later found
-// dead tells a leak (none) from a pool that is recycled, and gives the pool's size as in capture and
-// recapture. A pool's survivors count as a leak only as far as the windows saw more allocations
+// dead tells a leak (none) from a pool that is recycled, and gives the pool's size as in capture
+// and recapture. A pool's survivors count as a leak only as far as the windows saw more allocations
 // than frees.
 #pragma once
 
@@ -17,9 +17,9 @@ struct heap_site {
 
 // What a process's measured growth may adjust.
 struct heap_fit {
-  double scale;    // of the likely reach, within its bounds
-  double slack[2]; // factors on those bounds, for the error of sampling
-  bool is_matched; // the growth was reached, so the scale holds for the freed blocks too
+  double scale;      // of the likely reach, within its bounds
+  double slack[2];   // factors on those bounds, for the error of sampling
+  bool is_matched;   // the growth was reached, so the scale holds for the freed blocks too
   double pool_share; // of the pools' estimated sizes, that the process has room for
 };
 

@@ -40,12 +40,13 @@ static void add_window(struct script *script, struct buffer *stream) {
   sonde_HeapCalls calls = small(script, 2);
   sonde_HeapWindow *window = &script->windows[calls];
   if (window->start_ns && !window->end_ns)
-    *window = (sonde_HeapWindow){calls,          window->start_ns,     script->time_ns,
-                                 amount(script), amount(script),       small(script, 255) - 100,
+    *window = (sonde_HeapWindow){calls,          window->start_ns, script->time_ns,
+                                 amount(script), amount(script),   small(script, 255) - 100,
                                  amount(script), amount(script)};
   else
     *window = (sonde_HeapWindow){calls, script->time_ns};
-  record_append_message(stream, sonde_HeapRecord_HEAP_RECORD_WINDOW, sonde_HeapWindow_fields, window);
+  record_append_message(stream, sonde_HeapRecord_HEAP_RECORD_WINDOW, sonde_HeapWindow_fields,
+                        window);
 }
 
 static void add_record(struct script *script, struct buffer *stream) {
@@ -105,7 +106,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   assert(estimate.held_bytes <= estimate.allocated_bytes * 1.001);
   // Whatever is not held has been freed.
   uint64_t balance = 0;
-  for (const struct profile_sample *row = table->rows; row < table->rows + table->row_count; row++)
+  for (const struct profile_sample *row = table->rows; row && row < table->rows + table->row_count;
+       row++)
     balance += strcmp(row->state, HEAP_STATE_FREED) == 0       ? -row->count
                : strcmp(row->state, HEAP_STATE_ALLOCATED) == 0 ? row->count
                                                                : 0;

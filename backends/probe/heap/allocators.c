@@ -11,7 +11,7 @@ struct function {
   enum {
     PROBED,
     PROBED_IF_OWN, // the C++ library's call malloc, and need no probes of their own
-    ENDS_OTHERS, // they jump to it through a stub
+    ENDS_OTHERS,   // they jump to it through a stub
     MAPS_ARENAS,
     MARKS_ALLOCATOR,
     MARKS_RUNTIME,
@@ -175,7 +175,8 @@ static uint64_t cheapest_entry(const struct search *search, uint64_t offset, uin
     RDI = 5,
   };
   bool has_one = signature == HEAP_FREE || signature == HEAP_MALLOC || signature == HEAP_NEW;
-  bool has_two = signature == HEAP_MEMALIGN || signature == HEAP_CALLOC || signature == HEAP_REALLOC;
+  bool has_two =
+      signature == HEAP_MEMALIGN || signature == HEAP_CALLOC || signature == HEAP_REALLOC;
   uint64_t needed = register_bit(ARCH_SP) | register_bit(RDI) | (has_two ? register_bit(RSI) : 0);
   uint8_t code[96];
   ssize_t size = search->code.elf->header.e_machine == EM_X86_64 && (has_one || has_two)
@@ -196,8 +197,8 @@ static uint64_t cheapest_entry(const struct search *search, uint64_t offset, uin
       needed = register_bit(ARCH_SP) | register_bit(RSI);
       next = (struct instruction){OPERATION_NOP, next.length};
     }
-    if (operation == OPERATION_INVALID || operation == OPERATION_PUSH || operation == OPERATION_POP ||
-        operation == OPERATION_LEAVE || operation >= OPERATION_CALL ||
+    if (operation == OPERATION_INVALID || operation == OPERATION_PUSH ||
+        operation == OPERATION_POP || operation == OPERATION_LEAVE || operation >= OPERATION_CALL ||
         instruction_written(next) & needed)
       break;
     at += next.length;
@@ -239,7 +240,8 @@ static void add_sites(struct search *search, const Elf64_Sym *symbol,
   union heap_cookie entry = {0}, end;
   entry.signature = (uint8_t)signature;
   entry.allocator = (uint8_t)search->file.allocator;
-  entry.end = signature != HEAP_NEW && prefers_return_probes(search) ? HEAP_AFTER_RETURN : HEAP_AT_RETURN;
+  entry.end =
+      signature != HEAP_NEW && prefers_return_probes(search) ? HEAP_AFTER_RETURN : HEAP_AT_RETURN;
   end = entry;
   end.place = end.end;
   struct probe_site site = {cheapest_entry(search, part.bytes.offset, &entry.signature), end.bits,

@@ -9,7 +9,7 @@
 
 // Limit: the wait of all calls for a file that one's stack needs. Past it: stacks are cut, and
 // marked, until the file has come.
-#define LIMIT_HEAP_WALK_WAIT_MS 500U
+#define LIMIT_HEAP_WALK_WAIT_MS 2000U
 
 enum {
   ALLOCATOR_FRAMES = 24 // between a mapping and the call that needed it, at the most

@@ -89,8 +89,9 @@ INLINE void send(void *context, uint64_t size, const struct heap_note *heap) {
 
 INLINE void enter(uint64_t *registers, enum heap_group group, union heap_cookie cookie,
                   const uint64_t *arguments) {
-  struct call call = {registers[REGISTER_SP], probe_control.groups[group].epoch, bpf_ktime_get_ns(),
-                      .cost_ns = cost_of(registers), .signature = cookie.signature, .end = cookie.end};
+  struct call call = {
+      registers[REGISTER_SP],        probe_control.groups[group].epoch, bpf_ktime_get_ns(),
+      .cost_ns = cost_of(registers), .signature = cookie.signature,     .end = cookie.end};
   // Until all probes are in place, and once any may be gone, its return might be missed.
   if (call.epoch % 2 == 0 || is_inside(group, call.sp))
     return;

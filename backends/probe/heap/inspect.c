@@ -104,7 +104,8 @@ int heap_inspect(struct helper_data *request, struct helper_data *answer) {
     struct inspected_block *block = &inspection->blocks[i];
     block->is_known = measure_residence(&reader, block);
     if (block->allocator == HEAP_JEMALLOC)
-      block->is_free = jemalloc_has_freed(&reader, &inspection->jemalloc, block->address, block->size);
+      block->is_free =
+          jemalloc_has_freed(&reader, &inspection->jemalloc, block->address, block->size);
     else if (block->is_known && block->allocator)
       look_inside(&reader, block);
   }

@@ -2,8 +2,8 @@
 
 #include "backends/probe/heap/allocators.h"
 
-// Limit: a file's variables that are searched for jemalloc's map of pages. Past it: a missed free is
-// found only if its address is used again.
+// Limit: a file's variables that are searched for jemalloc's map of pages. Past it: a missed free
+// is found only if its address is used again.
 #define LIMIT_HEAP_JEMALLOC_SEARCH_BYTES (8 * MIB)
 
 enum {
@@ -58,7 +58,8 @@ void jemalloc_find_root(const struct heap_reader *reader, struct jemalloc_map *m
     if (!heap_peek(reader, page, words, sizeof words))
       continue;
     for (size_t i = 0; i < ARRAY_SIZE(words); i++)
-      if (words[i] > PAGE_BYTES && words[i] % EXTENT_ALIGNMENT == 0 && !(words[i] >> ADDRESS_BITS) &&
+      if (words[i] > PAGE_BYTES && words[i] % EXTENT_ALIGNMENT == 0 &&
+          !(words[i] >> ADDRESS_BITS) &&
           read_extent(reader, words[i], map->witness, &entry, &extent) &&
           holds(&extent, map->witness) && entry >> ADDRESS_BITS < NO_CLASS) {
         map->root = page + i * sizeof *words - offset;
@@ -85,7 +86,8 @@ static bool is_consistent(const struct extent *slab, uint64_t regions) {
   uint64_t count = 0;
   for (size_t i = 0; i * 64 < regions; i++)
     count += (uint64_t)__builtin_popcountll(slab->free_regions[i]);
-  return count == (slab->bits >> 28 & FREE_COUNT_MASK) || count == (slab->bits >> 26 & FREE_COUNT_MASK);
+  return count == (slab->bits >> 28 & FREE_COUNT_MASK) ||
+         count == (slab->bits >> 26 & FREE_COUNT_MASK);
 }
 
 bool jemalloc_has_freed(const struct heap_reader *reader, const struct jemalloc_map *map,
@@ -99,7 +101,8 @@ bool jemalloc_has_freed(const struct heap_reader *reader, const struct jemalloc_
     return true;
   if (!(entry & IS_SLAB))
     return extent.address != address;
-  uint64_t region = region_size(entry >> ADDRESS_BITS, extent.size), offset = address - extent.address;
+  uint64_t region = region_size(entry >> ADDRESS_BITS, extent.size),
+           offset = address - extent.address;
   if (!region)
     return false;
   if (region < size || offset % region)
