@@ -134,8 +134,9 @@ def test_the_typescript_compiler_beside_cpu_prof():
 def test_rdoc_beside_rbspy(start):
     rbspy = conda_program("rbspy", "rbspy")
     library = run("ruby", "-e", "print RbConfig::CONFIG['rubylibdir']").stdout
-    rdoc = start("ruby", "-rrdoc/rdoc", "-e", "puts; $stdout.flush; $stdin.gets; RDoc::RDoc.new.document(ARGV)", "--",
-                 "-q", "-o", "manual", f"{library}/net", f"{library}/rdoc", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    # rbspy samples by the wall clock. Short rounds keep a changing load from weighing one phase more.
+    rounds = "puts; $stdout.flush; $stdin.gets; 8.times { RDoc::RDoc.new.document(['-qo', 'manual%d' % _1, *ARGV]) }"
+    rdoc = start("ruby", "-rrdoc/rdoc", "-e", rounds, f"{library}/net/http", f"{library}/set.rb", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     rdoc.stdout.readline()
     recording = Recording(start, *RATE, "-p", rdoc.pid)
     peer = start(rbspy, "record", "--silent", "--rate=200", "--format=collapsed", "--raw-file=raw.gz", "--file=peer.folded", "--pid", rdoc.pid)
