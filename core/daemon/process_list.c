@@ -99,7 +99,9 @@ static void list_advance(struct process_list *list) {
 
 static void batch_answered(struct helper_call *call, int result, struct helper_data *answer) {
   struct process_list *list = CONTAINER_OF(call, struct process_list, call);
-  if (result == -ETIMEDOUT || result == -EPIPE) {
+  if (result == -ETIMEDOUT && helper_pool_error()) {
+    list->failure = helper_pool_error();
+  } else if (result == -ETIMEDOUT || result == -EPIPE) {
     list->way++;
   } else if (result < 0) {
     list->failure = result;

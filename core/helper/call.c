@@ -1,6 +1,7 @@
 #include "helper/call.h"
 
 #include "base/clock.h"
+#include "base/log.h"
 #include "budget/cpu_budget.h"
 #include "helper/helper.h"
 #include "helper/worker.h"
@@ -56,6 +57,7 @@ static struct {
   struct loop_timer timer;
   uint64_t sweep_ns, cpu_ns;
   unsigned expecting;
+  int start_error; // while there is no helper to wait for, and none can be started
   bool runs_in_place;
 } pool = {LIST_INITIALIZER(pool.queue), LIST_INITIALIZER(pool.workers),
           LIST_INITIALIZER(pool.waiters)};
@@ -225,18 +227,22 @@ static void worker_readable(void *context) {
     worker_let_go(worker);
 }
 
-static struct worker *worker_new(void) {
+// The new one is the last of the workers.
+static int worker_add(void) {
   struct worker *worker = calloc(1, sizeof *worker);
   if (!worker)
-    return NULL;
+    return -ENOMEM;
   list_append(&pool.workers, &worker->link);
   pool.worker_count++;
   worker->job = job_new(worker_readable, worker);
   struct helper_launch launch = {WORKER_NAME, "", 1, -1, worker_exited, worker};
-  if (worker->job && (worker->socket = helper_spawn(&launch, &worker->pid)) >= 0)
-    return worker;
-  worker_free(worker);
-  return NULL;
+  int result = worker->socket = worker->job ? helper_spawn(&launch, &worker->pid) : -ENOMEM;
+  if (result < 0) {
+    worker_free(worker);
+    return result;
+  }
+  pool.start_error = 0;
+  return 0;
 }
 
 static void worker_begin(struct worker *worker, struct helper_task *task) {
@@ -290,14 +296,20 @@ static bool task_place(struct helper_task *task, uint64_t now_ns, uint64_t *retr
   *retry_ns = now_ns < patience_ns ? patience_ns : now_ns + PATIENCE_MS * NS_PER_MS;
   if (now_ns < patience_ns)
     return false;
-  struct worker *worker = pool.worker_count < LIMIT_HELPERS ? worker_new() : NULL;
-  if (worker)
-    worker_begin(worker, task);
-  else if (has_busy)
+  bool is_full = pool.worker_count >= LIMIT_HELPERS;
+  int result = is_full ? -EBUSY : worker_add();
+  if (result == 0) {
+    worker_begin(CONTAINER_OF(pool.workers.previous, struct worker, link), task);
+  } else if (has_busy || is_full) {
     workers_kill_longest_stuck();
-  else // A machine that is out of processes is one that somebody needs to look at.
-    task_run_in_place(task);
-  return worker || !has_busy;
+    return false;
+  } else {
+    if (!pool.start_error)
+      log_error("cannot start a helper, and so cannot read targets: %s", strerror(-result));
+    pool.start_error = result;
+    task_fail(task, -ETIMEDOUT);
+  }
+  return true;
 }
 
 // Each of these returns when it next has something to do. A handler can cancel any other call, so
@@ -361,12 +373,24 @@ static void pool_run(struct loop_timer *timer) {
     loop_timer_set(timer, next_ns, pool_run);
 }
 
+// A caller that has been failed asks again at once, so it has to be refused at once.
+static bool pool_is_out_of_reach(void) {
+  if (!pool.start_error || pool.runs_in_place)
+    return false;
+  pool_wake(); // to let a new helper go, should this call not come about
+  return worker_add() < 0;
+}
+
+int helper_pool_error(void) {
+  return pool.start_error;
+}
+
 int helper_call_start(struct helper_call *call, const struct helper_request *request,
                       helper_handler *handler) {
   assert(request->size <= HELPER_REQUEST_BYTES && !(call && call->task));
-  int result = keys_check(request->key, request->group) == -ETIMEDOUT ? -ETIMEDOUT
-               : pool.queue_length >= LIMIT_HELPER_CALLS              ? -ENOBUFS
-                                                                      : 0;
+  bool is_in_vain =
+      keys_check(request->key, request->group) == -ETIMEDOUT || pool_is_out_of_reach();
+  int result = is_in_vain ? -ETIMEDOUT : pool.queue_length >= LIMIT_HELPER_CALLS ? -ENOBUFS : 0;
   struct helper_task *task = result < 0 ? NULL : malloc(sizeof *task + request->size);
   if (!task) {
     struct helper_fds fds = request->fds;

@@ -5,7 +5,7 @@
 // All calls share a pool of confined helpers, which is empty while the agent is idle. One helper
 // serves them in order, and another starts only when those there are seem stuck. A call that misses
 // its deadline is abandoned: its helper is left to it, and until that comes back every call with
-// the same key fails at once.
+// the same key fails at once. So does every call while no helper can be started.
 #pragma once
 
 #include "base/buffer.h"
@@ -83,6 +83,8 @@ static inline bool helper_call_is_pending(const struct helper_call *call) {
 }
 
 bool helper_key_is_stuck(uint64_t key);
+// Why no helper can be started, if that is why calls fail with -ETIMEDOUT, and otherwise 0.
+int helper_pool_error(void);
 
 // Closes a descriptor whose last close can wait: a tracepoint's event, or a deleted file. Sets it
 // to -1, and accepts that.
