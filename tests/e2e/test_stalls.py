@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from faults import Control
 from recorders import Recorder
-from support import SONDED, TIMEOUT_S, Agent, Recording, build, needs_root, record, run, wait_for_cpu, wait_until
+from support import (SONDED, TIMEOUT_S, Agent, Recording, build, needs_root, record, record_running, run, wait_for_cpu,
+                     wait_until)
 
 pytestmark = needs_root
 WHOLE = "^chain;_start;.*;main;outer;inner"
@@ -156,4 +158,41 @@ def test_a_process_that_sleeps_in_an_exec_stops_no_capture(start, chain):
     recording = Recording(start, "-p", stuck, program=agent.client, name="stuck")
     wait_until(lambda: record_briefly(agent, well).share(WHOLE) > 90, "whole stacks")
     recording.stop()
+    agent.stop()
+
+
+def perf_event_count(agent):
+    return run("ls", "-l", f"/proc/{agent.pid}/fd", check=False).stdout.count("[perf_event]")
+
+
+def test_a_process_that_sleeps_in_an_exec_gets_its_perf_events_when_it_goes_on(start, chain):
+    """Kernels differ in what an exec waits for under the lock that perf_event_open takes, so a mount stands in."""
+    stuck = start("sh", "-c", f"echo; read line; exec {chain}", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    stuck.stdout.readline()
+    wait_until(lambda: ") S " in Path(f"/proc/{stuck.pid}/stat").read_text())
+    Path("statm").write_text("33 1 0 0 0 33 0\n")
+    mount = f'mount --bind statm /proc/{stuck.pid}/statm && exec "$@"'
+    agent = Agent(start, program=("unshare", "-m", "sh", "-c", mount, "sh", SONDED))
+    recording = Recording(start, "-p", stuck.pid, "--source", "perf", program=agent.client)
+    rings = perf_event_count(agent)
+    stuck.stdin.close()
+    wait_until(lambda: perf_event_count(agent) > rings, "the target's events")
+    wait_for_cpu(stuck.pid, 0.3)
+    recording.stop().expect(WHOLE, 50)
+    agent.stop()
+
+
+def test_an_agent_that_cannot_fork_marks_samples_and_reads_no_target_itself(start, file_system, chain):
+    stuck = file_system.run_chain()
+    control, program = Control.create()
+    agent = Agent(start, program=(*file_system.enter, *program))
+    control.refuses_forks = 1
+    file_system.stall()
+    profile = record_running(start, stuck.pid, seconds=0.1, program=agent.client)
+    profile.expect(r"^chain;\[truncated\]", 100)
+    assert "timed_out" in json.dumps(profile.stats) and not file_system.is_waited_for()
+    assert "temporarily unavailable" in run(*agent.client, "ps", check=False).stderr
+    control.heal()
+    file_system.resume()
+    wait_until(lambda: record_running(start, stuck.pid, seconds=0.1, program=agent.client).share(WHOLE) > 90, "whole stacks")
     agent.stop()

@@ -345,6 +345,24 @@ static int task_refused(struct attachment *attachment, struct perf_task *task, i
   return -EAGAIN;
 }
 
+// Opening an event waits for its task's exec, which can wait for a file system.
+static bool postpone_if_in_exec(struct attachment *attachment, struct perf_task *task) {
+  if (attachment->opening || !proc_would_wait(task->tid))
+    return false;
+  list_remove(&task->link);
+  list_append(&attachment->tasks.postponed, &task->link);
+  task->is_detached |= !task->group;
+  return true;
+}
+
+void attachment_retry_postponed(struct attachment *attachment) {
+  struct perf_tasks *tasks = &attachment->tasks;
+  LIST_FOR_EACH (link, &tasks->postponed) {
+    list_remove(link);
+    list_append(&tasks->pending, link);
+  }
+}
+
 int attachment_open_next(struct attachment *attachment, struct error *error) {
   struct perf_tasks *tasks = &attachment->tasks;
   if (attachment->source->target->kind != TARGET_TASKS)
@@ -357,6 +375,8 @@ int attachment_open_next(struct attachment *attachment, struct error *error) {
       attachment->loading.pid = 0;
     return -EAGAIN;
   }
+  if (task && postpone_if_in_exec(attachment, task))
+    return -EAGAIN;
   if (task) {
     int result = open_group_next(attachment, task);
     if (result == 0)
@@ -371,7 +391,8 @@ int attachment_open_next(struct attachment *attachment, struct error *error) {
   }
   process_tree_free(attachment->tree);
   attachment->tree = NULL;
-  if (!attachment->is_running && list_is_empty(&tasks->groups) && list_is_empty(&tasks->unused))
+  if (!attachment->is_running && list_is_empty(&tasks->groups) && list_is_empty(&tasks->unused) &&
+      list_is_empty(&tasks->postponed))
     return ERROR(error, -ESRCH, "the target exited before sampling began");
   attachment->is_running = true;
   return 0;

@@ -43,8 +43,10 @@ bool attachment_list_next(struct attachment *attachment);
 // Whether the threads that were listed are few enough to spend a second event on sideband.
 bool attachment_can_afford_sideband(const struct attachment *attachment);
 
-// Returns 0 once every thread has events, and -EAGAIN until then.
+// Returns 0 once every thread has events or is postponed, and -EAGAIN until then.
 int attachment_open_next(struct attachment *attachment, struct error *error);
+// Lets it try again the threads that slept in an exec, and that it has passed over.
+void attachment_retry_postponed(struct attachment *attachment);
 // While a group is half open, no record may be read.
 static inline bool attachment_is_amid_group(const struct attachment *attachment) {
   return attachment->opening;

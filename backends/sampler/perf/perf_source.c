@@ -11,6 +11,7 @@
 enum {
   // A new stack is looked at soon, and then ever later, in case it needs stack_touch.
   FIRST_READ_MS = 4,
+  EXEC_RETRY_MS = 10, // for a thread that can have no events until its exec goes on
 };
 
 struct ring_watch {
@@ -36,7 +37,7 @@ struct perf {
   size_t watch_count;
   struct attachment attachment;
   struct reader reader;
-  uint64_t stopped_ns;
+  uint64_t stopped_ns, retry_ns;
   uint64_t *last_losses; // for each CPU, if it was stopped during a rest
 };
 
@@ -150,6 +151,10 @@ static bool tend_events(struct perf *perf) {
   // By wall clock a second group would report each switch twice.
   if (perf->event.description.weight_is_time && !perf->event.description.wall_clock)
     period_review(&attachment->policy, clock_now_ns());
+  if (clock_now_ns() >= perf->retry_ns) {
+    perf->retry_ns = clock_now_ns() + EXEC_RETRY_MS * NS_PER_MS;
+    attachment_retry_postponed(attachment);
+  }
   while (attachment_open_next(attachment, &error) == -EAGAIN ||
          attachment_tend_next(attachment, perf->source.complete_ns))
     if (loop_should_yield())
@@ -176,6 +181,8 @@ static int perf_read(struct sample_source *source) {
   uint64_t now_ns = clock_now_ns();
   if (has_more)
     source->next_read_ns = now_ns;
+  else if (!list_is_empty(&perf->attachment.tasks.postponed))
+    source->next_read_ns = perf->retry_ns;
   else if (!source->is_background && source->throttle->slowdown == 1)
     source->next_read_ns = now_ns + MAX(now_ns - reader->new_stack_ns, FIRST_READ_MS * NS_PER_MS);
   return 0;

@@ -6,6 +6,7 @@
 void tasks_init(struct perf_tasks *tasks, size_t cpu_count) {
   *tasks = (struct perf_tasks){.cpu_count = cpu_count};
   list_init(&tasks->pending);
+  list_init(&tasks->postponed);
   list_init(&tasks->groups);
   list_init(&tasks->unused);
   list_init(&tasks->touched);

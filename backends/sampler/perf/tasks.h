@@ -33,14 +33,14 @@ struct event_group {
 };
 
 struct perf_task {
-  struct list link; // in `pending`, if it is to get a group of its own
+  struct list link; // in `pending` or `postponed`, if it is to get a group of its own
   struct event_group *group;
   uint32_t pid, tid;
   bool is_sampled;  // and not only followed for its process's mappings
   bool is_own;      // its group was opened on it
   bool is_new;      // the engine may have missed some of its sideband
   bool is_in_exec;  // nothing has been mapped since
-  bool is_detached; // the kernel has taken its events away
+  bool is_detached; // the kernel has taken its events away, or it has had to run without
   uint64_t born_ns; // 0 if that was not seen
   uint64_t sampled_ns, period_ns;
   uint8_t timings[]; // for each CPU, the group's at its last sample there
@@ -48,7 +48,7 @@ struct perf_task {
 
 struct perf_tasks {
   struct table by_tid;
-  struct list pending, groups, unused, touched;
+  struct list pending, postponed, groups, unused, touched;
   size_t cpu_count;
   bool is_incomplete; // a group may have members that are not known
 };
