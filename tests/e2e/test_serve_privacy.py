@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 from fleet import CHAIN, busy, no_proxy, start_recorder  # noqa: F401
-from support import NOBODY, needs_root, run, wait_for_cpu, wait_until
+from support import NOBODY, needs_root, run, sonde, wait_for_cpu, wait_until
 from test_recorder import cgroup, within
 from test_serve import HISTORY, PROFILE, Server, serve  # noqa: F401
 
@@ -109,6 +109,14 @@ def test_the_root_cgroup_holds_every_process(serve, busy):
     server = serve(target=("--cgroup", "/"))
     assert "chain" in comms(server)
     server.folded(f"{PROFILE}?seconds=0.2&hz=999&pid={busy}").expect("^chain;", 100)
+
+
+def test_a_page_that_is_kept_to_a_cgroup_has_its_waits(serve, start):
+    sleeper = start("sleep", 1000).pid
+    wait_until(lambda: "(sleep) S" in Path(f"/proc/{sleeper}/stat").read_text())
+    reply = serve(target=("--cgroup", "/")).send(f"{PROFILE}?seconds=0.2&mode=wall&format=html&pid={sleeper}")
+    Path("page.html").write_bytes(reply.getresponse().read())
+    assert {wait["pid"] for wait in json.loads(sonde("waits", "--json", "page.html").stdout)["waits"]} == {sleeper}
 
 
 def test_a_thread_is_no_bound(agent):

@@ -231,21 +231,40 @@ int scope_narrow(const struct scope *scope, sonde_Target *target, struct error *
                buffer_text(&words));
 }
 
+static bool has_thread(const struct scope *scope, const struct profile *profile, uint32_t thread) {
+  return path_is_within(profile_thread(profile, thread)->cgroup, scope->cgroup);
+}
+
+static void copy_waits(const struct scope *scope, struct profile_copier *copier) {
+  const struct wait_table *waits = profile_waits(copier->from);
+  for (size_t i = 0; i < waits->count; i++) {
+    struct profile_wait wait = waits->rows[i];
+    if (wait.waker_thread != PROFILE_NONE && !has_thread(scope, copier->from, wait.waker_thread)) {
+      wait.waker_thread = wait.waker_stack = PROFILE_NONE;
+      wait.cause = sonde_WaitCause_WAIT_CAUSE_OUTSIDE;
+    }
+    if (has_thread(scope, copier->from, wait.thread))
+      profile_copier_add_wait(copier, wait);
+  }
+  profile_count_dropped_waits(copier->to, waits->dropped);
+}
+
 void scope_trim(const struct scope *scope, struct profile **profile) {
   if (!scope->cgroup[0] || !*profile || profile_failed(*profile))
     return;
   AUTO_PROFILE struct profile *whole = *profile;
   if (!(*profile = profile_new()))
     return;
+  profile_keep_times(*profile, profile_kept_times(whole));
   profile_set_info(*profile, profile_info(whole));
   AUTO_PROFILE_COPIER struct profile_copier copier;
   profile_copier_init(&copier, whole, *profile);
   for (uint32_t i = 0, count = profile_sizes(whole).samples; i < count; i++) {
     const struct profile_sample *sample = profile_sample(whole, i);
-    const struct profile_thread *thread = profile_thread(whole, sample->thread);
-    if (path_is_within(thread->cgroup, scope->cgroup))
-      profile_copy_sample(&copier, sample, thread);
+    if (has_thread(scope, whole, sample->thread))
+      profile_copy_sample(&copier, sample, profile_thread(whole, sample->thread));
   }
+  copy_waits(scope, &copier);
 }
 
 // Moves the start of its history past what may be of other processes.
