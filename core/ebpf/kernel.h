@@ -25,7 +25,12 @@ char licence[] SEC("license") = "GPL";
 // The loader that bpftool 7.1 generates fails with over 32 functions that are not inlined.
 // A loop that is neither unrolled nor a bpf_loop has recent kernels verify the whole program twice.
 // Calls may be 8 deep, and take 512 bytes of stack in all; Linux 6.1 rounds each frame up to 32.
+#if __clang_major__ > 14
+// Or the compiler relies on the range of its results, which the verifier does not know.
+#define GLOBAL __attribute__((noinline, weak))
+#else
 #define GLOBAL __attribute__((noinline))
+#endif
 // Makes the compiler check this value and not a copy of it, which the verifier would not follow.
 #define PIN(value) asm volatile("" : "+r"(value))
 #define UNUSED __attribute__((unused))
