@@ -65,7 +65,7 @@ def work(monkeypatch):
     folder.chmod(0o777)
     reports.chmod(0o777)
     monkeypatch.chdir(folder)
-    for name in ("SONDE_HOST", "SONDE_TOKEN_FILE", "DEBUGINFOD_URLS"):
+    for name in ("SONDE_HOST", "SONDE_TOKEN_FILE", "DEBUGINFOD_URLS", "SUDO_UID", "SUDO_GID"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(support.BUILD / "test-cache"))
     monkeypatch.setenv("ASAN_OPTIONS", f"abort_on_error=1:log_path={reports}/asan")

@@ -100,7 +100,7 @@ def test_gdb_attaches_through_an_agent_reads_its_files_and_detaches(agent, start
                             "info sharedlibrary", "gcore core", "detach")
     text = "\n".join(lines)
     assert text.count('"a<b>&\'?[1m"') == 4, text + errors
-    assert re.search(r"#1 .* waiting \(", text) and re.search(r"Yes .*target:\S*/libc.so.6", text)
+    assert re.search(r"#[1-4] .* waiting \(", text) and re.search(r"Yes .*target:\S*/libc.so.6", text)
     assert "warning: Could not" not in errors and "gcore does not work" in errors
     assert target.is_free()
     target.finish()

@@ -8,6 +8,7 @@ The slow tier repeats the tests on each version in the folder SONDE_RUNTIMES: se
 import gzip
 import os
 import re
+import sysconfig
 import urllib.request
 from collections import Counter
 from pathlib import Path
@@ -121,9 +122,10 @@ def test_python_that_is_launched_and_forks(python):
 
 
 @needs_root
-@pytest.mark.parametrize("link", ["-lpython3.11", "-l:libpython3.11.a -no-pie -lm -lz -lexpat"])
+@pytest.mark.parametrize("link", ["-lpython{}", "-l:libpython{}.a -no-pie -lm -lz -lexpat"])
 def test_embedded_python_keeps_its_hosts_frames(start, link):
-    program = support.build("runtimes/embed.c", "host", f"-I/usr/include/python3.11 {link}")
+    flags = f"-I{sysconfig.get_path('include')} {link.format(sysconfig.get_python_version())}"
+    program = support.build("runtimes/embed.c", "host", flags)
     profile_shop(start, program, seconds=0.2).expect(r";_start;.*;outer \(<string>\);(.*;)?host_callback;(.*;)?inner \(<string>\)")
 
 
