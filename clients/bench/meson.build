@@ -11,4 +11,4 @@ sonde_sources += files('bare_sample.c', 'debug_suite.c', 'event_switch.c', 'form
   'jit_suite.c', 'latency_suite.c', 'memory_suite.c', 'modes_suite.c', 'overhead_suite.c', 'perf_run.c', 'perf_suite.c', 'process.c', 'programs.c',
   'recorder_run.c', 'recorder_suite.c', 'requests_suite.c', 'runtimes_suite.c', 'sample_suite.c', 'sampling_suite.c', 'scaling_suite.c',
   'servers.c', 'soak_suite.c', 'sonde_run.c', 'stats.c', 'suites.c', 'targets_suite.c', 'trace_suite.c',
-  'trial.c', 'workload.c')
+  'trial.c', 'waits_suite.c', 'workload.c')

@@ -6,11 +6,13 @@
 
 // Limit: wakers' stacks that await their waits. Past it: the oldest is counted as `wakers_lost`.
 #define LIMIT_WALL_WAKERS 8192U
+// Limit: the time for which a waker's stack awaits its wait. Past it: the same.
+#define LIMIT_WALL_WAKER_S 60U
 
 // A copy of the frames outlasts the start of a new segment, which a held stack would not.
 struct waker {
   struct list link;
-  uint64_t key;
+  uint64_t key, time_ns;
   uint32_t pid, tid;
   bool has_come;
   struct stack stack;
@@ -56,14 +58,19 @@ void long_waits_expect_waker(struct long_waits *waits, const struct sample_heade
   uint64_t key = key_of(header->waker.wakee_tid, header->waker.since_ns);
   if (table_get(&waits->wakers, key))
     return;
-  if (waits->wakers.count == LIMIT_WALL_WAKERS)
-    waker_free(waits, CONTAINER_OF(waits->order.next, struct waker, link));
+  LIST_FOR_EACH (link, &waits->order) {
+    struct waker *oldest = CONTAINER_OF(link, struct waker, link);
+    if (waits->wakers.count < LIMIT_WALL_WAKERS &&
+        oldest->time_ns + LIMIT_WALL_WAKER_S * NS_PER_S > header->time_ns)
+      break;
+    waker_free(waits, oldest);
+  }
   struct waker *waker = calloc(1, sizeof *waker);
   if (!waker || table_put(&waits->wakers, key, waker) < 0) {
     free(waker);
     return;
   }
-  *waker = (struct waker){.key = key, header->pid, header->tid};
+  *waker = (struct waker){.key = key, header->time_ns, header->pid, header->tid};
   list_append(&waits->order, &waker->link);
 }
 
@@ -134,7 +141,8 @@ static struct wait_side side_of_waker(struct long_waits *waits, const struct wak
                                             : (struct held_stack){0}};
 }
 
-void long_waits_send_sample(struct long_waits *waits, const struct sample *sample) {
+void long_waits_send_sample(struct long_waits *waits, const struct sample *sample,
+                            struct held_stack stack) {
   const struct measured_wait *measured = &sample->header.wait;
   if (!measured->is_long)
     return;
@@ -149,7 +157,8 @@ void long_waits_send_sample(struct long_waits *waits, const struct sample *sampl
                            .may_repeat = measured->may_repeat};
   sonde_ProfileWait message;
   if (describe(waits, &wait, &message)) {
-    struct wait_side waiter = {sample->thread, profile_stream_hold(waits->stream, &sample->stack)};
+    struct wait_side waiter = {
+        sample->thread, stack.epoch ? stack : profile_stream_hold(waits->stream, &sample->stack)};
     struct wait_side other = {0};
     if (message.state == sonde_ThreadState_THREAD_RUNNABLE)
       message.cause = wait.was_throttled ? sonde_WaitCause_WAIT_CAUSE_THROTTLING

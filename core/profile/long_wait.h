@@ -33,8 +33,10 @@ void long_waits_free(struct long_waits *waits);
 // For a wait with no known waker. Sends nothing unless it is long.
 void long_waits_send(struct long_waits *waits, uint32_t pid, uint32_t tid, struct long_wait wait,
                      struct held_stack stack);
-// For a SAMPLE_WAIT, with the waker that came before it.
-void long_waits_send_sample(struct long_waits *waits, const struct sample *sample);
+// For a SAMPLE_WAIT, with the waker that came before it. Unless it has lapsed, `stack` replaces its
+// own.
+void long_waits_send_sample(struct long_waits *waits, const struct sample *sample,
+                            struct held_stack stack);
 
 // A SAMPLE_WAKER's header comes in order, and its stack perhaps later. Repeating the first is safe.
 void long_waits_expect_waker(struct long_waits *waits, const struct sample_header *header);

@@ -40,7 +40,7 @@ struct profile_stream {
   uint64_t sample_us, weight; // of the previous sample
   uint32_t sent_multiple;
   struct cgroup_name *cgroup; // of the previous thread
-  uint64_t start_ns, start_cpu_ns, flushed_ns, totals_ns, complete_ns;
+  uint64_t origin_ns, start_ns, start_cpu_ns, flushed_ns, totals_ns, complete_ns;
   uint64_t kernel_buffer_bytes, spent_ns;
   struct loop_stall_meter stall_meter;
   sonde_ProfileTotals totals;
@@ -64,7 +64,6 @@ struct profile_stream *profile_stream_new_into(struct profile_sink *sink) {
   stream->sent_multiple = 1;
   stream->epoch = 1;
   stream->start_ns = clock_now_ns();
-  stream->sample_us = stream->start_ns / NS_PER_US;
   stream->start_cpu_ns = agent_cpu_ns();
   loop_stall_meter_start(&stream->stall_meter);
   stream_count++;
@@ -97,11 +96,20 @@ void profile_stream_free(struct profile_stream *stream) {
   stream_count--;
 }
 
+// Times count from the reply, or from a sample that came before it.
+static void set_origin(struct profile_stream *stream, uint64_t time_ns) {
+  if (LIKELY(stream->origin_ns))
+    return;
+  stream->origin_ns = time_ns;
+  stream->sample_us = time_ns / NS_PER_US;
+}
+
 void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *started,
                          uint64_t kernel_buffer_bytes) {
   stream->kernel_buffer_bytes = kernel_buffer_bytes;
   uint64_t now_ns = clock_now_ns();
-  started->start_unix_ns = clock_read_ns(CLOCK_REALTIME) - (now_ns - stream->start_ns);
+  set_origin(stream, now_ns);
+  started->start_unix_ns = clock_read_ns(CLOCK_REALTIME) - (now_ns - stream->origin_ns);
   stream->start_ns = stream->flushed_ns = stream->totals_ns = stream->complete_ns = now_ns;
   struct utsname system;
   if (uname(&system) == 0)
@@ -376,6 +384,7 @@ bool profile_stream_add(struct profile_stream *stream, const struct sample *samp
   if (stream->map_sizes.count)
     append_perf_map_size(stream, sample);
 
+  set_origin(stream, time_ns);
   uint64_t sample_us = MAX(time_ns / NS_PER_US, stream->sample_us);
   if (result == 0) {
     uint8_t payload[5 * VARINT_MAX_BYTES], *at = payload;

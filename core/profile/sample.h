@@ -21,7 +21,10 @@ struct measured_wait {
   uint64_t blocked_count, runnable_count;
   uint8_t state, cause; // a sonde_ThreadState, and a sonde_WaitCause
   bool is_exact, is_long, is_for_totals, has_user_stack, has_waker, began_earlier, was_throttled;
-  bool may_repeat; // the engine sets it
+  // The engine sets the rest. The stack is one that it read during the wait, as a held_stack.
+  bool may_repeat;
+  uint8_t read_truncation;
+  uint32_t read_stack, read_epoch;
 };
 
 // What both stages share.

@@ -30,14 +30,13 @@ struct sample_source {
   sonde_ProfileStarted description; // by `init`; `open` may amend it
   uint64_t least_buffer_bytes;      // by `init`
   bool keeps_every_sample;          // by `init`: weights stay as given, and a budget only rests
-  bool reports_wakeups;
-  bool measures_waits;    // by `init`: it yields SAMPLE_WAIT, and no switches
-  uint64_t buffer_bytes;  // by `open`
-  uint64_t complete_ns;   // by `read`: everything from before this time has been yielded
-  uint64_t next_read_ns;  // by `read`: when to read again at the latest; 0 for no wish
-  uint64_t extra_cost_ns; // CPU time outside its hooks, to add to; the engine takes it
-  uint64_t target_cpu_ns; // by `close`: how long the threads ran; 0 for the account's
-  bool has_finished;      // by `read`: there will be no more, so the capture ends
+  bool measures_waits;              // by `init`: it yields SAMPLE_WAIT, and no switches
+  uint64_t buffer_bytes;            // by `open`
+  uint64_t complete_ns;             // by `read`: everything from before this time has been yielded
+  uint64_t next_read_ns;            // by `read`: when to read again at the latest; 0 for no wish
+  uint64_t extra_cost_ns;           // CPU time outside its hooks, to add to; the engine takes it
+  uint64_t target_cpu_ns;           // by `close`: how long the threads ran; 0 for the account's
+  bool has_finished;                // by `read`: there will be no more, so the capture ends
 
   // For a source that measures waits. `read` lists the threads once `due_ns` has come and is past
   // `done_ns`, which it then sets to when it looked. Waits are old at `age_ns`, or if that is 0, at

@@ -8,20 +8,17 @@
 
 // Limit: stacks taken for the totals of waits. Past it: each stands for more time.
 #define LIMIT_BPF_DRAWN_WAITS_HZ 8000U
-// Limit: the time for which one such stack stands. Past it: more stacks are taken.
-#define LIMIT_BPF_DRAW_S 8U
-// Limit: a flood of long waits of one place and length, in a recorder. Past it: they count toward
-// the totals, and as `waits_thinned`.
-#define LIMIT_BPF_ALIKE_WAITS_HZ 4U
-// Limit: long waits that a recorder keeps beyond those, of all kinds together. Past it: the same.
-#define LIMIT_BPF_ANY_WAITS_HZ 32U
+// Limit: the time for which one such stack stands, while the CPU budget allows. Past it: more
+// stacks are taken.
+#define LIMIT_BPF_DRAW_S 1U
 
 enum {
-  BACKGROUND_DRAWS_A_PERIOD = 2,
+  BACKGROUND_DRAWS_A_PERIOD = 5,
   // Reading a blocked thread costs several times as much as taking its stack when it resumes.
   OLD_MS = 200,
   BACKGROUND_OLD_MS = 2000,
-  MOST_SCARCITY = 64,
+  MOST_SCARCITY = 8,
+  STARTING_S = 5, // for which a budget pays for reading the target's files
   BATCH_THREADS = 128,
 };
 
@@ -37,7 +34,7 @@ _Static_assert((int)STATE_RUNNABLE == sonde_ThreadState_THREAD_RUNNABLE &&
 
 static void set_draw(struct bpf_waits *waits, double periods) {
   struct wait_control *control = waits->control;
-  uint64_t most = MAX(LIMIT_BPF_DRAW_S * NS_PER_S / control->period_ns, 1U);
+  uint64_t most = MAX(LIMIT_BPF_DRAW_S * NS_PER_S * waits->scarcity / control->period_ns, 1U);
   control->draw_periods = (uint64_t)MIN(MAX(periods + 0.5, 1.0), (double)most);
   control->draw_ns = control->draw_periods * control->period_ns;
   control->parts_a_ns = (UINT64_C(1) << DRAW_BITS) / control->draw_ns;
@@ -88,7 +85,10 @@ static void adapt(struct bpf_waits *waits, uint64_t now_ns) {
     return;
   double excess = (double)waits->drawn / wanted_hz * NS_PER_S / (double)(elapsed_ns + 1);
   set_draw(waits, (double)waits->control->draw_periods * MAX(excess, 0.25));
-  if (throttle->own.used > USE_THAT_THINS || throttle->rest_until_ns > waits->drawn_since_ns)
+  bool is_tight =
+      throttle->own.used > USE_THAT_THINS || throttle->rest_until_ns > waits->drawn_since_ns;
+  uint64_t age_ns = now_ns - (uint64_t)waits->clock_offset_ns - waits->control->start_ns;
+  if (is_tight && age_ns > STARTING_S * NS_PER_S)
     waits->scarcity = MIN(2 * waits->scarcity, MOST_SCARCITY);
   else if (throttle->own.used < USE_THAT_RESTORES)
     waits->scarcity = MAX(waits->scarcity / 2, 1U);

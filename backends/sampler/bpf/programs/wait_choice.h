@@ -28,12 +28,18 @@ INLINE uint32_t draw_ticks(struct draw *draw, uint64_t length_ns) {
   return count;
 }
 
+enum {
+  ALIKE_BURST_MS = 1000 * LIMIT_BPF_ALIKE_WAITS_BURST / LIMIT_BPF_ALIKE_WAITS_HZ,
+  ANY_BURST_MS = 1000 * LIMIT_BPF_ANY_WAITS_BURST / LIMIT_BPF_ANY_WAITS_HZ,
+};
+
+// A bucket's depth is a time, so that it stays the same when the agent changes the interval.
 INLINE uint64_t token_take(uint64_t *full_ns, uint64_t now_ns, uint64_t interval_ns,
-                           uint64_t burst) {
-  uint64_t later_ns = MAX(*full_ns, now_ns) + interval_ns;
-  if (later_ns - now_ns > burst * interval_ns)
+                           uint64_t depth_ms) {
+  uint64_t from_ns = MAX(*full_ns, now_ns);
+  if (from_ns - now_ns > depth_ms * 1000000)
     return false;
-  *full_ns = later_ns;
+  *full_ns = from_ns + interval_ns;
   return true;
 }
 
@@ -48,12 +54,9 @@ GLOBAL long is_worth_keeping(uint64_t site, uint64_t length_ns, uint64_t now_ns)
   for (int shift = 1; shift < 64; shift *= 2)
     length_ns |= length_ns >> shift;
   uint64_t hash = mix(mix(site, 0), length_ns), interval_ns = control.waits.alike_interval_ns;
-  if (token_take(&tables->sites[hash % SITE_BUCKETS], now_ns, interval_ns,
-                 LIMIT_BPF_ALIKE_WAITS_BURST) |
-      token_take(&tables->sites[(hash >> 32) % SITE_BUCKETS], now_ns, interval_ns,
-                 LIMIT_BPF_ALIKE_WAITS_BURST))
+  if (token_take(&tables->sites[hash % SITE_BUCKETS], now_ns, interval_ns, ALIKE_BURST_MS) |
+      token_take(&tables->sites[(hash >> 32) % SITE_BUCKETS], now_ns, interval_ns, ALIKE_BURST_MS))
     return true;
   return bpf_ringbuf_query(&ring, BPF_RB_AVAIL_DATA) < settings.ring_bytes / 2 &&
-         token_take(&tables->any_site, now_ns, control.waits.any_interval_ns,
-                    LIMIT_BPF_ANY_WAITS_BURST);
+         token_take(&tables->any_site, now_ns, control.waits.any_interval_ns, ANY_BURST_MS);
 }

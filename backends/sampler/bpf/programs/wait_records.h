@@ -14,6 +14,11 @@
 #define LIMIT_BPF_ALIKE_WAITS_BURST 256U
 // Limit: other long waits that a recorder keeps at once. Past it: the same.
 #define LIMIT_BPF_ANY_WAITS_BURST 1024U
+// Limit: a flood of long waits of one place and length, in a recorder. Past it: they count toward
+// the totals, and as `waits_thinned`.
+#define LIMIT_BPF_ALIKE_WAITS_HZ 4U
+// Limit: long waits that a recorder keeps beyond those, of all kinds together. Past it: the same.
+#define LIMIT_BPF_ANY_WAITS_HZ 32U
 
 // The numbers are those of ThreadState and WaitCause.
 enum {

@@ -137,7 +137,7 @@ INLINE void throttling_note(struct scheduled_thread *thread) {
   if (bpf_core_field_exists(task->throttled)) {
     thread->flags = task->throttled * WAIT_WAS_THROTTLED;
   } else if (bpf_core_field_exists(task->se.cfs_rq->throttle_count)) {
-    thread->queue = ADDRESS(task_struct___scheduled, task, se.cfs_rq);
+    thread->queue = ADDRESS(task_struct___scheduled, bpf_get_current_task(), se.cfs_rq);
     thread->throttled_ns = task->se.cfs_rq->throttled_clock_pelt_time;
     thread->flags = task->se.cfs_rq->throttle_count ? WAIT_WAS_THROTTLED : 0;
   }
