@@ -261,7 +261,7 @@ static bool run_send(struct run *run) {
 }
 
 static const char *run_hint(const struct run *run, const char *errors) {
-  if (strstr(errors, "memory events not supported"))
+  if (strstr(errors, "memory events not supported") || strstr(errors, "supports the memory events"))
     return " (perf mem needs a CPU that samples loads and stores, with Intel PEBS, AMD IBS or Arm "
            "SPE; most virtual machines have none)";
   if (!errors[0] && run->request.to_descriptor)

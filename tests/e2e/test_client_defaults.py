@@ -122,5 +122,5 @@ def test_a_cgroups_limit_bounds_memory():
     script = """mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && echo $1 >memory.max &&
                 printf 'anon 1000000000\\nfile 5\\n' >memory.stat && exec "$0" report "$OLDPWD/in" -o -"""
     for limit, is_folded in (("max", False), (2000000000, False), (1010000000, True)):
-        Path("out").write_text(run("unshare", "--map-root-user", "--mount", "sh", "-c", script, SONDE, limit).stdout)
+        Path("out").write_text(run("unshare", *["--map-root-user"] * (os.geteuid() != 0), "--mount", "sh", "-c", script, SONDE, limit).stdout)
         assert Profile("out").total == 20000 and bool(Profile("out").count("rare stacks")) == is_folded

@@ -275,7 +275,7 @@ def test_a_kill_leaves_the_old_file_and_no_litter():
 
 
 def with_own_mounts(script):
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, SONDE]
+    command = ["unshare", *["--map-root-user"] * (os.geteuid() != 0), "--mount", "sh", "-c", script, SONDE]
     return subprocess.run(command, capture_output=True, encoding="utf-8")
 
 

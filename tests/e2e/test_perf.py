@@ -463,7 +463,7 @@ def test_perf_mem_records_or_says_why_it_cannot(chain):
         assert done.returncode == 0 and samples(), done.stderr
     else:
         assert done.returncode == 1 and not Path("perf.data").exists()
-        assert "memory events not supported (perf mem needs a CPU" in done.stderr
+        assert "(perf mem needs a CPU" in done.stderr
 
 
 def test_a_missing_perf_is_named(start, idle):

@@ -79,7 +79,8 @@ def cpu_stall_us():
 
 
 def test_the_example_uses_only_the_installed_tree_and_exports_one_symbol(installed):
-    assert [Path(flag[2:]).resolve() for flag in installed.flags] == [installed.prefix / "include"]
+    assert [Path(flag[2:]).resolve() for flag in installed.flags if not flag.endswith("/nanopb")] == [
+        installed.prefix / "include"]
     assert str(ROOT) not in (installed.build / "compile_commands.json").read_text()
     exported = run("nm", "-D", "--defined-only", "-j", installed.module).stdout
     assert exported.split() == ["sonde_backend"]

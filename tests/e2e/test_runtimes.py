@@ -122,7 +122,11 @@ def test_python_that_is_launched_and_forks(python):
 
 
 @needs_root
-@pytest.mark.parametrize("link", ["-lpython{}", "-l:libpython{}.a -no-pie -lm -lz -lexpat"])
+@pytest.mark.parametrize("link", [
+    "-lpython{}",
+    # Debian 13's archive lacks the code of one hash.
+    "-l:libpython{}.a -no-pie -lm -lz -lexpat -Wl,--unresolved-symbols=ignore-in-object-files",
+], ids=["shared", "static"])
 def test_embedded_python_keeps_its_hosts_frames(start, link):
     flags = f"-I{sysconfig.get_path('include')} {link.format(sysconfig.get_python_version())}"
     program = support.build("runtimes/embed.c", "host", flags)
@@ -146,7 +150,7 @@ def test_an_unknown_version_has_native_frames_and_a_sentence(start):
     python = Path("/usr/bin/python3").resolve()
     version = int(run(python, "-c", "import sys; print(sys.hexversion)").stdout)
     image = python.read_bytes()
-    known, future = (number.to_bytes(8, "little") for number in (version, version + (88 << 16)))
+    known, future = (number.to_bytes(8, "little") for number in (version, version & ~0xFF0000 | 99 << 16))
     Path("python").write_bytes(image.replace(known, future))
     Path("python").chmod(0o755)
     pid = start_shop(start, "./python", SHOP / "shop.py")

@@ -111,7 +111,8 @@ def test_known_calls_give_exactly_that_many_events_in_every_format(steps):
                 f"offset: 0x{event['fields']['offset']:08x}, whence: 0x00000000").split()
 
     text = Path("out.txt").read_text().replace("syscalls:", "").splitlines()
-    report = run("trace-cmd", "report", "-t", "-N", "-i", "out.dat").stdout.splitlines()[1:]
+    report = run("trace-cmd", "report", "-t", "-N", "-i", "out.dat").stdout
+    report = re.sub(r"(?<=\]) +[.\w]{5} +(?=\d+\.)", " ", report).splitlines()[1:]  # newer ones add a column of flags
     for lines in (text, report):
         assert len(lines) == 50000
         assert [line.split() for line in lines[::97]] == [line_of(event) for event in events[::97]]
