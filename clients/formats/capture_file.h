@@ -1,5 +1,5 @@
 // The .sonde file: a whole capture, with every sample's time, and with the addresses and build ids
-// that let it be named again. It is written as the capture goes. README.md has the layout.
+// that let it be named again. It is written as the capture goes. docs/layouts.md has the layout.
 #pragma once
 
 #include "formats/input_stream.h"

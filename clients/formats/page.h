@@ -1,4 +1,4 @@
-// The HTML flame graph: the viewer, around every table of the profile as JSON. README.md
+// The HTML flame graph: the viewer, around every table of the profile as JSON. docs/layouts.md
 // describes that JSON.
 #pragma once
 

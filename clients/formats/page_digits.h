@@ -1,4 +1,4 @@
-// Numbers as compact text, for a page's times and its large tables. README.md describes it,
+// Numbers as compact text, for a page's times and its large tables. docs/layouts.md describes it,
 // and viewer/data.js decodes it too.
 #pragma once
 

@@ -1,5 +1,5 @@
 // How each row of a page's "samples" is spread over time, as compact text. A cell is what one row
-// has in one slot. README.md describes the encoding, and viewer/slots.js decodes it too.
+// has in one slot. docs/layouts.md describes the encoding, and viewer/slots.js decodes it too.
 #pragma once
 
 #include "base/error.h"

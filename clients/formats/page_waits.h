@@ -1,4 +1,4 @@
-// A page's waits, and what the viewer is told about them. README.md describes the tables.
+// A page's waits, and what the viewer is told about them. docs/layouts.md describes the tables.
 #pragma once
 
 #include "formats/json_stream.h"

@@ -1,4 +1,4 @@
-// The tables that a page holds, as columns of numbers. formats/README.md describes their encodings.
+// The tables that a page holds, as columns of numbers. docs/layouts.md describes their encodings.
 'use strict';
 
 /**

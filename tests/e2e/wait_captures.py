@@ -1,4 +1,4 @@
-"""Wall-clock captures whose every wait is known, written as clients/formats/README.md says."""
+"""Wall-clock captures whose every wait is known, written as docs/layouts.md says."""
 import struct
 import zlib
 from pathlib import Path

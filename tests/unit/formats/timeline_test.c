@@ -175,7 +175,7 @@ static const char *page_with(struct buffer *page, const char *timeline) {
   return buffer_text(page);
 }
 
-// The example in clients/formats/README.md. Every later release must read it.
+// The example in docs/layouts.md. Every later release must read it.
 Test(timeline, the_documented_encoding_reads) {
   AUTO_BUFFER struct buffer page = {0};
   AUTO_PROFILE struct profile *profile =
