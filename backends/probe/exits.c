@@ -17,6 +17,8 @@ enum {
   MARK_START = 1,
   MARK_TARGET = 2,
   MARK_LOOP = 4, // the target of a jump backwards
+  MARK_REACHED = 8,
+  MARK_OPERAND = 16, // an instruction reads it, or takes its address
 };
 
 // One function's bytes.
@@ -24,6 +26,8 @@ struct part {
   uint64_t start, end, offset;
   bool is_go;
   uint8_t go_flags;
+  bool has_hidden_paths; // by a table of jumps, or to an exception's landing pad
+  bool is_walked;        // those paths too
   uint8_t *bytes, *marks;
 };
 
@@ -32,6 +36,7 @@ struct search {
   struct function_shape *shape;
   struct part parts[LIMIT_PROBE_FUNCTION_PARTS];
   size_t count;
+  struct buffer unwalked; // addresses that control reaches
 };
 
 int code_file_open_sources(struct code_file *file, struct elf_source *source,
@@ -137,10 +142,12 @@ static bool part_is_sound(struct part *part) {
     if (is_direct_jump(instruction) && holds(part, target_of(at, instruction)))
       part->marks[target_of(at, instruction) - part->start] |=
           instruction.offset < 0 ? MARK_TARGET | MARK_LOOP : MARK_TARGET;
+    if (instruction.has_rip_operand && holds(part, target_of(at, instruction)))
+      part->marks[target_of(at, instruction) - part->start] |= MARK_OPERAND;
     at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
   }
   for (size_t i = 0; i < part->end - part->start; i++)
-    if (part->marks[i] && !(part->marks[i] & MARK_START))
+    if (part->marks[i] & MARK_TARGET && !(part->marks[i] & MARK_START))
       return false;
   return true;
 }
@@ -197,13 +204,7 @@ static void part_search(struct search *search, const struct part *part) {
   struct function_shape *shape = search->shape;
   for (uint64_t at = part->start, previous = at; at < part->end;) {
     struct instruction instruction = decode(part, at);
-    if (instruction.operation == OPERATION_RETURN) {
-      if (shape->exit_count == LIMIT_PROBE_EXITS)
-        shape->has_unknown_exits = true;
-      else
-        shape->exits[shape->exit_count++] =
-            (struct function_exit){part->offset + (at - part->start), part != search->parts};
-    } else if (is_direct_jump(instruction) && !holds(part, target_of(at, instruction))) {
+    if (is_direct_jump(instruction) && !holds(part, target_of(at, instruction))) {
       follow_jump(search, target_of(at, instruction));
     } else if (instruction.operation == OPERATION_CALL && shape->call_count < SHAPE_CALLS) {
       shape->calls[shape->call_count++] = target_of(at, instruction);
@@ -215,6 +216,78 @@ static void part_search(struct search *search, const struct part *part) {
     previous = at;
     at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
   }
+}
+
+static void exit_add(struct search *search, const struct part *part, uint64_t at) {
+  struct function_shape *shape = search->shape;
+  if (shape->exit_count == LIMIT_PROBE_EXITS)
+    shape->has_unknown_exits = true;
+  else
+    shape->exits[shape->exit_count++] =
+        (struct function_exit){part->offset + (at - part->start), part != search->parts};
+}
+
+static void walk_path(struct search *search, struct part *part, uint64_t at) {
+  while (holds(part, at) &&
+         (part->marks[at - part->start] & (MARK_START | MARK_REACHED)) == MARK_START) {
+    struct instruction instruction = decode(part, at);
+    part->marks[at - part->start] |= MARK_REACHED;
+    if (instruction.operation == OPERATION_RETURN)
+      exit_add(search, part, at);
+    if (is_direct_jump(instruction))
+      buffer_append(&search->unwalked, &(uint64_t){target_of(at, instruction)}, sizeof at);
+    part->has_hidden_paths |= instruction_is_call(instruction) ||
+                              instruction.operation == OPERATION_JUMP_INDIRECT ||
+                              instruction.operation == OPERATION_TRAP;
+    at += MAX(instruction.length, (unsigned)ARCH_INSTRUCTION_ALIGNMENT);
+    // Data can follow a call that never returns.
+    if (instruction.operation >= OPERATION_JUMP ||
+        (instruction_is_call(instruction) && holds(part, at) &&
+         part->marks[at - part->start] & MARK_OPERAND))
+      break;
+  }
+}
+
+static void walk(struct search *search, uint64_t at) {
+  for (;;) {
+    struct part *part = search->parts;
+    while (part < search->parts + search->count && !holds(part, at))
+      part++;
+    if (part < search->parts + search->count)
+      walk_path(search, part, at);
+    if (!search->unwalked.size)
+      return;
+    search->unwalked.size -= sizeof at;
+    memcpy(&at, search->unwalked.data + search->unwalked.size, sizeof at);
+  }
+}
+
+static bool may_hold_data(const struct part *part) {
+  for (size_t i = 0; i < part->end - part->start; i++)
+    if ((part->marks[i] & (MARK_OPERAND | MARK_REACHED)) == MARK_OPERAND)
+      return true;
+  return false;
+}
+
+// Data can decode as well as code does, so a return instruction counts only if control reaches it.
+// Where paths are hidden, the rest is taken for code unless an operand points into it.
+static void find_exits(struct search *search, uint64_t address) {
+  walk(search, address);
+  for (size_t i = 0; i < search->count;) {
+    struct part *part = &search->parts[i++];
+    if (!part->has_hidden_paths || part->is_walked)
+      continue;
+    part->is_walked = true;
+    i = 0;
+    if (may_hold_data(part))
+      search->shape->has_unknown_exits = true;
+    else
+      for (uint64_t at = part->start; at < part->end; at++)
+        if ((part->marks[at - part->start] & (MARK_START | MARK_REACHED)) == MARK_START)
+          walk(search, at);
+  }
+  search->shape->has_unknown_exits |= search->unwalked.failed;
+  buffer_free(&search->unwalked);
 }
 
 // Whether the kernel can be trusted to run it elsewhere. Some take vector instructions for
@@ -323,6 +396,7 @@ const char *function_shape_find(struct code_file *file, uint64_t address,
   struct part *first = search.parts;
   for (size_t i = 0; i < search.count; i++)
     part_search(&search, &search.parts[i]);
+  find_exits(&search, address);
   // Assembly can have one set of unwind rules for several functions.
   struct part symbol = {address};
   if (!problem && first->start != address) {

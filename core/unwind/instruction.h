@@ -37,8 +37,9 @@ struct instruction {
   enum operation operation;
   uint8_t length;
   uint8_t destination, source, second;
-  bool is_pair;      // a load or store that also moves `second`, in the next word
-  int16_t writeback; // what a load or store then adds to the register that held the address
+  bool is_pair;         // a load or store that also moves `second`, in the next word
+  bool has_rip_operand; // x86-64: memory at `offset` from the next instruction
+  int16_t writeback;    // what a load or store then adds to the register that held the address
   uint32_t written;
   int32_t offset; // for a direct call or jump, from the next instruction
 };

@@ -351,5 +351,8 @@ struct instruction arch_decode(struct cursor bytes) {
     return (struct instruction){.operation = OPERATION_INVALID, .length = 1};
   struct instruction instruction = classify(&fields);
   instruction.length = (uint8_t)(bytes.at - start);
+  instruction.has_rip_operand = fields.is_pc_relative;
+  if (fields.is_pc_relative)
+    instruction.offset = fields.displacement;
   return instruction;
 }
