@@ -20,7 +20,7 @@ pytestmark = [needs_root, pytest.mark.slow]
 ANSWERS = {
     "time": ["checksum", "handle_request", r"value \* 31", "checksum", "checksum"],
     "leak": ["remember"],
-    "slow-calls": ["handle_request"],
+    "slow-calls": ["handle_request", r"slow calls?, .*\n  handle_request .*\n  serve ", r'"calls": ?[1-9]'],
     "stuck": ["serve", r"requests = \d+"],
     "regression": ["checksum", r"value \* 31", "checksum"],
     "leave-it-on": ["recording", "checksum"],
