@@ -72,7 +72,9 @@ static struct probe_process *process_get(struct prober *prober, uint32_t pid) {
     source_warn(prober->source, "probes_refused", 1);
     return NULL;
   }
-  *process = (struct probe_process){pid, pid, ++serial};
+  *process = (struct probe_process){pid, pid, ++serial, prober->settled_count};
+  // Counted now, since it may be gone before any probe is attached.
+  prober->late_count += prober->has_settled;
   return process;
 }
 
@@ -81,6 +83,8 @@ void probe_files_add_sideband(struct prober *prober, const struct sideband *side
   bool is_new = sideband->kind == SIDEBAND_FORK && sideband->pid == sideband->tid;
   if (process && is_new)
     process_drop(prober, process);
+  // Its record can be read after the capture's end, when no process is added.
+  prober->late_count += is_new && prober->is_stopping && prober->has_settled;
   if (sideband->kind == SIDEBAND_MAPS_LOST) {
     TABLE_FOR_EACH (entry, &prober->processes)
       ((struct probe_process *)entry->value)->is_unscanned = true;

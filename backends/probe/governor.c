@@ -7,14 +7,20 @@ enum {
   SPENT_PERCENT = 60,
   STEADY_PERCENT = 75, // of the income, for groups that are never taken out
   WINDOW_MS = 10,
+  ADVANCE_MS = 2000, // whose income is the first balance
 };
 
 static const int64_t burst_ns = LIMIT_PROBE_BURST_MS * NS_PER_MS;
 
-void probe_governor_init(struct probe_governor *governor, uint32_t slowdown_ppm, uint64_t now_ns) {
+// The first balance keeps a short capture's counts exact. It is no more than the capture will earn.
+void probe_governor_init(struct probe_governor *governor, uint32_t slowdown_ppm,
+                         uint64_t duration_ns, uint64_t now_ns) {
   *governor = (struct probe_governor){slowdown_ppm ? MIN(slowdown_ppm, (uint32_t)PROBE_NO_LIMIT_PPM)
                                                    : LIMIT_PROBE_SLOWDOWN_PPM,
-                                      burst_ns, (uint64_t)burst_ns, now_ns, WINDOW_MS * NS_PER_MS};
+                                      .updated_ns = now_ns, .window_ns = WINDOW_MS * NS_PER_MS};
+  uint64_t ahead_ns = MIN(duration_ns ?: UINT64_MAX, (uint64_t)ADVANCE_MS * NS_PER_MS);
+  governor->owed_ns = MIN(probe_governor_income_ns(governor, ahead_ns), (uint64_t)burst_ns);
+  governor->balance_ns = (int64_t)governor->owed_ns;
 }
 
 uint64_t probe_governor_income_ns(const struct probe_governor *governor, uint64_t elapsed_ns) {

@@ -22,8 +22,9 @@ struct probe_governor {
   uint64_t window_ns; // the balance with which a group is put back
 };
 
-// 0 asks for the default.
-void probe_governor_init(struct probe_governor *governor, uint32_t slowdown_ppm, uint64_t now_ns);
+// A slowdown of 0 asks for the default, and a duration of 0 is unknown.
+void probe_governor_init(struct probe_governor *governor, uint32_t slowdown_ppm,
+                         uint64_t duration_ns, uint64_t now_ns);
 void probe_governor_charge(struct probe_governor *governor, uint64_t cost_ns, uint64_t now_ns);
 // What the balance gains in this time.
 uint64_t probe_governor_income_ns(const struct probe_governor *governor, uint64_t elapsed_ns);

@@ -8,10 +8,10 @@
 // Limit: what hits may cost while a group that must go waits for calls to return. Past it: those
 // calls are counted as lost.
 #define LIMIT_PROBE_CLOSING_MS 20U
-// Limit: one wait of a thread for the probes of a library that it has loaded. Past it: it goes on,
-// and the first calls can be missed.
+// Limit: a wait for a library's probes, at a command's start or with any slowdown allowed. Past it:
+// first calls can be missed.
 #define LIMIT_PROBE_HOLD_MS 2000U
-// Limit: those waits after a command's start, beyond a fifth of the allowed slowdown. Past it: the
+// Limit: any other such wait, and their sum beyond a fifth of the allowed slowdown. Past it: the
 // same.
 #define LIMIT_PROBE_HOLDS_MS 100U
 
@@ -160,16 +160,16 @@ static void set_alarms(struct prober *prober) {
 // The loader calls twice for the libraries that a command starts with. That is part of starting it.
 static void set_hold_limit(struct prober *prober, uint64_t now_ns) {
   struct probe_control *control = prober->control;
-  uint64_t held_ns = load(&control->held_ns), most_ns = LIMIT_PROBE_HOLD_MS * NS_PER_MS;
-  bool is_starting = prober->source->target->at_exec && control->hold_granted <= 2;
-  if (is_starting)
-    prober->free_held_ns = held_ns;
-  uint64_t allowed_ns = LIMIT_PROBE_HOLDS_MS * NS_PER_MS + prober->free_held_ns +
-                        probe_governor_income_ns(&prober->governor, now_ns - prober->start_ns) / 3;
-  control->hold_limit_ns = prober->is_stopping ? 0
-                           : is_starting || prober->governor.slowdown_ppm == PROBE_NO_LIMIT_PPM
-                               ? most_ns
-                               : MIN(allowed_ns - MIN(allowed_ns, held_ns), most_ns);
+  bool is_starting = prober->source->target->at_exec && control->hold_granted <= 2 &&
+                     load(&control->missed_holds) <= 2;
+  bool is_free = is_starting || prober->governor.slowdown_ppm == PROBE_NO_LIMIT_PPM;
+  uint64_t most_ns = (is_free ? LIMIT_PROBE_HOLD_MS : LIMIT_PROBE_HOLDS_MS) * NS_PER_MS;
+  if (is_free)
+    prober->free_held_ns = load(&control->held_ns);
+  control->hold_limit_ns = prober->is_stopping ? 0 : most_ns;
+  control->held_limit_ns =
+      prober->free_held_ns + most_ns +
+      probe_governor_income_ns(&prober->governor, now_ns - prober->start_ns) / 3;
 }
 
 void probe_groups_tick(struct prober *prober, uint64_t now_ns) {

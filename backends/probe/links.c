@@ -191,11 +191,12 @@ static bool awaits_follower(struct prober *prober, const struct probe_link *link
   return false;
 }
 
-// Of a link that has just got its probes. Each file of a process counts once.
+// Of a link that has just got its probes. Each file counts once, and a new process already has.
 static bool is_late(const struct prober *prober, const struct probe_link *link) {
   const struct probe_process *process = table_get(&prober->processes, link->pid);
   return link->group != PROBE_HOLD_GROUP && link->group == __builtin_ctz(link->file->groups) &&
-         (!process || !process->is_held || prober->control->missed_holds != prober->missed_holds);
+         process && process->met_settled_count != prober->settled_count &&
+         (!process->is_held || prober->control->missed_holds != prober->missed_holds);
 }
 
 // Returns whether it is as its group wants it.

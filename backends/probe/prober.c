@@ -199,7 +199,8 @@ static int map_memory(struct course *course) {
       !(course->doorbell_job = job_new(doorbell_rang, course)))
     return -ENOMEM;
   prober->start_ns = prober->ticked_ns = prober->governed_ns = clock_now_ns();
-  probe_governor_init(&prober->governor, prober->slowdown_ppm, prober->start_ns);
+  probe_governor_init(&prober->governor, prober->slowdown_ppm, prober->source->request->duration_ns,
+                      prober->start_ns);
   return job_watch(course->doorbell_job, doorbell_fd, POLLIN, true);
 }
 
@@ -288,6 +289,7 @@ static int source_read(struct sample_source *source) {
   probe_groups_tick(prober, clock_now_ns());
   prober->is_settled = scanned == 0 && !prober->busy_files && probe_groups_are_settled(prober);
   prober->has_settled |= prober->is_settled;
+  prober->settled_count += prober->is_settled;
   if (prober->is_settled)
     prober->missed_holds = control->missed_holds;
   if (prober->is_settled && hold_number != control->hold_granted) {

@@ -78,7 +78,7 @@ struct prober {
   struct probe_group groups[PROBE_GROUPS + 1];
   bool is_settled;      // every known file has been searched, and its probes are in place
   bool is_stopping;     // probes are being taken out for good
-  uint64_t late_count;  // of times that a process ran a file's code before it had its probes
+  uint64_t late_count;  // of processes and files that ran before they had their probes
   struct error refusal; // the kernel's latest; the mode may clear it
 
   // The rest is for this folder.
@@ -93,6 +93,7 @@ struct prober {
   uint64_t start_ns, ticked_ns, free_held_ns, lost_notes;
   uint64_t governed_ns;                // the governor's clock
   uint64_t crowding, crowding_read_ns; // runnable threads for each CPU, in hundredths
+  uint64_t settled_count;              // of reads that found it settled
   uint64_t missed_holds;               // when it was last settled
   struct helper_waiter waiter;
 };

@@ -182,7 +182,7 @@ static void write_summary(const struct latency_report *report, const struct qual
                 amount_in("nanoseconds", (double)report->timings->state.cost_ns).text);
   if (report->slower_than_ns)
     buffer_printf(
-        out, "; %s stacks of slow calls, %s truncated",
+        out, "; stacks of slow calls: %s, with %s truncated",
         amount_in("count", (double)quality->capture->recording.sample_count).text,
         amount_in("count", (double)tallies_sum(totals->truncated, totals->truncated_count)).text);
   buffer_printf(out, "; agent: %.1f ms CPU, %.1f MiB peak memory, %.1f ms longest stall",

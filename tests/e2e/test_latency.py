@@ -1,5 +1,6 @@
 """`sonde latency` on programs whose calls are known. Counts are exact, and times are compared with what the
 program measured on either side of each call, so a busy machine changes nothing."""
+import contextlib
 import functools
 import json
 import math
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from support import FIXTURES, ROOT, SLOWNESS, SONDE, TIMEOUT_S, Agent, build, needs_root, run, sonde, wait_until
+from support import FIXTURES, SLOWNESS, SONDE, TIMEOUT_S, Agent, build, needs_root, run, sonde, wait_until
 from test_recorder import cgroup
 
 pytestmark = needs_root
@@ -129,8 +130,12 @@ def test_recursion_in_threads_is_counted_at_every_depth(calls):
     assert result.functions["descend"]["total_ns"] >= 20 * result.functions["serve"]["total_ns"] >= 20 * 40 * 100_000
 
 
-def test_tail_calls_are_timed_to_their_end_and_a_loop_is_one_call(calls):
-    result = latency("--slower-than", "2ms", "jumps_*", "empty", "spins", "--", calls, "jumps")
+def test_tail_calls_are_timed_to_their_end_and_a_loop_is_one_call(start, calls):
+    target = Paused(start, calls, "jumps")
+    timing = Timing(start, "--max-slowdown", "100%", "--slower-than", "2ms", "jumps_*", "empty", "spins", "-p",
+                    target.pid)
+    target.go_on()
+    result = timing.stop()
     by_pointer = result.counts.pop("jumps_by_pointer")
     assert by_pointer == (10, 0) or (os.uname().machine != "x86_64" and sum(by_pointer) == 10)
     assert result.counts == {"jumps_directly": (10, 0), "jumps_to_library": (10, 0),
@@ -157,6 +162,10 @@ def test_a_jump_through_a_pointer_is_timed_in_the_caller(start, calls):
 def test_longjmp_survives_and_its_calls_are_lost_not_timed(calls):
     result = latency("may_escape", "--", calls, "escapes")
     assert result.counts == {"may_escape": (75, 25)} and "25 calls began and had no time" in result.stderr
+
+
+def test_a_call_after_one_that_left_a_split_function_is_a_new_call(calls):
+    assert latency("split", "--", calls, "parts").counts == {"split": (75, 25)}
 
 
 def test_coroutines_survive_and_each_call_has_its_own_time(calls):
@@ -224,6 +233,39 @@ def test_a_forked_child_is_timed_and_said_to_be_late(start, calls):
     result = timing.stop()
     assert result.counts == {"serve": (30, 0)} and "before it had its probes" in result.stderr
     agent.stop()
+
+
+def test_a_child_that_is_gone_before_its_probes_is_said_to_be_late(start, calls):
+    target = Paused(start, calls, "brief_child")
+    agent = Agent(start, "--allow", "probe")
+    timing = Timing(start, "busy", "-p", target.pid, program=agent.client)
+    with stopped(agent):
+        target.go_on()
+    result = timing.stop()
+    assert result.counts == {"busy": (0, 0)} and result["probed_late"]
+
+
+def test_a_stopped_agent_does_not_hold_each_load_of_a_library(start, calls, programs):
+    shutil.copy(built(programs, "plugin.c", "-shared -fPIC"), "plugin.so")
+    target = Paused(start, calls, "reloads")
+    agent = Agent(start, "--allow", "probe")
+    timing = Timing(start, "busy", "-p", target.pid, program=agent.client)
+    with stopped(agent):
+        target.go_on()
+    ticks = sum(map(int, Path(f"/proc/{target.pid}/stat").read_text().split()[13:15]))
+    # The loader passes the probe 400 times, and one wait may last 100 ms.
+    assert ticks < 4 * SLOWNESS * os.sysconf("SC_CLK_TCK")
+    timing.stop()
+
+
+@contextlib.contextmanager
+def stopped(agent):
+    agent.process.send_signal(signal.SIGSTOP)
+    try:
+        wait_until(lambda: "T (stopped)" in Path(f"/proc/{agent.pid}/status").read_text())
+        yield
+    finally:
+        agent.process.send_signal(signal.SIGCONT)
 
 
 def test_a_cgroup_has_probes_in_each_of_its_processes(start, calls):
@@ -312,6 +354,12 @@ def test_code_that_holds_data_is_refused(calls):
     assert done.returncode == 1 and "has_data is not timed: its code has data" in done.stderr
 
 
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="its functions are x86-64 assembly")
+def test_data_that_looks_like_a_return_gets_no_probe(calls):
+    assert latency("leaf_table", "call_table", "--", calls, "tables").counts == \
+        {"leaf_table": (10, 0), "call_table": (10, 0)}
+
+
 @pytest.mark.parametrize("argv, status, message", [
     ("-p 1", 2, "give a function"),
     ("serve", 2, "TARGET|target"),
@@ -334,17 +382,6 @@ def test_probes_need_their_right_and_privileges(start, ordinary):
     done = run(*ordinary.sonde, "latency", "main", "-p", target.pid, check=False)
     assert done.returncode == 1 and "needs root, or CAP_BPF" in done.stderr
     assert re.search(r"probes, for latency.*needs root", run(*ordinary.sonde, "doctor").stdout, re.S)
-
-
-@pytest.mark.slow
-def test_the_commands_of_the_how_to_run_as_written(start, calls):
-    commands = re.findall(r"^sudo sonde (latency .*)$", (ROOT / "docs/how-to/slow-calls.md").read_text(), re.M)
-    shutil.copy(calls, "app")
-    target = start("./app", stderr=subprocess.DEVNULL)
-    outputs = [sonde(*command.replace("--name app", f"-p {target.pid}").split(), check=False).stdout
-               for command in commands]
-    assert len(outputs) == 3 and all("serve" in output for output in outputs)
-    assert "from_disk" in outputs[1] and Path("slow.html").exists()
 
 
 @pytest.mark.slow

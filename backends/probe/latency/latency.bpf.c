@@ -89,7 +89,9 @@ INLINE bool call_begin(const struct hit *hit) {
   struct open_call call = {0, hit->group->epoch, hit->pc, hit->return_address};
   struct open_call *known = bpf_map_lookup_elem(&calls, &hit->key);
   bool is_open = known && known->epoch == call.epoch;
-  if (is_open && hit->site & SITE_MAY_LOOP && known->return_address == call.return_address)
+  // A part that meets its own entry was left by an exception or a jump, and this call is new.
+  if (is_open && known->return_address == call.return_address &&
+      (hit->site & SITE_MAY_LOOP || (hit->site & SITE_IS_PART && known->entry_pc != hit->pc)))
     return false;
   if (is_open)
     __sync_fetch_and_add(&hit->group->open_count, -1);

@@ -17,6 +17,7 @@ enum {
   SITE_IS_GO = 1 << 19,
   SITE_MAY_LOOP = 1 << 20,
   SITE_LEARNS_CALLERS = 1 << 21,
+  SITE_IS_PART = 1 << 22, // split off from the function, which may jump to it
   SITE_SKIPPED_SHIFT = 24,
   SITE_FRAME_SHIFT = 32,
 };

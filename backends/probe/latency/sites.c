@@ -31,8 +31,8 @@ static void add_sites(struct finding *finding, const sonde_LatencyFunction *func
   const struct function_shape *shape = &finding->shape;
   uint64_t common = function->number | (shape->is_go ? SITE_IS_GO : 0U);
   bool is_callee = function->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE;
-  bool may_loop = shape->may_loop || function->role == sonde_LatencyRole_LATENCY_PART;
-  uint64_t entry = common | SITE_ENTRY | (may_loop ? SITE_MAY_LOOP : 0U) |
+  uint64_t entry = common | SITE_ENTRY | (shape->may_loop ? SITE_MAY_LOOP : 0U) |
+                   (function->role == sonde_LatencyRole_LATENCY_PART ? SITE_IS_PART : 0U) |
                    (shape->has_unknown_exits ? SITE_LEARNS_CALLERS : 0U);
   for (const struct function_exit *exit = shape->exits; exit < shape->exits + shape->exit_count;
        exit++) {

@@ -28,6 +28,7 @@ struct probe_control {
   uint64_t hit_ns[2]; // emulated, and stepped
   // A thread that has loaded a library takes a number, and waits until that has been granted.
   uint64_t hold_asked, hold_granted, hold_limit_ns;
+  uint64_t held_limit_ns; // of `held_ns`, so that waits end even if the agent is stopped
   uint64_t held_ns, missed_holds;
   uint64_t lost_notes;
 };

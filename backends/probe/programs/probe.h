@@ -84,9 +84,12 @@ SEC("uprobe.s")
 int sonde_probe_hold(uint64_t *registers) {
   if (bpf_get_attach_cookie(registers) == PROBE_CALIBRATION_COOKIE)
     return 0;
-  uint64_t start_ns = bpf_ktime_get_ns();
-  struct hold hold = {__sync_fetch_and_add(&probe_control.hold_asked, 1) + 1,
-                      start_ns + probe_control.hold_limit_ns, registers[REGISTER_SP]};
+  uint64_t start_ns = bpf_ktime_get_ns(), held_ns = probe_control.held_ns;
+  uint64_t all_ns = probe_control.held_limit_ns, limit_ns = probe_control.hold_limit_ns;
+  if (held_ns + limit_ns > all_ns)
+    limit_ns = all_ns > held_ns ? all_ns - held_ns : 0;
+  struct hold hold = {__sync_fetch_and_add(&probe_control.hold_asked, 1) + 1, start_ns + limit_ns,
+                      registers[REGISTER_SP]};
   probe_wake_agent();
   bpf_loop(1 << 23, hold_step, &hold, 0);
   if (probe_control.hold_granted < hold.number)

@@ -7,13 +7,13 @@
 #include <errno.h>
 #include <pb_encode.h>
 
-// The share of a minute that probes take, if they take all the time while they are in, and stay in
+// The share of a capture that probes take, if they take all the time while they are in, and stay in
 // for `late_ms` after they should have gone.
-static double share_taken(uint32_t slowdown_ppm, uint64_t late_ms) {
+static double share_of(uint64_t duration_ms, uint32_t slowdown_ppm, uint64_t late_ms) {
   struct probe_governor governor;
-  probe_governor_init(&governor, slowdown_ppm, 0);
+  probe_governor_init(&governor, slowdown_ppm, duration_ms * NS_PER_MS, 0);
   uint64_t taken_ms = 0, out_ms = UINT64_MAX, recent_ns = NS_PER_S;
-  for (uint64_t now_ms = 1; now_ms <= 60000; now_ms++) {
+  for (uint64_t now_ms = 1; now_ms <= duration_ms; now_ms++) {
     bool is_in = now_ms <= out_ms;
     taken_ms += is_in;
     probe_governor_charge(&governor, is_in ? NS_PER_MS : 0, now_ms * NS_PER_MS);
@@ -22,20 +22,26 @@ static double share_taken(uint32_t slowdown_ppm, uint64_t late_ms) {
     else if (!is_in && probe_governor_may_resume(&governor))
       out_ms = UINT64_MAX;
   }
-  return (double)taken_ms / 60000;
+  return (double)taken_ms / (double)duration_ms;
 }
 
 Test(governor, a_slow_detach_is_paid_back) {
   for (uint64_t late_ms = 0; late_ms <= 400; late_ms += 50)
-    cr_expect(share_taken(0, late_ms) > 0.02 && share_taken(0, late_ms) < 0.04);
-  cr_expect_lt(share_taken(10000, 50), 0.01);
-  cr_expect_eq(share_taken(PROBE_NO_LIMIT_PPM, 0), 1);
+    cr_expect(share_of(60000, 0, late_ms) > 0.02 && share_of(60000, 0, late_ms) < 0.04);
+  cr_expect_lt(share_of(60000, 10000, 50), 0.01);
+  cr_expect_eq(share_of(60000, PROBE_NO_LIMIT_PPM, 0), 1);
+}
+
+Test(governor, a_short_capture_stays_within_its_slowdown) {
+  for (uint64_t ms = 200; ms <= 3000; ms += 200)
+    cr_expect(share_of(ms, 0, 0) > 0.02 && share_of(ms, 0, 0) < 0.05);
+  cr_expect_lt(share_of(2000, 10000, 0), 0.01);
 }
 
 Test(governor, only_the_dearest_groups_are_taken_out) {
   const uint64_t recent_ns[] = {NS_PER_MS, 500 * NS_PER_MS, 15 * NS_PER_MS, 20 * NS_PER_MS};
   struct probe_governor governor;
-  probe_governor_init(&governor, 0, 0);
+  probe_governor_init(&governor, 0, 0, 0);
   cr_expect_eq(probe_governor_choose(&governor, recent_ns, 4), 0);
   probe_governor_charge(&governor, NS_PER_S, 1);
   cr_expect_eq(probe_governor_choose(&governor, recent_ns, 4), 1 << 1 | 1 << 3);
