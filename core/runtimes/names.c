@@ -50,6 +50,16 @@ const struct runtime_names *runtime_names_trim(void) {
   return largest;
 }
 
+// A path can be in brackets, as in `<internal:/usr/lib/require.rb>` and `(eval at /srv/shop.rb:3)`.
+static void label_with_file(char out[RUNTIME_NAME_BYTES], const char *name, const char *file) {
+  const char *slash = strrchr(file, '/'), *base = slash && slash[1] ? slash + 1 : file;
+  int size = (int)strlen(base);
+  char last = base[size - 1];
+  if (base != file && ((file[0] == '<' && last == '>') || (file[0] == '(' && last == ')')))
+    size--;
+  snprintf(out, RUNTIME_NAME_BYTES, "%s (%.*s)", name, size, base);
+}
+
 uint32_t runtime_names_add(struct runtime_names *names, const char *name, const char *file,
                            uint32_t first_line) {
   struct __attribute__((packed)) {
@@ -57,9 +67,8 @@ uint32_t runtime_names_add(struct runtime_names *names, const char *name, const 
     char texts[2 * RUNTIME_NAME_BYTES];
   } key;
   key.first_line = first_line;
-  const char *slash = strrchr(file, '/');
   if (names->runtime->shows_file && file[0])
-    snprintf(key.texts, RUNTIME_NAME_BYTES, "%s (%s)", name, slash && slash[1] ? slash + 1 : file);
+    label_with_file(key.texts, name, file);
   else
     text_copy(key.texts, RUNTIME_NAME_BYTES, name);
   text_make_printable(key.texts);

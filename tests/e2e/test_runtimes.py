@@ -11,6 +11,7 @@ import re
 import sysconfig
 import urllib.request
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,20 @@ def test_python_threads_with_and_without_the_lock(start, python):
     profile.expect(r";(Thread\.)?run \(threading\.py\);compress \(shop\.py\);(.*;)?deflate", 20)
     assert profile.count(r";serve \(shop\.py\)") > 0
     assert profile.count(r";(pack|compress) \(shop\.py\);(.*;)?deflate(;|$)") == profile.count(";deflate(;|$)")
+
+
+@needs_root
+@pytest.mark.parametrize("python", versions("python3"))
+def test_python_exception_that_is_thrown_through_awaits(start, python):
+    profile = profile_shop(start, python, SHOP / "throw.py", seconds=0.2)
+    # 3.8 does not link the coroutines in between, and 3.9 links only the last, to nothing.
+    minor = int(run(python, "-c", "import sys; print(sys.version_info.minor)").stdout)
+    callers = {8: "<module>;serve", 9: "fetch"}.get(minor, "<module>;serve;handle;fetch")
+    for stack in profile.stacks:
+        if ";spin (" in stack:
+            assert ";".join(own_functions(stack, r"(.*) \(throw\.py\)")) == f"{callers};retry;spin"
+            assert ("[truncated]" in stack) == (minor == 9)
+    profile.expect(r";spin \(throw\.py\)", 80)
 
 
 @needs_root
@@ -230,7 +245,7 @@ def test_node_worker_thread(start, node):
 
 # Ruby
 
-RUBY = r"(?:Object#|Cart[#.])?(.*) \((?:shop\.rb|\(eval.*|shop\.rb:\d+\))\)"
+RUBY = r"(?:Object#|Cart[#.])?(.*) \((?:shop\.rb|\(eval.*|shop\.rb:\d+)\)"
 RUBY_CALLERS = {"spin": "open|price|block in Object#render|rescue in .*|weight|dive|made_by_.", "open": "serve", "price": "serve",
                 "block in Object#render": "render", "weight": "block in Object#order", "dive": "serve|dive",
                 "made_by_0": "even", "made_by_1": "odd"}
@@ -250,6 +265,12 @@ def test_ruby(start, ruby, flags):
     assert profile.count("vm_exec_core") <= profile.total / 100
     assert depth_of(profile, "dive (") == 1001
     check_line(r"Cart#price \(shop\.rb\)", "shop.rb", "price")
+
+
+@needs_root
+def test_ruby_path_in_brackets_has_a_plain_base_name(start):
+    profile = profile_shop(start, "/usr/bin/ruby", "-e", 'puts "ready"; $stdout.flush; loop { require "set" }', seconds=0.1)
+    profile.expect(r";Kernel#require \(kernel_require\.rb\)(;|$)", 50)
 
 
 # PHP
@@ -327,7 +348,11 @@ WAITERS = [
 
 
 def wait_for_rest(pid):
-    wait_until(lambda: all(re.search(rb"\) S ", stat.read_bytes()) for stat in Path(f"/proc/{pid}/task").glob("*/stat")))
+    def is_at_rest():
+        with suppress(FileNotFoundError, ProcessLookupError):  # a compiler's thread can end meanwhile
+            return all(b") S " in stat.read_bytes() for stat in Path(f"/proc/{pid}/task").glob("*/stat"))
+
+    wait_until(is_at_rest)
 
 
 @pytest.mark.parametrize("command, function", WAITERS)

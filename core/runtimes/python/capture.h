@@ -45,6 +45,7 @@ enum {
   PY_PHASE_THREAD,
   PY_PHASE_FRAME,
   PY_PHASE_BOUNDARY,
+  PY_PHASE_UNLINKED,
 };
 
 // Indexes of runtime_cursor.slot.
@@ -60,6 +61,7 @@ enum {
   PY_COOKIE,
   PY_NAME,
   PY_FIRST_LINE,
+  PY_MAY_DELEGATE, // the last frame is a generator's or a coroutine's, and has a caller
 };
 
 enum {
@@ -69,6 +71,12 @@ enum {
   PY_NAME_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT,
   PY_FILE_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT + 3,
   PY_FIRST_SHIM_OWNER = 3,
+  PY_GENERATOR_OWNER = 1, // in 3.11 the owner follows is_entry
+  PY_FRAME_310_TRACE = 72,
+  PY_FRAME_310_DEPTH = 80, // -1 while it is evaluated, unless it is being traced
+  PY_FRAME_310_GENERATOR = 88,
+  PY_CODE_39_FLAGS = 36,
+  PY_CODE_IS_RESUMABLE = 0x2a0, // a generator, a coroutine or an asynchronous generator
   PY_CFRAME_311_FRAME = 8,
   PY_CFRAME_311_PREVIOUS = 16,
   PY_CFRAME_312_PREVIOUS = 8,
@@ -233,16 +241,18 @@ STEP_INLINE int python_discard_run(const uint16_t *at, struct runtime_progress *
   return step_write(entry, RUNTIME_ENTRY_DISCARD, 0);
 }
 
-// Only in 3.11, after a frame that was called from C.
+// Only in 3.11, after a frame that is marked as called from C. throw() links each generator that
+// it passes through without running it, and those keep the mark from when they last ran.
 STEP_INLINE int python_leave_cframe(const uint16_t *at, struct runtime_progress *progress,
                                     struct runtime_entry *entry) {
   uint64_t *slot = progress->slot, cframe = slot[PY_OUTER];
   uint64_t previous = step_word(cframe + PY_CFRAME_311_PREVIOUS);
-  if (!slot[PY_HAS_RUN] && step_word(previous + PY_CFRAME_311_FRAME) != slot[PY_AT])
-    return python_discard_run(at, progress, entry);
+  progress->phase = PY_PHASE_FRAME;
+  if ((slot[PY_MAY_DELEGATE] || !slot[PY_HAS_RUN]) &&
+      step_word(previous + PY_CFRAME_311_FRAME) != slot[PY_AT])
+    return slot[PY_MAY_DELEGATE] ? 0 : python_discard_run(at, progress, entry);
   slot[PY_HAS_RUN] = true;
   slot[PY_OUTER] = previous;
-  progress->phase = PY_PHASE_FRAME;
   return step_write(entry, RUNTIME_ENTRY_BOUNDARY, cframe);
 }
 
@@ -256,6 +266,14 @@ STEP_INLINE uint32_t python_position(const uint16_t *at, const struct runtime_pr
   if (copy)
     bytecode = step_word(step_word(code + at[PY_CODE_BYTECODES]) + 8 + 8 * copy);
   return (uint32_t)(step_u64(progress, at[PY_FRAME_POSITION]) - bytecode);
+}
+
+// Of the loaded frame. In 3.10, throw() links the generators that it passes through, unevaluated.
+STEP_INLINE bool python_has_own_call(const uint16_t *at, const struct runtime_progress *progress) {
+  if (at[PY_MINOR] != 10)
+    return at[PY_MINOR] < 10;
+  return !step_u64(progress, PY_FRAME_310_GENERATOR) || step_u64(progress, PY_FRAME_310_TRACE) ||
+         step_u32(progress, PY_FRAME_310_DEPTH) == ~0U;
 }
 
 STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtime_memo *memo,
@@ -276,15 +294,22 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
     slot[PY_HAS_RUN] = true;
     return step_write(entry, RUNTIME_ENTRY_BOUNDARY, frame);
   }
-  if (at[PY_MINOR] == 11 && owner)
+  if (at[PY_MINOR] == 11 && owner) {
     progress->phase = PY_PHASE_BOUNDARY;
+    slot[PY_MAY_DELEGATE] =
+        slot[PY_AT] && step_u8(progress, at[PY_FRAME_OWNER] + 1U) == PY_GENERATOR_OWNER;
+  }
 
   uint64_t code = step_u64(progress, at[PY_FRAME_CODE]) & ~3ULL; // 3.14 tags it
   step_write(entry, RUNTIME_ENTRY_FRAME, code);
-  entry->flags = at[PY_MINOR] <= 10 ? RUNTIME_FRAME_ENDS_RUN : 0;
+  entry->flags = python_has_own_call(at, progress) ? RUNTIME_FRAME_ENDS_RUN : 0;
   entry->position = python_position(at, progress, code);
   if (!python_identify(at, progress, entry))
     return python_discard_run(at, progress, entry);
+  // In 3.9, throw() makes a delegating generator current with no link to its callers.
+  if (!slot[PY_AT] && at[PY_MINOR] == 9 &&
+      (step_word(code + PY_CODE_39_FLAGS) & PY_CODE_IS_RESUMABLE))
+    progress->phase = PY_PHASE_UNLINKED;
   if (step_is_new(memo, progress, entry, plan->serial))
     python_offer_texts(at, progress, entry);
   return RUNTIME_CAPTURE_WROTE;
@@ -299,6 +324,8 @@ STEP_INLINE int python_step(const struct runtime_plan *plan, struct runtime_memo
     return python_next_thread(plan->at, memo, progress, entry);
   case PY_PHASE_BOUNDARY:
     return python_leave_cframe(plan->at, progress, entry);
+  case PY_PHASE_UNLINKED:
+    return RUNTIME_CAPTURE_LAST;
   default:
     return python_next_frame(plan, memo, progress, entry);
   }
