@@ -9,13 +9,15 @@
 enum {
   KNOWN_FRAMES = 1024,
   SITE_BUCKETS = 2048,
+  TASK_MARKS = 8192,
 };
 
-// CPUs share these without a lock. Each entry is one word.
+// CPUs share these without a lock. No entry is more than one word.
 struct wait_tables {
   uint64_t frames[KNOWN_FRAMES]; // an address above a byte for its kind
   uint64_t sites[SITE_BUCKETS];  // when each bucket of tokens will be full again
   uint64_t any_site;
+  uint8_t was_unfollowed[TASK_MARKS]; // by a hash of the task
 };
 
 struct {

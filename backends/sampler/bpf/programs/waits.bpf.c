@@ -98,6 +98,10 @@ GLOBAL long thread_adopt(uint64_t task, uint64_t adoption) {
       !is_thread_sampled(process, ids.tid) || ids.pid == control.waits.agent_pid ||
       FIELD(task_struct, task, flags) & (PF_EXITING | PF_KTHREAD | PF_IO_WORKER))
     return false;
+  struct wait_tables *tables = shared_tables();
+  if (!tables)
+    return false;
+  uint8_t *was_unfollowed = &tables->was_unfollowed[mix(task, 0) % TASK_MARKS];
   struct scheduled_thread thread;
   __builtin_memset(&thread, 0, sizeof thread);
   thread.pid = ids.pid;
@@ -111,15 +115,18 @@ GLOBAL long thread_adopt(uint64_t task, uint64_t adoption) {
       (adoption == ADOPT_WAKING && (bpf_core_field_exists(struct task_struct___scheduled, on_cpu)
                                         ? !(uint8_t)FIELD(task_struct___scheduled, task, on_cpu)
                                         : task != bpf_get_current_task()));
-  if (was_off && !control.waits.unfollowed) {
+  if (was_off && !*was_unfollowed) {
     uint64_t born_ns = FIELD(task_struct___scheduled, task, start_time);
     thread.since_ns = thread.first_ns = thread.start_ns = MAX(born_ns, start_ns);
     thread.state = state_of(FIELD(task_struct___scheduled, task, __state));
     thread.flags = born_ns < start_ns ? WAIT_BEGAN_EARLIER : 0;
   }
   if (bpf_map_update_elem(&scheduled, &task, &thread, BPF_NOEXIST) < 0 &&
-      !bpf_map_lookup_elem(&scheduled, &task))
+      !bpf_map_lookup_elem(&scheduled, &task)) {
+    // With interrupts off, a burst of new threads can also use up the CPU's spare memory.
+    *was_unfollowed = true;
     __sync_fetch_and_add(&control.waits.unfollowed, 1);
+  }
   return true;
 }
 
