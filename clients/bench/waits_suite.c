@@ -154,7 +154,7 @@ static int run_tool(struct bench *bench, size_t tool, void *context, struct erro
   struct pace before, during, after;
   AUTO_BENCH_PROCESS struct bench_process process = {0};
   int result = pace_measure(bench, scene, &before, error);
-  if (result == 0 && tool_attach(bench, tool, scene->target.pid, &process, error) < 0) {
+  if (result == 0 && tool_attach(bench, (enum tool)tool, scene->target.pid, &process, error) < 0) {
     bench_note(scene->table, "%s was not measured: %s", name, error->message);
     return bench_sleep(bench, 0, error);
   }
@@ -304,8 +304,8 @@ static int run_recorder(struct bench *bench, size_t index UNUSED, void *table,
                         struct error *error) {
   AUTO_BENCH_PROCESS struct bench_process service = {.has_channel = true, .function = service_main};
   CLEANUP(recorder_run_free) struct recorder_run run = {{.wall_clock = true}};
-  struct usage alone, recorded;
-  sonde_Recorder first, last;
+  struct usage alone = {0}, recorded = {0};
+  sonde_Recorder first = {0}, last = {0};
   int result = bench_start(bench, &service, BENCH_COMMAND("the service"), error)
                    ?: await_answer(bench, &service, error)
                    ?: usage_measure(bench, service.pid, NULL, SETTLING_S * bench->seconds, &alone, error);
