@@ -358,9 +358,7 @@ uint64_t heap_footprint(enum heap_allocator allocator, uint64_t size) {
 const char *heap_runtime_notice(enum heap_runtime runtime) {
   static const char *const notices[] = {
       [HEAP_RUNTIME_GO] = "memory mode cannot see into Go's heap; use Go's own heap profile",
-      [HEAP_RUNTIME_JVM] =
-          "memory mode cannot see into the JVM's heap, and shows only what the JVM "
-          "takes from the system; use `jcmd PID GC.class_histogram`",
+      [HEAP_RUNTIME_JVM] = "memory mode cannot see into the JVM's heap; use jcmd's class histogram",
       [HEAP_RUNTIME_V8] = "memory mode cannot see into V8's heap; use a heap snapshot",
       [HEAP_RUNTIME_DOTNET] = "memory mode cannot see into .NET's heap; use dotnet-gcdump",
       [HEAP_RUNTIME_BOEHM] = "memory mode cannot see into the heap of the Boehm collector",

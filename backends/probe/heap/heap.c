@@ -42,7 +42,7 @@ static void file_searched(struct helper_call *call, int result, struct helper_da
   if (result == 0 && (found->site_count || found->range_count || found->runtime) &&
       !(file->data = malloc(sizeof *found)))
     result = -ENOMEM;
-  if (file->data)
+  if (result == 0 && file->data)
     memcpy(file->data, found, sizeof *found);
   for (size_t i = 0; result == 0 && i < found->site_count; i++)
     result = probe_file_add_site(file, ((const struct probe_site *)(found + 1))[i]);
