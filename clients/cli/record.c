@@ -12,7 +12,7 @@ enum {
   PROGRESS_INTERVAL_MS = 250,
   IDLE_HINT_MS = 2000,
   OPTION_VALUE = OPTION_AFTER_DESTINATIONS,
-  OPTION_SLOWDOWN,
+  OPTION_MAX_SLOWDOWN,
 };
 
 struct record {
@@ -36,7 +36,7 @@ static int parse_option(void *context, int option, struct error *error) {
     record->value = optarg;
     return 0;
   }
-  if (option == OPTION_SLOWDOWN)
+  if (option == OPTION_MAX_SLOWDOWN)
     return cpu_share_parse(optarg, &record->capture.slowdown_ppm, error);
   int result = destinations_parse(&record->outputs, option, optarg, error);
   return result == OPTION_NOT_TAKEN ? sampling_option_parse(&record->capture, option, error)
@@ -48,11 +48,11 @@ static int check_memory_options(struct record *record, struct error *error) {
   const sonde_ProfileRequest *request = &capture->request;
   if (capture->mode != CAPTURE_MODE_MEMORY)
     return record->value || capture->slowdown_ppm
-               ? ERROR(error, -EINVAL, "--value and --slowdown go only with --mode memory")
+               ? ERROR(error, -EINVAL, "--value and --max-slowdown go only with --mode memory")
                : 0;
   if (request->hz || request->period || request->cpu_budget_ppm)
     return ERROR(error, -EINVAL,
-                 "-F, -c and --cpu-budget do not go with --mode memory; --slowdown sets its cost");
+                 "-F, -c and --cpu-budget do not go with --mode memory; --max-slowdown sets its cost");
   return heap_value_parse(record->value, &capture->heap_value, error);
 }
 
@@ -61,7 +61,7 @@ static int parse_options(struct record *record, int argc, char **argv) {
       SAMPLING_LONG_OPTIONS,
       DESTINATION_LONG_OPTIONS,
       {"value", required_argument, NULL, OPTION_VALUE},
-      {"slowdown", required_argument, NULL, OPTION_SLOWDOWN},
+      {"max-slowdown", required_argument, NULL, OPTION_MAX_SLOWDOWN},
       {"help", no_argument, NULL, 'h'},
       {0},
   };
@@ -179,7 +179,7 @@ const struct command record_command = {
             "With --mode memory it shows who allocated the memory that is still held:\n"
             "      --value TYPE     inuse_space (default), inuse_objects, alloc_space or\n"
             "                       alloc_objects; .sonde and pprof files get all four\n"
-            "      --slowdown N%    the most that probes may slow the target (default: 5%); at\n"
+            "      --max-slowdown N%  the most that probes may slow the target (default: 5%); at\n"
             "                       100% every call is seen, whatever it costs\n"
             "\n" TARGET_HELP,
     .run = run,

@@ -42,11 +42,38 @@ static void count_survivor(struct heap_site *site, const struct heap_weighed_blo
   site->recaptured_age_ns += block->multiple * (double)unwatched_ns;
 }
 
+// Where many of a stack's blocks were seen freed, its youngest survivors are only those whose turn
+// had not come, however long before the window's tail they were allocated.
+static void lengthen_tail(struct heap_weighed_block *first, const struct heap_weighed_block *end) {
+  double freed = 0, survivors = 0, lives_ns = 0;
+  for (const struct heap_weighed_block *at = first; at < end; at++) {
+    const struct heap_block *block = at->block;
+    if (has_outlived_window(at)) {
+      survivors += block->multiple;
+    } else if (block->freed_ns != HEAP_NEVER) {
+      freed += block->multiple;
+      lives_ns += block->multiple * (double)(block->freed_ns - block->born_ns);
+    }
+  }
+  for (struct heap_weighed_block *at = first; freed > survivors / 2 && at < end; at++) {
+    struct heap_reach *reach = &at->reach;
+    uint64_t born_ns = at->block->born_ns;
+    if (has_outlived_window(at) &&
+        (double)reach->watched_until_ns - (double)born_ns < POOL_AGES * lives_ns / freed)
+      *reach = (struct heap_reach){.from_ns = born_ns,
+                                   .to_ns = born_ns,
+                                   .at_ns = born_ns,
+                                   .is_in_tail = true,
+                                   .watched_until_ns = reach->watched_until_ns};
+  }
+}
+
 // Those of a window's tail would make a stack that frees nearly all it takes look like a pool, and
 // hide what it leaks. They count only where there is nothing else.
 static void learn_site(struct heap_site *site, struct heap_weighed_block *first,
                        const struct heap_weighed_block *end) {
   struct heap_site tail = {0};
+  lengthen_tail(first, end);
   for (struct heap_weighed_block *at = first; at < end; at++)
     if (has_outlived_window(at)) {
       at->site = site;

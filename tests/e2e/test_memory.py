@@ -11,7 +11,7 @@ from support import (FIXTURES, Profile, Recording, build, needs_root, record, ru
 
 pytestmark = needs_root
 slow = pytest.mark.slow
-EVERY_CALL = ("--mode", "memory", "--slowdown", "100%")
+EVERY_CALL = ("--mode", "memory", "--max-slowdown", "100%")
 LIBRARIES = {"glibc": "", "jemalloc": "-l:libjemalloc.so.2", "tcmalloc": "-l:libtcmalloc_minimal.so.4",
              "mimalloc": "-l:libmimalloc.so.2"}
 

@@ -12,7 +12,8 @@
 #include "process/procfs.h"
 
 enum {
-  ADVANCE_MS = 15 // short, since the next window waits until it is paid back
+  LEAST_SUSPENDED_MS = 2, // of recent cost
+  ADVANCE_MS = 10, // short, since the next window waits until it is paid back
 };
 
 static int mode_init(struct prober *prober, const void *options, UNUSED struct error *error) {
@@ -65,6 +66,19 @@ static void mode_sideband(struct prober *prober, const struct sideband *sideband
   heap_processes_follow(heap_capture_of(prober), sideband);
 }
 
+// The governor waits until a group has cost a good part of a second's allowance, which would make
+// the windows long and few.
+static void close_window_if_spent(struct prober *prober) {
+  struct probe_group *dearer = &prober->groups[HEAP_GROUP_MALLOC];
+  if (prober->groups[HEAP_GROUP_MMAP].recent_ns > dearer->recent_ns)
+    dearer = &prober->groups[HEAP_GROUP_MMAP];
+  if (prober->governor.balance_ns < 0 && !dearer->is_suspended &&
+      dearer->recent_ns > LEAST_SUSPENDED_MS * NS_PER_MS) {
+    dearer->is_suspended = true;
+    prober->source->next_read_ns = clock_now_ns();
+  }
+}
+
 static int mode_read(struct prober *prober) {
   struct heap_capture *capture = heap_capture_of(prober);
   struct sample_source *source = prober->source;
@@ -75,6 +89,7 @@ static int mode_read(struct prober *prober) {
   uint64_t due_ns = heap_inspections_follow(capture, clock_now_ns());
   if (due_ns && (!source->next_read_ns || due_ns < source->next_read_ns))
     source->next_read_ns = due_ns;
+  close_window_if_spent(prober);
   return 0;
 }
 
