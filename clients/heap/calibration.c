@@ -8,7 +8,7 @@
 enum {
   NOISE_BYTES = 48 * KIB, // stacks, caches and pages that are partly used
   BISECTIONS = 24,
-  SCALE_PER_BLOCK = 32, // each survivor that was seen allows so much more of a scale
+  SCALE_OF_ONE_BLOCK = 32, // a lone survivor may be a stray, and several hardly are
   MANY_SURVIVORS = 8,   // enough for one window to show what the program was doing
   LONG_WINDOW_MS = 500, // long enough for the growth within it to be told from that beside it
   // In a phase of several windows, growth at so many times the usual rate is something that no
@@ -133,7 +133,7 @@ static struct heap_fit fit_phase(const struct phase *phase) {
   if (phase->process->has_hidden_heap)
     return fit;
   fit.slack[1] = slack;
-  solve(phase, &fit, 1, SCALE_PER_BLOCK * survivors);
+  solve(phase, &fit, 1, MIN(SCALE_OF_ONE_BLOCK * pow(survivors, 3), 1 / LEAST_SCALE));
   // Growth far out of reach is something else's, and no reason to take the upper bound.
   return -excess(phase, &fit) < phase->growth / 2 ? fit : HEAP_UNFITTED;
 }

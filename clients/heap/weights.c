@@ -13,7 +13,7 @@ enum {
   LEAST_BALANCED_SURVIVORS = 200,
   MOST_BALANCED_SITES = 16,
 };
-// With this share of its survivors recaptured, one window's growth is a pool that fills.
+// With this share of its survivors recaptured, only measured growth makes a stack a leak.
 #define SURELY_RECYCLED 0.1
 // Less is the calls at the ends of a window.
 #define LEAST_GROWTH_SHARE 0.05
@@ -220,8 +220,7 @@ struct heap_weight heap_weigh(const struct heap_weighed_block *weighed,
   if (!site->is_doubted)
     return (struct heap_weight){multiple * all, multiple * lasting,
                                 .added = multiple * (lasting - 1)};
-  double growth =
-      MAX(weighed->window_growth * (1 - doubt), weighed->steady_growth) * (1 - recaptured);
+  double growth = weighed->steady_growth * (1 - recaptured);
   double age_ns = recaptured > 0 ? site->recaptured_age_ns / site->recaptured : INFINITY;
   age_ns = MIN(POOL_AGES * MAX(age_ns, LEAST_POOL_AGE_MS * NS_PER_MS), 1e18);
   double pooled = recaptured > 0 ? MIN(MIN(all, 1 / recaptured), most_that_fit(block, process)) : 1;
