@@ -51,8 +51,9 @@ static int check_memory_options(struct record *record, struct error *error) {
                ? ERROR(error, -EINVAL, "--value and --max-slowdown go only with --mode memory")
                : 0;
   if (request->hz || request->period || request->cpu_budget_ppm)
-    return ERROR(error, -EINVAL,
-                 "-F, -c and --cpu-budget do not go with --mode memory; --max-slowdown sets its cost");
+    return ERROR(
+        error, -EINVAL,
+        "-F, -c and --cpu-budget do not go with --mode memory; --max-slowdown sets its cost");
   return heap_value_parse(record->value, &capture->heap_value, error);
 }
 

@@ -8,12 +8,13 @@
 enum {
   NOISE_BYTES = 48 * KIB, // stacks, caches and pages that are partly used
   BISECTIONS = 24,
+  FEW_CALLS = 64,
   SCALE_OF_ONE_BLOCK = 32, // a lone survivor may be a stray, and several hardly are
-  MANY_SURVIVORS = 8,   // enough for one window to show what the program was doing
-  LONG_WINDOW_MS = 500, // long enough for the growth within it to be told from that beside it
+  MANY_SURVIVORS = 8,      // enough for one window to show what the program was doing
+  LONG_WINDOW_MS = 500,    // long enough for the growth within it to be told from that beside it
   // In a phase of several windows, growth at so many times the usual rate is something that no
   // window saw.
-  BURST_FACTOR = 5,
+  BURST_FACTOR = 8,
   BURST_LEAST_SPANS = 4,
 };
 #define LEAST_SCALE 1e-4
@@ -203,6 +204,16 @@ static void bound_pools(struct heap_weighed_block *blocks, size_t count,
     blocks[i].fit.pool_share = MAX(room, 0) / pooled;
 }
 
+// On a busy machine, putting the probes in can use up a window, which then shows nothing.
+static void join_empty_spans(struct span *spans, size_t count) {
+  for (size_t i = 1; i < count; i++)
+    if (spans[i].end - spans[i].first < FEW_CALLS && !spans[i].busiest)
+      spans[i].busiest = spans[i - 1].busiest;
+  for (size_t i = count; i-- > 1;)
+    if (spans[i - 1].end - spans[i - 1].first < FEW_CALLS && !spans[i - 1].busiest)
+      spans[i - 1].busiest = spans[i].busiest;
+}
+
 int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
                    const struct heap_observations *seen, const struct heap_process *process,
                    uint64_t end_ns) {
@@ -225,6 +236,7 @@ int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
     span->end = at;
     describe_survivors(span, process);
   }
+  join_empty_spans(spans, span_count);
   AUTO_FREE double *rates = calloc(span_count + 1, sizeof *rates);
   if (!rates)
     return -ENOMEM;

@@ -185,7 +185,9 @@ void heap_estimate_describe(const struct heap_estimate *estimate, struct buffer 
                   MIN(100 * estimate->explained_bytes / estimate->growth_bytes, 100),
                   bytes(estimate->growth_bytes).text);
   if (estimate->gaps)
-    buffer_printf(out, "; to spare the target, probed for %.1f%% of the time, with %" PRIu64 " gap%s", 100 * estimate->probed_share, estimate->gaps, estimate->gaps == 1 ? "" : "s");
+    buffer_printf(out,
+                  "; to spare the target, probed for %.1f%% of the time, with %" PRIu64 " gap%s",
+                  100 * estimate->probed_share, estimate->gaps, estimate->gaps == 1 ? "" : "s");
 }
 
 void heap_estimate_add_json(const struct heap_estimate *estimate, struct json_builder *json) {

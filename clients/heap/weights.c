@@ -10,6 +10,7 @@ enum {
   SHORT_LIFE_MS = 500,
   POOL_AGES = 3, // a pool's survivors that are older than so many mean ages are presumed freed
   LEAST_POOL_AGE_MS = 100,
+  LARGEST_LONE_BYTES = KIB,
   LEAST_BALANCED_SURVIVORS = 200,
   MOST_BALANCED_SITES = 16,
 };
@@ -79,6 +80,9 @@ static void learn_site(struct heap_site *site, struct heap_weighed_block *first,
       at->site = site;
       count_survivor(at->reach.is_in_tail ? &tail : site, at);
     }
+  // A large block that is alone of its kind is more likely made once than all the time.
+  if (end - first == 1 && first->block->size > LARGEST_LONE_BYTES)
+    first->reach.least = first->reach.likely = first->reach.most = 0;
   if (site->survivors == 0)
     *site = tail;
   site->is_doubted = site->recaptured > 0;

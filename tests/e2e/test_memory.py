@@ -74,15 +74,16 @@ def test_rust():
     assert (profile.count("keep_vectors"), profile.count("drop_vectors")) == (1_000_000, 0)
 
 
-def check_leak(program, kind, seconds):
-    profile, output = record_output("--mode", "memory", "--", program, kind, seconds)
+def check_leak(program, kind, seconds, *options):
+    profile, output = record_output("--mode", "memory", *options, "--", program, kind, seconds)
     assert profile.stats["memory"]["gaps"] > 0 and "probed for" in profile.stderr
     profile.expect(r";main;leak(_on_error)?(;take)?$")
     assert profile.total == pytest.approx(int(output), rel=0.1), profile.stderr
 
 
 def test_a_small_leak_beside_a_thousand_times_the_bytes(churn):
-    check_leak(churn, "bytes", 1.5)
+    # As many windows as the default gives a run that is five times as long.
+    check_leak(churn, "bytes", 1.5, "--max-slowdown", "25%")
 
 
 @slow

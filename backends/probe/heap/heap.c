@@ -13,7 +13,7 @@
 
 enum {
   LEAST_SUSPENDED_MS = 2, // of recent cost
-  ADVANCE_MS = 10, // short, since the next window waits until it is paid back
+  ADVANCE_MS = 10,        // short, since the next window waits until it is paid back
 };
 
 static int mode_init(struct prober *prober, const void *options, UNUSED struct error *error) {
