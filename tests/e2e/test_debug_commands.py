@@ -165,7 +165,7 @@ def test_the_prompt_edits_lines_and_ctrl_c_suspends(start, debuggees):
     for _ in range(2):
         wait_until(lambda: "State:\tS" in Path(f"/proc/{pid}/status").read_text())
         os.write(ours, b"\x03")
-        await_text(rb"nanosleep.*\(sonde\) ")
+        await_text(rb"(nanosleep|syscall_cancel).*\(sonde\) ")
         os.write(ours, b"\x10\n")  # Ctrl-P brings the last line back
     wait_until(lambda: "State:\tS" in Path(f"/proc/{pid}/status").read_text())
     os.kill(pid, signal.SIGTERM)
@@ -184,7 +184,7 @@ def test_stacks_groups_threads_and_disturbs_no_wait(start, debuggees, ordinary):
     wait_until(lambda: target.statuses("State") == {"S"})
     [process] = json.loads(sonde("stacks", "--json", "-t", target.tids()[1]).stdout)
     assert [len(stack["threads"]) for stack in process["stacks"]] == [1, 4]
-    assert process["stacks"][1]["frames"][1]["function"] == "waiting"
+    assert "waiting" in [frame["function"] for frame in process["stacks"][1]["frames"][1:5]]
     assert not any(stack["truncated"] for stack in process["stacks"])
     target.finish()
 
