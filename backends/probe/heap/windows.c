@@ -30,7 +30,8 @@ static struct heap_moment moment_at(struct heap_capture *capture, uint64_t time_
 // one sees how a burst of its work ends.
 // The first ones are short, so that even a brief capture has several.
 static void choose_next_length(struct heap_capture *capture, uint64_t time_ns) {
-  uint64_t doublings = MIN(1 + capture->gap_count++ / 3, (uint64_t)WINDOW_DOUBLINGS);
+  uint64_t doublings = MIN(1 + capture->gap_count / 3, (uint64_t)WINDOW_DOUBLINGS);
+  capture->gap_count++;
   capture->prober.governor.window_ns = SHORTEST_WINDOW_MS * NS_PER_MS
                                        << hash_u64(time_ns) % doublings;
 }
