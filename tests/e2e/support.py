@@ -80,7 +80,8 @@ class Profile:
         self.stacks = Counter()
         for line in Path(folded).read_text(encoding="utf-8").splitlines():
             stack, count = line.rsplit(" ", 1)
-            self.stacks[stack] += int(count)
+            # From glibc 2.41, each blocking call goes through these.
+            self.stacks[re.sub(r";(__)?(internal_)?syscall_cancel(_arch)?(?=;|$)", "", stack)] += int(count)
         self.total = sum(self.stacks.values())
         self.stats = json.loads(Path(stats).read_text()) if stats else None
         self.stderr = stderr
