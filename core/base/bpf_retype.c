@@ -7,12 +7,9 @@
 static struct {
   const char *name;
   uint32_t type, attach_type;
-  uint8_t *copy;
 } wanted;
 
 void bpf_retype_programs(const char *name, uint32_t attach_type) {
-  free(wanted.copy);
-  wanted.copy = NULL;
   wanted.name = name;
   wanted.type = BPF_PROG_TYPE_KPROBE;
   wanted.attach_type = attach_type;
@@ -25,15 +22,11 @@ void bpf_retype_programs_as(const char *name, uint32_t type) {
 
 // The data holds each program's arguments for BPF_PROG_LOAD. The name is in the type information
 // too, but not at this place after a program type and a count of instructions.
-const void *bpf_retype_apply(const void *data, size_t size) {
+void bpf_retype_apply(uint8_t *data, size_t size) {
   if (!wanted.name)
-    return data;
-  free(wanted.copy);
-  if (!(wanted.copy = malloc(size)))
-    return NULL;
-  memcpy(wanted.copy, data, size);
+    return;
   for (size_t offset = 0; offset + offsetof(union bpf_attr, prog_btf_fd) <= size; offset += 8) {
-    uint8_t *at = wanted.copy + offset;
+    uint8_t *at = data + offset;
     uint32_t *type = (void *)at;
     if ((*type == BPF_PROG_TYPE_PERF_EVENT || *type == BPF_PROG_TYPE_KPROBE ||
          *type == BPF_PROG_TYPE_RAW_TRACEPOINT) &&
@@ -43,5 +36,4 @@ const void *bpf_retype_apply(const void *data, size_t size) {
              sizeof wanted.attach_type);
     }
   }
-  return wanted.copy;
 }

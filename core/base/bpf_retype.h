@@ -9,6 +9,5 @@
 void bpf_retype_programs(const char *name, uint32_t attach_type);
 // The same for any type of program that needs no attach type.
 void bpf_retype_programs_as(const char *name, uint32_t type);
-// The data of a skeleton's loader, or a changed copy that lasts until the next call of either.
-// NULL when out of memory.
-const void *bpf_retype_apply(const void *data, size_t size);
+// Changes the data of a skeleton's loader.
+void bpf_retype_apply(uint8_t *data, size_t size);

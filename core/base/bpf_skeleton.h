@@ -5,14 +5,28 @@
 #include <errno.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
+#include <zlib.h>
 
 #include "base/bpf_retype.h"
 #include <bpf/skel_internal.h>
 
+// The data is as ebpf/skeleton.py leaves it.
 static inline int skeleton_load(struct bpf_load_and_run_opts *options) {
-  options->data = bpf_retype_apply(options->data, options->data_sz);
-  return options->data ? bpf_load_and_run(options) : -ENOMEM;
+  uint32_t sizes[2];
+  memcpy(sizes, options->data, sizeof sizes);
+  uLongf size = options->data_sz = sizes[0];
+  uint8_t *data = malloc(size);
+  int result = -ENOMEM;
+  if (data &&
+      uncompress(data, &size, (const uint8_t *)options->data + sizeof sizes, sizes[1]) == Z_OK) {
+    bpf_retype_apply(data, size);
+    options->data = data;
+    result = bpf_load_and_run(options);
+  }
+  free(data);
+  return result;
 }
 #define bpf_load_and_run skeleton_load
 

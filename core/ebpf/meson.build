@@ -5,8 +5,8 @@ bpf_compile = [find_program('clang', native: true), '-target', 'bpf', '-mcpu=v3'
   get_option('werror') ? ['-Werror'] : [], '-D__TARGET_ARCH_' + host_machine.cpu_family(),
   '-I', meson.project_source_root() / 'core', '-I', meson.project_source_root(),
   '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
-# Takes the skeleton's name. The pragma keeps our warnings out of generated code.
-bpf_generate = ['sh', '-c', 'echo "#pragma GCC system_header" && "$0" gen skeleton -L "$1" name "$2"',
+# Takes the skeleton's name.
+bpf_generate = [find_program('skeleton.py'),
   find_program('bpftool', '/usr/sbin/bpftool', native: true), '@INPUT@']
 
 ebpf = declare_dependency(

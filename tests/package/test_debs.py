@@ -45,7 +45,7 @@ def test_installing_enables_nothing_and_purging_leaves_nothing(packages, work):
 @pytest.mark.parametrize("cpu", ["x86_64", "aarch64"])
 def test_each_static_agent_is_small_and_needs_no_library(packages, unpacked, cpu):
     agent = packages / f"sonded-{cpu}"
-    assert agent.stat().st_size < 2 << 20
+    assert agent.stat().st_size < 3 << 19
     assert agent.read_bytes() == (unpacked / "lib/sonde" / agent.name).read_bytes()
     assert not re.search("INTERP|NEEDED|symtab", run("readelf", "-ldS", agent).stdout)
     assert run(f"qemu-{cpu}", agent, "--version").stdout.startswith("sonded ")
