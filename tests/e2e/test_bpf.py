@@ -170,7 +170,8 @@ def loaded_objects(pid):
 @pytest.mark.parametrize("ending", ["capture", signal.SIGKILL])
 def test_nothing_stays_loaded(start, chain, ending):
     def is_loaded(kind, number):
-        return run("/usr/sbin/bpftool", kind, "show", "id", number, check=False).returncode == 0
+        # bpftool 7.5 fails after it has shown a link.
+        return run("/usr/sbin/bpftool", kind, "show", "id", number, check=False).stdout.startswith(f"{number}:")
 
     agent = Agent(start)
     target = start("/usr/bin/python3", "-c", "while True: pass")
