@@ -67,6 +67,12 @@ void parked_remove(struct parked_samples *parked, struct parked_sample *sample) 
   free(sample);
 }
 
+bool parked_are_recent(const struct parked_samples *parked) {
+  return !list_is_empty(&parked->all) &&
+         clock_now_ns() - CONTAINER_OF(parked->all.next, struct parked_sample, link)->parked_ns <
+             LIMIT_PARKED_FULL_MS * NS_PER_MS;
+}
+
 uint64_t parked_oldest_ns(const struct parked_samples *parked) {
   return list_is_empty(&parked->all)
              ? UINT64_MAX

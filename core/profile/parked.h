@@ -8,6 +8,9 @@
 
 // Limit: a capture's samples that wait for a helper. Past it: they are sent marked `timed_out`.
 #define LIMIT_PARKED_BYTES (4 * MIB)
+// Limit: how long a stack of over 64 KiB waits in its ring once those samples fill theirs. Past it:
+// the same.
+#define LIMIT_PARKED_FULL_MS 250U
 
 struct parked_sample {
   struct list link;
@@ -31,5 +34,7 @@ void parked_free(struct parked_samples *parked);
 int parked_add(struct parked_samples *parked, const struct raw_sample *raw,
                const struct thread *thread);
 void parked_remove(struct parked_samples *parked, struct parked_sample *sample);
+// Whether the first sample was added less than LIMIT_PARKED_FULL_MS ago.
+bool parked_are_recent(const struct parked_samples *parked);
 // The time of the first sample, or UINT64_MAX if there is none.
 uint64_t parked_oldest_ns(const struct parked_samples *parked);

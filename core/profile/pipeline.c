@@ -111,6 +111,19 @@ static int walk_and_emit(struct sample_source *source, struct raw_sample *raw,
   return 0;
 }
 
+// For a sample that there is no room to park.
+static bool should_stay_in_ring(const struct sample_source *source, const struct raw_sample *raw) {
+  // Events come in bursts, which their ring holds better, and only until the helper's deadline.
+  if (raw->header.kind == SAMPLE_EVENT)
+    return true;
+  // A few deep stacks take all the room before any helper can answer, while the BPF source's ring
+  // holds only their changes. Waits and probes come too fast for that, and a budget forbids
+  // polling.
+  return raw->user.stack_size > LIMIT_STACK_COPY_BYTES && !source->pipeline->wall &&
+         !source->probe && !source->throttle->has_budget &&
+         parked_are_recent(&source->pipeline->parked);
+}
+
 // Returns 0 or -EAGAIN.
 static int deliver(struct sample_source *source, struct raw_sample *raw) {
   struct parked_samples *parked = &source->pipeline->parked;
@@ -124,8 +137,7 @@ static int deliver(struct sample_source *source, struct raw_sample *raw) {
     helper_waiter_start(&parked->waiter, source->job);
   const struct thread *thread = tracker_find_thread(source->tracker, raw->header.tid);
   result = parked_add(parked, raw, thread);
-  // Events come in bursts, which their ring holds better, and only until the helper's deadline.
-  if (result == -ENOBUFS && raw->header.kind == SAMPLE_EVENT)
+  if (result == -ENOBUFS && should_stay_in_ring(source, raw))
     return -EAGAIN;
   return result == 0 ? 0 : walk_and_emit(source, raw, NULL, false);
 }

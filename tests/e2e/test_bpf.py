@@ -4,6 +4,7 @@ import re
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -26,6 +27,11 @@ def stacks(programs):
 @pytest.fixture(scope="session")
 def crowd(programs):
     return build("bpf/crowd.c", programs / "crowd", "-pthread")
+
+
+def timed_out(profile):
+    """Samples that gave up waiting for a helper, which a busy machine can hold up for any time."""
+    return profile.stats["truncated_by_reason"].get("timed_out", 0)
 
 
 def test_it_is_the_default_where_it_may_load_and_otherwise_perf_is(chain, ordinary):
@@ -56,21 +62,38 @@ def test_it_is_the_default_where_it_may_load_and_otherwise_perf_is(chain, ordina
 ])
 def test_stacks_beyond_perfs_copy(stacks, shape, pattern):
     profile = record(*ROOMY, "--", stacks, shape, MS)
-    assert profile.count(";leaf") > 50
-    assert profile.count(pattern) >= 0.95 * profile.count(";leaf"), profile.stacks.most_common(2)
+    assert profile.count(pattern) > 50
+    assert profile.count(pattern) >= 0.95 * (profile.count(";leaf") - timed_out(profile)), profile.stacks.most_common(2)
+
+
+@pytest.mark.slow
+def test_the_first_deep_stacks_wait_for_their_files(stacks):
+    assert [timed_out(record(*ROOMY, "--", stacks, "deep", MS)) for _ in range(5)] == [0] * 5
 
 
 def test_a_stack_that_is_larger_than_the_ring_is_soon_whole_and_marked_until_then(stacks):
     profile = record(*BPF, "-F", 499, "--", stacks, "deep", 3 * MS)
-    whole, marked = (profile.count(f"^stacks;{root};(descend;)+leaf") for root in (".*;deep", r"\[truncated\]"))
+    whole = profile.count(r"^stacks;(?!\[truncated\]).*;deep;(descend;){1021}leaf")
+    marked = profile.count(r"^stacks;\[truncated\];.*leaf")
     assert whole > marked and whole + marked == profile.count(";leaf")
 
 
 def test_cached_pages_never_give_an_earlier_stacks_frames(stacks):
     profile = record(*BPF, "-F", 499, "--", stacks, "alternate", 2 * MS)
+    # A ring that the agent reads late cuts these stacks, so their share says nothing.
     for side in ("left", "right"):
-        profile.expect(f";alternate;({side};){{61}}{side}_leaf", 35, 65)
+        whole = profile.count(f";alternate;({side};){{61}}{side}_leaf")
+        assert whole > 0 and whole == profile.count(f";alternate;.*{side}_leaf")
+        assert profile.count(f";{side}_leaf") > profile.total / 5
     assert profile.count(";left.*;right|;right.*;left") == 0
+
+
+def open_files(pid):
+    files = []
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # closed since it was listed
+            files.append(os.readlink(fd))
+    return files
 
 
 def test_nothing_of_other_processes_arrives(start, chain, crowd):
@@ -83,11 +106,9 @@ def test_nothing_of_other_processes_arrives(start, chain, crowd):
     # The agent opens every file that it is told is mapped.
     recording = Recording(start, *BPF, "-p", target.pid, program=agent.client)
     wait_for_cpu(target.pid, 0.05)
-    held = []
-    for fd in Path(f"/proc/{agent.pid}/fd").iterdir():
-        held += [os.path.realpath(fd)]
+    held = wait_until(lambda: str(chain) in (files := open_files(agent.pid)) and files, "the target's file")
     recording.stop()
-    assert str(chain) in held and str(crowd) not in held
+    assert str(crowd) not in held
 
 
 def test_only_the_targets_own_events_are_counted(start, crowd):
@@ -163,7 +184,8 @@ def loaded_objects(pid):
     """The programs, maps and links that a process holds, as bpftool names them."""
     found = set()
     for info in Path(f"/proc/{pid}/fdinfo").iterdir():
-        found |= set(re.findall(r"^(prog|map|link)_id:\s*(\d+)", info.read_text(), re.M))
+        with suppress(FileNotFoundError):  # closed since it was listed
+            found |= set(re.findall(r"^(prog|map|link)_id:\s*(\d+)", info.read_text(), re.M))
     return found
 
 
@@ -189,7 +211,7 @@ def test_nothing_stays_loaded(start, chain, ending):
 
 def test_captures_of_one_target_share_its_samples(start, stacks):
     def events():
-        return sum("perf_event" in os.path.realpath(fd) for fd in Path(f"/proc/{agent.pid}/fd").iterdir())
+        return sum("perf_event" in file for file in open_files(agent.pid))
 
     agent = Agent(start)
     target = start(stacks, "deep", 200000)
@@ -206,4 +228,5 @@ def test_captures_of_one_target_share_its_samples(start, stacks):
     profiles += [second.stop(), faster.stop()]
     assert profiles[1].total > 80 / SLOWNESS and events() == 0
     for profile in profiles:
-        profile.expect(";start_thread;deep;(descend;){1021}leaf")
+        whole = profile.count(r"^stacks;(?!\[truncated\]).*;start_thread;deep;(descend;){1021}leaf")
+        assert whole >= 0.9 * (profile.total - timed_out(profile)) and whole > 0, profile.stats
