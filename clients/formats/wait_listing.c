@@ -324,17 +324,22 @@ static void append_table(struct lister *lister) {
     append_idle(lister, listed);
 }
 
+static void put_stack(struct lister *lister, struct json_stream *json, const char *key,
+                      uint32_t stack) {
+  stack_frames_read(&lister->frames, lister->profile, stack);
+  json_stream_open(json, key, '[');
+  for (size_t i = lister->frames.count; i-- > 0;)
+    json_stream_text(json, NULL, lister->frames.all[i].name);
+  json_stream_close(json, ']');
+}
+
 static void put_thread_and_stack(struct lister *lister, struct json_stream *json, uint32_t index,
                                  uint32_t stack) {
   const struct profile_thread *thread = profile_thread(lister->profile, index);
   json_stream_number(json, "pid", thread->pid);
   json_stream_number(json, "tid", thread->tid);
   json_stream_text(json, "comm", thread->comm);
-  stack_frames_read(&lister->frames, lister->profile, stack);
-  json_stream_open(json, "stack", '[');
-  for (size_t i = lister->frames.count; i-- > 0;)
-    json_stream_text(json, NULL, lister->frames.all[i].name);
-  json_stream_close(json, ']');
+  put_stack(lister, json, "stack", stack);
 }
 
 static void put_waker(struct lister *lister, struct json_stream *json, const char *key,
@@ -370,6 +375,8 @@ static void put_wait(struct lister *lister, struct json_stream *json, uint32_t i
   put_thread_and_stack(lister, json, wait->thread, wait->stack);
   json_stream_text(json, "cause", wait_cause_name(wait->cause));
   put_waker(lister, json, "waker", wait);
+  if (wait->cause == sonde_WaitCause_WAIT_CAUSE_INTERRUPT)
+    put_stack(lister, json, "interrupt_stack", wait->waker_stack);
   if (note->origin != index)
     put_waker(lister, json, "holder", &lister->groups.waits[note->origin]);
   json_stream_close(json, '}');

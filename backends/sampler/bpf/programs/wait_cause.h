@@ -37,7 +37,8 @@ INLINE struct wait_tables *shared_tables(void) {
 struct wait_scratch {
   struct record_wait record;
   uint64_t size;  // of the record
-  uint64_t kinds; // of all its frames
+  uint64_t kinds; // of its frames, up to the innermost hard interrupt
+  uint64_t handler_frames; // up to the innermost interrupt of either kind, or 0
   uint64_t name[3];
   uint64_t paused; // 1 + the workspace whose sample the runtimes' program is adding to
 };
@@ -75,21 +76,13 @@ static long frame_step(uint32_t step, struct classifying *classifying) {
   if (known >> 8 != address << 8 >> 8)
     *slot = known = address << 8 | kind_by_name(scratch, address - 1);
   scratch->kinds |= known;
+  if (known & (FRAME_INTERRUPT | FRAME_SOFT_INTERRUPT) && !scratch->handler_frames)
+    scratch->handler_frames = index + 1;
   if (known & FRAME_TRACING && scratch->record.own_frames == index)
     scratch->record.own_frames++;
-  else if (!scratch->record.wakee_tid)
+  else if (!scratch->record.wakee_tid || known & FRAME_INTERRUPT)
     return LOOP_END;
   return LOOP_ON;
-}
-
-// Puts the kernel's stack in the record, whose wakee is set.
-INLINE void kernel_frames_take(void *context, struct wait_scratch *scratch) {
-  long size = bpf_get_stack(context, scratch->record.frames, sizeof scratch->record.frames, 0);
-  size &= ~(size >> 63);
-  scratch->size = __builtin_offsetof(struct record_wait, frames) + size;
-  scratch->kinds = scratch->record.own_frames = 0;
-  struct classifying classifying = {scratch};
-  bpf_loop(size / 8, frame_step, &classifying, 0);
 }
 
 // CAUSE_THREAD for any task's own doing.
@@ -102,4 +95,17 @@ INLINE uint8_t cause_of(const struct wait_scratch *scratch) {
     return CAUSE_INTERRUPT;
   return scratch->size > __builtin_offsetof(struct record_wait, frames) ? CAUSE_THREAD
                                                                         : CAUSE_UNKNOWN;
+}
+
+// Puts the kernel's stack in the record, whose wakee is set. An interrupt's stack goes on into that
+// of whatever task it interrupted, which is no cause and may be another's, so it is cut there.
+INLINE void kernel_frames_take(void *context, struct wait_scratch *scratch) {
+  long size = bpf_get_stack(context, scratch->record.frames, sizeof scratch->record.frames, 0);
+  size &= ~(size >> 63);
+  scratch->size = __builtin_offsetof(struct record_wait, frames) + size;
+  scratch->kinds = scratch->handler_frames = scratch->record.own_frames = 0;
+  struct classifying classifying = {scratch};
+  bpf_loop(size / 8, frame_step, &classifying, 0);
+  if (scratch->handler_frames && cause_of(scratch) == CAUSE_INTERRUPT)
+    scratch->size = __builtin_offsetof(struct record_wait, frames) + 8 * scratch->handler_frames;
 }
