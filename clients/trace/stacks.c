@@ -10,7 +10,7 @@
 // Limit: distinct frames below one another in those stacks. Past it: the same.
 #define LIMIT_TRACE_STACK_NODES (4 * 1024 * 1024U)
 // Limit: the time from a stack to its event, as when the thread is preempted. Past it: the same.
-#define LIMIT_TRACE_STACK_AGE_MS 50U
+#define LIMIT_TRACE_STACK_AGE_MS 1000U
 
 struct taken_stack {
   uint64_t time_ns;

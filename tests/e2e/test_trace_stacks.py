@@ -20,10 +20,19 @@ def events():
     return [json.loads(line) for line in Path("out.jsonl").read_text().splitlines()]
 
 
+def traced(seeks, *argv):
+    """While another task is preempted within the tracepoint's program, the kernel skips it on that CPU."""
+    def whole():
+        done = sonde("trace", "--stacks", "-e", SEEK, "-o", "out.jsonl", "--stats", "stats", *argv, "--", seeks)
+        missing = sum(not event["stack"] for event in events())
+        assert json.loads(Path("stats").read_text())["without_stack"] == missing
+        return not missing and done
+    return wait_until(whole)
+
+
 def test_each_event_has_its_own_whole_stack_in_every_format(seeks):
-    done = sonde("trace", "--stacks", "-e", SEEK, "-o", "out.jsonl", "-o", "out.json", "-o", "-", "--stats",
-                 "stats", "--", seeks)
-    assert len(events()) == 200 and json.loads(Path("stats").read_text())["without_stack"] == 0
+    done = traced(seeks, "-o", "out.json", "-o", "-")
+    assert len(events()) == 200
     for event in events():
         stack = event["stack"]
         called = ["shallow"] if event["fields"]["offset"] == 1 else ["deep"] * 100
@@ -35,7 +44,7 @@ def test_each_event_has_its_own_whole_stack_in_every_format(seeks):
 
 
 def test_an_event_does_not_get_the_stack_of_one_that_was_filtered_out(seeks):
-    sonde("trace", "--stacks", "-e", SEEK, "--filter", "offset == 1", "-o", "out.jsonl", "--", seeks)
+    traced(seeks, "--filter", "offset == 1")
     assert [event["stack"][-2] for event in events()] == ["shallow"] * 100
 
 
