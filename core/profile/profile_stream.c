@@ -110,7 +110,8 @@ void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *st
   uint64_t now_ns = clock_now_ns();
   set_origin(stream, now_ns);
   started->start_unix_ns = clock_read_ns(CLOCK_REALTIME) - (now_ns - stream->origin_ns);
-  stream->start_ns = stream->flushed_ns = stream->totals_ns = stream->complete_ns = now_ns;
+  stream->start_ns = stream->origin_ns;
+  stream->flushed_ns = stream->totals_ns = stream->complete_ns = now_ns;
   struct utsname system;
   if (uname(&system) == 0)
     TEXT_COPY(started->host, system.nodename);
