@@ -95,7 +95,7 @@ def test_a_dump_has_each_spike_with_the_function_that_ended_it(start, spikes, ar
         assert re.search(f"{VICTIM}.*{kernel}.*;__schedule[^;]*;(finish_task_switch[^;]*;)?$", wait["stack"])
         assert re.search(f"^_start;.*{waker}.*;try_to_wake_up[^;]*;$", wait["waker"]["stack"])
         assert wait["waker"]["comm"] == ("peer" if "peer" in argv else "spikes")
-    assert "wakers" not in recorder.said and not {"waits_lost", "wakers_lost"} & set(troubles())
+    assert "wakers" not in recorder.said and "waits_lost" not in troubles()
 
 
 def test_a_timer_is_no_waker_whatever_it_interrupts(start, spikes, chain):
@@ -103,9 +103,25 @@ def test_a_timer_is_no_waker_whatever_it_interrupts(start, spikes, chain):
     service = Service(start, "taskset", "-c", cpu, spikes, "timer")
     service.pid = f"{service.pid},{start('taskset', '-c', cpu, chain).pid}"
     recorder = recording(start, service)
-    spike = service.spike()
-    [wait] = during(dumped(recorder), service, spike)
-    assert (wait["cause"], wait["waker"]) == ("timer", None) and wait["duration_ns"] > 40 * MS
+
+    # The kernel can skip the program of a wake-up. A thread can also be preempted just before it sleeps.
+    def with_cause():
+        spike = service.spike()
+        waits = during(dumped(recorder), service, spike)
+        assert all(wait["cause"] != "unknown" for wait in waits) or troubles()["wakers_lost"]
+        return [wait for wait in waits if wait["cause"] != "unknown" and wait["duration_ns"] > 40 * MS]
+    [wait] = wait_until(with_cause)
+    assert (wait["cause"], wait["waker"]) == ("timer", None)
+
+
+def test_a_sleep_never_passes_for_a_wait_for_a_cpu():
+    """Not even one whose wake-up the kernel did not report."""
+    sonde("waits", "-o", "dump.sonde", "--", build("waits/naps.c", "naps", "-D_GNU_SOURCE -pthread"))
+    delays = dict(map(int, line.split()) for line in Path("delays").read_text().splitlines())
+    naps = [wait for wait in listed() if ";nap;" in wait["stack"] and ";do_nanosleep;" in wait["stack"]]
+    assert len(naps) > len(delays) / 2
+    assert not [wait for wait in naps if wait["state"] == "runnable"
+                and wait["duration_ns"] > delays[wait["tid"]] + 25 * MS]
 
 
 def test_nothing_is_shown_of_a_waker_outside_the_target(start, spikes):
@@ -114,7 +130,21 @@ def test_nothing_is_shown_of_a_waker_outside_the_target(start, spikes):
     spike = service.spike()
     wait = planted(dumped(recorder), service, spike)
     assert "outside" in wait["cause"] and wait["waker"] is None
-    assert not re.search(b"peer|answer_late", Path("dump.sonde").read_bytes())
+    assert set(re.findall(b"handle_request|peer|answer_late", Path("dump.sonde").read_bytes())) == {b"handle_request"}
+
+
+def test_nothing_is_shown_of_the_task_that_an_interrupt_found_running(start, spikes):
+    stranger = start("dd", "if=/dev/zero", "of=/dev/null", "bs=8M")
+    service = Service(start, spikes, "interrupt", stranger.pid)
+    recorder = recording(start, service)
+
+    def stacks():
+        truth = [service.spike() for _ in range(3)]
+        waits = dumped(recorder)
+        return [";".join(wait["interrupt_stack"]) for spike in truth for wait in during(waits, service, spike)
+                if (wait["cause"], wait["waker"]) == ("interrupt", None)]
+    for stack in wait_until(stacks):
+        assert "try_to_wake_up" in stack and not re.search("read_zero|vfs_", stack)
 
 
 def test_a_slow_fsync_leads_to_the_file_system(start, spikes):
@@ -208,6 +238,21 @@ def test_a_flood_of_long_waits_is_counted_and_does_not_hide_the_spike(start, spi
     began = time.time()
     spike = service.spike()
     assert ";hold_mutex;" in planted(dumped(recorder, "--from", began), service, spike)["waker"]["stack"]
+
+
+def test_threads_that_wake_all_at_once_do_not_hide_the_end_of_an_old_wait(start, spikes):
+    # They use up the memory that the kernel has ready for threads that are new to the programs.
+    def ends():
+        service = Service(start, spikes, "mutex", 100)
+        recorder = recording(start, service)
+        wait_until(lambda: any(wait["cause"] == "timer" for wait in dumped(recorder)))
+        service.spike()
+        waits = dumped(recorder)
+        service.process.kill()
+        recorder.stop()
+        return [wait for wait in waits if wait["tid"] == service.victim and wait["began_earlier"] and wait["waker"]]
+    [wait] = wait_until(ends)
+    assert "sem_wait" in wait["stack"] and ";hold_mutex;" in wait["waker"]["stack"]
 
 
 def test_stored_waits_outlast_the_agent_and_it_goes_on_in_wall_mode(start, spikes):

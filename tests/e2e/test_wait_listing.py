@@ -85,16 +85,15 @@ def test_a_file_without_waits_and_wrong_usage_are_explained():
 
 
 def test_without_wakers_a_capture_has_the_true_times_and_says_so_once(lock_spike):
-    def capture():  # without BPF, a starved agent can come too late for a wait's stack
+    def capture():  # without BPF, a starved agent can come too late for a wait's stack and its runnable time
         done = sonde("waits", "--source", "perf", "--json", "-o", "app.sonde", "--", lock_spike, 3)
         found = [wait for wait in json.loads(done.stdout)["waits"] if wait["kind"] == "lock" and "look_up" in wait["stack"]]
-        return found and (found, done.stderr)
+        return found and found[0]["duration_ns"] >= 75 * MS and (found, done.stderr)
 
     found, said = wait_until(capture)
     assert said.count("no wakers") == 1
     truths = [int(end) - int(start) for start, end in re.findall(r"waited (\d+) (\d+)", said)]
     assert all(wait["duration_ns"] <= max(truths) + MS and wait["waker"] is None for wait in found)
-    assert found[0]["duration_ns"] >= 75 * MS
     assert all(wait in listed("app.sonde") for wait in found)
     assert sonde("waits", "app.sonde").stderr.count("no wakers") == 1
 

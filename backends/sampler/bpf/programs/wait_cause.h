@@ -36,8 +36,8 @@ INLINE struct wait_tables *shared_tables(void) {
 
 struct wait_scratch {
   struct record_wait record;
-  uint64_t size;  // of the record
-  uint64_t kinds; // of its frames, up to the innermost hard interrupt
+  uint64_t size;           // of the record
+  uint64_t kinds;          // of its frames, up to the innermost hard interrupt
   uint64_t handler_frames; // up to the innermost interrupt of either kind, or 0
   uint64_t name[3];
   uint64_t paused; // 1 + the workspace whose sample the runtimes' program is adding to

@@ -69,6 +69,7 @@ struct scheduled_thread {
   uint64_t first_ns, reported_ns;
   uint64_t start_ns; // of the wait as it is to be reported
   uint64_t queue, throttled_ns;
+  uint64_t run_delay_ns; // the kernel's count of its time in run queues, as it left its CPU
   uint32_t pid, tid;
 };
 

@@ -34,6 +34,9 @@ struct task_struct___scheduled {
   struct sched_entity {
     struct cfs_rq *cfs_rq;
   } se;
+  struct sched_info {
+    uint64_t run_delay;
+  } sched_info;
 };
 
 struct cfs_rq {
@@ -55,7 +58,7 @@ struct {
 // An interrupt can wake a thread while another resumes, but copies no user stack.
 struct wait_cpu {
   uint64_t switch_ns; // of the latest, if it was timed
-  uint64_t has_switched;
+  uint64_t next;      // the task that it was to, until that resumes
   struct wait_scratch waking, resuming;
 };
 
@@ -80,6 +83,12 @@ INLINE uint8_t state_of(uint32_t state) {
   if ((state & (TASK_UNINTERRUPTIBLE | TASK_NOLOAD)) == TASK_UNINTERRUPTIBLE)
     return STATE_DISK_WAIT;
   return state ? STATE_SLEEPING : STATE_RUNNABLE;
+}
+
+// Of the current task. 0 if the kernel keeps no such count.
+INLINE uint64_t run_delay_ns(void) {
+  struct task_struct___scheduled *task = (void *)bpf_get_current_task_btf();
+  return bpf_core_field_exists(task->sched_info.run_delay) ? task->sched_info.run_delay : 0;
 }
 
 enum adoption {
@@ -120,6 +129,10 @@ GLOBAL long thread_adopt(uint64_t task, uint64_t adoption) {
     thread.since_ns = thread.first_ns = thread.start_ns = MAX(born_ns, start_ns);
     thread.state = state_of(FIELD(task_struct___scheduled, task, __state));
     thread.flags = born_ns < start_ns ? WAIT_BEGAN_EARLIER : 0;
+    // It has never been runnable for that long, so its wake-up was missed.
+    if (adoption == ADOPT_RESUMING && thread.flags && (thread.run_delay_ns = run_delay_ns()) &&
+        bpf_ktime_get_ns() - start_ns > thread.run_delay_ns)
+      thread.state = STATE_SLEEPING;
   }
   if (bpf_map_update_elem(&scheduled, &task, &thread, BPF_NOEXIST) < 0 &&
       !bpf_map_lookup_elem(&scheduled, &task)) {
@@ -165,7 +178,7 @@ int sonde_switch(uint64_t *arguments) {
   if (!cpu)
     return 0;
   cpu->switch_ns = 0;
-  cpu->has_switched = true;
+  cpu->next = arguments[2];
   if (task->flags & PF_EXITING) {
     if (bpf_map_lookup_elem(&scheduled, &address))
       bpf_map_delete_elem(&scheduled, &address);
@@ -188,6 +201,7 @@ int sonde_switch(uint64_t *arguments) {
   thread->has_timed_out = goes_on && thread->state == STATE_RUNNABLE;
   if (thread->state == STATE_RUNNABLE)
     return 0;
+  thread->run_delay_ns = run_delay_ns();
   const uint64_t *registers = (const void *)bpf_task_pt_regs(task);
   uint64_t site = registers[REGISTER_PC] ^ (thread_pointer(task) - registers[REGISTER_SP]) << 32;
   thread->has_timeout = is_in_futex(registers) && registers[REGISTER_FOURTH_ARGUMENT];
@@ -227,6 +241,12 @@ INLINE void retries_report(struct scheduled_thread *thread, uint64_t now_ns) {
   thread->flags |= WAIT_IS_LONG;
 }
 
+// A long wait that the agent may have listed is always kept, so that it learns of its end.
+INLINE bool is_kept(const struct scheduled_thread *thread, uint64_t site, uint64_t length_ns,
+                    uint64_t now_ns) {
+  return thread->since_ns < control.waits.listed_ns || is_worth_keeping(site, length_ns, now_ns);
+}
+
 // Returns whether the wait is long, and is to be kept.
 INLINE bool wake_note(struct scheduled_thread *thread) {
   struct task_struct *waker = bpf_get_current_task_btf();
@@ -239,8 +259,7 @@ INLINE bool wake_note(struct scheduled_thread *thread) {
       retries_report(thread, now_ns);
     return false;
   }
-  if (thread->since_ns < control.waits.listed_ns ||
-      is_worth_keeping(thread->site, length_ns, now_ns))
+  if (is_kept(thread, thread->site, length_ns, now_ns))
     return true;
   thread->flags |= WAIT_IS_THINNED;
   return false;
@@ -298,6 +317,19 @@ int sonde_waking(uint64_t *arguments) {
   return 0;
 }
 
+// For a wait whose wake-up was not seen. Either that came just before the switch, or the kernel
+// skipped the program, and then the agent counts the waker as lost.
+INLINE void wake_infer(struct scheduled_thread *thread, uint64_t now_ns) {
+  uint64_t delay_ns = run_delay_ns(), off_ns = now_ns - thread->since_ns;
+  uint64_t length_ns = delay_ns ? off_ns - MIN(delay_ns - thread->run_delay_ns, off_ns) : 0;
+  thread->woken_ns = thread->since_ns + length_ns;
+  thread->has_timed_out = thread->has_timeout && length_ns > LONGEST_RETRY_NS;
+  if (length_ns >= control.waits.longer_than_ns)
+    thread->flags |= is_kept(thread, thread->site, length_ns, now_ns)
+                         ? WAIT_IS_LONG | WAIT_HAS_WAKER
+                         : WAIT_IS_THINNED;
+}
+
 // Fills in the record. Returns whether it is worth sending.
 INLINE bool wait_weigh(struct scheduled_thread *thread, struct record_wait *record,
                        uint64_t now_ns) {
@@ -309,10 +341,9 @@ INLINE bool wait_weigh(struct scheduled_thread *thread, struct record_wait *reco
       thread->flags |= WAIT_WAS_THROTTLED;
     if (!(thread->flags & WAIT_IS_LONG)) {
       thread->start_ns = woken_ns;
-      thread->flags |=
-          is_listed || is_worth_keeping(thread->flags & WAIT_WAS_THROTTLED, runnable_ns, now_ns)
-              ? WAIT_IS_LONG
-              : WAIT_IS_THINNED;
+      thread->flags |= is_kept(thread, thread->flags & WAIT_WAS_THROTTLED, runnable_ns, now_ns)
+                           ? WAIT_IS_LONG
+                           : WAIT_IS_THINNED;
     }
   }
   uint8_t flags = thread->flags;
@@ -346,6 +377,8 @@ INLINE uint32_t resuming_begin(void *context, struct wait_cpu *cpu) {
     return RUNTIME_KIND_COUNT;
   struct wait_scratch *scratch = &cpu->resuming;
   uint64_t now_ns = thread->resumed_ns = cpu->switch_ns ?: bpf_ktime_get_ns();
+  if (!thread->woken_ns && thread->state != STATE_RUNNABLE)
+    wake_infer(thread, now_ns);
   if (!wait_weigh(thread, &scratch->record, now_ns)) {
     thread->since_ns = 0;
     return RUNTIME_KIND_COUNT;
@@ -374,8 +407,11 @@ int sonde_resuming(void *context) {
   struct wait_cpu *cpu = this_wait_cpu();
   if (!cpu)
     return 0;
-  if (cpu->has_switched) {
-    cpu->has_switched = false;
+  if (cpu->next) {
+    // The kernel has skipped a program since that switch.
+    if (cpu->next != bpf_get_current_task())
+      cpu->switch_ns = 0;
+    cpu->next = 0;
     uint32_t kind =
         bpf_get_current_task_btf()->mm ? resuming_begin(context, cpu) : RUNTIME_KIND_COUNT;
     if (kind < RUNTIME_KIND_COUNT)
