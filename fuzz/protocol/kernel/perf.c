@@ -25,7 +25,12 @@ static struct perf_event *events;
 int event_open(const struct perf_event_attr *attributes, int pid, int cpu, unsigned long flags) {
   bool is_for_cgroup = flags & PERF_FLAG_PID_CGROUP, is_wide = is_for_cgroup || pid == -1;
   const struct task *task = is_wide ? NULL : pid ? task_find(pid) : kernel.current;
-  if (task != kernel.current)
+  // A dummy that asks for no records sees nothing, and only tells what the kernel would allow.
+  bool is_blind = attributes->type == PERF_TYPE_SOFTWARE &&
+                  attributes->config == PERF_COUNT_SW_DUMMY && !attributes->mmap &&
+                  !attributes->mmap2 && !attributes->mmap_data && !attributes->comm &&
+                  !attributes->task && !attributes->context_switch;
+  if (task != kernel.current && !is_blind)
     require_right(strcmp(kernel.current->name, "sonde-tracer") == 0 ? SONDE_RIGHT_DEBUG
                                                                     : SONDE_RIGHT_PROFILE,
                   "sample another process");
