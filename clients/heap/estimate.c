@@ -169,7 +169,8 @@ static void describe_amount(struct buffer *out, const char *what, double likely,
 }
 
 void heap_estimate_describe(const struct heap_estimate *estimate, struct buffer *out) {
-  if (estimate->fitted_bytes > estimate->held_bytes / 2)
+  bool is_scaled = estimate->fitted_bytes > estimate->held_bytes / 2;
+  if (is_scaled)
     buffer_printf(out, "about %s held (%" PRIu64 " blocks seen, scaled to the measured growth)",
                   bytes(estimate->held_bytes).text, estimate->held_samples);
   else
@@ -184,6 +185,9 @@ void heap_estimate_describe(const struct heap_estimate *estimate, struct buffer 
     buffer_printf(out, "; that explains %.0f%% of the %s that the target grew by",
                   MIN(100 * estimate->explained_bytes / estimate->growth_bytes, 100),
                   bytes(estimate->growth_bytes).text);
+  if (is_scaled && estimate->growth_bytes >= LEAST_GROWTH_BYTES)
+    buffer_append_text(out, ", but only by that scaling, which gives any growth that was not seen "
+                            "to the stacks that were");
   if (estimate->gaps)
     buffer_printf(out,
                   "; to spare the target, probed for %.1f%% of the time, with %" PRIu64 " gap%s",

@@ -79,11 +79,15 @@ def check_leak(program, kind, seconds, *options):
     assert profile.stats["memory"]["gaps"] > 0 and "probed for" in profile.stderr
     profile.expect(r";main;leak(_on_error)?(;take)?$")
     assert profile.total == pytest.approx(int(output), rel=0.1), profile.stderr
+    return profile
 
 
 def test_a_small_leak_beside_a_thousand_times_the_bytes(churn):
     # As many windows as the default gives a run that is five times as long.
-    check_leak(churn, "bytes", 1.5, "--max-slowdown", "25%")
+    profile = check_leak(churn, "bytes", 1.5, "--max-slowdown", "25%")
+    memory = profile.stats["memory"]
+    is_scaled = memory["scaled_to_growth_bytes"] > memory["held_bytes"] / 2
+    assert ("only by that scaling" in profile.stderr) == is_scaled, profile.stderr
 
 
 @slow
@@ -105,7 +109,13 @@ def test_a_missed_free_is_no_leak(allocator):
     program = build("memory/churn.c", "churn", linked(allocator))
     profile, _ = record_output("--mode", "memory", "--", program, "freed", 1)
     assert profile.stats["memory"]["gaps"] > 0
-    assert profile.total < 0.05 * (200 << 18), profile.stderr
+    # A pin is truly held, and in the rare window that sees one it stands for many.
+    assert profile.total - profile.count(";pin") < 0.05 * (200 << 18), profile.stderr
+
+
+def test_blocks_that_cannot_exist_are_left_out():
+    profile = record(*EVERY_CALL, "--", build("memory/impossible.c", "impossible"))
+    assert profile.count(";main") == 1234, profile.stacks
 
 
 def test_the_four_values_in_each_output(forms):

@@ -119,6 +119,11 @@ static void free_what_it_replaces(struct heap_capture *capture, struct heap_proc
                         : sonde_HeapEvidence_HEAP_EVIDENCE_NOT_A_BLOCK);
 }
 
+// A target's functions can return anything. The end must not wrap when it is rounded up to a page.
+static bool can_exist(uint64_t address, uint64_t size) {
+  return size < UINT64_C(1) << 56 && address + size + MIB > address;
+}
+
 int heap_event_record(struct prober *prober, const struct probe_note *probed,
                       struct raw_sample *raw) {
   struct heap_capture *capture = heap_capture_of(prober);
@@ -129,7 +134,7 @@ int heap_event_record(struct prober *prober, const struct probe_note *probed,
   uint64_t size = probed->weight;
   heap_windows_advance(capture, header->time_ns);
   bool is_mapping = note.event != HEAP_ALLOCATED;
-  bool is_sampled = note.multiple && (size || !is_mapping) && note.address + size >= size &&
+  bool is_sampled = note.multiple && (size || !is_mapping) && can_exist(note.address, size) &&
                     capture->windows[is_mapping ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC].is_open &&
                     source_admit(prober->source);
   struct sample sample;

@@ -41,6 +41,22 @@ static bool is_near(uint64_t link, uint64_t address, uint64_t bytes) {
   return link % 8 == 0 && link - (address - bytes) < 2 * bytes;
 }
 
+// A chunk that is freed between two free ones keeps its header, and so does the next. Only the one
+// before it changes, and now covers it. The second reading guards against a neighbour in motion.
+static bool glibc_has_merged(const struct heap_reader *reader, uint64_t address, uint64_t size) {
+  struct {
+    uint64_t previous_size, size;
+  } chunk, again;
+  uint64_t previous;
+  return heap_peek(reader, address - sizeof chunk, &chunk, sizeof chunk) &&
+         !(chunk.size & GLIBC_PREVIOUS_IN_USE) && chunk.previous_size < address &&
+         heap_peek(reader, address - sizeof previous - chunk.previous_size, &previous,
+                   sizeof previous) &&
+         (previous & ~(uint64_t)GLIBC_FLAGS) >= chunk.previous_size + size &&
+         heap_peek(reader, address - sizeof again, &again, sizeof again) &&
+         memcmp(&chunk, &again, sizeof chunk) == 0;
+}
+
 // A chunk in a bin is marked in the next one's header. One in a thread's cache or a fast bin is
 // not, but begins with a link, which since glibc 2.32 is mixed with its own address.
 static bool glibc_has_freed(const struct heap_reader *reader, const struct inspected_block *block,
@@ -50,6 +66,8 @@ static bool glibc_has_freed(const struct heap_reader *reader, const struct inspe
     return true;
   if (heap_peek(reader, block->address + size - sizeof header, &next_header, sizeof next_header) &&
       !(next_header & GLIBC_PREVIOUS_IN_USE))
+    return true;
+  if (!(header & GLIBC_PREVIOUS_IN_USE) && glibc_has_merged(reader, block->address, size))
     return true;
   uint64_t link = words[0] ^ block->address >> 12;
   // At low addresses the mixing changes too little to tell a link from a pointer.

@@ -82,7 +82,8 @@ static void answered(struct helper_call *call, int result, struct helper_data *a
   struct sample_source *source = capture->prober.source;
   struct heap_process *process = table_get(&capture->processes, capture->inspected_pid);
   const struct inspection *found = (const void *)answer->bytes.data;
-  capture->rested_ns = clock_now_ns() + answer->cpu_ns * 100 / LIMIT_HEAP_INSPECTION_PERCENT;
+  if (!capture->is_measuring_only)
+    capture->rested_ns = clock_now_ns() + answer->cpu_ns * 100 / LIMIT_HEAP_INSPECTION_PERCENT;
   source_wake(source);
   if (result < 0 || !process || process->number != capture->inspected_number)
     return;
@@ -152,17 +153,24 @@ static void locate_jemalloc(struct heap_capture *capture, struct heap_process *p
   }
 }
 
-static void start(struct heap_capture *capture, struct heap_process *process, uint64_t now_ns) {
+static void take_turn(struct heap_capture *capture, struct heap_process *process, uint64_t now_ns) {
   uint64_t interval_ns = (now_ns - MIN(now_ns, process->born_ns)) / INTERVALS_PER_AGE;
   process->inspect_ns = now_ns + MIN(MAX(interval_ns, LEAST_INTERVAL_MS * NS_PER_MS),
                                      LIMIT_HEAP_INSPECTION_INTERVAL_MS * NS_PER_MS);
   list_remove(&process->link);
   list_append(&capture->all_processes, &process->link);
+}
+
+static void start(struct heap_capture *capture, struct heap_process *process, uint64_t now_ns) {
+  capture->inspected_ns = now_ns;
+  if (!capture->is_measuring_only)
+    take_turn(capture, process, now_ns);
   AUTO_FREE struct inspection *inspection = calloc(1, HELPER_REQUEST_BYTES);
   if (!inspection)
     return;
   inspection->tid = process->has_lost_leader ? process->tid : process->pid;
-  choose_blocks(capture, process, inspection, LIMIT_HEAP_INSPECTED_BLOCKS);
+  if (!capture->is_measuring_only)
+    choose_blocks(capture, process, inspection, LIMIT_HEAP_INSPECTED_BLOCKS);
   if (inspection->count)
     locate_jemalloc(capture, process, &inspection->jemalloc);
   capture->inspected_pid = process->pid;
@@ -181,6 +189,9 @@ uint64_t heap_inspections_follow(struct heap_capture *capture, uint64_t now_ns) 
     return 0;
   struct heap_process *next = CONTAINER_OF(capture->all_processes.next, struct heap_process, link);
   uint64_t due_ns = MAX(next->inspect_ns, capture->rested_ns);
+  // Growth is taken to go on after the last measurement, so that cheap part waits for no rest.
+  capture->is_measuring_only = due_ns > now_ns;
+  due_ns = MIN(due_ns, capture->inspected_ns + LIMIT_HEAP_INSPECTION_INTERVAL_MS * NS_PER_MS);
   if (due_ns > now_ns)
     return due_ns;
   // A client that has stopped reading is sent nothing that can be left out.

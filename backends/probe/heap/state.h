@@ -68,7 +68,9 @@ struct heap_capture {
 
   struct helper_call inspection;
   uint32_t inspected_pid, inspected_number;
-  uint64_t rested_ns; // no inspection starts sooner
+  uint64_t inspected_ns;  // when the last began
+  uint64_t rested_ns;     // no block is inspected sooner
+  bool is_measuring_only; // the process's size, and no block
   struct helper_waiter waiter;
   uint64_t waiting_since_ns; // for what a stack needs
 };
