@@ -28,5 +28,5 @@ symbols = declare_dependency(
     'symbol_table.c', 'kernel_cache.c', 'kernel_symbols.c', 'kernel_lookup.c',
     kernel_lookup_skeleton,
     # Without it, libiberty's header declares a basename that conflicts with glibc's.
-    c_args: ['-DHAVE_DECL_BASENAME=1', '-DLIBIBERTY_HEADER=<@0@>'.format(libiberty_header)],
+    c_args: ['-DHAVE_DECL_BASENAME=1', '-DLIBIBERTY_HEADER="@0@"'.format(libiberty_header)],
     dependencies: symbols_dependencies))

@@ -22,10 +22,10 @@
 #define LIMIT_HELPER_ANSWER_BYTES (16 * MIB)
 
 enum {
-  PATIENCE_MS = 15,     // with a busy helper, before another is started
-  IDLE_MS = 50,         // before a helper is let go
-  WARM_IDLE_MS = 30000, // the same, while more calls are expected
-  SWEEP_MS = 20,        // between looks at the deadlines of a long queue
+  PATIENCE_MS = 15,    // with a busy helper, before another is started
+  IDLE_MS = 50,        // before a helper is let go
+  WARM_IDLE_MS = 2000, // the same, while more calls are expected
+  SWEEP_MS = 20,       // between looks at the deadlines of a long queue
   CLOSE_DEADLINE_MS = 60000,
 };
 

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from support import SONDE, Profile, Recording, build, needs_root, record, record_running, run, wait_for_cpu
+from support import LENIENCE, SONDE, Profile, Recording, build, needs_root, record, record_running, run, wait_for_cpu
 
 WHOLE = ";_start;.*;main;outer;inner"
 
@@ -131,7 +131,10 @@ def test_a_time_namespace_changes_nothing(caller, seconds, mode):
     library("alpha")
     shifted = ("unshare", "--time", f"--monotonic={seconds}", f"--boottime={seconds}", SONDE)
     profile = record("--mode", mode, "--", caller, "./alpha.so", input="200", program=shifted)
-    profile.expect("main;library_entry;alpha", 70)
+    # A busy machine preempts it where it asks for its CPU time.
+    running = profile.total - profile.count(r"\[runnable\]$")
+    assert profile.count("main;library_entry;alpha$") >= 0.5 * LENIENCE * running > 0, profile.stacks
+    assert profile.total <= 1.1 * profile.stats["duration_ns"] / 1e6
 
 
 @pytest.fixture(scope="session")

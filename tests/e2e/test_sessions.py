@@ -245,7 +245,7 @@ def test_a_unix_socket_admits_by_peer_credentials(start, ordinary):
 def test_stdio_answers_everything_that_came_before_the_end_of_its_input():
     hello = wire.encode(wire.REQUEST, 1, pb.HelloRequest(min_version=1, max_version=1), method=1)
     output = run(SONDED, "--stdio", input=hello + wire.encode(wire.REQUEST, 3, method=2), text=False).stdout
-    assert pb.HelloReply.FromString(output[16:-16]).rights == 0b11111
+    assert pb.HelloReply.FromString(output[16:-16]).rights == 0b111111
     assert output[-16:] == wire.encode(wire.REPLY, 3, method=2)
 
 

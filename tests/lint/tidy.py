@@ -14,7 +14,7 @@ DATABASE = ROOT / "build/tidy"
 # The tests compile the fixtures themselves, so no build has commands for those.
 FIXTURE_FLAGS = ("-D_GNU_SOURCE -Itests/fixtures/programs -Icore/include -isystem /usr/include/fuse3 "
                  f"-isystem /usr/include/nanopb -isystem {sysconfig.get_path('include')} -Wno-macro-redefined")
-BPF_FLAGS = "-target bpf -ffreestanding -g -D__TARGET_ARCH_x86_64 -Icore -Iclients"
+BPF_FLAGS = "-target bpf -ffreestanding -g -D__TARGET_ARCH_x86_64 -DRUNTIME_KIND=RUNTIME_PYTHON -I. -Icore -Iclients"
 
 
 def commands_for(files: list[Path]) -> list[dict[str, str]]:

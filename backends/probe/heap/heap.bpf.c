@@ -6,13 +6,13 @@
 // Words of the saved registers.
 #ifdef __TARGET_ARCH_x86_64
 #define ARGUMENTS(registers)                                                                       \
-  { registers[14], registers[13], registers[12], registers[11] }
-#define RESULT(registers) registers[10]
+  { (registers)[14], (registers)[13], (registers)[12], (registers)[11] }
+#define RESULT(registers) (registers)[10]
 #define POPPED_BYTES 8
 #else
 #define ARGUMENTS(registers)                                                                       \
-  { registers[0], registers[1], registers[2], registers[3] }
-#define RESULT(registers) registers[0]
+  { (registers)[0], (registers)[1], (registers)[2], (registers)[3] }
+#define RESULT(registers) (registers)[0]
 #define POPPED_BYTES 0
 #endif
 

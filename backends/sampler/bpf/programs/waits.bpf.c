@@ -2,7 +2,7 @@
 // The BPF source by wall clock: the sampler's programs, and three on the scheduler. A switch only
 // notes the time. A thread's stack cannot change while it waits, so it is copied as the thread
 // resumes, and only if the wait proved worth it; so is a waker's, as it wakes.
-#include "sampler.bpf.c"
+#include "sampler.bpf.c" // NOLINT(bugprone-suspicious-include): one object holds both
 
 #include "wait_choice.h"
 #include "wait_sample.h"
