@@ -11,9 +11,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 BUILDS = ("sanitize", "release", "arm64")
 DATABASE = ROOT / "build/tidy"
-# The tests compile the fixtures themselves, so no build has commands for those.
+# The tests compile the fixtures themselves, with gcc's attributes, so no build has commands for those.
 FIXTURE_FLAGS = ("-D_GNU_SOURCE -Itests/fixtures/programs -Icore/include -isystem /usr/include/fuse3 "
-                 f"-isystem /usr/include/nanopb -isystem {sysconfig.get_path('include')} -Wno-macro-redefined")
+                 f"-isystem /usr/include/nanopb -isystem {sysconfig.get_path('include')} -Wno-macro-redefined "
+                 "-Wno-unknown-attributes")
 BPF_FLAGS = "-target bpf -ffreestanding -g -D__TARGET_ARCH_x86_64 -DRUNTIME_KIND=RUNTIME_PYTHON -I. -Icore -Iclients"
 
 
