@@ -23,5 +23,6 @@ fuzz_script = find_program('run')
 foreach name, harness : harnesses
   program = executable('fuzz-' + name, harness['sources'], dependencies: harness['dependencies'],
     link_with: fuzz_input, link_args: '-fsanitize=fuzzer')
-  test('fuzz-' + name, fuzz_script, args: ['check', program], suite: 'fuzz', timeout: 300)
+  test('fuzz-' + name, fuzz_script, args: ['check', program], suite: 'fuzz', timeout: 300,
+    priority: name == 'protocol' ? 2 : 0) # the longest starts first
 endforeach

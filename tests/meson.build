@@ -34,5 +34,6 @@ foreach name, unit : unit_tests
     link_args: '-Wl,--no-gc-sections',
     dependencies: [criterion, emulated, unit['dependencies']])
   test(name, program, depends: unit.get('depends', []), timeout: 300,
+    priority: name in ['formats', 'symbols', 'unwind'] ? 1 : 0, # the longest start first
     env: {'ASAN_OPTIONS': 'abort_on_error=1', 'UBSAN_OPTIONS': 'halt_on_error=1:abort_on_error=1'})
 endforeach

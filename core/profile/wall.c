@@ -34,7 +34,7 @@ struct wall {
   // A blocked waiter's stages, in order. While it is being read, it is in none.
   struct list unread, read, open;
   uint32_t own_pid, epoch;
-  bool has_room;
+  bool has_room, has_renewed;
   uint64_t look_ns, beat_ns, reads_left;
   uint64_t hurried_ns, held_ns; // the first is 0 unless a hurry is unanswered
 };
@@ -499,10 +499,26 @@ uint64_t wall_look(struct wall *wall, uint64_t known_ns) {
   return wall->source->measures_waits ? plan_listing(wall) : wall->look_ns;
 }
 
+// Where the stream starts over more often than threads are listed, a stack is forgotten each time
+// before it can be used. So at the end such waits are read once more.
+static void renew_readings(struct wall *wall) {
+  wall->has_renewed = true;
+  follow_epoch(wall);
+  LIST_FOR_EACH (link, &wall->read) {
+    struct waiter *waiter = CONTAINER_OF(link, struct waiter, stage);
+    if (waiter->blocked.kind == BLOCKED_WAITING && waiter->blocked.stack.epoch != wall->epoch)
+      move_to(&wall->unread, waiter);
+  }
+}
+
 int wall_read_rest(struct wall *wall) {
   wall->reads_left = wall->clock.delay_reads_left = UINT64_MAX;
   if ((wall->source->measures_waits && wall->source->listing.done_ns < wall->clock.stop_ns) ||
-      wall_take_readings(wall) == -EAGAIN || !ask_for_stacks(wall))
+      wall_take_readings(wall) == -EAGAIN)
+    return -EAGAIN;
+  if (!wall->has_renewed)
+    renew_readings(wall);
+  if (!ask_for_stacks(wall))
     return -EAGAIN;
   int result = wall_take_readings(wall);
   if (result != -ENODATA || !list_is_empty(&wall->unread))

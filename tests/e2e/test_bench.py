@@ -59,6 +59,7 @@ def with_only(*programs):
     return {**os.environ, "PATH": str(Path("bin").resolve())}
 
 
+@pytest.mark.slow
 def test_sampling_beside_perf_as_an_ordinary_user(ordinary):
     results = bench("-F", 999, "--duration", 0.1, program=ordinary.sonde)
     rows = results.medians("sampling_999_hz")

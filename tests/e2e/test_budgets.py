@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from recorders import FIRST, SECOND, Phases, Recorder, phases  # noqa: F401
-from support import BUILD, RUNS_IN_RELEASE, SLOWNESS, SONDED, Recording, record, run, wait_until
+from support import BUILD, RUNS_IN_RELEASE, SLOWNESS, SONDED, Recording, record, run, wait_for_cpu, wait_until
 
 TIGHT = "0.1%"
 # A sanitizer's own memory is far more than any budget here.
@@ -78,14 +78,18 @@ def test_a_target_that_keeps_restarting_is_followed_only_as_the_budget_allows(st
 
 @pytest.mark.parametrize("mode", ["cpu", "wall", "interrupt"])
 def test_the_agents_own_budget_holds_every_capture_back(start, phases, mode):
-    agent = Recorder(start, "--cpu-budget", TIGHT, "--allow", "debug")
-    assert agent.status()["cpu_budget_ppm"] == 1000
+    # Starting the tracer alone would spend the tight one, and leave a short capture no sample.
+    budget, ppm = ("2%", 20000) if mode == "interrupt" else (TIGHT, 1000)
+    agent = Recorder(start, "--cpu-budget", budget, "--allow", "debug")
+    assert agent.status()["cpu_budget_ppm"] == ppm
     target = Phases(start, phases)
+    target.begin("varied", 200000)  # from before the first samples, which may spend all of the budget
+    wait_for_cpu(target.pid, 0.02)
     recording = Recording(start, "--mode", mode, "-F", 4999, "-p", target.pid, program=agent.client)
-    target.do("varied", 300)
+    wait_for_cpu(target.pid, 0.3)
     found = recording.stop()
     assert found.stats["slowed_ns"] and "to keep the CPU budget" in found.stderr
-    assert found.count(";main;varied")
+    assert found.count(";main;varied"), found.stacks
     agent.stop()
 
 

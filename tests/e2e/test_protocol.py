@@ -300,7 +300,9 @@ def test_stacks_stay_right_after_a_reset(start, agent, history):
     target.kill()
     stream, _ = capture.finish()
     symbolizer = Symbolizer(stream, history, lambda module: session.read_module(module.id))
-    assert symbolizer.share(stream.samples[seen:], "_start;main;wanders(;wander){301}") > 0.5
+    # Each stack is on the way down, at the bottom or on the way up.
+    assert symbolizer.share(stream.samples[seen:], "_start;main;wanders(;wander){1,301}") > 0.8
+    assert symbolizer.share(stream.samples[seen:], "_start;main;wanders(;wander){301}") > 0.2
     assert all(sample.weight and sample.thread.pid == target.pid for sample in stream.samples)
 
 

@@ -182,7 +182,7 @@ def test_waits_keep_their_time_when_the_stream_starts_over_and_the_client_stalls
     profile = recording.stop()
     assert profile.stats["lost"]
     assert profile.stats["seen"] == pytest.approx(4 * thread_periods(profile), rel=0.1)
-    assert profile.count(IDLER) > 0
+    assert profile.count(IDLER) > 0, profile.stats
 
 
 def test_a_long_wait_is_sent_once(start, agent, waits):

@@ -85,10 +85,14 @@ INLINE uint8_t state_of(uint32_t state) {
   return state ? STATE_SLEEPING : STATE_RUNNABLE;
 }
 
-// Of the current task. 0 if the kernel keeps no such count.
+INLINE bool has_run_delay(void) {
+  return bpf_core_field_exists(((struct task_struct___scheduled *)0)->sched_info.run_delay);
+}
+
+// Of the current task, which can also be 0 if it has always found an idle CPU.
 INLINE uint64_t run_delay_ns(void) {
   struct task_struct___scheduled *task = (void *)bpf_get_current_task_btf();
-  return bpf_core_field_exists(task->sched_info.run_delay) ? task->sched_info.run_delay : 0;
+  return has_run_delay() ? task->sched_info.run_delay : 0;
 }
 
 enum adoption {
@@ -130,8 +134,8 @@ GLOBAL long thread_adopt(uint64_t task, uint64_t adoption) {
     thread.state = state_of(FIELD(task_struct___scheduled, task, __state));
     thread.flags = born_ns < start_ns ? WAIT_BEGAN_EARLIER : 0;
     // It has never been runnable for that long, so its wake-up was missed.
-    if (adoption == ADOPT_RESUMING && thread.flags && (thread.run_delay_ns = run_delay_ns()) &&
-        bpf_ktime_get_ns() - start_ns > thread.run_delay_ns)
+    if (adoption == ADOPT_RESUMING && thread.flags && has_run_delay() &&
+        bpf_ktime_get_ns() - start_ns > (thread.run_delay_ns = run_delay_ns()))
       thread.state = STATE_SLEEPING;
   }
   if (bpf_map_update_elem(&scheduled, &task, &thread, BPF_NOEXIST) < 0 &&
@@ -321,7 +325,7 @@ int sonde_waking(uint64_t *arguments) {
 // skipped the program, and then the agent counts the waker as lost.
 INLINE void wake_infer(struct scheduled_thread *thread, uint64_t now_ns) {
   uint64_t delay_ns = run_delay_ns(), off_ns = now_ns - thread->since_ns;
-  uint64_t length_ns = delay_ns ? off_ns - MIN(delay_ns - thread->run_delay_ns, off_ns) : 0;
+  uint64_t length_ns = has_run_delay() ? off_ns - MIN(delay_ns - thread->run_delay_ns, off_ns) : 0;
   thread->woken_ns = thread->since_ns + length_ns;
   thread->has_timed_out = thread->has_timeout && length_ns > LONGEST_RETRY_NS;
   if (length_ns >= control.waits.longer_than_ns)
