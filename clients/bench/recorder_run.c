@@ -1,5 +1,6 @@
 #include "bench/recorder_run.h"
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "bench/stats.h"
 #include "recorder/history.h"
@@ -38,10 +39,17 @@ void recorder_run_free(struct recorder_run *run) {
 
 uint64_t recorder_run_cpu_ns(const struct recorder_run *run) {
   pid_t pid = run->agent.process.pid;
-  char children[64];
-  bool has_helper =
-      file_read_text(children, sizeof children, "/proc/%d/task/%d/children", pid, pid) > 0;
-  return bench_cpu_ns(pid) + (has_helper ? bench_cpu_ns((pid_t)strtol(children, NULL, 10)) : 0);
+  char children[KIB] = "", stat[KIB] = "", *next = children;
+  file_read_text(children, sizeof children, "/proc/%d/task/%d/children", pid, pid);
+  file_read_text(stat, sizeof stat, "/proc/%d/stat", pid);
+  // Helpers come and go. Those that have gone count only in whole ticks.
+  unsigned long user = 0, kernel = 0;
+  sscanf(strrchr(stat, ')') ?: "", ") %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %*s %lu %lu",
+         &user, &kernel);
+  uint64_t cpu_ns = bench_cpu_ns(pid) + (user + kernel) * NS_PER_S / (uint64_t)sysconf(_SC_CLK_TCK);
+  for (pid_t child; (child = (pid_t)strtol(next, &next, 10));)
+    cpu_ns += bench_cpu_ns(child);
+  return cpu_ns;
 }
 
 uint64_t recorder_run_memory_bytes(const struct recorder_run *run) {
