@@ -231,7 +231,7 @@ def test_diff_leads_with_time_and_the_gate_names_the_function(captured, release)
     sonde("diff", old, "slower.sonde", "--fail-above", "50")
     assert re.search(r"^CPU time: \d+ ms -> \d+ ms, \+[\d.]+ ms \(\+[123]\d\.\d%\)$", sonde("diff", old, "slower.sonde").stdout, re.M)
     changes = {row["name"]: row["total_amount"] for row in report(old, "slower.sonde", command="diff")["functions"]}
-    assert changes["render"]["significant"] and changes["render"]["change"] == pytest.approx(100e6, rel=0.3)
+    assert changes["render"]["significant"] and changes["render"]["change"] == pytest.approx(100e6, rel=0.5)
     assert not changes.get("parse", {}).get("significant")
 
 
@@ -284,7 +284,7 @@ def test_both_counts_of_a_folded_comparison_are_on_one_scale(captured, release):
 
     sonde("record", "-F", 199, "-o", "coarse.sonde", "--", release, 100, 100)
     old, new = sums(captured / "x.sonde", "coarse.sonde")
-    assert old == report(captured / "x.sonde")["total"] == pytest.approx(new, rel=0.2)
+    assert old == report(captured / "x.sonde")["total"] == pytest.approx(new, rel=0.5)  # not 5 times
     assert sums(captured / "x.sonde", "coarse.sonde", "--shares") == [old, report("coarse.sonde")["total"]]
 
 

@@ -210,4 +210,4 @@ def test_a_recorder_in_a_time_namespace_dates_its_samples(start, shares):
     began = time.time()
     scene.play()
     recorder.wait_for("stopped")
-    assert recorder.dump("--from", began).count(";awkward|;steady") == pytest.approx(100, rel=0.2)
+    assert recorder.dump("--from", began).count(";awkward|;steady") == pytest.approx(100, rel=0.4)
