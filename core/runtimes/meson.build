@@ -22,6 +22,8 @@ runtimes = declare_dependency(
     'python/code.c',
     'python/layout.c',
     'python/python.c',
+    'python/qualname.c',
+    'python/string.c',
     'ruby/layout.c',
     'ruby/names.c',
     'ruby/ruby.c',

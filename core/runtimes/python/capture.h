@@ -72,6 +72,11 @@ enum {
   PY_FILE_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT + 3,
   PY_FIRST_SHIM_OWNER = 3,
   PY_GENERATOR_OWNER = 1, // in 3.11 the owner follows is_entry
+  // A frame's `extra` has its first line in these bits, or 0 if that does not fit. Before 3.11 the
+  // rest is the address of its globals, in units of the allocator's alignment.
+  PY_LINE_BITS = 20,
+  PY_OBJECT_ALIGNMENT = 16,
+  PY_FRAME_310_GLOBALS = 48,
   PY_FRAME_310_TRACE = 72,
   PY_FRAME_310_DEPTH = 80, // -1 while it is evaluated, unless it is being traced
   PY_FRAME_310_GENERATOR = 88,
@@ -135,7 +140,7 @@ STEP_INLINE bool python_identify(const uint16_t *at, struct runtime_progress *pr
       slot[PY_COOKIE] = step_mix(step_mix(cookie, digest), slot[PY_FILE_HASH]) | 1;
   }
   entry->cookie = slot[PY_COOKIE];
-  entry->extra = slot[PY_FIRST_LINE];
+  entry->extra |= slot[PY_FIRST_LINE] >> PY_LINE_BITS ? 0 : slot[PY_FIRST_LINE];
   return entry->cookie;
 }
 
@@ -304,6 +309,8 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
   step_write(entry, RUNTIME_ENTRY_FRAME, code);
   entry->flags = python_has_own_call(at, progress) ? RUNTIME_FRAME_ENDS_RUN : 0;
   entry->position = python_position(at, progress, code);
+  if (at[PY_MINOR] <= 10)
+    entry->extra = step_u64(progress, PY_FRAME_310_GLOBALS) / PY_OBJECT_ALIGNMENT << PY_LINE_BITS;
   if (!python_identify(at, progress, entry))
     return python_discard_run(at, progress, entry);
   // In 3.9, throw() makes a delegating generator current with no link to its callers.

@@ -16,18 +16,6 @@ static bool is_alive(const uint16_t *at, uint64_t object) {
   return (uint32_t)count && !(uint16_t)(count >> 32);
 }
 
-static bool read_string(const uint16_t *at, uint64_t string, char out[RUNTIME_NAME_BYTES]) {
-  struct runtime_progress progress;
-  struct runtime_text text = {0};
-  size_t width = python_string(at, &progress, string, &text);
-  uint8_t characters[4 * RUNTIME_NAME_BYTES];
-  size_t size = width ? MIN(text.size, sizeof characters) : 0;
-  if (!width || runtime_read(characters, (uint32_t)size, text.address) != 0)
-    return false;
-  runtime_text_from_wide(out, RUNTIME_NAME_BYTES, characters, size / width, width);
-  return true;
-}
-
 static uint32_t step_line(uint32_t line, int64_t step) {
   return (uint32_t)(line + step);
 }
@@ -108,13 +96,19 @@ bool python_answer(const struct runtime_build *build, const struct runtime_quest
   struct runtime_progress progress = {0};
   struct runtime_entry entry = {.object = code};
   if (!python_identify(at, &progress, &entry) || entry.cookie != question->cookie ||
-      !read_string(at, progress.slot[PY_NAME], name) ||
-      !read_string(at, progress.slot[PY_FILE], file))
+      !python_read_string(at, progress.slot[PY_NAME], name) ||
+      !python_read_string(at, progress.slot[PY_FILE], file))
     return false;
-  add_lines(at, runtime_read_word(code + at[PY_CODE_LINES]), (uint32_t)entry.extra, answer);
+  uint32_t first_line = (uint32_t)progress.slot[PY_FIRST_LINE];
+  add_lines(at, runtime_read_word(code + at[PY_CODE_LINES]), first_line, answer);
   // 3.13 returns from every __init__ through a frame of its own, which is no function.
   if (strcmp(file, "__init__") != 0)
-    runtime_answer_function(answer, name, file, (uint32_t)entry.extra, 0);
+    runtime_answer_function(answer, name, file, first_line, 0);
+  char qualname[RUNTIME_NAME_BYTES];
+  if (at[PY_MINOR] < PY_FIRST_WITH_QUALNAME && answer->function_count &&
+      python_find_qualname(at, code, question->hints[0], name, file, qualname))
+    runtime_answer_function(answer, qualname, file, first_line, 0);
+  runtime_memory_renew();
   runtime_memory_forget();
   // It may have been replaced while it was read.
   progress = (struct runtime_progress){0};

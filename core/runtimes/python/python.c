@@ -1,6 +1,7 @@
 // From CPython's captured frames to functions, each in the native frame that runs it.
 #include "runtimes/python/python.h"
 
+#include "base/hash.h"
 #include "runtimes/descriptors.h"
 #include "runtimes/jit.h"
 #include "runtimes/runs.h"
@@ -8,6 +9,10 @@
 enum {
   JIT_FRAME_SEARCH_BYTES = 512
 };
+
+static uint32_t first_line_of(const struct runtime_entry *frame) {
+  return (uint32_t)(frame->extra % (1U << PY_LINE_BITS));
+}
 
 static void python_remember(struct runtime_walk *walk, const struct runtime_entry *frame,
                             const struct runtime_texts *texts) {
@@ -21,14 +26,27 @@ static void python_remember(struct runtime_walk *walk, const struct runtime_entr
                            widths[i]);
   if (strcmp(decoded[RUNTIME_TEXT_FILE], "__init__") != 0)
     runtime_remember(walk, frame, decoded[RUNTIME_TEXT_NAME], decoded[RUNTIME_TEXT_FILE],
-                     (uint32_t)frame->extra);
+                     first_line_of(frame));
+}
+
+// A qualified name can be found in one process, or at one time, and not in another. So that a
+// function has one name, it stays plain if it was so at first, and otherwise never falls back.
+static uint32_t settle_name(struct runtime_walk *walk, uint32_t plain, uint32_t qualified) {
+  if (walk->facts->build.plan.at[PY_MINOR] >= PY_FIRST_WITH_QUALNAME)
+    return plain;
+  uint64_t key = hash_u64(plain + hash_secret);
+  uint32_t first = runtime_names_recall(walk->facts->names, key);
+  if (first == RUNTIME_NO_FUNCTION)
+    runtime_names_remember(walk->facts->names, key, first = qualified);
+  return first == plain || qualified == plain ? first : qualified;
 }
 
 // False for a frame that is no function of the program's.
 static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
   const struct runtime_entry *entry = &walk->entries[index];
-  const struct runtime_fact *code =
-      runtime_ask(walk, PY_QUESTION_CODE, entry->object, entry->cookie);
+  uint64_t globals = (entry->extra >> PY_LINE_BITS) * PY_OBJECT_ALIGNMENT;
+  const struct runtime_fact *code = runtime_ask_with(
+      walk, (struct runtime_question){PY_QUESTION_CODE, entry->object, entry->cookie, {globals}});
   if (LIKELY(code)) {
     if (!code->place_count)
       return false;
@@ -37,13 +55,16 @@ static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_pla
         (int32_t)entry->position < 0
             ? 0
             : runtime_line_at(runtime_fact_payload(code), code->payload_size, entry->position);
-    *place = (struct runtime_place){runtime_fact_places(code)->function,
-                                    line || !code->payload_size ? line : (uint32_t)entry->extra};
+    const struct runtime_place *names = runtime_fact_places(code);
+    *place = (struct runtime_place){
+        settle_name(walk, names[0].function, names[code->place_count - 1].function),
+        line || !code->payload_size ? line : first_line_of(entry)};
     return true;
   }
   if (walk->is_waiting)
     return false;
   *place = runtime_recall_place(walk, entry);
+  place->function = settle_name(walk, place->function, place->function);
   return true;
 }
 
