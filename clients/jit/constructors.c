@@ -11,32 +11,31 @@ struct trailer {
 };
 
 // A section's name ends with its priority, if it has one.
-static uint64_t priority_of(const struct buffer *file, const Elf64_Shdr *array) {
-  const char *dot =
-      strrchr(object_string(file, object_header(file).e_shstrndx, array->sh_name), '.');
+static uint64_t priority_of(const struct object *object, const Elf64_Shdr *array) {
+  const char *dot = strrchr(object_string(object, object->header.e_shstrndx, array->sh_name), '.');
   uint64_t priority;
   return dot && text_to_u64(dot + 1, UINT16_MAX, &priority) == 0 ? priority : UINT16_MAX + 1;
 }
 
 int constructors_mark(struct constructors *constructors, struct buffer *file) {
-  uint32_t table_index = object_symbol_table(file);
-  if (!table_index)
-    return 0;
+  CLEANUP(object_close) struct object object = object_open(file);
+  if (!object.symbols)
+    return file->failed ? -ENOMEM : 0;
   if (!constructors->count && getrandom(constructors->marker, sizeof constructors->marker, 0) < 0)
     return -errno;
 
-  uint32_t names_index = object_section(file, table_index).sh_link;
-  uint64_t names_size = object_section(file, names_index).sh_size, file_size = file->size;
+  uint32_t names_index = object_section(&object, object.symbols)->sh_link;
+  uint64_t names_size = object_section(&object, names_index)->sh_size, file_size = file->size;
   AUTO_BUFFER struct buffer symbols = {0}, names = {0};
-  for (uint16_t i = 0, count = object_header(file).e_shnum; i < count; i++) {
-    Elf64_Shdr array = object_section(file, i);
+  for (uint16_t i = 0; i < object.header.e_shnum; i++) {
+    Elf64_Shdr array = *object_section(&object, i);
     if (array.sh_type != SHT_INIT_ARRAY || array.sh_size < sizeof(uint64_t) ||
-        array.sh_size > file_size || object_contents(file, &array).failed)
+        array.sh_size > file_size || object_contents(&object, &array).failed)
       continue;
     struct trailer trailer = {{constructors->marker[0], constructors->marker[1]},
-                              priority_of(file, &array) << 32 | constructors->count,
+                              priority_of(&object, &array) << 32 | constructors->count,
                               array.sh_size / sizeof(uint64_t)};
-    object_extend_section(file, i, &trailer, sizeof trailer);
+    object_extend_section(&object, i, &trailer, sizeof trailer);
     Elf64_Sym symbol = {(uint32_t)(names_size + names.size), ELF64_ST_INFO(STB_GLOBAL, STT_OBJECT),
                         .st_shndx = i};
     buffer_append(&symbols, &symbol, sizeof symbol);
@@ -45,8 +44,9 @@ int constructors_mark(struct constructors *constructors, struct buffer *file) {
     constructors->count += (uint32_t)trailer.count;
   }
   if (symbols.size) {
-    object_extend_section(file, table_index, symbols.data, symbols.size);
-    object_extend_section(file, names_index, names.data, names.size);
+    object_extend_section(&object, object.symbols, symbols.data, symbols.size);
+    object_extend_section(&object, names_index, names.data, names.size);
+    object_store_headers(&object);
   }
   return file->failed || symbols.failed || names.failed ? -ENOMEM : symbols.size != 0;
 }

@@ -11,14 +11,14 @@ enum {
 };
 
 struct got {
-  struct buffer *file;
-  uint32_t symbols;       // the section's index
+  struct object object;
   uint32_t start_symbol;  // the index that the table's own symbol will have
   struct table by_target; // slots, counted from 1
   struct buffer slots;    // the Elf64_Rela that fills each
 };
 
 static void got_free(struct got *got) {
+  object_close(&got->object);
   table_free(&got->by_target);
   buffer_free(&got->slots);
 }
@@ -40,7 +40,7 @@ static bool entry_next(struct cursor *entries, Elf64_Rela *entry) {
 }
 
 static void slots_assign(struct got *got, const Elf64_Shdr *relocations) {
-  struct cursor entries = object_contents(got->file, relocations);
+  struct cursor entries = object_contents(&got->object, relocations);
   for (Elf64_Rela entry; entry_next(&entries, &entry);) {
     if (!needs_slot(&entry) || table_get(&got->by_target, target_of(&entry)))
       continue;
@@ -53,12 +53,12 @@ static void slots_assign(struct got *got, const Elf64_Shdr *relocations) {
 }
 
 static bool refers_to_start(const struct got *got, const Elf64_Rela *entry) {
-  Elf64_Shdr table = object_section(got->file, got->symbols);
+  const Elf64_Shdr *table = object_section(&got->object, got->object.symbols);
   Elf64_Sym symbol;
-  object_read(got->file, table.sh_offset + ELF64_R_SYM(entry->r_info) * sizeof symbol, &symbol,
+  object_read(&got->object, table->sh_offset + ELF64_R_SYM(entry->r_info) * sizeof symbol, &symbol,
               sizeof symbol);
-  return strcmp(object_string(got->file, table.sh_link, symbol.st_name), "_GLOBAL_OFFSET_TABLE_") ==
-         0;
+  return strcmp(object_string(&got->object, table->sh_link, symbol.st_name),
+                "_GLOBAL_OFFSET_TABLE_") == 0;
 }
 
 // Returns false if that leaves the linker nothing to do for the entry.
@@ -67,9 +67,9 @@ static bool entry_redirect(struct got *got, Elf64_Rela *entry, uint64_t code_off
   uint64_t slot = (uintptr_t)table_get(&got->by_target, target_of(entry)) - 1;
   if (type == R_AARCH64_LD64_GOTPAGE_LO15) {
     uint32_t load;
-    object_read(got->file, code_offset + entry->r_offset, &load, sizeof load);
+    object_read(&got->object, code_offset + entry->r_offset, &load, sizeof load);
     load |= (uint32_t)slot << SLOT_SHIFT;
-    object_write(got->file, code_offset + entry->r_offset, &load, sizeof load);
+    object_write(&got->object, code_offset + entry->r_offset, &load, sizeof load);
     return false;
   }
   if (type == R_AARCH64_GOT_LD_PREL19) {
@@ -81,53 +81,55 @@ static bool entry_redirect(struct got *got, Elf64_Rela *entry, uint64_t code_off
   return true;
 }
 
-static void entries_redirect(struct got *got, uint32_t index) {
-  Elf64_Shdr relocations = object_section(got->file, index);
-  uint64_t code_offset = object_section(got->file, relocations.sh_info).sh_offset;
-  struct cursor entries = object_contents(got->file, &relocations);
-  relocations.sh_size = 0;
+static void entries_redirect(struct got *got, Elf64_Shdr *relocations) {
+  uint64_t code_offset = object_section(&got->object, relocations->sh_info)->sh_offset;
+  struct cursor entries = object_contents(&got->object, relocations);
+  relocations->sh_size = 0;
   for (Elf64_Rela entry; entry_next(&entries, &entry);) {
     if (entry_redirect(got, &entry, code_offset)) {
-      object_write(got->file, relocations.sh_offset + relocations.sh_size, &entry, sizeof entry);
-      relocations.sh_size += sizeof entry;
+      object_write(&got->object, relocations->sh_offset + relocations->sh_size, &entry,
+                   sizeof entry);
+      relocations->sh_size += sizeof entry;
     }
   }
-  object_set_section(got->file, index, &relocations);
 }
 
 // Returns false if the object has too many sections.
 static bool sections_add(struct got *got) {
   static const uint64_t zeros[MAX_SLOTS];
   uint32_t table = object_add_section(
-      got->file, ".sonde.got",
+      &got->object, ".sonde.got",
       (Elf64_Shdr){.sh_type = SHT_PROGBITS, .sh_flags = SHF_ALLOC, .sh_addralign = ADRP_BYTES});
-  uint32_t relocations = object_add_section(got->file, ".rela.sonde.got",
+  uint32_t relocations = object_add_section(&got->object, ".rela.sonde.got",
                                             (Elf64_Shdr){.sh_type = SHT_RELA,
-                                                         .sh_link = got->symbols,
+                                                         .sh_link = got->object.symbols,
                                                          .sh_info = table,
                                                          .sh_addralign = sizeof(uint64_t),
                                                          .sh_entsize = sizeof(Elf64_Rela)});
   if (!relocations)
     return false;
-  object_extend_section(got->file, table, zeros, got->by_target.count * sizeof *zeros);
-  object_extend_section(got->file, relocations, got->slots.data, got->slots.size);
+  object_extend_section(&got->object, table, zeros, got->by_target.count * sizeof *zeros);
+  object_extend_section(&got->object, relocations, got->slots.data, got->slots.size);
   Elf64_Sym start = {.st_info = ELF64_ST_INFO(STB_LOCAL, STT_SECTION), .st_shndx = (uint16_t)table};
-  got->start_symbol = (uint32_t)(object_section(got->file, got->symbols).sh_size / sizeof start);
-  object_extend_section(got->file, got->symbols, &start, sizeof start);
+  got->start_symbol =
+      (uint32_t)(object_section(&got->object, got->object.symbols)->sh_size / sizeof start);
+  object_extend_section(&got->object, got->object.symbols, &start, sizeof start);
   return true;
 }
 
 int small_got_add(struct buffer *file) {
-  CLEANUP(got_free) struct got got = {file, object_symbol_table(file)};
-  Elf64_Ehdr header = object_header(file);
-  for (uint32_t i = 0; got.symbols && header.e_machine == EM_AARCH64 && i < header.e_shnum; i++) {
-    Elf64_Shdr section = object_section(file, i);
-    if (section.sh_type == SHT_RELA)
-      slots_assign(&got, &section);
-  }
+  CLEANUP(got_free) struct got got = {object_open(file)};
+  struct object *object = &got.object;
+  uint32_t count =
+      object->symbols && object->header.e_machine == EM_AARCH64 ? object->header.e_shnum : 0;
+  for (uint32_t i = 0; i < count; i++)
+    if (object_section(object, i)->sh_type == SHT_RELA)
+      slots_assign(&got, object_section(object, i));
   bool has_table = got.by_target.count && got.by_target.count <= MAX_SLOTS && sections_add(&got);
-  for (uint32_t i = 0; has_table && i < header.e_shnum; i++)
-    if (object_section(file, i).sh_type == SHT_RELA)
-      entries_redirect(&got, i);
+  for (uint32_t i = 0; has_table && i < count; i++)
+    if (object_section(object, i)->sh_type == SHT_RELA)
+      entries_redirect(&got, object_section(object, i));
+  if (has_table)
+    object_store_headers(object);
   return file->failed || got.slots.failed ? -ENOMEM : has_table;
 }

@@ -147,10 +147,8 @@ int inspect_for_frame(struct helper_data *request, struct helper_data *answer) {
 static bool member_holds(int fd, uint64_t base, const struct proc_mapping *mapping) {
   struct part_source part = part_source_make(fd, base);
   AUTO_ELF_FILE struct elf_file *elf = NULL;
-  char magic[SELFMAG];
   uint64_t bias;
-  return file_read_at(fd, magic, sizeof magic, base) == 0 && memcmp(magic, ELFMAG, SELFMAG) == 0 &&
-         elf_file_open_source(&part.source, &elf) == 0 &&
+  return elf_file_open_source(&part.source, &elf) == 0 &&
          elf_file_bias(elf, mapping->start, mapping->end - mapping->start, mapping->offset - base,
                        &bias);
 }

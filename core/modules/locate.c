@@ -2,7 +2,7 @@
 
 #include "base/file.h"
 #include "base/text.h"
-#include <elf.h>
+#include "elf/elf_file.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -195,14 +195,17 @@ int locate_file(int root_fd, const char *path, bool follow_links) {
 }
 
 int locate_vdso(void) {
-  const Elf64_Ehdr *image = (const Elf64_Ehdr *)getauxval(AT_SYSINFO_EHDR);
-  if (!image)
+  // The kernel tells only where it starts.
+  struct memory_source image =
+      memory_source_make((const void *)getauxval(AT_SYSINFO_EHDR), SIZE_MAX);
+  AUTO_ELF_FILE struct elf_file *elf = NULL;
+  if (!image.bytes || elf_file_open_source(&image.source, &elf) < 0)
     return -ENOENT;
   AUTO_CLOSE int fd = memfd_create("vdso", MFD_CLOEXEC);
   if (fd < 0)
     return -errno;
   // The section headers come last.
-  int result =
-      file_write_all(fd, image, image->e_shoff + (size_t)image->e_shnum * image->e_shentsize);
+  int result = file_write_all(fd, image.bytes,
+                              elf->header.e_shoff + elf->section_count * sizeof *elf->sections);
   return result < 0 ? result : fd_take(&fd);
 }
