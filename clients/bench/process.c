@@ -1,5 +1,6 @@
 #include "bench/suite.h"
 
+#include "base/child.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/maps.h"
@@ -33,8 +34,7 @@ static _Noreturn void child_run(const struct bench *bench, const struct bench_pr
   setpgid(0, 0);
   for (int number = 1; number < NSIG; number++)
     signal(number, SIG_DFL);
-  if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != parent)
-    _exit(127);
+  child_follow_parent(parent, SIGKILL);
   for (int fd = 0; fd <= GATE_FD; fd++)
     if (dup2(fds[fd], fd) < 0)
       _exit(127);
@@ -45,9 +45,8 @@ static _Noreturn void child_run(const struct bench *bench, const struct bench_pr
   unsetenv("SONDE_HOST");
   unsetenv("SONDE_TOKEN_FILE");
   unsetenv("DEBUGINFOD_URLS");
-  char go;
-  if (process->is_held && read(GATE_FD, &go, 1) != 1)
-    _exit(127);
+  if (process->is_held)
+    child_await_release(GATE_FD);
   close(GATE_FD);
   if (process->function)
     _exit(process->function(process->context));
@@ -106,7 +105,7 @@ void bench_release(struct bench_process *process) {
   if (process->is_traced)
     ptrace(PTRACE_DETACH, process->pid, NULL, NULL);
   else
-    send(process->gate_fd, "", 1, MSG_NOSIGNAL);
+    child_release(process->gate_fd);
   process->is_traced = false;
 }
 

@@ -1,5 +1,6 @@
 #include "lib/transport.h"
 
+#include "base/child.h"
 #include "base/sibling.h"
 #include "base/text.h"
 #include "lib/deploy.h"
@@ -63,30 +64,27 @@ static int open_socket(const struct address *address, struct transport *transpor
   return 0;
 }
 
-static _Noreturn void child_run(const char *const *arguments, int fd, int failure_fd) {
+static _Noreturn void child_run(const char *const *arguments, int fd, int gate_fd) {
   // Ctrl-C goes to the whole foreground group, and the connection must outlast it. The child has
   // to stay in that group, as ssh and sudo ask for passwords on the terminal.
   signal(SIGINT, SIG_IGN);
   signal(SIGHUP, SIG_IGN);
   signal(SIGPIPE, SIG_DFL);
   prctl(PR_SET_PDEATHSIG, SIGTERM);
-  if (dup2(fd, STDIN_FILENO) >= 0 && dup2(fd, STDOUT_FILENO) >= 0)
-    execvp(arguments[0], (char *const *)arguments);
-  int failure = errno;
-  _exit(write(failure_fd, &failure, sizeof failure) < 0 ? 126 : 127);
+  if (dup2(fd, STDIN_FILENO) < 0 || dup2(fd, STDOUT_FILENO) < 0)
+    child_fail(gate_fd, -errno);
+  child_exec(gate_fd, (char *const *)arguments, NULL);
 }
 
 static int open_child(const char *const *arguments, struct transport *transport,
                       struct error *error) {
-  int ends[2], report[2];
+  int ends[2];
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) < 0)
     return ERROR(error, -errno, "cannot start %s: %m", arguments[0]);
   transport->fd = ends[0];
   AUTO_CLOSE int theirs = ends[1];
-  if (pipe2(report, O_CLOEXEC) < 0)
-    return ERROR(error, -errno, "cannot start %s: %m", arguments[0]);
-  AUTO_CLOSE int report_in = report[0];
-  pid_t pid = fork();
+  AUTO_CLOSE int gate_fd = -1;
+  pid_t pid = child_fork(&gate_fd);
   // A private agent asks for no password, and must outlive a kill of the caller's whole job, in
   // order to free the processes that it debugs.
   if (pid == 0 && transport->is_private) {
@@ -94,12 +92,11 @@ static int open_child(const char *const *arguments, struct transport *transport,
     signal(SIGTTOU, SIG_IGN);
   }
   if (pid == 0)
-    child_run(arguments, theirs, report[1]);
-  int failure = pid < 0 ? errno : 0;
-  close(report[1]);
+    child_run(arguments, theirs, gate_fd);
   transport->child = MAX(pid, 0);
-  if (failure || TEMP_FAILURE_RETRY(read(report_in, &failure, sizeof failure)) > 0)
-    return ERROR(error, -failure, "cannot run %s: %s%s", arguments[0], strerror(failure),
+  int result = pid < 0 ? -errno : child_await_exec(gate_fd);
+  if (result < 0)
+    return ERROR(error, result, "cannot run %s: %s%s", arguments[0], strerror(-result),
                  transport->is_private ? "; it belongs next to sonde, or in PATH" : "");
   return 0;
 }

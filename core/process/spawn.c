@@ -1,5 +1,6 @@
 #include "process/spawn.h"
 
+#include "base/child.h"
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -60,9 +61,7 @@ static _Noreturn void child_run(const struct spawn_options *options, int gate_fd
   setsid();
   for (int number = 1; number < NSIG; number++)
     signal(number, SIG_DFL);
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, NULL);
+  child_unblock_signals();
   int result = child_arrange_fds(options, &gate_fd);
   if (original_fd_limit.rlim_max)
     setrlimit(RLIMIT_NOFILE, &original_fd_limit);
@@ -74,44 +73,35 @@ static _Noreturn void child_run(const struct spawn_options *options, int gate_fd
   if (options->held)
     prctl(PR_SET_PTRACER, agent);
 
-  // A change of user clears the death signal, and the agent may have died before it was set.
-  char go;
-  if (prctl(PR_SET_PDEATHSIG, SIGKILL) < 0 || getppid() != agent ||
-      (options->held && TEMP_FAILURE_RETRY(read(gate_fd, &go, 1)) != 1))
-    _exit(127);
-  if (result == 0) {
-    execvpe(options->arguments[0], options->arguments,
-            options->environment ? options->environment : environ);
-    result = -errno;
-  }
-  send(gate_fd, &result, sizeof result, MSG_NOSIGNAL);
-  _exit(result == -ENOENT ? 127 : 126);
+  // A change of user clears the death signal.
+  child_follow_parent(agent, SIGKILL);
+  if (options->held)
+    child_await_release(gate_fd);
+  if (result < 0)
+    child_fail(gate_fd, result);
+  child_exec(gate_fd, options->arguments, options->environment);
 }
 
 int spawn_child(const struct spawn_options *options, struct child *child) {
   assert(options->fd_count <= SPAWN_MAX_FDS);
-  int gate[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, gate) < 0)
-    return -errno;
-  AUTO_CLOSE int ours = gate[0];
-  AUTO_CLOSE int theirs = gate[1];
-  pid_t agent = getpid(), pid = fork();
+  AUTO_CLOSE int gate_fd = -1;
+  pid_t agent = getpid(), pid = child_fork(&gate_fd);
   if (pid < 0)
     return -errno;
   if (pid == 0)
-    child_run(options, theirs, agent);
+    child_run(options, gate_fd, agent);
 
   int result = reaper_watch((uint32_t)pid, options->status_changed, options->context);
   if (result < 0) {
     kill(pid, SIGKILL);
     return result;
   }
-  *child = (struct child){(uint32_t)pid, fd_take(&ours)};
+  *child = (struct child){(uint32_t)pid, fd_take(&gate_fd)};
   return 0;
 }
 
 void spawn_release(const struct child *child) {
-  send(child->gate_fd, "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
+  child_release(child->gate_fd);
 }
 
 int spawn_exec_result(const struct child *child) {

@@ -1,27 +1,18 @@
 #include "bridges/http/job.h"
 
+#include "base/child.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <microhttpd.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
 
 enum {
   CHILD_FD = STDERR_FILENO + 1,
   READ_BYTES = 64 * KIB,
 };
-
-void child_follow_parent(pid_t parent, int death_signal) {
-  sigset_t none;
-  sigemptyset(&none);
-  sigprocmask(SIG_SETMASK, &none, NULL);
-  prctl(PR_SET_PDEATHSIG, death_signal);
-  if (getppid() != parent)
-    _exit(EXIT_FAILURE);
-}
 
 static _Noreturn void child_run(answerer *answer, const struct question *question, int fd) {
   // A copy of a client's socket would keep its connection open.
@@ -45,6 +36,7 @@ void job_start(struct job *job, answerer *answer, const struct question *questio
   int ends[2] = {-1, -1};
   pid_t parent = getpid(), pid = pipe2(ends, O_CLOEXEC) < 0 ? -1 : fork();
   if (pid == 0) {
+    child_unblock_signals();
     child_follow_parent(parent, SIGKILL);
     child_run(answer, question, ends[1]);
   }

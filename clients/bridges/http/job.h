@@ -23,6 +23,3 @@ void job_start(struct job *job, answerer *answer, const struct question *questio
 bool job_advance(struct job *job);
 // Ends the child, if there is one, and makes this the reply.
 void job_abort(struct job *job, unsigned status, const char *sentence);
-
-// In a new child of `parent`: gives the signals back, and asks for this one when the parent dies.
-void child_follow_parent(pid_t parent, int death_signal);

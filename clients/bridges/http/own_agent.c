@@ -1,11 +1,13 @@
 #include "bridges/http/own_agent.h"
 
+#include "base/child.h"
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/sibling.h"
-#include "bridges/http/job.h"
+#include "lib/client.h"
 #include <errno.h>
 #include <stdio.h>
+#include <string.h>
 #include <sys/wait.h>
 
 // Limit: for a private agent to start or stop. Past it: the start fails; it is killed.
@@ -29,21 +31,25 @@ static bool has_ended(struct own_agent *agent) {
 static int spawn(struct own_agent *agent, struct error *error) {
   agent->started_ns = clock_now_ns();
   unlink(socket_path(agent));
-  pid_t parent = getpid(), pid = fork();
+  AUTO_CLOSE int gate_fd = -1;
+  pid_t parent = getpid(), pid = child_fork(&gate_fd);
   if (pid < 0)
     return ERROR(error, -errno, "cannot start sonded: %m");
   if (pid == 0) {
+    child_unblock_signals();
     child_follow_parent(parent, SIGTERM);
     // Ctrl-C is for the server, which ends its requests first. So are a service manager's notices.
     setsid();
     unsetenv("NOTIFY_SOCKET");
-    const char *arguments[] = {"sonded", "--listen", agent->address, NULL};
     char path[PATH_MAX];
-    execvp(sibling_or_name(arguments[0], path), (char *const *)arguments);
-    log_error("cannot run sonded: %m; it belongs next to sonde, or in PATH");
-    _exit(EXIT_FAILURE);
+    const char *arguments[] = {sibling_or_name("sonded", path), "--listen", agent->address, NULL};
+    child_exec(gate_fd, (char *const *)arguments, NULL);
   }
   agent->pid = pid;
+  int result = child_await_exec(gate_fd);
+  if (result < 0)
+    return ERROR(error, result, "cannot run sonded: %s; it belongs next to sonde, or in PATH",
+                 strerror(-result));
   return 0;
 }
 
