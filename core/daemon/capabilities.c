@@ -7,7 +7,6 @@
 #include <inttypes.h>
 #include <string.h>
 #include <sys/prctl.h>
-#include <sys/syscall.h>
 #include <sys/xattr.h>
 
 // Replacing a stale socket, giving the new one to a group, and ports below 1024.
@@ -15,34 +14,14 @@ static const uint64_t to_listen = CONFINE_CAPABILITY(CAP_DAC_OVERRIDE) |
                                   CONFINE_CAPABILITY(CAP_FOWNER) | CONFINE_CAPABILITY(CAP_CHOWN) |
                                   CONFINE_CAPABILITY(CAP_NET_BIND_SERVICE);
 
-struct sets {
-  uint64_t effective, permitted, inheritable;
-};
-
-static struct sets original;
+static struct capability_sets original;
 static uint64_t kept = NEEDS_EVERYTHING;
 
-static int sets_read(struct sets *sets) {
-  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-  struct __user_cap_data_struct halves[2] = {0};
-  if (syscall(SYS_capget, &header, halves) < 0)
-    return -errno;
-  *sets = (struct sets){halves[0].effective | (uint64_t)halves[1].effective << 32,
-                        halves[0].permitted | (uint64_t)halves[1].permitted << 32,
-                        halves[0].inheritable | (uint64_t)halves[1].inheritable << 32};
-  return 0;
-}
-
 // Each set becomes what it originally had of its mask. The kernel narrows the ambient set to match.
-static int sets_narrow(struct sets masks) {
-  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-  struct __user_cap_data_struct halves[2];
-  for (unsigned i = 0; i < 2; i++)
-    halves[i] = (struct __user_cap_data_struct){
-        (uint32_t)((original.effective & masks.effective) >> 32 * i),
-        (uint32_t)((original.permitted & masks.permitted) >> 32 * i),
-        (uint32_t)((original.inheritable & masks.inheritable) >> 32 * i)};
-  return syscall(SYS_capset, &header, halves) < 0 ? -errno : 0;
+static int sets_narrow(struct capability_sets masks) {
+  return capability_sets_write((struct capability_sets){original.effective & masks.effective,
+                                                        original.permitted & masks.permitted,
+                                                        original.inheritable & masks.inheritable});
 }
 
 // Where the bounding set has to stay, no_new_privs alone keeps an exec from using it: without
@@ -58,18 +37,18 @@ static int bounding_set_narrow(void) {
 }
 
 static int drop(const struct agent_options *options) {
-  int result = sets_read(&original);
+  int result = capability_sets_read(&original);
   if (result < 0 || !original.permitted || (kept = needs_of_backends(options)) == NEEDS_EVERYTHING)
     return result;
   // For a moment only, to see the folders as the agent will.
-  if ((result = sets_narrow((struct sets){kept, UINT64_MAX, UINT64_MAX})) < 0)
+  if ((result = sets_narrow((struct capability_sets){kept, UINT64_MAX, UINT64_MAX})) < 0)
     return result;
   if (needs_to_override_modes(options))
     kept |= CONFINE_CAPABILITY(CAP_DAC_OVERRIDE);
-  if ((result = sets_narrow((struct sets){UINT64_MAX, UINT64_MAX, UINT64_MAX})) < 0 ||
+  if ((result = sets_narrow((struct capability_sets){UINT64_MAX, UINT64_MAX, UINT64_MAX})) < 0 ||
       (result = bounding_set_narrow()) < 0 || (result = confine_no_new_privileges()) < 0)
     return result;
-  return sets_narrow((struct sets){kept | to_listen, kept | to_listen, kept});
+  return sets_narrow((struct capability_sets){kept | to_listen, kept | to_listen, kept});
 }
 
 static int outcome(int result, struct error *error) {
@@ -87,5 +66,5 @@ int capabilities_finish_dropping(struct error *error) {
   if (kept == NEEDS_EVERYTHING)
     return 0;
   log_debug("keeping the capabilities %#" PRIx64, kept & original.permitted);
-  return outcome(sets_narrow((struct sets){kept, kept, kept}), error);
+  return outcome(sets_narrow((struct capability_sets){kept, kept, kept}), error);
 }

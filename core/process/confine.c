@@ -26,6 +26,27 @@ static const int io_uring_numbers[] = {SYS_io_uring_setup, SYS_io_uring_enter,
 const struct confine_calls confine_network_calls = CONFINE_CALLS(network_numbers);
 const struct confine_calls confine_io_uring_calls = CONFINE_CALLS(io_uring_numbers);
 
+int capability_sets_read(struct capability_sets *sets) {
+  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+  struct __user_cap_data_struct halves[2] = {0};
+  if (syscall(SYS_capget, &header, halves) < 0)
+    return -errno;
+  *sets = (struct capability_sets){halves[0].effective | (uint64_t)halves[1].effective << 32,
+                                   halves[0].permitted | (uint64_t)halves[1].permitted << 32,
+                                   halves[0].inheritable | (uint64_t)halves[1].inheritable << 32};
+  return 0;
+}
+
+int capability_sets_write(struct capability_sets sets) {
+  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+  struct __user_cap_data_struct halves[2];
+  for (unsigned i = 0; i < 2; i++)
+    halves[i] = (struct __user_cap_data_struct){(uint32_t)(sets.effective >> 32 * i),
+                                                (uint32_t)(sets.permitted >> 32 * i),
+                                                (uint32_t)(sets.inheritable >> 32 * i)};
+  return syscall(SYS_capset, &header, halves) < 0 ? -errno : 0;
+}
+
 int confine_limit(int resource, rlim_t most) {
   struct rlimit limit;
   if (getrlimit((__rlimit_resource_t)resource, &limit) < 0)
@@ -47,18 +68,16 @@ static int bounding_set_keep(uint64_t keep) {
 }
 
 static int process_sets_keep(uint64_t keep) {
-  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-  struct __user_cap_data_struct halves[2] = {0};
-  if (syscall(SYS_capget, &header, halves) < 0)
-    return -errno;
-  keep &= halves[0].permitted | (uint64_t)halves[1].permitted << 32;
+  struct capability_sets sets = {0};
+  int result = capability_sets_read(&sets);
+  if (result < 0)
+    return result;
+  keep &= sets.permitted;
   for (unsigned long number = 0; number < 64; number++)
     if ((keep & CONFINE_CAPABILITY(number)) && prctl(PR_CAPBSET_READ, number, 0UL, 0UL, 0UL) != 1)
       keep &= ~CONFINE_CAPABILITY(number);
-  for (unsigned i = 0; i < 2; i++)
-    halves[i].effective = halves[i].permitted = halves[i].inheritable = (uint32_t)(keep >> 32 * i);
-  if (syscall(SYS_capset, &header, halves) < 0)
-    return -errno;
+  if ((result = capability_sets_write((struct capability_sets){keep, keep, keep})) < 0)
+    return result;
   // For any user but root, only the ambient set survives an exec.
   for (unsigned long number = 0; number < 64; number++)
     if ((keep & CONFINE_CAPABILITY(number)) &&

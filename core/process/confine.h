@@ -15,6 +15,14 @@ enum {
   CONFINE_MAX_CALLS = 128,
 };
 
+struct capability_sets {
+  uint64_t effective, permitted, inheritable;
+};
+
+// Those of the calling process.
+int capability_sets_read(struct capability_sets *sets);
+int capability_sets_write(struct capability_sets sets);
+
 // Lowers both the soft and the hard limit to at most `most`. Never raises either.
 int confine_limit(int resource, rlim_t most);
 

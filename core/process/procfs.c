@@ -3,14 +3,13 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "process/confine.h"
 #include "proto/request_limits.h"
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <linux/capability.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/syscall.h>
 
 // The kernel's PF_ flags, as /proc/PID/stat shows them.
 enum {
@@ -179,10 +178,9 @@ static bool is_in_user_namespace(void) {
 }
 
 bool proc_has_capability(unsigned capability) {
-  struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
-  struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3] = {0};
-  return !is_in_user_namespace() && syscall(SYS_capget, &header, sets) == 0 &&
-         (sets[capability / 32].effective >> capability % 32 & 1);
+  struct capability_sets sets = {0};
+  return !is_in_user_namespace() && capability_sets_read(&sets) == 0 &&
+         (sets.effective & CONFINE_CAPABILITY(capability));
 }
 
 int64_t proc_monotonic_offset_ns(void) {
