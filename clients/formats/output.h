@@ -16,8 +16,8 @@ int output_file_commit(struct output_file *file, const void *data, size_t size,
 // Puts the file in place with these first contents, or adds to them. A commit then adds the last.
 int output_file_append(struct output_file *file, const void *data, size_t size,
                        struct error *error);
-// What root saw of other users and of the kernel is for whoever ran sudo, and for no one else.
-void output_give_to_user(int fd);
+// Puts a nameless file in place, with no copy. False if that cannot be done.
+bool output_file_commit_nameless(struct output_file *file, int fd);
 // Discards the file unless it was committed. Accepts NULL.
 void output_file_free(struct output_file *file);
 

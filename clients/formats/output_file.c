@@ -90,7 +90,8 @@ static struct spare_name spare_name(void) {
   return name;
 }
 
-void output_give_to_user(int fd) {
+// What root saw of other users and of the kernel is for whoever ran sudo, and for no one else.
+static void give_to_user(int fd) {
   const char *user = getenv("SUDO_UID"), *group = getenv("SUDO_GID");
   uint64_t uid, gid;
   if (geteuid() == 0 && user && group && text_to_u64(user, UINT32_MAX, &uid) == 0 &&
@@ -176,56 +177,70 @@ int output_file_open(const char *path, struct output_file **file, struct error *
   return result;
 }
 
-// Gives `fd` its contents, and the owner and mode of the file it is to replace.
-static int fill(const struct output_file *file, int fd, const void *data, size_t size) {
+// Gives `fd` the owner and mode of the file that it is to replace.
+static void inherit_attributes(const struct output_file *file, int fd) {
   struct stat old;
   if (fstatat(file->folder, file->name, &old, 0) == 0) {
     // Neither is possible for every user on every file system, and the profile matters more.
     UNUSED int ignored = fchown(fd, old.st_uid, old.st_gid);
     fchmod(fd, old.st_mode & 0777);
   } else {
-    output_give_to_user(fd);
+    give_to_user(fd);
   }
+}
+
+static int fill(const struct output_file *file, int fd, const void *data, size_t size) {
+  inherit_attributes(file, fd);
   int result = file_write_all(fd, data, size);
   // Some file systems report a full disk no sooner than this.
   return result == 0 && fdatasync(fd) < 0 && errno != EINVAL ? -errno : result;
 }
 
-static int link_nameless(const struct output_file *file, const char *name) {
+static int link_nameless(const struct output_file *file, int fd, const char *name) {
   char link[32];
-  snprintf(link, sizeof link, "/proc/self/fd/%d", file->fd);
+  snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
   return linkat(AT_FDCWD, link, file->folder, name, AT_SYMLINK_FOLLOW) < 0 ? -errno : 0;
 }
 
-static int replace_by_rename(const struct output_file *file, const void *data, size_t size) {
+// With the nameless file, or if that is -1 with a new one that holds `data`.
+static int replace_by_rename(const struct output_file *file, int nameless_fd, const void *data,
+                             size_t size) {
+  // A signal must not end the process while the spare name exists.
+  sigset_t all, before;
+  sigfillset(&all);
+  sigprocmask(SIG_BLOCK, &all, &before);
   struct spare_name spare = spare_name();
-  int result = 0;
-  if (file->fd < 0 || link_nameless(file, spare.text) < 0) {
-    AUTO_CLOSE int fd = create_named(file, spare.text);
-    if (fd < 0)
-      return fd;
+  AUTO_CLOSE int fd = nameless_fd < 0 ? create_named(file, spare.text) : -1;
+  int result = nameless_fd < 0 ? MIN(fd, 0) : link_nameless(file, nameless_fd, spare.text);
+  bool has_spare = result == 0;
+  if (fd >= 0)
     result = fill(file, fd, data, size);
-  }
   if (result == 0 && renameat(file->folder, spare.text, file->folder, file->name) < 0)
     result = -errno;
-  if (result < 0)
+  if (result < 0 && has_spare)
     unlinkat(file->folder, spare.text, 0);
+  sigprocmask(SIG_SETMASK, &before, NULL);
   return result;
+}
+
+static bool link_in_place(const struct output_file *file, int fd) {
+  return link_nameless(file, fd, file->name) == 0 || replace_by_rename(file, fd, NULL, 0) == 0;
 }
 
 static int replace(const struct output_file *file, const void *data, size_t size) {
   if (file->fd >= 0) {
     int result = fill(file, file->fd, data, size);
-    if (result < 0 || link_nameless(file, file->name) == 0)
+    if (result < 0 || link_in_place(file, file->fd))
       return result;
   }
-  // A signal must not end the process while the spare name exists.
-  sigset_t all, before;
-  sigfillset(&all);
-  sigprocmask(SIG_BLOCK, &all, &before);
-  int result = replace_by_rename(file, data, size);
-  sigprocmask(SIG_SETMASK, &before, NULL);
-  return result;
+  return replace_by_rename(file, -1, data, size);
+}
+
+bool output_file_commit_nameless(struct output_file *file, int fd) {
+  if (file->way != OUTPUT_REPLACE)
+    return false;
+  inherit_attributes(file, fd);
+  return link_in_place(file, fd);
 }
 
 static int write_contents(struct output_file *file, const void *data, size_t size) {

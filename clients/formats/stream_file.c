@@ -1,39 +1,26 @@
 #include "formats/stream_file.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
 #include "formats/output.h"
 #include <errno.h>
 #include <fcntl.h>
-#include <inttypes.h>
 #include <libgen.h>
 #include <limits.h>
-#include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
 
-struct spare_path {
-  char text[PATH_MAX + 48];
-};
-
-static struct spare_path spare_path(const char *folder) {
-  struct spare_path spare;
-  snprintf(spare.text, sizeof spare.text, "%s/.sonde-%d-%" PRIx64, folder, getpid(),
-           clock_now_ns());
-  return spare;
-}
-
 static int create_nameless(const char *folder) {
   int fd = open(folder, O_RDWR | O_TMPFILE | O_CLOEXEC, 0666);
   if (fd >= 0)
     return fd;
-  struct spare_path spare = spare_path(folder);
-  fd = open(spare.text, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+  char path[PATH_MAX + 16];
+  snprintf(path, sizeof path, "%s/.sonde-XXXXXX", folder);
+  fd = mkostemp(path, O_CLOEXEC);
   if (fd >= 0)
-    unlink(spare.text);
+    unlink(path);
   return fd;
 }
 
@@ -119,33 +106,6 @@ int stream_file_append_scratch(struct stream_file *file, const struct stream_fil
   return file->failure;
 }
 
-// The usual case, with no copy: the nameless file gets the name. False if it cannot.
-static bool commit_by_link(const struct stream_file *file) {
-  char link[32], path[PATH_MAX];
-  snprintf(link, sizeof link, "/proc/self/fd/%d", file->fd);
-  struct stat old;
-  if (lstat(file->path, &old) < 0) {
-    output_give_to_user(file->fd);
-    return linkat(AT_FDCWD, link, AT_FDCWD, file->path, AT_SYMLINK_FOLLOW) == 0;
-  }
-  if (!S_ISREG(old.st_mode))
-    return false;
-  UNUSED int ignored = fchown(file->fd, old.st_uid, old.st_gid);
-  fchmod(file->fd, old.st_mode & 0777);
-  TEXT_COPY(path, file->path);
-  struct spare_path spare = spare_path(dirname(path));
-  // A signal must not end the process while the spare name exists.
-  sigset_t all, before;
-  sigfillset(&all);
-  sigprocmask(SIG_BLOCK, &all, &before);
-  bool is_linked = linkat(AT_FDCWD, link, AT_FDCWD, spare.text, AT_SYMLINK_FOLLOW) == 0;
-  bool is_in_place = is_linked && rename(spare.text, file->path) == 0;
-  if (is_linked && !is_in_place)
-    unlink(spare.text);
-  sigprocmask(SIG_SETMASK, &before, NULL);
-  return is_in_place;
-}
-
 static int commit_by_copy(const struct stream_file *file, struct error *error) {
   size_t size = (size_t)file->written;
   void *data = size ? mmap(NULL, size, PROT_READ, MAP_SHARED, file->fd, 0) : NULL;
@@ -165,5 +125,6 @@ int stream_file_commit(struct stream_file *file, struct error *error) {
   if (result < 0 && result != -EPIPE) // `head` has seen enough
     return ERROR(error, result, "cannot write %s: %s",
                  strcmp(file->path, "-") == 0 ? "standard output" : file->path, strerror(-result));
-  return file->is_live || commit_by_link(file) ? 0 : commit_by_copy(file, error);
+  bool is_done = file->is_live || output_file_commit_nameless(file->output, file->fd);
+  return is_done ? 0 : commit_by_copy(file, error);
 }
