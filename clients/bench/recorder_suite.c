@@ -139,6 +139,6 @@ static int run(struct bench *bench, struct error *error) {
 
 const struct bench_suite recorder_suite = {
     .name = "recorder",
-    .summary = "the flight recorder's cost, and its CPU budget",
+    .summary = "the recorder's cost, and its CPU budget",
     .run = run,
 };

@@ -37,8 +37,8 @@ static void print_help(FILE *out) {
       out);
 }
 
-__attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list arguments,
-                                                           bool point_to_help) {
+__attribute__((format(printf, 1, 0))) static void print_error(const char *format, va_list arguments,
+                                                              bool point_to_help) {
   char message[1024];
   vsnprintf(message, sizeof message, format, arguments);
   if (point_to_help)
@@ -51,7 +51,7 @@ __attribute__((format(printf, 1, 0))) static void complain(const char *format, v
 int command_usage_error(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  complain(format, arguments, true);
+  print_error(format, arguments, true);
   va_end(arguments);
   return EXIT_USAGE;
 }
@@ -59,7 +59,7 @@ int command_usage_error(const char *format, ...) {
 int command_fail(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
-  complain(format, arguments, false);
+  print_error(format, arguments, false);
   va_end(arguments);
   return EXIT_FAILURE;
 }

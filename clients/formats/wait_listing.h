@@ -1,4 +1,4 @@
-// A profile's waits as a table of groups with the trouble first, or as JSON with the longest first.
+// A profile's waits as a table of groups with problems first, or as JSON with the longest first.
 #pragma once
 
 #include "base/buffer.h"

@@ -230,7 +230,7 @@ static enum wait_class class_of(const struct site *site) {
                    4 * site->total_ns >= 3 * site->life_ns && !site->has_outlier;
   return site->is_idle                                ? WAIT_IS_IDLE
          : is_pause || is_steady || lacks_stack(site) ? WAIT_IS_ROUTINE
-                                                      : WAIT_IS_TROUBLE;
+                                                      : WAIT_IS_PROBLEM;
 }
 
 static bool is_for_lock(const struct builder *builder, uint32_t wait) {

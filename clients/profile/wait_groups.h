@@ -1,4 +1,4 @@
-// A profile's waits, grouped by where they were, and ranked so that trouble comes before idleness.
+// A profile's waits, grouped by where they were, and ranked so that problems come before idleness.
 #pragma once
 
 #include "profile/wait_kind.h"
@@ -12,7 +12,7 @@ struct time_range profile_wait_range(const struct profile_info *info,
                                      const struct profile_wait *wait);
 
 enum wait_class {
-  WAIT_IS_TROUBLE,
+  WAIT_IS_PROBLEM,
   WAIT_IS_ROUTINE, // not idle, but a sleep that was asked for, or what its threads nearly always do
   WAIT_IS_IDLE,
 };

@@ -3,7 +3,7 @@
 'use strict';
 
 const LANE_HEIGHT = 18, LANE_MARGIN = 2, LANE_AXIS_HEIGHT = 18;
-const NARROWEST_TROUBLE = 2, CLICK_DISTANCE = 3;
+const NARROWEST_PROBLEM = 2, CLICK_DISTANCE = 3;
 
 /** From the bottom of a lane up. The last are only for long waits. */
 const LANE_PAINTS = {
@@ -170,7 +170,7 @@ class Lanes {
       const top = this.topOf(first + i);
       this.drawSamples(lane, top + LANE_MARGIN);
       this.drawWaits(lane, top + LANE_MARGIN);
-      context.fillStyle = THEMES[this.theme][lane.troubleNs ? 'outline' : 'mutedLabel'];
+      context.fillStyle = THEMES[this.theme][lane.problemNs ? 'outline' : 'mutedLabel'];
       context.fillText(labelText(lane.label, Math.floor(this.gutter / 6.8)), 0,
                        top + LANE_HEIGHT / 2);
     });
@@ -245,7 +245,7 @@ class Lanes {
     context.fillStyle = LANE_PAINTS.idle[theme];
     // An idle wait that is narrower than its slot would hide what else the thread did.
     for (const {wasIdle, startNs, durationNs} of waits)
-      if (wasIdle && !this.hidesIdle && durationNs > 2 * NARROWEST_TROUBLE * pixelNs)
+      if (wasIdle && !this.hidesIdle && durationNs > 2 * NARROWEST_PROBLEM * pixelNs)
         this.fillSpan(startNs + pixelNs, startNs + durationNs - pixelNs, top, height, 0);
     let drawnNs = -Infinity;
     for (const {wasIdle, group, state, startNs, durationNs, runnableNs} of waits) {
@@ -255,9 +255,9 @@ class Lanes {
       drawnNs = Math.max(endNs + runnableNs, startNs + pixelNs);
       context.fillStyle = LANE_PAINTS[lanePaintOf(state, 'blocked')][theme];
       if (!wasIdle)
-        this.fillSpan(startNs, endNs, top, height, NARROWEST_TROUBLE);
+        this.fillSpan(startNs, endNs, top, height, NARROWEST_PROBLEM);
       context.fillStyle = LANE_PAINTS.runnable[theme];
-      this.fillSpan(endNs, endNs + runnableNs, top, height, wasIdle ? NARROWEST_TROUBLE : 0);
+      this.fillSpan(endNs, endNs + runnableNs, top, height, wasIdle ? NARROWEST_PROBLEM : 0);
     }
   }
 
@@ -299,7 +299,7 @@ class Lanes {
   }
 
   /**
-   * A narrow one in trouble counts from a little way off.
+   * A narrow one that is a problem counts from a little way off.
    * @param {PointerEvent} event
    */
   waitAt({offsetX, offsetY}) {

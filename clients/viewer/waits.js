@@ -30,7 +30,7 @@
  * @property {number[]} threads more than one if it was renamed
  * @property {number[]} rows of the samples
  * @property {Wait[]} waits by their starts
- * @property {number} troubleNs the longest that it had, or caused
+ * @property {number} problemNs the longest that it had, or caused
  * @property {number} runningNs
  * @property {number} lifeNs
  */
@@ -40,7 +40,7 @@ const THREAD_STATES =
     [ 'running', 'runnable', 'sleeping', 'disk wait', 'stopped', 'waiting', 'in kernel' ];
 const WAKER_PHRASES = [ '', 'a thread', 'a thread outside the target', 'an interrupt', 'a timer' ];
 const BEGAN_EARLIER = 1, IS_UNFINISHED = 2, WAS_THROTTLED = 4;
-const TROUBLE_RANK = 0, IDLE_RANK = 2;
+const PROBLEM_RANK = 0, IDLE_RANK = 2;
 // A thread that runs for less of its life, and has no other waits, is only idle.
 const LEAST_BUSY_SHARE = 0.01;
 
@@ -59,7 +59,7 @@ class Waits {
     idle_samples.forEach(row => this.isNotIdle[row] = 0);
     /** @type {Lane[]} by thread */
     this.laneOf = [];
-    /** The trouble first. */
+    /** Problems first. */
     this.lanes = this.makeLanes();
     /** @type {ReturnType<typeof stacksOf>?} */
     this.stacks = null;
@@ -114,7 +114,7 @@ class Waits {
         threads : [],
         rows : [],
         waits : [],
-        troubleNs : 0,
+        problemNs : 0,
         runningNs : 0,
         lifeNs : 0
       };
@@ -134,22 +134,22 @@ class Waits {
       lane.waits.push(wait);
       if (wait.group.rank === IDLE_RANK)
         continue;
-      const weight = wait.group.rank === TROUBLE_RANK ? wait.lengthNs : 1;
-      lane.troubleNs = Math.max(lane.troubleNs, weight);
+      const weight = wait.group.rank === PROBLEM_RANK ? wait.lengthNs : 1;
+      lane.problemNs = Math.max(lane.problemNs, weight);
       if (culprit)
-        culprit.troubleNs = Math.max(culprit.troubleNs, weight + 1);
+        culprit.problemNs = Math.max(culprit.problemNs, weight + 1);
     }
     const lanes = [...byTid.values() ].filter(({rows, waits}) => rows.length || waits.length);
     lanes.forEach(({waits}) => waits.sort((a, b) => a.startNs - b.startNs));
-    return lanes.sort((a, b) => b.troubleNs - a.troubleNs || b.runningNs - a.runningNs);
+    return lanes.sort((a, b) => b.problemNs - a.problemNs || b.runningNs - a.runningNs);
   }
 
   /** @param {Uint8Array} chosen a flag for each thread @param {boolean} hidesIdle */
   lanesOf(chosen, hidesIdle) {
     return this.lanes.filter(
-        ({threads, troubleNs, runningNs, lifeNs}) =>
+        ({threads, problemNs, runningNs, lifeNs}) =>
             threads.some(thread => chosen[thread]) &&
-            (!hidesIdle || troubleNs || runningNs > LEAST_BUSY_SHARE * lifeNs));
+            (!hidesIdle || problemNs || runningNs > LEAST_BUSY_SHARE * lifeNs));
   }
 
   /**

@@ -17,7 +17,7 @@ struct section {
   enum {
     SECTION_TOP,
     SECTION_RECORDER,
-    SECTION_UNKNOWN, // already complained of, so its keys are passed over
+    SECTION_UNKNOWN, // already reported, so its keys are passed over
   } kind;
   unsigned line;
   unsigned problems_before;

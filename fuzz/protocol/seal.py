@@ -48,10 +48,10 @@ def allowed_patterns() -> tuple[list[str], list[str]]:
 
 
 def check_imports(owner: str, names: Iterable[str], patterns: list[str]) -> None:
-    strays = sorted(name for name in names if not any(fnmatch.fnmatch(name, p) for p in patterns))
-    if strays:
+    unlisted = sorted(name for name in names if not any(fnmatch.fnmatch(name, p) for p in patterns))
+    if unlisted:
         raise Refusal(
-            f"{owner} could reach the real system through: {', '.join(strays)}. Write a stand-in "
+            f"{owner} could reach the real system through: {', '.join(unlisted)}. Write a stand-in "
             "for each, or list one that only computes in fuzz/protocol/allowed_imports.txt"
         )
 

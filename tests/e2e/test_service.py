@@ -27,7 +27,7 @@ class Activated:
             self.process = start("bash", "-c", script, "-", SONDED, *argv, stderr=log,
                                  pass_fds=[each.fileno() for each in sockets])
 
-    def complaint(self):
+    def standard_error(self):
         assert self.process.wait(TIMEOUT_S) != 0
         return Path("agent.log").read_text()
 
@@ -66,7 +66,7 @@ def test_an_inherited_tcp_socket_needs_the_token(start):
     Path("token").write_text("secret")
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"tcp:127.0.0.1:{server.getsockname()[1]}"
-        assert f"{address} needs --token-file" in Activated(start, [server]).complaint()
+        assert f"{address} needs --token-file" in Activated(start, [server]).standard_error()
         agent = Activated(start, [server], "--token-file", "token")
     assert status(address, "--token-file", "token")["pid"] == agent.process.pid
     assert "--token-file" in run(SONDE, "-H", address, "status", check=False).stderr
@@ -96,10 +96,10 @@ def test_an_inherited_socket_admits_by_credentials_whatever_its_mode(start, work
 def test_a_wrong_handover_is_refused(start):
     with socket.socket(socket.AF_UNIX) as idle, socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as datagram:
         for each in (idle, datagram):
-            assert "ListenStream= with Accept=no" in Activated(start, [each]).complaint()
-        assert "descriptor 4 is not open" in Activated(start, [idle], count=2).complaint()
-        assert "at most 16" in Activated(start, [idle], count="many").complaint()
-        assert "either --listen" in Activated(start, [idle], owner=1).complaint()
+            assert "ListenStream= with Accept=no" in Activated(start, [each]).standard_error()
+        assert "descriptor 4 is not open" in Activated(start, [idle], count=2).standard_error()
+        assert "at most 16" in Activated(start, [idle], count="many").standard_error()
+        assert "either --listen" in Activated(start, [idle], owner=1).standard_error()
 
 
 @pytest.fixture(params=["path", "abstract"])

@@ -29,7 +29,7 @@ def spikes(*argv):
     return [wait["duration_ns"] // MS for wait in listed(*argv) if not wait["idle"]]
 
 
-def test_the_first_screen_has_the_trouble_among_hundreds_of_idle_threads():
+def test_the_first_screen_has_the_problem_among_hundreds_of_idle_threads():
     done = sonde("waits", service(pool=200))
     lines = done.stdout.splitlines()
     assert len(lines) <= 24 and max(map(len, lines)) <= 100 and done.stderr == ""

@@ -107,7 +107,7 @@ static int write_json(const struct profile *profile, UNUSED const struct profile
       profile, &(struct wait_listing_options){.rows = SIZE_MAX, .as_json = true}, out, error);
 }
 
-Test(waits, a_stack_and_a_share_of_time_tell_idleness_from_trouble) {
+Test(waits, a_stack_and_a_share_of_time_tell_idleness_from_problems) {
   static const struct {
     const char *kind;
     bool is_idle_if_rare, is_idle_if_constant;
@@ -206,14 +206,14 @@ Test(waits, a_thread_that_returns_to_its_loop_does_not_live_in_a_request) {
   cr_expect_eq(group_of(profile, 0).class, WAIT_IS_ROUTINE);
 }
 
-Test(waits, an_idle_thread_that_is_woken_and_gets_no_cpu_is_in_trouble) {
+Test(waits, an_idle_thread_that_is_woken_and_gets_no_cpu_is_a_problem) {
   AUTO_PROFILE struct profile *profile = new_capture();
   struct profile_wait wait = wait_of(profile, 1, "main;libc.so.6!epoll_wait", 0, 900);
   wait.runnable_ns = 70 * NS_PER_MS;
   wait.flags = WAIT_WAS_THROTTLED;
   profile_add_wait(profile, &wait);
   struct wait_group group = group_of(profile, 0);
-  cr_expect(group.kind == WAIT_FOR_QUOTA && group.class == WAIT_IS_TROUBLE &&
+  cr_expect(group.kind == WAIT_FOR_QUOTA && group.class == WAIT_IS_PROBLEM &&
             group.longest_ns == wait.runnable_ns);
   AUTO_BUFFER struct buffer json = example_write(write_json, profile, NULL);
   cr_expect(strstr(buffer_text(&json), "\"kind\":\"events\",\"idle\":true,\"throttled\":true"));
@@ -276,7 +276,7 @@ Test(waits, a_pool_stays_idle_when_most_of_its_waits_are_left_out) {
                                             0,
                                             true});
   }
-  cr_expect_eq(group_of(profile, 0).class, WAIT_IS_TROUBLE);
+  cr_expect_eq(group_of(profile, 0).class, WAIT_IS_PROBLEM);
   profile_count_dropped_waits(profile, 500);
   cr_expect_eq(group_of(profile, 0).class, WAIT_IS_IDLE);
 }
@@ -285,7 +285,7 @@ Test(waits, a_rare_sleep_is_a_spike_and_a_frequent_one_is_routine) {
   AUTO_PROFILE struct profile *profile = new_capture();
   add_regular(profile, 1, "main;serve;retry" SLEEP, 0, 80);
   add_regular(profile, 2, "main;sweep;rest" SLEEP, 0, 400);
-  cr_expect(group_of(profile, 0).class == WAIT_IS_TROUBLE &&
+  cr_expect(group_of(profile, 0).class == WAIT_IS_PROBLEM &&
             group_of(profile, 10).class == WAIT_IS_ROUTINE);
 }
 
