@@ -1,6 +1,7 @@
 #include "debug/modules.h"
 
 #include "base/text.h"
+#include "lib/room.h"
 #include "proto/symbols.pb.h"
 #include "symbols/debug_section.h"
 #include <dwarf.h>
@@ -60,20 +61,6 @@ void debug_module_free(struct debug_module *module) {
 
 bool debug_module_is_loader(const struct debug_module *module) {
   return text_starts_with(basename(module->described.file.path), "ld-linux");
-}
-
-struct room {
-  uint8_t *at;
-  size_t left;
-};
-
-static int room_fill(void *context, const uint8_t *data, size_t size) {
-  struct room *room = context;
-  if (size > room->left)
-    return -EPROTO;
-  room->at = mempcpy(room->at, data, size);
-  room->left -= size;
-  return 0;
 }
 
 ssize_t debug_module_read(const struct debug_module *module, bool debug_file, uint64_t offset,

@@ -1,6 +1,7 @@
 // The file is read twice: its end has the last word on the info and on some names, and a filter
 // needs both from the start. To be named again it is read once more, to find its overloads.
 #include "formats/capture_file.h"
+#include "profile/renumbering.h"
 
 #include "base/array.h"
 #include "base/clock.h"
@@ -12,12 +13,6 @@
 #include <inttypes.h>
 #include <libdeflate.h>
 #include <stdio.h>
-
-// What each row of a table became, where equal rows merge.
-struct indexes {
-  uint32_t *of;
-  size_t count, capacity;
-};
 
 struct reader {
   struct input_stream *stream;
@@ -34,7 +29,7 @@ struct reader {
   // The rows since the file last started over.
   struct profile *tables;
   struct interner texts;
-  struct indexes text_ids, mappings, functions, locations, stacks, threads;
+  struct renumbering text_ids, mappings, functions, locations, stacks, threads;
 
   bool skips_samples;
   struct buffer place;
@@ -52,11 +47,11 @@ static void forget_rows(struct reader *reader) {
   profile_free(reader->tables);
   reader->tables = NULL;
   interner_free(&reader->texts);
-  struct indexes *all[] = {&reader->text_ids,  &reader->mappings, &reader->functions,
-                           &reader->locations, &reader->stacks,   &reader->threads};
+  struct renumbering *all[] = {&reader->text_ids,  &reader->mappings, &reader->functions,
+                               &reader->locations, &reader->stacks,   &reader->threads};
   for (size_t i = 0; i < ARRAY_SIZE(all); i++) {
-    free(all[i]->of);
-    *all[i] = (struct indexes){0};
+    free(all[i]->ours);
+    *all[i] = (struct renumbering){0};
   }
 }
 
@@ -191,23 +186,22 @@ static int survey(struct reader *reader) {
   return 0;
 }
 
-static int define(struct reader *reader, struct indexes *indexes, uint32_t index) {
-  if (profile_failed(reader->tables) ||
-      ARRAY_RESERVE(indexes->of, indexes->capacity, indexes->count + 1) < 0)
+static int define(struct reader *reader, struct renumbering *indexes, uint32_t index) {
+  if (profile_failed(reader->tables) || renumbering_append(indexes, index) < 0)
     return out_of_memory(reader);
-  indexes->of[indexes->count++] = index;
   return input_check_expansion(indexes->count, reader->stream->file_size, reader->error);
 }
 
-static uint32_t index_at(const struct indexes *indexes, uint64_t number, struct cursor *payload) {
+static uint32_t index_at(const struct renumbering *indexes, uint64_t number,
+                         struct cursor *payload) {
   if (number < indexes->count)
-    return indexes->of[number];
+    return indexes->ours[number];
   cursor_fail(payload);
   return 0;
 }
 
 // Where 0 is none.
-static uint32_t take_optional(const struct indexes *indexes, struct cursor *payload) {
+static uint32_t take_optional(const struct renumbering *indexes, struct cursor *payload) {
   uint64_t number = cursor_varint(payload);
   return number ? index_at(indexes, number - 1, payload) : PROFILE_NONE;
 }

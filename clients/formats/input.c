@@ -226,9 +226,3 @@ int profile_read_all(char *const *paths, size_t count, const struct input_option
   all = NULL;
   return 0;
 }
-
-int profile_read(const char *path, const char *value, struct profile **profile,
-                 struct error *error) {
-  return profile_read_all((char *const[]){(char *)path}, 1, &(struct input_options){value}, profile,
-                          error);
-}

@@ -17,8 +17,6 @@ struct input_options {
 // Merges the files. "-" is standard input.
 int profile_read_all(char *const *paths, size_t count, const struct input_options *options,
                      struct profile **profile, struct error *error);
-int profile_read(const char *path, const char *value, struct profile **profile,
-                 struct error *error);
 // The same for bytes in memory, which it takes.
 int profile_parse(struct buffer *data, const char *value, struct profile **profile,
                   struct error *error);

@@ -4,6 +4,7 @@
 #include "formats/input_limits.h"
 #include "formats/json_scan.h"
 #include "formats/page_slots.h"
+#include "profile/renumbering.h"
 #include <errno.h>
 
 // clang-format off
@@ -28,17 +29,11 @@ enum {
   TEXTS_AT_ONCE = KEY_count_unit + 1
 };
 
-// What each row of a table became in the profile, where equal rows merge.
-struct indexes {
-  uint32_t *of;
-  size_t count, capacity;
-};
-
 struct reader {
   struct profile *profile;
   bool is_packed;
   struct cursor values[KEY_COUNT]; // what is still to read of each; one that is wrong has failed
-  struct indexes mappings, functions, locations, stacks, threads;
+  struct renumbering mappings, functions, locations, stacks, threads;
   bool has_groups;
   struct buffer texts[TEXTS_AT_ONCE];
   struct profile_line *lines;
@@ -50,11 +45,11 @@ struct reader {
 };
 
 static void reader_free(struct reader *reader) {
-  free(reader->mappings.of);
-  free(reader->functions.of);
-  free(reader->locations.of);
-  free(reader->stacks.of);
-  free(reader->threads.of);
+  free(reader->mappings.ours);
+  free(reader->functions.ours);
+  free(reader->locations.ours);
+  free(reader->stacks.ours);
+  free(reader->threads.ours);
   for (size_t i = 0; i < ARRAY_SIZE(reader->texts); i++)
     buffer_free(&reader->texts[i]);
   free(reader->lines);
@@ -89,14 +84,14 @@ static uint64_t take_number(struct reader *reader, enum key key, uint64_t max) {
 }
 
 // A row of -1 is none.
-static uint32_t resolve(struct reader *reader, enum key key, const struct indexes *indexes,
+static uint32_t resolve(struct reader *reader, enum key key, const struct renumbering *indexes,
                         uint64_t row, bool may_be_none) {
   if (row >= indexes->count && !(may_be_none && row == UINT64_MAX))
     cursor_fail(&reader->values[key]);
-  return row < indexes->count ? indexes->of[row] : PROFILE_NONE;
+  return row < indexes->count ? indexes->ours[row] : PROFILE_NONE;
 }
 
-static uint32_t take_index(struct reader *reader, enum key key, const struct indexes *indexes,
+static uint32_t take_index(struct reader *reader, enum key key, const struct renumbering *indexes,
                            bool may_be_none) {
   uint64_t row = json_scan_word(&reader->values[key], "-1") ? UINT64_MAX
                                                             : take_number(reader, key, UINT32_MAX);
@@ -168,15 +163,13 @@ static uint32_t read_thread(struct reader *reader) {
   return profile_add_thread(reader->profile, &thread);
 }
 
-static int read_table(struct reader *reader, enum key key, struct indexes *indexes,
+static int read_table(struct reader *reader, enum key key, struct renumbering *indexes,
                       uint32_t (*read_row)(struct reader *reader), struct error *error) {
   int result = damaged_key(reader) ? -EBADMSG : 0;
   while (result == 0 && has_more(reader, key)) {
     uint32_t index = read_row(reader);
-    if (ARRAY_RESERVE(indexes->of, indexes->capacity, indexes->count + 1) < 0 ||
-        profile_failed(reader->profile))
+    if (renumbering_append(indexes, index) < 0 || profile_failed(reader->profile))
       return ERROR(error, -ENOMEM, "out of memory");
-    indexes->of[indexes->count++] = index;
     result = input_check_rows(indexes->count, error);
   }
   return result;

@@ -19,13 +19,6 @@ int pprof_read(struct profile *profile, struct input_stream *stream, const char 
 #define PPROF_JIT_COMMENT "jit code: "
 #define PPROF_RUNTIME_COMMENT "runtime code: "
 
-enum wire_type {
-  WIRE_VARINT = 0,
-  WIRE_FIXED64 = 1,
-  WIRE_BYTES = 2,
-  WIRE_FIXED32 = 5,
-};
-
 // Field numbers, message by message.
 enum {
   PPROF_SAMPLE_TYPE = 1,

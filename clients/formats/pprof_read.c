@@ -1,6 +1,7 @@
 // Messages may come in any order, so the file is read twice. The first pass keeps all but the
 // samples, which are most of it; that is then scanned once for each kind, referents first.
 #include "formats/pprof.h"
+#include <pb.h>
 
 #include "base/array.h"
 #include "base/cursor.h"
@@ -18,7 +19,7 @@
 
 struct field {
   uint64_t number;
-  enum wire_type type;
+  pb_wire_type_t type;
   uint64_t value;      // of a varint
   struct cursor bytes; // the payload; for a varint, its encoding, so it reads like a packed list
 };
@@ -101,13 +102,13 @@ static bool next_field(struct reader *reader, struct cursor *message, struct fie
     return false;
   uint64_t tag = cursor_varint(message);
   *field = (struct field){.number = tag >> 3, .type = tag & 7, .bytes = *message};
-  if (field->type == WIRE_VARINT) {
+  if (field->type == PB_WT_VARINT) {
     field->value = cursor_varint(message);
     field->bytes.end = message->at;
-  } else if (field->type == WIRE_BYTES) {
+  } else if (field->type == PB_WT_STRING) {
     field->bytes = cursor_slice(message, cursor_varint(message));
-  } else if (field->type == WIRE_FIXED64 || field->type == WIRE_FIXED32) {
-    field->bytes = cursor_slice(message, field->type == WIRE_FIXED64 ? 8 : 4);
+  } else if (field->type == PB_WT_64BIT || field->type == PB_WT_32BIT) {
+    field->bytes = cursor_slice(message, field->type == PB_WT_64BIT ? 8 : 4);
   } else {
     cursor_fail(message);
   }
@@ -149,7 +150,7 @@ static bool next_in_stream(struct reader *reader, struct cursor *whole, struct f
   buffer_consume(&stream->window, cursor_left(whole));
   reader->result = reader->result ?: input_stream_fill(stream, 2 * VARINT_MAX_BYTES, reader->error);
   struct cursor head = cursor_make(stream->window.data, stream->window.size);
-  uint64_t size = (cursor_varint(&head) & 7) == WIRE_BYTES ? cursor_varint(&head) : 0;
+  uint64_t size = (cursor_varint(&head) & 7) == PB_WT_STRING ? cursor_varint(&head) : 0;
   if (size > LIMIT_INPUT_PIECE_BYTES)
     FAIL(reader, -E2BIG,
          "it is not pprof, or has a message of more than %u MiB, which is the limit",

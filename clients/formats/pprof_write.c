@@ -4,6 +4,7 @@
 #include "formats/gzip.h"
 #include "profile/heap_profile.h"
 #include "profile/sample_totals.h"
+#include "proto/record.h"
 #include <errno.h>
 #include <string.h>
 
@@ -24,14 +25,12 @@ static void writer_free(struct writer *writer) {
 static void put_number(struct buffer *out, unsigned field, uint64_t value) {
   if (!value)
     return;
-  buffer_append_varint(out, field << 3 | WIRE_VARINT);
+  buffer_append_varint(out, field << 3 | PB_WT_VARINT);
   buffer_append_varint(out, value);
 }
 
 static void put_bytes(struct buffer *out, unsigned field, const void *data, size_t size) {
-  buffer_append_varint(out, field << 3 | WIRE_BYTES);
-  buffer_append_varint(out, size);
-  buffer_append(out, data, size);
+  record_append(out, field << 3 | PB_WT_STRING, data, size);
 }
 
 static void put_message(struct buffer *out, unsigned field, struct buffer *message) {

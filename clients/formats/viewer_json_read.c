@@ -1,18 +1,12 @@
 #include "formats/viewer_json.h"
 
-#include "base/array.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "formats/input_limits.h"
 #include "formats/json_scan.h"
 #include "profile/call_frames.h"
+#include "profile/renumbering.h"
 #include <errno.h>
-
-// What each row of a table became in the profile.
-struct indexes {
-  uint32_t *of;
-  size_t count, capacity;
-};
 
 struct reader {
   struct profile *profile;
@@ -22,18 +16,18 @@ struct reader {
   uint64_t period_ns;
   struct buffer scratch, other_scratch;
   struct interner strings;
-  struct indexes string_ids, sources, mappings, functions, function_mappings, locations, stacks;
+  struct renumbering string_ids, sources, mappings, functions, function_mappings, locations, stacks;
 };
 
 static void reader_free(struct reader *reader) {
   buffer_free(&reader->scratch);
   buffer_free(&reader->other_scratch);
   interner_free(&reader->strings);
-  const struct indexes *all[] = {&reader->string_ids,       &reader->sources,   &reader->mappings,
-                                 &reader->functions,        &reader->locations, &reader->stacks,
-                                 &reader->function_mappings};
+  const struct renumbering *all[] = {
+      &reader->string_ids, &reader->sources, &reader->mappings,         &reader->functions,
+      &reader->locations,  &reader->stacks,  &reader->function_mappings};
   for (size_t i = 0; i < ARRAY_SIZE(all); i++)
-    free(all[i]->of);
+    free(all[i]->ours);
 }
 
 // The value of one key of an object.
@@ -75,19 +69,17 @@ static uint64_t number_at(struct reader *reader, struct cursor object, const cha
 }
 
 static uint32_t take_index(struct reader *reader, struct cursor *values,
-                           const struct indexes *indexes, bool may_be_none) {
+                           const struct renumbering *indexes, bool may_be_none) {
   if (may_be_none && (json_scan_word(values, "null") || json_scan_word(values, "-1")))
     return PROFILE_NONE;
   uint64_t index = take_number(reader, values);
   reader->is_damaged |= index >= indexes->count;
-  return reader->is_damaged ? PROFILE_NONE : indexes->of[index];
+  return reader->is_damaged ? PROFILE_NONE : indexes->ours[index];
 }
 
-static void define(struct reader *reader, struct indexes *indexes, uint32_t index) {
-  if (ARRAY_RESERVE(indexes->of, indexes->capacity, indexes->count + 1) < 0)
+static void define(struct reader *reader, struct renumbering *indexes, uint32_t index) {
+  if (renumbering_append(indexes, index) < 0)
     profile_fail(reader->profile);
-  else
-    indexes->of[indexes->count++] = index;
   reader->result = reader->result ?: input_check_rows(indexes->count, reader->error);
 }
 

@@ -1,5 +1,6 @@
 #include "base/text.h"
 #include "jit/internal.h"
+#include "lib/room.h"
 #include <errno.h>
 
 enum {
@@ -98,33 +99,18 @@ int sonde_jit_set_protections(struct sonde_jit *jit, uint64_t allocator, uint64_
                                        SENDING(JitProtect, allocator, address, size, protections)});
 }
 
-struct destination {
-  uint8_t *at;
-  size_t left;
-};
-
-static int destination_take(void *context, const uint8_t *data, size_t size) {
-  struct destination *destination = context;
-  if (size > destination->left)
-    return -EPROTO;
-  destination->at = mempcpy(destination->at, data, size);
-  destination->left -= size;
-  return 0;
-}
-
 int sonde_jit_read_mem(struct sonde_jit *jit, uint64_t address, void *out, size_t size) {
-  struct destination destination = {out, size};
-  int result =
-      ask(jit, (struct client_call){METHOD(READ_MEM), SENDING(JitRange, address, size),
-                                    .received = destination_take, .context = &destination});
-  if (result == 0 && destination.left)
+  struct room room = {out, size};
+  int result = ask(jit, (struct client_call){METHOD(READ_MEM), SENDING(JitRange, address, size),
+                                             .received = room_fill, .context = &room});
+  if (result == 0 && room.left)
     return ERROR(&jit->error, -EPROTO, "the agent sent fewer bytes than were asked for");
   return result;
 }
 
 int sonde_jit_write_mem(struct sonde_jit *jit, uint64_t address, const void *data, size_t size) {
   struct client_call call = {METHOD(WRITE_MEM), SENDING(JitRange, address, size),
-                             .received = destination_take, .context = &(struct destination){0}};
+                             .received = room_fill, .context = &(struct room){0}};
   client_start(jit->client, &call);
   for (size_t sent = 0; sent < size && !call.is_done;) {
     size_t part = MIN(MIN(size - sent, call.upload_room), LIMIT_FRAME_BODY_BYTES);

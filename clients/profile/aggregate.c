@@ -21,16 +21,6 @@ struct aggregate aggregate_take(struct aggregate *aggregate) {
   return taken;
 }
 
-static int renumbering_cover(struct renumbering *numbers, size_t count) {
-  if (count <= numbers->count)
-    return 0;
-  if (ARRAY_RESERVE(numbers->ours, numbers->capacity, count) < 0)
-    return -ENOMEM;
-  memset(numbers->ours + numbers->count, 0, (count - numbers->count) * sizeof *numbers->ours);
-  numbers->count = count;
-  return 0;
-}
-
 static int add_frame(struct aggregate *aggregate, const struct recorded_frame *frame,
                      uint32_t *stack) {
   uint32_t location;

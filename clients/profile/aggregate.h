@@ -3,17 +3,12 @@
 #pragma once
 
 #include "profile/decoder.h"
+#include "profile/renumbering.h"
 #include "profile/sample_table.h"
 
 // In place of a module, for the frames that are only markers.
 #define MODULE_OF_TRUNCATED UINT64_MAX
 #define MODULE_OF_RARE (UINT64_MAX - 1)
-
-// What the decoder's stacks or threads have become here, plus one; 0 for those not yet met.
-struct renumbering {
-  uint32_t *ours;
-  size_t count, capacity;
-};
 
 struct aggregate {
   // Its locations are in `frames`. A row's `time_ns` is the sum of its samples' weights, whatever

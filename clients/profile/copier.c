@@ -4,37 +4,27 @@
 #include <string.h>
 
 void profile_copier_clear(struct profile_copier *copier) {
-  free(copier->mappings.indexes);
-  free(copier->functions.indexes);
-  free(copier->locations.indexes);
-  free(copier->stacks.indexes);
-  free(copier->threads.indexes);
+  free(copier->mappings.ours);
+  free(copier->functions.ours);
+  free(copier->locations.ours);
+  free(copier->stacks.ours);
+  free(copier->threads.ours);
   free(copier->chain);
   free(copier->lines);
   *copier =
       (struct profile_copier){copier->from, copier->to, copier->add_location, copier->context};
 }
 
-static bool cover(struct copied_rows *rows, size_t count) {
-  if (count <= rows->count)
-    return true;
-  if (ARRAY_RESERVE(rows->indexes, rows->capacity, count) < 0)
-    return false;
-  memset(rows->indexes + rows->count, 0, (count - rows->count) * sizeof *rows->indexes);
-  rows->count = count;
-  return true;
-}
-
 static uint32_t copy_location(struct profile_copier *copier, uint32_t index) {
-  if (copier->locations.indexes[index])
-    return copier->locations.indexes[index] - 1;
+  if (copier->locations.ours[index])
+    return copier->locations.ours[index] - 1;
   struct profile_location location = profile_location(copier->from, index);
   if (ARRAY_RESERVE(copier->lines, copier->line_capacity, location.line_count) < 0) {
     profile_fail(copier->to);
     return 0;
   }
   if (location.mapping != PROFILE_NONE) {
-    uint32_t *mapping = &copier->mappings.indexes[location.mapping];
+    uint32_t *mapping = &copier->mappings.ours[location.mapping];
     if (!*mapping)
       *mapping =
           profile_add_mapping(copier->to, profile_mapping(copier->from, location.mapping)) + 1;
@@ -42,7 +32,7 @@ static uint32_t copy_location(struct profile_copier *copier, uint32_t index) {
   }
   for (size_t i = 0; i < location.line_count; i++) {
     struct profile_line line = location.lines[i];
-    uint32_t *function = &copier->functions.indexes[line.function];
+    uint32_t *function = &copier->functions.ours[line.function];
     if (!*function)
       *function =
           profile_add_function(copier->to, profile_function(copier->from, line.function)) + 1;
@@ -52,13 +42,13 @@ static uint32_t copy_location(struct profile_copier *copier, uint32_t index) {
   uint32_t copy = copier->add_location
                       ? copier->add_location(copier->context, copier->to, &location)
                       : profile_add_location(copier->to, &location);
-  copier->locations.indexes[index] = copy + 1;
+  copier->locations.ours[index] = copy + 1;
   return copy;
 }
 
 static uint32_t copy_stack(struct profile_copier *copier, uint32_t at) {
   size_t waiting = 0;
-  for (; at != PROFILE_NONE && !copier->stacks.indexes[at];
+  for (; at != PROFILE_NONE && !copier->stacks.ours[at];
        at = profile_stack(copier->from, at).caller) {
     if (ARRAY_RESERVE(copier->chain, copier->chain_capacity, waiting + 1) < 0) {
       profile_fail(copier->to);
@@ -66,21 +56,23 @@ static uint32_t copy_stack(struct profile_copier *copier, uint32_t at) {
     }
     copier->chain[waiting++] = at;
   }
-  uint32_t stack = at == PROFILE_NONE ? at : copier->stacks.indexes[at] - 1;
+  uint32_t stack = at == PROFILE_NONE ? at : copier->stacks.ours[at] - 1;
   while (waiting--) {
     at = copier->chain[waiting];
     stack = profile_add_stack(copier->to, stack,
                               copy_location(copier, profile_stack(copier->from, at).location));
-    copier->stacks.indexes[at] = stack + 1;
+    copier->stacks.ours[at] = stack + 1;
   }
   return stack;
 }
 
 static bool cover_all(struct profile_copier *copier) {
   struct profile_sizes sizes = profile_sizes(copier->from);
-  if (!cover(&copier->mappings, sizes.mappings) || !cover(&copier->functions, sizes.functions) ||
-      !cover(&copier->locations, sizes.locations) || !cover(&copier->stacks, sizes.stacks) ||
-      !cover(&copier->threads, sizes.threads))
+  if (renumbering_cover(&copier->mappings, sizes.mappings) ||
+      renumbering_cover(&copier->functions, sizes.functions) ||
+      renumbering_cover(&copier->locations, sizes.locations) ||
+      renumbering_cover(&copier->stacks, sizes.stacks) ||
+      renumbering_cover(&copier->threads, sizes.threads))
     profile_fail(copier->to);
   return !profile_failed(copier->to);
 }
@@ -98,7 +90,7 @@ void profile_copy_sample(struct profile_copier *copier, const struct profile_sam
 static uint32_t copy_thread(struct profile_copier *copier, uint32_t index) {
   if (index == PROFILE_NONE)
     return index;
-  uint32_t *thread = &copier->threads.indexes[index];
+  uint32_t *thread = &copier->threads.ours[index];
   if (!*thread)
     *thread = profile_add_thread(copier->to, profile_thread(copier->from, index)) + 1;
   return *thread - 1;

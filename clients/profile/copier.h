@@ -3,16 +3,11 @@
 #pragma once
 
 #include "profile/profile.h"
+#include "profile/renumbering.h"
 
-// What each row of a table has become, plus one; 0 for those not yet copied.
 // As profile_add_location, but free to change the location.
 typedef uint32_t location_adder(void *context, struct profile *to,
                                 const struct profile_location *location);
-
-struct copied_rows {
-  uint32_t *indexes;
-  size_t count, capacity;
-};
 
 struct profile_copier {
   const struct profile *from;
@@ -20,7 +15,7 @@ struct profile_copier {
   location_adder *add_location; // or NULL
   void *context;
 
-  struct copied_rows mappings, functions, locations, stacks, threads;
+  struct renumbering mappings, functions, locations, stacks, threads;
   uint32_t *chain; // stacks that wait for their callers
   struct profile_line *lines;
   size_t chain_capacity, line_capacity;

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "lib/room.h"
 #include "profile/profile.h"
 #include "proto/symbols.pb.h"
 #include "symbols/demangle.h"
@@ -53,18 +54,12 @@ static int download(const struct source *source, sonde_ReadModuleRequest request
   return client_wait(source->client, &state.call);
 }
 
-static int copy_out(void *context, const uint8_t *data, size_t size) {
-  uint8_t **at = context;
-  *at = mempcpy(*at, data, size);
-  return 0;
-}
-
 static int read_remote(const struct source *source, bool debug_file, uint64_t offset, void *out,
                        size_t size) {
-  uint8_t *at = out;
+  struct room room = {out, size};
   sonde_ReadModuleRequest request = {.debug_file = debug_file, .offset = offset, .size = size};
-  int result = download(source, request, copy_out, &at);
-  return result == 0 && at != (uint8_t *)out + size ? -ENODATA : result;
+  int result = download(source, request, room_fill, &room);
+  return result == 0 && room.left ? -ENODATA : result;
 }
 
 static int read_file(void *context, uint64_t offset, void *out, size_t size) {

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "proto/record.h"
 #include "proto/recorder.pb.h"
+#include "proto/tally.h"
 #include <errno.h>
 
 enum {
@@ -25,17 +26,8 @@ static int read_started(struct replay *replay, struct cursor payload) {
 }
 
 static void add_tallies(sonde_Tally *sums, pb_size_t *used, const sonde_Tally *more, size_t count) {
-  for (size_t i = 0; i < count; i++) {
-    pb_size_t index = 0;
-    while (index < *used && strcmp(sums[index].reason, more[i].reason) != 0)
-      index++;
-    index = MIN(index, pb_arraysize(sonde_ProfileTotals, lost) - 1);
-    if (index == *used) {
-      TEXT_COPY(sums[index].reason, more[i].reason);
-      ++*used;
-    }
-    sums[index].count += more[i].count;
-  }
+  for (size_t i = 0; i < count; i++)
+    tally_add(sums, used, more[i].reason, more[i].count);
 }
 
 static void cover_from(struct replay *replay, uint64_t unix_ns) {

@@ -9,6 +9,7 @@
 #include "loop/loop.h"
 #include "profile/stack_table.h"
 #include "proto/record.h"
+#include "proto/tally.h"
 #include "runtimes/walk.h"
 #include <errno.h>
 #include <sys/utsname.h>
@@ -119,27 +120,13 @@ void profile_stream_open(struct profile_stream *stream, sonde_ProfileStarted *st
   stream->sink->opened(stream->sink, stream, started, kernel_buffer_bytes);
 }
 
-static void tally(sonde_Tally *tallies, pb_size_t *used, const char *reason, uint64_t count) {
-  if (!count)
-    return;
-  pb_size_t index = 0;
-  while (index < *used && strcmp(tallies[index].reason, reason) != 0)
-    index++;
-  index = MIN(index, pb_arraysize(sonde_ProfileTotals, lost) - 1);
-  if (index == *used) {
-    TEXT_COPY(tallies[index].reason, reason);
-    ++*used;
-  }
-  tallies[index].count += count;
-}
-
 void profile_stream_lose(struct profile_stream *stream, const char *reason, uint64_t count) {
   stream->totals.seen += count;
-  tally(stream->totals.lost, &stream->totals.lost_count, reason, count);
+  tally_add(stream->totals.lost, &stream->totals.lost_count, reason, count);
 }
 
 void profile_stream_warn(struct profile_stream *stream, const char *what, uint64_t count) {
-  tally(stream->totals.troubles, &stream->totals.troubles_count, what, count);
+  tally_add(stream->totals.troubles, &stream->totals.troubles_count, what, count);
 }
 
 void profile_stream_cover(struct profile_stream *stream, uint64_t account_cpu_ns,
@@ -368,8 +355,8 @@ static inline void count_delivered(struct profile_stream *stream, enum truncatio
   stream->totals.seen += count;
   stream->totals.delivered += count;
   if (truncation)
-    tally(stream->totals.truncated, &stream->totals.truncated_count, truncation_name(truncation),
-          count);
+    tally_add(stream->totals.truncated, &stream->totals.truncated_count,
+              truncation_name(truncation), count);
 }
 
 bool profile_stream_add(struct profile_stream *stream, const struct sample *sample,

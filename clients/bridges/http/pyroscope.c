@@ -1,6 +1,7 @@
 #include "bridges/http/pyroscope.h"
 
 #include "base/text.h"
+#include "proto/record.h"
 #include <string.h>
 
 const char *const pyroscope_paths[] = {
@@ -19,9 +20,7 @@ enum {
 };
 
 static void put_field(struct buffer *out, unsigned field, const void *data, size_t size) {
-  buffer_append_varint(out, field << 3 | 2);
-  buffer_append_varint(out, size);
-  buffer_append(out, data, size);
+  record_append(out, field << 3 | PB_WT_STRING, data, size);
 }
 
 static void put_message(struct buffer *out, unsigned field, const struct buffer *message) {
