@@ -1,56 +1,29 @@
 #include "backends/probe/groups.h"
 
+#include "backends/probe/earning.h"
+#include "backends/probe/holds.h"
 #include "backends/probe/links.h"
 #include "base/clock.h"
-#include "base/file.h"
-#include <stdio.h>
-
-// Limit: what hits may cost while a group that must go waits for calls to return. Past it: those
-// calls are counted as lost.
-#define LIMIT_PROBE_CLOSING_MS 20U
-// Limit: a wait for a library's probes, at a command's start or with any slowdown allowed. Past it:
-// first calls can be missed.
-#define LIMIT_PROBE_HOLD_MS 2000U
-// Limit: any other such wait, and their sum beyond a fifth of the allowed slowdown. Past it: the
-// same.
-#define LIMIT_PROBE_HOLDS_MS 100U
 
 enum {
-  LEAST_ALARM_US = 1000,
-  CLOSING_ALARM_US = 500,
-  CROWDING_READ_MS = 50,
+  LEAST_ALARM_US = 500,
+  CLOSING_ALARM_US = 250,
 };
 
 static uint64_t load(const uint64_t *shared) {
   return __atomic_load_n(shared, __ATOMIC_RELAXED);
 }
 
-// On a machine with more to run than CPUs, a millisecond of probes delays the target by several.
-static uint64_t share_of_cpu(struct prober *prober, uint64_t elapsed_ns, uint64_t now_ns) {
-  char text[128];
-  unsigned runnable;
-  if (prober->mode->minds_crowding &&
-      now_ns - prober->crowding_read_ns >= CROWDING_READ_MS * NS_PER_MS &&
-      file_read_text(text, sizeof text, "/proc/loadavg") > 0 &&
-      sscanf(text, "%*s %*s %*s %u", &runnable) == 1) { // NOLINT(cert-err34-c)
-    uint64_t cpus = 0;
-    for (size_t i = 0; i < ARRAY_SIZE(prober->source->target->cpus.words); i++)
-      cpus += (uint64_t)__builtin_popcountll(prober->source->target->cpus.words[i]);
-    uint64_t crowding = (uint64_t)(MAX(runnable, 1U) - 1) * 100 / MAX(cpus, 1U);
-    prober->crowding = prober->crowding_read_ns ? (3 * prober->crowding + crowding) / 4 : crowding;
-    prober->crowding_read_ns = now_ns;
-  }
-  return elapsed_ns * 100 / MAX(prober->crowding, 100U);
-}
-
 static void charge(struct prober *prober, uint64_t now_ns) {
+  const struct probe_control *control = prober->control;
   uint64_t elapsed_us = (now_ns - prober->ticked_ns) / NS_PER_US, total_ns = 0;
-  for (size_t i = 0; i < PROBE_GROUPS; i++) {
+  for (size_t i = 0; i < ARRAY_SIZE(prober->groups); i++) {
     struct probe_group *group = &prober->groups[i];
-    struct probe_group_control *control = &prober->control->groups[i];
-    uint64_t cost_ns = load(&control->cost_ns) - group->cost_ns;
+    bool holds = i == PROBE_HOLD_GROUP;
+    uint64_t cost_ns =
+        load(holds ? &control->held_ns : &control->groups[i].cost_ns) - group->cost_ns;
     group->cost_ns += cost_ns;
-    group->hits = load(&control->hits);
+    group->hits = load(holds ? &control->hold_asked : &control->groups[i].hits);
     group->recent_ns = group->recent_ns * 1000000 / (1000000 + elapsed_us) + cost_ns;
     if (group->state == PROBE_ARMED)
       group->armed_ns += now_ns - prober->ticked_ns;
@@ -58,33 +31,53 @@ static void charge(struct prober *prober, uint64_t now_ns) {
       group->suspended_ns += now_ns - prober->ticked_ns;
     total_ns += cost_ns;
   }
-  prober->governed_ns += share_of_cpu(prober, now_ns - prober->ticked_ns, now_ns);
+  probe_governor_charge(&prober->governor, total_ns, probe_earning_ns(prober, now_ns));
   prober->ticked_ns = now_ns;
-  probe_governor_charge(&prober->governor, total_ns, prober->governed_ns);
+}
+
+// One that was put back has had its turn once it has used up the balance.
+static uint32_t find_spent(const struct prober *prober) {
+  uint64_t costs_ns[ARRAY_SIZE(prober->groups)] = {0};
+  uint32_t spent = 0;
+  for (size_t i = 0; prober->governor.balance_ns < 0 && i < ARRAY_SIZE(costs_ns); i++) {
+    const struct probe_group *group = &prober->groups[i], *payer = group->leader ?: group;
+    if (payer->policy == PROBE_GOVERNED && payer->resumed_ns &&
+        prober->ticked_ns - payer->resumed_ns < NS_PER_S &&
+        (costs_ns[payer - prober->groups] += group->cost_ns - group->resumed_cost_ns) >
+            prober->governor.window_ns / 2)
+      spent |= 1U << (payer - prober->groups);
+  }
+  return spent;
 }
 
 static void govern(struct prober *prober, uint64_t now_ns) {
-  uint64_t recent_ns[PROBE_GROUPS] = {0};
+  uint64_t recent_ns[ARRAY_SIZE(prober->groups)] = {0};
   struct probe_group *next = NULL;
-  for (size_t i = 0; i < PROBE_GROUPS; i++) {
+  for (size_t i = 0; i < ARRAY_SIZE(recent_ns); i++) {
     struct probe_group *group = &prober->groups[i];
     const struct probe_group *payer = group->leader ?: group;
-    group->is_suspended &= !group->leader;
+    group->is_suspended &= !group->leader && group->policy != PROBE_OFF;
     if (group->policy == PROBE_GOVERNED && !payer->is_suspended)
       recent_ns[payer - prober->groups] += group->recent_ns;
     if (group->is_suspended && group->state == PROBE_DISARMED &&
         (!next || group->resumed_ns < next->resumed_ns))
       next = group;
   }
-  uint32_t chosen = probe_governor_choose(&prober->governor, recent_ns, PROBE_GROUPS);
+  uint32_t chosen = probe_governor_choose(&prober->governor, recent_ns, ARRAY_SIZE(recent_ns)) |
+                    find_spent(prober);
   bool is_on_trial = false;
-  for (size_t i = 0; i < PROBE_GROUPS; i++) {
+  for (size_t i = 0; i < ARRAY_SIZE(recent_ns); i++) {
     prober->groups[i].is_suspended |= chosen >> i & 1;
     is_on_trial |= prober->groups[i].resumed_ns && prober->groups[i].state == PROBE_ARMING;
   }
   if (next && !is_on_trial && probe_governor_may_resume(&prober->governor)) {
+    probe_governor_resume(&prober->governor);
     next->is_suspended = false;
     next->resumed_ns = now_ns;
+    next->resumed_cost_ns = next->cost_ns;
+    for (struct probe_group *group = prober->groups; group < prober->groups + PROBE_GROUPS; group++)
+      if (group->leader == next)
+        group->resumed_cost_ns = group->cost_ns;
   }
 }
 
@@ -94,6 +87,13 @@ static bool is_in_place(const struct prober *prober, const struct probe_group *g
     if (other->leader == group && other->policy != PROBE_OFF && other->state != PROBE_ARMED)
       return false;
   return !group->unsettled_links;
+}
+
+static uint64_t cost_with_followers(const struct prober *prober, const struct probe_group *group) {
+  uint64_t cost_ns = group->cost_ns;
+  for (size_t i = 0; i < PROBE_GROUPS; i++)
+    cost_ns += prober->groups[i].leader == group ? prober->groups[i].cost_ns : 0;
+  return cost_ns;
 }
 
 static enum probe_state next_state(const struct prober *prober, const struct probe_group *group,
@@ -113,7 +113,8 @@ static enum probe_state next_state(const struct prober *prober, const struct pro
     return is_wanted ? PROBE_ARMED : PROBE_CLOSING;
   case PROBE_CLOSING:
     return !prober->is_stopping && control->open_count > 0 &&
-                   group->cost_ns - group->closing_cost_ns < LIMIT_PROBE_CLOSING_MS * NS_PER_MS &&
+                   cost_with_followers(prober, group) - group->closing_cost_ns <
+                       probe_governor_closing_ns(&prober->governor) &&
                    !probe_governor_may_resume(&prober->governor)
                ? PROBE_CLOSING
                : PROBE_DISARMING;
@@ -140,7 +141,7 @@ static bool step(struct prober *prober, size_t index) {
   }
   group->state = state;
   group->changed_ns = prober->ticked_ns;
-  group->closing_cost_ns = group->cost_ns;
+  group->closing_cost_ns = cost_with_followers(prober, group);
   prober->has_changes |= state == PROBE_ARMING || state == PROBE_DISARMING;
   return true;
 }
@@ -157,32 +158,31 @@ static void set_alarms(struct prober *prober) {
   }
 }
 
-// The loader calls twice for the libraries that a command starts with. That is part of starting it.
-static void set_hold_limit(struct prober *prober, uint64_t now_ns) {
-  struct probe_control *control = prober->control;
-  bool is_starting = prober->source->target->at_exec && control->hold_granted <= 2 &&
-                     load(&control->missed_holds) <= 2;
-  bool is_free = is_starting || prober->governor.slowdown_ppm == PROBE_NO_LIMIT_PPM;
-  uint64_t most_ns = (is_free ? LIMIT_PROBE_HOLD_MS : LIMIT_PROBE_HOLDS_MS) * NS_PER_MS;
-  if (is_free)
-    prober->free_held_ns = load(&control->held_ns);
-  control->hold_limit_ns = prober->is_stopping ? 0 : most_ns;
-  control->held_limit_ns =
-      prober->free_held_ns + most_ns +
-      probe_governor_income_ns(&prober->governor, now_ns - prober->start_ns) / 3;
+// A group that begins to arm or disarm goes no further until its links have followed.
+static bool step_all(struct prober *prober) {
+  uint32_t moved = 0, waiting = 0;
+  for (bool has_moved = true; has_moved;) {
+    has_moved = false;
+    for (size_t i = 0; i < ARRAY_SIZE(prober->groups); i++)
+      if (!(waiting >> i & 1) && step(prober, i)) {
+        enum probe_state state = prober->groups[i].state;
+        has_moved = true;
+        moved |= 1U << i;
+        waiting |= (uint32_t)(state == PROBE_ARMING || state == PROBE_DISARMING) << i;
+      }
+  }
+  return moved;
 }
 
 void probe_groups_tick(struct prober *prober, uint64_t now_ns) {
   charge(prober, now_ns);
   govern(prober, now_ns);
-  for (bool has_moved = true; has_moved;) {
+  // So a leader and its followers leave in one batch, and none waits for another's grace period.
+  do
     probe_links_follow(prober);
-    has_moved = false;
-    for (size_t i = 0; i < ARRAY_SIZE(prober->groups); i++)
-      has_moved |= step(prober, i);
-  }
+  while (step_all(prober));
   set_alarms(prober);
-  set_hold_limit(prober, now_ns);
+  probe_holds_tick(prober, now_ns);
 }
 
 bool probe_groups_are_settled(const struct prober *prober) {

@@ -1,5 +1,6 @@
 #include "backends/probe/links.h"
 
+#include "backends/probe/holds.h"
 #include "base/array.h"
 #include "profile/pipeline.h"
 #include <errno.h>
@@ -119,6 +120,8 @@ static int link_attach(struct prober *prober, struct probe_link *link) {
   while (wanted->count < most && skip_other_groups(link) &&
          sites[link->next_site].is_return == is_return)
     wanted->sites[wanted->count++] = sites[link->next_site++];
+  if (link->group == PROBE_HOLD_GROUP)
+    wanted->sites->cookie = probe_holds_cookie(prober, link->pid);
   struct helper_request request = request_for(link, uprobe_attach);
   request.data = wanted;
   request.size = sizeof *wanted + wanted->count * sizeof *wanted->sites;
@@ -147,6 +150,7 @@ static void detaching_start(struct prober *prober) {
     return;
   struct helper_request request = request_for(detaching, uprobe_detach);
   request.fds = detaching->fds;
+  request.is_urgent = true;
   if (helper_call_start(&detaching->call, &request, detached) < 0)
     detached(&detaching->call, 0, NULL);
   else
@@ -196,7 +200,8 @@ static bool is_late(const struct prober *prober, const struct probe_link *link) 
   const struct probe_process *process = table_get(&prober->processes, link->pid);
   return link->group != PROBE_HOLD_GROUP && link->group == __builtin_ctz(link->file->groups) &&
          process && process->met_settled_count != prober->settled_count &&
-         (!process->is_held || prober->control->missed_holds != prober->missed_holds);
+         (!process->is_held || prober->groups[PROBE_HOLD_GROUP].state != PROBE_ARMED ||
+          prober->control->missed_holds != prober->released.missed);
 }
 
 // Returns whether it is as its group wants it.

@@ -1,6 +1,8 @@
 #include "backends/probe/prober.h"
 
+#include "backends/probe/earning.h"
 #include "backends/probe/groups.h"
+#include "backends/probe/holds.h"
 #include "backends/probe/program.h"
 #include "base/clock.h"
 #include "base/text.h"
@@ -22,6 +24,7 @@ enum {
   STACK_NS = 4000,  // and a stack, besides its bytes
   STACK_BYTES_A_NS = 2,
   START_CHECK_MS = 50,
+  CALIBRATION_COST_US = 500,
 };
 
 // In order.
@@ -198,9 +201,8 @@ static int map_memory(struct course *course) {
       !(course->doorbell_produced = bpf_system_map(doorbell_fd, page, page, false)) ||
       !(course->doorbell_job = job_new(doorbell_rang, course)))
     return -ENOMEM;
-  prober->start_ns = prober->ticked_ns = prober->governed_ns = clock_now_ns();
-  probe_governor_init(&prober->governor, prober->slowdown_ppm, prober->source->request->duration_ns,
-                      prober->start_ns);
+  prober->start_ns = prober->ticked_ns = clock_now_ns();
+  probe_governor_init(&prober->governor, prober->slowdown_ppm);
   return job_watch(course->doorbell_job, doorbell_fd, POLLIN, true);
 }
 
@@ -260,8 +262,12 @@ static void calibrated(struct helper_call *call UNUSED, int result, struct helpe
 // Not at the start, which it would delay, and only once there are hits enough to matter.
 static void follow_calibration(struct course *course) {
   struct prober *prober = &course->prober;
+  uint64_t cost_ns = 0;
+  for (size_t i = 0; i < PROBE_GROUPS; i++)
+    cost_ns += prober->control->groups[i].cost_ns;
   if (!is_calibrated && !course->has_calibrated && !prober->is_stopping &&
-      prober->governor.balance_ns < (int64_t)((LIMIT_PROBE_BURST_MS - 2) * NS_PER_MS)) {
+      prober->governor.slowdown_ppm != PROBE_NO_LIMIT_PPM &&
+      cost_ns > CALIBRATION_COST_US * NS_PER_US) {
     course->has_calibrated = true;
     struct uprobe_request wanted = {prober->load.attach_type};
     struct helper_request request = {uprobe_calibrate, &wanted, sizeof wanted,
@@ -278,8 +284,7 @@ static int source_read(struct sample_source *source) {
   struct course *course = course_of(source);
   struct prober *prober = &course->prober;
   struct probe_control *control = prober->control;
-  // What a held thread has mapped is in the ring by now.
-  uint64_t hold_number = __atomic_load_n(&control->hold_asked, __ATOMIC_ACQUIRE);
+  struct probe_holds_seen seen = probe_holds_look(prober);
   uint64_t begun_ns = clock_now_ns();
   int result = sampler->read(source);
   int scanned = probe_files_scan(prober);
@@ -288,13 +293,14 @@ static int source_read(struct sample_source *source) {
   follow_calibration(course);
   probe_groups_tick(prober, clock_now_ns());
   prober->is_settled = scanned == 0 && !prober->busy_files && probe_groups_are_settled(prober);
+  if (prober->is_settled && !prober->has_settled)
+    probe_governor_advance(&prober->governor, probe_target_age_ns(prober),
+                           source->request->duration_ns);
   prober->has_settled |= prober->is_settled;
   prober->settled_count += prober->is_settled;
-  if (prober->is_settled)
-    prober->missed_holds = control->missed_holds;
-  if (prober->is_settled && hold_number != control->hold_granted) {
+  if (prober->is_settled && memcmp(&seen, &prober->released, sizeof seen) != 0) {
     if (source->complete_ns >= begun_ns)
-      __atomic_store_n(&control->hold_granted, hold_number, __ATOMIC_RELEASE);
+      probe_holds_release(prober, seen);
     else
       result = -EAGAIN;
   }

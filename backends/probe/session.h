@@ -60,8 +60,12 @@ struct probe_group {
   uint64_t changed_ns;             // its state
   uint64_t epoch_ns;               // when its epoch last changed
   uint64_t armed_ns, suspended_ns; // in all
-  uint64_t cost_ns, recent_ns, closing_cost_ns, resumed_ns;
+  uint64_t cost_ns, recent_ns, closing_cost_ns, resumed_ns, resumed_cost_ns;
   uint32_t unsettled_links;
+};
+
+struct probe_holds_seen {
+  uint64_t number, missed;
 };
 
 // The first member of a mode's own structure, which starts zeroed.
@@ -71,6 +75,12 @@ struct prober {
   struct probe_hooks hooks; // `init` may clear `has_stacks`
   struct probe_load_request load;
   uint32_t slowdown_ppm; // `init` may set it
+  // What a library that loads later may bring. The mode may change this at any time.
+  enum probe_awaits {
+    PROBE_AWAITS_MORE,     // its thread is held as far as the budget allows
+    PROBE_AWAITS_FUNCTION, // that is still missing: the same, and freely while a command starts
+    PROBE_AWAITS_NOTHING,  // its thread is not held, and if it has sites they count as late
+  } awaits;
 
   struct helper_fds fds;
   struct probe_control *control;
@@ -90,11 +100,12 @@ struct prober {
   size_t busy_files, pending_links;
   bool has_changes; // that the links have yet to follow
   bool has_settled; // at any time
-  uint64_t start_ns, ticked_ns, free_held_ns, lost_notes;
-  uint64_t governed_ns;                // the governor's clock
+  uint64_t start_ns, ticked_ns, lost_notes;
   uint64_t crowding, crowding_read_ns; // runnable threads for each CPU, in hundredths
+  uint64_t waiting_percent;            // of the time, in which the target waits for a CPU
   uint64_t settled_count;              // of reads that found it settled
-  uint64_t missed_holds;               // when it was last settled
+  struct probe_holds_seen released;
+  uint64_t continued, stopped_ns; // the number of the command's last stop, and this one's start
   struct helper_waiter waiter;
 };
 

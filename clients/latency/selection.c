@@ -103,6 +103,16 @@ static int want_tail_callee(struct selection *selection, struct module_names *na
   return name ? want(selection, name, (int)stub->number) : -ENOMEM;
 }
 
+static sonde_LatencyAwaited find_awaited(const struct selection *selection) {
+  sonde_LatencyAwaited awaited = sonde_LatencyAwaited_LATENCY_AWAITS_NOTHING;
+  for (size_t i = 0; i < selection->pattern_count; i++)
+    if (!selection->wanted[i].has_matched)
+      return sonde_LatencyAwaited_LATENCY_AWAITS_FUNCTION;
+    else if (selection->wanted[i].pattern.glob)
+      awaited = sonde_LatencyAwaited_LATENCY_AWAITS_MORE;
+  return awaited;
+}
+
 // Empties the request.
 static int send_functions(struct selection *selection, struct selected_file *file,
                           sonde_LatencyFunctions *request) {
@@ -111,6 +121,7 @@ static int send_functions(struct selection *selection, struct selected_file *fil
     return -ENOMEM;
   request->capture_id = selection->capture->started.capture_id;
   request->module = file->module;
+  request->awaited = find_awaited(selection);
   file->is_open = request->has_more;
   struct client_call call = {.service = "probe",
                              .method = sonde_ProbeMethod_PROBE_METHOD_ADD_FUNCTIONS,

@@ -242,6 +242,9 @@ void launch_finish(struct launch *launch, const struct interrupts *interrupts, b
   launch->was_terminated = terminate && !interrupts->signal && !launch_has_exited(launch);
   if (launch->was_terminated)
     launch_signal(launch, SIGTERM);
+  // An agent that was killed may have been holding it for its probes.
+  if (launch->is_local && !terminate)
+    launch_signal(launch, SIGCONT);
   bool passed_on = false, said_so = false;
   sig_atomic_t insisted_before = 0; // only a Ctrl-C that follows the warning kills
   for (uint64_t start_ns = clock_now_ns(); !launch_has_exited(launch);) {

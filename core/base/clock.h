@@ -27,6 +27,11 @@ static inline uint64_t clock_now_ns(void) {
   return clock_read_ns(CLOCK_MONOTONIC);
 }
 
+// 0 if it is gone.
+static inline uint64_t clock_process_cpu_ns(uint32_t pid) {
+  return clock_read_ns((clockid_t)(~pid << 3 | 2));
+}
+
 // CPU time used by this process. Unlike the others, this costs a system call.
 static inline uint64_t clock_cpu_ns(void) {
   return clock_read_ns(CLOCK_PROCESS_CPUTIME_ID);

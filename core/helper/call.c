@@ -35,6 +35,7 @@ struct helper_task {
   helper_procedure *procedure;
   uint64_t key, group, deadline_ns;
   struct helper_fds fds;
+  bool is_urgent;
   size_t size;
   uint64_t offset; // of the procedure; the request follows it
 };
@@ -290,7 +291,7 @@ static bool task_place(struct helper_task *task, uint64_t now_ns, uint64_t *retr
       return true;
     }
     has_busy |= worker->task != NULL;
-    if (worker->task)
+    if (worker->task && !task->is_urgent)
       patience_ns = MAX(patience_ns, worker->since_ns + PATIENCE_MS * NS_PER_MS);
   }
   *retry_ns = now_ns < patience_ns ? patience_ns : now_ns + PATIENCE_MS * NS_PER_MS;
@@ -404,6 +405,7 @@ int helper_call_start(struct helper_call *call, const struct helper_request *req
                                .group = request->group,
                                .deadline_ns = clock_now_ns() + deadline_ms * NS_PER_MS,
                                .fds = request->fds,
+                               .is_urgent = request->is_urgent,
                                .size = request->size,
                                .offset = worker_procedure_offset(request->procedure)};
   if (request->size)

@@ -42,6 +42,7 @@ struct helper_request {
   uint64_t group;
   uint32_t deadline_ms;  // 0 for LIMIT_HELPER_DEADLINE_MS
   struct helper_fds fds; // taken over, even on failure
+  bool is_urgent;        // another helper is started at once if all are busy
 };
 
 enum helper_key_kind {

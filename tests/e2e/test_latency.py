@@ -176,8 +176,8 @@ def test_coroutines_survive_and_each_call_has_its_own_time(calls):
 
 def test_exceptions_survive_and_names_are_as_shown(programs):
     program = built(programs, "throws.cpp", "", "g++")
-    result = latency("shop::Cart::total", "shop::Cart::price(int) const", "shop::Cart::operator*", "*::pr?ce", "--",
-                     program)
+    result = latency("--max-slowdown", "100%", "shop::Cart::total", "shop::Cart::price(int) const", "shop::Cart::operator*",
+                     "*::pr?ce", "--", program)
     assert result.counts == {"shop::Cart::total": (100, 0), "shop::Cart::price(int) const": (90, 10),
                              "shop::Cart::operator*": (7, 0), "shop::Cart::price": (97, 10)}
 
@@ -243,19 +243,6 @@ def test_a_child_that_is_gone_before_its_probes_is_said_to_be_late(start, calls)
         target.go_on()
     result = timing.stop()
     assert result.counts == {"busy": (0, 0)} and result["probed_late"]
-
-
-def test_a_stopped_agent_does_not_hold_each_load_of_a_library(start, calls, programs):
-    shutil.copy(built(programs, "plugin.c", "-shared -fPIC"), "plugin.so")
-    target = Paused(start, calls, "reloads")
-    agent = Agent(start, "--allow", "probe")
-    timing = Timing(start, "busy", "-p", target.pid, program=agent.client)
-    with stopped(agent):
-        target.go_on()
-    ticks = sum(map(int, Path(f"/proc/{target.pid}/stat").read_text().split()[13:15]))
-    # The loader passes the probe 400 times, and one wait may last 100 ms.
-    assert ticks < 4 * SLOWNESS * os.sysconf("SC_CLK_TCK")
-    timing.stop()
 
 
 @contextlib.contextmanager

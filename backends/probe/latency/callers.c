@@ -87,7 +87,10 @@ void latency_move_returns(struct latency *latency) {
       are_covered &= function->is_covered;
       are_proven &= function->callers == CALLERS_PROVEN && function->copy_count == 1;
     }
-    enum probe_policy policy = has_any && are_proven ? PROBE_OFF : PROBE_GOVERNED;
+    // Once calls are only sampled, the budget is better spent on more of them.
+    bool is_sampled = prober->groups[latency_group(first)].suspended_ns;
+    enum probe_policy policy =
+        has_any && (are_proven || (are_covered && is_sampled)) ? PROBE_OFF : PROBE_GOVERNED;
     if (policy != group->policy)
       source_wake(prober->source);
     group->policy = policy;

@@ -138,7 +138,7 @@ static void report_function(struct latency *latency, uint32_t number) {
 static void report_state(struct latency *latency) {
   struct prober *prober = &latency->prober;
   sonde_LatencyState state = {prober->late_count};
-  for (size_t i = 0; i < PROBE_GROUPS; i++)
+  for (size_t i = 0; i < ARRAY_SIZE(prober->groups); i++)
     state.cost_ns += prober->groups[i].cost_ns;
   TEXT_COPY(state.refusal, prober->refusal.message);
   source_add_record(prober->source, sonde_LatencyRecord_LATENCY_RECORD_STATE,
@@ -223,6 +223,11 @@ void latency_add_functions(const struct sonde_host *host, struct sonde_call *cal
   bool is_in_range = latency;
   for (size_t i = 0; is_in_range && i < request->functions_count; i++)
     is_in_range = request->functions[i].number < latency->settings.function_count;
+  if (latency)
+    latency->prober.awaits =
+        request->awaited == sonde_LatencyAwaited_LATENCY_AWAITS_FUNCTION  ? PROBE_AWAITS_FUNCTION
+        : request->awaited == sonde_LatencyAwaited_LATENCY_AWAITS_NOTHING ? PROBE_AWAITS_NOTHING
+                                                                          : PROBE_AWAITS_MORE;
   if (!latency) {
     host->fail(call, -ECANCELED, "this session has no capture %u", request->capture_id);
   } else if (!file || !is_in_range) {

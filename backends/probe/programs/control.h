@@ -9,7 +9,10 @@ enum {
   // A cookie has the mode's own bits, then its group, then whether the kernel steps there.
   PROBE_COOKIE_BITS = 48,
   PROBE_STEPPED_BIT = 63,
-  PROBE_CALIBRATION_COOKIE = 1, // for the program that holds
+  // For the program that holds.
+  PROBE_CALIBRATION_COOKIE = 1,
+  PROBE_COMMAND_COOKIE = 2,
+  PROBE_LOADER_CALLS = 2, // for each dlopen, and for the libraries that a program is linked with
 };
 
 struct probe_group_control {
@@ -30,5 +33,9 @@ struct probe_control {
   uint64_t hold_asked, hold_granted, hold_limit_ns;
   uint64_t held_limit_ns; // of `held_ns`, so that waits end even if the agent is stopped
   uint64_t held_ns, missed_holds;
+  // A command starts with so many of its loader's calls since an exec. It then waits for free, and
+  // if its user is this one, stopped.
+  uint64_t starting_calls, stoppable_user;
+  uint64_t exec_id, loader_calls, stop_number;
   uint64_t lost_notes;
 };

@@ -77,23 +77,72 @@ static long hold_step(UNUSED uint32_t step, struct hold *hold) {
   return probe_control.hold_granted >= hold->number || bpf_ktime_get_ns() > hold->end_ns;
 }
 
+enum {
+  SIGCONT = 18,
+  SIGSTOP = 19,
+};
+
+#pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
+struct task_struct___signals {
+  struct signal_struct {
+    int nr_threads;
+  } * signal;
+  struct sighand_struct {
+    struct k_sigaction {
+      struct sigaction {
+        void *sa_handler;
+      } sa;
+    } action[SIGCONT];
+  } * sighand;
+};
+#pragma clang attribute pop
+
+INLINE bool command_is_starting(void) {
+  uint64_t exec_id = bpf_get_current_task_btf()->self_exec_id;
+  if (exec_id != probe_control.exec_id)
+    probe_control.loader_calls = 0;
+  probe_control.exec_id = exec_id;
+  return probe_control.loader_calls++ < probe_control.starting_calls;
+}
+
+// With one thread, no system call is interrupted. Only the parent could tell, and that is sonde.
+INLINE bool command_stop(void) {
+  struct task_struct___signals *task = (void *)bpf_get_current_task();
+  return (uint32_t)bpf_get_current_uid_gid() == probe_control.stoppable_user &&
+         BPF_CORE_READ(task, signal, nr_threads) == 1 &&
+         !BPF_CORE_READ(task, sighand, action[SIGCONT - 1].sa.sa_handler) &&
+         bpf_send_signal(SIGSTOP) == 0;
+}
+
 // Runs where the dynamic loader tells debuggers of new libraries, before any of their code. No BPF
-// program can sleep until it is told to go on, and a signal or a tracer could be noticed, or could
-// leave the thread stopped. So it polls, for a bounded time.
+// program can sleep until it is told to go on, and another process's parent would notice a stop. So
+// all but a starting command poll, for as long as the budget allows.
 SEC("uprobe.s")
 int sonde_probe_hold(uint64_t *registers) {
-  if (bpf_get_attach_cookie(registers) == PROBE_CALIBRATION_COOKIE)
+  uint64_t cookie = bpf_get_attach_cookie(registers), start_ns = bpf_ktime_get_ns();
+  uint64_t limit_ns = probe_control.hold_limit_ns;
+  if (cookie == PROBE_CALIBRATION_COOKIE || !limit_ns)
     return 0;
-  uint64_t start_ns = bpf_ktime_get_ns(), held_ns = probe_control.held_ns;
-  uint64_t all_ns = probe_control.held_limit_ns, limit_ns = probe_control.hold_limit_ns;
-  if (held_ns + limit_ns > all_ns)
+  bool is_starting = cookie == PROBE_COMMAND_COOKIE && command_is_starting();
+  // The signal is sent first, so that the agent's SIGCONT cannot come before it.
+  bool is_stopped = is_starting && command_stop();
+  bool is_free = is_starting && (is_stopped || probe_control.loader_calls <= PROBE_LOADER_CALLS);
+  uint64_t held_ns = probe_control.held_ns, all_ns = probe_control.held_limit_ns;
+  if (!is_free && held_ns + limit_ns > all_ns)
     limit_ns = all_ns > held_ns ? all_ns - held_ns : 0;
   struct hold hold = {__sync_fetch_and_add(&probe_control.hold_asked, 1) + 1, start_ns + limit_ns,
                       registers[REGISTER_SP]};
+  if (is_stopped)
+    __sync_lock_test_and_set(&probe_control.stop_number, hold.number);
   probe_wake_agent();
-  bpf_loop(1 << 23, hold_step, &hold, 0);
+  if (is_stopped)
+    return 0;
+  if (limit_ns)
+    bpf_loop(1 << 23, hold_step, &hold, 0);
   if (probe_control.hold_granted < hold.number)
     __sync_fetch_and_add(&probe_control.missed_holds, 1);
-  __sync_fetch_and_add(&probe_control.held_ns, bpf_ktime_get_ns() - start_ns);
+  if (!is_free)
+    __sync_fetch_and_add(&probe_control.held_ns,
+                         bpf_ktime_get_ns() - start_ns + probe_control.hit_ns[1]);
   return 0;
 }

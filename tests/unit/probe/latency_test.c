@@ -7,43 +7,66 @@
 #include <errno.h>
 #include <pb_encode.h>
 
-// The share of a capture that probes take, if they take all the time while they are in, and stay in
-// for `late_ms` after they should have gone.
-static double share_of(uint64_t duration_ms, uint32_t slowdown_ppm, uint64_t late_ms) {
+struct run {
+  uint64_t ms, late_ms, age_ms, duration_ms;
+  uint32_t slowdown_ppm;
+};
+
+// What probes take from a target that runs for `ms`, if they take all the time while they are in,
+// and stay in for `late_ms` after they should have gone.
+static uint64_t taken_ms(struct run run) {
   struct probe_governor governor;
-  probe_governor_init(&governor, slowdown_ppm, duration_ms * NS_PER_MS, 0);
-  uint64_t taken_ms = 0, out_ms = UINT64_MAX, recent_ns = NS_PER_S;
-  for (uint64_t now_ms = 1; now_ms <= duration_ms; now_ms++) {
+  probe_governor_init(&governor, run.slowdown_ppm);
+  probe_governor_advance(&governor, run.age_ms * NS_PER_MS, run.duration_ms * NS_PER_MS);
+  uint64_t sum_ms = 0, out_ms = UINT64_MAX;
+  for (uint64_t now_ms = 1; now_ms <= run.ms; now_ms++) {
     bool is_in = now_ms <= out_ms;
-    taken_ms += is_in;
-    probe_governor_charge(&governor, is_in ? NS_PER_MS : 0, now_ms * NS_PER_MS);
-    if (out_ms == UINT64_MAX && probe_governor_choose(&governor, &recent_ns, 1))
-      out_ms = now_ms + late_ms;
-    else if (!is_in && probe_governor_may_resume(&governor))
+    sum_ms += is_in;
+    probe_governor_charge(&governor, is_in ? NS_PER_MS : 0, NS_PER_MS);
+    if (out_ms == UINT64_MAX &&
+        probe_governor_choose(&governor, &(uint64_t){sum_ms * NS_PER_MS}, 1)) {
+      out_ms = now_ms + run.late_ms;
+    } else if (!is_in && probe_governor_may_resume(&governor)) {
+      probe_governor_resume(&governor);
       out_ms = UINT64_MAX;
+    }
   }
-  return (double)taken_ms / (double)duration_ms;
+  return sum_ms;
 }
 
 Test(governor, a_slow_detach_is_paid_back) {
-  for (uint64_t late_ms = 0; late_ms <= 400; late_ms += 50)
-    cr_expect(share_of(60000, 0, late_ms) > 0.02 && share_of(60000, 0, late_ms) < 0.04);
-  cr_expect_lt(share_of(60000, 10000, 50), 0.01);
-  cr_expect_eq(share_of(60000, PROBE_NO_LIMIT_PPM, 0), 1);
+  for (uint64_t late_ms = 0; late_ms <= 400; late_ms += 50) {
+    uint64_t ms = taken_ms((struct run){60000, late_ms});
+    cr_expect(ms > 60000 * 2 / 100 && ms < 60000 * 4 / 100);
+  }
+  cr_expect_lt(taken_ms((struct run){60000, 50, .slowdown_ppm = 10000}), 600);
+  cr_expect_eq(taken_ms((struct run){60000, .slowdown_ppm = PROBE_NO_LIMIT_PPM}), 60000);
 }
 
-Test(governor, a_short_capture_stays_within_its_slowdown) {
-  for (uint64_t ms = 200; ms <= 3000; ms += 200)
-    cr_expect(share_of(ms, 0, 0) > 0.02 && share_of(ms, 0, 0) < 0.05);
-  cr_expect_lt(share_of(2000, 10000, 0), 0.01);
+Test(governor, a_command_that_exits_at_any_time_has_lost_its_share_or_the_floor) {
+  for (uint64_t ms = 10; ms <= 3000; ms += 10) {
+    uint64_t taken = taken_ms((struct run){ms, .duration_ms = 60000});
+    cr_expect(taken >= LIMIT_PROBE_FLOOR_MS && taken <= MAX(ms / 25, LIMIT_PROBE_FLOOR_MS + 1));
+  }
+  cr_expect_lt(taken_ms((struct run){2000, .slowdown_ppm = 10000}), 20);
+}
+
+Test(governor, a_process_that_has_run_gets_an_advance_that_fits_its_life_and_the_capture) {
+  cr_expect_geq(taken_ms((struct run){100, .age_ms = 60000}), 30);
+  for (uint64_t ms = 200; ms <= 3000; ms += 200) {
+    cr_expect_lt(taken_ms((struct run){ms, .age_ms = 60000, .duration_ms = ms}), ms / 20);
+    cr_expect_lt(taken_ms((struct run){100, .age_ms = ms}), (ms + 100) / 20);
+  }
 }
 
 Test(governor, only_the_dearest_groups_are_taken_out) {
   const uint64_t recent_ns[] = {NS_PER_MS, 500 * NS_PER_MS, 15 * NS_PER_MS, 20 * NS_PER_MS};
   struct probe_governor governor;
-  probe_governor_init(&governor, 0, 0, 0);
+  probe_governor_init(&governor, 0);
   cr_expect_eq(probe_governor_choose(&governor, recent_ns, 4), 0);
-  probe_governor_charge(&governor, NS_PER_S, 1);
+  probe_governor_charge(&governor, 100 * NS_PER_MS, 1);
+  cr_expect_eq(probe_governor_choose(&governor, recent_ns, 4), 1 << 1 | 1 << 2 | 1 << 3);
+  probe_governor_charge(&governor, 0, NS_PER_S);
   cr_expect_eq(probe_governor_choose(&governor, recent_ns, 4), 1 << 1 | 1 << 3);
 }
 

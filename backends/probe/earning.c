@@ -1,0 +1,78 @@
+#include "backends/probe/earning.h"
+
+#include "backends/probe/holds.h"
+#include "backends/probe/links.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include <stdio.h>
+
+// Limit: processes whose age and CPU time raise the budget of probes. Past it: the target is taken
+// to be busy.
+#define LIMIT_PROBE_TIMED_PROCESSES 16U
+
+enum {
+  READ_MS = 20,
+};
+
+// Runnable threads for each CPU, in hundredths.
+static uint64_t read_crowding(const struct prober *prober) {
+  char text[128];
+  unsigned runnable;
+  if (file_read_text(text, sizeof text, "/proc/loadavg") <= 0 ||
+      sscanf(text, "%*s %*s %*s %u", &runnable) != 1) // NOLINT(cert-err34-c)
+    return 0;
+  uint64_t cpus = 0;
+  for (size_t i = 0; i < ARRAY_SIZE(prober->source->target->cpus.words); i++)
+    cpus += (uint64_t)__builtin_popcountll(prober->source->target->cpus.words[i]);
+  return (uint64_t)(MAX(runnable, 1U) - 1) * 100 / MAX(cpus, 1U);
+}
+
+// Since the last call.
+static uint64_t read_cpu_ns(struct prober *prober) {
+  uint64_t total_ns = 0;
+  TABLE_FOR_EACH (entry, &prober->processes) {
+    struct probe_process *process = entry->value;
+    uint64_t cpu_ns = MAX(clock_process_cpu_ns(process->pid), process->cpu_ns);
+    total_ns += cpu_ns - (process->cpu_ns ?: cpu_ns);
+    process->cpu_ns = cpu_ns;
+  }
+  return total_ns;
+}
+
+// With more to run than CPUs, a millisecond of probes delays the target by several, so time in
+// which it waits for a CPU earns nothing. Time in which it sleeps does.
+static void read_waiting(struct prober *prober, uint64_t now_ns) {
+  uint64_t elapsed_ns = now_ns - prober->crowding_read_ns, crowding = read_crowding(prober);
+  prober->crowding = prober->crowding_read_ns ? (3 * prober->crowding + crowding) / 4 : crowding;
+  prober->crowding_read_ns = now_ns;
+  crowding = MAX(prober->crowding, 100U);
+  prober->waiting_percent = 100 - 100 * UINT64_C(100) / crowding;
+  if (prober->processes.count > LIMIT_PROBE_TIMED_PROCESSES)
+    return;
+  uint64_t running_percent = MIN(read_cpu_ns(prober), elapsed_ns) * 100 / elapsed_ns;
+  prober->waiting_percent =
+      MIN(prober->waiting_percent,
+          MIN(running_percent * (crowding - 100) / 100, 100 - running_percent));
+}
+
+uint64_t probe_earning_ns(struct prober *prober, uint64_t now_ns) {
+  if (prober->mode->minds_crowding && now_ns - prober->crowding_read_ns >= READ_MS * NS_PER_MS)
+    read_waiting(prober, now_ns);
+  return probe_holds_command(prober)
+             ? 0
+             : (now_ns - prober->ticked_ns) * (100 - prober->waiting_percent) / 100;
+}
+
+uint64_t probe_target_age_ns(const struct prober *prober) {
+  uint64_t now_ns = clock_read_ns(CLOCK_BOOTTIME), start_ns = now_ns;
+  size_t count = 0;
+  TABLE_FOR_EACH (entry, &prober->processes) {
+    const struct probe_process *process = entry->value;
+    struct proc_stat stat;
+    if (prober->source->target->at_exec || count++ == LIMIT_PROBE_TIMED_PROCESSES)
+      break;
+    if (proc_thread_stat_read(process->pid, process->pid, &stat) == 0)
+      start_ns = MIN(start_ns, stat.start_boot_ns);
+  }
+  return now_ns - start_ns;
+}
