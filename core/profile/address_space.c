@@ -1,6 +1,7 @@
-#include "profile/address_space.h"
+#include "profile/address_space_internal.h"
 
 #include "base/array.h"
+#include "base/clock.h"
 #include "loop/loop.h"
 #include "profile/maps_reader.h"
 #include <errno.h>
@@ -10,13 +11,16 @@
 
 enum {
   // A JIT compiler that has taken a library's place changes its pages' protection all the time.
-  DOUBTS_PER_REGION = 3
+  DOUBTS_PER_REGION = 3,
+  UNSTEADY_MS = 10000,
 };
 
 // One reading of /proc, which all the spaces that descend from it share.
 struct reload {
   unsigned references;
   struct fs_view view;
+  enum reload_trust trust;
+  uint64_t answered_ns;
   struct helper_call call;
   enum {
     RELOAD_ASKING,
@@ -30,16 +34,6 @@ struct reload {
   struct address_space *space;  // until it is answered, what was known before
   struct address_space *before; // that, afterwards, so that its files stay open for the new one
   uint64_t fingerprint, dropped;
-};
-
-struct address_space {
-  unsigned references;
-  struct region *regions; // sorted, and disjoint
-  size_t count, capacity;
-  struct reload *reload; // what lies beneath the regions, until the space is settled
-  uint64_t fingerprint;
-  uint32_t unread_pid;
-  struct helper_call moved_call;
 };
 
 struct address_space *address_space_ref(struct address_space *space) {
@@ -68,7 +62,8 @@ static void regions_free(struct region *regions, size_t count) {
 void address_space_unref(struct address_space *space) {
   if (!space || --space->references)
     return;
-  helper_call_cancel(&space->moved_call);
+  helper_call_cancel(&space->copies_call);
+  helper_call_cancel(&space->moves_call);
   reload_unref(space->reload);
   regions_free(space->regions, space->count);
   free(space);
@@ -109,8 +104,7 @@ const struct region *address_space_find_module(const struct address_space *space
   return NULL;
 }
 
-// Makes the space this process's alone.
-static int make_writable(struct address_space **space) {
+int address_space_make_writable(struct address_space **space) {
   struct address_space *old = *space;
   if (old && old->references == 1)
     return 0;
@@ -128,6 +122,7 @@ static int make_writable(struct address_space **space) {
   if (old) {
     copy->fingerprint = old->fingerprint;
     copy->unread_pid = old->unread_pid;
+    copy->watch = old->watch;
     if ((copy->reload = old->reload))
       copy->reload->references++;
   }
@@ -170,16 +165,31 @@ static size_t unmap(struct address_space *space, uint64_t start, uint64_t end) {
   return first;
 }
 
-static bool covers_other_file(const struct address_space *space, const struct region *region) {
-  for (size_t i = first_after(space, region->unwind.start);
-       i < space->count && space->regions[i].unwind.start < region->unwind.end; i++)
-    if (space->regions[i].module && space->regions[i].module != region->module)
-      return true;
-  return false;
+bool region_is_unsteady(const struct region *region) {
+  return region->replaced_ns && clock_now_ns() - region->replaced_ns < UNSTEADY_MS * NS_PER_MS;
 }
 
-// Takes the region's reference, which is NULL for a file that could not be kept.
-static int place(struct address_space *space, struct region region) {
+void departures_add(struct departures *departures, const struct region *region) {
+  departures->latest[departures->count++ % ARRAY_SIZE(departures->latest)] =
+      (struct departure){region->inode, region->file_start, region->serial};
+}
+
+// Returns whether it covers another file's code.
+static bool note_what_is_covered(struct address_space *space, struct region *region) {
+  bool covers_file = false;
+  REGION_FOR_EACH (old, space, region->unwind.start, region->unwind.end) {
+    if (old->inode == region->inode) {
+      region->replaced_ns = MAX(region->replaced_ns, old->replaced_ns);
+    } else if (old->module) {
+      region->replaced_ns = clock_now_ns();
+      departures_add(&space->watch.departures, old);
+    }
+    covers_file |= old->module && old->module != region->module;
+  }
+  return covers_file;
+}
+
+int address_space_place(struct address_space *space, struct region region) {
   if (ARRAY_RESERVE(space->regions, space->capacity, space->count + 2) < 0) {
     module_unref(region.module);
     regions_free(space->regions, space->count);
@@ -187,7 +197,7 @@ static int place(struct address_space *space, struct region region) {
     space->count = space->capacity = 0;
     return -ENOMEM;
   }
-  region.is_in_doubt = region.doubts_left && covers_other_file(space, &region);
+  region.is_in_doubt = note_what_is_covered(space, &region) && region.doubts_left;
   // Beneath a space that is not settled there may be more.
   if (!region.is_in_doubt && !space->reload)
     region.doubts_left = 0;
@@ -200,13 +210,28 @@ static int place(struct address_space *space, struct region region) {
   return 0;
 }
 
-static struct region region_of(const struct fs_view *view, const struct proc_mapping *mapping) {
+struct region region_of(const struct fs_view *view, const struct proc_mapping *mapping) {
   struct region region = {.unwind = {.start = mapping->start, .end = mapping->end},
                           .offset = mapping->offset,
                           .is_anonymous = mapping_is_anonymous(mapping)};
-  if (!region.is_anonymous)
-    region.module = module_for_mapping(view, mapping);
+  if (region.is_anonymous)
+    return region;
+  region.module = module_for_mapping(view, mapping);
+  static uint64_t serial;
+  region.serial = ++serial;
+  region.device = mapping->device;
+  region.inode = mapping->inode;
+  region.file_start = mapping->start - mapping->offset;
   return region;
+}
+
+// On an overlay, records and /proc can give the numbers of different layers.
+bool region_matches(const struct region *region, const struct proc_mapping *mapping) {
+  if (region->is_anonymous || mapping_is_anonymous(mapping))
+    return region->is_anonymous && mapping_is_anonymous(mapping);
+  return (!region->inode || region->file_start == mapping->start - mapping->offset) &&
+         (region->inode == mapping->inode ||
+          (region->device != mapping->device && strcmp(region->module->path, mapping->path) == 0));
 }
 
 int address_space_map(struct address_space **space, const struct fs_view *view,
@@ -218,15 +243,39 @@ int address_space_map(struct address_space **space, const struct fs_view *view,
     around->is_in_doubt = around->doubts_left && !(*space)->reload;
     return 0;
   }
-  if (make_writable(space) < 0) {
+  if (address_space_make_writable(space) < 0) {
     address_space_unref(*space);
     *space = NULL;
     return -ENOMEM;
   }
+  // Its answer could be from before this mapping.
+  helper_call_cancel(&(*space)->moves_call);
+  (*space)->watch.pid = 0;
   // Before the unmapping, which may drop the last reference to a file that has no name any more.
   struct region region = region_of(view, mapping);
   region.doubts_left = mapping_may_hold_moved_code(mapping) ? DOUBTS_PER_REGION : 0;
-  return place(*space, region);
+  return address_space_place(*space, region);
+}
+
+static struct region region_reloaded(const struct reload *reload,
+                                     const struct proc_mapping *mapping) {
+  struct region region = region_of(&reload->view, mapping);
+  if (reload->trust == TRUST_EVERYTHING)
+    return region;
+  bool is_known = region.is_anonymous, is_opposed = false;
+  REGION_FOR_EACH (old, reload->before, mapping->start, mapping->end) {
+    is_known = true;
+    if (!region_matches(old, mapping)) {
+      is_opposed = true;
+      region.replaced_ns = reload->answered_ns;
+    }
+    region.from_ns = MAX(region.from_ns, MIN(old->from_ns, reload->answered_ns));
+    region.replaced_ns = MAX(region.replaced_ns, old->replaced_ns);
+    region.was_moved |= old->was_moved;
+  }
+  if (is_opposed || region_is_unsteady(&region) || (!is_known && reload->trust == TRUST_UNCHANGED))
+    region.from_ns = reload->answered_ns;
+  return region;
 }
 
 // Its files are opened at once, while they are sure to be there.
@@ -235,8 +284,8 @@ static void reload_build(void *context) {
   struct proc_mapping mapping;
   for (bool is_moved; maps_reader_next(&reload->rest, &mapping, &is_moved);) {
     reload->fingerprint += is_moved ? 0 : proc_mapping_fingerprint(&mapping);
-    reload->dropped += make_writable(&reload->space) < 0 ||
-                       place(reload->space, region_of(&reload->view, &mapping)) < 0;
+    reload->dropped += address_space_make_writable(&reload->space) < 0 ||
+                       address_space_place(reload->space, region_reloaded(reload, &mapping)) < 0;
     if (loop_should_yield()) {
       job_at(reload->job, 0);
       return;
@@ -247,10 +296,6 @@ static void reload_build(void *context) {
   buffer_free(&reload->answer);
 }
 
-static bool is_worth_repeating(int result) {
-  return result == -ETIMEDOUT || result == -ENOBUFS;
-}
-
 static void reload_answered(struct helper_call *call, int result, struct helper_data *answer) {
   struct reload *reload = CONTAINER_OF(call, struct reload, call);
   if (result < 0) {
@@ -258,6 +303,7 @@ static void reload_answered(struct helper_call *call, int result, struct helper_
     return;
   }
   reload->state = RELOAD_BUILDING;
+  reload->answered_ns = clock_now_ns();
   reload->answer = answer->bytes;
   answer->bytes = (struct buffer){0};
   reload->rest = cursor_make(reload->answer.data, reload->answer.size);
@@ -273,7 +319,28 @@ static void reload_ask(struct reload *reload) {
     reload->state = RELOAD_FAILED;
 }
 
-void address_space_reload(struct address_space **space, const struct fs_view *view) {
+// Puts `base`, which may be NULL, beneath the regions of a space that is not settled, in place of
+// its reload. Returns how many mappings could not be kept.
+static uint64_t lay_over(struct address_space *space, const struct address_space *base) {
+  struct address_space changes = *space;
+  space->regions = NULL;
+  space->count = space->capacity = 0;
+  space->reload = NULL;
+  if (base && ARRAY_RESERVE(space->regions, space->capacity, base->count + 2) == 0)
+    for (; space->count < base->count; space->count++) {
+      space->regions[space->count] = base->regions[space->count];
+      module_ref(base->regions[space->count].module);
+    }
+  uint64_t dropped = base ? base->count - space->count : 0;
+  for (size_t i = 0; i < changes.count; i++)
+    dropped += address_space_place(space, changes.regions[i]) < 0;
+  free(changes.regions);
+  reload_unref(changes.reload);
+  return dropped;
+}
+
+void address_space_reload(struct address_space **space, const struct fs_view *view,
+                          enum reload_trust trust) {
   struct address_space *old = *space, *fresh = calloc(1, sizeof *fresh);
   struct reload *reload = calloc(1, sizeof *reload);
   struct sonde_job *job = reload && fresh ? job_new(reload_build, reload) : NULL;
@@ -285,11 +352,16 @@ void address_space_reload(struct address_space **space, const struct fs_view *vi
     return;
   }
   // Readings must not pile up behind a process that is stuck.
-  if (old && old->reload) {
+  const struct reload *earlier = old ? old->reload : NULL;
+  if (earlier && address_space_make_writable(&old) == 0) {
+    if (earlier->state != RELOAD_DONE && earlier->trust == TRUST_UNCHANGED)
+      trust = trust == TRUST_EVERYTHING ? trust : TRUST_UNCHANGED;
+    lay_over(old, earlier->state == RELOAD_BUILDING ? earlier->before : earlier->space);
+  } else if (earlier) {
     address_space_unref(old);
     old = NULL;
   }
-  *reload = (struct reload){1, *view, .job = job, .space = old};
+  *reload = (struct reload){1, *view, trust, .job = job, .space = old};
   *fresh = (struct address_space){1, .reload = reload, .unread_pid = fs_view_pid(view)};
   reload_ask(reload);
 }
@@ -315,28 +387,16 @@ int address_space_settle(struct address_space *space, uint64_t *dropped) {
   if (reload->state == RELOAD_BUILDING)
     return -EAGAIN;
 
-  // For a process that is gone, what was known of it is still the best there is.
-  struct address_space changes = *space;
-  const struct address_space *base = reload->space;
-  space->regions = NULL;
-  space->count = space->capacity = 0;
-  space->reload = NULL;
-  if (base && ARRAY_RESERVE(space->regions, space->capacity, base->count + 2) == 0)
-    for (; space->count < base->count; space->count++) {
-      space->regions[space->count] = base->regions[space->count];
-      module_ref(base->regions[space->count].module);
-    }
-  *dropped += reload->dropped + (base ? base->count - space->count : 0);
-  reload->dropped = 0;
-  for (size_t i = 0; i < changes.count; i++)
-    *dropped += place(space, changes.regions[i]) < 0;
-  free(changes.regions);
-  space->fingerprint = reload->state == RELOAD_DONE ? reload->fingerprint
-                       : base                       ? base->fingerprint
-                                                    : 0;
-  if (reload->state == RELOAD_DONE)
+  // For a process that is gone, what was known of it stands, unless records were lost since.
+  bool is_done = reload->state == RELOAD_DONE;
+  const struct address_space *base =
+      is_done || reload->trust != TRUST_UNCHANGED ? reload->space : NULL;
+  space->fingerprint = is_done ? reload->fingerprint : base ? base->fingerprint : 0;
+  if (is_done)
     space->unread_pid = 0;
-  reload_unref(reload);
+  *dropped += reload->dropped;
+  reload->dropped = 0;
+  *dropped += lay_over(space, base);
   return 0;
 }
 
@@ -346,31 +406,4 @@ uint32_t address_space_unread_pid(const struct address_space *space) {
 
 uint64_t address_space_fingerprint(const struct address_space *space) {
   return space ? space->fingerprint : 0;
-}
-
-static void moved_code_answered(struct helper_call *call, int result, struct helper_data *answer) {
-  struct address_space *space = CONTAINER_OF(call, struct address_space, moved_call);
-  if (is_worth_repeating(result))
-    return;
-  struct cursor rest = cursor_make(answer->bytes.data, answer->bytes.size);
-  struct fs_view view = {0};
-  maps_reader_view(&rest, &view);
-  struct proc_mapping mapping;
-  for (bool is_moved; maps_reader_next(&rest, &mapping, &is_moved);) {
-    const struct region *copy = is_moved ? address_space_find(space, mapping.start) : NULL;
-    if (copy && copy->doubts_left)
-      place(space, region_of(&view, &mapping));
-  }
-  for (struct region *region = space->regions; region < space->regions + space->count; region++)
-    if (region->is_in_doubt) {
-      region->is_in_doubt = false;
-      region->doubts_left--;
-    }
-}
-
-int address_space_find_moved_code(struct address_space *space, const struct fs_view *view) {
-  struct helper_call *call = &space->moved_call;
-  int result =
-      helper_call_is_pending(call) ? 0 : maps_reader_start(call, view, moved_code_answered);
-  return result < 0 ? -ETIMEDOUT : helper_call_is_pending(call) ? -EINPROGRESS : 0;
 }

@@ -11,10 +11,24 @@ struct region {
   struct unwind_region unwind; // complete once `is_prepared`
   struct module *module;       // NULL for anonymous code
   uint64_t offset;
+  uint64_t from_ns; // an earlier sample may have met other code here
+  uint64_t gone_ns; // when it was found to be unmapped, or 0
   bool is_anonymous, is_prepared;
-  // It replaced a file's code, and may hold a copy of that: see address_space_find_moved_code.
+  // It replaced a file's code, and may hold a copy of that: see moved_code_find_copies.
   bool is_in_doubt;
   uint8_t doubts_left;
+  bool was_moved, is_confirmed; // for moved_code.c
+  uint64_t replaced_ns;         // when it took the place of another file's code, or 0
+  uint64_t device, inode, file_start; // as mapped; the last is where offset 0 would be
+  uint64_t serial; // greater for a file that was mapped later
+};
+
+// What /proc shows now says little of the time of a sample that is yet to be walked. So a reload
+// vouches for these mappings at earlier times, and for the others only from then on.
+enum reload_trust {
+  TRUST_UNCHANGED,  // as they were known; after records were lost
+  TRUST_UNOPPOSED,  // also where no other code was known
+  TRUST_EVERYTHING, // for a process that is new to the agent, or stopped
 };
 
 // NULL is the empty space.
@@ -28,8 +42,10 @@ void address_space_unref(struct address_space *space);
 int address_space_map(struct address_space **space, const struct fs_view *view,
                       const struct proc_mapping *mapping);
 
-// Replaces the space with what /proc shows of the process of `view`, or keeps it if that is gone.
-void address_space_reload(struct address_space **space, const struct fs_view *view);
+// Replaces the space with what /proc shows of the process of `view`. If that is gone the space is
+// kept, unless records were lost.
+void address_space_reload(struct address_space **space, const struct fs_view *view,
+                          enum reload_trust trust);
 // The process has exec'd, so /proc no longer tells of this space.
 void address_space_end_reload(struct address_space *space, uint32_t pid);
 // Completes a reload. Returns 0, -EAGAIN to be repeated in a later turn, -EINPROGRESS, or
@@ -40,10 +56,6 @@ uint32_t address_space_unread_pid(const struct address_space *space);
 // The sum of proc_mapping_fingerprint over what the last reload found.
 uint64_t address_space_fingerprint(const struct address_space *space);
 
-// Has a helper look at the regions in doubt, and gives those that hold a file's code back to that
-// file. Returns 0 if that is done, -EINPROGRESS or -ETIMEDOUT. Not during a walk.
-int address_space_find_moved_code(struct address_space *space, const struct fs_view *view);
-
 // Valid until the space changes.
 struct region *address_space_find(struct address_space *space, uint64_t address);
 // The first that ends after `address`, or NULL.
@@ -51,3 +63,5 @@ struct region *address_space_next(struct address_space *space, uint64_t address)
 // The first prepared region of a module, or NULL.
 const struct region *address_space_find_module(const struct address_space *space,
                                                const struct module *module);
+// Whether the code there has changed so recently that it may well have changed again.
+bool region_is_unsteady(const struct region *region);

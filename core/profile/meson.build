@@ -9,6 +9,7 @@ profile = declare_dependency(
     'long_wait.c',
     'maps_reader.c',
     'measured_wait.c',
+    'moved_code.c',
     'parked.c',
     'pipeline.c',
     'process_runtime.c',

@@ -1,6 +1,7 @@
 #include "profile/pipeline.h"
 
 #include "loop/loop.h"
+#include "profile/maps_reader.h"
 #include "profile/probe_hooks.h"
 #include "profile/runtime_frames.h"
 #include "profile/stack_copy.h"
@@ -88,11 +89,25 @@ static int walk_parked(struct sample_source *source, struct raw_sample *raw,
   return walker_walk(source->pipeline->walker, source->tracker, snapshot, raw, &sample->stack);
 }
 
+// The stack of a switch cannot wait.
+static bool awaits_moved_code(struct sample_source *source, const struct raw_sample *raw,
+                              const struct thread *snapshot) {
+  const struct sample_header *header = &raw->header;
+  if (!source->misses_moved_code || raw->user_state == USER_STATE_NONE)
+    return false;
+  const struct thread *thread =
+      snapshot ?: tracker_thread(source->tracker, header->pid, header->tid);
+  return thread && tracker_watch_code(source->tracker, thread, header->time_ns) < 0 &&
+         header->kind != SAMPLE_SWITCH;
+}
+
 // Returns 0 once the sample is accounted for, or as walker_walk. `snapshot` is for a parked one.
 static int walk_and_emit(struct sample_source *source, struct raw_sample *raw,
                          struct thread *snapshot, bool may_wait) {
   if (UNLIKELY(source->pipeline->wall) && may_wait &&
       wall_must_wait(source->pipeline->wall, &raw->header))
+    return -EINPROGRESS;
+  if (may_wait && awaits_moved_code(source, raw, snapshot))
     return -EINPROGRESS;
   struct sample sample;
   int result = UNLIKELY(snapshot) ? walk_parked(source, raw, snapshot, &sample)
@@ -258,16 +273,24 @@ static int track(struct sample_source *source, const struct sideband *sideband) 
     target_thread_exited(source->target, tid);
     return 0;
   case SIDEBAND_MAPS_LOST:
-    tracker_forget_mappings(tracker);
+    tracker_lose_records(tracker, sideband->time_ns);
     return 0;
   default:
     return 0;
   }
 }
 
+static bool changes_code(const struct sideband *sideband) {
+  return sideband->kind == SIDEBAND_EXEC ||
+         (sideband->kind == SIDEBAND_FORK && sideband->pid == sideband->tid) ||
+         (sideband->kind == SIDEBAND_MAP && !mapping_is_anonymous(&sideband->mapping));
+}
+
 int source_yield_sideband(struct sample_source *source, const struct sideband *sideband) {
   struct pipeline *pipeline = source->pipeline;
   int result = track(source, sideband);
+  if (UNLIKELY(tracker_lacks_records(source->tracker, sideband->time_ns)) && changes_code(sideband))
+    tracker_distrust(source->tracker, sideband->tid);
   if (UNLIKELY(sideband->kind == SIDEBAND_PROCESS))
     pipeline->loading_pid = result < 0 ? sideband->pid : 0;
   if (UNLIKELY(pipeline->wall) && result == 0)

@@ -70,6 +70,9 @@ struct raw_sample {
   // What the process's runtime needed read at that instant; 8-byte aligned.
   const void *runtime;
   size_t runtime_size;
+  // 0, unless the source is behind with the process's mappings. Then it is 1 more than how often it
+  // has lost or missed a record so far.
+  uint32_t mapping_doubt;
 };
 
 enum truncation {
@@ -83,6 +86,7 @@ enum truncation {
   TRUNCATION_NOT_SEEN,      // the time is known, but no stack was read for it
   TRUNCATION_NOT_PERMITTED, // the agent may not read the thread
   TRUNCATION_TIMED_OUT,     // a file or the mappings were not read in time
+  TRUNCATION_IN_DOUBT,      // other code may have been mapped at the time
   TRUNCATION_COUNT,
 };
 

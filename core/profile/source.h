@@ -31,6 +31,7 @@ struct sample_source {
   uint64_t least_buffer_bytes;      // by `init`
   bool keeps_every_sample;          // by `init`: weights stay as given, and a budget only rests
   bool measures_waits;              // by `init`: it yields SAMPLE_WAIT, and no switches
+  bool misses_moved_code;           // by `init`: it has no record of an mremap
   uint64_t buffer_bytes;            // by `open`
   uint64_t complete_ns;             // by `read`: everything from before this time has been yielded
   uint64_t next_read_ns;            // by `read`: when to read again at the latest; 0 for no wish
@@ -82,7 +83,7 @@ struct sideband {
     SIDEBAND_RENAME,
     SIDEBAND_EXEC,
     SIDEBAND_EXIT,
-    SIDEBAND_MAPS_LOST, // some of the above were lost; of no one thread
+    SIDEBAND_MAPS_LOST, // of no one thread: any of the above can be missing until its time
     // These are needed only by wall clock.
     SIDEBAND_SWITCH_IN,
     SIDEBAND_SWITCH_OUT,

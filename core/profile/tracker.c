@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/table.h"
 #include "base/text.h"
+#include "profile/moved_code.h"
 #include <errno.h>
 #include <signal.h>
 
@@ -27,7 +28,7 @@ struct tracker {
   struct list live_threads, exited_threads; // oldest first
   size_t exited_count, unswept_count;
   uint32_t generation;
-  uint64_t dropped_mappings;
+  uint64_t lost_until_ns, dropped_mappings;
   struct runtime_options runtime_options;
 };
 
@@ -209,9 +210,9 @@ void thread_snapshot_free(struct thread *thread) {
   free(CONTAINER_OF(thread, struct snapshot, thread));
 }
 
-static void process_reload(struct tracker *tracker, const struct thread *thread) {
+void tracker_reload(struct tracker *tracker, const struct thread *thread, enum reload_trust trust) {
   struct fs_view view = thread_fs_view(thread);
-  address_space_reload(&thread->process->space, &view);
+  address_space_reload(&thread->process->space, &view, trust);
   process_runtime_search(&thread->process->runtime, &tracker->runtime_options, &view, NULL);
   thread->process->generation = tracker->generation;
 }
@@ -221,7 +222,26 @@ static void process_begin_load(struct tracker *tracker, const struct thread *thr
   const struct process *process = thread->process;
   if (UNLIKELY(process->generation != tracker->generation) &&
       (!process->is_snapshot || !process->generation))
-    process_reload(tracker, thread);
+    tracker_reload(tracker, thread, process->generation ? TRUST_UNCHANGED : TRUST_EVERYTHING);
+}
+
+void tracker_doubt(struct tracker *tracker, const struct thread *thread, uint32_t doubt) {
+  struct process *process = thread->process;
+  if (doubt == 1 || doubt == process->doubt || process->is_snapshot)
+    return;
+  process->doubt = doubt;
+  if (process->generation)
+    tracker_reload(tracker, thread, TRUST_UNCHANGED);
+}
+
+int tracker_watch_code(struct tracker *tracker, const struct thread *thread, uint64_t time_ns) {
+  struct process *process = thread->process;
+  if (!process->is_snapshot) {
+    struct fs_view view = thread_fs_view(thread);
+    process_begin_load(tracker, thread);
+    moved_code_watch(&process->space, &view, time_ns);
+  }
+  return moved_code_is_being_sought(process->space) ? -EINPROGRESS : 0;
 }
 
 int tracker_load(struct tracker *tracker, struct thread *thread) {
@@ -231,7 +251,7 @@ int tracker_load(struct tracker *tracker, struct thread *thread) {
   // It was forked from a process that has since got stuck, or ended.
   uint32_t unread_pid = address_space_unread_pid(process->space);
   if (UNLIKELY(unread_pid) && unread_pid != process->pid && (result == 0 || result == -ETIMEDOUT)) {
-    process_reload(tracker, thread);
+    tracker_reload(tracker, thread, TRUST_UNOPPOSED);
     result = address_space_settle(process->space, &tracker->dropped_mappings);
   }
   process->fingerprint = address_space_fingerprint(process->space);
@@ -247,9 +267,20 @@ int tracker_find_runtime(struct tracker *tracker, const struct thread *thread,
   return runtime && runtime->search ? -EINPROGRESS : 0;
 }
 
-void tracker_forget_mappings(struct tracker *tracker) {
+void tracker_lose_records(struct tracker *tracker, uint64_t until_ns) {
   tracker->generation++;
+  tracker->lost_until_ns = MAX(tracker->lost_until_ns, until_ns);
   tracker_begin_sweep(tracker);
+}
+
+bool tracker_lacks_records(const struct tracker *tracker, uint64_t time_ns) {
+  return time_ns < tracker->lost_until_ns;
+}
+
+void tracker_distrust(struct tracker *tracker, uint32_t tid) {
+  const struct thread *thread = table_get(&tracker->threads, tid);
+  if (thread)
+    thread->process->generation = tracker->generation - 1;
 }
 
 void tracker_begin_sweep(struct tracker *tracker) {
@@ -310,7 +341,7 @@ int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_t
 int tracker_map(struct tracker *tracker, uint32_t pid, uint32_t tid,
                 const struct proc_mapping *mapping) {
   struct thread *thread = tracker_thread(tracker, pid, tid);
-  if (thread)
+  if (thread && (!thread->process->generation || !tracker_lacks_records(tracker, mapping->time_ns)))
     process_begin_load(tracker, thread);
   struct fs_view view = thread ? thread_fs_view(thread) : (struct fs_view){0};
   if (!thread || address_space_map(&thread->process->space, &view, mapping) < 0)

@@ -19,6 +19,7 @@ struct process {
   uint32_t pid, ancestors[2];
   uint32_t thread_count;
   uint32_t generation; // differs from the tracker's if the mappings have yet to be read
+  uint32_t doubt;      // of the latest sample that had them read again
   bool is_in_exec;     // nothing of the new program has run yet
   bool is_snapshot;
   struct address_space *space;
@@ -61,10 +62,17 @@ int tracker_load(struct tracker *tracker, struct thread *thread);
 // -EINPROGRESS while its process is being searched for a runtime.
 int tracker_find_runtime(struct tracker *tracker, const struct thread *thread,
                          struct runtime_plan *plan);
-// Mapping changes went unreported: every process is read again when next needed.
-void tracker_forget_mappings(struct tracker *tracker);
-// The same for one process.
+// Changes may go unreported from here until `until_ns`, which has passed on the clock: every process
+// is read again when next needed.
+void tracker_lose_records(struct tracker *tracker, uint64_t until_ns);
+bool tracker_lacks_records(const struct tracker *tracker, uint64_t time_ns);
+// Reads one process again, and takes what it finds for the truth.
 void tracker_forget_process_mappings(struct tracker *tracker, struct process *process);
+void tracker_reload(struct tracker *tracker, const struct thread *thread, enum reload_trust trust);
+// For a sample with a raw_sample.mapping_doubt.
+void tracker_doubt(struct tracker *tracker, const struct thread *thread, uint32_t doubt);
+// As moved_code_watch, for a snapshot too. Returns 0 or -EINPROGRESS.
+int tracker_watch_code(struct tracker *tracker, const struct thread *thread, uint64_t time_ns);
 
 // These return 0.
 int tracker_fork(struct tracker *tracker, uint32_t parent_pid, uint32_t parent_tid, uint32_t pid,
@@ -75,6 +83,8 @@ int tracker_map(struct tracker *tracker, uint32_t pid, uint32_t tid,
 void tracker_rename(struct tracker *tracker, uint32_t pid, uint32_t tid, const char *comm,
                     bool is_exec);
 void tracker_exit(struct tracker *tracker, uint32_t tid);
+// Follows a record from a time that lacks others, which may have undone it.
+void tracker_distrust(struct tracker *tracker, uint32_t tid);
 
 // An exit goes unreported if its record is lost, or if the thread had left the target's cgroup.
 // A sweep looks at one thread for each call, and ends by returning false. It sets `*gone` to the

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "profile/moved_code.h"
 #include "profile/runtime_frames.h"
 #include <errno.h>
 
@@ -15,7 +16,9 @@ struct walker {
   struct module *kernel;
   struct runtime_frames *runtime_frames;
   struct thread *thread;
-  bool met_jit;
+  uint64_t time_ns;
+  bool is_behind; // the source is, with the process's mappings
+  bool met_jit, met_unsure;
   // A region that the walk met and that was not ready: what stands for it, and why.
   struct unwind_region unready;
   int wait;
@@ -38,6 +41,7 @@ const char *truncation_name(enum truncation truncation) {
       [TRUNCATION_NOT_SEEN] = "stack_not_seen",
       [TRUNCATION_NOT_PERMITTED] = "not_permitted",
       [TRUNCATION_TIMED_OUT] = "timed_out",
+      [TRUNCATION_IN_DOUBT] = "mappings_in_doubt",
   };
   return names[truncation];
 }
@@ -150,6 +154,13 @@ static const struct unwind_region *find_region(void *context, uint64_t address) 
   struct region *region = address_space_find(walker->thread->process->space, address);
   if (!region || UNLIKELY(walker->wait && !region->is_prepared))
     return NULL;
+  if (UNLIKELY(region->gone_ns) && walker->time_ns > region->gone_ns)
+    return NULL;
+  if (UNLIKELY(walker->time_ns < region->from_ns ||
+               (walker->is_behind && region_is_unsteady(region)))) {
+    walker->met_unsure = true;
+    return NULL;
+  }
   if (UNLIKELY(region->is_in_doubt)) {
     walker->met_doubt = true;
     return NULL;
@@ -243,24 +254,30 @@ int walker_walk(struct walker *walker, struct tracker *tracker, struct thread *t
   if (sample->user_state == USER_STATE_NONE)
     return 0;
   walker->thread = thread;
-  walker->met_doubt = false;
+  walker->time_ns = sample->header.time_ns ?: UINT64_MAX;
+  walker->met_doubt = walker->met_unsure = false;
+  if (UNLIKELY(walker->is_behind = sample->mapping_doubt))
+    tracker_doubt(tracker, thread, sample->mapping_doubt);
   walker->wait = tracker_load(tracker, thread);
   int result = walker->wait ? 0 : walk_user(walker, sample, stack);
   if (UNLIKELY(walker->met_doubt)) {
     struct fs_view view = thread_fs_view(thread);
-    int wait = address_space_find_moved_code(thread->process->space, &view);
+    int wait = moved_code_find_copies(thread->process->space, &view);
     walker->wait = wait ? wait : -EAGAIN;
   }
   if (UNLIKELY(walker->wait) && result == 0) {
     stack->truncation = TRUNCATION_TIMED_OUT;
     return walker->wait == -ETIMEDOUT ? 0 : walker->wait;
   }
+  // While records were being lost, even code that is still there may have been away.
+  if (UNLIKELY(walker->met_unsure || tracker_lacks_records(tracker, walker->time_ns)))
+    stack->truncation = TRUNCATION_IN_DOUBT;
   // The kernel does not report code that mremap has moved.
   struct process *process = thread->process;
   if (UNLIKELY(stack->truncation == TRUNCATION_NO_MAPPING) && stack->count == 1 &&
       !process->is_snapshot && clock_now_ns() - process->reloaded_ns > NS_PER_S) {
     process->reloaded_ns = clock_now_ns();
-    tracker_forget_process_mappings(tracker, process);
+    tracker_reload(tracker, thread, TRUST_UNOPPOSED);
     return -EAGAIN;
   }
   return result;

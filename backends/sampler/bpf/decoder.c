@@ -133,7 +133,8 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
   if ((int32_t)(fields->cache_epoch - decoder->first_epoch) < 0)
     return BPF_DECODED_NOTHING;
   const struct record_header *header = &fields->header;
-  decoder->is_in_doubt |= (header->flags & SAMPLE_IS_IN_DOUBT) != 0;
+  bool is_in_doubt = header->flags & SAMPLE_IS_IN_DOUBT ||
+                     (header->flags & SAMPLE_IS_UNCHECKED && decoder->has_just_missed);
   *sample = (struct raw_sample){
       {SAMPLE_RUNNING, header->cpu, header->pid, header->tid,
        header->time_ns + (uint64_t)decoder->clock_offset_ns, .running = {fields->weight}},
@@ -141,6 +142,7 @@ static enum bpf_decoded decode_sample(struct bpf_decoder *decoder, struct cursor
                     : header->flags & SAMPLE_IS_32_BIT ? USER_STATE_32_BIT
                                                        : USER_STATE_NATIVE,
       .stack_is_full = header->flags & SAMPLE_IS_CUT,
+      .mapping_doubt = is_in_doubt ? decoder->missed_records + 1 : 0,
   };
   memcpy(decoder->comm, fields->comm, COMM_BYTES - 1);
   if (sample->user_state != USER_STATE_NONE)

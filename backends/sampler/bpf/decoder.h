@@ -10,7 +10,8 @@
 struct bpf_decoder {
   int64_t clock_offset_ns;
   uint32_t first_epoch;             // earlier samples refer to pages that were sent before it began
-  bool is_in_doubt;                 // set by such a sample, for the caller to clear
+  uint32_t missed_records;          // lost, or skipped by the kernel; the caller sets both
+  bool has_just_missed;
   uint8_t *caches[MOST_WORKSPACES]; // touched only as deep as stacks have been
   struct unwind_piece pieces[SAMPLE_AREAS + CACHE_PAGES];
   char comm[COMM_BYTES]; // of the latest sample, exec or rename

@@ -41,7 +41,6 @@ struct bpf_source {
 
   bool is_in_pass, awaits_sideband;
   uint64_t cpus_checked_ns;
-  uint64_t last_ns; // of the latest record
   uint64_t pass_ns, sideband_pause_end_ns;
   uint64_t skipped_mappings, skipped_exits; // by the kernel, for any task
   unsigned doubting_passes;
@@ -148,6 +147,18 @@ static uint64_t take_count(const uint64_t *shared, uint64_t *counted) {
   return (*counted = __atomic_load_n(shared, __ATOMIC_RELAXED)) - earlier;
 }
 
+// The programs make up for a missed mapping at the next sample, unless they mark it as in doubt.
+static void count_missed_mappings(struct bpf_source *source) {
+  struct bpf_feed *feed = source->subscriber.feed;
+  uint64_t skipped = bpf_system_skipped_runs(feed->fds.all[BPF_FD_MAPPING_PROGRAM]);
+  if (skipped != source->skipped_mappings)
+    source->doubting_passes = DOUBTING_PASSES;
+  feed->control->skipped_mappings = source->skipped_mappings = skipped;
+  source->decoder.missed_records = (uint32_t)(skipped + feed->control->lost_sideband);
+  source->decoder.has_just_missed = source->doubting_passes;
+  source->doubting_passes -= source->doubting_passes > 0;
+}
+
 static void begin_pass(struct bpf_source *source) {
   struct sample_source *base = &source->base;
   struct bpf_feed *feed = source->subscriber.feed;
@@ -166,6 +177,7 @@ static void begin_pass(struct bpf_source *source) {
   if (source->awaits_sideband)
     __atomic_store_n(&control->wakes_for_sideband, true, __ATOMIC_SEQ_CST);
   bpf_ring_begin_pass(&feed->ring, &source->subscriber.reader);
+  count_missed_mappings(source);
 }
 
 static void count_lost_samples(struct bpf_source *source, uint64_t count) {
@@ -173,29 +185,18 @@ static void count_lost_samples(struct bpf_source *source, uint64_t count) {
   source->unsettled_losses = 0;
 }
 
-// Records are lost when the ring is full, which is after all that was in it.
 static void report_lost_sideband(struct bpf_source *source) {
-  uint64_t last_ns = source->last_ns;
   struct control *control = source->subscriber.feed->control,
                  *counted = &source->subscriber.counted;
   struct sample_source *base = &source->base;
   uint64_t maps = take_count(&control->lost_sideband, &counted->lost_sideband);
   source_warn(base, "history_records_lost", maps);
   if (maps)
-    source_yield_sideband(base, &(struct sideband){SIDEBAND_MAPS_LOST, .time_ns = last_ns});
+    source_yield_sideband(base, &(struct sideband){SIDEBAND_MAPS_LOST});
 }
 
-// The programs make up for a skipped mapping at the next sample, unless they mark it as in doubt.
-static void make_up_for_skips(struct bpf_source *source) {
+static void make_up_for_skipped_exits(struct bpf_source *source) {
   struct bpf_feed *feed = source->subscriber.feed;
-  uint64_t mappings = bpf_system_skipped_runs(feed->fds.all[BPF_FD_MAPPING_PROGRAM]);
-  if (mappings != source->skipped_mappings)
-    source->doubting_passes = DOUBTING_PASSES;
-  feed->control->skipped_mappings = source->skipped_mappings = mappings;
-  source_warn(&source->base, "history_records_lost",
-              source->doubting_passes && source->decoder.is_in_doubt);
-  source->doubting_passes -= source->doubting_passes > 0;
-  source->decoder.is_in_doubt = false;
   // One pass later, when those threads have had time to go.
   if (source->needs_sweep)
     tracker_begin_sweep(source->base.tracker);
@@ -210,7 +211,7 @@ static void end_pass(struct bpf_source *source) {
   base->complete_ns = source->pass_ns;
   count_lost_samples(source, source->unsettled_losses);
   report_lost_sideband(source);
-  make_up_for_skips(source);
+  make_up_for_skipped_exits(source);
   source->subscriber.feed->control->wake_bytes = source->subscriber.feed->ring.size / 4;
   if (!source->awaits_sideband)
     base->next_read_ns = source->sideband_pause_end_ns;
@@ -251,12 +252,10 @@ static int yield_record(struct bpf_source *source, struct cursor record) {
   struct sideband sideband;
   switch (bpf_decode(&source->decoder, record, &sample, &sideband)) {
   case BPF_DECODED_SAMPLE:
-    source->last_ns = sample.header.time_ns;
     return yield_sample(source, &sample, source->decoder.comm);
   case BPF_DECODED_NOTE:
     return yield_note(&source->base, &sample);
   case BPF_DECODED_SIDEBAND:
-    source->last_ns = sideband.time_ns;
     return source_yield_sideband(&source->base, &sideband);
   case BPF_DECODED_MALFORMED:
     source_warn(&source->base, "records_lost", 1);

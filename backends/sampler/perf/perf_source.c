@@ -52,6 +52,7 @@ static int perf_init(struct sample_source *source, struct error *error) {
   if (event->description.weight_is_time)
     event->attributes.sample_type |= PERF_SAMPLE_PERIOD;
   source->description = event->description;
+  source->misses_moved_code = true;
   source->least_buffer_bytes =
       rings_least_bytes(&source->target->usable_cpus, source->is_background);
   return result;

@@ -95,10 +95,16 @@ static void read_loss(struct reader *reader, const struct ring *ring, uint64_t c
         reader->source,
         &(struct sideband){SIDEBAND_SWITCHES_LOST, .time_ns = time_ns, .lost_since_ns = since_ns});
   }
-  if (ring->is_sideband || !rings_have_sideband(reader->rings)) {
+  if (ring->is_sideband || !rings_have_sideband(reader->rings))
     reader->attachment->tasks.is_incomplete = true;
-    source_yield_sideband(reader->source, &(struct sideband){SIDEBAND_MAPS_LOST});
-  }
+}
+
+static void report_overflow(struct reader *reader, struct ring *ring) {
+  if (LIKELY(!ring->full_ns) || ring->tail <= ring->full_position)
+    return;
+  source_yield_sideband(reader->source,
+                        &(struct sideband){SIDEBAND_MAPS_LOST, .time_ns = ring->full_ns});
+  ring->full_ns = 0;
 }
 
 // The kernel takes the events from a thread that execs a set-user-id program, and reports that as
@@ -188,12 +194,13 @@ int reader_drain(struct reader *reader) {
   reader->is_in_pass = true;
   struct cursor bytes;
   struct perf_record record;
-  for (const struct ring *ring; (ring = rings_peek(reader->rings, &bytes));) {
+  for (struct ring *ring; (ring = rings_peek(reader->rings, &bytes));) {
     if (!perf_record_parse(bytes, reader->fixed_period, &record))
       source_lose(reader->source, "malformed_record", record.type == PERF_RECORD_SAMPLE);
     else if (read_record(reader, ring, &record) < 0)
       return -EAGAIN;
     rings_pop(reader->rings);
+    report_overflow(reader, ring);
     if (loop_should_yield())
       return -EAGAIN;
   }

@@ -1,9 +1,11 @@
 #include "backends/sampler/perf/rings.h"
 
 #include "backends/sampler/perf_system.h"
+#include "base/clock.h"
 #include "budget/memory_budget.h"
 #include "proto/request_limits.h"
 #include <errno.h>
+#include <limits.h>
 
 enum {
   // The kernel reserves the whole stack copy for each sample, however little of it is used.
@@ -17,6 +19,7 @@ enum {
   LARGEST_RING_BYTES = 256 * SAMPLE_BYTES,
   WAKE_BYTES = 48 * SAMPLE_BYTES,
   SIDEBAND_RING_BYTES = 128 * KIB,
+  SIDEBAND_RECORD_BYTES = PATH_MAX + 256, // at most, with the notice of a loss before it
   // How long a ring should take to fill: gladly, and at the least.
   WANTED_MS = 64,
   NEEDED_MS = 12,
@@ -282,8 +285,13 @@ void rings_pop(struct rings *rings) {
   struct ring *ring = rings->heap[0];
   bool was_short = ring->tail < ring->goal;
   ring->last_time_ns = ring->next_time_ns;
+  uint64_t full_position = ring->tail + ring->size - SIDEBAND_RECORD_BYTES;
   ring->tail += ring_header(ring).size;
   __atomic_store_n(&ring->page->data_tail, ring->tail, __ATOMIC_RELEASE);
+  if ((ring->is_sideband || !rings_have_sideband(rings)) && ring_head(ring) > full_position) {
+    ring->full_position = ring->full_ns ? ring->full_position : full_position;
+    ring->full_ns = clock_now_ns();
+  }
   rings->rings_short_of_goal -= was_short && ring->tail >= ring->goal;
   if (ring->tail < ring->head)
     ring_read_time(ring);

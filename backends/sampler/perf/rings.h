@@ -20,6 +20,9 @@ struct ring {
   uint64_t goal, head;   // of the current pass
   uint64_t next_time_ns; // of the record at the tail
   uint64_t last_time_ns; // of the one before it
+  // When it was last found too full for a sideband record, or 0, and the position at which it first
+  // became so. The kernel tells of a loss only with its next record, if there ever is one.
+  uint64_t full_ns, full_position;
 };
 
 struct rings {

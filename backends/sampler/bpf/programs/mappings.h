@@ -77,13 +77,13 @@ INLINE void path_write(struct mapping_scratch *scratch) {
 }
 
 // Reports the header and the range in `scratch->record`, which `vma` maps or borders on, unless the
-// agent knows it. With no `vma`, the range has ceased to be code.
+// agent knows it. With no `vma`, the range has ceased to be code. Returns whether that was lost.
 GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_process *process,
                            uint64_t vma) {
   if (!scratch || !process || !scratch->record.header.pid)
     return 0;
   struct record_mapping *record = &scratch->record;
-  uint64_t place = mix(process->salt, record->start);
+  uint64_t place = mix(mix(process->salt, 0), record->start);
   uint32_t index = place % REPORTED_SLOTS;
   uint64_t *slot = bpf_map_lookup_elem(&reported, &index);
   if (!slot)
@@ -114,7 +114,8 @@ GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_proc
                           : 0;
     scratch->names_size = MAX(length, 0);
   } else if (is_found && process->is_in_proc) {
-    return *slot = identity;
+    *slot = identity;
+    return 0;
   } else {
     path_write(scratch);
   }
@@ -123,8 +124,14 @@ GLOBAL long mapping_report(struct mapping_scratch *scratch, struct followed_proc
                                      sizeof *record + sizeof scratch->names,
                                      record->header.flags & MAPPING_HAS_FILE);
   // Only now: a sample can interrupt the tracepoint's program, and report what this replaces.
-  *slot = process->last_reported = is_sent ? identity : 0;
-  return 0;
+  *slot = process->last_reported = identity;
+  if (is_sent)
+    return 0;
+  // The next scan sends everything, as this may have covered a part of any mapping.
+  process->salt++;
+  process->needs_scan = process->is_in_doubt = true;
+  process->is_in_proc = process->scan_address = 0;
+  return 1;
 }
 
 // A node holds its parent, the last address of each range but the final one, and then the ranges'
@@ -194,7 +201,8 @@ static long scan_step(uint32_t step, struct scan *scan) {
     work->mapping.record.header.flags = MAPPING_IS_FOUND;
     work->mapping.record.start = FIELD(vm_area_struct, vma, vm_start);
     work->mapping.record.end = work->start;
-    mapping_report(&work->mapping, process, vma);
+    if (mapping_report(&work->mapping, process, vma))
+      return LOOP_END;
   }
   return work->start ? LOOP_ON : LOOP_END;
 }
@@ -205,22 +213,27 @@ INLINE bool is_write_locked(const struct mm_struct *mm) {
          1;
 }
 
-// Goes on with a scan, or begins one if it is needed. Returns whether the process stays in doubt.
-INLINE bool scan_mappings(struct workspace *work, struct followed_process *process) {
-  if (!(work->start = process->scan_address)) {
+// Goes on with a scan, or begins one if it is needed. Returns flags for the sample.
+INLINE uint16_t scan_mappings(struct workspace *work, struct followed_process *process) {
+  uint64_t first = process->scan_address;
+  if (!first) {
     if (!process->needs_scan)
-      return !bpf_core_field_exists(struct mm_struct, mm_lock_seq.sequence);
+      return counts_locks() ? 0 : SAMPLE_IS_UNCHECKED;
     // The tracepoint comes before its change, so this scan may still find what that replaces.
     process->needs_scan = is_write_locked(bpf_get_current_task_btf()->mm);
-    work->start = 1;
   }
+  work->start = first ?: 1;
   struct scan scan = {work, process};
   // One that met a change under way starts over, so that the next sample has all of it.
-  if (bpf_loop(SCAN_STEPS, scan_step, &scan, 0) < SCAN_STEPS && work->start) {
-    process->needs_scan = true;
-    work->start = 0;
-  }
-  if (!((process->scan_address = work->start) | process->needs_scan))
+  bool has_failed = bpf_loop(SCAN_STEPS, scan_step, &scan, 0) < SCAN_STEPS && work->start;
+  uint64_t is_partial = first | work->start;
+  process->needs_scan |= has_failed;
+  if (!((process->scan_address = has_failed ? 0 : work->start) | process->needs_scan))
     process->is_in_proc = process->is_in_doubt = false;
-  return process->is_in_doubt;
+  if (!is_partial || !process->is_in_doubt)
+    return 0;
+  // The code that is running cannot wait for its turn.
+  work->start = work->sample.registers[REGISTER_PC];
+  bpf_loop(1, scan_step, &scan, 0);
+  return SAMPLE_IS_IN_DOUBT;
 }

@@ -58,9 +58,9 @@ GLOBAL long user_state_copy(struct workspace *work, struct followed_process *pro
   work->free_pages = CACHE_PAGES;
   if (!process || !mm || task->flags & (PF_KTHREAD | PF_IO_WORKER))
     return false;
-  sample->header.flags = SAMPLE_HAS_USER | (scan_mappings(work, process) ? SAMPLE_IS_IN_DOUBT : 0);
   bpf_probe_read_kernel(work->sample.registers, REGISTER_WORDS * 8,
                         (const void *)bpf_task_pt_regs(task));
+  sample->header.flags = SAMPLE_HAS_USER | scan_mappings(work, process);
   if (is_32_bit(work->sample.registers)) {
     work->sample.header.flags |= SAMPLE_IS_32_BIT;
     return false;

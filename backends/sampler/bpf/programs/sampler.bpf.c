@@ -13,6 +13,7 @@ struct cpu_state {
   uint64_t period, sampled_ns; // for an adaptive period
   uint64_t paused;             // 1 + the workspace whose sample the runtimes' program is adding to
   uint64_t runtime_kind;
+  struct vma_search search;
   struct mapping_scratch mapping;
 };
 
@@ -145,6 +146,15 @@ int sonde_mapping(uint64_t *arguments) {
     record->end = (record->start + registers[REGISTER_SECOND_ARGUMENT] + settings.page_bytes - 1) &
                   -settings.page_bytes;
     is_code = registers[REGISTER_THIRD_ARGUMENT] & PROT_EXEC;
+    // The range can span several mappings, of which a scan finds all but the first. With the lock
+    // held, the tree can be trusted even where a mapping has changed ahead of it.
+    vma_find(&cpu->search, record->start, false);
+    vma = cpu->search.is_done ? cpu->search.vma : 0;
+    if (is_code && (!vma || cpu->search.last < record->end - 1)) {
+      record->end = cpu->search.last + 1;
+      process->needs_scan = process->is_in_doubt = true;
+      process->is_in_proc = false;
+    }
   }
   mapping_report(&cpu->mapping, process, is_code ? vma : 0);
   return 0;
@@ -165,10 +175,10 @@ INLINE bool child_add(uint64_t task, uint32_t pid, struct followed_process *pare
       .leader = task,
       .salt = bpf_ktime_get_ns(),
       .code_pages = parent->code_pages,
-      .lock_sequence = bpf_core_field_exists(struct mm_struct, mm_lock_seq.sequence)
-                           ? FIELD(mm_struct, mm, mm_lock_seq.sequence)
+      .lock_sequence = counts_locks() ? FIELD(mm_struct, mm, mm_lock_seq.sequence)
                            : sequence,
       .is_go = parent->is_go,
+      .is_in_doubt = parent->is_in_doubt,
       .needs_scan = parent->needs_scan | parent->scan_address | (sequence ^ parent->lock_sequence) |
                     (parent->image ^ parent_image)};
   if (bpf_map_update_elem(&processes, &pid, &child, BPF_ANY) < 0)

@@ -147,6 +147,10 @@ INLINE uint64_t image_of(uint64_t task) {
   return ADDRESS(task_struct, task, mm) + bpf_get_current_task_btf()->self_exec_id;
 }
 
+INLINE bool counts_locks(void) {
+  return bpf_core_field_exists(struct mm_struct, mm_lock_seq.sequence);
+}
+
 // Odd while the memory's write lock is held, and two more for each time that it was. Without the
 // kernel's own count, each skip that the agent learns of passes for two such times.
 INLINE uint32_t lock_sequence(const struct mm_struct *mm) {
@@ -192,6 +196,7 @@ GLOBAL long process_observe(struct followed_process *process, uint64_t both_ids,
   }
   // An mprotect of a whole mapping leaves the tree as it was.
   if (process->code_pages != mm->exec_vm) {
+    process->is_in_doubt |= !counts_locks() && process->code_pages;
     process->code_pages = mm->exec_vm;
     process->needs_scan = true;
   }

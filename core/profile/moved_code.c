@@ -1,0 +1,152 @@
+#include "profile/moved_code.h"
+
+#include "base/clock.h"
+#include "process/procfs.h"
+#include "profile/address_space_internal.h"
+#include "profile/maps_reader.h"
+#include <errno.h>
+
+enum {
+  // After a reading of so many mappings that it took longer, there is a rest of this many as long.
+  CHEAP_READING_US = 5000,
+  REST_FACTOR = 100,
+};
+
+static void copies_answered(struct helper_call *call, int result, struct helper_data *answer) {
+  struct address_space *space = CONTAINER_OF(call, struct address_space, copies_call);
+  if (is_worth_repeating(result))
+    return;
+  struct cursor rest = cursor_make(answer->bytes.data, answer->bytes.size);
+  struct fs_view view = {0};
+  maps_reader_view(&rest, &view);
+  struct proc_mapping mapping;
+  for (bool is_moved; maps_reader_next(&rest, &mapping, &is_moved);) {
+    const struct region *copy = is_moved ? address_space_find(space, mapping.start) : NULL;
+    if (copy && copy->doubts_left)
+      address_space_place(space, region_of(&view, &mapping));
+  }
+  for (struct region *region = space->regions; region < space->regions + space->count; region++)
+    if (region->is_in_doubt) {
+      region->is_in_doubt = false;
+      region->doubts_left--;
+    }
+}
+
+int moved_code_find_copies(struct address_space *space, const struct fs_view *view) {
+  struct helper_call *call = &space->copies_call;
+  int result =
+      helper_call_is_pending(call) ? 0 : maps_reader_start(call, view, copies_answered);
+  return result < 0 ? -ETIMEDOUT : helper_call_is_pending(call) ? -EINPROGRESS : 0;
+}
+
+// A copy of a file's code stands for that file.
+static bool next_mapping(struct cursor *answer, struct proc_mapping *mapping) {
+  bool is_copied;
+  if (!maps_reader_next(answer, mapping, &is_copied))
+    return false;
+  struct cursor rest = *answer;
+  struct proc_mapping original;
+  if (maps_reader_next(&rest, &original, &is_copied) && is_copied) {
+    *mapping = original;
+    *answer = rest;
+  }
+  return true;
+}
+
+// Anonymous code is kept, as a JIT compiler's is data while it is being written.
+static void note_departures(struct address_space *space, struct cursor answer, uint64_t now_ns) {
+  REGION_FOR_EACH (region, space, 0, UINT64_MAX)
+    region->is_confirmed = false;
+  for (struct proc_mapping mapping; next_mapping(&answer, &mapping);)
+    REGION_FOR_EACH (region, space, mapping.start, mapping.end)
+      region->is_confirmed |= region_matches(region, &mapping);
+  bool has_anonymous = false;
+  REGION_FOR_EACH (region, space, 0, UINT64_MAX) {
+    if (region->is_confirmed) {
+      region->gone_ns = 0;
+    } else if (region->is_anonymous ? !has_anonymous : !region->gone_ns) {
+      departures_add(&space->watch.departures, region);
+      has_anonymous |= region->is_anonymous;
+      region->gone_ns = region->is_anonymous ? 0 : now_ns;
+    }
+  }
+}
+
+// Whether its code has left another place, of those that are not older than `serial`.
+static bool may_have_arrived(const struct departures *departures,
+                             const struct proc_mapping *mapping, uint64_t serial) {
+  uint64_t inode = mapping_is_anonymous(mapping) ? 0 : mapping->inode;
+  for (size_t i = 0; i < MIN(departures->count, ARRAY_SIZE(departures->latest)); i++) {
+    const struct departure *departure = &departures->latest[i];
+    if (departure->inode == inode && departure->serial >= serial &&
+        (!inode || departure->file_start != mapping->start - mapping->offset))
+      return true;
+  }
+  return false;
+}
+
+// The answer is ahead of the records. So code that differs from what is known has been moved only
+// if it has left another place, and otherwise its record is yet to be read.
+static void moves_answered(struct helper_call *call, int result, struct helper_data *answer) {
+  struct address_space *space = CONTAINER_OF(call, struct address_space, moves_call);
+  uint64_t now_ns = clock_now_ns();
+  // Where code has been moved once, it can have come and gone again.
+  REGION_FOR_EACH (region, space, 0, UINT64_MAX)
+    region->from_ns = region->was_moved ? now_ns : region->from_ns;
+  if (result < 0)
+    return;
+  if (answer->cpu_ns > CHEAP_READING_US * NS_PER_US)
+    space->watch.rest_until_ns = now_ns + REST_FACTOR * answer->cpu_ns;
+  struct cursor rest = cursor_make(answer->bytes.data, answer->bytes.size);
+  struct fs_view view = {0};
+  maps_reader_view(&rest, &view);
+  note_departures(space, rest, now_ns);
+  struct departures departures = space->watch.departures;
+  for (struct proc_mapping mapping; next_mapping(&rest, &mapping);) {
+    bool is_opposed = false;
+    REGION_FOR_EACH (region, space, mapping.start, mapping.end) {
+      is_opposed |= !region_matches(region, &mapping);
+      // A second mapping of the same file may have taken the place of other code in between.
+      if (region->inode && may_have_arrived(&departures, &mapping, region->serial))
+        region->from_ns = now_ns;
+    }
+    if (is_opposed && may_have_arrived(&departures, &mapping, 0)) {
+      struct region region = region_of(&view, &mapping);
+      region.from_ns = now_ns;
+      region.was_moved = !region.is_anonymous;
+      address_space_place(space, region);
+    }
+  }
+  space->watch.departures.count = 0;
+}
+
+// Code that is moved onto code lowers the kernel's count of it, which can be read with no lock. A
+// new mapping could make up for that.
+void moved_code_watch(struct address_space **space, const struct fs_view *view, uint64_t time_ns) {
+  uint32_t pid = fs_view_pid(view);
+  if (!*space || (*space)->reload)
+    return;
+  struct code_watch *watch = &(*space)->watch;
+  if (LIKELY(watch->pid == pid && time_ns <= watch->seen_ns) || time_ns < watch->rest_until_ns)
+    return;
+  uint64_t now_ns = clock_now_ns(), kib = 0;
+  bool is_gone = proc_status_number(view->ids[0], "VmLib", false, &kib) < 0;
+  if (watch->pid == pid && (is_gone || kib == watch->kib)) {
+    // Another thread may be alive.
+    watch->seen_ns = is_gone ? time_ns : now_ns;
+    return;
+  }
+  if (address_space_make_writable(space) < 0)
+    return;
+  watch = &(*space)->watch;
+  *watch = (struct code_watch){pid, kib, now_ns, .departures = watch->departures};
+  struct helper_call *call = &(*space)->moves_call;
+  helper_call_cancel(call);
+  if ((is_gone && proc_status_number(pid, "VmLib", false, &kib) < 0) ||
+      maps_reader_start(call, view, moves_answered) < 0)
+    moves_answered(call, -ESRCH, NULL);
+}
+
+bool moved_code_is_being_sought(const struct address_space *space) {
+  return space && helper_call_is_pending(&space->moves_call);
+}
