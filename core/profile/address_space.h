@@ -17,10 +17,10 @@ struct region {
   // It replaced a file's code, and may hold a copy of that: see moved_code_find_copies.
   bool is_in_doubt;
   uint8_t doubts_left;
-  bool was_moved, is_confirmed; // for moved_code.c
-  uint64_t replaced_ns;         // when it took the place of another file's code, or 0
+  bool was_moved, is_confirmed;       // for moved_code.c
+  uint64_t replaced_ns;               // when it took the place of another file's code, or 0
   uint64_t device, inode, file_start; // as mapped; the last is where offset 0 would be
-  uint64_t serial; // greater for a file that was mapped later
+  uint64_t serial;                    // greater for a file that was mapped later
 };
 
 // What /proc shows now says little of the time of a sample that is yet to be walked. So a reload

@@ -23,8 +23,8 @@ struct address_space {
   uint32_t unread_pid;
   struct helper_call copies_call, moves_call;
   struct code_watch {
-    uint32_t pid;    // that it is about, and 0 once a mapping has been added
-    uint64_t kib;    // the kernel's count of that one's code
+    uint32_t pid; // that it is about, and 0 once a mapping has been added
+    uint64_t kib; // the kernel's count of that one's code
     uint64_t seen_ns, rest_until_ns;
     struct departures departures; // since /proc was last read
   } watch;
@@ -45,6 +45,7 @@ static inline bool is_worth_repeating(int result) {
 }
 
 // Those that overlap a range.
-#define REGION_FOR_EACH(each, space, first, past) \
-  for (struct region *(each) = address_space_next(space, first); (each) && (each)->unwind.start < (past); \
+#define REGION_FOR_EACH(each, space, first, past)                                                  \
+  for (struct region * (each) = address_space_next(space, first);                                  \
+       (each) && (each)->unwind.start < (past);                                                    \
        (each) = address_space_next(space, (each)->unwind.end))

@@ -25,6 +25,7 @@ enum {
   BACKGROUND_RUNTIME_READ_MS = 150,
   RUNTIME_ACTIVE_MS = 1000,
   BACKGROUND_RUNTIME_ACTIVE_MS = 3000,
+  LEAST_READ_MS = 10,
   RUNTIME_SEARCH_MS = 100,
   CHOSEN_SEARCH_MS = 500,
   TARGET_CHECK_MS = 2000,
@@ -416,6 +417,10 @@ static uint64_t capture_sample(struct capture *capture) {
   uint64_t interval_ms = now_ns < tracker_runtime_options(capture->tracker)->active_ns + active_ns
                              ? (is_slow ? BACKGROUND_RUNTIME_READ_MS : RUNTIME_READ_MS)
                              : (is_slow ? BACKGROUND_READ_MS : READ_INTERVAL_MS);
+  // Names are taken at a file's first sample, and a program can be overwritten once it has exited.
+  uint64_t age_ms = (now_ns - MAX(capture->start_ns, module_latest_overwritable_ns())) / NS_PER_MS;
+  if (capture->throttle.slowdown <= 1)
+    interval_ms = MIN(interval_ms, MAX(age_ms, (uint64_t)LEAST_READ_MS));
   uint64_t read_ns = now_ns + interval_ms * NS_PER_MS;
   return MIN(look_ns, source->next_read_ns ? MIN(source->next_read_ns, read_ns) : read_ns);
 }

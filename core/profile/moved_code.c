@@ -34,8 +34,7 @@ static void copies_answered(struct helper_call *call, int result, struct helper_
 
 int moved_code_find_copies(struct address_space *space, const struct fs_view *view) {
   struct helper_call *call = &space->copies_call;
-  int result =
-      helper_call_is_pending(call) ? 0 : maps_reader_start(call, view, copies_answered);
+  int result = helper_call_is_pending(call) ? 0 : maps_reader_start(call, view, copies_answered);
   return result < 0 ? -ETIMEDOUT : helper_call_is_pending(call) ? -EINPROGRESS : 0;
 }
 

@@ -62,8 +62,8 @@ int tracker_load(struct tracker *tracker, struct thread *thread);
 // -EINPROGRESS while its process is being searched for a runtime.
 int tracker_find_runtime(struct tracker *tracker, const struct thread *thread,
                          struct runtime_plan *plan);
-// Changes may go unreported from here until `until_ns`, which has passed on the clock: every process
-// is read again when next needed.
+// Changes may go unreported from here until `until_ns`, which has passed on the clock: every
+// process is read again when next needed.
 void tracker_lose_records(struct tracker *tracker, uint64_t until_ns);
 bool tracker_lacks_records(const struct tracker *tracker, uint64_t time_ns);
 // Reads one process again, and takes what it finds for the truth.

@@ -9,8 +9,8 @@
 // Zeroed is empty.
 struct bpf_decoder {
   int64_t clock_offset_ns;
-  uint32_t first_epoch;             // earlier samples refer to pages that were sent before it began
-  uint32_t missed_records;          // lost, or skipped by the kernel; the caller sets both
+  uint32_t first_epoch;    // earlier samples refer to pages that were sent before it began
+  uint32_t missed_records; // lost, or skipped by the kernel; the caller sets both
   bool has_just_missed;
   uint8_t *caches[MOST_WORKSPACES]; // touched only as deep as stacks have been
   struct unwind_piece pieces[SAMPLE_AREAS + CACHE_PAGES];

@@ -173,8 +173,8 @@ enum {
   SAMPLE_HAS_USER = 1,
   SAMPLE_IS_32_BIT = 2,
   SAMPLE_IS_CUT = 4,
-  SAMPLE_IS_IN_DOUBT = 8, // as its process
-  SAMPLE_IS_LOST = 16,    // the ring had no room for its innermost frames
+  SAMPLE_IS_IN_DOUBT = 8,   // as its process
+  SAMPLE_IS_LOST = 16,      // the ring had no room for its innermost frames
   SAMPLE_IS_UNCHECKED = 32, // this kernel would not show that it had skipped a change
 };
 

@@ -175,8 +175,7 @@ INLINE bool child_add(uint64_t task, uint32_t pid, struct followed_process *pare
       .leader = task,
       .salt = bpf_ktime_get_ns(),
       .code_pages = parent->code_pages,
-      .lock_sequence = counts_locks() ? FIELD(mm_struct, mm, mm_lock_seq.sequence)
-                           : sequence,
+      .lock_sequence = counts_locks() ? FIELD(mm_struct, mm, mm_lock_seq.sequence) : sequence,
       .is_go = parent->is_go,
       .is_in_doubt = parent->is_in_doubt,
       .needs_scan = parent->needs_scan | parent->scan_address | (sequence ^ parent->lock_sequence) |
