@@ -6,6 +6,7 @@
 
 enum {
   // Words of the saved registers. The last two lie past those that ptrace gives.
+  REGISTER_FIRST_PARAMETER = 0, // of a function, and not of a system call
   REGISTER_SECOND_ARGUMENT = 1,
   REGISTER_THIRD_ARGUMENT = 2,
   REGISTER_PHP_OPCODE = 28,

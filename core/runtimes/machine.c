@@ -18,6 +18,36 @@ struct instruction machine_decode(uint64_t address) {
   return arch_decode(cursor_make(bytes, sizeof bytes));
 }
 
+struct machine_argument machine_follow_argument(struct cursor code, unsigned index) {
+  struct machine_argument found = {0};
+  uint8_t argument = machine_argument_register(index);
+  bool is_in_register = true, is_spilled = false;
+  for (uint16_t offset = 0; is_in_register || is_spilled;) {
+    struct instruction next = arch_decode(code);
+    // This one has yet to run when the pc is at it.
+    found.spill_end = offset + 1U;
+    found.register_end = is_in_register ? found.spill_end : found.register_end;
+    if (instruction_ends_path(next) || instruction_is_call(next) ||
+        next.operation == OPERATION_POP || next.operation == OPERATION_LEAVE)
+      break;
+    uint64_t written = instruction_written(next);
+    bool is_on_stack = next.operation == OPERATION_STORE && next.destination == ARCH_SP;
+    if (next.operation == OPERATION_PUSH || (written & register_bit(ARCH_SP)) ||
+        (is_on_stack && (next.offset == found.spill_bytes ||
+                         (next.is_pair && next.offset + 8 == found.spill_bytes))))
+      is_spilled = false;
+    if (is_on_stack && is_in_register && !is_spilled && next.source == argument &&
+        !next.writeback && (uint32_t)next.offset <= UINT16_MAX) {
+      is_spilled = true;
+      found.spill_bytes = (uint16_t)next.offset;
+    }
+    is_in_register &= !(written & register_bit(argument));
+    offset += next.length;
+    cursor_take(&code, next.length);
+  }
+  return found;
+}
+
 // On x86-64, a far call is `mov r10, ADDRESS; call r10`.
 static uint64_t far_call_target(uint64_t pc) {
   bool is_far = !ARCH_HAS_LINK_REGISTER && runtime_read_uint(pc - 3, 3) == 0xd2ff41 &&

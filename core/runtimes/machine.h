@@ -10,6 +10,20 @@ struct machine_rule {
   bool is_known, keeps_fp, keeps_link;
 };
 
+// The register in which a function gets its first (0) or second (1) argument.
+static inline uint8_t machine_argument_register(unsigned index) {
+  return (uint8_t)(ARCH_HAS_LINK_REGISTER ? index : 5 - index);
+}
+
+// Where an argument is while a function starts. Offsets count from its entry.
+struct machine_argument {
+  uint16_t register_end; // before this offset, it is still in its register
+  uint16_t spill_end;    // from there to this one, it is `spill_bytes` above the stack pointer
+  uint16_t spill_bytes;
+};
+
+// `code` is the start of the function. Only its first straight run of instructions is followed.
+struct machine_argument machine_follow_argument(struct cursor code, unsigned index);
 struct instruction machine_decode(uint64_t address);
 // Whether a call returns to `pc`. Sets `*target` to what it calls, or to 0 if that is not fixed.
 bool machine_follows_call(uint64_t pc, uint64_t *target);

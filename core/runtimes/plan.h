@@ -35,7 +35,7 @@ struct runtime_plan {
   uint32_t kind;
   uint32_t serial; // tells it from that of the program which the process ran before
   uint64_t root;   // the address at which the search for a thread starts
-  uint64_t other_root;
+  uint64_t code;   // optional: the address of a function that the step looks out for
   uint16_t at[52]; // offsets and small constants, indexed by an enum of the runtime's
 };
 
@@ -91,12 +91,13 @@ enum {
   RUNTIME_STACKED_WORDS = 12,
 };
 
-// One sample's progress. The caller zeroes it, and sets the first seven fields.
+// One sample's progress. The caller zeroes it, and sets the fields up to `arguments`.
 struct runtime_progress {
   uint64_t pc, sp, fp;
   uint64_t thread_pointer; // 0 if unknown
   uint32_t tid, pid;
   uint64_t opcode_register; // r15 or x28, where PHP keeps its next instruction; 0 if unknown
+  uint64_t arguments[2];    // the registers in which a function gets its first two; 0 if unknown
 
   uint32_t phase, written, text_index;
   uint32_t has_new_function;

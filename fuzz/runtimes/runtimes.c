@@ -74,7 +74,7 @@ static void take_layout(struct cursor *input, struct runtime_build *build) {
     }
     return;
   }
-  build->plan = (struct runtime_plan){build->kind, .root = BASE};
+  build->plan = (struct runtime_plan){build->kind, .root = BASE, .code = BASE};
   for (size_t i = 0; i < 32; i++)
     build->plan.at[i] = cursor_u8(input);
   for (size_t i = 0; i < 5; i++)

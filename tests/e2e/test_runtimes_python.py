@@ -1,7 +1,11 @@
 """What CPython's frames do not say by themselves: a class before 3.11, and a call that is starting."""
+import gzip
 import re
+from collections import defaultdict
+from pathlib import Path
 
 import pytest
+from pyroscope import fields, varint
 from shops import SHOP, start_shop, versions
 from support import needs_root, record, record_running, run
 
@@ -32,3 +36,31 @@ def test_every_version_gives_the_compilers_qualified_name(start, python):
 def test_a_function_has_one_name_in_all_workers(python, worker):
     profile = record("--", python, SHOP / "heirs.py", worker)
     assert len(functions_of(profile, r"(.*price) \(heirs\.py\)")) == 1
+
+
+def stacks_by_address(function):
+    """In out.pprof, the stacks whose innermost native frame is the function, innermost first."""
+    profile = fields(gzip.decompress(Path("out.pprof").read_bytes()))
+    names = {row[1][0]: profile[6][row[2][0]].decode() for row in map(fields, profile[5])}
+    locations = {row[1][0]: row for row in map(fields, profile[4])}
+    found = defaultdict(set)
+    for packed in (fields(sample)[1][0] for sample in profile[2]):
+        stack, addresses, at = [], [], 0
+        while at < len(packed):
+            number, at = varint(packed, at)
+            stack.append(names[fields(locations[number][4][-1])[1][0]])
+            addresses.append(locations[number][3])
+        if function in stack[:2] and (stack[0] == function or stack[0].endswith(".py)")):
+            found[addresses[stack.index(function)][0]].add(tuple(stack))
+    return found
+
+
+@pytest.mark.parametrize("mode", ["cpu", pytest.param("interrupt", marks=pytest.mark.slow)])
+def test_a_call_of_the_loop_is_the_callees_from_its_first_instruction(start, python, mode):
+    pid = start_shop(start, python, SHOP / "calls.py")
+    profile = record_running(start, pid, "-p", pid, "-F", 4999, "--cpu-budget", "100%", "--mode", mode, "--native",
+                             "-o", "out.pprof", seconds=0.3)
+    assert profile.count(r";call \(.*;right \(|;resume \(.*;left \(|;(left|right) \(.*\.py\)(.*\.py\))") == 0
+    stacks = stacks_by_address("_PyEval_EvalFrameDefault")
+    # The loop takes dozens of instructions to link its frame, and a tenth of the samples are in those.
+    assert {stack[0] for stack in stacks[min(stacks)]} <= {f"{name} (calls.py)" for name in ("left", "right", "call", "resume")}

@@ -7,7 +7,8 @@
 
 #include "runtimes/step.h"
 
-// Indexes of runtime_plan.at. Its root is the address of the list of interpreters.
+// Indexes of runtime_plan.at. Its root is the address of the list of interpreters, and its code
+// is the loop.
 enum python_field {
   PY_MINOR,
   PY_IS_FREE_THREADED,
@@ -38,9 +39,14 @@ enum python_field {
   PY_STRING_KIND_SHIFT,
   PY_BYTES_SIZE,
   PY_BYTES_DATA,
+  PY_EVAL_REGISTER_END, // these three are the machine_argument of the frame that the loop is given
+  PY_EVAL_SPILL_END,
+  PY_EVAL_SPILL,
 };
 
 enum {
+  PY_PHASE_PROLOGUE,
+  PY_PHASE_ARGUMENT,
   PY_PHASE_START,
   PY_PHASE_THREAD,
   PY_PHASE_FRAME,
@@ -70,6 +76,8 @@ enum {
   // In a frame's flags: the size of each character of the names that follow it.
   PY_NAME_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT,
   PY_FILE_WIDTH_SHIFT = RUNTIME_FRAME_OWN_SHIFT + 3,
+  // Also in the flags: it comes before all others, and is what a call of the loop starts with.
+  PY_FRAME_IS_ARGUMENT = 1 << (RUNTIME_FRAME_OWN_SHIFT + 6),
   PY_FIRST_SHIM_OWNER = 3,
   PY_GENERATOR_OWNER = 1, // in 3.11 the owner follows is_entry
   // A frame's `extra` has its first line in these bits, or 0 if that does not fit. Before 3.11 the
@@ -180,6 +188,23 @@ STEP_INLINE bool python_is_own_thread(const uint16_t *at, const struct runtime_p
          python_thread_frame(at, progress);
 }
 
+STEP_INLINE unsigned python_frame_argument(const uint16_t *at) {
+  return at[PY_MINOR] > 8; // from 3.9 the thread's state comes first
+}
+
+// Until a call of the loop has linked its frame, only its argument says whose call it is.
+STEP_INLINE int python_find_argument(const struct runtime_plan *plan,
+                                     struct runtime_progress *progress) {
+  const uint16_t *at = plan->at;
+  uint64_t offset = progress->pc - plan->code;
+  if (offset < at[PY_EVAL_REGISTER_END])
+    progress->slot[PY_AT] = progress->arguments[python_frame_argument(at)];
+  else if (offset < at[PY_EVAL_SPILL_END])
+    progress->slot[PY_AT] = step_word(progress->sp + at[PY_EVAL_SPILL]);
+  progress->phase = progress->slot[PY_AT] ? PY_PHASE_ARGUMENT : PY_PHASE_START;
+  return 0;
+}
+
 STEP_INLINE int python_start(const struct runtime_plan *plan, struct runtime_memo *memo,
                              struct runtime_progress *progress) {
   const uint16_t *at = plan->at;
@@ -236,6 +261,8 @@ STEP_INLINE int python_next_thread(const uint16_t *at, struct runtime_memo *memo
 STEP_INLINE int python_discard_run(const uint16_t *at, struct runtime_progress *progress,
                                    struct runtime_entry *entry) {
   uint64_t *slot = progress->slot;
+  if (progress->phase == PY_PHASE_START)
+    return 0; // it was only the argument
   if (slot[PY_HAS_RUN] || (at[PY_MINOR] != 11 && at[PY_MINOR] != 12))
     return RUNTIME_CAPTURE_LAST;
   uint64_t frame_offset = at[PY_MINOR] == 11 ? PY_CFRAME_311_FRAME : 0;
@@ -285,6 +312,8 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
                                   struct runtime_progress *progress, struct runtime_entry *entry) {
   const uint16_t *at = plan->at;
   uint64_t *slot = progress->slot, frame = slot[PY_AT];
+  bool is_argument = progress->phase == PY_PHASE_ARGUMENT;
+  progress->phase = is_argument ? PY_PHASE_START : PY_PHASE_FRAME;
   if (!frame)
     return step_write(entry, RUNTIME_ENTRY_END, 0);
   if (!step_load_stacked(progress, frame, at[PY_FRAME_BYTES]))
@@ -292,6 +321,8 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
   slot[PY_AT] = step_u64(progress, at[PY_FRAME_PREVIOUS]);
   uint8_t owner = step_u8(progress, at[PY_FRAME_OWNER]);
   if (at[PY_MINOR] >= 12 && owner >= PY_FIRST_SHIM_OWNER) {
+    if (is_argument)
+      return 0;
     // A _PyCFrame that is still being set up can lead to the shim of an earlier call.
     if (at[PY_MINOR] == 12 && !slot[PY_HAS_RUN] &&
         step_word(step_word(slot[PY_OUTER] + PY_CFRAME_312_PREVIOUS)) != slot[PY_AT])
@@ -299,7 +330,7 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
     slot[PY_HAS_RUN] = true;
     return step_write(entry, RUNTIME_ENTRY_BOUNDARY, frame);
   }
-  if (at[PY_MINOR] == 11 && owner) {
+  if (at[PY_MINOR] == 11 && owner && !is_argument) {
     progress->phase = PY_PHASE_BOUNDARY;
     slot[PY_MAY_DELEGATE] =
         slot[PY_AT] && step_u8(progress, at[PY_FRAME_OWNER] + 1U) == PY_GENERATOR_OWNER;
@@ -307,14 +338,16 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
 
   uint64_t code = step_u64(progress, at[PY_FRAME_CODE]) & ~3ULL; // 3.14 tags it
   step_write(entry, RUNTIME_ENTRY_FRAME, code);
-  entry->flags = python_has_own_call(at, progress) ? RUNTIME_FRAME_ENDS_RUN : 0;
+  entry->flags = is_argument                         ? PY_FRAME_IS_ARGUMENT
+                 : python_has_own_call(at, progress) ? RUNTIME_FRAME_ENDS_RUN
+                                                     : 0;
   entry->position = python_position(at, progress, code);
   if (at[PY_MINOR] <= 10)
     entry->extra = step_u64(progress, PY_FRAME_310_GLOBALS) / PY_OBJECT_ALIGNMENT << PY_LINE_BITS;
   if (!python_identify(at, progress, entry))
     return python_discard_run(at, progress, entry);
   // In 3.9, throw() makes a delegating generator current with no link to its callers.
-  if (!slot[PY_AT] && at[PY_MINOR] == 9 &&
+  if (!slot[PY_AT] && at[PY_MINOR] == 9 && !is_argument &&
       (step_word(code + PY_CODE_39_FLAGS) & PY_CODE_IS_RESUMABLE))
     progress->phase = PY_PHASE_UNLINKED;
   if (step_is_new(memo, progress, entry, plan->serial))
@@ -325,6 +358,8 @@ STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtim
 STEP_INLINE int python_step(const struct runtime_plan *plan, struct runtime_memo *memo,
                             struct runtime_progress *progress, struct runtime_entry *entry) {
   switch (progress->phase) {
+  case PY_PHASE_PROLOGUE:
+    return python_find_argument(plan, progress);
   case PY_PHASE_START:
     return python_start(plan, memo, progress);
   case PY_PHASE_THREAD:

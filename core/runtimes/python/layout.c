@@ -1,6 +1,7 @@
 // Which CPython a file is, and where that keeps its fields. From 3.13 the file says so itself.
 #include "base/text.h"
 #include "runtimes/file.h"
+#include "runtimes/machine.h"
 #include "runtimes/python/python.h"
 #include <stdio.h>
 
@@ -12,6 +13,7 @@ enum {
   ROOT = PY_MINOR, // in these tables: the list of interpreters, in _PyRuntime
   DEBUG_OFFSETS_BYTES = 648,
   RELEASE_CANDIDATE = 0xc,
+  PROLOGUE_BYTES = 256,
 };
 
 // For 3.8 to 3.12, the offsets. For 3.13 and 3.14, where each offset is in _Py_DebugOffsets.
@@ -85,6 +87,19 @@ static bool cover_fields(uint16_t *at, size_t first, size_t size) {
   return at[size] <= sizeof((struct runtime_progress){0}.block);
 }
 
+static void follow_frame_argument(const struct runtime_file *file, struct runtime_build *build) {
+  uint16_t *at = build->plan.at;
+  uint8_t code[PROLOGUE_BYTES];
+  build->plan.code = build->symbols[PY_SYMBOL_EVAL].address;
+  if (!build->plan.code || !runtime_file_read(file, code, sizeof code, build->plan.code))
+    return;
+  struct machine_argument frame =
+      machine_follow_argument(cursor_make(code, sizeof code), python_frame_argument(at));
+  at[PY_EVAL_REGISTER_END] = frame.register_end;
+  at[PY_EVAL_SPILL_END] = frame.spill_end;
+  at[PY_EVAL_SPILL] = frame.spill_bytes;
+}
+
 void python_recognize(const struct runtime_file *file, struct runtime_build *build) {
   unsigned minor = read_version(file, build);
   uint64_t runtime = build->symbols[PY_SYMBOL_RUNTIME].address;
@@ -108,6 +123,7 @@ void python_recognize(const struct runtime_file *file, struct runtime_build *bui
   if (minor >= PY_FIRST_WITH_JIT)
     runtime_file_symbols(file, &(const char *){PY_COLD_EVAL}, 1, true,
                          &build->symbols[PY_SYMBOL_COLD_EVAL]);
+  follow_frame_argument(file, build);
   build->plan.kind = RUNTIME_PYTHON;
   build->is_known = cover_fields(at, PY_THREAD_NEXT, PY_THREAD_BYTES) &&
                     cover_fields(at, PY_FRAME_PREVIOUS, PY_FRAME_BYTES) &&

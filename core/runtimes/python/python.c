@@ -42,8 +42,8 @@ static uint32_t settle_name(struct runtime_walk *walk, uint32_t plain, uint32_t 
 }
 
 // False for a frame that is no function of the program's.
-static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
-  const struct runtime_entry *entry = &walk->entries[index];
+static bool place_of_entry(struct runtime_walk *walk, const struct runtime_entry *entry,
+                           struct runtime_place *place) {
   uint64_t globals = (entry->extra >> PY_LINE_BITS) * PY_OBJECT_ALIGNMENT;
   const struct runtime_fact *code = runtime_ask_with(
       walk, (struct runtime_question){PY_QUESTION_CODE, entry->object, entry->cookie, {globals}});
@@ -66,6 +66,10 @@ static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_pla
   *place = runtime_recall_place(walk, entry);
   place->function = settle_name(walk, place->function, place->function);
   return true;
+}
+
+static bool place_of(struct runtime_walk *walk, size_t index, struct runtime_place *place) {
+  return place_of_entry(walk, &walk->entries[index], place);
 }
 
 static bool is_evaluating(struct runtime_walk *walk, size_t host) {
@@ -120,10 +124,7 @@ static void place_by_address(struct runtime_walk *walk, size_t first) {
   }
 }
 
-static void python_frames(struct runtime_walk *walk) {
-  size_t first = 0;
-  for (size_t i = 0; i < walk->entry_count; i++)
-    first = walk->entries[i].type == RUNTIME_ENTRY_DISCARD ? i + 1 : first;
+static void place_linked_frames(struct runtime_walk *walk, size_t first) {
   if (walk->facts->build.plan.at[PY_MINOR] < 11) {
     runtime_place_runs(walk, &(struct runtime_runs){is_evaluating, place_of});
     return;
@@ -136,6 +137,36 @@ static void python_frames(struct runtime_walk *walk) {
       walk->has_failed |= runtime_is_in_symbol(walk, i, PY_SYMBOL_EVAL);
     walk->count = 0;
   }
+}
+
+// Whether the innermost native frame is a call of the loop that runs no function.
+static bool is_loop_idle(const struct runtime_walk *walk) {
+  for (size_t i = 0; i < walk->count && !walk->frames[i].host; i++)
+    if (walk->frames[i].place.function != RUNTIME_NO_FUNCTION)
+      return false;
+  return walk->count && !walk->frames[0].host && runtime_is_in_symbol(walk, 0, PY_SYMBOL_EVAL);
+}
+
+static void python_frames(struct runtime_walk *walk) {
+  const struct runtime_entry *argument = NULL;
+  if (walk->entry_count && walk->entries->type == RUNTIME_ENTRY_FRAME &&
+      (walk->entries->flags & PY_FRAME_IS_ARGUMENT)) {
+    argument = walk->entries;
+    do
+      walk->entries++;
+    while (--walk->entry_count && walk->entries->type == RUNTIME_ENTRY_TEXT);
+  }
+  size_t first = 0;
+  for (size_t i = 0; i < walk->entry_count; i++)
+    first = walk->entries[i].type == RUNTIME_ENTRY_DISCARD ? i + 1 : first;
+  place_linked_frames(walk, first);
+  if (LIKELY(!argument) || walk->is_waiting || first == walk->entry_count || !is_loop_idle(walk))
+    return;
+  // A return to the shim can jump back into the loop's first instructions, with anything in place
+  // of the argument. But it would not be a frame that has yet to start.
+  bool may_have_returned = walk->entries[first].type == RUNTIME_ENTRY_BOUNDARY;
+  if (!may_have_returned || (int32_t)argument->position <= 0)
+    place_of_entry(walk, argument, &walk->frames[0].place);
 }
 
 // With `-X perf` each function is called through a trampoline. The JIT's code is called by the

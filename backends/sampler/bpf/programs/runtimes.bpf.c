@@ -71,6 +71,8 @@ static long workspace_step(uint32_t index, UNUSED void *context) {
   progress->sp = work->sample.registers[REGISTER_SP];
   progress->fp = work->sample.registers[REGISTER_FP];
   progress->opcode_register = work->sample.registers[REGISTER_PHP_OPCODE];
+  progress->arguments[0] = work->sample.registers[REGISTER_FIRST_PARAMETER];
+  progress->arguments[1] = work->sample.registers[REGISTER_SECOND_ARGUMENT];
   progress->thread_pointer = work->thread_top;
   progress->tid = work->sample.header.tid;
   progress->pid = work->sample.header.pid;
