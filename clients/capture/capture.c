@@ -1,11 +1,14 @@
 #include "capture/capture.h"
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/log.h"
+#include "base/sibling.h"
 #include "base/text.h"
 #include "proto/probe.pb.h"
 #include <errno.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 enum {
   REFRESH_INTERVAL_MS = 1000,
@@ -99,9 +102,24 @@ static int start_sampling(struct capture *capture, sonde_ProfileRequest *request
   return result;
 }
 
+static void name_interpreter(const char *command, char *out, size_t out_size) {
+  char found[PATH_MAX];
+  const char *slash = strrchr(command, '/');
+  const char *path = slash ? command : program_find(command, found) ? found : "";
+  struct stat status;
+  if (stat(path, &status) == 0 && S_ISREG(status.st_mode) &&
+      file_read_text(out, out_size, "%s", path) > 0 && text_starts_with(out, "#!"))
+    out[strcspn(out, "\n")] = 0;
+  else
+    text_copy(out, out_size, slash ? slash + 1 : command);
+  text_make_printable(out);
+}
+
 int capture_begin(struct capture *capture, struct error *error) {
   sonde_ProfileRequest request = capture->request;
   request.target.at_exec = run_target_command(&capture->run, &request.target);
+  if (request.target.at_exec)
+    name_interpreter(capture->command[0], request.interpreter, sizeof request.interpreter);
   return start_sampling(capture, &request, error);
 }
 

@@ -532,6 +532,9 @@ static int capture_prepare(struct capture *capture) {
     return out_of_memory(capture);
   *tracker_runtime_options(capture->tracker) =
       (struct runtime_options){request->runtime_frames, set_runtime_plan, capture};
+  if (request->target.at_exec)
+    runtime_options_expect(tracker_runtime_options(capture->tracker), request->target.pids[0],
+                           request->interpreter);
   int result = target_new(&request->target, &capture->target, &capture->error);
   return result < 0 ? result : capture_choose_source(capture);
 }

@@ -4,6 +4,7 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "runtimes/instance.h"
+#include "runtimes/list.h"
 #include "runtimes/search.h"
 #include <errno.h>
 #include <limits.h>
@@ -97,7 +98,24 @@ bool process_runtime_offer_plan(struct process_runtime *runtime) {
   return runtime->has_plan;
 }
 
+void runtime_options_expect(struct runtime_options *options, uint32_t pid, const char *hint) {
+  options->expected_pid = pid;
+  for (enum runtime_kind kind = RUNTIME_NONE + 1; kind < RUNTIME_KIND_COUNT; kind++) {
+    const struct runtime *runtime = runtime_of_kind(kind);
+    if (options->frames && runtime->frames && strcasestr(hint, runtime->name))
+      options->expected_kind = kind;
+  }
+}
+
 bool runtime_options_are_ready(struct runtime_options *options) {
+  if (options->expected_kind && options->set_plan) {
+    struct runtime_plan empty = {options->expected_kind};
+    int result = options->set_plan(options->context, options->expected_pid, &empty);
+    options->set_plan(options->context, options->expected_pid, NULL);
+    if (result == -EINPROGRESS)
+      return false;
+    options->expected_kind = RUNTIME_NONE;
+  }
   if (options->not_ready && options->set_plan)
     set_plan(options->not_ready);
   return !options->not_ready;

@@ -17,6 +17,8 @@ struct runtime_options {
 
   uint32_t search_count;             // under way
   struct process_runtime *not_ready; // the last for which `set_plan` gave -EINPROGRESS, or NULL
+  enum runtime_kind expected_kind;   // that a held process may run, until the source is ready for it
+  uint32_t expected_pid;
   bool has_given_plan;
   uint64_t active_ns; // when a runtime was last found, or asked about
 };
@@ -46,5 +48,8 @@ const struct runtime_plan *process_runtime_plan(const struct process_runtime *ru
 
 // Gives the source the plan, unless it has just had it. Returns whether it will follow it.
 bool process_runtime_offer_plan(struct process_runtime *runtime);
-// Whether the source is ready for the plans that it has been given.
+// A source takes longer to get ready for a runtime than that takes to start. So this has it begin
+// before the held process `pid` runs, if `hint` has a runtime's name in it.
+void runtime_options_expect(struct runtime_options *options, uint32_t pid, const char *hint);
+// Whether the source is ready for the plans that it has been given, and for what is expected.
 bool runtime_options_are_ready(struct runtime_options *options);
