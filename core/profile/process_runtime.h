@@ -17,7 +17,7 @@ struct runtime_options {
 
   uint32_t search_count;             // under way
   struct process_runtime *not_ready; // the last for which `set_plan` gave -EINPROGRESS, or NULL
-  enum runtime_kind expected_kind;   // that a held process may run, until the source is ready for it
+  enum runtime_kind expected_kind; // that a held process may run, until the source is ready for it
   uint32_t expected_pid;
   bool has_given_plan;
   uint64_t active_ns; // when a runtime was last found, or asked about

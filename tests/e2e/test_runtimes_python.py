@@ -61,6 +61,8 @@ def test_a_call_of_the_loop_is_the_callees_from_its_first_instruction(start, pyt
     profile = record_running(start, pid, "-p", pid, "-F", 4999, "--cpu-budget", "100%", "--mode", mode, "--native",
                              "-o", "out.pprof", seconds=0.3)
     assert profile.count(r";call \(.*;right \(|;resume \(.*;left \(|;(left|right) \(.*\.py\)(.*\.py\))") == 0
+    counted = re.search(r"(\d+) stacks? without runtime frames", profile.stderr)
+    assert profile.count(r"^(?!.*(\.py\)|\[truncated)).*_PyEval_EvalFrameDefault") <= int(counted[1] if counted else 0)
     stacks = stacks_by_address("_PyEval_EvalFrameDefault")
     # The loop takes dozens of instructions to link its frame, and a tenth of the samples are in those.
     assert {stack[0] for stack in stacks[min(stacks)]} <= {f"{name} (calls.py)" for name in ("left", "right", "call", "resume")}

@@ -21,7 +21,7 @@ enum python_field {
   PY_FRAME_PREVIOUS,
   PY_FRAME_CODE,
   PY_FRAME_POSITION,
-  PY_FRAME_OWNER, // in 3.11, is_entry
+  PY_FRAME_OWNER, // in 3.11, is_entry; in 3.10, f_state, which is 0 while it executes
   PY_FRAME_BYTECODE_INDEX,
   PY_FRAME_BYTES,
   PY_OBJECT_TYPE,
@@ -300,12 +300,13 @@ STEP_INLINE uint32_t python_position(const uint16_t *at, const struct runtime_pr
   return (uint32_t)(step_u64(progress, at[PY_FRAME_POSITION]) - bytecode);
 }
 
-// Of the loaded frame. In 3.10, throw() links the generators that it passes through, unevaluated.
+// Of the loaded frame. In 3.10, throw() links the generators that it passes through, unevaluated
+// but marked as executing. One that is being resumed, or has yielded, is neither.
 STEP_INLINE bool python_has_own_call(const uint16_t *at, const struct runtime_progress *progress) {
   if (at[PY_MINOR] != 10)
     return at[PY_MINOR] < 10;
   return !step_u64(progress, PY_FRAME_310_GENERATOR) || step_u64(progress, PY_FRAME_310_TRACE) ||
-         step_u32(progress, PY_FRAME_310_DEPTH) == ~0U;
+         step_u32(progress, PY_FRAME_310_DEPTH) == ~0U || step_u8(progress, at[PY_FRAME_OWNER]);
 }
 
 STEP_INLINE int python_next_frame(const struct runtime_plan *plan, struct runtime_memo *memo,

@@ -98,10 +98,12 @@ static void place_by_address(struct runtime_walk *walk, size_t first) {
   size_t host = SIZE_MAX, next_host = 0;
   for (size_t end = first; end < walk->entry_count; end++) {
     const struct runtime_entry *boundary = &walk->entries[end];
+    if (boundary->type == RUNTIME_ENTRY_END && first == end)
+      return;
     if (boundary->type == RUNTIME_ENTRY_BOUNDARY)
       host = runtime_host_of(walk, next_host, boundary->object);
     else if (boundary->type == RUNTIME_ENTRY_END)
-      return;
+      host = SIZE_MAX; // a generator that yields can lose its caller while it is still current
     else if (end + 1 < walk->entry_count)
       continue;
     else // the list was cut, within the frames of the next call of the loop
@@ -161,6 +163,10 @@ static void python_frames(struct runtime_walk *walk) {
     first = walk->entries[i].type == RUNTIME_ENTRY_DISCARD ? i + 1 : first;
   place_linked_frames(walk, first);
   if (LIKELY(!argument) || walk->is_waiting || first == walk->entry_count || !is_loop_idle(walk))
+    return;
+  // In 3.10, a generator that has just been linked can seem to have no call of its own.
+  if (walk->facts->build.plan.at[PY_MINOR] == 10 && walk->entries->object == argument->object &&
+      !(walk->entries->flags & RUNTIME_FRAME_ENDS_RUN))
     return;
   // A return to the shim can jump back into the loop's first instructions, with anything in place
   // of the argument. But it would not be a frame that has yet to start.
