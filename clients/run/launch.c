@@ -1,5 +1,6 @@
 #include "run/launch.h"
 
+#include "base/child.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -8,7 +9,6 @@
 #include "proto/request_limits.h"
 #include <errno.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
@@ -36,32 +36,17 @@ struct launch {
   } output;
 };
 
-static _Noreturn void child_run(char *const *arguments, int gate_fd) {
-  char go;
-  if (TEMP_FAILURE_RETRY(read(gate_fd, &go, 1)) != 1)
-    _exit(127);
-  execvp(arguments[0], arguments);
-  int failure = errno;
-  send(gate_fd, &failure, sizeof failure, MSG_NOSIGNAL);
-  _exit(failure == ENOENT ? 127 : 126);
-}
-
 static int prepare_local(struct launch *launch, char *const *arguments, struct error *error) {
-  int gate[2];
-  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, gate) < 0)
-    return ERROR(error, -errno, "cannot start a process: %m");
-  launch->gate_fd = gate[0];
-  AUTO_CLOSE int theirs = gate[1];
   // An inherited SIG_IGN would make the kernel discard the exit status.
   sighandler_t inherited = signal(SIGCHLD, SIG_DFL);
-  pid_t pid = fork();
+  pid_t pid = child_fork(&launch->gate_fd);
   if (pid == 0) {
     signal(SIGCHLD, inherited);
-    close(gate[0]);
     // Yama lets only an ancestor read a thread, and the agent is a sibling. This admits our
     // descendants, and lasts through exec.
     prctl(PR_SET_PTRACER, getppid());
-    child_run(arguments, theirs);
+    child_await_release(launch->gate_fd);
+    child_exec(launch->gate_fd, arguments, NULL);
   }
   launch->launched.pid = (uint32_t)MAX(pid, 0);
   if (pid < 0 || (launch->pidfd = (int)syscall(SYS_pidfd_open, pid, 0)) < 0)
@@ -174,9 +159,9 @@ int launch_release(struct launch *launch, struct error *error) {
     }
     return call.result;
   }
-  int failure = 0;
-  send(launch->gate_fd, "", 1, MSG_NOSIGNAL);
-  if (TEMP_FAILURE_RETRY(read(launch->gate_fd, &failure, sizeof failure)) <= 0)
+  child_release(launch->gate_fd);
+  int failure = -child_await_exec(launch->gate_fd);
+  if (!failure)
     return 0;
   await_exit(launch);
   bool may_be_pid = failure == ENOENT && !launch->name[strspn(launch->name, "0123456789")];
