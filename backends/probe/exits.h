@@ -1,37 +1,14 @@
 // Reads a function's code to find where a call of it begins and ends. Probes on its return
 // instructions leave the stack as it is; a return probe replaces the return address, which breaks
-// exceptions, coroutines and Go. All of this reads files, and is for a helper.
+// exceptions, coroutines and Go. All of this reads files, and is for a helper. Only proven
+// instructions are chosen.
 #pragma once
 
-#include "helper/call.h"
-#include "unwind/table.h"
+#include "backends/probe/reach.h"
 
 // Limit: a function's return instructions, with those of the functions that it jumps to. Past it:
 // its callers are probed instead, from their first calls on.
 #define LIMIT_PROBE_EXITS 256U
-// Limit: the size of a function that is probed. Past it: refused.
-#define LIMIT_PROBE_FUNCTION_BYTES (4 * MIB)
-
-enum {
-  SHAPE_STUBS = 16,
-  SHAPE_CALLS = 64,
-};
-
-// Zeroed is closed. It must not move.
-struct code_file {
-  int fds[2];
-  struct fd_source sources[2];
-  struct elf_file *elf, *debug_elf;
-  struct unwind_table *table;
-  struct cfi_reader reader;
-};
-
-// From the descriptors of probe_file_call.
-int code_file_open(struct code_file *file, const struct helper_fds *fds);
-// The same from sources, which it borrows. `debug` may be NULL.
-int code_file_open_sources(struct code_file *file, struct elf_source *source,
-                           struct elf_source *debug);
-void code_file_close(struct code_file *file);
 
 // An instruction that is always reached soon after another, and that the kernel emulates if there
 // is a choice. Stepping one takes a second trap, which in a virtual machine costs ten times as
@@ -40,6 +17,7 @@ struct nearby_site {
   uint64_t offset;
   uint8_t skipped_bytes; // since the other
   uint16_t frame_bytes;  // by which the stack has grown since
+  bool is_join;          // a jump can lead here too
 };
 
 // Offsets are the file's, and addresses the module's own.
@@ -56,17 +34,14 @@ struct function_shape {
     uint64_t offset;
     bool is_shared; // it is another function's, which this one jumps to
   } exits[LIMIT_PROBE_EXITS];
-  uint64_t stubs[SHAPE_STUBS]; // addresses of such jumps' first steps, as in a PLT
-  uint64_t calls[SHAPE_CALLS]; // addresses of the first functions that it calls
+  uint64_t stubs[REACH_STUBS]; // addresses of such jumps' first steps, as in a PLT
+  uint64_t calls[REACH_CALLS]; // addresses of the first functions that it calls
   size_t exit_count, stub_count, call_count;
 };
 
 // Follows direct jumps to other functions. Returns NULL, or why it cannot be probed.
 const char *function_shape_find(struct code_file *file, uint64_t address,
                                 struct function_shape *shape);
-// Where to probe for the call that returns to this offset. False if none does, or it is not safe.
-bool code_file_find_resumption(struct code_file *file, uint64_t offset, struct nearby_site *site);
-// The same for each direct call of a function from its own file. Returns how many, or -1 if there
-// are more than `capacity` or one cannot be probed.
-int code_file_find_callers(struct code_file *file, uint64_t address, struct nearby_site *sites,
-                           size_t capacity);
+// Where to probe for the call that returns to an address. False if none does, or what follows the
+// call may be data.
+bool code_file_find_resumption(struct code_file *file, uint64_t address, struct nearby_site *site);

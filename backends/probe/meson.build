@@ -9,8 +9,8 @@ endforeach
 probe = declare_dependency(
   dependencies: profile,
   link_with: static_library('probe',
-    'earning.c', 'exits.c', 'files.c', 'governor.c', 'groups.c', 'holds.c', 'links.c', 'probe.c',
-    'prober.c', 'program.c', 'uprobe.c',
+    'code_file.c', 'earning.c', 'exits.c', 'files.c', 'governor.c', 'groups.c', 'holds.c', 'links.c', 'probe.c',
+    'prober.c', 'program.c', 'reach.c', 'references.c', 'switches.c', 'uprobe.c',
     'heap/allocators.c', 'heap/blocks.c', 'heap/events.c', 'heap/heap.c', 'heap/inspect.c',
     'heap/inspections.c', 'heap/jemalloc.c', 'heap/loader.c', 'heap/reader.c', 'heap/windows.c',
     'latency/callers.c', 'latency/latency.c', 'latency/load.c', 'latency/search.c',

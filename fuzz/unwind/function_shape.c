@@ -1,6 +1,7 @@
 // The search of a function's code for the places of its probes. Each must lie in the code, and a
 // return's must be a return instruction.
 #include "backends/probe/exits.h"
+#include "backends/probe/references.h"
 #include "fuzz/harness.h"
 #include "fuzz/unwind/module.h"
 #include "unwind/instruction.h"
@@ -20,7 +21,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct fd_source source = fd_source_make(module.fd);
   struct code_file file = {0};
   static struct function_shape shape;
-  struct nearby_site callers[4];
+  struct references references;
+  struct nearby_site site;
   if (code_file_open_sources(&file, &source.source, NULL) == 0 &&
       !function_shape_find(&file, MODULE_CODE, &shape)) {
     assert(shape.entry_offset - MODULE_CODE < split);
@@ -31,8 +33,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
              arch_decode(cursor_make(code.at + offset, code_size - offset)).operation ==
                  OPERATION_RETURN);
     }
-    for (int i = code_file_find_callers(&file, MODULE_CODE, callers, ARRAY_SIZE(callers)); i-- > 0;)
-      assert(callers[i].offset - MODULE_CODE < code_size);
+    references_find(&file, MODULE_CODE, false, &references, &(uint64_t){0});
+    for (size_t i = 0; i < MIN(references.count, (size_t)4); i++)
+      if (code_file_find_resumption(&file, references.returns[i], &site))
+        assert(site.offset - MODULE_CODE < code_size);
   }
   code_file_close(&file);
   test_module_close(&module);

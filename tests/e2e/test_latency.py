@@ -130,15 +130,14 @@ def test_recursion_in_threads_is_counted_at_every_depth(calls):
     assert result.functions["descend"]["total_ns"] >= 20 * result.functions["serve"]["total_ns"] >= 20 * 40 * 100_000
 
 
-def test_tail_calls_are_timed_to_their_end_and_a_loop_is_one_call(start, calls):
-    target = Paused(start, calls, "jumps")
+@pytest.mark.parametrize("flags", ["-g", "-rdynamic"])
+def test_tail_calls_are_timed_to_their_end_and_a_loop_is_one_call(start, programs, flags):
+    target = Paused(start, built(programs, "calls.c", flags), "jumps")
     timing = Timing(start, "--max-slowdown", "100%", "--slower-than", "2ms", "jumps_*", "empty", "spins", "-p",
                     target.pid)
     target.go_on()
     result = timing.stop()
-    by_pointer = result.counts.pop("jumps_by_pointer")
-    assert by_pointer == (10, 0) or (os.uname().machine != "x86_64" and sum(by_pointer) == 10)
-    assert result.counts == {"jumps_directly": (10, 0), "jumps_to_library": (10, 0),
+    assert result.counts == {"jumps_directly": (10, 0), "jumps_to_library": (10, 0), "jumps_by_pointer": (10, 0),
                              "empty": (10, 0), "spins": (10, 0)}
     for name in ("jumps_directly", "jumps_to_library"):
         assert [call["stack"][-3:] for call in result["slow_calls"] if call["stack"][-1] == name] == \
@@ -315,7 +314,16 @@ def test_a_busy_function_is_sampled_and_a_rare_one_beside_it_stays_exact(calls):
     assert re.search(r"busy was probed for [\d.]+% of the time", result.stderr)
 
 
-def test_a_busy_function_stays_exact_when_its_probes_move_to_its_callers(start, calls):
+def test_a_function_with_only_direct_calls_has_no_stepped_return(start, calls):
+    target = Paused(start, calls, "threads")
+    timing = Timing(start, "--max-slowdown", "100%", "descend", "-p", target.pid)
+    assert breakpoints(target.pid, calls) and not breakpoints(target.pid, calls, 0xc3)
+    target.go_on()
+    assert timing.stop().counts == {"descend": (800, 0)}
+
+
+def test_a_busy_function_stays_exact_when_its_probes_move_to_its_callers(start, programs):
+    calls = built(programs, "calls.c", "-rdynamic")  # so that it could have other callers
     target = Paused(start, calls, "bursts")
     timing = Timing(start, "--max-slowdown", "100%", "busy", "-p", target.pid)
     returns = breakpoints(target.pid, calls, 0xc3)
@@ -333,12 +341,6 @@ def test_a_busy_function_stays_exact_when_its_probes_move_to_its_callers(start, 
     has_moved()
     target.go_on()
     assert timing.stop().counts == {"busy": (1000 * bursts + 1, 0)}
-
-
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="only there can data hide in code")
-def test_code_that_holds_data_is_refused(calls):
-    done = sonde("latency", "has_data", "--", calls, "none", check=False)
-    assert done.returncode == 1 and "has_data is not timed: its code has data" in done.stderr
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="its functions are x86-64 assembly")

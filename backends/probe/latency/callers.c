@@ -5,7 +5,7 @@
 #include "profile/pipeline.h"
 
 enum {
-  BUSY_MS = 3, // of a second, for a group of returns
+  BUSY_MS = 1, // of a second, for a group of returns
   WATCHED_CALLS = 100,
   WATCH_MS = 2,
 };
@@ -54,7 +54,7 @@ static void follow_callers(struct latency *latency, uint64_t number, bool is_bus
   struct timed_function *function = &latency->functions[number];
   struct prober *prober = &latency->prober;
   uint64_t begun = latency->counts[number].begun;
-  if (function->callers == CALLERS_UNSOUGHT && is_busy && begun >= WATCHED_CALLS)
+  if (function->callers == CALLERS_UNSOUGHT && is_busy)
     seek_callers(latency, number);
   if (function->callers < CALLERS_WATCHED || function->is_covered)
     return;

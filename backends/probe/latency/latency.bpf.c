@@ -68,14 +68,15 @@ INLINE void hit_locate(struct hit *hit, const uint64_t *registers) {
   hit->sp = registers[REGISTER_SP] + (uint16_t)(hit->site >> SITE_FRAME_SHIFT);
   if (hit->site & SITE_IN_CALLER) {
     hit->sp -= PUSHED_BYTES;
-    hit->return_address = hit->pc;
-  } else {
-#ifdef __TARGET_ARCH_x86_64
-    hit->return_address = user_word(hit->sp);
-#else
-    hit->return_address = registers[REGISTER_LINK] & ADDRESS_MASK;
-#endif
   }
+#ifdef __TARGET_ARCH_x86_64
+  hit->return_address = user_word(hit->sp);
+#else
+  hit->return_address = registers[REGISTER_LINK] & ADDRESS_MASK;
+#endif
+  // A caller also gets there from a `catch`, whose own calls have replaced the return address.
+  if (hit->site & SITE_IN_CALLER)
+    hit->return_address = hit->site & SITE_IS_GO || hit->return_address == hit->pc ? hit->pc : 0;
   hit->key =
       (struct call_key){0, hit->sp, bpf_get_current_pid_tgid() >> 32, hit->site & SITE_NUMBER_MASK};
   if (hit->site & SITE_IS_GO) {

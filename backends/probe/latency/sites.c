@@ -2,15 +2,27 @@
 
 #include "backends/probe/exits.h"
 #include "backends/probe/latency/shared.h"
+#include "backends/probe/references.h"
 #include "base/text.h"
 #include <errno.h>
 
-// Limit: functions of one request that leave through a pointer and whose direct callers are probed
-// at once, and the callers of each. Past it: learned from their calls.
+// Limit: what one request reads of a file to probe functions' direct callers at once. Past it:
+// callers are learned from their calls.
+#define LIMIT_LATENCY_CALLER_SEARCH_BYTES (32 * MIB)
+// Limit: direct calls of a function whose probes replace those of its return instructions from the
+// start. Past it: only once it is busy.
 #define LIMIT_LATENCY_EARLY_CALLERS 16U
 
+// The sites after a function's direct calls.
+struct callers {
+  struct nearby_site sites[LIMIT_PROBE_DIRECT_CALLS];
+  size_t count;
+  bool is_complete; // each has one
+  bool is_closed;   // and nothing else leads to the function, or passes those sites for its return
+};
+
 struct finding {
-  size_t scan_count;
+  uint64_t read_bytes;
   const struct sites_request *request;
   struct code_file file;
   struct function_shape shape;
@@ -27,15 +39,16 @@ static void site_add(struct buffer *out, struct nearby_site place, uint64_t cook
   buffer_append(out, &site, sizeof site);
 }
 
-static void add_sites(struct finding *finding, const sonde_LatencyFunction *function) {
+static void add_sites(struct finding *finding, const sonde_LatencyFunction *function,
+                      bool is_closed) {
   const struct function_shape *shape = &finding->shape;
   uint64_t common = function->number | (shape->is_go ? SITE_IS_GO : 0U);
   bool is_callee = function->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE;
   uint64_t entry = common | SITE_ENTRY | (shape->may_loop ? SITE_MAY_LOOP : 0U) |
                    (function->role == sonde_LatencyRole_LATENCY_PART ? SITE_IS_PART : 0U) |
-                   (shape->has_unknown_exits ? SITE_LEARNS_CALLERS : 0U);
-  for (const struct function_exit *exit = shape->exits; exit < shape->exits + shape->exit_count;
-       exit++) {
+                   (shape->has_unknown_exits || is_closed ? SITE_LEARNS_CALLERS : 0U);
+  for (const struct function_exit *exit = shape->exits;
+       !is_closed && exit < shape->exits + shape->exit_count; exit++) {
     entry |= exit->is_shared ? SITE_LEARNS_CALLERS : 0U;
     // Two probes of one instruction would run in no certain order.
     if (!is_callee && exit->offset == shape->quick_entry.offset)
@@ -49,21 +62,45 @@ static void add_sites(struct finding *finding, const sonde_LatencyFunction *func
     site_add(&finding->entries, shape->quick_entry, entry, latency_group(function->number));
 }
 
-static void add_caller_sites(struct finding *finding, const struct nearby_site *sites, int count,
+static void add_caller_sites(struct finding *finding, const struct callers *callers,
                              uint64_t cookie) {
-  for (int i = 0; i < count; i++)
-    site_add(&finding->exits, sites[i], cookie, latency_group(cookie & SITE_NUMBER_MASK));
+  for (size_t i = 0; i < callers->count; i++)
+    site_add(&finding->exits, callers->sites[i], cookie, latency_group(cookie & SITE_NUMBER_MASK));
+}
+
+// Bytes that only look like the call are found out by walking their function.
+static void find_callers(struct finding *finding, uint64_t address, bool only_if_closed,
+                         struct callers *callers) {
+  struct references references;
+  if (references_find(&finding->file, address, only_if_closed, &references, &finding->read_bytes) <
+      0)
+    return;
+  bool is_closed = !references.has_others && references.count - 1 < LIMIT_LATENCY_EARLY_CALLERS;
+  if (only_if_closed && !is_closed)
+    return;
+  for (size_t i = 0; i < references.count; i++) {
+    struct nearby_site *site = &callers->sites[callers->count];
+    if (!code_file_find_resumption(&finding->file, references.returns[i], site))
+      continue;
+    callers->count++;
+    // A longjmp out of the call could go on to there, and look like a return.
+    is_closed &= !(site->is_join && references.may_set_jump);
+  }
+  callers->is_complete = callers->count == references.count && !references.has_more;
+  callers->is_closed = is_closed && callers->is_complete;
 }
 
 static int add_callers(struct finding *finding) {
   const struct sites_request *request = finding->request;
-  struct nearby_site sites[LIMIT_LATENCY_CALLERS];
-  int count = request->callee_address
-                  ? code_file_find_callers(&finding->file, request->callee_address, sites,
-                                           ARRAY_SIZE(sites))
-                  : code_file_find_resumption(&finding->file, request->return_offset, sites);
-  add_caller_sites(finding, sites, count, request->caller_cookie);
-  return count < 0 ? -E2BIG : 0;
+  struct callers callers = {0};
+  uint64_t offset = request->return_offset, bias;
+  if (request->callee_address)
+    find_callers(finding, request->callee_address, false, &callers);
+  else
+    callers.count = elf_file_bias(finding->file.elf, offset, 1, offset, &bias) &&
+                    code_file_find_resumption(&finding->file, offset - bias, callers.sites);
+  add_caller_sites(finding, &callers, request->caller_cookie);
+  return callers.is_complete || !request->callee_address ? 0 : -E2BIG;
 }
 
 // A part that its function calls, and does not jump to, would count that call a second time.
@@ -86,17 +123,23 @@ static void add_function(struct finding *finding, const sonde_LatencyFunction *f
     }
     return;
   }
-  add_sites(finding, function);
-  struct nearby_site callers[LIMIT_LATENCY_EARLY_CALLERS];
-  if (function->role == sonde_LatencyRole_LATENCY_FUNCTION && shape->has_unknown_exits &&
-      !shape->stub_count && finding->scan_count++ < LIMIT_LATENCY_EARLY_CALLERS)
-    add_caller_sites(
-        finding, callers,
-        code_file_find_callers(&finding->file, function->address, callers, ARRAY_SIZE(callers)),
-        function->number | SITE_IN_CALLER | (shape->is_go ? SITE_IS_GO : 0U));
+  // Callers see a call end however it leaves, and on x86-64 for far less than a stepped return.
+  struct callers callers = {0};
+  bool is_needed = shape->has_unknown_exits && !shape->stub_count;
+  if (function->role == sonde_LatencyRole_LATENCY_FUNCTION && (is_needed || !shape->is_go) &&
+      finding->read_bytes < LIMIT_LATENCY_CALLER_SEARCH_BYTES)
+    find_callers(finding, function->address, !is_needed, &callers);
+  // Go also finds functions by their offsets.
+  callers.is_closed &= !shape->is_go;
+  add_sites(finding, function, callers.is_closed);
+  if (is_needed || callers.is_closed)
+    add_caller_sites(finding, &callers,
+                     function->number | SITE_IN_CALLER | (shape->is_go ? SITE_IS_GO : 0U));
   if (function->role == sonde_LatencyRole_LATENCY_FUNCTION)
     note_called_parts(finding, function->number);
-  for (size_t i = 0; i < shape->stub_count && added->stubs_count < ARRAY_SIZE(added->stubs); i++)
+  for (size_t i = 0;
+       !callers.is_closed && i < shape->stub_count && added->stubs_count < ARRAY_SIZE(added->stubs);
+       i++)
     added->stubs[added->stubs_count++] = (sonde_LatencyFunction){
         function->number, shape->stubs[i], sonde_LatencyRole_LATENCY_TAIL_CALLEE};
 }
