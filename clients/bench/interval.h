@@ -9,14 +9,13 @@ struct bench_interval {
   double margin; // on each side; infinite for a single difference
 };
 
-// A fifth is trimmed from each end, as other programs make a few runs far slower. Sorts the values,
-// of which there must be at least one.
+// Their mean, without the outliers that other programs cause. Sorts the values, of which there must
+// be at least one.
 struct bench_interval bench_interval_of(double *differences, size_t count);
 // Whether it says something: the margin is within `resolution`, or within half of the estimate.
 bool bench_interval_is_resolved(struct bench_interval interval, double resolution);
 
-// A change as a logarithm, in which noise is as large on one side as on the other, and back.
-double bench_log_percent(double with, double without);
-struct bench_interval bench_interval_from_logs(struct bench_interval logs);
+// Of the lesser of the two, so that noise is as large on one side as on the other.
+double bench_change_percent(double with, double without);
 
 void bench_sort(double *values, size_t count);

@@ -85,19 +85,13 @@ void bench_record_at_most(struct bench_table *table, const char *row,
   bench_set_target(table, row, measure, target);
 }
 
-static struct bench_interval interval_of(const struct bench_measure *measure, double *differences,
-                                         size_t count) {
-  struct bench_interval interval = bench_interval_of(differences, count);
-  return measure->takes_logs ? bench_interval_from_logs(interval) : interval;
-}
-
 void bench_record_differences(struct bench_table *table, const char *row,
                               const struct bench_measure *measure, double *differences,
                               size_t count) {
   if (!count || table->failed)
     return;
   struct bench_cell *cell =
-      cell_append(table, row, measure, interval_of(measure, differences, count).estimate);
+      cell_append(table, row, measure, bench_interval_of(differences, count).estimate);
   table->failed = !cell || ARRAY_RESERVE(cell->differences, cell->difference_capacity,
                                          cell->difference_count + count) < 0;
   if (table->failed)
@@ -108,7 +102,7 @@ void bench_record_differences(struct bench_table *table, const char *row,
 }
 
 struct bench_interval bench_cell_interval(const struct bench_cell *cell) {
-  return interval_of(cell->measure, cell->differences, cell->difference_count);
+  return bench_interval_of(cell->differences, cell->difference_count);
 }
 
 void bench_note(struct bench_table *table, const char *format, ...) {

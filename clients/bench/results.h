@@ -23,10 +23,7 @@ struct bench_measure {
   const char *key;   // in JSON, with the unit last: "peak_memory_mib"
   const char *label; // short, and without the unit: "peak memory"
   enum bench_unit unit;
-  // For bench_record_differences: the margin that is fine enough, and whether the differences are
-  // from bench_log_percent.
-  double resolution;
-  bool takes_logs;
+  double resolution; // for bench_record_differences: the margin that is fine enough
 };
 
 struct bench_cell {

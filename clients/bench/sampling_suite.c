@@ -232,7 +232,7 @@ static void record_rounds(const struct sampling *sampling, const struct cost *st
       const struct outcome *round = sampling->rounds[i], *outcome = &round[profiler];
       const char *row = names[profiler];
       double base_ns = profiler ? (double)round[NO_PROFILER].target_wall_ns : usual_ns;
-      double whole_run = bench_log_percent((double)outcome->target_wall_ns, base_ns);
+      double whole_run = bench_change_percent((double)outcome->target_wall_ns, base_ns);
       const struct trial *trial = &outcome->trial;
       bench_record_differences(table, row, &bench_slowdown,
                                trial->count ? trial->differences : &whole_run,

@@ -17,15 +17,14 @@
 
 enum {
   TURN_US = 5000,
-  LEAST_TURN_PERIODS = 3, // or most turns would have no sample, and the rest be trimmed
+  LEAST_TURN_PERIODS = 3, // or most turns would have no sample
   LEAST_PAIRS = 5,
   WARM_UP_TURNS = 4,
   LONGEST_RUN = 5, // in multiples of the time that was asked for
   PAIRS_A_LOOK = 16,
 };
 
-const struct bench_measure bench_slowdown = {"slowdown_percent", "slowdown", BENCH_PERCENT, 0.5,
-                                             true};
+const struct bench_measure bench_slowdown = {"slowdown_percent", "slowdown", BENCH_PERCENT, 0.5};
 
 struct worker {
   struct bench_process process;
@@ -218,7 +217,7 @@ static int stage_pair(struct bench *bench, struct stage *stage, bool is_on_first
   }
   *difference = settings->server->function == spinner_main
                     ? (results[true] - results[false]) / settings->hz * 1e6
-                    : bench_log_percent(results[true], results[false]);
+                    : bench_change_percent(results[true], results[false]);
   return 0;
 }
 

@@ -28,7 +28,7 @@ struct trial_settings {
 };
 
 // One difference for each pair of turns: microseconds a sample for a spinner, and otherwise from
-// bench_log_percent.
+// bench_change_percent.
 struct trial {
   double *differences;
   size_t count, capacity;
