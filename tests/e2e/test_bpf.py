@@ -209,6 +209,17 @@ def test_nothing_stays_loaded(start, chain, ending):
     wait_until(lambda: not any(is_loaded(*one) for one in objects), "the kernel to free them")
 
 
+def test_a_capture_that_joins_is_sent_every_block_of_the_stack(start, agent, stacks):
+    target = start(stacks, "flicker", 200000)
+    wait_for_cpu(target.pid, 0.02)
+    options = (*BPF, "-F", 199, "-p", target.pid)
+    Recording(start, *options, program=agent.client, name="first")
+    wait_for_cpu(target.pid, 0.03)
+    profile = record_running(start, target.pid, *options, seconds=0.05, program=agent.client)
+    assert profile.count(";_start;.*;main;(flicker;){700}flicker")
+    assert not profile.count(r";\[truncated\];(flicker;){2}"), profile.stats["truncated_by_reason"]
+
+
 def test_captures_of_one_target_share_its_samples(start, stacks):
     def events():
         return sum("perf_event" in file for file in open_files(agent.pid))

@@ -27,8 +27,10 @@ static long hash_step(uint32_t step, struct workspace **context) {
   if (index >= CACHE_PAGES * PAGE_BLOCKS)
     return LOOP_END;
   const uint64_t *words = work->page.words + block * BLOCK_WORDS;
-  uint64_t factor = 0x9e3779b97f4a7c15ULL, hash = work->sample.cache_epoch;
+  uint64_t factor = 0x9e3779b97f4a7c15ULL;
   PIN(factor);
+  // Spread over all bits, or a small change in a word could undo that of the epoch.
+  uint64_t hash = work->sample.cache_epoch * factor;
   // The processor overlaps these runs, each of which is one chain of multiplications.
 #pragma unroll
   for (int run = 0; run < BLOCK_WORDS; run += 8) {
