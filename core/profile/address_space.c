@@ -170,8 +170,8 @@ bool region_is_unsteady(const struct region *region) {
 }
 
 void departures_add(struct departures *departures, const struct region *region) {
-  departures->latest[departures->count++ % ARRAY_SIZE(departures->latest)] =
-      (struct departure){region->inode, region->file_start, region->serial};
+  departures->latest[departures->count++ % ARRAY_SIZE(departures->latest)] = (struct departure){
+      region->inode, region->file_start, region->unwind.end - region->unwind.start, region->serial};
 }
 
 // Returns whether it covers another file's code.

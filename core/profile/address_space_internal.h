@@ -6,7 +6,7 @@
 
 // Code that has left its place, and so may have been moved. Anonymous code has inode 0.
 struct departure {
-  uint64_t inode, file_start, serial;
+  uint64_t inode, file_start, size, serial;
 };
 
 struct departures {

@@ -71,14 +71,15 @@ static void note_departures(struct address_space *space, struct cursor answer, u
   }
 }
 
-// Whether its code has left another place, of those that are not older than `serial`.
+// Whether its code has left another place. If `known` has it here already, that takes a later twin,
+// as other code may have come and gone in between. V8's copy of a part of its code is none.
 static bool may_have_arrived(const struct departures *departures,
-                             const struct proc_mapping *mapping, uint64_t serial) {
+                             const struct proc_mapping *mapping, const struct region *known) {
   uint64_t inode = mapping_is_anonymous(mapping) ? 0 : mapping->inode;
   for (size_t i = 0; i < MIN(departures->count, ARRAY_SIZE(departures->latest)); i++) {
-    const struct departure *departure = &departures->latest[i];
-    if (departure->inode == inode && departure->serial >= serial &&
-        (!inode || departure->file_start != mapping->start - mapping->offset))
+    const struct departure *gone = &departures->latest[i];
+    if (gone->inode == inode && (!inode || gone->file_start != mapping->start - mapping->offset) &&
+        (!known || (gone->serial > known->serial && gone->size == mapping->end - mapping->start)))
       return true;
   }
   return false;
@@ -105,11 +106,10 @@ static void moves_answered(struct helper_call *call, int result, struct helper_d
     bool is_opposed = false;
     REGION_FOR_EACH (region, space, mapping.start, mapping.end) {
       is_opposed |= !region_matches(region, &mapping);
-      // A second mapping of the same file may have taken the place of other code in between.
-      if (region->inode && may_have_arrived(&departures, &mapping, region->serial))
+      if (region->inode && may_have_arrived(&departures, &mapping, region))
         region->from_ns = now_ns;
     }
-    if (is_opposed && may_have_arrived(&departures, &mapping, 0)) {
+    if (is_opposed && may_have_arrived(&departures, &mapping, NULL)) {
       struct region region = region_of(&view, &mapping);
       region.from_ns = now_ns;
       region.was_moved = !region.is_anonymous;

@@ -40,31 +40,12 @@ def named(profile, side):
     return profile.count(f";_start;.*;main;calls_{side};{side}(;|$)")
 
 
-@pytest.mark.parametrize("source", SOURCES)
-def test_one_mprotect_over_two_files(start, agent, target, source):
-    play(target, "rm")
-    recording = attach(start, target, source, agent.client)
-    play(target, "s..")
-    profile = recording.stop()
-    assert named(profile, "right") and not profile.count("left"), profile.stacks
-
-
-@needs_root
-def test_a_process_with_more_mappings_than_one_sample_can_scan(start, target, client):
-    play(target, "clm")
-    recording = attach(start, target, "bpf", client)
-    play(target, "rp,,,lp,,," * 30 + "rp....")
-    profile = recording.stop()
-    assert not profile.count(";calls_left;right|;calls_right;left")
-    assert named(profile, "right")
-
-
-def captures_until_named(start, agent, target, source, before, change, side):
+def captures_until_named(start, client, target, source, before, change, side):
     """No capture may have a wrong name. The right one needs the agent to have caught up, which a busy machine
     puts off."""
     for pause in (0.3, 2, 20):
         play(target, before)
-        recording = attach(start, target, source, agent.client)
+        recording = attach(start, target, source, client)
         change()
         play(target, ".")
         time.sleep(pause)
@@ -77,6 +58,22 @@ def captures_until_named(start, agent, target, source, before, change, side):
 
 
 @pytest.mark.parametrize("source", SOURCES)
+def test_one_mprotect_over_two_files(start, agent, target, source):
+    play(target, "rm")
+    recording = attach(start, target, source, agent.client)
+    play(target, "s..")
+    profile = recording.stop()
+    assert named(profile, "right") and not profile.count("left"), profile.stacks
+
+
+@needs_root
+def test_a_process_with_more_mappings_than_one_sample_can_scan(start, target, client):
+    steps = "rp,,,lp,,," * 30 + "rp.."
+    profile = captures_until_named(start, client, target, "bpf", "clm", lambda: play(target, steps), "right")
+    assert not profile.count(";calls_left;right|;calls_right;left")
+
+
+@pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("unseen, last", [("frm.", "right"), ("frm.lm", "left")], ids=["replaced", "and back"])
 def test_code_whose_record_was_lost(start, agent, target, source, unseen, last):
     def change():
@@ -84,21 +81,21 @@ def test_code_whose_record_was_lost(start, agent, target, source, unseen, last):
         play(target, unseen)
         agent.process.send_signal(signal.SIGCONT)
 
-    profile = captures_until_named(start, agent, target, source, "lm", change, last)
+    profile = captures_until_named(start, agent.client, target, source, "lm", change, last)
     assert profile.stats["troubles"]["history_records_lost"]
 
 
 @pytest.mark.parametrize("before, during", [("lm", "rav"), ("ralm", "rv"), ("lm", "ravlar")],
                          ids=["new", "old", "and its place is reused"])
 def test_code_that_is_moved_onto_code(start, agent, target, before, during):
-    profile = captures_until_named(start, agent, target, "perf", before, lambda: play(target, during), "right")
+    profile = captures_until_named(start, agent.client, target, "perf", before, lambda: play(target, during), "right")
     assert not profile.count(";calls_right;left")
 
 
 def test_code_that_is_replaced_in_plain_sight_is_never_in_doubt(start, agent, target):
     play(target, "lm")
     recording = attach(start, target, "perf", agent.client)
-    play(target, "rm,,,lm,,," * 40)
+    play(target, "rm,,,lm,,," * 40 + "t.")
     profile = recording.stop()
     assert named(profile, "right") and not misnamed(profile)
     assert "mappings_in_doubt" not in profile.stats["truncated_by_reason"]
