@@ -54,6 +54,11 @@ void probe_file_done(struct probe_file *file) {
   source_wake(prober->source);
 }
 
+void probe_file_reopen(struct probe_file *file) {
+  file->prober->busy_files += !file->is_busy;
+  file->is_busy = true;
+}
+
 static void process_drop(struct prober *prober, struct probe_process *process) {
   probe_links_drop(prober, process);
   table_remove(&prober->processes, process->pid);

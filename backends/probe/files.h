@@ -22,6 +22,8 @@ int probe_file_call_with(struct probe_file *file, struct helper_call *call,
 int probe_file_add_site(struct probe_file *file, struct probe_site site);
 // Has the sites attached. More may be added later, with another call of this.
 void probe_file_done(struct probe_file *file);
+// Until the next of those, the capture is not settled and held threads wait.
+void probe_file_reopen(struct probe_file *file);
 
 // For this folder.
 

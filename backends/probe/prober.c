@@ -43,6 +43,7 @@ enum phase {
 struct course {
   enum phase phase;
   struct helper_call call, calibration;
+  struct helper_fds calibration_fds;
   bool has_asked, has_answer, has_calibrated;
   int result;
   struct program_request program;
@@ -250,21 +251,30 @@ static int list_next_process(struct course *course) {
   return step == LISTING_END ? 0 : -EAGAIN;
 }
 
-static void calibrated(struct helper_call *call UNUSED, int result, struct helper_data *answer) {
+static void calibrated(struct helper_call *call, int result, struct helper_data *answer) {
   if (result == 0 && answer->bytes.size == sizeof hit_ns) {
     memcpy(hit_ns, answer->bytes.data, sizeof hit_ns);
     is_calibrated = true;
   }
-  while (answer->fds.count)
-    helper_close(&answer->fds.all[--answer->fds.count]);
+  CONTAINER_OF(call, struct course, calibration)->calibration_fds = answer->fds;
+  answer->fds.count = 0;
+}
+
+static void close_all(struct helper_fds *fds) {
+  while (fds->count)
+    helper_close(&fds->all[--fds->count]);
 }
 
 // Not at the start, which it would delay, and only once there are hits enough to matter.
 static void follow_calibration(struct course *course) {
   struct prober *prober = &course->prober;
   uint64_t cost_ns = 0;
-  for (size_t i = 0; i < PROBE_GROUPS; i++)
+  for (size_t i = 0; i < PROBE_GROUPS; i++) {
     cost_ns += prober->control->groups[i].cost_ns;
+    // No sooner, since closing them occupies the helper that is to end the first burst.
+    if (prober->groups[i].is_suspended && prober->groups[i].state == PROBE_DISARMED)
+      close_all(&course->calibration_fds);
+  }
   if (!is_calibrated && !course->has_calibrated && !prober->is_stopping &&
       prober->governor.slowdown_ppm != PROBE_NO_LIMIT_PPM &&
       cost_ns > CALIBRATION_COST_US * NS_PER_US) {
@@ -380,6 +390,7 @@ static int source_close(struct sample_source *source) {
   prober->is_stopping = true;
   helper_call_cancel(&course->call);
   helper_call_cancel(&course->calibration);
+  close_all(&course->calibration_fds);
   helper_waiter_stop(&prober->waiter);
   probe_files_drop_processes(prober);
   if (prober->control)
@@ -399,8 +410,7 @@ static int source_close(struct sample_source *source) {
   bpf_system_unmap(course->doorbell_consumed, (size_t)getpagesize());
   bpf_system_unmap(course->doorbell_produced, (size_t)getpagesize());
   bpf_system_unmap(prober->control, sizeof *prober->control);
-  while (prober->fds.count)
-    helper_close(&prober->fds.all[--prober->fds.count]);
+  close_all(&prober->fds);
   return 0;
 }
 

@@ -27,7 +27,7 @@ struct search {
   size_t count, capacity;
   struct interner names;
   struct buffer name;
-  bool has_failed;
+  bool is_in_stubs, has_failed;
 };
 
 void selection_free(struct selection *selection) {
@@ -37,20 +37,20 @@ void selection_free(struct selection *selection) {
   free(selection->files);
 }
 
-static int want(struct selection *selection, const char *text, int caller) {
+static int want(struct selection *selection, const char *text, int caller, bool is_import) {
   for (size_t i = 0; i < selection->wanted_count; i++)
-    if (selection->wanted[i].caller == caller &&
+    if (selection->wanted[i].caller == caller && selection->wanted[i].is_import == is_import &&
         strcmp(selection->wanted[i].pattern.text, text) == 0)
       return 0;
   if (ARRAY_RESERVE(selection->wanted, selection->wanted_capacity, selection->wanted_count + 1) < 0)
     return -ENOMEM;
   struct wanted_function *wanted = &selection->wanted[selection->wanted_count++];
-  *wanted = (struct wanted_function){.caller = caller};
+  *wanted = (struct wanted_function){.caller = caller, is_import};
   return pattern_init(&wanted->pattern, text, caller >= 0);
 }
 
 int selection_add_pattern(struct selection *selection, const char *text) {
-  int result = want(selection, text, -1);
+  int result = want(selection, text, -1, false);
   selection->pattern_count = selection->wanted_count;
   uint32_t more = result == 0 && selection->wanted[selection->wanted_count - 1].pattern.glob
                       ? LIMIT_LATENCY_FUNCTIONS
@@ -64,7 +64,8 @@ static void take_function(void *context, const struct module_function *function)
   const char *symbol = function->symbol;
   for (size_t i = search->first; i < search->selection->wanted_count; i++) {
     const struct pattern *pattern = &search->selection->wanted[i].pattern;
-    if (!pattern_matches(pattern, symbol, function->demangling, &search->name) ||
+    if (search->selection->wanted[i].is_import != search->is_in_stubs ||
+ !pattern_matches(pattern, symbol, function->demangling, &search->name) ||
         (!function->is_go && strstr(symbol, ".cold")) ||
         // Go's wrappers for assembly have the name of the function that they call.
         (function->is_go && text_ends_with(symbol, ".abi0") && pattern->glob))
@@ -92,15 +93,19 @@ static int compare_matches(const void *left, const void *right) {
   return (a->oddness > b->oddness) - (a->oddness < b->oddness);
 }
 
+static bool may_want_for(const struct selection *selection, uint32_t number) {
+  return number < selection->timings->names.count &&
+         selection->wanted_count < selection->pattern_count + LIMIT_LATENCY_TAIL_CALLEES;
+}
+
 static int want_tail_callee(struct selection *selection, struct module_names *names,
                             const sonde_LatencyFunction *stub) {
   struct frame_name frame;
   module_names_lookup(names, stub->address, &frame, 1);
-  if (!text_ends_with(frame.name, "@plt") || stub->number >= selection->timings->names.count ||
-      selection->wanted_count >= selection->pattern_count + LIMIT_LATENCY_TAIL_CALLEES)
+  if (!text_ends_with(frame.name, "@plt") || !may_want_for(selection, stub->number))
     return 0;
   AUTO_FREE char *name = strndup(frame.name, strlen(frame.name) - strlen("@plt"));
-  return name ? want(selection, name, (int)stub->number) : -ENOMEM;
+  return name ? want(selection, name, (int)stub->number, false) : -ENOMEM;
 }
 
 static sonde_LatencyAwaited find_awaited(const struct selection *selection) {
@@ -143,6 +148,11 @@ static int send_functions(struct selection *selection, struct selected_file *fil
     }
   for (size_t i = 0; result == 0 && file->names && i < added->stubs_count; i++)
     result = want_tail_callee(selection, file->names, &added->stubs[i]);
+  for (size_t i = 0; result == 0 && i < added->unfollowed_count; i++) {
+    uint32_t number = added->unfollowed[i];
+    if (may_want_for(selection, number))
+      result = want(selection, selection->timings->all[number].name, (int)number, true);
+  }
   return result;
 }
 
@@ -171,6 +181,10 @@ static int search_file(struct selection *selection, struct selected_file *file) 
   file->searched_count = selection->wanted_count;
   if (file->names)
     module_names_visit_functions(file->names, take_function, &search);
+  for (size_t i = search.first; i < selection->wanted_count; i++)
+    search.is_in_stubs |= selection->wanted[i].is_import;
+  if (file->names && search.is_in_stubs)
+    module_names_visit_stubs(file->names, take_function, &search);
   if (search.count)
     qsort(search.matches, search.count, sizeof *search.matches, compare_matches);
   for (size_t i = 0; i < search.count; i++) {
@@ -188,7 +202,8 @@ static int search_file(struct selection *selection, struct selected_file *file) 
       continue;
     request.functions[request.functions_count++] = (sonde_LatencyFunction){
         (uint32_t)number, match->address,
-        selection->wanted[match->wanted].caller >= 0 ? sonde_LatencyRole_LATENCY_TAIL_CALLEE
+        selection->wanted[match->wanted].is_import ? sonde_LatencyRole_LATENCY_IMPORT :
+ selection->wanted[match->wanted].caller >= 0 ? sonde_LatencyRole_LATENCY_TAIL_CALLEE
         : match->is_part                             ? sonde_LatencyRole_LATENCY_PART
                                                      : sonde_LatencyRole_LATENCY_FUNCTION};
     if (request.functions_count == ARRAY_SIZE(request.functions))

@@ -5,13 +5,14 @@
 #include "latency/pattern.h"
 #include "latency/timings.h"
 
-// Limit: functions of other libraries that timed ones jump to. Past it: those calls are timed in
-// their callers, from each caller's second call or so.
+// Limit: functions that timed ones jump to in other libraries, and such timed ones. Past it: their
+// callers are learned from their calls.
 #define LIMIT_LATENCY_TAIL_CALLEES 256U
 
 struct wanted_function {
   struct pattern pattern;
-  int caller; // for a tail callee, the number of the function that jumps to it; otherwise -1
+  int caller; // for a tail callee or an import, the number of the function it is for; otherwise -1
+  bool is_import;
   bool has_matched;
 };
 

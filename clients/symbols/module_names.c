@@ -337,9 +337,18 @@ size_t module_names_lookup_from(struct module_names *names, uint64_t address, ui
   return count;
 }
 
-void module_names_visit_functions(struct module_names *names,
-                                  void (*visit)(void *context,
-                                                const struct module_function *function),
+void module_names_visit_stubs(struct module_names *names, module_function_visitor *visit,
+                              void *context) {
+  load_gap_tables(names);
+  for (size_t i = 0; i < names->stubs.plt.count; i++) {
+    uint64_t address = names->stubs.plt.ranges[i].start;
+    const char *symbol = find_plt_target(names, address);
+    if (symbol)
+      visit(context, &(struct module_function){symbol, address, demangling_of(names, symbol)});
+  }
+}
+
+void module_names_visit_functions(struct module_names *names, module_function_visitor *visit,
                                   void *context) {
   const struct symbol_table *tables[] = {&names->full, &names->separate, &names->mini,
                                          &names->dynamic};

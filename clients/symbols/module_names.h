@@ -74,11 +74,14 @@ struct module_function {
   bool is_indirect; // it only chooses the function that calls go to
 };
 
+typedef void module_function_visitor(void *context, const struct module_function *function);
+
 // Visits each function that has a symbol, some more than once.
-void module_names_visit_functions(struct module_names *names,
-                                  void (*visit)(void *context,
-                                                const struct module_function *function),
+void module_names_visit_functions(struct module_names *names, module_function_visitor *visit,
                                   void *context);
+// Visits each stub of the PLT, under the symbol that it leads to.
+void module_names_visit_stubs(struct module_names *names, module_function_visitor *visit,
+                              void *context);
 
 // Where the function `main` starts, or 0 if the module has none.
 uint64_t module_names_main(struct module_names *names);

@@ -158,6 +158,12 @@ def test_a_jump_through_a_pointer_is_timed_in_the_caller(start, calls):
         [["main", "pointers", "pointer_call", "jumps_by_pointer"]] * result.counts["jumps_by_pointer"][0]
 
 
+def test_a_library_function_that_jumps_through_a_pointer_is_timed_from_its_first_call(programs):
+    library = built(programs, "relay.c", "-shared -fPIC")
+    program = build("latency/relay.c", "relays", f"-DPROGRAM {library}")
+    assert latency("relay", "--", program).counts == {"relay": (20, 0)}
+
+
 def test_longjmp_survives_and_its_calls_are_lost_not_timed(calls):
     result = latency("may_escape", "--", calls, "escapes")
     assert result.counts == {"may_escape": (75, 25)} and "25 calls began and had no time" in result.stderr

@@ -85,10 +85,12 @@ int latency_search(struct probe_file *file, struct sonde_call *asker,
     search->callee = &latency->functions[request->caller_cookie & SITE_NUMBER_MASK];
   list_append(&latency->searches, &search->link);
   latency->search_count++;
+  if (asker)
+    probe_file_reopen(file);
   for (size_t i = 0; i < request->wanted.functions_count; i++) {
     const sonde_LatencyFunction *wanted = &request->wanted.functions[i];
     struct timed_function *function = &latency->functions[wanted->number];
-    if (wanted->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE)
+    if (wanted->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE || wanted->role == sonde_LatencyRole_LATENCY_IMPORT)
       continue;
     function->file = function->copy_count++ ? NULL : file;
     function->address = wanted->address;

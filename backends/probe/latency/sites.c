@@ -111,6 +111,13 @@ static void note_called_parts(struct finding *finding, uint32_t number) {
       finding->is_called[i] |= wanted->functions[i].address == finding->shape.calls[j];
 }
 
+static void add_import(struct finding *finding, const sonde_LatencyFunction *stub) {
+  struct callers callers = {0};
+  if (finding->read_bytes < LIMIT_LATENCY_CALLER_SEARCH_BYTES)
+    find_callers(finding, stub->address, false, &callers);
+  add_caller_sites(finding, &callers, stub->number | SITE_IN_CALLER);
+}
+
 static void add_function(struct finding *finding, const sonde_LatencyFunction *function) {
   sonde_LatencyAdded *added = &finding->added;
   const struct function_shape *shape = &finding->shape;
@@ -125,7 +132,7 @@ static void add_function(struct finding *finding, const sonde_LatencyFunction *f
   }
   // Callers see a call end however it leaves, and on x86-64 for far less than a stepped return.
   struct callers callers = {0};
-  bool is_needed = shape->has_unknown_exits && !shape->stub_count;
+  bool is_needed = shape->has_unknown_exits;
   if (function->role == sonde_LatencyRole_LATENCY_FUNCTION && (is_needed || !shape->is_go) &&
       finding->read_bytes < LIMIT_LATENCY_CALLER_SEARCH_BYTES)
     find_callers(finding, function->address, !is_needed, &callers);
@@ -135,6 +142,8 @@ static void add_function(struct finding *finding, const sonde_LatencyFunction *f
   if (is_needed || callers.is_closed)
     add_caller_sites(finding, &callers,
                      function->number | SITE_IN_CALLER | (shape->is_go ? SITE_IS_GO : 0U));
+  if (function->role == sonde_LatencyRole_LATENCY_FUNCTION && is_needed && !callers.is_closed)
+    added->unfollowed[added->unfollowed_count++] = function->number;
   if (function->role == sonde_LatencyRole_LATENCY_FUNCTION)
     note_called_parts(finding, function->number);
   for (size_t i = 0;
@@ -156,7 +165,7 @@ int latency_find_sites(struct helper_data *request, struct helper_data *answer) 
       const sonde_LatencyFunction *function = &asked->wanted.functions[i];
       if ((function->role == sonde_LatencyRole_LATENCY_PART) == is_part &&
           !(is_part && finding->is_called[i]))
-        add_function(finding, function);
+        (function->role == sonde_LatencyRole_LATENCY_IMPORT ? add_import : add_function)(finding, function);
     }
   if (result == 0 && asked->caller_cookie)
     result = add_callers(finding);
