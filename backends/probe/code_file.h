@@ -12,6 +12,9 @@ struct code_file {
   struct elf_file *elf, *debug_elf;
   struct unwind_table *table;
   struct cfi_reader reader;
+  bool has_sought_setjmps;
+  uint64_t setjmps[16]; // their addresses, and those of slots that point to them
+  size_t setjmp_count;
 };
 
 // From the descriptors of probe_file_call.

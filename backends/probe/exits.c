@@ -1,5 +1,7 @@
 #include "backends/probe/exits.h"
 
+#include "backends/probe/setjmps.h"
+
 enum {
   NEARBY_INSTRUCTIONS = 16,
   PROLOGUE_INSTRUCTIONS = 8,
@@ -217,5 +219,6 @@ bool code_file_find_resumption(struct code_file *file, uint64_t address, struct 
                        ? 0
                        : find_code(file, part, address);
   return least && find_nearby(part, address, least, false, MARK_LOOP, site) &&
-         (!site->frame_bytes || find_nearby(part, address, least, true, MARK_LOOP, site));
+         (!site->frame_bytes || find_nearby(part, address, least, true, MARK_LOOP, site)) &&
+         (ARCH_HAS_LINK_REGISTER || !site->is_join || !part_calls_setjmp(file, part));
 }

@@ -43,5 +43,5 @@ struct function_shape {
 const char *function_shape_find(struct code_file *file, uint64_t address,
                                 struct function_shape *shape);
 // Where to probe for the call that returns to an address. False if none does, or what follows the
-// call may be data.
+// call may be data, or be reached by a longjmp.
 bool code_file_find_resumption(struct code_file *file, uint64_t address, struct nearby_site *site);

@@ -1,5 +1,6 @@
 #include "backends/probe/references.h"
 
+#include "elf/symbols.h"
 #include "unwind/instruction.h"
 #include <errno.h>
 
@@ -15,6 +16,8 @@ struct piece {
   size_t size; // without the margin
   uint64_t address;
   bool is_code, is_relocated;
+  uint64_t offset;
+  const struct file_range *exports;
 };
 
 static uint32_t word_at(const uint8_t *bytes) {
@@ -36,14 +39,20 @@ static void search_aarch64(struct piece piece, uint64_t address, struct referenc
       call_add(references, piece.address + i + 4);
 }
 
-// Any other operand, pointer, relocation or dynamic symbol has the address or the distance to it.
+// A pointer, a relocation, a dynamic symbol, or an operand in code that is not relocated.
+static void search_addresses(struct piece piece, uint64_t address, struct references *references) {
+  size_t step = piece.is_relocated ? 8 : 1;
+  for (size_t i = -piece.address % step; i < piece.size; i += step)
+    if (UNLIKELY(word_at(piece.bytes + i) == (uint32_t)address) &&
+        (!piece.is_relocated || word_at(piece.bytes + i + 4) == address >> 32)) {
+      bool is_export = piece.offset + i - piece.exports->offset < piece.exports->size;
+      references->is_exported |= is_export;
+      references->has_others |= !is_export;
+    }
+}
+
 static void search_x86(struct piece piece, uint64_t address, struct references *references) {
-  if (!piece.is_relocated)
-    references->has_others |=
-        memmem(piece.bytes, piece.size + 3, &(uint32_t){(uint32_t)address}, 4) != NULL;
-  for (size_t i = -piece.address % 8; piece.is_relocated && i < piece.size; i += 8)
-    references->has_others |= memcmp(piece.bytes + i, &address, sizeof address) == 0;
-  references->may_set_jump |= memmem(piece.bytes, piece.size + MARGIN_BYTES, "setjmp", 6) != NULL;
+  search_addresses(piece, address, references);
   for (size_t i = 0; piece.is_code && i < piece.size; i++) {
     const uint8_t *at = piece.bytes + i;
     uint64_t distance = address - piece.address - i;
@@ -61,16 +70,17 @@ static void search_x86(struct piece piece, uint64_t address, struct references *
 int references_find(struct code_file *file, uint64_t address, bool stops_at_others,
                     struct references *references, uint64_t *read_bytes) {
   AUTO_FREE uint8_t *bytes = malloc(SCAN_BYTES + MARGIN_BYTES);
-  uint64_t needed = 0;
-  elf_file_dynamic_values(file->elf, &(uint64_t){DT_NEEDED}, 1, &needed);
-  // Only an import's name is among the bytes that are loaded. AArch64 builds addresses in steps.
-  *references = (struct references){.has_others = ARCH_HAS_LINK_REGISTER, .may_set_jump = !needed};
+  struct elf_symbols exports = {0};
+  elf_symbols_open(file->elf, SHT_DYNSYM, &exports);
+  // AArch64 builds addresses in steps.
+  *references = (struct references){.has_others = ARCH_HAS_LINK_REGISTER};
   for (size_t i = 0; i < file->elf->segment_count; i++) {
     const Elf64_Phdr *segment = &file->elf->segments[i];
     bool is_code = segment->p_flags & PF_X;
     struct elf_part part = elf_segment_part(file->elf, segment->p_type == PT_LOAD ? segment : NULL);
-    for (uint64_t done = 0;
-         done < part.bytes.size && (!references->has_others || (is_code && !stops_at_others));
+    for (uint64_t done = 0; done < part.bytes.size &&
+                            (stops_at_others ? !references->has_others && !references->is_exported
+                                             : !references->has_others || is_code);
          done += SCAN_BYTES) {
       size_t size = MIN(part.bytes.size - done, (uint64_t)SCAN_BYTES + MARGIN_BYTES);
       if (!bytes || file_range_read(&part.bytes, done, bytes, size) < 0)
@@ -79,7 +89,8 @@ int references_find(struct code_file *file, uint64_t address, bool stops_at_othe
       *read_bytes += size;
       (ARCH_HAS_LINK_REGISTER ? search_aarch64 : search_x86)(
           (struct piece){bytes, MIN(size, (size_t)SCAN_BYTES), part.address + done, is_code,
-                         file->elf->header.e_type == ET_DYN},
+                         file->elf->header.e_type == ET_DYN, part.bytes.offset + done,
+                         &exports.entries},
           address, references);
     }
   }

@@ -10,11 +10,11 @@
 struct references {
   uint64_t returns[LIMIT_PROBE_DIRECT_CALLS]; // after bytes that look like a direct call of it
   size_t count;
-  bool has_more;     // of those
-  bool has_others;   // it may be exported, jumped to or called through a pointer
-  bool may_set_jump; // the file may use setjmp
+  bool has_more;   // of those
+  bool has_others; // it may be jumped to, or called through a pointer
+  bool is_exported;
 };
 
-// With `stops_at_others`, the rest of the answer is then incomplete. Adds to `*read_bytes`.
+// `stops_at_others` ends the search at any way but a direct call. Adds to `*read_bytes`.
 int references_find(struct code_file *file, uint64_t address, bool stops_at_others,
                     struct references *references, uint64_t *read_bytes);

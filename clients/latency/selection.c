@@ -65,7 +65,7 @@ static void take_function(void *context, const struct module_function *function)
   for (size_t i = search->first; i < search->selection->wanted_count; i++) {
     const struct pattern *pattern = &search->selection->wanted[i].pattern;
     if (search->selection->wanted[i].is_import != search->is_in_stubs ||
- !pattern_matches(pattern, symbol, function->demangling, &search->name) ||
+        !pattern_matches(pattern, symbol, function->demangling, &search->name) ||
         (!function->is_go && strstr(symbol, ".cold")) ||
         // Go's wrappers for assembly have the name of the function that they call.
         (function->is_go && text_ends_with(symbol, ".abi0") && pattern->glob))
@@ -202,10 +202,10 @@ static int search_file(struct selection *selection, struct selected_file *file) 
       continue;
     request.functions[request.functions_count++] = (sonde_LatencyFunction){
         (uint32_t)number, match->address,
-        selection->wanted[match->wanted].is_import ? sonde_LatencyRole_LATENCY_IMPORT :
- selection->wanted[match->wanted].caller >= 0 ? sonde_LatencyRole_LATENCY_TAIL_CALLEE
-        : match->is_part                             ? sonde_LatencyRole_LATENCY_PART
-                                                     : sonde_LatencyRole_LATENCY_FUNCTION};
+        selection->wanted[match->wanted].is_import     ? sonde_LatencyRole_LATENCY_IMPORT
+        : selection->wanted[match->wanted].caller >= 0 ? sonde_LatencyRole_LATENCY_TAIL_CALLEE
+        : match->is_part                               ? sonde_LatencyRole_LATENCY_PART
+                                                       : sonde_LatencyRole_LATENCY_FUNCTION};
     if (request.functions_count == ARRAY_SIZE(request.functions))
       result = send_functions(selection, file, &request);
   }

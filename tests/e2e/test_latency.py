@@ -169,6 +169,12 @@ def test_longjmp_survives_and_its_calls_are_lost_not_timed(calls):
     assert result.counts == {"may_escape": (75, 25)} and "25 calls began and had no time" in result.stderr
 
 
+@pytest.mark.parametrize("flags", ["", *(pytest.param(flag, marks=pytest.mark.slow) for flag in ("-fno-plt", "-static"))])
+def test_a_longjmp_that_goes_on_after_the_call_is_no_return(programs, flags):
+    calls = built(programs, "calls.c", f"-O0 {flags}")
+    assert latency("--max-slowdown", "100%", "may_escape", "--", calls, "escapes").counts == {"may_escape": (75, 25)}
+
+
 def test_a_call_after_one_that_left_a_split_function_is_a_new_call(calls):
     assert latency("split", "--", calls, "parts").counts == {"split": (75, 25)}
 
@@ -182,9 +188,9 @@ def test_coroutines_survive_and_each_call_has_its_own_time(calls):
 def test_exceptions_survive_and_names_are_as_shown(programs):
     program = built(programs, "throws.cpp", "", "g++")
     result = latency("--max-slowdown", "100%", "shop::Cart::total", "shop::Cart::price(int) const", "shop::Cart::operator*",
-                     "*::pr?ce", "--", program)
+                     "*::pr?ce", "fails", "--", program)
     assert result.counts == {"shop::Cart::total": (100, 0), "shop::Cart::price(int) const": (90, 10),
-                             "shop::Cart::operator*": (7, 0), "shop::Cart::price": (97, 10)}
+                             "shop::Cart::operator*": (7, 0), "shop::Cart::price": (97, 10), "fails": (5, 5)}
 
 
 @pytest.mark.parametrize("flags", [(), pytest.param(("-ldflags=-s -w",), marks=pytest.mark.slow)], ids=str)

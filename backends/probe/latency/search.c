@@ -90,7 +90,8 @@ int latency_search(struct probe_file *file, struct sonde_call *asker,
   for (size_t i = 0; i < request->wanted.functions_count; i++) {
     const sonde_LatencyFunction *wanted = &request->wanted.functions[i];
     struct timed_function *function = &latency->functions[wanted->number];
-    if (wanted->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE || wanted->role == sonde_LatencyRole_LATENCY_IMPORT)
+    if (wanted->role == sonde_LatencyRole_LATENCY_TAIL_CALLEE ||
+        wanted->role == sonde_LatencyRole_LATENCY_IMPORT)
       continue;
     function->file = function->copy_count++ ? NULL : file;
     function->address = wanted->address;

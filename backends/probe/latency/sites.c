@@ -17,8 +17,8 @@
 struct callers {
   struct nearby_site sites[LIMIT_PROBE_DIRECT_CALLS];
   size_t count;
-  bool is_complete; // each has one
-  bool is_closed;   // and nothing else leads to the function, or passes those sites for its return
+  bool is_complete; // each has one, and nothing else in the file leads to the function
+  bool is_closed;   // nor can another file, and they are few
 };
 
 struct finding {
@@ -75,19 +75,16 @@ static void find_callers(struct finding *finding, uint64_t address, bool only_if
   if (references_find(&finding->file, address, only_if_closed, &references, &finding->read_bytes) <
       0)
     return;
-  bool is_closed = !references.has_others && references.count - 1 < LIMIT_LATENCY_EARLY_CALLERS;
-  if (only_if_closed && !is_closed)
+  bool may_close = !references.has_others && !references.is_exported &&
+                   references.count - 1 < LIMIT_LATENCY_EARLY_CALLERS;
+  if (only_if_closed && !may_close)
     return;
-  for (size_t i = 0; i < references.count; i++) {
-    struct nearby_site *site = &callers->sites[callers->count];
-    if (!code_file_find_resumption(&finding->file, references.returns[i], site))
-      continue;
-    callers->count++;
-    // A longjmp out of the call could go on to there, and look like a return.
-    is_closed &= !(site->is_join && references.may_set_jump);
-  }
-  callers->is_complete = callers->count == references.count && !references.has_more;
-  callers->is_closed = is_closed && callers->is_complete;
+  for (size_t i = 0; i < references.count; i++)
+    callers->count += code_file_find_resumption(&finding->file, references.returns[i],
+                                                &callers->sites[callers->count]);
+  callers->is_complete =
+      callers->count == references.count && !references.has_more && !references.has_others;
+  callers->is_closed = may_close && callers->is_complete;
 }
 
 static int add_callers(struct finding *finding) {
@@ -165,7 +162,8 @@ int latency_find_sites(struct helper_data *request, struct helper_data *answer) 
       const sonde_LatencyFunction *function = &asked->wanted.functions[i];
       if ((function->role == sonde_LatencyRole_LATENCY_PART) == is_part &&
           !(is_part && finding->is_called[i]))
-        (function->role == sonde_LatencyRole_LATENCY_IMPORT ? add_import : add_function)(finding, function);
+        (function->role == sonde_LatencyRole_LATENCY_IMPORT ? add_import : add_function)(finding,
+                                                                                         function);
     }
   if (result == 0 && asked->caller_cookie)
     result = add_callers(finding);
