@@ -29,5 +29,6 @@ runtimes = declare_dependency(
     'ruby/ruby.c',
     'v8/code.c',
     'v8/function.c',
+    'v8/maglev.c',
     'v8/v8.c',
     dependencies: modules))

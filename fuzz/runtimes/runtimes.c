@@ -83,7 +83,7 @@ static void take_layout(struct cursor *input, struct runtime_build *build) {
     for (size_t i = 0; i < V8_CONSTANT_COUNT; i++)
       v8->constants[i] = cursor_u8(input);
     v8->at = (struct v8_offsets){
-        12, 4, 32, 24, 8, 16, 52, 32, cursor_u8(input) & 128, 2, 6, 7, cursor_u8(input) & 1};
+        12, 4, 32, 24, 8, 16, 52, 32, cursor_u8(input) & 128, 2, 6, 7, cursor_u8(input) & 1, 16};
   }
 }
 

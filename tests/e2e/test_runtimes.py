@@ -237,6 +237,15 @@ def test_node(start, node, flags):
     check_line(r"price \(shop\.js\)", "shop.js", "price")
 
 
+@slow
+@pytest.mark.parametrize("node", [path for path in versions("node") if re.search(r"node-2[3-9]", path.id)])
+def test_node_functions_that_maglev_has_inlined(start, node):
+    profile = profile_shop(start, node, "--no-turbofan", SHOP / "inlined.js", flags=("-F", 1999))
+    on_threads(profile, r".*;serve \(")
+    profile.expect(r";serve \(inlined\.js\);much \(inlined\.js\);spin \(", 65)
+    profile.expect(r";serve \(inlined\.js\);little \(inlined\.js\);spin \(", 15)
+
+
 @pytest.mark.parametrize("node", versions("node"))
 def test_node_worker_thread(start, node):
     profile = profile_shop(start, node, SHOP / "shop.js", "worker", seconds=0.3)

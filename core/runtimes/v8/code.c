@@ -5,13 +5,8 @@
 
 // Limit: the machine code of one JavaScript function. Past it: frames further in have no name.
 #define LIMIT_V8_CODE_BYTES (1 * MIB)
-// Limit: a JavaScript function's table of positions. Past it: its frames have no line, and those of
-// the functions inlined into it are left out.
-#define LIMIT_V8_POSITIONS_BYTES (1 * MIB)
 
 enum {
-  ARRAY_LENGTH = 8,
-  ARRAY_DATA = 16,
   INFO_DATA = 8,
   STREAM_CODE = 8, // instructions that are apart from their Code, and it, point to one another
   INLINING_BYTES = 16,
@@ -20,13 +15,8 @@ enum {
   CHUNK_BYTES = 4 * KIB,
 };
 
-struct position {
-  int64_t offset;   // in the script; negative if unknown
-  int64_t inlining; // negative in the outermost function
-};
-
-static struct position position_from(uint64_t bits) {
-  return (struct position){bits & 1 ? -1 : (int64_t)(bits >> 1 & 0x3fffffff) - 1,
+static struct v8_position position_from(uint64_t bits) {
+  return (struct v8_position){bits & 1 ? -1 : (int64_t)(bits >> 1 & 0x3fffffff) - 1,
                            (int64_t)(bits >> 31 & 0xffff) - 1};
 }
 
@@ -42,11 +32,9 @@ static void position_table_free(struct position_table *table) {
 }
 
 static struct position_table position_table_read(uint64_t array) {
-  uint64_t length = v8_field(array, ARRAY_LENGTH), size = length >> 32;
-  uint8_t *bytes =
-      v8_is_integer(length) && size <= LIMIT_V8_POSITIONS_BYTES ? malloc(size + 1) : NULL;
-  bool is_read = bytes && runtime_read(bytes, (uint32_t)size, array - 1 + ARRAY_DATA) == 0;
-  return (struct position_table){bytes, cursor_make(bytes, is_read ? size : 0)};
+  size_t size;
+  uint8_t *bytes = v8_read_bytes(array, &size);
+  return (struct position_table){bytes, cursor_make(bytes, size)};
 }
 
 static bool position_table_next(struct position_table *table) {
@@ -136,24 +124,24 @@ static bool find_code(const struct v8_layout *layout, uint64_t pc, struct code_o
 }
 
 static uint64_t element(uint64_t array, uint64_t index) {
-  return index < v8_field(array, ARRAY_LENGTH) >> 32 ? v8_field(array, ARRAY_DATA + 8 * index) : 0;
+  return index < v8_field(array, V8_ARRAY_LENGTH) >> 32 ? v8_field(array, V8_ARRAY_DATA + 8 * index) : 0;
 }
 
-static bool add_inlined(const struct v8_layout *layout, uint64_t data, struct position position,
+static bool add_inlined(const struct v8_layout *layout, uint64_t data, struct v8_position position,
                         struct runtime_answer *answer) {
   uint64_t own = element(data, layout->at.function_info);
   if (v8_type_of(own) != layout->constants[V8_TYPE_FUNCTION_INFO])
     own = v8_field(own, 8); // a wrapper
   uint64_t inlinings = element(data, layout->at.inlinings);
   for (size_t depth = 0; position.inlining >= 0; depth++) {
-    uint64_t row = ARRAY_DATA + (uint64_t)position.inlining * INLINING_BYTES;
+    uint64_t row = V8_ARRAY_DATA + (uint64_t)position.inlining * INLINING_BYTES;
     int32_t literal = (int32_t)v8_field(inlinings, row + 8);
     // The literals are weak, which sets their second bit.
     uint64_t info =
         literal < 0 ? own
                     : element(element(data, layout->at.literals), (uint64_t)literal) & ~UINT64_C(2);
     if (depth == LIMIT_RUNTIME_INLINED_FUNCTIONS ||
-        row >= ARRAY_DATA + (v8_field(inlinings, ARRAY_LENGTH) >> 32) ||
+        row >= V8_ARRAY_DATA + (v8_field(inlinings, V8_ARRAY_LENGTH) >> 32) ||
         !v8_add_function(layout, info, position.offset, answer))
       return false;
     position = position_from(v8_field(inlinings, row));
@@ -184,8 +172,9 @@ static int32_t baseline_offset(const struct runtime_build *build, const struct c
 }
 
 static bool describe_object(const struct runtime_build *build, const struct code_object *object,
-                            uint64_t pc, struct v8_code *code, struct runtime_answer *answer) {
+                            uint64_t exact_pc, bool is_return, struct v8_code *code, struct runtime_answer *answer) {
   const struct v8_layout *layout = v8_layout_of(build);
+  uint64_t pc = exact_pc - is_return;
   runtime_answer_guard(answer, object->header);
   runtime_answer_guard(answer, object->header + 8);
   uint64_t data = runtime_answer_guard(answer, object->code - 1 + layout->at.code_deoptimization);
@@ -196,11 +185,14 @@ static bool describe_object(const struct runtime_build *build, const struct code
     return true;
   // The number of the optimization comes before its function.
   runtime_answer_guard(answer,
-                       data - 1 + ARRAY_DATA + UINT64_C(8) * (layout->at.function_info - 1U));
-  struct position position = {-1, -1};
+                       data - 1 + V8_ARRAY_DATA + UINT64_C(8) * (layout->at.function_info - 1U));
+  struct v8_position position = {-1, -1};
   CLEANUP(position_table_free)
   struct position_table table = position_table_read(
       code->rule.is_known ? 0 : v8_field(object->code, layout->at.code_positions));
+  if (table.bytes && !cursor_left(&table.rest))
+    position = v8_maglev_position(layout, object->header, object->start,
+                                  (uint32_t)v8_field(object->code, layout->at.code_size), exact_pc);
   while (position_table_next(&table) && object->start + table.offset <= pc)
     position = position_from(table.bits);
   return add_inlined(layout, data, position, answer);
@@ -220,7 +212,7 @@ static bool answer_code(const struct runtime_build *build, uint64_t pc, uint64_t
   if (pc < build->code_start || pc >= build->code_end) {
     if (!(flags & V8_IS_IN_HEAP) || !find_code(v8_layout_of(build), pc, &object))
       runtime_answer_guard(answer, pc);
-    else if (!describe_object(build, &object, pc - is_return, &code, answer))
+    else if (!describe_object(build, &object, pc, is_return, &code, answer))
       return false;
   }
   buffer_append(&answer->payload, &code, sizeof code);

@@ -9,6 +9,9 @@
 #define LIMIT_V8_SCRIPT_CHARACTERS (48 * MIB)
 // Limit: starts of lines that a helper remembers, over all scripts. Past it: they are found again.
 #define LIMIT_V8_CACHED_LINES (512 * KIB)
+// Limit: a JavaScript function's table of positions. Past it: its frames have no line, and those of
+// the functions inlined into it are left out.
+#define LIMIT_V8_POSITIONS_BYTES (1 * MIB)
 
 enum {
   MAP_TYPE = 12,
@@ -42,6 +45,19 @@ enum string_form {
 
 uint64_t v8_field(uint64_t object, uint64_t offset) {
   return v8_is_object(object) ? runtime_read_word(object - 1 + offset) : 0;
+}
+
+uint8_t *v8_read_bytes(uint64_t array, size_t *size) {
+  uint64_t length = v8_field(array, V8_ARRAY_LENGTH);
+  *size = length >> 32;
+  uint8_t *bytes = v8_is_object(array) && v8_is_integer(length) && *size <= LIMIT_V8_POSITIONS_BYTES
+                       ? malloc(*size + 1)
+                       : NULL;
+  if (bytes && runtime_read(bytes, (uint32_t)*size, array - 1 + V8_ARRAY_DATA) == 0)
+    return bytes;
+  free(bytes);
+  *size = 0;
+  return NULL;
 }
 
 uint32_t v8_type_of(uint64_t object) {

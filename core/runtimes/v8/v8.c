@@ -38,9 +38,9 @@ static const struct v8_offsets offsets[] = {
     {10, 8, 24, 32, 16, 24, 40, 0, OLD_CODE_HEADER, 2, 6, 7, false},
     {11, 3, 24, 32, 16, 24, 56, 32, 0, 2, 6, 7, false},
     {11, 8, 32, 32, 8, 16, 44, 24, 0, 2, 6, 7, false},
-    {12, 4, 32, 24, 8, 16, 52, 32, 0, 2, 6, 7, false},
-    {12, 9, 32, 24, 8, 16, 52, 32, 0, 2, 6, 7, true},
-    {13, 6, 32, 24, 8, 16, 56, 32, 0, 3, 7, 8, true},
+    {12, 4, 32, 24, 8, 16, 52, 32, 0, 2, 6, 7, false, 15},
+    {12, 9, 32, 24, 8, 16, 52, 32, 0, 2, 6, 7, true, 16},
+    {13, 6, 32, 24, 8, 16, 56, 32, 0, 3, 7, 8, true, 17},
 };
 
 static uint32_t read_constant(const struct runtime_file *file, struct runtime_symbol symbol) {

@@ -36,6 +36,7 @@ struct v8_offsets {
   uint8_t instructions; // in Code itself; 0 where they are apart from it
   uint8_t literals, function_info, inlinings; // as indexes into the deoptimization data
   bool has_position_first;                    // in a scope, before its variables
+  uint8_t script_offset_mode; // DEOPT_SCRIPT_OFFSET, a kind of relocation; 0 before Maglev
 };
 
 struct v8_layout {
@@ -81,10 +82,22 @@ struct v8_code {
 
 // The rest runs in a helper.
 
+enum {
+  V8_ARRAY_LENGTH = 8,
+  V8_ARRAY_DATA = 16,
+};
+
+struct v8_position {
+  int64_t offset;   // in the script; negative if unknown
+  int64_t inlining; // negative in the outermost function
+};
+
 // A field of an object, or 0.
 uint64_t v8_field(uint64_t object, uint64_t offset);
 // The greatest number for what is no object.
 uint32_t v8_type_of(uint64_t object);
+// A copy of an array of bytes, to be freed. NULL, with a size of 0, if it is none.
+uint8_t *v8_read_bytes(uint64_t array, size_t *size);
 // Copies `count` characters from `first` on, as 16 bits each.
 bool v8_read_characters(uint64_t string, uint32_t first, uint32_t count, uint16_t *out);
 // 0 for what is no string.
@@ -94,6 +107,9 @@ uint32_t v8_line_of(const struct v8_layout *layout, uint64_t info, int64_t posit
 // `position` is negative for the function's start.
 bool v8_add_function(const struct v8_layout *layout, uint64_t info, int64_t position,
                      struct runtime_answer *answer);
+// `header` is that of the object which holds the `size` bytes of instructions at `start`.
+struct v8_position v8_maglev_position(const struct v8_layout *layout, uint64_t header,
+                                      uint64_t start, uint32_t size, uint64_t pc);
 
 bool v8_answer(const struct runtime_build *build, const struct runtime_question *question,
                struct runtime_answer *answer);
