@@ -115,6 +115,8 @@ static bool sets_frame_pointer(struct instruction instruction) {
 static struct machine_rule follow(uint64_t pc, unsigned most, bool follows_jumps) {
   int64_t change = 0;
   bool restores = false;
+  // Branches are not taken, except to leave a loop: then the last one that was passed is.
+  uint64_t loop_end = 0, way_out = 0;
   for (unsigned i = 0; i < most; i++) {
     struct instruction next = machine_decode(pc);
     bool builds = follows_jumps && sets_frame_pointer(next);
@@ -125,11 +127,20 @@ static struct machine_rule follow(uint64_t pc, unsigned most, bool follows_jumps
                                    ARCH_HAS_LINK_REGISTER && !restores};
     }
     pc += next.length;
-    if (follows_jumps && next.operation == OPERATION_JUMP)
-      pc += (uint64_t)(int64_t)next.offset;
-    else if (instruction_ends_path(next) || instruction_is_call(next) ||
-             !add_stack_change(next, &change))
+    uint64_t target = pc + (uint64_t)(int64_t)next.offset;
+    int64_t old_change = change;
+    if (follows_jumps && next.operation == OPERATION_JUMP) {
+      bool is_looping = pc == loop_end && way_out;
+      loop_end = target < pc ? pc : loop_end;
+      pc = is_looping ? way_out : target;
+    } else if (instruction_ends_path(next) || instruction_is_call(next) ||
+               !add_stack_change(next, &change)) {
       break;
+    }
+    if (next.operation == OPERATION_BRANCH && target >= loop_end)
+      way_out = target;
+    else if (change != old_change)
+      way_out = 0;
     restores |= (next.operation == OPERATION_POP || next.operation == OPERATION_LOAD) &&
                 next.destination == ARCH_FP;
   }

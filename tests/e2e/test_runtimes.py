@@ -246,6 +246,13 @@ def test_node_functions_that_maglev_has_inlined(start, node):
     profile.expect(r";serve \(inlined\.js\);little \(inlined\.js\);spin \(", 15)
 
 
+@slow
+@pytest.mark.parametrize("node", [path for path in versions("node") if re.search(r"node-2[2-9]", path.id)])
+def test_node_builtin_with_a_loop_and_no_frame_keeps_its_caller(start, node):
+    profile = profile_shop(start, node, "--no-opt", "--no-maglev", SHOP / "inlined.js", flags=("-F", 1999))
+    on_threads(profile, r".*;(much|little) \(.*;Builtins_Increment_Baseline$").expect(r";spin \(inlined\.js\);Builtins_", 100)
+
+
 @pytest.mark.parametrize("node", versions("node"))
 def test_node_worker_thread(start, node):
     profile = profile_shop(start, node, SHOP / "shop.js", "worker", seconds=0.3)

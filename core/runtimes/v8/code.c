@@ -17,7 +17,7 @@ enum {
 
 static struct v8_position position_from(uint64_t bits) {
   return (struct v8_position){bits & 1 ? -1 : (int64_t)(bits >> 1 & 0x3fffffff) - 1,
-                           (int64_t)(bits >> 31 & 0xffff) - 1};
+                              (int64_t)(bits >> 31 & 0xffff) - 1};
 }
 
 // Its rows are steps in the code's offset and in the position.
@@ -124,7 +124,8 @@ static bool find_code(const struct v8_layout *layout, uint64_t pc, struct code_o
 }
 
 static uint64_t element(uint64_t array, uint64_t index) {
-  return index < v8_field(array, V8_ARRAY_LENGTH) >> 32 ? v8_field(array, V8_ARRAY_DATA + 8 * index) : 0;
+  return index < v8_field(array, V8_ARRAY_LENGTH) >> 32 ? v8_field(array, V8_ARRAY_DATA + 8 * index)
+                                                        : 0;
 }
 
 static bool add_inlined(const struct v8_layout *layout, uint64_t data, struct v8_position position,
@@ -172,7 +173,8 @@ static int32_t baseline_offset(const struct runtime_build *build, const struct c
 }
 
 static bool describe_object(const struct runtime_build *build, const struct code_object *object,
-                            uint64_t exact_pc, bool is_return, struct v8_code *code, struct runtime_answer *answer) {
+                            uint64_t exact_pc, bool is_return, struct v8_code *code,
+                            struct runtime_answer *answer) {
   const struct v8_layout *layout = v8_layout_of(build);
   uint64_t pc = exact_pc - is_return;
   runtime_answer_guard(answer, object->header);

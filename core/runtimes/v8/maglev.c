@@ -73,7 +73,8 @@ static const struct exit *exit_at(const struct buffer *exits, uint64_t offset) {
 static uint64_t exit_of_call(const struct v8_layout *layout, uint64_t safepoints, uint64_t offset) {
   uint64_t fields =
       runtime_read_word(safepoints + (layout->at.major >= FIRST_WITH_STACK_SLOTS ? 4 : 0));
-  uint32_t sizes = (uint32_t)(fields >> 32), pc_bytes = sizes >> 4 & 7, index_bytes = sizes >> 7 & 7;
+  uint32_t sizes = (uint32_t)(fields >> 32), pc_bytes = sizes >> 4 & 7,
+           index_bytes = sizes >> 7 & 7;
   uint64_t row_bytes = 2 * pc_bytes + index_bytes + 1 + (sizes >> 1 & 7);
   for (uint64_t low = 0, high = sizes & 1 ? (uint32_t)fields : 0; low < high;) {
     uint64_t middle = low + (high - low) / 2;
