@@ -6,10 +6,12 @@
 #include "profile/maps_reader.h"
 #include <errno.h>
 
+// Limit: lasting CPU use in looking for one process's moved code, in the perf source. Past it: a
+// move is noticed at the next look.
+#define LIMIT_MOVED_CODE_CPU_PERCENT 1U
+
 enum {
-  // After a reading of so many mappings that it took longer, there is a rest of this many as long.
-  CHEAP_READING_US = 5000,
-  REST_FACTOR = 100,
+  BURST_S = 60 // whose share may be spent at once
 };
 
 static void copies_answered(struct helper_call *call, int result, struct helper_data *answer) {
@@ -95,8 +97,8 @@ static void moves_answered(struct helper_call *call, int result, struct helper_d
     region->from_ns = region->was_moved ? now_ns : region->from_ns;
   if (result < 0)
     return;
-  if (answer->cpu_ns > CHEAP_READING_US * NS_PER_US)
-    space->watch.rest_until_ns = now_ns + REST_FACTOR * answer->cpu_ns;
+  space->watch.paid_ns =
+      MAX(space->watch.paid_ns, now_ns) + answer->cpu_ns * 100 / LIMIT_MOVED_CODE_CPU_PERCENT;
   struct cursor rest = cursor_make(answer->bytes.data, answer->bytes.size);
   struct fs_view view = {0};
   maps_reader_view(&rest, &view);
@@ -126,7 +128,7 @@ void moved_code_watch(struct address_space **space, const struct fs_view *view, 
   if (!*space || (*space)->reload)
     return;
   struct code_watch *watch = &(*space)->watch;
-  if (LIKELY(watch->pid == pid && time_ns <= watch->seen_ns) || time_ns < watch->rest_until_ns)
+  if (LIKELY(watch->pid == pid && time_ns <= watch->seen_ns) || time_ns + BURST_S * NS_PER_S < watch->paid_ns)
     return;
   uint64_t now_ns = clock_now_ns(), kib = 0;
   bool is_gone = proc_status_number(view->ids[0], "VmLib", false, &kib) < 0;
@@ -138,7 +140,7 @@ void moved_code_watch(struct address_space **space, const struct fs_view *view, 
   if (address_space_make_writable(space) < 0)
     return;
   watch = &(*space)->watch;
-  *watch = (struct code_watch){pid, kib, now_ns, .departures = watch->departures};
+  *watch = (struct code_watch){pid, kib, now_ns, watch->paid_ns, watch->departures};
   struct helper_call *call = &(*space)->moves_call;
   helper_call_cancel(call);
   if ((is_gone && proc_status_number(pid, "VmLib", false, &kib) < 0) ||
