@@ -23,8 +23,8 @@ struct address_space {
   uint32_t unread_pid;
   struct helper_call copies_call, moves_call;
   struct code_watch {
-    uint32_t pid; // that it is about, and 0 once a mapping has been added
-    uint64_t kib; // the kernel's count of that one's code
+    uint32_t pid;     // that it is about, and 0 once a mapping has been added
+    uint64_t kib;     // the kernel's count of that one's code
     uint64_t seen_ns; // when that was read
     uint64_t paid_ns; // when the readings so far will have been within their share of CPU
     struct departures departures; // since /proc was last read

@@ -128,7 +128,8 @@ void moved_code_watch(struct address_space **space, const struct fs_view *view, 
   if (!*space || (*space)->reload)
     return;
   struct code_watch *watch = &(*space)->watch;
-  if (LIKELY(watch->pid == pid && time_ns <= watch->seen_ns) || time_ns + BURST_S * NS_PER_S < watch->paid_ns)
+  if (LIKELY(watch->pid == pid && time_ns <= watch->seen_ns) ||
+      time_ns + BURST_S * NS_PER_S < watch->paid_ns)
     return;
   uint64_t now_ns = clock_now_ns(), kib = 0;
   bool is_gone = proc_status_number(view->ids[0], "VmLib", false, &kib) < 0;
