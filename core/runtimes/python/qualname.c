@@ -44,6 +44,13 @@ static const struct function_layout {
   uint16_t code, globals, closure, qualname;
 } function_3_8 = {16, 24, 48, 104}, function_3_10 = {48, 16, 72, 40};
 
+// Each object costs a system call, so the likely places come first.
+enum scope {
+  SCOPE_MODULE,  // what the module has under the function's name
+  SCOPE_CLASSES, // what its classes have under that name
+  SCOPE_ALL,
+};
+
 struct search {
   const uint16_t *at;
   const struct function_layout *function;
@@ -52,6 +59,8 @@ struct search {
   uint32_t first_line, objects_left;
   bool is_nested;
   char *path; // the classes that have been entered, as in `Cart.Item.`; in the end, the answer
+  enum scope scope;
+  uint64_t name_hash;
   uint64_t seen[256];
 };
 
@@ -75,6 +84,10 @@ static struct dict dict_at(uint64_t address) {
 }
 
 // An entry is a hash, a key and a value.
+static uint64_t dict_hash(const struct dict *dict, uint64_t index) {
+  return runtime_read_word(dict->entries + 24 * index);
+}
+
 static uint64_t dict_key(const struct dict *dict, uint64_t index) {
   return runtime_read_word(dict->entries + 24 * index + 8);
 }
@@ -225,9 +238,12 @@ static bool search_class(struct search *search, uint64_t class, uint64_t key, un
 static bool search_namespace(struct search *search, uint64_t address, unsigned depth) {
   struct dict dict = dict_at(address);
   for (uint64_t i = dict.count; i-- && take_object(search);) {
+    bool is_likely = search->scope == SCOPE_ALL || dict_hash(&dict, i) == search->name_hash;
+    if (!is_likely && (depth || search->scope == SCOPE_MODULE))
+      continue;
     uint64_t value = dict_value(&dict, i);
     if (is_class(value) ? search_class(search, value, dict_key(&dict, i), depth + 1)
-                        : search_callable(search, value, depth + 1))
+                        : is_likely && search_callable(search, value, depth + 1))
       return true;
   }
   return false;
@@ -256,6 +272,14 @@ bool python_find_qualname(const uint16_t *at, uint64_t code, uint64_t globals, c
                           flags & CODE_IS_NESTED,
                           out};
   out[0] = 0;
-  return (flags & CODE_IS_FUNCTION) && is_module_source(&search, file) &&
-         search_namespace(&search, globals, 0);
+  if (!(flags & CODE_IS_FUNCTION) || !is_module_source(&search, file))
+    return false;
+  // A string's hash follows its length.
+  search.name_hash =
+      runtime_read_word(runtime_read_word(code + at[PY_CODE_NAME]) + at[PY_STRING_LENGTH] + 8);
+  for (search.scope = search.is_nested ? SCOPE_ALL : SCOPE_MODULE; search.scope <= SCOPE_ALL;
+       search.scope++)
+    if (search_namespace(&search, globals, 0))
+      return true;
+  return false;
 }
