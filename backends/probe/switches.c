@@ -133,7 +133,7 @@ static struct effect effect_of(uint64_t address, const uint8_t *bytes,
   } else if ((word & 0xffc00000) == 0x8b000000) { // add, extended or shifted
     effect.kind = EFFECT_ADD;
     effect.is_signed = word >> 21 & 1 && word >> 15 & 1;
-    effect.shift = word >> 10 & (word >> 21 & 1 ? 7 : 63);
+    effect.shift = (uint8_t)(word >> 10 & (word >> 21 & 1 ? 7 : 63));
   } else {
     effect.kind = instruction.operation == OPERATION_JUMP_INDIRECT ? EFFECT_JUMP : EFFECT_NONE;
     effect.keeps_flags = instruction.operation != OPERATION_OTHER;
