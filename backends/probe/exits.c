@@ -212,13 +212,23 @@ static uint64_t find_code(struct code_file *file, const struct code_part *part, 
   return 0;
 }
 
-bool code_file_find_resumption(struct code_file *file, uint64_t address, struct nearby_site *site) {
-  CLEANUP(reach_free) struct reach reach = {file};
-  const struct code_part *part = reach.parts;
-  uint64_t least = reach_walk_holder(&reach, address) || !follows_call(part, address)
-                       ? 0
-                       : find_code(file, part, address);
+static bool find_resumption(struct code_file *file, const struct code_part *part, uint64_t address,
+                            struct nearby_site *site) {
+  uint64_t least = follows_call(part, address) ? find_code(file, part, address) : 0;
   return least && find_nearby(part, address, least, false, MARK_LOOP, site) &&
          (!site->frame_bytes || find_nearby(part, address, least, true, MARK_LOOP, site)) &&
          (ARCH_HAS_LINK_REGISTER || !site->is_join || !part_calls_setjmp(file, part));
+}
+
+size_t code_file_find_resumptions(struct code_file *file, const uint64_t *addresses, size_t count,
+                                  struct nearby_site *sites) {
+  size_t found = 0;
+  for (size_t i = 0; i < count;) {
+    CLEANUP(reach_free) struct reach reach = {file};
+    bool is_walked = !reach_walk_holder(&reach, addresses[i]);
+    do
+      found += is_walked && find_resumption(file, reach.parts, addresses[i], &sites[found]);
+    while (++i < count && part_holds(reach.parts, addresses[i]));
+  }
+  return found;
 }

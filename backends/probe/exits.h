@@ -42,6 +42,7 @@ struct function_shape {
 // Follows direct jumps to other functions. Returns NULL, or why it cannot be probed.
 const char *function_shape_find(struct code_file *file, uint64_t address,
                                 struct function_shape *shape);
-// Where to probe for the call that returns to an address. False if none does, or what follows the
-// call may be data, or be reached by a longjmp.
-bool code_file_find_resumption(struct code_file *file, uint64_t address, struct nearby_site *site);
+// Where to probe for the calls that return to these addresses, best given in order. Returns how
+// many have a site: none does if what follows it may be data, or be reached by a longjmp.
+size_t code_file_find_resumptions(struct code_file *file, const uint64_t *addresses, size_t count,
+                                  struct nearby_site *sites);

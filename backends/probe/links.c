@@ -150,7 +150,7 @@ static void detaching_start(struct prober *prober) {
     return;
   struct helper_request request = request_for(detaching, uprobe_detach);
   request.fds = detaching->fds;
-  request.is_urgent = true;
+  request.is_urgent = prober->governor.balance_ns < 0;
   if (helper_call_start(&detaching->call, &request, detached) < 0)
     detached(&detaching->call, 0, NULL);
   else

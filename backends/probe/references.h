@@ -5,7 +5,7 @@
 
 // Limit: a function's direct calls that are looked at. Past it: the others are learned from their
 // calls.
-#define LIMIT_PROBE_DIRECT_CALLS 128U
+#define LIMIT_PROBE_DIRECT_CALLS 1024U
 
 struct references {
   uint64_t returns[LIMIT_PROBE_DIRECT_CALLS]; // after bytes that look like a direct call of it

@@ -148,7 +148,8 @@ static int measure(struct bench *bench, const struct subject *subject, bool is_p
   figures->memory_mib = (double)tree_peak_kib(tool.pid) / KIB;
   figures->host_mib =
       figures->memory_mib - (is_peer ? 0 : (double)bench_status_number(tool.pid, "VmHWM") / KIB);
-  return bench_stop(bench, &tool, SIGINT, error);
+  // bpftrace's output is not needed, so nothing depends on its noticing a SIGINT.
+  return bench_stop(bench, &tool, is_peer ? SIGKILL : SIGINT, error);
 }
 
 static void record_ratio(struct bench_table *table, const struct subject *subject, const char *what,

@@ -22,7 +22,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct code_file file = {0};
   static struct function_shape shape;
   struct references references;
-  struct nearby_site site;
+  static struct nearby_site sites[LIMIT_PROBE_DIRECT_CALLS];
   if (code_file_open_sources(&file, &source.source, NULL) == 0 &&
       !function_shape_find(&file, MODULE_CODE, &shape)) {
     assert(shape.entry_offset - MODULE_CODE < split);
@@ -34,9 +34,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                  OPERATION_RETURN);
     }
     references_find(&file, MODULE_CODE, false, &references, &(uint64_t){0});
-    for (size_t i = 0; i < MIN(references.count, (size_t)4); i++)
-      if (code_file_find_resumption(&file, references.returns[i], &site))
-        assert(site.offset - MODULE_CODE < code_size);
+    for (size_t i = code_file_find_resumptions(&file, references.returns, references.count, sites);
+         i--;)
+      assert(sites[i].offset - MODULE_CODE < code_size);
   }
   code_file_close(&file);
   test_module_close(&module);

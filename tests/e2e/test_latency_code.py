@@ -55,7 +55,7 @@ def test_the_returns_of_compiled_code_are_those_of_objdump(path):
     code = {int(address, 16): text for address, text in
             re.findall(r"^ +(\w+):\t(.*)", run("objdump", "-d", "--no-show-raw-insn", path).stdout, re.M)}
     returns = sorted(address for address, text in code.items() if re.match(r"(repz |bnd )?ret", text))
-    probed, missed = set(), 0
+    probed, owned, missed = set(), set(), 0
     for start, end, entry, has_unknown_exits, exits in shapes(path):
         if start not in code:  # the rules of a signal's trampoline start a byte early
             continue
@@ -63,9 +63,10 @@ def test_the_returns_of_compiled_code_are_those_of_objdump(path):
         assert entry in code and all(code[address].split()[-1].startswith("ret") for address in exits), hex(start)
         missed += not has_unknown_exits and not own <= exits
         probed |= exits
+        owned |= own
     # libc's assembly has two returns that no entry reaches, and jumps by an index that it does not check.
-    most_missed, least_share = (2, 0.9) if "libc.so" in str(path) else (0, 0.99)
-    assert missed <= most_missed and len(probed) > least_share * len(returns)
+    most_missed, least_share = (2, 0.9) if "libc.so" in str(path) else (0, 1)
+    assert missed <= most_missed and len(probed & owned) >= least_share * len(owned) > 100
     resumed = [after for at, after in itertools.pairwise(code) if re.match(r"call|bl", code[at])][::20]
     sites = [words[1] for words in ask(path, resumed, "callers") if len(words) > 1]
     assert set(sites) <= set(code) and len(sites) > 0.85 * len(resumed)

@@ -74,7 +74,7 @@ static void searched(struct helper_call *call, int result, struct helper_data *a
 }
 
 int latency_search(struct probe_file *file, struct sonde_call *asker,
-                   const struct sites_request *request) {
+                   struct sites_request *request) {
   struct latency *latency = latency_of(file->prober);
   struct search *search =
       latency->search_count < LIMIT_LATENCY_SEARCHES ? malloc(sizeof *search) : NULL;
@@ -96,6 +96,7 @@ int latency_search(struct probe_file *file, struct sonde_call *asker,
     function->file = function->copy_count++ ? NULL : file;
     function->address = wanted->address;
   }
+  request->uses_events = latency->prober.load.attach_type != UPROBE_BY_LINK;
   int result = probe_file_call_with(file, &search->call, latency_find_sites, request,
                                     sizeof *request, searched);
   if (result < 0)

@@ -9,9 +9,14 @@
 // Limit: what one request reads of a file to probe functions' direct callers at once. Past it:
 // callers are learned from their calls.
 #define LIMIT_LATENCY_CALLER_SEARCH_BYTES (32 * MIB)
+// Limit: the same, where that would only make calls cheaper. Past it: only once they are busy.
+#define LIMIT_LATENCY_SAVING_SEARCH_BYTES (8 * MIB)
 // Limit: direct calls of a function whose probes replace those of its return instructions from the
 // start. Past it: only once it is busy.
 #define LIMIT_LATENCY_EARLY_CALLERS 16U
+// Limit: direct calls in a file that get perf events at once. Past it: all are learned from their
+// calls.
+#define LIMIT_LATENCY_EVENT_CALLERS 8U
 
 // The sites after a function's direct calls.
 struct callers {
@@ -22,7 +27,7 @@ struct callers {
 };
 
 struct finding {
-  uint64_t read_bytes;
+  uint64_t read_bytes, saving_bytes;
   const struct sites_request *request;
   struct code_file file;
   struct function_shape shape;
@@ -72,16 +77,16 @@ static void add_caller_sites(struct finding *finding, const struct callers *call
 static void find_callers(struct finding *finding, uint64_t address, bool only_if_closed,
                          struct callers *callers) {
   struct references references;
-  if (references_find(&finding->file, address, only_if_closed, &references, &finding->read_bytes) <
-      0)
+  uint64_t *read_bytes = only_if_closed ? &finding->saving_bytes : &finding->read_bytes;
+  if (references_find(&finding->file, address, only_if_closed, &references, read_bytes) < 0 ||
+      (finding->request->uses_events && references.count > LIMIT_LATENCY_EVENT_CALLERS))
     return;
   bool may_close = !references.has_others && !references.is_exported &&
                    references.count - 1 < LIMIT_LATENCY_EARLY_CALLERS;
   if (only_if_closed && !may_close)
     return;
-  for (size_t i = 0; i < references.count; i++)
-    callers->count += code_file_find_resumption(&finding->file, references.returns[i],
-                                                &callers->sites[callers->count]);
+  callers->count = code_file_find_resumptions(&finding->file, references.returns, references.count,
+                                              callers->sites);
   callers->is_complete =
       callers->count == references.count && !references.has_more && !references.has_others;
   callers->is_closed = may_close && callers->is_complete;
@@ -94,10 +99,13 @@ static int add_callers(struct finding *finding) {
   if (request->callee_address)
     find_callers(finding, request->callee_address, false, &callers);
   else
-    callers.count = elf_file_bias(finding->file.elf, offset, 1, offset, &bias) &&
-                    code_file_find_resumption(&finding->file, offset - bias, callers.sites);
+    callers.count =
+        elf_file_bias(finding->file.elf, offset, 1, offset, &bias) &&
+        code_file_find_resumptions(&finding->file, &(uint64_t){offset - bias}, 1, callers.sites);
   add_caller_sites(finding, &callers, request->caller_cookie);
-  return callers.is_complete || !request->callee_address ? 0 : -E2BIG;
+  return !request->callee_address || (callers.is_complete && callers.count <= LIMIT_LATENCY_CALLERS)
+             ? 0
+             : -E2BIG;
 }
 
 // A part that its function calls, and does not jump to, would count that call a second time.
@@ -130,8 +138,10 @@ static void add_function(struct finding *finding, const sonde_LatencyFunction *f
   // Callers see a call end however it leaves, and on x86-64 for far less than a stepped return.
   struct callers callers = {0};
   bool is_needed = shape->has_unknown_exits;
-  if (function->role == sonde_LatencyRole_LATENCY_FUNCTION && (is_needed || !shape->is_go) &&
-      finding->read_bytes < LIMIT_LATENCY_CALLER_SEARCH_BYTES)
+  if (function->role == sonde_LatencyRole_LATENCY_FUNCTION &&
+      (is_needed ? finding->read_bytes < LIMIT_LATENCY_CALLER_SEARCH_BYTES
+                 : !shape->is_go && finding->saving_bytes + finding->file.table->code_size <
+                                        LIMIT_LATENCY_SAVING_SEARCH_BYTES))
     find_callers(finding, function->address, !is_needed, &callers);
   // Go also finds functions by their offsets.
   callers.is_closed &= !shape->is_go;

@@ -10,6 +10,7 @@
 
 struct sites_request {
   sonde_LatencyFunctions wanted;
+  bool uses_events; // each of which takes a twentieth of a second to close
   // Or callers, whose probes get this cookie: that which has a return address at an offset, or all
   // that call an address.
   uint64_t caller_cookie, return_offset, callee_address;

@@ -23,7 +23,7 @@ int main(int argc, char **argv) {
     uint64_t address = strtoull(line, NULL, 16);
     printf("%" PRIx64, address);
     struct nearby_site site;
-    if (argc > 2 && code_file_find_resumption(&file, address, &site))
+    if (argc > 2 && code_file_find_resumptions(&file, &address, 1, &site))
       print_address(&file, site.offset);
     if (argc > 2 || function_shape_find(&file, address, &shape))
       continue;
