@@ -7,7 +7,7 @@
 #include "backends/probe/reach.h"
 
 // Limit: a function's return instructions, with those of the functions that it jumps to. Past it:
-// its callers are probed instead, from their first calls on.
+// its callers are probed instead.
 #define LIMIT_PROBE_EXITS 256U
 
 // An instruction that is always reached soon after another, and that the kernel emulates if there
