@@ -41,10 +41,20 @@ def test_a_lowered_rate_keeps_the_totals_and_rises_again(start, phases):
     recorder.stop()
 
 
-def test_threads_that_inherited_the_full_rate_are_weighed_like_the_rest(start, phases):
+def record_a_family(phases, *options):
     """The shell's children are born before and after the kernel's period is changed."""
     script = f"echo first 700 | {phases} & echo varied 300 | {phases}; echo second 700 | {phases}; wait"
-    found = record("-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "--", "sh", "-c", script)
+    return record(*options, "-F", 9999, "--cpu-budget", "2%" if IS_SANITIZED else "0.5%", "--", "sh", "-c", script)
+
+
+@pytest.mark.slow
+def test_lost_duplicates_of_the_perf_source_are_not_made_up_for(phases):
+    totals = sorted(milliseconds(record_a_family(phases, "--source", "perf"), "") for _ in range(7))
+    assert totals[3] == pytest.approx(1700, rel=0.1), totals
+
+
+def test_threads_that_inherited_the_full_rate_are_weighed_like_the_rest(phases):
+    found = record_a_family(phases)
     assert found.stats["lowest_hz"] < 9999
     assert milliseconds(found, "") == pytest.approx(1700, rel=0.1)
     assert found.count(FIRST) and found.count(SECOND)

@@ -48,13 +48,15 @@ void period_init(struct period_policy *policy, const struct sample_source *sourc
                                    .review_pause_ns = FIRST_REVIEW_MS * NS_PER_MS};
 }
 
+static uint64_t longest_ns(const struct period_policy *policy) {
+  const struct target *target = policy->source->target;
+  bool is_inherited = target->kind == TARGET_TASKS && target->inherit;
+  return (is_inherited ? LONGEST_INHERITED_PERIOD_MS : LONGEST_PERIOD_MS) * NS_PER_MS;
+}
+
 // The throttle's period, halved until it is within `limit_ns`.
 static uint64_t period_within(const struct period_policy *policy, uint64_t limit_ns) {
-  const struct target *target = policy->source->target;
-  uint64_t longest_ms = target->kind == TARGET_TASKS && target->inherit
-                            ? LONGEST_INHERITED_PERIOD_MS
-                            : LONGEST_PERIOD_MS;
-  uint64_t period_ns = throttle_period_ns(policy->source->throttle, longest_ms * NS_PER_MS);
+  uint64_t period_ns = throttle_period_ns(policy->source->throttle, longest_ns(policy));
   while (period_ns > limit_ns && period_ns / 4 >= policy->shortest_ns)
     period_ns /= 2;
   return MAX(period_ns, policy->shortest_ns);
@@ -82,7 +84,10 @@ void period_choose_first(struct period_policy *policy, struct event_group *group
 }
 
 bool period_is_final(const struct period_policy *policy, const struct event_group *group) {
-  return group->period_ns == period_within(policy, UINT64_MAX);
+  const struct throttle *throttle = policy->source->throttle;
+  bool may_slow = throttle->has_budget && throttle->most_slowdown > 1 &&
+                  throttle->unit <= longest_ns(policy) / 2;
+  return !may_slow && group->period_ns == period_within(policy, UINT64_MAX);
 }
 
 // It gets shorter at once, but longer only with room to spare.

@@ -29,7 +29,7 @@ void period_init(struct period_policy *policy, const struct sample_source *sourc
 // Sets the period of a group that is about to be opened on `task`, which is NULL for CPUs.
 void period_choose_first(struct period_policy *policy, struct event_group *group,
                          const struct perf_task *task);
-// Whether the group's period is the one that it will keep, unless a budget or exits change it.
+// Whether the group's period is the one that it will keep, unless exits change it.
 bool period_is_final(const struct period_policy *policy, const struct event_group *group);
 // Sets a group's period anew. True if its events must be told.
 bool period_choose_again(struct period_policy *policy, struct event_group *group, uint64_t now_ns);

@@ -5,6 +5,10 @@
 #include "loop/loop.h"
 #include "profile/pipeline.h"
 
+enum {
+  RECENT_SAMPLES = 64
+};
+
 static size_t cpu_index_of(const struct reader *reader, const struct ring *ring) {
   return (size_t)(ring - reader->rings->all) % reader->rings->cpu_count;
 }
@@ -16,13 +20,19 @@ static bool is_switch_sample(const struct perf_record *record) {
 }
 
 // 0 for a duplicate: of a thread's groups, only the newest counts.
-static uint64_t weigh(struct reader *reader, const struct ring *ring,
-                      const struct perf_record *record, uint64_t time_ns) {
+static uint64_t weigh(struct reader *reader, struct ring *ring, const struct perf_record *record,
+                      uint64_t time_ns) {
   struct attachment *attachment = reader->attachment;
   struct perf_task *task = tasks_find(&attachment->tasks, record->tid);
   struct event_group *group = task ? task->group : attachment->cpu_group;
   uint64_t weight = MAX(record->sample.period, 1U);
+  if (ring->recent_samples == 2 * RECENT_SAMPLES) {
+    ring->recent_samples /= 2;
+    ring->recent_duplicates /= 2;
+  }
+  ring->recent_samples++;
   if (task && group && record->sample.event_id < group->first_id && time_ns >= group->opened_ns) {
+    ring->recent_duplicates++;
     reader->duplicate_weight += weight;
     return 0;
   }
@@ -33,7 +43,7 @@ static uint64_t weigh(struct reader *reader, const struct ring *ring,
   return weight;
 }
 
-static int read_sample(struct reader *reader, const struct ring *ring, struct perf_record *record,
+static int read_sample(struct reader *reader, struct ring *ring, struct perf_record *record,
                        uint64_t time_ns) {
   struct raw_sample *raw = &record->sample.raw;
   raw->header =
@@ -62,6 +72,8 @@ static void count_lost(struct reader *reader, uint64_t samples) {
 static void read_lost_samples(struct reader *reader, const struct ring *ring, uint64_t count) {
   reader->told_losses[cpu_index_of(reader, ring)] += count;
   reader->lost_samples += count;
+  // Lost duplicates are no loss, and must not be made up for at the newer group's longer period.
+  count -= count * ring->recent_duplicates / MAX(ring->recent_samples, 1U);
   count_lost(reader,
              reader->source->description.wall_clock
                  ? count
@@ -170,7 +182,7 @@ static int read_sideband(struct reader *reader, const struct perf_record *record
   return source_yield_sideband(reader->source, &sideband);
 }
 
-static int read_record(struct reader *reader, const struct ring *ring, struct perf_record *record) {
+static int read_record(struct reader *reader, struct ring *ring, struct perf_record *record) {
   uint64_t time_ns = ring->next_time_ns + (uint64_t)reader->clock_offset_ns;
   switch (record->type) {
   case PERF_RECORD_SAMPLE:

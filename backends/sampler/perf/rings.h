@@ -23,6 +23,7 @@ struct ring {
   // When it was last found too full for a sideband record, or 0, and the position at which it first
   // became so. The kernel tells of a loss only with its next record, if there ever is one.
   uint64_t full_ns, full_position;
+  uint32_t recent_samples, recent_duplicates; // for the reader
 };
 
 struct rings {
