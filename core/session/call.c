@@ -95,6 +95,9 @@ static PRINTF_LIKE(3) void call_fail(struct sonde_call *call, int error, const c
   va_start(arguments, format);
   vsnprintf(failure.message, sizeof failure.message, format, arguments);
   va_end(arguments);
+  // A plug-in may give none, and so may a child whose words a backend passes on.
+  if (!failure.message[0])
+    error_format(&failure, "%s failed: %s", call->method->name, strerror(-error));
   struct sonde_session *session = call->session;
   log_debug("%s: call %u failed: %s", session->peer, call->header.id, failure.message);
   session->options.registry->counters.requests_failed++;

@@ -51,7 +51,7 @@ SPY(struct sonde_call *, call_new, struct sonde_session *session, const struct s
     const struct frame *request) {
   const struct sonde_backend *backend = agent_registry.backends[request->service - 1];
   uint32_t rights = (uint32_t)strtoul(session->peer, NULL, 16);
-  REQUIRE(!(rights_expected(backend, method) & ~rights), "%s.%s ran with only the rights %#x",
+  REQUIRE(!rights_lacking(backend, method, rights), "%s.%s ran with only the rights %#x",
           backend->name, method->name, rights);
   kernel.rights |= rights;
   may_be_recording |= strcmp(backend->name, "recorder") == 0;

@@ -37,7 +37,7 @@ static void note_request(struct oracle *oracle, const struct frame *frame) {
   for (size_t i = 0; backend && i < backend->method_count; i++)
     if (backend->methods[i].id == frame->method)
       call->method = &backend->methods[i];
-  call->is_denied = call->method && rights_expected(backend, call->method) & ~oracle->rights;
+  call->is_denied = call->method && rights_lacking(backend, call->method, oracle->rights);
   trace("request %u: %s.%s, %u bytes", frame->id, backend ? backend->name : "",
         call->method ? call->method->name : "", frame->size);
 }

@@ -29,7 +29,8 @@ static const struct {
     {"recorder", NULL, SONDE_RIGHT_PROFILE},
 };
 
-uint32_t rights_expected(const struct sonde_backend *backend, const struct sonde_method *method) {
+static uint32_t rights_expected(const struct sonde_backend *backend,
+                                const struct sonde_method *method) {
   if (backend == &sonde_backend && plugin_rights)
     return method->rights | plugin_rights(method->name);
   for (size_t i = 0; i < ARRAY_SIZE(rows); i++)
@@ -37,4 +38,11 @@ uint32_t rights_expected(const struct sonde_backend *backend, const struct sonde
         (!rows[i].method || strcmp(rows[i].method, method->name) == 0))
       return method->rights | rows[i].rights;
   return method->rights;
+}
+
+uint32_t rights_lacking(const struct sonde_backend *backend, const struct sonde_method *method,
+                        uint32_t held) {
+  if (held & SONDE_RIGHT_DEBUG)
+    held |= SONDE_RIGHT_PROBE;
+  return rights_expected(backend, method) & ~held;
 }

@@ -3,4 +3,6 @@
 
 #include "sonde/backend.h"
 
-uint32_t rights_expected(const struct sonde_backend *backend, const struct sonde_method *method);
+// Those of them that a session with `held` lacks.
+uint32_t rights_lacking(const struct sonde_backend *backend, const struct sonde_method *method,
+                        uint32_t held);
