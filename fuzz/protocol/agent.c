@@ -114,7 +114,7 @@ void agent_connect(struct file *in, struct file *out, uint32_t rights, bool is_t
 
 bool agent_turn(void) {
   uint64_t activity = kernel.activity;
-  bool had_work = loop_timers_next_ns() == 0;
+  bool had_work = loop_timers_next_ns() == 0 || ring_has_completions();
   kernel.is_in_agent = true;
   loop_turn();
   tasks_run();
@@ -165,10 +165,12 @@ static bool may_be_let_go(const struct task *child) {
   return false;
 }
 
+// A recorder outlives its session, and so may its helpers, until the agent shuts down.
 static bool has_children(void) {
   for (const struct task *task = kernel.tasks; task < kernel.tasks + kernel.task_count; task++)
     if (task->parent == kernel.agent && task->life != TASK_GONE && !may_be_let_go(task) &&
-        strcmp(task->name, "sonde-store") != 0)
+        strcmp(task->name, "sonde-store") != 0 &&
+        !(may_be_recording && strcmp(task->name, "sonde-helper") == 0))
       return true;
   return false;
 }

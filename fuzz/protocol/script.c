@@ -324,9 +324,11 @@ static void collect_answers(void) {
   for (int round = 0; (owed = ask_for_answers()); round++) {
     REQUIRE(kernel.now_ns < limit_ns && round < LAST_ROUNDS, "call %u never ends",
             owed->oracle.calls[0].request.id);
-    size_t count = owed->oracle.call_count;
+    size_t count = owed->oracle.call_count, bytes = owed->received_bytes;
     settle();
-    if (peer_is_owed_answers(owed) && owed->oracle.call_count == count) {
+    // A stream that has used up its credit needs more, and not time.
+    if (peer_is_owed_answers(owed) && owed->oracle.call_count == count &&
+        owed->received_bytes - bytes < MIB) {
       agent_sleep(limit_ns);
       kernel.now_ns += (uint64_t)round * NS_PER_MS;
       settle();

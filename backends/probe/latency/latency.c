@@ -217,7 +217,6 @@ static struct latency *capture_find(const struct sonde_host *host, struct sonde_
 
 void latency_add_functions(const struct sonde_host *host, struct sonde_call *call,
                            const sonde_LatencyFunctions *request) {
-  static sonde_LatencyAdded nothing; // not const, which would put its zeros in the file
   struct latency *latency = capture_find(host, call, request->capture_id);
   struct probe_file *file = latency ? table_get(&latency->prober.files, request->module) : NULL;
   bool is_in_range = latency;
@@ -235,7 +234,7 @@ void latency_add_functions(const struct sonde_host *host, struct sonde_call *cal
   } else if (!request->functions_count) {
     if (!request->has_more)
       probe_file_done(file);
-    host->reply(call, &nothing);
+    host->reply(call, &(sonde_LatencyAdded){0});
   } else if (latency_search(file, call, &(struct sites_request){.wanted = *request}) < 0) {
     host->fail(call, -ENOBUFS, "too many files are being searched for functions");
   }

@@ -121,8 +121,8 @@ struct listed_thread {
 
 // Returns whether there are more.
 static bool copy_batch(struct bpf_waits *waits) {
-  static uint64_t tasks[BATCH_THREADS];
-  static struct scheduled_thread threads[BATCH_THREADS];
+  uint64_t tasks[BATCH_THREADS];
+  struct scheduled_thread threads[BATCH_THREADS];
   uint32_t count = BATCH_THREADS;
   int result = bpf_system_read_batch(waits->threads_fd, &waits->position, tasks, threads, &count);
   for (const struct scheduled_thread *thread = threads; thread < threads + count; thread++) {

@@ -49,7 +49,7 @@ struct node *node_store(const char *path, const char *text) {
 
 struct node *node_find(const char *path) {
   struct node *node = stored;
-  while (node && strcmp(node->path, path) != 0)
+  while (node && !is_same_path(node->path, path))
     node = node->next;
   return node;
 }

@@ -258,6 +258,8 @@ void tasks_run(void);
 void task_wait(bool (*is_ready)(const void *context), const void *context);
 
 // ring.c
+// That the agent has yet to take, and so would not wait for.
+bool ring_has_completions(void);
 void ring_release(struct task *process);
 
 // tracing.c
@@ -294,3 +296,10 @@ void events_sample(const struct task *task, uint8_t detail);
 // `type` is a PERF_RECORD_ value. For a fork, `task` is the parent.
 void events_note(const struct task *task, uint32_t type, const struct task *child);
 void events_exec(const struct task *task);
+
+// libFuzzer learns from each strcmp, which is slow, and the kernel's own teach it nothing.
+__attribute__((no_sanitize("coverage"))) static inline bool is_same_path(const char *a, const char *b) {
+  while (*a && *a == *b)
+    a++, b++;
+  return *a == *b;
+}

@@ -173,7 +173,7 @@ static bool generate_proc(struct node *node, char *rest) {
 static bool generate_from(struct node *node, const char *name, const struct text_file *files,
                           size_t count) {
   for (size_t i = 0; i < count; i++)
-    if (strcmp(files[i].path, name) == 0) {
+    if (is_same_path(files[i].path, name)) {
       node->is_folder = !files[i].text;
       if (files[i].text)
         bytes_append(&node->content, files[i].text, strlen(files[i].text));

@@ -54,6 +54,10 @@ STAND_IN(void, io_uring_queue_exit, struct io_uring *ring UNUSED) {
   REQUIRE(!state.count, "%zu operations are still in the ring", state.count);
 }
 
+bool ring_has_completions(void) {
+  return state.head != state.tail;
+}
+
 void ring_release(struct task *process) {
   if (!process->ring || process == kernel.agent)
     return;
