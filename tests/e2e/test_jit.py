@@ -625,7 +625,9 @@ ENDINGS = [
     ("spins", "DEADLINE", "DEADLINE", "deadline of 0.3 s for CallIntVoid", True),
     ("eats_memory", "MEMORY_LIMIT", "EXHAUSTED", "memory limit of 48 MiB", False),
     ("leaves_a_hungry_thread", "MEMORY_LIMIT", "EXHAUSTED", "memory limit of 48 MiB", False),
-    ("forks", "PROCESS_LIMIT", "EXHAUSTED", "tried to start a process", True),
+    ("clones", "PROCESS_LIMIT", "EXHAUSTED", "tried to start a process", True),
+    # From glibc 2.41, fork blocks every signal, as system always has. No handler can then take a stack.
+    ("forks", "PROCESS_LIMIT", "EXHAUSTED", "tried to start a process", False),
     ("runs_a_shell", "PROCESS_LIMIT", "EXHAUSTED", "tried to start a process", False),
     ("starts_threads", "PROCESS_LIMIT", "EXHAUSTED", "limit of 4 threads", False),
     ("scribbles_on_channel", "FAILED", "FAILED", "nonsense", False),

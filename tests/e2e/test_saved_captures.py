@@ -301,7 +301,9 @@ def test_a_recorders_dump_can_be_saved_and_cut(start, phases):
 
 def test_a_wall_clock_capture_has_times_and_states():
     sonde("record", "--mode", "wall", "-o", "x.sonde", "-o", "x.folded", "--", "sleep", 0.6)
-    waiter = report("x.sonde", "--focus", r"\[sleeping\]", "--callers", "clock_nanosleep")["functions"]
+    # Newer C libraries make the system call in a function of their own.
+    leaf = re.search(r";clock_nanosleep(?:;([^;]+))*;\[sleeping\]", Path("x.folded").read_text())[1]
+    waiter = report("x.sonde", "--focus", r"\[sleeping\]", "--callers", leaf or "clock_nanosleep")["functions"]
     assert any(row["callees"][0]["name"] == "[sleeping]" and row["self_percent"] > 90 for row in waiter)
     assert sonde("report", "x.sonde", "-o", "-").stdout == Path("x.folded").read_text()
     sonde("report", "x.sonde", "-o", "x.firefox.json")
