@@ -316,7 +316,7 @@ struct profile *capture_name_samples(struct capture *capture, const struct aggre
 }
 
 static int estimate_memory(struct capture *capture) {
-  return heap_estimate_build(&capture->estimate, &capture->heap, &capture->recording.samples.table,
+  return heap_estimate_build(&capture->estimate, &capture->heap, &capture->recording.samples,
                              capture_duration_ns(capture),
                              strcmp(capture_totals(capture)->end_reason, "exit") == 0);
 }

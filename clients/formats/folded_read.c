@@ -115,13 +115,11 @@ static bool line_has_thread(struct text line) {
   if (strcmp(first, "[unnamed]") == 0)
     return true;
   if (name_starts_threads(first) || name_is_offset(first) || strchr(first, '`') ||
-      strcmp(first, "[unknown]") == 0 || strcmp(first, PROFILE_TRUNCATED_NAME) == 0 ||
-      strcmp(first, PROFILE_RARE_NAME) == 0)
+      strcmp(first, "[unknown]") == 0 || profile_name_is_marker(first))
     return false;
   bool may_be_comm = strlen(first) < 16 && !strpbrk(first, "<(") && strcmp(first, "main") != 0 &&
                      strcmp(first, "start") != 0;
-  return name_starts_threads(second) || strcmp(second, PROFILE_TRUNCATED_NAME) == 0 ||
-         strcmp(second, PROFILE_RARE_NAME) == 0 ||
+  return name_starts_threads(second) || profile_name_is_marker(second) ||
          (text_starts_with(second, "ret_from_fork") && !text_starts_with(first, "ret_from_fork")) ||
          (may_be_comm && (strcmp(second, "main") == 0 || name_is_offset(second))) ||
          (*first && text_starts_with(second, first) &&

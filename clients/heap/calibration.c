@@ -12,17 +12,13 @@ enum {
   SCALE_OF_ONE_BLOCK = 32, // a lone survivor may be a stray, and several hardly are
   MANY_SURVIVORS = 8,      // enough for one window to show what the program was doing
   LONG_WINDOW_MS = 500,    // long enough for the growth within it to be told from that beside it
-  // In a phase of several windows, growth at so many times the usual rate is something that no
-  // window saw.
-  BURST_FACTOR = 8,
-  BURST_LEAST_SPANS = 4,
 };
 #define LEAST_SCALE 1e-4
 
 // One window, and the parts of the gaps that it stands for.
 struct span {
   struct heap_weighed_block *first, *end;
-  double growth, length_ns;
+  double growth;
   double survivors;                // Kish's effective number
   const struct heap_site *busiest; // NULL if it has few survivors
 };
@@ -37,8 +33,8 @@ static double between(double from, double to, double part) {
   return from + (to - from) * part;
 }
 
-// After the last measurement, it goes on as it did just before.
-static struct heap_usage usage_at(const struct heap_process *process, uint64_t time_ns) {
+// The first that is no earlier, or else the last.
+static size_t find_usage(const struct heap_process *process, uint64_t time_ns) {
   size_t low = 0, high = process->usage_count - 1;
   while (low < high) {
     size_t middle = (low + high) / 2;
@@ -47,7 +43,13 @@ static struct heap_usage usage_at(const struct heap_process *process, uint64_t t
     else
       high = middle;
   }
-  const struct heap_usage *to = &process->usages[low], *from = to - (low > 0);
+  return low;
+}
+
+// After the last measurement, it goes on as it did just before.
+static struct heap_usage usage_at(const struct heap_process *process, uint64_t time_ns) {
+  const struct heap_usage *to = &process->usages[find_usage(process, time_ns)];
+  const struct heap_usage *from = to - (to > process->usages);
   if (from == to)
     return *to;
   // Two measurements can come close together, and their noise must not be multiplied.
@@ -60,14 +62,11 @@ static struct heap_usage usage_at(const struct heap_process *process, uint64_t t
                              between(from->mapped_bytes, to->mapped_bytes, part)};
 }
 
-// An allocator's block stays in memory when it is freed.
 static void add_unseen_growth(struct span *span, const struct heap_process *process,
                               uint64_t from_ns, uint64_t to_ns) {
   struct heap_usage from = usage_at(process, from_ns), to = usage_at(process, to_ns);
-  span->length_ns += (double)(to.time_ns - from.time_ns);
   span->growth += to.anonymous_bytes - from.anonymous_bytes -
-                  (to.mapped_bytes - from.mapped_bytes) -
-                  MAX(to.followed_bytes - from.followed_bytes, 0);
+                  (to.mapped_bytes - from.mapped_bytes) - (to.followed_bytes - from.followed_bytes);
 }
 
 // The bytes in memory that a block stands for in the gaps.
@@ -139,23 +138,11 @@ static struct heap_fit fit_phase(const struct phase *phase) {
   return -excess(phase, &fit) < phase->growth / 2 ? fit : HEAP_UNFITTED;
 }
 
-static int compare_numbers(const void *left, const void *right) {
-  double a = *(const double *)left, b = *(const double *)right;
-  return (a > b) - (a < b);
-}
-
-// Up to its peak: what is given back later was allocated all the same. `rates` is scratch.
-static double growth_of(const struct phase *phase, double *rates) {
-  size_t count = (size_t)(phase->end - phase->first);
-  for (size_t i = 0; i < count; i++)
-    rates[i] = phase->first[i].growth / MAX(phase->first[i].length_ns, 1);
-  qsort(rates, count, sizeof *rates, compare_numbers);
+// Up to its peak: what is given back later was allocated all the same.
+static double growth_of(const struct phase *phase) {
   double growth = 0, peak = 0;
   for (const struct span *span = phase->first; span < phase->end; span++) {
-    double usual = rates[count / 2] * span->length_ns;
-    bool is_burst =
-        count >= BURST_LEAST_SPANS && usual > NOISE_BYTES && span->growth > BURST_FACTOR * usual;
-    growth += is_burst ? usual : span->growth;
+    growth += span->growth;
     peak = MAX(peak, growth);
   }
   return peak;
@@ -214,17 +201,45 @@ static void join_empty_spans(struct span *spans, size_t count) {
       spans[i - 1].busiest = spans[i].busiest;
 }
 
+// Makes `followed_bytes` the growth that the seen blocks account for. A pool's are presumed freed
+// in time, and an allocator's block stays in memory when it is freed. NULL when out of memory.
+static struct heap_usage *settle_usages(const struct heap_weighed_block *blocks, size_t count,
+                                        const struct heap_process *process) {
+  struct heap_usage *usages = calloc(process->usage_count, sizeof *usages);
+  for (const struct heap_weighed_block *at = blocks; usages && at < blocks + count; at++) {
+    if (!at->site || !at->site->is_doubted || at->block->calls != sonde_HeapCalls_HEAP_CALLS_MALLOC)
+      continue;
+    struct heap_weight weight = heap_weigh(at, process, &HEAP_UNFITTED);
+    size_t index = find_usage(process, weight.pooled_until_ns);
+    if (weight.pooled_until_ns <= process->usages[index].time_ns)
+      usages[index].followed_bytes +=
+          MAX(at->block->multiple - weight.kept, 0) * (double)at->block->resident_bytes;
+  }
+  double presumed_freed = 0, most = 0;
+  for (size_t i = 0; usages && i < process->usage_count; i++) {
+    presumed_freed += usages[i].followed_bytes;
+    usages[i] = process->usages[i];
+    usages[i].followed_bytes = most = MAX(most, usages[i].followed_bytes - presumed_freed);
+  }
+  return usages;
+}
+
 int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
-                   const struct heap_observations *seen, const struct heap_process *process,
+                   const struct heap_observations *seen, const struct heap_process *measured,
                    uint64_t end_ns) {
+  if (!count || measured->usage_count < 2)
+    return 0;
+  struct heap_process settled = *measured, *process = &settled;
+  AUTO_FREE struct heap_usage *usages = settled.usages = settle_usages(blocks, count, measured);
+  if (!usages)
+    return -ENOMEM;
   const struct heap_windows *windows = seen->windows;
   windows += windows[1].count > windows[0].count;
   AUTO_FREE struct span *spans = NULL;
   size_t span_count = 0, capacity = 0;
   struct heap_weighed_block *at = blocks;
   for (size_t i = first_window_after(windows, process->born_ns);
-       count && process->usage_count > 1 && i < windows->count && windows->all[i].end_ns &&
-       windows->all[i].start_ns < process->ended_ns;
+       i < windows->count && windows->all[i].end_ns && windows->all[i].start_ns < process->ended_ns;
        i++) {
     if (ARRAY_RESERVE(spans, capacity, span_count + 1) < 0)
       return -ENOMEM;
@@ -237,14 +252,11 @@ int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
     describe_survivors(span, process);
   }
   join_empty_spans(spans, span_count);
-  AUTO_FREE double *rates = calloc(span_count + 1, sizeof *rates);
-  if (!rates)
-    return -ENOMEM;
   for (size_t first = 0, end = 0; first < span_count; first = end) {
     while (end < span_count && spans[end].busiest == spans[first].busiest)
       end++;
     struct phase phase = {process, spans + first, spans + end};
-    phase.growth = growth_of(&phase, rates);
+    phase.growth = growth_of(&phase);
     struct heap_fit fit = fit_phase(&phase);
     for (at = phase.first->first; at < phase.end[-1].end; at++)
       at->fit = fit;

@@ -8,5 +8,5 @@
 
 // Sets each block's `fit`. Returns 0 or -ENOMEM.
 int heap_calibrate(struct heap_weighed_block *blocks, size_t count,
-                   const struct heap_observations *seen, const struct heap_process *process,
+                   const struct heap_observations *seen, const struct heap_process *measured,
                    uint64_t end_ns);

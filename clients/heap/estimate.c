@@ -1,10 +1,12 @@
 #include "heap/estimate.h"
 
-#include "heap/calibration.h"
+#include "heap/growth.h"
 #include "profile/amount.h"
 #include "profile/heap_profile.h"
+#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 enum {
   LEAST_GROWTH_BYTES = 256 * KIB // less is not worth explaining
@@ -12,7 +14,7 @@ enum {
 
 struct builder {
   struct heap_estimate *estimate;
-  struct sample_table *table;
+  struct aggregate *samples;
   const struct heap_process *process;
   const struct heap_observations *seen;
   uint64_t end_ns;
@@ -30,7 +32,7 @@ static int add_row(struct builder *builder, struct timed_sample row, const char 
                    uint64_t at_ns) {
   row.sample.state = state;
   row.at_ns = MIN(at_ns, builder->end_ns);
-  return sample_table_add_timed(builder->table, &row);
+  return sample_table_add_timed(&builder->samples->table, &row);
 }
 
 // In an aggregate, `time_ns` is what becomes a profile's `events`.
@@ -106,12 +108,42 @@ static int add_block(struct builder *builder, const struct heap_weighed_block *w
                          at_ns);
 }
 
-static int add_process(struct builder *builder, struct heap_weighed_block *blocks, size_t count) {
+// A page has objects to count only if it has an owner.
+static int add_page(struct builder *builder, const struct heap_page *page, double bytes) {
+  const struct heap_touch *touch = page->touch;
+  const struct heap_process *process = builder->process;
+  struct heap_estimate *estimate = builder->estimate;
+  struct heap_block block = {touch->thread, touch->stack, .is_part = true, .size = 1};
+  if (page->owner && page->owner->size)
+    block = *page->owner;
+  else if (aggregate_mark_stack(builder->samples, MODULE_OF_FIRST_TOUCH, &block.stack) < 0)
+    return -ENOMEM;
+  bool is_measured = touch->time_ns <= process->usages[process->usage_count - 1].time_ns;
+  builder->resident_bytes += is_measured ? bytes : 0;
+  double weight = bytes / (double)(block.size + block.overhead_bytes);
+  double allocated = weight * (double)block.size;
+  double held = builder->released_ns == HEAP_NEVER ? allocated : 0;
+  *(block.is_part ? &estimate->touched_bytes : &estimate->fitted_bytes) += held;
+  estimate->held_bytes += held;
+  estimate->most_held_bytes += held;
+  estimate->allocated_bytes += allocated;
+  estimate->most_allocated_bytes += allocated;
+  return add_life(builder, &block, weight, touch->time_ns, HEAP_NEVER);
+}
+
+static int add_process(struct builder *builder, struct heap_weighed_block *blocks, size_t count,
+                       const struct heap_touch *touches, size_t touch_count) {
   const struct heap_process *process = builder->process;
   builder->resident_bytes = 0;
-  int result = heap_calibrate(blocks, count, builder->seen, process, builder->end_ns);
+  struct heap_growth fitted;
+  int result = heap_growth_fit(&fitted, builder->seen, process, blocks, count, touches, touch_count,
+                               builder->end_ns);
+  AUTO_FREE struct heap_page *pages = fitted.pages;
   for (size_t i = 0; result == 0 && i < count; i++)
     result = add_block(builder, &blocks[i]);
+  for (size_t i = 0; result == 0 && i < fitted.count; i++)
+    if (pages[i].verdict == HEAP_PAGE_SHOWN)
+      result = add_page(builder, &pages[i], fitted.scale * heap_touch_bytes(pages[i].touch));
   if (!process->usage_count || builder->released_ns != HEAP_NEVER)
     return result;
   double growth = process->usages[process->usage_count - 1].anonymous_bytes -
@@ -132,19 +164,38 @@ static void count_gaps(struct heap_estimate *estimate, const struct heap_observa
     }
 }
 
+static int compare_places(const void *left, const void *right) {
+  const struct heap_touch *a = left, *b = right;
+  if (a->process != b->process)
+    return a->process < b->process ? -1 : 1;
+  return (a->address > b->address) - (a->address < b->address);
+}
+
 int heap_estimate_build(struct heap_estimate *estimate, const struct heap_observations *seen,
-                        struct sample_table *table, uint64_t end_ns, bool has_target_exited) {
+                        struct aggregate *samples, uint64_t end_ns, bool has_target_exited) {
   *estimate = (struct heap_estimate){0};
-  struct builder builder = {estimate, table, .seen = seen, .end_ns = MAX(end_ns, seen->latest_ns)};
+  struct builder builder = {estimate, samples, .seen = seen,
+                            .end_ns = MAX(end_ns, seen->latest_ns)};
   CLEANUP(heap_weights_free) struct heap_weights weights;
   int result = heap_weights_build(&weights, seen, builder.end_ns);
+  AUTO_FREE struct heap_touch *touches = calloc(seen->touch_count + 1, sizeof *touches);
+  if (!touches)
+    return -ENOMEM;
+  if (seen->touch_count)
+    memcpy(touches, seen->touches, seen->touch_count * sizeof *touches);
+  qsort(touches, seen->touch_count, sizeof *touches, compare_places);
+  const struct heap_touch *next_touch = touches;
   for (size_t i = 0, first = 0, end = 0; result == 0 && i < seen->process_count; i++, first = end) {
     while (end < weights.count && weights.blocks[end].block->process == i)
       end++;
+    const struct heap_touch *first_touch = next_touch;
+    while (next_touch < touches + seen->touch_count && next_touch->process == i)
+      next_touch++;
     builder.process = &seen->processes[i];
     builder.released_ns =
         has_target_exited && !builder.process->has_execed ? HEAP_NEVER : builder.process->ended_ns;
-    result = add_process(&builder, weights.blocks + first, end - first);
+    result = add_process(&builder, weights.blocks + first, end - first, first_touch,
+                         (size_t)(next_touch - first_touch));
   }
   double error = 2 * sqrt(builder.held_variance);
   estimate->least_held_bytes =
@@ -185,9 +236,12 @@ void heap_estimate_describe(const struct heap_estimate *estimate, struct buffer 
     buffer_printf(out, "; that explains %.0f%% of the %s that the target grew by",
                   MIN(100 * estimate->explained_bytes / estimate->growth_bytes, 100),
                   bytes(estimate->growth_bytes).text);
-  if (is_scaled && estimate->growth_bytes >= LEAST_GROWTH_BYTES)
-    buffer_append_text(out, ", but only by that scaling, which gives any growth that was not seen "
-                            "to the stacks that were");
+  if (estimate->touched_bytes > 0)
+    buffer_printf(
+        out,
+        "; of the bytes held, %s were not seen allocated, and are under " PROFILE_FIRST_TOUCH_NAME
+        " with the code that first used their pages",
+        bytes(estimate->touched_bytes).text);
   if (estimate->gaps)
     buffer_printf(out,
                   "; to spare the target, probed for %.1f%% of the time, with %" PRIu64 " gap%s",
@@ -201,6 +255,7 @@ void heap_estimate_add_json(const struct heap_estimate *estimate, struct json_bu
   json_add_number(json, memory, "most_held_bytes", whole(estimate->most_held_bytes));
   json_add_number(json, memory, "held_samples", estimate->held_samples);
   json_add_number(json, memory, "scaled_to_growth_bytes", whole(estimate->fitted_bytes));
+  json_add_number(json, memory, "first_touch_bytes", whole(estimate->touched_bytes));
   json_add_number(json, memory, "allocated_bytes", whole(estimate->allocated_bytes));
   json_add_number(json, memory, "least_allocated_bytes", whole(estimate->least_allocated_bytes));
   json_add_number(json, memory, "most_allocated_bytes", whole(estimate->most_allocated_bytes));

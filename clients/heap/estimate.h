@@ -11,6 +11,7 @@ struct heap_estimate {
   double least_held_bytes, most_held_bytes;
   double least_allocated_bytes, most_allocated_bytes;
   double fitted_bytes;    // of those held, where the growth set the weights
+  double touched_bytes;   // and those that are known only by who first touched their pages
   double growth_bytes;    // of anonymous memory
   double explained_bytes; // of that
   uint64_t held_samples, gaps;
@@ -21,7 +22,7 @@ struct heap_estimate {
 // its target, each process counts as it was at its exit; otherwise one that has exited holds
 // nothing. Returns 0 or -ENOMEM.
 int heap_estimate_build(struct heap_estimate *estimate, const struct heap_observations *seen,
-                        struct sample_table *table, uint64_t end_ns, bool has_target_exited);
+                        struct aggregate *samples, uint64_t end_ns, bool has_target_exited);
 
 // For the quality line.
 void heap_estimate_describe(const struct heap_estimate *estimate, struct buffer *out);

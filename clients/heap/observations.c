@@ -10,17 +10,17 @@
 // Limit: allocations that a client keeps. Past it: the freed ones are sampled again by bytes, and
 // weighted to match.
 #define LIMIT_HEAP_KEPT_BLOCKS (512 * 1024)
-// Limit: processes, windows or measurements in one memory capture. Past it: the capture ends.
+// Limit: processes, windows, measurements or touched pages in one memory capture. Past it: the
+// capture ends.
 #define LIMIT_HEAP_EVENTS (4 * 1024 * 1024)
 
-enum {
-  SMALL_BLOCK_BYTES = 4096
-};
 // Far past any real size or time, and small enough to be added up.
 #define LARGEST_NUMBER (UINT64_C(1) << 56)
 
 void heap_observations_free(struct heap_observations *seen) {
   free(seen->blocks);
+  free(seen->touches);
+  table_free(&seen->touched);
   for (size_t i = 0; i < seen->process_count; i++)
     free(seen->processes[i].usages);
   free(seen->processes);
@@ -114,17 +114,20 @@ static int read_block(struct heap_observations *seen, struct cursor payload) {
   seen->sample.multiple = 0;
   if (!record_decode(payload, sonde_HeapBlock_fields, &message) || block.multiple == 0 ||
       message.process >= seen->process_count || (unsigned)message.calls > _sonde_HeapCalls_MAX ||
-      find_unfreed(seen, message.id) || !note_time(seen, message.time_ns))
+      find_unfreed(seen, message.id) || message.address >> 63 || !note_time(seen, message.time_ns))
     return -EPROTO;
   const struct heap_windows *windows = &seen->windows[message.calls];
   bool is_in_window = windows->count && !windows->all[windows->count - 1].end_ns;
   block.id = message.id;
+  block.address = message.address;
+  block.overhead_bytes = message.overhead_bytes;
+  block.first_size = block.size;
   block.process = message.process;
   block.calls = message.calls;
   block.window = is_in_window ? (uint32_t)windows->count - 1 : PROFILE_NONE;
   block.born_ns = message.time_ns;
   block.probe_ns = message.probe_ns;
-  if (block.size <= SMALL_BLOCK_BYTES)
+  if (block.size <= HEAP_SMALL_BLOCK_BYTES)
     set_resident(seen, &block, block.size + message.overhead_bytes);
   return add_block(seen, &block);
 }
@@ -161,6 +164,51 @@ static int read_resident(struct heap_observations *seen, struct cursor payload) 
   if (!block || message.bytes >= LARGEST_NUMBER)
     return -EPROTO;
   set_resident(seen, block, message.bytes);
+  return 0;
+}
+
+static int read_touch(struct heap_observations *seen, struct cursor payload) {
+  sonde_HeapTouch message;
+  struct heap_block sample = seen->sample;
+  seen->sample.multiple = 0;
+  if (!record_decode(payload, sonde_HeapTouch_fields, &message) || sample.multiple == 0 ||
+      !sample.size || message.process >= seen->process_count || message.address >> 63 ||
+      table_get(&seen->touched, message.id) || seen->touch_count == (size_t)LIMIT_HEAP_EVENTS ||
+      !note_time(seen, message.time_ns))
+    return -EPROTO;
+  if (ARRAY_RESERVE(seen->touches, seen->touch_capacity, seen->touch_count + 1) < 0 ||
+      table_put(&seen->touched, message.id, (void *)(seen->touch_count + 1)) < 0)
+    return -ENOMEM;
+  seen->touches[seen->touch_count++] = (struct heap_touch){.thread = sample.thread,
+                                                           .stack = sample.stack,
+                                                           .process = message.process,
+                                                           .pages = sample.multiple,
+                                                           .id = message.id,
+                                                           .address = message.address,
+                                                           .time_ns = message.time_ns,
+                                                           .bytes = sample.size};
+  return 0;
+}
+
+static int read_page(struct heap_observations *seen, struct cursor payload) {
+  sonde_HeapPage message;
+  if (!record_decode(payload, sonde_HeapPage_fields, &message) || message.bytes >= LARGEST_NUMBER)
+    return -EPROTO;
+  uintptr_t number = (uintptr_t)table_get(&seen->touched, message.id);
+  if (!number)
+    return -EPROTO;
+  struct heap_touch *touch = &seen->touches[number - 1];
+  if (!message.bytes) {
+    *touch = seen->touches[--seen->touch_count];
+    int result = table_put(&seen->touched, touch->id, (void *)number);
+    table_remove(&seen->touched, message.id);
+    return result;
+  }
+  touch->bytes = message.bytes;
+  touch->content = message.content;
+  touch->block_bytes = message.block_bytes;
+  touch->is_free = message.is_free;
+  touch->is_inspected = true;
   return 0;
 }
 
@@ -251,6 +299,10 @@ static int read_record(void *context, uint64_t type, struct cursor payload) {
     return read_usage(context, payload);
   case sonde_HeapRecord_HEAP_RECORD_WINDOW:
     return read_window(context, payload);
+  case sonde_HeapRecord_HEAP_RECORD_TOUCH:
+    return read_touch(context, payload);
+  case sonde_HeapRecord_HEAP_RECORD_PAGE:
+    return read_page(context, payload);
   default:
     return 0;
   }

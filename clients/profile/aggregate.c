@@ -53,6 +53,19 @@ static int renumber_stack(struct aggregate *aggregate, const struct profile_deco
   return result;
 }
 
+int aggregate_mark_stack(struct aggregate *aggregate, uint64_t marker, uint32_t *stack) {
+  size_t waiting = 0;
+  for (; *stack != PROFILE_NONE; *stack = aggregate->table.stacks[*stack].caller) {
+    if (ARRAY_RESERVE(aggregate->chain, aggregate->chain_capacity, waiting + 1) < 0)
+      return -ENOMEM;
+    aggregate->chain[waiting++] = aggregate->table.stacks[*stack].location;
+  }
+  int result = add_frame(aggregate, &(struct recorded_frame){.module = marker}, stack);
+  while (result == 0 && waiting--)
+    result = sample_table_add_stack(&aggregate->table, *stack, aggregate->chain[waiting], stack);
+  return result;
+}
+
 static int renumber_thread(struct aggregate *aggregate, const struct profile_decoder *decoder,
                            uint32_t *thread) {
   if (*thread == PROFILE_NONE)

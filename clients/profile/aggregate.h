@@ -9,6 +9,7 @@
 // In place of a module, for the frames that are only markers.
 #define MODULE_OF_TRUNCATED UINT64_MAX
 #define MODULE_OF_RARE (UINT64_MAX - 1)
+#define MODULE_OF_FIRST_TOUCH (UINT64_MAX - 2)
 
 struct aggregate {
   // Its locations are in `frames`. A row's `time_ns` is the sum of its samples' weights, whatever
@@ -30,6 +31,8 @@ struct aggregate aggregate_take(struct aggregate *aggregate);
 // Turns the decoder's numbers into its own, which hold until the next sample or wait is added.
 int aggregate_renumber(struct aggregate *aggregate, const struct profile_decoder *decoder,
                        uint32_t *thread, uint32_t *stack);
+// Turns one of its own stacks into the same under a marker. Returns 0 or -ENOMEM.
+int aggregate_mark_stack(struct aggregate *aggregate, uint64_t marker, uint32_t *stack);
 // `timed` has the decoder's numbers for its thread and stack. Returns 0 or -ENOMEM.
 int aggregate_add(struct aggregate *aggregate, const struct profile_decoder *decoder,
                   struct timed_sample timed);

@@ -134,6 +134,12 @@ uint32_t profile_add_stack(struct profile *profile, uint32_t caller, uint32_t lo
   return stack;
 }
 
+bool profile_name_is_marker(const char *name) {
+  return name[0] == '[' &&
+         (strcmp(name, PROFILE_TRUNCATED_NAME) == 0 || strcmp(name, PROFILE_RARE_NAME) == 0 ||
+          strcmp(name, PROFILE_FIRST_TOUCH_NAME) == 0);
+}
+
 uint32_t profile_add_marker(struct profile *profile, const char *name) {
   struct profile_line line = {
       profile_add_function(profile, &(struct profile_function){name, name})};

@@ -13,6 +13,8 @@
 
 // The outermost frame of a stack that did not reach its thread's root.
 #define PROFILE_TRUNCATED_NAME "[truncated]"
+// The root of a stack that touched memory, where the one that allocated it is not known.
+#define PROFILE_FIRST_TOUCH_NAME "[first touch]"
 // Generated code that has no name.
 #define PROFILE_JIT_NAME "[jit]"
 // The unit of counts that had fractions, and were multiplied by PROFILE_FRACTION_SCALE.
@@ -96,6 +98,7 @@ uint32_t profile_add_thread(struct profile *profile, const struct profile_thread
 // Adds the values to the row with the same thread, stack, state and slot.
 void profile_add_sample(struct profile *profile, const struct profile_sample *sample);
 
+bool profile_name_is_marker(const char *name);
 // The location of a frame that is only a name, such as PROFILE_TRUNCATED_NAME.
 uint32_t profile_add_marker(struct profile *profile, const char *name);
 

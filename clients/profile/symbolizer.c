@@ -113,11 +113,13 @@ static struct source *source_of(const struct builder *builder, const struct reco
 
 static struct named_frame name_frame(struct builder *builder, const struct recorded_frame *frame,
                                      bool may_defer) {
-  bool is_rare = frame->module == MODULE_OF_RARE;
-  if (is_rare || frame->module == MODULE_OF_TRUNCATED)
-    return (struct named_frame){
-        profile_add_marker(builder->profile, is_rare ? PROFILE_RARE_NAME : PROFILE_TRUNCATED_NAME),
-        .is_marker = true, .is_rare = is_rare};
+  const char *marker = frame->module == MODULE_OF_RARE          ? PROFILE_RARE_NAME
+                       : frame->module == MODULE_OF_TRUNCATED   ? PROFILE_TRUNCATED_NAME
+                       : frame->module == MODULE_OF_FIRST_TOUCH ? PROFILE_FIRST_TOUCH_NAME
+                                                                : NULL;
+  if (marker)
+    return (struct named_frame){profile_add_marker(builder->profile, marker), .is_marker = true,
+                                .is_rare = frame->module == MODULE_OF_RARE};
   const struct symbolizer *symbolizer = builder->symbolizer;
   struct source *source = source_of(builder, frame);
   if (source && source->module.kind == sonde_ModuleKind_MODULE_RUNTIME)

@@ -11,6 +11,9 @@
 enum {
   PROBE_WITH_STACK = 1,
   PROBE_IS_URGENT = 2, // wakes the agent; only without a stack
+  // The first touch of a page, at the address in its first word, and for so many pages as its
+  // weight. With none, it only says that a page that was sent before had been given back.
+  PROBE_IS_FAULT = 4,
 };
 
 // In place of an attach type: no probe's program comes first, and each event gets a stack.

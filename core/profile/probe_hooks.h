@@ -9,6 +9,7 @@ struct probe_hooks {
   // Set before the source's `open`.
   uint32_t attach_type; // of the probe's program
   bool has_stacks;
+  bool has_faults; // notes of page faults come too
   // Set by `open`, and the source's until `close`: the program to jump to, and its `probe_notes`.
   int program_fd, notes_fd;
 

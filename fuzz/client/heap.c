@@ -13,7 +13,7 @@
 
 struct script {
   struct cursor bytes;
-  uint64_t time_ns, last_id;
+  uint64_t time_ns, last_id, last_touch;
   sonde_HeapWindow windows[2];
 };
 
@@ -26,14 +26,22 @@ static uint64_t amount(struct script *script) {
   return (uint64_t)(byte & 7) << (byte >> 3) * 2;
 }
 
-static void add_block(struct script *script, struct buffer *stream) {
+static void add_sample(struct script *script, struct buffer *stream) {
   AUTO_BUFFER struct buffer sample = {0};
   uint64_t fields[] = {0, small(script, 2), 0, amount(script), 1U + small(script, 4)};
   for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
     buffer_append_varint(&sample, fields[i]);
   record_append(stream, sonde_ProfileRecord_PROFILE_RECORD_SAMPLE, sample.data, sample.size);
+}
+
+static uint64_t address(struct script *script) {
+  return (uint64_t)cursor_u8(&script->bytes) << 11;
+}
+
+static void add_block(struct script *script, struct buffer *stream) {
+  add_sample(script, stream);
   ADD(BLOCK, HeapBlock, ++script->last_id, small(script, 3) / 2U, script->time_ns, small(script, 2),
-      small(script, 16), amount(script));
+      small(script, 16), amount(script), address(script));
 }
 
 static void add_window(struct script *script, struct buffer *stream) {
@@ -72,6 +80,15 @@ static void add_record(struct script *script, struct buffer *stream) {
   case 6:
     buffer_append_byte(stream, cursor_u8(&script->bytes));
     break;
+  case 10:
+    add_sample(script, stream);
+    ADD(TOUCH, HeapTouch, ++script->last_touch, small(script, 3) / 2U, script->time_ns,
+        address(script));
+    break;
+  case 11:
+    ADD(PAGE, HeapPage, script->last_touch - small(script, 4), amount(script), small(script, 5),
+        (uint32_t)amount(script), small(script, 2));
+    break;
   case 12:
     ADD(RESIDENT, HeapResident, id, amount(script));
     break;
@@ -100,7 +117,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
   struct heap_estimate estimate;
   sample_table_keep_times(table, PROFILE_TIMES_COARSE);
   heap_observations_feed(&seen, &recording, records.data, records.size);
-  int result = heap_estimate_build(&estimate, &seen, table, script.time_ns, size % 2);
+  int result = heap_estimate_build(&estimate, &seen, &recording.samples, script.time_ns, size % 2);
   assert(result == 0);
   assert(isfinite(estimate.allocated_bytes) && estimate.held_bytes >= 0);
   assert(estimate.held_bytes <= estimate.allocated_bytes * 1.001);

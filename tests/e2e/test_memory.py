@@ -78,16 +78,44 @@ def check_leak(program, kind, seconds, *options):
     profile, output = record_output("--mode", "memory", *options, "--", program, kind, seconds)
     assert profile.stats["memory"]["gaps"] > 0 and "probed for" in profile.stderr
     profile.expect(r";main;leak(_on_error)?(;take)?$")
-    assert profile.total == pytest.approx(int(output), rel=0.1), profile.stderr
+    assert profile.total == pytest.approx(int(output.split()[0]), rel=0.1), profile.stderr
     return profile
 
 
 def test_a_small_leak_beside_a_thousand_times_the_bytes(churn):
     # As many windows as the default gives a run that is five times as long.
-    profile = check_leak(churn, "bytes", 1.5, "--max-slowdown", "25%")
-    memory = profile.stats["memory"]
-    is_scaled = memory["scaled_to_growth_bytes"] > memory["held_bytes"] / 2
-    assert ("only by that scaling" in profile.stderr) == is_scaled, profile.stderr
+    check_leak(churn, "bytes", 1.5, "--max-slowdown", "25%")
+
+
+def check_other_growth(program, how, size, seconds, pattern):
+    """Growth that windows do not see goes to its own stack, and the leak beside it keeps its size."""
+    profile, output = record_output("--mode", "memory", "--", program, "bytes" if seconds < 2 else "calls",
+                                    seconds, how, size)
+    leaked, otherwise = map(int, output.split())
+    assert profile.count(r";leak(;take)?$") == pytest.approx(leaked, rel=0.3), profile.stacks
+    assert profile.count(pattern) == pytest.approx(otherwise, rel=0.3, abs=leaked / 20), profile.stacks
+    return profile
+
+
+def test_growth_outside_any_allocator_does_not_inflate_a_leak(churn):
+    profile = check_other_growth(churn, "static", 65536, 1.5, r"^[^;]*;\[first touch\];.*;fill_table$")
+    assert profile.stats["memory"]["first_touch_bytes"] == pytest.approx(profile.count(r"\[first touch\]"), rel=0.01)
+    assert "were not seen allocated" in profile.stderr
+
+
+@slow
+@pytest.mark.parametrize("how, size, pattern", [
+    ("rare", 65536, ";leak_rarely"), ("rare", 3000, ";leak_rarely"), ("cache", 200, ";fill_cache"),
+    ("huge", 65536, r"\[first touch\];.*;fill_table")])
+@pytest.mark.parametrize("allocator", LIBRARIES)
+def test_growth_that_no_window_sees(allocator, how, size, pattern):
+    check_other_growth(build("memory/churn.c", "churn", linked(allocator)), how, size, 4, pattern)
+
+
+@slow
+@pytest.mark.parametrize("allocator", ["glibc", "jemalloc"])
+def test_pages_that_were_touched_and_freed_in_a_gap_are_no_leak(allocator):
+    check_other_growth(build("memory/churn.c", "churn", linked(allocator)), "burst", 100000, 4, ";burst")
 
 
 @slow
@@ -100,7 +128,7 @@ def test_a_small_leak_in_any_churn(allocator, kind):
 @slow
 def test_a_cache_that_fills_does_not_hide_a_later_leak(churn):
     profile, output = record_output("--mode", "memory", "--", churn, "cache", 10)
-    assert profile.count(";leak") == pytest.approx(int(output), rel=0.1)
+    assert profile.count(";leak") == pytest.approx(int(output.split()[0]), rel=0.1)
     assert 0.9 < profile.count(";fill_cache") / 20e6 < 1.6
 
 
@@ -109,8 +137,10 @@ def test_a_missed_free_is_no_leak(allocator):
     program = build("memory/churn.c", "churn", linked(allocator))
     profile, _ = record_output("--mode", "memory", "--", program, "freed", 1)
     assert profile.stats["memory"]["gaps"] > 0
-    # A pin is truly held, and in the rare window that sees one it stands for many.
-    assert profile.total - profile.count(";pin") < 0.05 * (200 << 18), profile.stderr
+    # A pin is truly held, and in the rare window that sees one it stands for many. So is
+    # the program's table of the blocks.
+    held = profile.count(";pin") + profile.count(r"\[first touch\];.*;(main|build_and_free)$")
+    assert profile.total - held < 0.05 * (200 << 18), profile.stacks
 
 
 def test_blocks_that_cannot_exist_are_left_out():

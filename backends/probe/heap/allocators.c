@@ -302,7 +302,10 @@ static bool identify(struct search *search) {
   for (const Elf64_Phdr *at = elf->segments; at < elf->segments + elf->segment_count; at++)
     if (at->p_type == PT_LOAD)
       file->variables = (struct heap_range){at->p_vaddr, at->p_vaddr + at->p_memsz};
-  file->is_all_allocator = file->allocator > HEAP_GLIBC && !elf_file_is_program(search->code.elf);
+  // glibc can be run, and a static program that is relocatable has no interpreter.
+  uint64_t dynamic[2] = {0};
+  elf_file_dynamic_values(elf, (const uint64_t[]){DT_SONAME, DT_FLAGS_1}, 2, dynamic);
+  file->is_library = dynamic[0] || !(elf_file_is_program(elf) || dynamic[1] & DF_1_PIE);
   return true;
 }
 

@@ -25,8 +25,7 @@ enum heap_runtime {
 struct heap_file {
   enum heap_allocator allocator;
   enum heap_runtime runtime;
-  bool is_all_allocator; // a library that maps memory for nothing else
-  bool has_unseen_returns;
+  bool is_library, has_unseen_returns;
   // The file's own addresses of the allocator's code and of operator new, as far as they have
   // names.
   struct heap_range {

@@ -2,6 +2,7 @@
 
 #include "backends/probe/heap/allocators.h"
 #include "backends/probe/heap/loader.h"
+#include "backends/probe/heap/touches.h"
 #include "base/array.h"
 #include "base/clock.h"
 #include "ebpf/system.h"
@@ -15,7 +16,6 @@
 enum {
   FIRST_INTERVAL_BYTES = 128,
   BLOCKS_PER_DOUBLING = 4096,
-  SMALL_BLOCK_BYTES = 4096, // as in HeapResident
 };
 
 // With as many blocks at each interval, the error stays near 2% however much is held.
@@ -43,16 +43,12 @@ static void block_forget(struct heap_capture *capture, struct heap_block *block)
 static void process_forget(struct heap_capture *capture, struct heap_process *process) {
   LIST_FOR_EACH (link, &process->all_blocks)
     block_forget(capture, CONTAINER_OF(link, struct heap_block, link));
+  heap_touches_free(capture, process);
   table_remove(&capture->processes, process->pid);
   list_remove(&process->link);
   table_free(&process->blocks);
   free(process->pieces);
   free(process);
-}
-
-// The clock's id is what clock_getcpuclockid gives, which would make a system call of its own.
-uint64_t heap_process_cpu_ns(const struct heap_process *process) {
-  return clock_read_ns((clockid_t)(~process->pid << 3 | 2));
 }
 
 static struct heap_process *process_add(struct heap_capture *capture, uint32_t pid,
@@ -64,8 +60,9 @@ static struct heap_process *process_add(struct heap_capture *capture, uint32_t p
   }
   *process = (struct heap_process){
       .pid = pid, .number = capture->process_count++, .tid = pid, .born_ns = time_ns};
-  process->cpu_ns = heap_process_cpu_ns(process);
+  process->cpu_ns = clock_process_cpu_ns(pid);
   list_init(&process->all_blocks);
+  list_init(&process->all_touches);
   list_append(capture->all_processes.next, &process->link);
   HEAP_SEND(capture, PROCESS, HeapProcess, pid, heap_wire_time(capture, time_ns), is_new_program);
   return process;
@@ -188,8 +185,10 @@ void heap_block_add(struct heap_capture *capture, struct heap_process *process,
     free(block);
     return;
   }
-  uint64_t footprint = size <= SMALL_BLOCK_BYTES ? heap_footprint(block->allocator, size) : size;
-  block->resident_bytes = size <= SMALL_BLOCK_BYTES ? footprint : 0;
+  uint64_t footprint =
+      size <= HEAP_SMALL_BLOCK_BYTES ? heap_footprint(block->allocator, size) : size;
+  block->resident_bytes = size <= HEAP_SMALL_BLOCK_BYTES ? footprint : 0;
+  process->allocators |= is_mapping ? 0 : 1U << block->allocator;
   if (block->allocator == HEAP_JEMALLOC)
     process->jemalloc.witness = block->address;
   list_append(process->all_blocks.next, &block->link);
@@ -198,7 +197,8 @@ void heap_block_add(struct heap_capture *capture, struct heap_process *process,
   HEAP_SEND(capture, BLOCK, HeapBlock, block->id, process->number, heap_wire_time(capture, time_ns),
             is_mapping ? sonde_HeapCalls_HEAP_CALLS_MMAP : sonde_HeapCalls_HEAP_CALLS_MALLOC,
             (uint32_t)(footprint - size),
-            capture->windows[is_mapping ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC].record.probe_ns);
+            capture->windows[is_mapping ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC].record.probe_ns,
+            block->address);
 }
 
 void heap_block_free(struct heap_capture *capture, struct heap_process *process,

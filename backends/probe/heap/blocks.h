@@ -5,8 +5,6 @@
 
 // Finds or adds it. NULL when out of memory.
 struct heap_process *heap_process_get(struct heap_capture *capture, uint32_t pid, uint64_t time_ns);
-// Of all its threads. 0 for one that is gone.
-uint64_t heap_process_cpu_ns(const struct heap_process *process);
 void heap_processes_follow(struct heap_capture *capture, const struct sideband *sideband);
 void heap_processes_free(struct heap_capture *capture);
 

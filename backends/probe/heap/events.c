@@ -2,6 +2,7 @@
 
 #include "backends/probe/heap/allocators.h"
 #include "backends/probe/heap/blocks.h"
+#include "backends/probe/heap/touches.h"
 #include "backends/probe/heap/windows.h"
 #include "backends/probe/prober.h"
 #include "base/clock.h"
@@ -45,11 +46,24 @@ static void skip_wrappers(const struct heap_capture *capture, struct stack *stac
   }
 }
 
+// A touch is put down to the code that called the allocator, or the C library's memset or read.
+static void skip_library(const struct heap_capture *capture, struct stack *stack) {
+  size_t inside = 0;
+  for (size_t i = 0; i < MIN(stack->count - 1, (size_t)ALLOCATOR_FRAMES); i++) {
+    const struct heap_file *file = file_of(capture, &stack->frames[i]);
+    if (file && ((inside == i && file->allocator && file->is_library) ||
+                 heap_file_is_allocator_at(file, stack->frames[i].address)))
+      inside = i + 1;
+  }
+  stack->frames += inside;
+  stack->count -= inside;
+}
+
 // An allocator's mappings are counted by the blocks in them. But glibc reserves its arenas without
 // access, so each of its writable mappings is one large block, which needs no window to be seen.
 static bool is_own_mapping(const struct heap_capture *capture, struct stack *stack) {
   const struct heap_file *file = stack->count ? file_of(capture, stack->frames) : NULL;
-  if (file && file->is_all_allocator)
+  if (file && file->is_library && file->allocator > HEAP_GLIBC)
     return false;
   size_t inside = 0;
   for (size_t i = 0; i < MIN(stack->count, (size_t)ALLOCATOR_FRAMES); i++) {
@@ -124,9 +138,38 @@ static bool can_exist(uint64_t address, uint64_t size) {
   return size < UINT64_C(1) << 56 && address + size + MIB > address;
 }
 
+static int record_fault(struct heap_capture *capture, const struct probe_note *note,
+                        struct raw_sample *raw) {
+  struct sample_source *source = capture->prober.source;
+  uint64_t address = note->words[0], time_ns = raw->header.time_ns;
+  uint64_t pages = note->weight * heap_touch_multiple(capture, time_ns);
+  bool is_sampled = pages && source_admit(source);
+  struct sample sample;
+  raw->header.running.weight = (uint64_t)getpagesize();
+  int result = is_sampled ? walk(capture, raw, &sample) : 0;
+  if (result == -EAGAIN || result == -EINPROGRESS)
+    return result;
+  if (note->weight)
+    prober_charge_stack(&capture->prober, HEAP_GROUP_FAULTS, raw);
+  struct heap_process *process = heap_process_get(capture, raw->header.pid, time_ns);
+  struct heap_touch *earlier = process ? heap_touch_at(process, address) : NULL;
+  if (earlier)
+    heap_touch_update(capture, process, earlier, 0, (struct page_census){0});
+  if (!process || result < 0) {
+    source_lose(source, "no_memory", is_sampled);
+  } else if (is_sampled) {
+    if (sample.stack.count)
+      skip_library(capture, &sample.stack);
+    heap_touch_add(capture, process, &sample, address, pages);
+  }
+  return 0;
+}
+
 int heap_event_record(struct prober *prober, const struct probe_note *probed,
                       struct raw_sample *raw) {
   struct heap_capture *capture = heap_capture_of(prober);
+  if (probed->flags & PROBE_IS_FAULT)
+    return record_fault(capture, probed, raw);
   struct heap_note note;
   _Static_assert(sizeof note == sizeof probed->words, "a note fills the words");
   memcpy(&note, probed->words, sizeof note);

@@ -11,15 +11,12 @@
 #include "base/text.h"
 #include "process/procfs.h"
 
-enum {
-  LEAST_SUSPENDED_MS = 2, // of recent cost
-  ADVANCE_MS = 10,        // short, since the next window waits until it is paid back
-};
-
 static int mode_init(struct prober *prober, const void *options, UNUSED struct error *error) {
   struct heap_capture *capture = heap_capture_of(prober);
   sonde_ProfileStarted *description = &prober->source->description;
   prober->slowdown_ppm = ((const sonde_HeapRequest *)options)->slowdown_ppm;
+  prober->hooks.has_faults = prober->slowdown_ppm < PROBE_NO_LIMIT_PPM;
+  prober->groups[HEAP_GROUP_FAULTS].policy = PROBE_ON;
   capture->start_ns = clock_now_ns();
   capture->clock_offset_ns = proc_monotonic_offset_ns();
   list_init(&capture->all_processes);
@@ -27,12 +24,6 @@ static int mode_init(struct prober *prober, const void *options, UNUSED struct e
   description->hz = 0;
   description->period_ns = 0;
   description->weight_is_time = description->kernel_frames = false;
-  return 0;
-}
-
-static int mode_open(struct prober *prober, UNUSED struct error *error) {
-  prober->governor.owed_ns = ADVANCE_MS * NS_PER_MS;
-  prober->governor.balance_ns = ADVANCE_MS * NS_PER_MS;
   return 0;
 }
 
@@ -66,19 +57,6 @@ static void mode_sideband(struct prober *prober, const struct sideband *sideband
   heap_processes_follow(heap_capture_of(prober), sideband);
 }
 
-// The governor waits until a group has cost a good part of a second's allowance, which would make
-// the windows long and few.
-static void close_window_if_spent(struct prober *prober) {
-  struct probe_group *dearer = &prober->groups[HEAP_GROUP_MALLOC];
-  if (prober->groups[HEAP_GROUP_MMAP].recent_ns > dearer->recent_ns)
-    dearer = &prober->groups[HEAP_GROUP_MMAP];
-  if (prober->governor.balance_ns < 0 && !dearer->is_suspended &&
-      dearer->recent_ns > LEAST_SUSPENDED_MS * NS_PER_MS) {
-    dearer->is_suspended = true;
-    prober->source->next_read_ns = clock_now_ns();
-  }
-}
-
 static int mode_read(struct prober *prober) {
   struct heap_capture *capture = heap_capture_of(prober);
   struct sample_source *source = prober->source;
@@ -89,7 +67,6 @@ static int mode_read(struct prober *prober) {
   uint64_t due_ns = heap_inspections_follow(capture, clock_now_ns());
   if (due_ns && (!source->next_read_ns || due_ns < source->next_read_ns))
     source->next_read_ns = due_ns;
-  close_window_if_spent(prober);
   return 0;
 }
 
@@ -107,7 +84,6 @@ static struct probe_mode mode = {
     .holds_loading = true,
     .minds_crowding = true,
     .init = mode_init,
-    .open = mode_open,
     .file_found = mode_file_found,
     .record = heap_event_record,
     .sideband = mode_sideband,

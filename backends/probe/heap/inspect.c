@@ -1,5 +1,8 @@
 #include "backends/probe/heap/inspect.h"
 
+#include "backends/probe/heap/allocators.h"
+#include "backends/probe/heap/glibc.h"
+#include "backends/probe/heap/jemalloc.h"
 #include "base/clock.h"
 #include "process/procfs.h"
 #include <fcntl.h>
@@ -9,10 +12,7 @@
 enum {
   STRETCH_PAGES = 64,
   FREE_LIST_SPAN_BYTES = 64 * KIB,
-  GLIBC_PREVIOUS_IN_USE = 1,
-  GLIBC_FLAGS = 7,
-  GLIBC_MOST_SLACK_BYTES = 64,
-  GLIBC_MOST_CACHED_BYTES = 1032,
+  LINKING_NEIGHBOURS = 4,
   MUSL_FREED_INDEX = 255,
 };
 
@@ -37,63 +37,87 @@ static bool measure_residence(const struct heap_reader *reader, struct inspected
   return true;
 }
 
-static bool is_near(uint64_t link, uint64_t address, uint64_t bytes) {
-  return link % 8 == 0 && link - (address - bytes) < 2 * bytes;
-}
-
-// A chunk that is freed between two free ones keeps its header, and so does the next. Only the one
-// before it changes, and now covers it. The second reading guards against a neighbour in motion.
-static bool glibc_has_merged(const struct heap_reader *reader, uint64_t address, uint64_t size) {
-  struct {
-    uint64_t previous_size, size;
-  } chunk, again;
-  uint64_t previous;
-  return heap_peek(reader, address - sizeof chunk, &chunk, sizeof chunk) &&
-         !(chunk.size & GLIBC_PREVIOUS_IN_USE) && chunk.previous_size < address &&
-         heap_peek(reader, address - sizeof previous - chunk.previous_size, &previous,
-                   sizeof previous) &&
-         (previous & ~(uint64_t)GLIBC_FLAGS) >= chunk.previous_size + size &&
-         heap_peek(reader, address - sizeof again, &again, sizeof again) &&
-         memcmp(&chunk, &again, sizeof chunk) == 0;
-}
-
-// A chunk in a bin is marked in the next one's header. One in a thread's cache or a fast bin is
-// not, but begins with a link, which since glibc 2.32 is mixed with its own address.
-static bool glibc_has_freed(const struct heap_reader *reader, const struct inspected_block *block,
-                            uint64_t header, const uint64_t *words) {
-  uint64_t size = header & ~(uint64_t)GLIBC_FLAGS, next_header;
-  if (size < block->size || size > block->size + GLIBC_MOST_SLACK_BYTES)
-    return true;
-  if (heap_peek(reader, block->address + size - sizeof header, &next_header, sizeof next_header) &&
-      !(next_header & GLIBC_PREVIOUS_IN_USE))
-    return true;
-  if (!(header & GLIBC_PREVIOUS_IN_USE) && glibc_has_merged(reader, block->address, size))
-    return true;
-  uint64_t link = words[0] ^ block->address >> 12;
-  // At low addresses the mixing changes too little to tell a link from a pointer.
-  return size <= GLIBC_MOST_CACHED_BYTES + sizeof header && block->has_words &&
-         words[0] != block->words[0] &&
-         (!link || (block->address >> 44 && is_near(link, block->address, 1024 * MIB)));
+// The last of a list of free blocks has no link to a neighbour, but a neighbour has one to it.
+static bool is_linked_to(const struct heap_reader *reader, const struct inspected_block *block) {
+  uint64_t step = heap_footprint(block->allocator, block->size), link;
+  for (uint64_t at = block->address - LINKING_NEIGHBOURS * step;
+       at <= block->address + LINKING_NEIGHBOURS * step; at += step)
+    if (at != block->address && heap_peek(reader, at, &link, sizeof link) && link == block->address)
+      return true;
+  return false;
 }
 
 static void look_inside(const struct heap_reader *reader, struct inspected_block *block) {
   uint64_t header = 0, words[2] = {0};
-  bool has_header = block->allocator == HEAP_GLIBC || block->allocator == HEAP_MUSL;
+  bool has_header = block->allocator == HEAP_MUSL;
   if (!heap_peek(reader, block->address, words, MIN(block->size, sizeof words)) ||
       (has_header && !heap_peek(reader, block->address - sizeof header, &header, sizeof header)))
     return;
+  // A block in use can still begin with the link that it had when it was last free.
+  bool has_changed = block->has_words && words[0] != block->words[0];
   if (block->allocator == HEAP_GLIBC)
-    block->is_free = glibc_has_freed(reader, block, header, words);
+    block->is_free =
+        glibc_has_freed(reader, block->address, block->size, has_changed ? words : NULL);
   else if (block->allocator == HEAP_MUSL)
     block->is_free = (uint8_t)(header >> 40) == MUSL_FREED_INDEX;
   // These two link a free block to one close by, through its first word alone.
   else if (block->allocator == HEAP_TCMALLOC || block->allocator == HEAP_MIMALLOC)
-    block->is_free = block->has_words && words[0] != block->words[0] &&
-                     words[1] == block->words[1] &&
-                     is_near(words[0], block->address, FREE_LIST_SPAN_BYTES);
+    block->is_free = has_changed && words[1] == block->words[1] &&
+                     (heap_is_near(words[0], block->address, FREE_LIST_SPAN_BYTES) ||
+                      is_linked_to(reader, block));
   if (!block->has_words)
     memcpy(block->words, words, sizeof words);
   block->has_words = true;
+}
+
+// A huge page is as long as a page of entries maps, and lies in frames that are aligned as it is.
+static uint64_t fault_bytes(const struct heap_reader *reader, uint64_t page, uint64_t entry) {
+  uint64_t pages = reader->page_bytes / sizeof entry, frame = entry & PAGE_FRAME_MASK, ends[2];
+  uint64_t first = page - page % pages, first_frame = frame - page % pages;
+  bool is_huge = frame && first_frame % pages == 0 && heap_read_pages(reader, first, 1, &ends[0]) &&
+                 heap_read_pages(reader, first + pages - 1, 1, &ends[1]) &&
+                 (ends[0] & PAGE_FRAME_MASK) == first_frame &&
+                 (ends[1] & PAGE_FRAME_MASK) == first_frame + pages - 1;
+  return reader->page_bytes * (is_huge ? pages : 1);
+}
+
+// No allocator can say that a page is not another's, unless they all have records to read.
+static struct page_census take_census(const struct heap_reader *reader,
+                                      const struct inspection *inspection,
+                                      const struct glibc_free_chunks *chunks,
+                                      const struct inspected_touch *touch) {
+  uint64_t address = touch->address;
+  uint32_t glibc = 1U << HEAP_GLIBC, jemalloc = 1U << HEAP_JEMALLOC;
+  struct page_census census = {sonde_HeapContent_HEAP_CONTENT_LARGE};
+  if (!inspection->allocators || inspection->allocators & ~(glibc | jemalloc))
+    return (struct page_census){0};
+  if (inspection->allocators & jemalloc)
+    census = jemalloc_census(reader, &inspection->jemalloc, address);
+  // Only its past tells whether a slab's page was first another block's.
+  if (census.block_bytes && touch->census.content &&
+      (touch->census.content != census.content || touch->census.block_bytes != census.block_bytes))
+    census.content = sonde_HeapContent_HEAP_CONTENT_REUSED;
+  if (inspection->allocators & glibc && census.content == sonde_HeapContent_HEAP_CONTENT_LARGE &&
+      !census.is_free)
+    census = glibc_census(reader, chunks, address);
+  return census;
+}
+
+// A page that is only read is the kernel's one of zeroes, and so shared from the start.
+static void inspect_touches(const struct heap_reader *reader, const struct inspection *inspection) {
+  struct glibc_free_chunks chunks;
+  glibc_list_free_chunks(reader, &inspection->glibc, &chunks);
+  for (size_t i = 0; i < inspection->touch_count; i++) {
+    struct inspected_touch *touch = &inspection_touches(inspection)[i];
+    uint64_t page = touch->address / reader->page_bytes, entry;
+    if (!heap_read_pages(reader, page, 1, &entry) || entry & PAGE_IS_OF_FILE ||
+        !(entry & (PAGE_IS_PRESENT | PAGE_IS_SWAPPED)))
+      touch->bytes = 0;
+    else if (!touch->bytes && entry & PAGE_IS_EXCLUSIVE)
+      touch->bytes = fault_bytes(reader, page, entry);
+    if (touch->bytes && entry & PAGE_IS_PRESENT)
+      touch->census = take_census(reader, inspection, &chunks, touch);
+  }
 }
 
 static int measure_process(struct inspection *inspection) {
@@ -116,8 +140,12 @@ int heap_inspect(struct helper_data *request, struct helper_data *answer) {
   inspection->is_denied = fd < 0 && errno == EACCES;
   struct heap_reader reader = {inspection->tid, fd, (uint64_t)getpagesize()};
   int result = measure_process(inspection);
-  if (result == 0 && fd >= 0 && inspection->count)
+  if (result == 0 && fd >= 0) {
+    glibc_find_root(&reader, &inspection->glibc);
     jemalloc_find_root(&reader, &inspection->jemalloc);
+  }
+  if (result == 0 && fd >= 0 && inspection->touch_count)
+    inspect_touches(&reader, inspection);
   for (size_t i = 0; result == 0 && fd >= 0 && i < inspection->count; i++) {
     struct inspected_block *block = &inspection->blocks[i];
     block->is_known = measure_residence(&reader, block);

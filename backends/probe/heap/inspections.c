@@ -3,6 +3,7 @@
 #include "backends/probe/heap/allocators.h"
 #include "backends/probe/heap/blocks.h"
 #include "backends/probe/heap/inspect.h"
+#include "backends/probe/heap/touches.h"
 #include "backends/probe/links.h"
 #include "base/clock.h"
 
@@ -15,14 +16,14 @@
 enum {
   LEAST_INTERVAL_MS = 20,
   INTERVALS_PER_AGE = 20,
-  SMALL_BLOCK_BYTES = 4096,
   PAGE_BYTES = 4096,
-  JEMALLOC_SEARCHES = 16,
+  ROOT_SEARCHES = 16,
   NOTABLE_GROWTH_BYTES = MIB,
 };
 
 _Static_assert(sizeof(struct inspection) +
-                       LIMIT_HEAP_INSPECTED_BLOCKS * sizeof(struct inspected_block) <=
+                       LIMIT_HEAP_INSPECTED_BLOCKS * sizeof(struct inspected_block) +
+                       LIMIT_HEAP_INSPECTED_TOUCHES * sizeof(struct inspected_touch) <=
                    HELPER_REQUEST_BYTES,
                "a request fits in one message");
 
@@ -93,6 +94,13 @@ static void answered(struct helper_call *call, int result, struct helper_data *a
                           "windows is found only if its address is used again");
   for (size_t i = 0; i < found->count; i++)
     apply_block(capture, process, &found->blocks[i], found->time_ns);
+  for (size_t i = 0; !found->is_denied && i < found->touch_count; i++) {
+    const struct inspected_touch *page = &inspection_touches(found)[i];
+    struct heap_touch *touch = heap_touch_at(process, page->address);
+    if (touch && touch->id == page->id)
+      heap_touch_update(capture, process, touch, page->bytes, page->census);
+  }
+  process->glibc.root = process->glibc.root ?: found->glibc.root;
   process->jemalloc.root = process->jemalloc.root ?: found->jemalloc.root;
   process->first_anonymous_bytes = process->first_anonymous_bytes ?: found->anonymous_bytes;
   HEAP_SEND(capture, USAGE, HeapUsage, process->number, heap_wire_time(capture, found->time_ns),
@@ -111,7 +119,7 @@ static void choose_blocks(const struct heap_capture *capture, struct heap_proces
     struct list *link = head->next;
     const struct heap_block *block = CONTAINER_OF(link, struct heap_block, link);
     bool is_doubted = may_have_missed_free(capture, block);
-    if (block->size && (is_doubted || block->size > SMALL_BLOCK_BYTES)) {
+    if (block->size && (is_doubted || block->size > HEAP_SMALL_BLOCK_BYTES)) {
       inspection->blocks[inspection->count++] = (struct inspected_block){
           block->id,        block->address,
           block->size,      is_doubted ? block->allocator : HEAP_NO_ALLOCATOR,
@@ -125,21 +133,32 @@ static void choose_blocks(const struct heap_capture *capture, struct heap_proces
   }
 }
 
-// Leaves the map empty if it is not worth a search.
-static void locate_jemalloc(struct heap_capture *capture, struct heap_process *process,
-                            struct jemalloc_map *map) {
+// In the same order.
+static void choose_touches(struct heap_process *process, struct inspection *inspection) {
+  size_t count = MIN(process->touches.count, (size_t)LIMIT_HEAP_INSPECTED_TOUCHES);
+  while (inspection->touch_count < count) {
+    struct heap_touch *touch = CONTAINER_OF(process->all_touches.next, struct heap_touch, link);
+    inspection_touches(inspection)[inspection->touch_count++] =
+        (struct inspected_touch){touch->id, touch->address, touch->bytes, touch->census};
+    list_remove(&touch->link);
+    list_append(&process->all_touches, &touch->link);
+  }
+}
+
+// Says where to search for its root, if that is worth it.
+static void locate(struct heap_capture *capture, struct heap_process *process,
+                   enum heap_allocator allocator, struct allocator_map *map) {
   const struct probe_process *probed = table_get(&capture->prober.processes, process->pid);
   const struct thread *thread = tracker_find_thread(capture->prober.source->tracker, process->tid);
-  *map = process->jemalloc;
-  if (map->root || !map->witness || !probed || !thread || !capture->missed_ns[HEAP_GROUP_MALLOC] ||
-      process->jemalloc_searches == JEMALLOC_SEARCHES)
+  if (map->root || !(process->allocators >> allocator & 1) || !probed || !thread ||
+      !capture->missed_ns[HEAP_GROUP_MALLOC] || process->searches == ROOT_SEARCHES)
     return;
-  process->jemalloc_searches++;
+  process->searches++;
   TABLE_FOR_EACH (entry, &probed->files) {
     const struct probe_file *file = entry->value;
     const struct heap_file *heap = file->data;
     for (const struct region *region = address_space_next(thread->process->space, 0);
-         region && heap && heap->allocator == HEAP_JEMALLOC;
+         region && heap && heap->allocator == allocator;
          region = address_space_next(thread->process->space, region->unwind.end)) {
       uint64_t bias;
       if (region->module && !region->is_anonymous &&
@@ -169,18 +188,25 @@ static void start(struct heap_capture *capture, struct heap_process *process, ui
   if (!inspection)
     return;
   inspection->tid = process->has_lost_leader ? process->tid : process->pid;
-  if (!capture->is_measuring_only)
+  if (!capture->is_measuring_only) {
     choose_blocks(capture, process, inspection, LIMIT_HEAP_INSPECTED_BLOCKS);
-  if (inspection->count)
-    locate_jemalloc(capture, process, &inspection->jemalloc);
+    // Until a call is missed, the blocks say it all.
+    if (capture->missed_ns[HEAP_GROUP_MALLOC])
+      choose_touches(process, inspection);
+    inspection->allocators = process->allocators;
+    inspection->glibc = process->glibc;
+    inspection->jemalloc = process->jemalloc;
+    locate(capture, process, HEAP_GLIBC, &inspection->glibc);
+    locate(capture, process, HEAP_JEMALLOC, &inspection->jemalloc);
+  }
+  const void *end = inspection_touches(inspection) + inspection->touch_count;
   capture->inspected_pid = process->pid;
   capture->inspected_number = process->number;
-  helper_call_start(
-      &capture->inspection,
-      &(struct helper_request){heap_inspect, inspection,
-                               sizeof *inspection + inspection->count * sizeof *inspection->blocks,
-                               helper_key(HELPER_KEY_PROCESS, process->pid)},
-      answered);
+  helper_call_start(&capture->inspection,
+                    &(struct helper_request){heap_inspect, inspection,
+                                             (size_t)((const char *)end - (const char *)inspection),
+                                             helper_key(HELPER_KEY_PROCESS, process->pid)},
+                    answered);
 }
 
 uint64_t heap_inspections_follow(struct heap_capture *capture, uint64_t now_ns) {

@@ -46,7 +46,7 @@ static bool holds(const struct extent *extent, uint64_t address) {
   return address - extent->address < extent->size;
 }
 
-void jemalloc_find_root(const struct heap_reader *reader, struct jemalloc_map *map) {
+void jemalloc_find_root(const struct heap_reader *reader, struct allocator_map *map) {
   uint64_t size = map->data_end - map->data_start, offset = root_offset(map->witness);
   if (map->root || !map->witness || size < ROOT_BYTES)
     return;
@@ -90,23 +90,69 @@ static bool is_consistent(const struct extent *slab, uint64_t regions) {
          count == (slab->bits >> 26 & FREE_COUNT_MASK);
 }
 
-bool jemalloc_has_freed(const struct heap_reader *reader, const struct jemalloc_map *map,
+static bool is_free_region(const struct extent *slab, uint64_t region, uint64_t address) {
+  uint64_t index = (address - slab->address) / region;
+  return is_consistent(slab, slab->size / region) &&
+         slab->free_regions[index / 64] >> index % 64 & 1;
+}
+
+// 0 if there is none.
+static uint64_t read_leaf(const struct heap_reader *reader, const struct allocator_map *map,
+                          uint64_t address) {
+  uint64_t leaf;
+  return map->root && heap_peek(reader, map->root + root_offset(address), &leaf, sizeof leaf) ? leaf
+                                                                                              : 0;
+}
+
+bool jemalloc_has_freed(const struct heap_reader *reader, const struct allocator_map *map,
                         uint64_t address, uint64_t size) {
-  uint64_t leaf, entry;
+  uint64_t leaf = read_leaf(reader, map, address), entry;
   struct extent extent;
-  if (!map->root || !heap_peek(reader, map->root + root_offset(address), &leaf, sizeof leaf) ||
-      !leaf || !read_extent(reader, leaf, address, &entry, &extent))
+  if (!leaf || !read_extent(reader, leaf, address, &entry, &extent))
     return false;
   if (!holds(&extent, address) || entry >> ADDRESS_BITS >= NO_CLASS)
     return true;
   if (!(entry & IS_SLAB))
     return extent.address != address;
-  uint64_t region = region_size(entry >> ADDRESS_BITS, extent.size),
-           offset = address - extent.address;
+  uint64_t region = region_size(entry >> ADDRESS_BITS, extent.size);
+  return region && (region < size || (address - extent.address) % region ||
+                    is_free_region(&extent, region, address));
+}
+
+// Only a slab has entries for all of its pages. Any other extent has them for its first and last.
+static uint64_t previous_listed_page(const struct heap_reader *reader, uint64_t leaf,
+                                     uint64_t address) {
+  uint64_t entries[PAGE_BYTES / sizeof(uint64_t)],
+      index = (address >> PAGE_BITS) % (1U << LEVEL_BITS);
+  size_t count = MIN(index + 1, ARRAY_SIZE(entries));
+  if (!heap_peek(reader, leaf + (index + 1 - count) * sizeof *entries, entries,
+                 count * sizeof *entries))
+    return address;
+  for (size_t back = 0; back < count; back++)
+    if (entries[count - 1 - back] % (UINT64_C(1) << ADDRESS_BITS) >= EXTENT_ALIGNMENT)
+      return address - back * PAGE_BYTES;
+  return address;
+}
+
+struct page_census jemalloc_census(const struct heap_reader *reader,
+                                   const struct allocator_map *map, uint64_t address) {
+  uint64_t leaf = read_leaf(reader, map, address), entry;
+  struct page_census census = {map->root ? sonde_HeapContent_HEAP_CONTENT_LARGE
+                                         : sonde_HeapContent_HEAP_CONTENT_UNKNOWN};
+  struct extent extent;
+  if (!leaf ||
+      !read_extent(reader, leaf, previous_listed_page(reader, leaf, address), &entry, &extent) ||
+      !holds(&extent, address))
+    return census;
+  census.is_free = entry >> ADDRESS_BITS >= NO_CLASS;
+  if (census.is_free || !(entry & IS_SLAB))
+    return census;
+  uint64_t region = region_size(entry >> ADDRESS_BITS, extent.size);
   if (!region)
-    return false;
-  if (region < size || offset % region)
-    return true;
-  return is_consistent(&extent, extent.size / region) &&
-         extent.free_regions[offset / region / 64] >> offset / region % 64 & 1;
+    return (struct page_census){0};
+  census.is_free = is_free_region(&extent, region, address);
+  if (region <= HEAP_SMALL_BLOCK_BYTES)
+    return (struct page_census){sonde_HeapContent_HEAP_CONTENT_SMALL, (uint32_t)region,
+                                census.is_free};
+  return census;
 }

@@ -10,6 +10,7 @@ enum heap_group {
   HEAP_GROUP_MALLOC,
   HEAP_GROUP_MMAP,
   HEAP_GROUPS,
+  HEAP_GROUP_FAULTS = HEAP_GROUPS, // has no probes, and only pays for the stacks of page faults
 };
 
 // A function's arguments.

@@ -1,7 +1,7 @@
 // What the agent keeps during a memory capture.
 #pragma once
 
-#include "backends/probe/heap/jemalloc.h"
+#include "backends/probe/heap/census.h"
 #include "backends/probe/heap/notes.h"
 #include "backends/probe/session.h"
 #include "profile/pipeline.h"
@@ -24,6 +24,13 @@ struct heap_piece {
   struct heap_block *block;
 };
 
+struct heap_touch {
+  struct list link; // in the order of their next inspection
+  uint64_t id, address;
+  uint64_t bytes; // 0 until it has been inspected
+  struct page_census census;
+};
+
 struct heap_process {
   struct list link; // in the order of their next inspection
   uint32_t pid, number;
@@ -34,8 +41,11 @@ struct heap_process {
   struct heap_piece *pieces; // by address; they do not overlap
   size_t piece_count, piece_capacity;
   struct list all_blocks;
-  struct jemalloc_map jemalloc;
-  uint32_t jemalloc_searches;
+  struct table touches; // by page
+  struct list all_touches;
+  uint32_t allocators; // a bit for each that has been seen to allocate
+  struct allocator_map glibc, jemalloc;
+  uint32_t searches; // for the roots of those
   uint64_t born_ns, inspect_ns, cpu_ns, first_anonymous_bytes;
 };
 
@@ -61,7 +71,7 @@ struct heap_capture {
   struct table processes;  // by pid
   struct list all_processes;
   uint32_t process_count; // so far
-  uint64_t block_count, last_id, interval_bytes;
+  uint64_t block_count, touch_count, last_id, interval_bytes;
   struct heap_window windows[HEAP_GROUPS];
   uint64_t missed_ns[HEAP_GROUPS]; // a block from before this may have been freed unseen
   uint64_t lost_count, gap_count, cpu_ns;

@@ -19,7 +19,7 @@ static struct heap_moment moment_at(struct heap_capture *capture, uint64_t time_
     return (struct heap_moment){time_ns};
   LIST_FOR_EACH (link, &capture->all_processes) {
     struct heap_process *process = CONTAINER_OF(link, struct heap_process, link);
-    uint64_t cpu_ns = MAX(heap_process_cpu_ns(process), process->cpu_ns);
+    uint64_t cpu_ns = MAX(clock_process_cpu_ns(process->pid), process->cpu_ns);
     capture->cpu_ns += cpu_ns - process->cpu_ns;
     process->cpu_ns = cpu_ns;
   }

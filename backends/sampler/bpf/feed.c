@@ -113,10 +113,14 @@ int bpf_feed_subscribe(struct bpf_subscriber *subscriber, const struct bpf_order
   return 0;
 }
 
+int bpf_feed_event_program(const struct bpf_feed *feed) {
+  return feed->fds.all[feed->order.load.settings.is_probe ? BPF_FD_FAULT_PROGRAM : BPF_FD_PROGRAM];
+}
+
 int bpf_feed_open_next(struct bpf_feed *feed, const struct event *event) {
   int result = feed->state < 0 ? feed->state
                                : bpf_events_open_next(&feed->events, event, &feed->order.cpus,
-                                                      feed->fds.all[BPF_FD_PROGRAM], &feed->error);
+                                                      bpf_feed_event_program(feed), &feed->error);
   return result == -EAGAIN ? result : (feed->state = result);
 }
 
@@ -134,7 +138,7 @@ static void load_next_runtime(struct bpf_feed *feed) {
     if (feed->runtimes[kind].state == RUNTIME_WANTED) {
       struct bpf_runtime_request wanted = {kind, feed->order.load.settings};
       struct helper_request request = {bpf_load_runtimes, &wanted, sizeof wanted};
-      bpf_runtime_fds(&feed->fds, wanted.settings.is_wall_clock, &request.fds);
+      bpf_runtime_fds(&feed->fds, &wanted.settings, &request.fds);
       feed->runtimes[kind].state =
           ask_helper(feed, request, runtime_loaded) < 0 ? RUNTIME_FAILED : RUNTIME_LOADING;
     }

@@ -61,6 +61,8 @@ struct bpf_feed {
 // Joins a feed of this order if `may_share`, or else starts to load one. Returns 0 or -ENOMEM.
 int bpf_feed_subscribe(struct bpf_subscriber *subscriber, const struct bpf_order *order,
                        const struct bpf_sizes *sizes, bool may_share);
+// The one that its events run.
+int bpf_feed_event_program(const struct bpf_feed *feed);
 // As bpf_events_open_next, once loaded. A failure is the feed's.
 int bpf_feed_open_next(struct bpf_feed *feed, const struct event *event);
 // Gives back the part of the ring that every subscriber has read.

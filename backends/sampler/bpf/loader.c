@@ -7,6 +7,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include "faults.skeleton.inc"
 #include "layout.skeleton.inc"
 #include "sampler.skeleton.inc"
 #include "waits.skeleton.inc"
@@ -39,21 +40,25 @@ static bool needs_layout(const struct settings *settings) {
          namespace.st_ino != INITIAL_PID_NAMESPACE;
 }
 
-// Either object. The one for wall clock has all that the other has.
+// One of three. The other two have all that the sampler's has.
 struct object {
   struct sampler *sampler;
   struct waits *waits;
+  struct faults *faults;
   bool resumes_by_kprobe;
 };
 
-#define MAP(object, name)                                                                          \
-  (*((object)->waits ? &(object)->waits->maps.name : &(object)->sampler->maps.name))
-#define PROGRAM_FD(object, name)                                                                   \
-  ((object)->waits ? (object)->waits->progs.name.prog_fd : (object)->sampler->progs.name.prog_fd)
+#define PART(object, name)                                                                         \
+  (*((object)->waits    ? &(object)->waits->name                                                   \
+     : (object)->faults ? &(object)->faults->name                                                  \
+                        : &(object)->sampler->name))
+#define MAP(object, name) PART(object, maps.name)
+#define PROGRAM_FD(object, name) PART(object, progs.name.prog_fd)
 
 static void object_free(struct object *object) {
   sampler__destroy(object->sampler);
   waits__destroy(object->waits);
+  faults__destroy(object->faults);
 }
 
 void bpf_retype_for_probes(const char *name, const struct settings *settings) {
@@ -65,12 +70,11 @@ void bpf_retype_for_probes(const char *name, const struct settings *settings) {
 
 // `log` may be NULL. The object needs freeing even on failure.
 static int sampler_load(const struct settings *settings, char *log, struct object *object) {
-  if (settings->is_wall_clock ? !(object->waits = waits__open())
-                              : !(object->sampler = sampler__open()))
+  if (settings->is_wall_clock        ? !(object->waits = waits__open())
+      : settings->probes_have_faults ? !(object->faults = faults__open())
+                                     : !(object->sampler = sampler__open()))
     return -ENOMEM;
-  memcpy((void *)(object->waits ? &object->waits->rodata->settings
-                                : &object->sampler->rodata->settings),
-         settings, sizeof *settings);
+  memcpy((void *)&PART(object, rodata->settings), settings, sizeof *settings);
   MAP(object, ring).max_entries = (uint32_t)settings->ring_bytes;
   MAP(object, workspaces).max_entries = settings->workspace_count;
   if (settings->scope == SCOPE_THREADS ||
@@ -81,7 +85,7 @@ static int sampler_load(const struct settings *settings, char *log, struct objec
   if (settings->is_probe)
     MAP(object, notes).max_entries = LIMIT_PROBE_SENDING_THREADS;
   if (log) {
-    struct bpf_loader_ctx *context = object->waits ? &object->waits->ctx : &object->sampler->ctx;
+    struct bpf_loader_ctx *context = &PART(object, ctx);
     context->log_level = 1;
     context->log_size = LOG_BYTES;
     context->log_buf = (uintptr_t)log;
@@ -92,7 +96,9 @@ static int sampler_load(const struct settings *settings, char *log, struct objec
     if ((object->resumes_by_kprobe = !wait_programs_have_tracepoint()))
       bpf_retype_programs_as("sonde_resuming", BPF_PROG_TYPE_KPROBE);
   }
-  int result = object->waits ? waits__load(object->waits) : sampler__load(object->sampler);
+  int result = object->waits    ? waits__load(object->waits)
+               : object->faults ? faults__load(object->faults)
+                                : sampler__load(object->sampler);
   bpf_retype_programs(NULL, 0);
   return result;
 }
@@ -154,6 +160,10 @@ static void sampler_hand_over(const struct object *object, struct helper_fds *fd
   hand_over(fds, MAP(object, notes).map_fd);
   hand_over(fds, PROGRAM_FD(object, sonde_mapping));
   hand_over(fds, PROGRAM_FD(object, sonde_exit));
+  if (object->faults) {
+    hand_over(fds, object->faults->maps.from_fault.map_fd);
+    hand_over(fds, object->faults->progs.sonde_fault.prog_fd);
+  }
   if (!object->waits)
     return;
   hand_over(fds, object->waits->maps.scheduled.map_fd);
@@ -182,10 +192,12 @@ int bpf_load_sampler(struct helper_data *request, struct helper_data *answer) {
 }
 
 // The workspaces, and then for each program that jumps to a runtime's, its jumps and itself.
-void bpf_runtime_fds(const struct helper_fds *sampler, bool is_wall_clock,
+void bpf_runtime_fds(const struct helper_fds *sampler, const struct settings *settings,
                      struct helper_fds *copies) {
   for (size_t i = BPF_FD_WORKSPACES; i <= BPF_FD_PROGRAM; i++)
     hand_over(copies, sampler->all[i]);
-  for (size_t i = BPF_FD_FROM_WAKING; is_wall_clock && i <= BPF_FD_RESUMING_PROGRAM; i++)
+  for (size_t i = BPF_FD_FROM_WAKING; settings->is_wall_clock && i <= BPF_FD_RESUMING_PROGRAM; i++)
+    hand_over(copies, sampler->all[i]);
+  for (size_t i = BPF_FD_FROM_FAULT; settings->probes_have_faults && i <= BPF_FD_FAULT_PROGRAM; i++)
     hand_over(copies, sampler->all[i]);
 }

@@ -24,6 +24,9 @@ enum {
   BPF_FD_WAKING_PROGRAM,
   BPF_FD_FROM_RESUMING,
   BPF_FD_RESUMING_PROGRAM,
+  // And these two only for probes with page faults.
+  BPF_FD_FROM_FAULT = BPF_FD_SCHEDULED,
+  BPF_FD_FAULT_PROGRAM,
 };
 
 struct bpf_load_request {
@@ -44,5 +47,5 @@ helper_procedure bpf_load_sampler;
 // Takes copies of the descriptors that bpf_runtime_fds gives, and answers with descriptors to keep,
 // that of its memo first.
 helper_procedure bpf_load_runtimes;
-void bpf_runtime_fds(const struct helper_fds *sampler, bool is_wall_clock,
+void bpf_runtime_fds(const struct helper_fds *sampler, const struct settings *settings,
                      struct helper_fds *copies);

@@ -1,6 +1,9 @@
 bpf_skeletons = []
 # A skeleton's name, its source, and flags.
-bpf_objects = [['layout', 'layout', []], ['sampler', 'sampler', []], ['waits', 'waits', []]]
+bpf_objects = []
+foreach name : ['faults', 'layout', 'sampler', 'waits']
+  bpf_objects += [[name, name, []]]
+endforeach
 foreach name : ['php', 'python', 'ruby', 'v8']
   bpf_objects += [[name, 'runtimes', ['-DRUNTIME_KIND=RUNTIME_' + name.to_upper()]]]
 endforeach

@@ -48,10 +48,11 @@ static int (*const loaders[RUNTIME_KIND_COUNT])(struct program *, uint64_t) = {
 // A program can jump only to one of its own type, and this one must jump back to it. So each
 // caller, given as its table of jumps and itself, gets its own.
 static int load_for(const struct bpf_runtime_request *wanted, int workspaces_fd,
-                    const int caller[2], bool is_for_waits, struct helper_fds *kept) {
+                    const int caller[2], bool is_for_sampler, struct helper_fds *kept) {
   struct program program;
   bpf_retype_for_probes("sonde_runtimes", &wanted->settings);
-  if (is_for_waits)
+  bool is_for_waits = !is_for_sampler && wanted->settings.is_wall_clock;
+  if (!is_for_sampler)
     bpf_retype_programs_as("sonde_runtimes", bpf_system_program_type(caller[1]));
   int result = loaders[wanted->kind]
                    ? loaders[wanted->kind](&program, is_for_waits ? WAIT_OWNER_MARK : 0)
@@ -76,7 +77,7 @@ int bpf_load_runtimes(struct helper_data *request, struct helper_data *answer) {
   const int *fds = request->fds.all;
   int result = 0;
   for (size_t i = 1; result == 0 && i + 1 < request->fds.count; i += 2)
-    result = load_for((const void *)request->bytes.data, fds[0], fds + i, i > 1, &answer->fds);
+    result = load_for((const void *)request->bytes.data, fds[0], fds + i, i == 1, &answer->fds);
   if (result < 0) {
     helper_fds_close(&answer->fds);
     buffer_printf(&answer->bytes, "the kernel refused the program for runtimes: %s",

@@ -19,6 +19,9 @@ enum {
   // Probes come in bursts, and a thread can be preempted while it has a workspace.
   PROBE_SIZING_CPUS = 8,
   PROBE_SIZING_HZ = 1000,
+  // The intervals of page faults beside probes: on one CPU, and on all.
+  FAULT_HZ = 200,
+  ALL_FAULT_HZ = 1600,
 };
 
 // In order.
@@ -52,10 +55,28 @@ static struct bpf_source *of_base(struct sample_source *base) {
   return CONTAINER_OF(base, struct bpf_source, base);
 }
 
+static bool has_events(const struct sample_source *base) {
+  return !base->probe || base->probe->has_faults;
+}
+
+static uint32_t count_cpus(const struct target *target) {
+  uint32_t count = 0;
+  for (size_t i = 0; i < ARRAY_SIZE(target->cpus.words); i++)
+    count += (uint32_t)__builtin_popcountll(target->cpus.words[i]);
+  return count;
+}
+
+static void choose_faults(struct bpf_source *source) {
+  uint32_t hz = ALL_FAULT_HZ / MAX(count_cpus(source->base.target), 1U);
+  source->event.attributes = (struct perf_event_attr){
+      PERF_TYPE_SOFTWARE, .config = PERF_COUNT_SW_PAGE_FAULTS,
+      .sample_freq = MIN(MAX(hz, FAULT_HZ / 10U), (uint32_t)FAULT_HZ), .freq = true};
+  bpf_events_describe(&source->event, &source->order.load.settings);
+}
+
 static struct bpf_sizes sizes_for(const struct bpf_source *source, uint64_t most_bytes) {
-  struct bpf_wishes wishes = {0, source->event.expected_hz, most_bytes};
-  for (size_t i = 0; i < ARRAY_SIZE(source->base.target->cpus.words); i++)
-    wishes.cpu_count += (uint32_t)__builtin_popcountll(source->base.target->cpus.words[i]);
+  struct bpf_wishes wishes = {count_cpus(source->base.target), source->event.expected_hz,
+                              most_bytes};
   if (source->base.probe)
     wishes = (struct bpf_wishes){MAX(wishes.cpu_count, PROBE_SIZING_CPUS),
                                  source->base.probe->has_stacks ? PROBE_SIZING_HZ : 1, most_bytes};
@@ -105,14 +126,17 @@ static bool may_share(const struct sample_source *base) {
 static int subscribe(struct bpf_source *source, struct error *error) {
   struct sample_source *base = &source->base;
   struct bpf_order *order = &source->order;
+  if (base->probe && base->probe->has_faults)
+    choose_faults(source);
   order->attributes = source->event.attributes;
   if (base->probe) {
     order->load.settings.is_probe = true;
     order->load.settings.probes_have_stacks = base->probe->has_stacks;
+    order->load.settings.probes_have_faults = base->probe->has_faults;
     order->load.settings.probe_attach_type = base->probe->attach_type;
-  } else {
-    order->cpus = base->target->cpus;
   }
+  if (has_events(base))
+    order->cpus = base->target->cpus;
   for (size_t i = 0; i < base->target->process_count; i++) {
     struct proc_stat stat;
     uint32_t pid = base->target->processes[i].pid;
@@ -304,8 +328,9 @@ static int source_open(struct sample_source *base, struct error *error) {
     if (base->probe) {
       base->probe->program_fd = feed->fds.all[BPF_FD_PROGRAM];
       base->probe->notes_fd = feed->fds.all[BPF_FD_NOTES];
-      return 0;
     }
+    if (!has_events(base))
+      return 0;
     follow_throttle(source);
     if (bpf_feed_open_next(feed, &source->event) < 0)
       return -EAGAIN;
@@ -329,7 +354,7 @@ static int follow_cpus(struct bpf_source *source) {
   }
   struct error error;
   while (bpf_events_open_next(&feed->events, &source->event, &feed->order.cpus,
-                              feed->fds.all[BPF_FD_PROGRAM], &error) == -EAGAIN)
+                              bpf_feed_event_program(feed), &error) == -EAGAIN)
     if (loop_should_yield())
       return -EAGAIN;
   return 0;
@@ -344,7 +369,7 @@ static int source_read(struct sample_source *base) {
   struct bpf_source *source = of_base(base);
   struct bpf_events *events = &source->subscriber.feed->events;
   int result = base->measures_waits ? read_ring_and_waits(source) : read_ring(source);
-  if (result < 0 || source->subscriber.has_stopped || base->probe)
+  if (result < 0 || source->subscriber.has_stopped || !has_events(base))
     return result;
   follow_throttle(source);
   result = follow_cpus(source);

@@ -298,7 +298,8 @@ void events_note(const struct task *task, uint32_t type, const struct task *chil
 void events_exec(const struct task *task);
 
 // libFuzzer learns from each strcmp, which is slow, and the kernel's own teach it nothing.
-__attribute__((no_sanitize("coverage"))) static inline bool is_same_path(const char *a, const char *b) {
+__attribute__((no_sanitize("coverage"))) static inline bool is_same_path(const char *a,
+                                                                         const char *b) {
   while (*a && *a == *b)
     a++, b++;
   return *a == *b;

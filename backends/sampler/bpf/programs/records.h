@@ -67,7 +67,7 @@ struct settings {
   uint32_t scope;
   uint32_t workspace_count; // a power of two
   bool inherits, is_wall_clock;
-  bool is_probe, probes_have_stacks;
+  bool is_probe, probes_have_stacks, probes_have_faults;
   uint32_t probe_attach_type;
 };
 

@@ -31,14 +31,15 @@ INLINE struct cpu_state *this_cpu(void) {
   return bpf_map_lookup_elem(&cpu_states, &zero);
 }
 
-// An event's chance of being sampled depends only on the past, so the weights have no bias.
-INLINE uint64_t weigh_adaptively(struct cpu_state *cpu) {
+// An event's chance of being sampled depends only on the past, so the weights have no bias. The
+// period grows by one part in `parts` at each sample: more parts weigh a burst more evenly.
+INLINE uint64_t weigh_adaptively(struct cpu_state *cpu, uint64_t parts) {
   uint64_t now_ns = bpf_ktime_get_ns();
   uint64_t intervals = (now_ns - cpu->sampled_ns) / settings.event_interval_ns;
   uint64_t period = (intervals < 64 ? cpu->period >> intervals : 0) | 1;
   if (bpf_get_prandom_u32() % period)
     return 0;
-  cpu->period = period + period / 2 + 1;
+  cpu->period = period + period / parts + 1;
   cpu->sampled_ns = now_ns;
   return period;
 }
@@ -46,7 +47,7 @@ INLINE uint64_t weigh_adaptively(struct cpu_state *cpu) {
 // What a sample taken now would stand for; 0 to take none.
 INLINE uint64_t weigh(struct cpu_state *cpu, uint64_t event_period) {
   if (settings.event_interval_ns)
-    return weigh_adaptively(cpu);
+    return weigh_adaptively(cpu, 2);
   if (!settings.events_a_sample)
     return control.clock_period_ns ?: event_period;
   if (++cpu->events < settings.events_a_sample)

@@ -1,0 +1,141 @@
+#include "heap/growth.h"
+
+#include "heap/calibration.h"
+#include <errno.h>
+#include <math.h>
+
+enum {
+  LEAST_SHOWN_BYTES = 256 * KIB,
+  LEAST_SHOWN_PERCENT = 2,
+  // A stratum is fitted by itself if it has so much of the growth, and so many sampled pages.
+  LEAST_STRATUM_PERCENT = 5,
+  LEAST_STRATUM_PAGES = 30,
+  MOST_UNKNOWN_PERCENT = 25,
+};
+// More than this is growth that took no fault.
+#define MOST_SCALE 1.1
+
+struct fitting {
+  struct heap_growth *growth;
+  const struct heap_process *process;
+  struct heap_usage baseline; // the last measurement before any call was missed
+  bool is_apart[HEAP_STRATA]; // the others are fitted together, to what these leave
+};
+
+static struct heap_usage baseline_of(const struct heap_process *process, uint64_t first_gap_ns) {
+  struct heap_usage baseline = process->is_new_program ? (struct heap_usage){0} : *process->usages;
+  for (size_t i = 0; i < process->usage_count && process->usages[i].time_ns <= first_gap_ns; i++)
+    baseline = process->usages[i];
+  return baseline;
+}
+
+// The largest stays with the rest, whose growth is measured and not sampled.
+static void choose_strata(struct fitting *fitting, const struct heap_weighed_block *blocks,
+                          size_t count) {
+  double bytes[HEAP_STRATA] = {0}, all = 0;
+  size_t pages[HEAP_STRATA] = {0}, largest = HEAP_UNKNOWN_STRATUM + 1;
+  const struct heap_growth *growth = fitting->growth;
+  for (const struct heap_page *page = growth->pages; page < growth->pages + growth->count; page++)
+    if (page->verdict == HEAP_PAGE_CLAIMED && page->touch->is_inspected &&
+        page->touch->time_ns > fitting->baseline.time_ns) {
+      bytes[page->stratum] += heap_touch_bytes(page->touch);
+      all += heap_touch_bytes(page->touch);
+      pages[page->stratum]++;
+    }
+  for (size_t i = largest; i < HEAP_STRATA; i++)
+    largest = bytes[i] > bytes[largest] ? i : largest;
+  for (size_t i = 0; i < count && bytes[HEAP_UNKNOWN_STRATUM] * 100 <= all * MOST_UNKNOWN_PERCENT;
+       i++) {
+    uint8_t stratum = heap_stratum_of(blocks[i].block);
+    fitting->is_apart[stratum] |= stratum != largest && blocks[i].site &&
+                                  blocks[i].reach.likely > 0 &&
+                                  pages[stratum] >= LEAST_STRATUM_PAGES &&
+                                  bytes[stratum] * 100 >= all * LEAST_STRATUM_PERCENT;
+  }
+}
+
+// The touches give the shares, and the measurements the amount. `stratum` is unknown for the rest.
+static void measure_stratum(const struct fitting *fitting, uint8_t stratum,
+                            struct heap_usage *usages) {
+  struct heap_growth *growth = fitting->growth;
+  const struct heap_page *page = growth->pages, *end = page + growth->count;
+  double all = 0, own = 0, others = 0, base = fitting->baseline.anonymous_bytes;
+  growth->scale = 1;
+  for (size_t i = 0; i < fitting->process->usage_count; i++) {
+    struct heap_usage usage = fitting->process->usages[i];
+    for (; page < end && page->touch->time_ns <= usage.time_ns; page++) {
+      double bytes =
+          page->touch->time_ns > fitting->baseline.time_ns ? heap_touch_bytes(page->touch) : 0;
+      bool is_claimed = page->verdict == HEAP_PAGE_CLAIMED;
+      all += bytes;
+      own += is_claimed && page->stratum == stratum ? bytes : 0;
+      others +=
+          (is_claimed ? fitting->is_apart[page->stratum] : page->verdict != HEAP_PAGE_IN_BLOCK)
+              ? bytes
+              : 0;
+    }
+    if (all > 0)
+      growth->scale = MIN(MAX(usage.anonymous_bytes - base, 0) / all, MOST_SCALE);
+    usage.anonymous_bytes -= growth->scale * others;
+    usages[i] = stratum == HEAP_UNKNOWN_STRATUM
+                    ? usage
+                    : (struct heap_usage){usage.time_ns, base + growth->scale * own};
+  }
+}
+
+static int compare_touch_times(const void *left, const void *right) {
+  uint64_t a = ((const struct heap_page *)left)->touch->time_ns;
+  uint64_t b = ((const struct heap_page *)right)->touch->time_ns;
+  return (a > b) - (a < b);
+}
+
+// Mappings are with the rest, as the measurements have them.
+static uint8_t fitted_with(const struct fitting *fitting, const struct heap_block *block) {
+  uint8_t stratum = heap_stratum_of(block);
+  return fitting->is_apart[stratum] && block->calls == sonde_HeapCalls_HEAP_CALLS_MALLOC
+             ? stratum
+             : HEAP_UNKNOWN_STRATUM;
+}
+
+static int compare_strata(const void *left, const void *right, void *fitting) {
+  const struct heap_block *a = ((const struct heap_weighed_block *)left)->block;
+  const struct heap_block *b = ((const struct heap_weighed_block *)right)->block;
+  return fitted_with(fitting, a) - fitted_with(fitting, b)
+             ?: (a->born_ns > b->born_ns) - (a->born_ns < b->born_ns);
+}
+
+int heap_growth_fit(struct heap_growth *growth, const struct heap_observations *seen,
+                    const struct heap_process *process, struct heap_weighed_block *blocks,
+                    size_t block_count, const struct heap_touch *touches, size_t touch_count,
+                    uint64_t end_ns) {
+  *growth = (struct heap_growth){0};
+  const struct heap_windows *windows = &seen->windows[sonde_HeapCalls_HEAP_CALLS_MALLOC];
+  if (!touch_count || !process->usage_count || !windows->count || !windows->all->end_ns)
+    return heap_calibrate(blocks, block_count, seen, process, end_ns);
+  struct heap_process part = *process;
+  AUTO_FREE struct heap_usage *usages = part.usages = calloc(process->usage_count, sizeof *usages);
+  if (!usages || !(growth->pages = calloc(touch_count, sizeof *growth->pages)))
+    return -ENOMEM;
+  for (; growth->count < touch_count; growth->count++)
+    growth->pages[growth->count].touch = &touches[growth->count];
+  struct fitting fitting = {growth, process, baseline_of(process, windows->all->end_ns)};
+  double grown =
+      process->usages[process->usage_count - 1].anonymous_bytes - fitting.baseline.anonymous_bytes;
+  int result = heap_pages_judge(growth->pages, growth->count, seen, blocks, block_count,
+                                grown < LEAST_SHOWN_BYTES ? INFINITY
+                                                          : MAX((double)LEAST_SHOWN_BYTES,
+                                                                grown * LEAST_SHOWN_PERCENT / 100));
+  qsort(growth->pages, growth->count, sizeof *growth->pages, compare_touch_times);
+  choose_strata(&fitting, blocks, block_count);
+  qsort_r(blocks, block_count, sizeof *blocks, compare_strata, &fitting);
+  for (size_t stratum = 0, first = 0, end = 0; result == 0 && stratum < HEAP_STRATA;
+       stratum++, first = end) {
+    while (end < block_count && fitted_with(&fitting, blocks[end].block) == stratum)
+      end++;
+    if (stratum != HEAP_UNKNOWN_STRATUM && end == first)
+      continue;
+    measure_stratum(&fitting, (uint8_t)stratum, usages);
+    result = heap_calibrate(blocks + first, end - first, seen, &part, end_ns);
+  }
+  return result;
+}
