@@ -26,7 +26,7 @@ struct heap_toucher {
   struct heap_toucher *sibling; // another with that caller
   bool frees;                   // its pages went on to other blocks
   bool may_free;                // its function frees blocks, and those may be the ones in them
-  bool is_shown, has_many_owners;
+  bool is_measured_by_faults, has_many_owners;
   size_t page_count;
   double bytes, reused_bytes;
   uint64_t reused_places, reused_place; // where other stacks' small blocks were seen in its pages
@@ -35,6 +35,7 @@ struct heap_toucher {
   size_t kept_count; // of those that stand for others
   const struct heap_block *owner;
   uint64_t least_size, most_size; // of its own blocks; 0 if it has none
+  uint64_t from_ns, to_ns;        // that those stand for
 };
 
 struct judge {
@@ -182,6 +183,8 @@ static void learn_toucher(struct heap_toucher *toucher, struct heap_weighed_bloc
   if (is_own) {
     toucher->least_size = MIN(toucher->least_size ?: size, size);
     toucher->most_size = MAX(toucher->most_size, size);
+    toucher->from_ns = MIN(toucher->from_ns ?: UINT64_MAX, weighed->reach.from_ns);
+    toucher->to_ns = MAX(toucher->to_ns, weighed->reach.to_ns);
   }
   if (relation == BY_FUNCTION) {
     toucher->may_free |= is_freed;
@@ -201,7 +204,7 @@ static void learn_toucher(struct heap_toucher *toucher, struct heap_weighed_bloc
 
 static void leave_to_toucher(struct heap_toucher *toucher, struct heap_weighed_block *weighed,
                              enum relation relation) {
-  if (toucher->is_shown && relation != BY_FUNCTION)
+  if (toucher->is_measured_by_faults && relation != BY_FUNCTION)
     weighed->reach.least = weighed->reach.likely = weighed->reach.most = 0;
 }
 
@@ -217,13 +220,15 @@ static void learn_block(struct judge *judge, struct heap_weighed_block *weighed)
 }
 
 // With the allocator's overhead; 0 if unknown. An allocator whose records cannot be read keeps each
-// size in pages of its own.
+// size in pages of its own, until it gives a large block's to others.
 static uint64_t block_bytes_of(const struct heap_page *page) {
   const struct heap_toucher *toucher = page->toucher;
   if (page->touch->content == sonde_HeapContent_HEAP_CONTENT_LARGE)
     return UINT64_MAX;
   if (page->touch->block_bytes)
     return page->touch->block_bytes;
+  if (toucher->most_size > HEAP_SMALL_BLOCK_BYTES && toucher->reused_places > SHARED_PLACES)
+    return 0;
   return stratum_of_size(toucher->least_size) == stratum_of_size(toucher->most_size)
              ? toucher->most_size
              : 0;
@@ -238,40 +243,49 @@ static bool has_size(const bool *sizes, uint64_t block_bytes) {
   return memchr(sizes + least, true, most - least + 1);
 }
 
-// A page of small blocks is touched by whichever of that size came first.
-static bool is_touchers_own(const struct judge *judge, const struct heap_page *page,
-                            uint64_t block_bytes) {
+static bool may_be_touchers(const struct heap_page *page) {
   const struct heap_toucher *toucher = page->toucher;
-  if (toucher->frees || page->touch->content == sonde_HeapContent_HEAP_CONTENT_REUSED)
-    return false;
-  if (page->stratum == HEAP_LARGE_STRATUM)
-    return true;
-  if (toucher->reused_bytes * 100 > toucher->bytes * REUSED_PERCENT)
-    return false;
+  return !toucher->frees && page->touch->content != sonde_HeapContent_HEAP_CONTENT_REUSED &&
+         (page->stratum == HEAP_LARGE_STRATUM ||
+          (!toucher->may_free && toucher->reused_bytes * 100 <= toucher->bytes * REUSED_PERCENT));
+}
+
+// Whether its toucher's pages say all that is known of that stack. A page of small blocks is
+// touched by whichever of that size came first.
+static bool is_touchers_own(const struct judge *judge, const struct heap_page *page) {
+  const struct heap_toucher *toucher = page->toucher;
+  uint64_t block_bytes = block_bytes_of(page);
   bool is_unseen = !toucher->most_size && toucher->page_count >= MANY_PAGES &&
                    toucher->bytes * 100 >= judge->bytes * MANY_PAGES_PERCENT;
-  return is_unseen ||
-         !(toucher->may_free || (block_bytes && has_size(judge->is_freed, block_bytes)));
+  return may_be_touchers(page) && toucher->kept_count < MANY_KEPT &&
+         (page->stratum == HEAP_LARGE_STRATUM || is_unseen || !block_bytes ||
+          !has_size(judge->is_freed, block_bytes));
+}
+
+// Its toucher went on into a part of a gap that another phase's window stands for.
+static bool is_out_of_reach(const struct heap_page *page) {
+  const struct heap_toucher *toucher = page->toucher;
+  return may_be_touchers(page) && toucher->kept_count >= MANY_KEPT &&
+         (page->touch->time_ns < toucher->from_ns || page->touch->time_ns > toucher->to_ns);
 }
 
 static void judge_page(const struct judge *judge, struct heap_page *page) {
   const struct heap_toucher *toucher = page->toucher;
   const struct heap_touch *touch = page->touch;
+  const struct heap_windows *windows = &judge->seen->windows[sonde_HeapCalls_HEAP_CALLS_MALLOC];
   uint64_t block_bytes = block_bytes_of(page);
   page->stratum = block_bytes ? stratum_of_size(block_bytes) : HEAP_UNKNOWN_STRATUM;
   if (page->verdict == HEAP_PAGE_IN_BLOCK)
     return;
-  if (!is_touchers_own(judge, page, block_bytes)) {
-    if (block_bytes ? !has_size(touch->is_free ? judge->was_kept : judge->is_kept, block_bytes)
-                    : !toucher->most_size)
-      page->verdict = HEAP_PAGE_UNEXPLAINED;
-  } else if (toucher->kept_count < MANY_KEPT) {
-    const struct heap_windows *windows = &judge->seen->windows[sonde_HeapCalls_HEAP_CALLS_MALLOC];
+  if (is_touchers_own(judge, page) || is_out_of_reach(page)) {
     page->verdict = touch->is_free || touch->time_ns < windows->all->end_ns ||
                             judge->seen->processes[touch->process].has_hidden_heap
                         ? HEAP_PAGE_UNEXPLAINED
                         : HEAP_PAGE_SHOWN;
     page->owner = toucher->has_many_owners ? NULL : toucher->owner;
+  } else if (block_bytes ? !has_size(touch->is_free ? judge->was_kept : judge->is_kept, block_bytes)
+                         : !toucher->most_size) {
+    page->verdict = HEAP_PAGE_UNEXPLAINED;
   }
 }
 
@@ -300,7 +314,8 @@ int heap_pages_judge(struct heap_page *pages, size_t count, const struct heap_ob
       *page = *page->toucher->latest;
       page->touch = touch;
     }
-    page->toucher->is_shown |= page->verdict == HEAP_PAGE_SHOWN;
+    page->toucher->is_measured_by_faults |=
+        page->verdict == HEAP_PAGE_SHOWN && is_touchers_own(&judge, page);
     shown_bytes += page->verdict == HEAP_PAGE_SHOWN ? heap_touch_bytes(touch) : 0;
   }
   for (size_t i = 0; shown_bytes >= least_shown_bytes && i < block_count; i++)

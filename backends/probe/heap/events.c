@@ -143,7 +143,10 @@ static int record_fault(struct heap_capture *capture, const struct probe_note *n
   struct sample_source *source = capture->prober.source;
   uint64_t address = note->words[0], time_ns = raw->header.time_ns;
   uint64_t pages = note->weight * heap_touch_multiple(capture, time_ns);
-  bool is_sampled = pages && source_admit(source);
+  // A program's start is seen whole, and has no blocks to learn from.
+  const struct heap_process *known = table_get(&capture->processes, raw->header.pid);
+  bool is_starting = !capture->missed_ns[HEAP_GROUP_MALLOC] && !(known && known->allocators);
+  bool is_sampled = pages && !is_starting && source_admit(source);
   struct sample sample;
   raw->header.running.weight = (uint64_t)getpagesize();
   int result = is_sampled ? walk(capture, raw, &sample) : 0;

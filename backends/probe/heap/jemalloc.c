@@ -5,6 +5,9 @@
 // Limit: a file's variables that are searched for jemalloc's map of pages. Past it: a missed free
 // is found only if its address is used again.
 #define LIMIT_HEAP_JEMALLOC_SEARCH_BYTES (8 * MIB)
+// Limit: how far into a stretch that jemalloc has freed a page is known to be free. Past it: the
+// page counts as in use until jemalloc gives it back.
+#define LIMIT_HEAP_JEMALLOC_FREE_BYTES (128 * MIB)
 
 enum {
   PAGE_BITS = 12,
@@ -119,18 +122,22 @@ bool jemalloc_has_freed(const struct heap_reader *reader, const struct allocator
                     is_free_region(&extent, region, address));
 }
 
-// Only a slab has entries for all of its pages. Any other extent has them for its first and last.
+// Only a slab has entries for all of its pages. Any other extent has them for its first and last. A
+// part of the leaf that is not in memory has none.
 static uint64_t previous_listed_page(const struct heap_reader *reader, uint64_t leaf,
                                      uint64_t address) {
-  uint64_t entries[PAGE_BYTES / sizeof(uint64_t)],
-      index = (address >> PAGE_BITS) % (1U << LEVEL_BITS);
-  size_t count = MIN(index + 1, ARRAY_SIZE(entries));
-  if (!heap_peek(reader, leaf + (index + 1 - count) * sizeof *entries, entries,
-                 count * sizeof *entries))
-    return address;
-  for (size_t back = 0; back < count; back++)
-    if (entries[count - 1 - back] % (UINT64_C(1) << ADDRESS_BITS) >= EXTENT_ALIGNMENT)
-      return address - back * PAGE_BYTES;
+  uint64_t entries[PAGE_BYTES / sizeof(uint64_t)];
+  uint64_t index = (address >> PAGE_BITS) % (1U << LEVEL_BITS);
+  for (uint64_t end = index + 1, start;
+       end && index + 1 - end < LIMIT_HEAP_JEMALLOC_FREE_BYTES / PAGE_BYTES; end = start) {
+    start = (end - 1) / ARRAY_SIZE(entries) * ARRAY_SIZE(entries);
+    if (!heap_peek(reader, leaf + start * sizeof *entries, entries,
+                   (end - start) * sizeof *entries))
+      continue;
+    for (uint64_t at = end; at-- > start;)
+      if (entries[at - start] % (UINT64_C(1) << ADDRESS_BITS) >= EXTENT_ALIGNMENT)
+        return address - (index - at) * PAGE_BYTES;
+  }
   return address;
 }
 
