@@ -36,7 +36,8 @@ struct job {
 
 static const struct bench_measure plain = {"plain_s", "alone", BENCH_SECONDS},
                                   slowdown = {"slowdown_percent", "slowdown", BENCH_PERCENT},
-                                  peer = {"heaptrack_slowdown_percent", "heaptrack's", BENCH_PERCENT},
+                                  peer = {"heaptrack_slowdown_percent", "heaptrack's",
+                                          BENCH_PERCENT},
                                   ratio = {"over_heaptrack", "over heaptrack's", BENCH_RATIO};
 
 static bool is_installed(const char *program) {
@@ -77,7 +78,8 @@ static int job_wait(struct bench *bench, struct job *job, const struct workload 
   int result = workload->socket
                    ? bench_wait(bench, &job->client, error)
                          ?: bench_run(bench, &ender,
-                                      BENCH_COMMAND("redis-cli", "-s", workload->socket, "shutdown", "nosave"),
+                                      BENCH_COMMAND("redis-cli", "-s", workload->socket, "shutdown",
+                                                    "nosave"),
                                       error)
                    : 0;
   return result ?: bench_wait(bench, &job->target, error);
@@ -87,7 +89,8 @@ static int time_alone(struct bench *bench, const struct workload *workload, bool
                       double *wall_ns, struct error *error) {
   struct bench_path output = bench_path(bench, "heaptrack");
   // At its best: it names nothing while the target runs.
-  const char *arguments[MOST_ARGUMENTS + PEER_ARGUMENTS] = {"heaptrack", "--raw", "-o", output.text};
+  const char *arguments[MOST_ARGUMENTS + PEER_ARGUMENTS] = {"heaptrack", "--raw", "-o",
+                                                            output.text};
   memcpy(arguments + PEER_ARGUMENTS, workload->target, sizeof workload->target);
   CLEANUP(job_free) struct job job = {{.is_held = true}};
   int result = bench_start_loaded(bench, &job.target, arguments + (has_heaptrack ? 0 : PEER_ARGUMENTS), error)
@@ -182,7 +185,8 @@ static void add_if_installed(struct course *course, const char *program, struct 
 
 static int run(struct bench *bench, struct error *error) {
   struct course course = {.table = bench_table(bench, "memory", "Slowdown under --mode memory")};
-  bench_note(course.table, "The targets are a slowdown under 5%%, and a tenth of heaptrack's. sonde's is in CPU time, against a twin on the same CPU.");
+  bench_note(course.table, "The targets are a slowdown under 5%%, and a tenth of heaptrack's. "
+                           "sonde's is in CPU time, against a twin on the same CPU.");
   if (!is_installed("heaptrack"))
     bench_note(course.table, "heaptrack is not installed, and is left out.");
   char query[256], requests[32];
@@ -196,9 +200,11 @@ static int run(struct bench *bench, struct error *error) {
   int result = is_installed("g++") ? prepare_compile(bench, unit.text, &compiler, error) : 0;
   struct workload sqlite = {"sqlite3", {"sqlite3", ":memory:", query}};
   struct workload compile = {
-      "C++ compile", {compiler.text, "-quiet", "-fpreprocessed", "-O1", unit.text, "-o", "/dev/null"}};
+      "C++ compile",
+      {compiler.text, "-quiet", "-fpreprocessed", "-O1", unit.text, "-o", "/dev/null"}};
   add_if_installed(&course, "sqlite3", sqlite, sqlite);
-  add_if_installed(&course, "redis-server", redis_on(sockets[0].text, requests), redis_on(sockets[1].text, requests));
+  add_if_installed(&course, "redis-server", redis_on(sockets[0].text, requests),
+                   redis_on(sockets[1].text, requests));
   add_if_installed(&course, "g++", compile, compile);
   return result ?: bench_rounds(bench, course.count, run_case, &course, error);
 }

@@ -28,6 +28,8 @@ struct address_space {
     uint64_t seen_ns; // when that was read
     uint64_t paid_ns; // when the readings so far will have been within their share of CPU
     struct departures departures; // since /proc was last read
+    uint32_t new_pid;             // whose first look has been put off
+    uint64_t new_ns;              // since then
   } watch;
 };
 

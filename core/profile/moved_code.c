@@ -10,8 +10,13 @@
 // move is noticed at the next look.
 #define LIMIT_MOVED_CODE_CPU_PERCENT 1U
 
+// Limit: new processes a second whose moved code is looked for at once. Past it: only after 0.2 s
+// of samples.
+#define LIMIT_MOVED_CODE_NEW_PROCESSES 4U
+
 enum {
-  BURST_S = 60 // whose share may be spent at once
+  BURST_S = 60, // whose share may be spent at once
+  BRIEF_PROCESS_MS = 200,
 };
 
 static void copies_answered(struct helper_call *call, int result, struct helper_data *answer) {
@@ -121,6 +126,19 @@ static void moves_answered(struct helper_call *call, int result, struct helper_d
   space->watch.departures.count = 0;
 }
 
+// A look at each brief process of a build would double the agent's work.
+static bool puts_off_first_look(struct code_watch *watch, uint32_t pid, uint64_t time_ns) {
+  static uint64_t paid_ns;
+  if (watch->new_pid == pid)
+    return time_ns < watch->new_ns + BRIEF_PROCESS_MS * NS_PER_MS;
+  bool is_affordable = paid_ns < time_ns + NS_PER_S;
+  if (is_affordable)
+    paid_ns = MAX(paid_ns, time_ns) + NS_PER_S / LIMIT_MOVED_CODE_NEW_PROCESSES;
+  watch->new_pid = pid;
+  watch->new_ns = is_affordable ? 0 : time_ns;
+  return !is_affordable;
+}
+
 // Code that is moved onto code lowers the kernel's count of it, which can be read with no lock. A
 // new mapping could make up for that.
 void moved_code_watch(struct address_space **space, const struct fs_view *view, uint64_t time_ns) {
@@ -129,7 +147,8 @@ void moved_code_watch(struct address_space **space, const struct fs_view *view, 
     return;
   struct code_watch *watch = &(*space)->watch;
   if (LIKELY(watch->pid == pid && time_ns <= watch->seen_ns) ||
-      time_ns + BURST_S * NS_PER_S < watch->paid_ns)
+      time_ns + BURST_S * NS_PER_S < watch->paid_ns ||
+      (watch->pid != pid && puts_off_first_look(watch, pid, time_ns)))
     return;
   uint64_t now_ns = clock_now_ns(), kib = 0;
   bool is_gone = proc_status_number(view->ids[0], "VmLib", false, &kib) < 0;
@@ -141,7 +160,7 @@ void moved_code_watch(struct address_space **space, const struct fs_view *view, 
   if (address_space_make_writable(space) < 0)
     return;
   watch = &(*space)->watch;
-  *watch = (struct code_watch){pid, kib, now_ns, watch->paid_ns, watch->departures};
+  *watch = (struct code_watch){pid, kib, now_ns, watch->paid_ns, watch->departures, pid};
   struct helper_call *call = &(*space)->moves_call;
   helper_call_cancel(call);
   if ((is_gone && proc_status_number(pid, "VmLib", false, &kib) < 0) ||
