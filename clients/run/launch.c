@@ -45,6 +45,8 @@ static int prepare_local(struct launch *launch, char *const *arguments, struct e
     // Yama lets only an ancestor read a thread, and the agent is a sibling. This admits our
     // descendants, and lasts through exec.
     prctl(PR_SET_PTRACER, getppid());
+    // It may be stopped for its probes when both this process and the agent are killed.
+    prctl(PR_SET_PDEATHSIG, SIGCONT);
     child_await_release(launch->gate_fd);
     child_exec(launch->gate_fd, arguments, NULL);
   }

@@ -27,7 +27,8 @@ def test_a_library_that_a_wrapped_command_loads_at_its_start_is_exact_by_default
     assert result.counts == {"plugin_work": (101, 0)} and result["probed_late"] == 0
 
 
-def test_a_starting_command_waits_asleep_and_goes_on_if_the_agent_is_killed(start, calls):
+@pytest.mark.parametrize("kills_client", [False, True])
+def test_a_starting_command_waits_asleep_and_goes_on_if_the_agent_is_killed(start, calls, kills_client):
     client = start(SONDE, "latency", "busy", "--", "sh", "-c", f"echo $$; read line; exec {calls} none pausing",
                    stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     command = int(client.stdout.readline())
@@ -38,6 +39,9 @@ def test_a_starting_command_waits_asleep_and_goes_on_if_the_agent_is_killed(star
         wait_until(lambda: stat(agent)[0] == "T")
         print(file=client.stdin, flush=True)
         wait_until(lambda: stat(command)[0] == "T", "the command to sleep")
+        if kills_client:
+            client.kill()
+            client.wait()
     finally:
         os.kill(agent, signal.SIGKILL)
     assert client.communicate("\n\n", TIMEOUT_S)[0].startswith("ready\ndone\n")
