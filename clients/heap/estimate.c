@@ -204,6 +204,8 @@ int heap_estimate_build(struct heap_estimate *estimate, const struct heap_observ
   estimate->least_allocated_bytes = MIN(estimate->least_allocated_bytes, estimate->allocated_bytes);
   estimate->most_allocated_bytes = MAX(estimate->most_allocated_bytes, estimate->allocated_bytes);
   count_gaps(estimate, seen, builder.end_ns);
+  double unexplained = estimate->gaps ? estimate->growth_bytes - estimate->explained_bytes : 0;
+  estimate->most_held_bytes = MAX(estimate->most_held_bytes, estimate->held_bytes + unexplained);
   return result;
 }
 

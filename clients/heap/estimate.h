@@ -7,7 +7,8 @@
 
 struct heap_estimate {
   double held_bytes, allocated_bytes;
-  // By the windows' timing alone, with two standard errors of sampling.
+  // By the windows' timing alone, with two standard errors of sampling. Growth that is not
+  // explained may be held too.
   double least_held_bytes, most_held_bytes;
   double least_allocated_bytes, most_allocated_bytes;
   double fitted_bytes;    // of those held, where the growth set the weights

@@ -15,11 +15,17 @@ enum {
 // More than this is growth that took no fault.
 #define MOST_SCALE 1.1
 
+// Other groups are one stratum each, and have its number.
+enum {
+  MAIN_GROUP = HEAP_UNKNOWN_STRATUM, // has the growth that the others leave
+  MINOR_GROUP = HEAP_STRATA,         // strata with little growth, or none
+};
+
 struct fitting {
   struct heap_growth *growth;
   const struct heap_process *process;
-  struct heap_usage baseline; // the last measurement before any call was missed
-  bool is_apart[HEAP_STRATA]; // the others are fitted together, to what these leave
+  struct heap_usage baseline;  // the last measurement before any call was missed
+  uint8_t groups[HEAP_STRATA]; // each is fitted by itself
 };
 
 static struct heap_usage baseline_of(const struct heap_process *process, uint64_t first_gap_ns) {
@@ -29,8 +35,8 @@ static struct heap_usage baseline_of(const struct heap_process *process, uint64_
   return baseline;
 }
 
-// The largest stays with the rest, whose growth is measured and not sampled.
-static void choose_strata(struct fitting *fitting, const struct heap_weighed_block *blocks,
+// The largest is in the main group, whose growth is measured and not sampled.
+static void choose_groups(struct fitting *fitting, const struct heap_weighed_block *blocks,
                           size_t count) {
   double bytes[HEAP_STRATA] = {0}, all = 0;
   size_t pages[HEAP_STRATA] = {0}, largest = HEAP_UNKNOWN_STRATUM + 1;
@@ -44,19 +50,21 @@ static void choose_strata(struct fitting *fitting, const struct heap_weighed_blo
     }
   for (size_t i = largest; i < HEAP_STRATA; i++)
     largest = bytes[i] > bytes[largest] ? i : largest;
-  for (size_t i = 0; i < count && bytes[HEAP_UNKNOWN_STRATUM] * 100 <= all * MOST_UNKNOWN_PERCENT;
-       i++) {
-    uint8_t stratum = heap_stratum_of(blocks[i].block);
-    fitting->is_apart[stratum] |= stratum != largest && blocks[i].site &&
-                                  blocks[i].reach.likely > 0 &&
-                                  pages[stratum] >= LEAST_STRATUM_PAGES &&
-                                  bytes[stratum] * 100 >= all * LEAST_STRATUM_PERCENT;
+  if (pages[largest] < LEAST_STRATUM_PAGES ||
+      bytes[HEAP_UNKNOWN_STRATUM] * 100 > all * MOST_UNKNOWN_PERCENT)
+    return;
+  bool has_blocks[HEAP_STRATA] = {0};
+  for (size_t i = 0; i < count; i++)
+    has_blocks[heap_stratum_of(blocks[i].block)] |= blocks[i].site && blocks[i].reach.likely > 0;
+  for (uint8_t i = HEAP_UNKNOWN_STRATUM + 1; i < HEAP_STRATA; i++) {
+    bool is_notable = has_blocks[i] && pages[i] >= LEAST_STRATUM_PAGES &&
+                      bytes[i] * 100 >= all * LEAST_STRATUM_PERCENT;
+    fitting->groups[i] = i == largest && has_blocks[i] ? MAIN_GROUP : is_notable ? i : MINOR_GROUP;
   }
 }
 
-// The touches give the shares, and the measurements the amount. `stratum` is unknown for the rest.
-static void measure_stratum(const struct fitting *fitting, uint8_t stratum,
-                            struct heap_usage *usages) {
+// The touches give the shares, and the measurements the amount.
+static void measure_group(const struct fitting *fitting, uint8_t group, struct heap_usage *usages) {
   struct heap_growth *growth = fitting->growth;
   const struct heap_page *page = growth->pages, *end = page + growth->count;
   double all = 0, own = 0, others = 0, base = fitting->baseline.anonymous_bytes;
@@ -68,16 +76,16 @@ static void measure_stratum(const struct fitting *fitting, uint8_t stratum,
           page->touch->time_ns > fitting->baseline.time_ns ? heap_touch_bytes(page->touch) : 0;
       bool is_claimed = page->verdict == HEAP_PAGE_CLAIMED;
       all += bytes;
-      own += is_claimed && page->stratum == stratum ? bytes : 0;
-      others +=
-          (is_claimed ? fitting->is_apart[page->stratum] : page->verdict != HEAP_PAGE_IN_BLOCK)
-              ? bytes
-              : 0;
+      own += is_claimed && fitting->groups[page->stratum] == group ? bytes : 0;
+      others += (is_claimed ? fitting->groups[page->stratum] != MAIN_GROUP
+                            : page->verdict != HEAP_PAGE_IN_BLOCK)
+                    ? bytes
+                    : 0;
     }
     if (all > 0)
       growth->scale = MIN(MAX(usage.anonymous_bytes - base, 0) / all, MOST_SCALE);
     usage.anonymous_bytes -= growth->scale * others;
-    usages[i] = stratum == HEAP_UNKNOWN_STRATUM
+    usages[i] = group == MAIN_GROUP
                     ? usage
                     : (struct heap_usage){usage.time_ns, base + growth->scale * own};
   }
@@ -89,18 +97,16 @@ static int compare_touch_times(const void *left, const void *right) {
   return (a > b) - (a < b);
 }
 
-// Mappings are with the rest, as the measurements have them.
-static uint8_t fitted_with(const struct fitting *fitting, const struct heap_block *block) {
-  uint8_t stratum = heap_stratum_of(block);
-  return fitting->is_apart[stratum] && block->calls == sonde_HeapCalls_HEAP_CALLS_MALLOC
-             ? stratum
-             : HEAP_UNKNOWN_STRATUM;
+// Mappings are in the main group, as the measurements have them.
+static uint8_t group_of(const struct fitting *fitting, const struct heap_block *block) {
+  return block->calls == sonde_HeapCalls_HEAP_CALLS_MALLOC ? fitting->groups[heap_stratum_of(block)]
+                                                           : MAIN_GROUP;
 }
 
-static int compare_strata(const void *left, const void *right, void *fitting) {
+static int compare_groups(const void *left, const void *right, void *fitting) {
   const struct heap_block *a = ((const struct heap_weighed_block *)left)->block;
   const struct heap_block *b = ((const struct heap_weighed_block *)right)->block;
-  return fitted_with(fitting, a) - fitted_with(fitting, b)
+  return group_of(fitting, a) - group_of(fitting, b)
              ?: (a->born_ns > b->born_ns) - (a->born_ns < b->born_ns);
 }
 
@@ -126,15 +132,15 @@ int heap_growth_fit(struct heap_growth *growth, const struct heap_observations *
                                                           : MAX((double)LEAST_SHOWN_BYTES,
                                                                 grown * LEAST_SHOWN_PERCENT / 100));
   qsort(growth->pages, growth->count, sizeof *growth->pages, compare_touch_times);
-  choose_strata(&fitting, blocks, block_count);
-  qsort_r(blocks, block_count, sizeof *blocks, compare_strata, &fitting);
-  for (size_t stratum = 0, first = 0, end = 0; result == 0 && stratum < HEAP_STRATA;
-       stratum++, first = end) {
-    while (end < block_count && fitted_with(&fitting, blocks[end].block) == stratum)
+  choose_groups(&fitting, blocks, block_count);
+  qsort_r(blocks, block_count, sizeof *blocks, compare_groups, &fitting);
+  for (size_t group = 0, first = 0, end = 0; result == 0 && group <= MINOR_GROUP;
+       group++, first = end) {
+    while (end < block_count && group_of(&fitting, blocks[end].block) == group)
       end++;
-    if (stratum != HEAP_UNKNOWN_STRATUM && end == first)
+    if (group != MAIN_GROUP && end == first)
       continue;
-    measure_stratum(&fitting, (uint8_t)stratum, usages);
+    measure_group(&fitting, (uint8_t)group, usages);
     result = heap_calibrate(blocks + first, end - first, seen, &part, end_ns);
   }
   return result;

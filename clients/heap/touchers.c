@@ -4,6 +4,10 @@
 #include <errno.h>
 #include <string.h>
 
+// Limit: pairs of a block and a touched page that are related, for one process. Past it: later
+// blocks say nothing of pages.
+#define LIMIT_HEAP_RELATIONS (256 * 1024 * 1024)
+
 enum {
   LIBRARY_FRAMES = 8, // between a call such as fopen and the allocator, at the most
   WRAPPER_FRAMES = 3, // likewise, between the function that fills a block and the allocator
@@ -41,7 +45,7 @@ struct heap_toucher {
 struct judge {
   const struct heap_observations *seen;
   struct heap_page *pages;
-  size_t count;
+  size_t count, relations;
   double bytes;
   struct heap_toucher *touchers;
   struct table by_stack, by_caller;
@@ -59,11 +63,13 @@ enum relation {
 
 typedef void visitor(struct heap_toucher *, struct heap_weighed_block *, enum relation);
 
+// The steps are the allocators' usual size classes: 16 bytes up to 128.
 static uint8_t stratum_of_size(uint64_t bytes) {
-  return bytes > HEAP_SMALL_BLOCK_BYTES + SIZE_SLACK_BYTES
-             ? HEAP_LARGE_STRATUM
-             : (uint8_t)(64 - __builtin_clzll(
-                                  MIN(MAX(bytes, 32U), (uint64_t)HEAP_SMALL_BLOCK_BYTES) - 1));
+  if (bytes > HEAP_SMALL_BLOCK_BYTES + SIZE_SLACK_BYTES)
+    return HEAP_LARGE_STRATUM;
+  uint64_t last = MIN(MAX(bytes, 1U), (uint64_t)HEAP_SMALL_BLOCK_BYTES) - 1;
+  unsigned doublings = (unsigned)(63 - __builtin_clzll(last | 64) - 6);
+  return (uint8_t)(1 + 4 * doublings + (last >> (4 + doublings)));
 }
 
 uint8_t heap_stratum_of(const struct heap_block *block) {
@@ -147,9 +153,11 @@ static void visit_page(const struct judge *judge, const struct heap_page *page,
     visit(page->toucher, weighed, is_own ? BY_OWN_PAGE : BY_PAGE);
 }
 
-static void visit_touchers(const struct judge *judge, struct heap_weighed_block *weighed,
+static void visit_touchers(struct judge *judge, struct heap_weighed_block *weighed,
                            visitor *visit) {
   const struct heap_block *block = weighed->block;
+  if (judge->relations > (size_t)LIMIT_HEAP_RELATIONS)
+    return;
   const struct heap_page *end = judge->pages + judge->count;
   struct heap_page *first = first_page_after(judge, block->address), *page = first;
   for (; page < end && start_of(page->touch) < block->address + block->first_size; page++) {
@@ -157,6 +165,7 @@ static void visit_touchers(const struct judge *judge, struct heap_weighed_block 
       page->verdict = HEAP_PAGE_IN_BLOCK;
     visit_page(judge, page, weighed, visit);
   }
+  judge->relations += (size_t)(page - first);
   if (page == first && page > judge->pages && page < end && is_run(page - 1, page))
     visit_page(judge, page, weighed, visit);
   uint32_t stack = block->stack;
@@ -170,7 +179,7 @@ static void visit_touchers(const struct judge *judge, struct heap_weighed_block 
   for (size_t i = 0; i < WRAPPER_FRAMES && stack != PROFILE_NONE; i++)
     for (struct heap_toucher *toucher =
              table_get(&judge->by_caller, stack = caller_of(judge, stack));
-         toucher; toucher = toucher->sibling)
+         toucher; toucher = toucher->sibling, judge->relations++)
       visit(toucher, weighed, BY_FUNCTION);
 }
 

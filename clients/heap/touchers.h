@@ -7,9 +7,9 @@
 #include "heap/weights.h"
 
 enum {
-  // Blocks are told apart by the power of two of their size. All large ones are alike.
+  // Blocks are told apart by their size, in four steps to each doubling. All large ones are alike.
   HEAP_UNKNOWN_STRATUM = 0,
-  HEAP_LARGE_STRATUM = 14,
+  HEAP_LARGE_STRATUM = 29,
   HEAP_STRATA,
 };
 

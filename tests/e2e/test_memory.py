@@ -126,6 +126,15 @@ def test_a_small_leak_in_any_churn(allocator, kind):
 
 
 @slow
+def test_a_full_cache_of_a_like_size_does_not_take_a_leaks_growth(churn, start):
+    target = start(churn, "replace", 30)
+    wait_until(lambda: int(Path(f"/proc/{target.pid}/statm").read_text().split()[1]) > 4000)
+    profile = record("--mode", "memory", "--duration", "2s", "-p", target.pid)
+    assert profile.count(";leak") > 0.75 * profile.stats["memory"]["growth_bytes"], profile.stacks
+    assert profile.count(";replace") < 1.5 * 40000 * 256, profile.stacks
+
+
+@slow
 def test_a_cache_that_fills_does_not_hide_a_later_leak(churn):
     profile, output = record_output("--mode", "memory", "--", churn, "cache", 10)
     assert profile.count(";leak") == pytest.approx(int(output.split()[0]), rel=0.1)
@@ -187,6 +196,7 @@ def test_python_frames_on_what_its_allocator_takes(start):
     assert profile.count(r"main \(leak.py\);remember_large \(leak.py\)") == pytest.approx(large, rel=0.1)
     assert profile.count(r"main \(leak.py\);remember_small \(leak.py\)") == pytest.approx(small, rel=0.1)
     assert profile.count("forget") == 0
+    assert "each arena counts for the call that needed it" in profile.stderr
 
 
 def redis(*command):

@@ -16,6 +16,7 @@ struct function {
     MARKS_ALLOCATOR,
     MARKS_RUNTIME,
     MARKS_LOADER,
+    MARKS_PYTHON,
   } role;
   uint8_t detail; // a signature, an allocator or a runtime
 };
@@ -115,6 +116,7 @@ static const struct function functions[] = {
     {"_int_malloc", MARKS_ALLOCATOR, HEAP_GLIBC},
     {"_rtld_global", MARKS_LOADER}, // glibc's has a private malloc, and maps only files
 
+    {"PyObject_Malloc", MARKS_PYTHON},
     {"gHotSpotVMStructs", MARKS_RUNTIME, HEAP_RUNTIME_JVM},
     {"_ZN2v87Isolate10GetCurrentEv", MARKS_RUNTIME, HEAP_RUNTIME_V8},
     {"coreclr_initialize", MARKS_RUNTIME, HEAP_RUNTIME_DOTNET},
@@ -293,6 +295,7 @@ static bool identify(struct search *search) {
       file->allocator = function->detail;
     if (function->role == MARKS_RUNTIME)
       file->runtime = function->detail;
+    file->is_python |= function->role == MARKS_PYTHON;
     has_malloc |= function->role == PROBED && function->detail == HEAP_MALLOC;
   }
   if (elf_file_section(search->code.elf, ".go.buildinfo"))

@@ -25,7 +25,7 @@ enum heap_runtime {
 struct heap_file {
   enum heap_allocator allocator;
   enum heap_runtime runtime;
-  bool is_library, has_unseen_returns;
+  bool is_library, has_unseen_returns, is_python;
   // The file's own addresses of the allocator's code and of operator new, as far as they have
   // names.
   struct heap_range {

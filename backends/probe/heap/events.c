@@ -13,7 +13,9 @@
 #define LIMIT_HEAP_WALK_WAIT_MS 2000U
 
 enum {
-  ALLOCATOR_FRAMES = 24 // between a mapping and the call that needed it, at the most
+  ALLOCATOR_FRAMES = 24, // between a mapping and the call that needed it, at the most
+  LEAST_PYTHON_ARENA_BYTES = 256 * KIB,
+  NOTABLE_PYTHON_ARENAS = 5, // more than its start takes
 };
 
 static const struct heap_file *file_of(const struct heap_capture *capture,
@@ -78,6 +80,18 @@ static bool is_own_mapping(const struct heap_capture *capture, struct stack *sta
   stack->frames += inside;
   stack->count -= inside;
   return true;
+}
+
+static void count_python_arena(struct heap_capture *capture, const struct stack *stack,
+                               uint64_t size) {
+  const struct heap_file *file = stack->count ? file_of(capture, stack->frames) : NULL;
+  if (file && file->is_python && size >= LEAST_PYTHON_ARENA_BYTES &&
+      ++capture->python_arena_count == NOTABLE_PYTHON_ARENAS)
+    profile_stream_notice(
+        capture->prober.source->pipeline->stream,
+        "Python keeps objects of up to 512 bytes in arenas, and each arena counts for "
+        "the call that needed it, which need not be one that keeps objects; with "
+        "PYTHONMALLOC=malloc each object is seen");
 }
 
 // Nothing tells whether an older mapping is of a file, except that glibc's realloc moves none.
@@ -207,6 +221,8 @@ int heap_event_record(struct prober *prober, const struct probe_note *probed,
     is_sampled = is_own_mapping(capture, &sample.stack);
   else if (is_sampled)
     skip_wrappers(capture, &sample.stack);
+  if (is_sampled && note.event == HEAP_MAPPED)
+    count_python_arena(capture, &sample.stack, size);
   free_what_it_replaces(capture, process, &note, size, header->time_ns);
   if (is_sampled)
     heap_block_add(capture, process, &sample, &note, is_mapping);

@@ -31,7 +31,8 @@ static void file_searched(struct helper_call *call, int result, struct helper_da
   struct probe_file *file = CONTAINER_OF(call, struct probe_file, call);
   struct sample_source *source = file->prober->source;
   const struct heap_file *found = (const void *)answer->bytes.data;
-  if (result == 0 && (found->site_count || found->range_count || found->runtime) &&
+  if (result == 0 &&
+      (found->site_count || found->range_count || found->runtime || found->is_python) &&
       !(file->data = malloc(sizeof *found)))
     result = -ENOMEM;
   if (result == 0 && file->data)

@@ -74,7 +74,7 @@ struct heap_capture {
   uint64_t block_count, touch_count, last_id, interval_bytes;
   struct heap_window windows[HEAP_GROUPS];
   uint64_t missed_ns[HEAP_GROUPS]; // a block from before this may have been freed unseen
-  uint64_t lost_count, gap_count, cpu_ns;
+  uint64_t lost_count, gap_count, cpu_ns, python_arena_count;
 
   struct helper_call inspection;
   uint32_t inspected_pid, inspected_number;
