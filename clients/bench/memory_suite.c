@@ -126,7 +126,7 @@ static int time_twins(struct bench *bench, const struct workload twins[2], doubl
 static int run_case(struct bench *bench, size_t index, void *context, struct error *error) {
   struct course *course = context;
   const struct workload *workload = course->workloads[index];
-  double ours, plain_ns, peer_ns = 0;
+  double ours = 0, plain_ns = 0, peer_ns = 0;
   int result = time_twins(bench, workload, &ours, error)
                    ?: time_alone(bench, workload, false, &plain_ns, error);
   if (result == 0 && is_installed("heaptrack"))

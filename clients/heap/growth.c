@@ -56,10 +56,10 @@ static void choose_groups(struct fitting *fitting, const struct heap_weighed_blo
   bool has_blocks[HEAP_STRATA] = {0};
   for (size_t i = 0; i < count; i++)
     has_blocks[heap_stratum_of(blocks[i].block)] |= blocks[i].site && blocks[i].reach.likely > 0;
-  for (uint8_t i = HEAP_UNKNOWN_STRATUM + 1; i < HEAP_STRATA; i++) {
+  for (size_t i = HEAP_UNKNOWN_STRATUM + 1; i < HEAP_STRATA; i++) {
     bool is_notable = has_blocks[i] && pages[i] >= LEAST_STRATUM_PAGES &&
                       bytes[i] * 100 >= all * LEAST_STRATUM_PERCENT;
-    fitting->groups[i] = i == largest && has_blocks[i] ? MAIN_GROUP : is_notable ? i : MINOR_GROUP;
+    fitting->groups[i] = i == largest && has_blocks[i] ? MAIN_GROUP : is_notable ? (uint8_t)i : MINOR_GROUP;
   }
 }
 
