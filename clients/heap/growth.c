@@ -59,7 +59,9 @@ static void choose_groups(struct fitting *fitting, const struct heap_weighed_blo
   for (size_t i = HEAP_UNKNOWN_STRATUM + 1; i < HEAP_STRATA; i++) {
     bool is_notable = has_blocks[i] && pages[i] >= LEAST_STRATUM_PAGES &&
                       bytes[i] * 100 >= all * LEAST_STRATUM_PERCENT;
-    fitting->groups[i] = i == largest && has_blocks[i] ? MAIN_GROUP : is_notable ? (uint8_t)i : MINOR_GROUP;
+    fitting->groups[i] = i == largest && has_blocks[i] ? MAIN_GROUP
+                         : is_notable                  ? (uint8_t)i
+                                                       : MINOR_GROUP;
   }
 }
 

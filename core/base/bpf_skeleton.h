@@ -7,7 +7,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-#include <zlib.h>
+#include <zstd.h>
 
 #include "base/bpf_retype.h"
 #include <bpf/skel_internal.h>
@@ -16,11 +16,11 @@
 static inline int skeleton_load(struct bpf_load_and_run_opts *options) {
   uint32_t sizes[2];
   memcpy(sizes, options->data, sizeof sizes);
-  uLongf size = options->data_sz = sizes[0];
+  size_t size = options->data_sz = sizes[0];
   uint8_t *data = malloc(size);
   int result = -ENOMEM;
-  if (data &&
-      uncompress(data, &size, (const uint8_t *)options->data + sizeof sizes, sizes[1]) == Z_OK) {
+  if (data && ZSTD_decompress(data, size, (const uint8_t *)options->data + sizeof sizes,
+                              sizes[1]) == size) {
     bpf_retype_apply(data, size);
     options->data = data;
     result = bpf_load_and_run(options);

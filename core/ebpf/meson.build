@@ -7,7 +7,8 @@ bpf_compile = [find_program('clang', native: true), '-target', 'bpf', '-mcpu=v3'
   '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@']
 # Takes the skeleton's name.
 bpf_generate = [find_program('skeleton.py'),
-  find_program('bpftool', '/usr/sbin/bpftool', native: true), '@INPUT@']
+  find_program('bpftool', '/usr/sbin/bpftool', native: true), find_program('zstd', native: true),
+  '@INPUT@']
 
 ebpf = declare_dependency(
   dependencies: process,
