@@ -12,7 +12,7 @@
 
 // Limit: new processes a second whose moved code is looked for at once. Past it: only after 0.2 s
 // of samples.
-#define LIMIT_MOVED_CODE_NEW_PROCESSES 4U
+#define LIMIT_MOVED_CODE_NEW_PROCESSES 1U
 
 enum {
   BURST_S = 60, // whose share may be spent at once
