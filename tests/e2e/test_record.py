@@ -164,8 +164,9 @@ def test_kernel_frames_are_named_with_and_without_the_cache(monkeypatch, work, f
     monkeypatch.setenv("XDG_CACHE_HOME", str(work / "cache"))
     reader = ("dd", "if=/dev/urandom", "of=/dev/null", "bs=64k", "count=600")
     # With BPF, the kernel is asked for single names.
-    record("--no-inline", "--", *reader).expect(r";_*(libc_)?read;.*;vfs_read_\[k\];", 60)
-    assert not list(Path("cache").glob("sonde/kernel-*"))
+    profile = record("--no-inline", "--", *reader)
+    profile.expect(r";_*(libc_)?read;.*;vfs_read_\[k\];", 60)
+    assert profile.stats["source"] == "perf" or not list(Path("cache").glob("sonde/kernel-*"))
     for damage in (None, None, b"sondeks1 and then nonsense"):
         if damage:
             next(Path("cache/sonde").iterdir()).write_bytes(damage)
@@ -184,7 +185,8 @@ def test_an_ordinary_user_profiles_their_own_process(start, ordinary, chain):
 
 
 def test_an_ordinary_users_agent_runs_several_captures(start, ordinary, chain):
-    agent = Agent(start, program=ordinary.sonded)
+    # The default since Linux 5.16. Before that it leaves room for one.
+    agent = Agent(start, program=("prlimit", f"--memlock={8 << 20}", *ordinary.sonded))
     target = start(*ordinary.user, chain)
     wait_for_cpu(target.pid, 0.02)
     recordings = [Recording(start, "-p", target.pid, program=agent.client, name=f"out{i}") for i in range(3)]
