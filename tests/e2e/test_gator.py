@@ -150,7 +150,7 @@ def test_a_little_data_is_flushed_without_waiting_for_more(start, mount):
 def test_a_read_error_is_an_error_and_keeps_the_data_before_it(mount):
     driver = mount(supply=3 * MIB, then_fail=1)
     done = gator(check=False)
-    assert done.returncode == 1 and "buffer: Input/output error" in done.stderr
+    assert done.returncode == 1 and re.search("buffer: (Input/output|I/O) error", done.stderr)
     assert saved() == driver.sent() and len(saved()) >= 3 * MIB
     assert driver.writes()[-1] == "write enable 0" and stats()["end_reason"] == "failure"
 
