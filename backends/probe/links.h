@@ -12,7 +12,7 @@ struct probe_process {
   uint32_t pid, tid; // any thread of it
   uint32_t serial;
   uint64_t met_settled_count; // the prober's. Once that has grown, it has had its first probes.
-  uint64_t cpu_ns;
+  uint64_t cpu_ns, delay_ns;
   bool is_unscanned, may_have_exited;
   bool is_held;       // when it loads a library
   struct table files; // by module id

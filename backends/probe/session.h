@@ -102,8 +102,9 @@ struct prober {
   bool has_settled; // at any time
   uint64_t start_ns, ticked_ns, lost_notes;
   uint64_t crowding, crowding_read_ns; // runnable threads for each CPU, in hundredths
-  uint64_t waiting_percent;            // of the time, in which the target waits for a CPU
-  uint64_t settled_count;              // of reads that found it settled
+  // The target's waits for a CPU: as measured, as guessed, and as taken from its earnings so far.
+  uint64_t delay_ns, guessed_delay_ns, unearned_ns;
+  uint64_t settled_count; // of reads that found it settled
   struct probe_holds_seen released;
   uint64_t continued, stopped_ns; // the number of the command's last stop, and this one's start
   struct helper_waiter waiter;

@@ -16,7 +16,7 @@ struct thread_usage thread_usage_reread(int fd) {
   uint64_t fields[3];
   for (size_t i = 0; i < ARRAY_SIZE(fields); i++)
     fields[i] = strtoull(at, &at, 10);
-  return (struct thread_usage){fields[0], fields[2]};
+  return (struct thread_usage){fields[0], fields[2], fields[1]};
 }
 
 struct thread_usage thread_usage_read(uint32_t pid, uint32_t tid) {

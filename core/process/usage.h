@@ -5,8 +5,9 @@
 
 // Zeroes if the thread is gone, or the kernel keeps no such figures.
 struct thread_usage {
-  uint64_t cpu_ns; // exact only while the thread is off its CPU
-  uint64_t turns;  // how often it has been given one
+  uint64_t cpu_ns;   // exact only while the thread is off its CPU
+  uint64_t turns;    // how often it has been given one
+  uint64_t delay_ns; // that it has waited for one, up to its last turn
 };
 
 struct thread_usage thread_usage_read(uint32_t pid, uint32_t tid);
