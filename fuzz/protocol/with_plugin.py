@@ -31,6 +31,7 @@ def build(options: argparse.Namespace, scratch: Path) -> None:
         run("nanopb_generator.py", "--quiet", "-I", schema.parent, "-D", scratch, schema)
         sources.append(scratch / f"{schema.stem}.pb.c")
     flags = [f"-I{path}" for path in (scratch, *options.include, ROOT / "core/include")]
+    flags += ["-idirafter", "/usr/include/nanopb"]  # from 0.4.8
     flags += [f"-D{macro}" for macro in options.define]
     objects = compile_all(sources, flags, scratch / "plugin")
     flags += [f"-I{ROOT}", f"-I{ROOT / 'core'}", "-fno-sanitize=fuzzer"]

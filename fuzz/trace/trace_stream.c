@@ -26,14 +26,24 @@ static int feed_record(void *decoder, uint64_t type, struct cursor payload) {
   return decoder_feed(decoder, record.data, record.size);
 }
 
-static void check_json(struct trace_writer *writer) {
+static bool parses(const struct buffer *text, int flags) {
   json_tokener *parser = json_tokener_new();
-  json_tokener_set_flags(parser, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
-  const struct buffer *text = &writer->file.pending;
+  json_tokener_set_flags(parser, flags);
   json_object *document = json_tokener_parse_ex(parser, (const char *)text->data, (int)text->size);
-  assert(document || writer->file.written);
+  bool has_parsed = document;
   json_object_put(document);
   json_tokener_free(parser);
+  return has_parsed;
+}
+
+// When it is strict, json-c 0.18 refuses any byte past ASCII.
+static void check_json(struct trace_writer *writer) {
+  const struct buffer *text = &writer->file.pending;
+  AUTO_BUFFER struct buffer ascii = {0};
+  for (size_t i = 0; i < text->size; i++)
+    buffer_append_byte(&ascii, text->data[i] < 0x80 ? text->data[i] : '?');
+  assert(writer->file.written ||
+         (parses(text, JSON_TOKENER_VALIDATE_UTF8) && parses(&ascii, JSON_TOKENER_STRICT)));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -54,11 +54,20 @@ static uint8_t *trampolines_make(uint64_t (*resolve)(uint64_t trampoline), size_
   return code;
 }
 
+// clang would look for a function's type in the bytes before it.
+#ifdef __clang__
+__attribute__((no_sanitize("function")))
+#endif
+static int
+call_with_21(uint8_t *code) {
+  return ((int (*)(int))code)(21);
+}
+
 Test(arch, each_trampoline_gives_its_own_address) {
   size_t count;
   for (uint8_t *at = trampolines_make(resolve_to_twice, &count); count--;
        at += arch_trampoline_bytes)
-    cr_assert(((int (*)(int))at)(21) == 42 && asked == (uint64_t)at);
+    cr_assert(call_with_21(at) == 42 && asked == (uint64_t)at);
 }
 
 #ifdef __aarch64__
