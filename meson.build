@@ -23,6 +23,10 @@ endif
 add_project_link_arguments('-Wl,--gc-sections', '-Wl,-z,relro,-z,now', language: 'c')
 if get_option('fuzz')
   add_project_arguments('-fsanitize=fuzzer-no-link', language: 'c')
+  # It gives each variable a section group, which the protocol harness cannot gather into one section.
+  if cc.version().version_compare('>= 15') and get_option('b_sanitize').contains('address')
+    add_project_arguments('-fno-sanitize-address-globals-dead-stripping', language: 'c')
+  endif
 endif
 is_musl = not cc.has_header_symbol('features.h', '__GLIBC__')
 if is_musl

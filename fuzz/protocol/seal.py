@@ -18,7 +18,6 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 # One section, so that the harness can put every variable back before each input, and give each helper
 # its own. The runtimes' buffers are left out: they are large, and hold nothing between two calls.
-# Newer releases of clang put each variable in a section group, which the link must dissolve.
 LINKER_SCRIPT = """SECTIONS {
   agent_state : { *(.data .data.* COMMON) EXCLUDE_FILE(*libruntimes.a:*) *(.bss .bss.*) }
 }"""
@@ -78,7 +77,7 @@ def seal(build: Path, output: Path, objects: Sequence[Path], stand_ins: Sequence
     nanopb = run("clang", "-print-file-name=libprotobuf-nanopb.a").strip()
     with tempfile.TemporaryDirectory() as scratch:
         plugin, agent, script = (Path(scratch, name) for name in ("plugin.o", "agent.o", "state.ld"))
-        run("ld", "-r", "--force-group-allocation", "-o", plugin, "--whole-archive", *objects)
+        run("ld", "-r", "-o", plugin, "--whole-archive", *objects)
         if "sonde_backend" not in symbols([plugin], "--defined-only"):
             raise Refusal("the plug-in does not define sonde_backend")
         check_instructions(plugin)
