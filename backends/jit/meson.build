@@ -20,7 +20,7 @@ jit_executor = {
   # Without -fPIC, `stderr` and its like are copied into the program, which is further from the
   # code's blocks than an object compiled with gcc's defaults can reach.
   'c_args': ['-fPIC', '-fasynchronous-unwind-tables',
-    get_option('fuzz') ? '-fno-sanitize=all' : []],
+    get_option('fuzz') ? ['-fno-sanitize=all', '-Wno-unused-command-line-argument'] : []],
   # C++ code looks for its frames in the shared unwinder, so they must be registered there.
   'link_args': '-shared-libgcc',
   'dependencies': [nanopb, dependency('dl'), dependency('threads')],
