@@ -152,6 +152,15 @@ def test_a_missed_free_is_no_leak(allocator):
     assert profile.total - held < 0.05 * (200 << 18), profile.stacks
 
 
+def test_a_fault_within_a_probed_call_is_no_truncated_stack():
+    Path("few.c").write_text("""#include <stdlib.h>
+void *volatile kept;
+int main(void) { for (int i = 0; i < 50; i++) kept = malloc(5000); }""")
+    run("gcc", "-O2", "-o", "few", "few.c")
+    profile = record("--mode", "memory", "--", "./few")
+    assert profile.count(";main") > 0 and profile.stats["truncated"] == 0, profile.stderr
+
+
 def test_blocks_that_cannot_exist_are_left_out():
     profile = record(*EVERY_CALL, "--", build("memory/impossible.c", "impossible"))
     assert profile.count(";main") == 1234, profile.stacks

@@ -152,6 +152,12 @@ static bool can_exist(uint64_t address, uint64_t size) {
   return size < UINT64_C(1) << 56 && address + size + MIB > address;
 }
 
+// A return probe's address stands for the caller's, and ends the walk. That call is seen anyway.
+static bool is_in_probed_call(const struct heap_capture *capture, const struct stack *stack) {
+  return stack->truncation && capture->windows[HEAP_GROUP_MALLOC].is_open && stack->count &&
+         file_of(capture, stack->frames);
+}
+
 static int record_fault(struct heap_capture *capture, const struct probe_note *note,
                         struct raw_sample *raw) {
   struct sample_source *source = capture->prober.source;
@@ -174,7 +180,7 @@ static int record_fault(struct heap_capture *capture, const struct probe_note *n
     heap_touch_update(capture, process, earlier, 0, (struct page_census){0});
   if (!process || result < 0) {
     source_lose(source, "no_memory", is_sampled);
-  } else if (is_sampled) {
+  } else if (is_sampled && !is_in_probed_call(capture, &sample.stack)) {
     if (sample.stack.count)
       skip_library(capture, &sample.stack);
     heap_touch_add(capture, process, &sample, address, pages);
@@ -185,6 +191,7 @@ static int record_fault(struct heap_capture *capture, const struct probe_note *n
 int heap_event_record(struct prober *prober, const struct probe_note *probed,
                       struct raw_sample *raw) {
   struct heap_capture *capture = heap_capture_of(prober);
+  heap_windows_advance(capture, raw->header.time_ns);
   if (probed->flags & PROBE_IS_FAULT)
     return record_fault(capture, probed, raw);
   struct heap_note note;
@@ -192,7 +199,6 @@ int heap_event_record(struct prober *prober, const struct probe_note *probed,
   memcpy(&note, probed->words, sizeof note);
   const struct sample_header *header = &raw->header;
   uint64_t size = probed->weight;
-  heap_windows_advance(capture, header->time_ns);
   bool is_mapping = note.event != HEAP_ALLOCATED;
   bool is_sampled = note.multiple && (size || !is_mapping) && can_exist(note.address, size) &&
                     capture->windows[is_mapping ? HEAP_GROUP_MMAP : HEAP_GROUP_MALLOC].is_open &&
